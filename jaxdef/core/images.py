@@ -1,0 +1,52 @@
+"""Checks at the boundary: images are float32 NHWC in [0, 1], labels are class numbers."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdef.core.errors import InputError
+
+
+def check_images(images: ArrayLike) -> np.ndarray:
+    """Return `images` as a uint8 or floating NHWC array, without copying them."""
+    array = np.asarray(images)
+    if array.ndim != 4:
+        raise InputError(
+            f"images have shape {array.shape}; pass a batch of (count, height, width, channels)"
+        )
+    if array.size == 0:
+        raise InputError(f"there are no images (shape {array.shape}); pass at least one")
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind != "f":
+        raise InputError(f"images have type {array.dtype}; pass uint8, or floats in [0, 1]")
+    low, high = array.min(), array.max()
+    if np.isnan(low):
+        raise InputError("images contain NaN pixels; remove or repair those images")
+    if low < 0 or high > 1:
+        raise InputError(
+            f"pixels range from {low:.4g} to {high:.4g}; scale them to [0, 1] and leave any "
+            "normalisation to the model"
+        )
+    return array
+
+
+def to_float(images: np.ndarray) -> np.ndarray:
+    """Convert checked images to float32 in [0, 1]."""
+    if images.dtype == np.uint8:
+        return images / np.float32(255)
+    return images.astype(np.float32, copy=False)
+
+
+def check_labels(labels: ArrayLike, count: int, classes: int, name: str = "labels") -> np.ndarray:
+    """Return one int32 class number for each of `count` images."""
+    array = np.asarray(labels)
+    if array.shape != (count,) or array.dtype.kind not in "iu":
+        raise InputError(
+            f"{name} are {array.dtype} of shape {array.shape}; pass {count} integers, one an image"
+        )
+    if array.min() < 0 or array.max() >= classes:
+        raise InputError(
+            f"{name} range from {array.min()} to {array.max()}, but the model's classes are "
+            f"0 to {classes - 1}; use data and a model with the same classes"
+        )
+    return array.astype(np.int32)
