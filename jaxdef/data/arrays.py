@@ -1,0 +1,83 @@
+"""From arrays in any usual layout to a checked `Dataset`."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images, check_labels, to_float
+from jaxdef.data.dataset import Dataset, Split
+from jaxdef.data.guards import MAX_CLASSES, check_side, naming
+
+_CHANNELS = (1, 3)
+
+
+def from_arrays(
+    name: str,
+    splits: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    class_names: Sequence[str] = (),
+) -> Dataset:
+    """Build a data set from the (images, labels) under "test" and, optionally, "train"."""
+    checked = {}
+    classes = len(class_names)
+    for part, (images, labels) in splits.items():
+        with naming(f"{part} split"):
+            pixels = _pixels(images)
+            numbers, needed = _labels(labels, len(pixels))
+            if class_names and needed > len(class_names):
+                raise InputError(
+                    f"the labels need {needed} classes, but {len(class_names)} are named; "
+                    "number the labels from 0 and name every class"
+                )
+            classes = max(classes, needed)
+            checked[part] = Split(pixels, check_labels(numbers, len(pixels), classes))
+    test, train = checked["test"], checked.get("train")
+    if train is not None and train.pixels.shape[1:] != test.pixels.shape[1:]:
+        raise InputError(
+            f"training images are {train.pixels.shape[1:]}, but test images are "
+            f"{test.pixels.shape[1:]}; give both one size and one number of channels"
+        )
+    return Dataset(name, tuple(class_names or map(str, range(classes))), test, train)
+
+
+def _pixels(images: np.ndarray) -> np.ndarray:
+    if images.size == 0:
+        raise InputError(f"there are no images (shape {images.shape}); pass at least one")
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and images.shape[3] not in _CHANNELS and images.shape[1] in _CHANNELS:
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or images.shape[3] not in _CHANNELS:
+        raise InputError(
+            f"images have shape {images.shape}; pass (N, H, W), or (N, H, W, C) or (N, C, H, W) "
+            "with 1 or 3 channels"
+        )
+    check_side(*images.shape[1:3])
+    images = check_images(images)
+    return np.ascontiguousarray(images if images.dtype == np.uint8 else to_float(images))
+
+
+def _labels(labels: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+    """Return class numbers, and how many classes they imply."""
+    if labels.dtype.kind not in "biuf":
+        raise InputError(f"labels have type {labels.dtype}; pass class numbers from 0")
+    if labels.ndim not in (1, 2) or len(labels) != count or labels.size == 0:
+        raise InputError(
+            f"labels have shape {labels.shape}, but there are {count} images; "
+            f"pass ({count},), ({count}, 1) or one-hot rows"
+        )
+    width = labels.size // count
+    if width > 1:
+        ones = labels == 1
+        if not ((ones | (labels == 0)).all() and (ones.sum(axis=1) == 1).all()):
+            raise InputError(f"labels of shape {labels.shape} are not one-hot; pass class numbers")
+        labels = ones.argmax(axis=1)
+    numbers = labels.reshape(count).astype(np.float64)
+    valid = (numbers >= 0) & (numbers < MAX_CLASSES) & (numbers == np.floor(numbers))
+    if not valid.all():
+        row = valid.argmin()
+        raise InputError(
+            f"image {row} has label {numbers[row]:g}; pass whole numbers from 0 to "
+            f"{MAX_CLASSES - 1}"
+        )
+    return numbers.astype(np.int32), max(width, int(numbers.max()) + 1)

@@ -1,0 +1,74 @@
+"""What every reader returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import to_float
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Images and their labels.
+
+    Attributes:
+        pixels: NHWC, as stored: uint8, or float32 in [0, 1].
+        labels: One int32 class number an image.
+    """
+
+    pixels: np.ndarray = field(repr=False)
+    labels: np.ndarray
+
+    @property
+    def images(self) -> np.ndarray:
+        """The pixels as float32 in [0, 1]. Each use converts anew, so slice a large split first."""
+        return to_float(self.pixels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: slice | ArrayLike) -> "Split":
+        # A lone integer keeps the batch axis.
+        rows = index if isinstance(index, slice) else np.atleast_1d(index)
+        return Split(self.pixels[rows], self.labels[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """A test split, the names of its classes and, where the source has one, a training split.
+
+    Attributes:
+        name: The name given to `load_data`, or the last part of the path.
+        class_names: The name of each class number.
+        test: The images to evaluate on.
+    """
+
+    name: str
+    class_names: tuple[str, ...]
+    test: Split
+    # A function puts off decoding a split that evaluation never needs.
+    _train: Split | Callable[[], Split] | None = field(default=None, repr=False)
+
+    @cached_property
+    def train(self) -> Split:
+        """The images to train on. Raises `InputError` if the source has none."""
+        if self._train is None:
+            raise InputError(
+                f"{self.name}: there is no training split; add x_train and y_train to an .npz, "
+                "a train/ folder beside test/, or the official training files"
+            )
+        return self._train() if callable(self._train) else self._train
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Height, width and channels."""
+        _, height, width, channels = self.test.pixels.shape
+        return height, width, channels

@@ -1,0 +1,58 @@
+"""Limits on input, and errors that name the file at fault."""
+
+import math
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jaxdef.core.errors import InputError
+
+MAX_SIDE = 8192
+MAX_CLASSES = 100_000
+# ImageNet's validation set at 224×224 takes 28 GiB as float32.
+MAX_BYTES = 32 * 2**30
+
+_DAMAGED = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+
+
+def check_side(height: int, width: int) -> None:
+    if max(height, width) > MAX_SIDE:
+        raise InputError(
+            f"a size of {width}×{height} is past the limit of {MAX_SIDE} pixels a side; "
+            "shrink the images"
+        )
+
+
+def check_bytes(shape: Sequence[int], itemsize: int = 1) -> None:
+    """Refuse an array from its declared shape, before anything is allocated."""
+    size = math.prod(shape) * itemsize
+    if size > MAX_BYTES:
+        raise InputError(
+            f"an array of shape {tuple(shape)} takes {size // 2**30} GiB, past the limit of "
+            f"{MAX_BYTES // 2**30} GiB; pass fewer or smaller images"
+        )
+
+
+@contextmanager
+def naming(source: object, *damaged: type[Exception]) -> Iterator[None]:
+    """Turn a failure into a one-line `InputError` that starts with `source`.
+
+    `damaged` lists further exceptions by which a decoder reports a bad file.
+    """
+    try:
+        yield
+    except (MemoryError, *_DAMAGED, *damaged) as error:
+        raise InputError(" ".join(f"{source}: {_explain(error)}".splitlines())) from error
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "the data does not fit in memory; pass fewer or smaller images"
+    if isinstance(error, OSError) and error.errno:
+        return f"cannot be read ({os.strerror(error.errno)}); check the path and its permissions"
+    return f"the file is truncated or damaged ({error}); download or save it again"
