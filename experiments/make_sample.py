@@ -9,18 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from jaxdef.data import Split, load_data
+from jaxdef.data.named import FASHION_CLASSES
 
 OUT = Path(__file__).parents[1] / "jaxdef" / "data" / "sample" / "fashion_mnist.npz"
-# IDX files carry no names.
-CLASS_NAMES = (
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-)
 
 
 def interleave(split: Split, per_class: int) -> Split:
     """Take each class's first images in turn, so that every prefix is balanced."""
-    columns = [np.flatnonzero(split.labels == c)[:per_class] for c in range(len(CLASS_NAMES))]
+    columns = [np.flatnonzero(split.labels == c)[:per_class] for c in range(len(FASHION_CLASSES))]
     return split[np.stack(columns, axis=1).ravel()]
 
 
@@ -37,7 +33,7 @@ def main() -> None:
         y_train=train.labels,
         x_test=test.pixels,
         y_test=test.labels,
-        class_names=CLASS_NAMES,
+        class_names=FASHION_CLASSES,
     )
     print(f"{args.out}: {args.out.stat().st_size:,} bytes")
 

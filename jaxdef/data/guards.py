@@ -1,5 +1,7 @@
-"""Limits on input, and errors that name the file at fault."""
+"""Opening users' files: limits on their size, and errors that name the file at fault."""
 
+import gzip
+import io
 import math
 import os
 import tarfile
@@ -7,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from jaxdef.core.errors import InputError
 
@@ -14,6 +17,8 @@ MAX_SIDE = 8192
 MAX_CLASSES = 100_000
 # ImageNet's validation set at 224×224 takes 28 GiB as float32.
 MAX_BYTES = 32 * 2**30
+# The official archives unpack to less than 200 MB.
+MAX_CIFAR_BYTES = 512 * 2**20
 
 _DAMAGED = (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
@@ -36,15 +41,31 @@ def check_bytes(shape: Sequence[int], itemsize: int = 1) -> None:
         )
 
 
+def check_cifar_bytes(size: int) -> None:
+    if size > MAX_CIFAR_BYTES:
+        raise InputError(
+            f"the content is past the limit of {MAX_CIFAR_BYTES // 2**20} MiB for CIFAR files; "
+            "pass the official files, an .npz or class folders"
+        )
+
+
+@contextmanager
+def gunzipped(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Open a file, gzipped or not. Its content decides: browsers unpack and keep the ".gz"."""
+    with path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+
+
 @contextmanager
 def naming(source: object, *damaged: type[Exception]) -> Iterator[None]:
     """Turn a failure into a one-line `InputError` that starts with `source`.
 
     `damaged` lists further exceptions by which a decoder reports a bad file.
     """
+    caught: tuple[type[Exception], ...] = (MemoryError, *_DAMAGED, *damaged)
     try:
         yield
-    except (MemoryError, *_DAMAGED, *damaged) as error:
+    except caught as error:
         raise InputError(" ".join(f"{source}: {_explain(error)}".splitlines())) from error
 
 

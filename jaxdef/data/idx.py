@@ -1,6 +1,5 @@
 """The IDX files of MNIST and Fashion-MNIST, gzipped or not."""
 
-import gzip
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import from_arrays
 from jaxdef.data.dataset import Dataset
-from jaxdef.data.guards import check_bytes, check_side, naming
+from jaxdef.data.guards import check_bytes, check_side, gunzipped, naming
 
 # Some unpackers write "images.idx3-ubyte".
 IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)
@@ -41,9 +40,7 @@ def read_idx(
 
 
 def _read_array(path: Path, ndim: int) -> np.ndarray:
-    with naming(path), path.open("rb") as raw:
-        # By content: browsers unpack these files and keep the ".gz".
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    with naming(path), gunzipped(path) as file:
         if file.read(4) != _UNSIGNED_BYTES + bytes([ndim]):
             raise InputError(
                 f"this is not an IDX file of bytes with {ndim} axes; download it again"

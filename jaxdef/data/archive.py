@@ -1,0 +1,48 @@
+"""Read chosen members of a small tar archive into memory. Nothing is written to disk."""
+
+import io
+import tarfile
+from collections.abc import Container
+from pathlib import Path, PurePosixPath
+
+from jaxdef.core.errors import InputError
+from jaxdef.data.guards import MAX_CIFAR_BYTES, check_cifar_bytes, gunzipped
+
+_MAX_MEMBERS = 1000
+
+
+class _Capped(io.RawIOBase):
+    """Counts what is decompressed, headers and padding too."""
+
+    def __init__(self, file: io.BufferedIOBase) -> None:
+        self._file = file
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(size if size >= 0 else MAX_CIFAR_BYTES)
+        check_cifar_bytes(self._file.tell())
+        return data
+
+
+def read_members(path: Path, wanted: Container[str]) -> dict[str, bytes]:
+    """Return the content of the regular files whose base names are `wanted`."""
+    contents, declared = {}, 0
+    with gunzipped(path) as file:
+        stream = _Capped(file)
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=2**16) as archive:
+            for count, member in enumerate(archive):
+                declared += max(member.size, 0)
+                check_cifar_bytes(declared)
+                if count == _MAX_MEMBERS:
+                    raise InputError(
+                        f"there are more than {_MAX_MEMBERS} files, so this is not CIFAR; "
+                        "unpack it and pass the folder"
+                    )
+                name = PurePosixPath(member.name).name
+                if name in wanted and member.isfile() and (content := archive.extractfile(member)):
+                    if name in contents:
+                        raise InputError(f"{name} is there twice; pass one data set an archive")
+                    contents[name] = content.read()
+        # gzip checks its checksum only at the end, which tarfile never reaches.
+        while stream.read(2**20):
+            pass
+    return contents
