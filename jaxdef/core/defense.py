@@ -1,0 +1,95 @@
+"""What is attacked: a pure function from images to labels, which may abstain."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import Pytree, static
+
+ABSTAIN = -1
+
+
+class Verdict(NamedTuple):
+    """A defense's answer for a batch of images."""
+
+    label: Array
+    """(images,) a class, or `ABSTAIN`."""
+    scores: Array
+    """(images, classes) logits, which gradient and score attacks work on."""
+    margins: Array
+    """(images, gates) how far each gate is from abstaining; negative where it abstains."""
+
+    @classmethod
+    def from_logits(cls, logits: Array) -> Self:
+        """The verdict of a classifier with no gate."""
+        if jnp.ndim(logits) != 2 or logits.shape[1] < 2:
+            raise InputError(
+                f"the model returned shape {jnp.shape(logits)}; "
+                "return logits of shape (images, classes), with two classes or more"
+            )
+        logits = logits.astype(jnp.float32)
+        # argmax would read NaN as a class, and so as a successful attack.
+        label = jnp.where(jnp.isnan(logits).any(-1), ABSTAIN, logits.argmax(-1))
+        return cls(label.astype(jnp.int32), logits, jnp.zeros((len(logits), 0)))
+
+    def gate(self, margin: Array) -> "Verdict":
+        """Add a gate, which abstains wherever `margin` is negative."""
+        label = jnp.where(margin >= 0, self.label, ABSTAIN)
+        return Verdict(label, self.scores, jnp.column_stack([self.margins, margin]))
+
+
+class Defense(Pytree):
+    """Subclass this and define `__call__`. Images are float32 NHWC in [0, 1]."""
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        raise NotImplementedError
+
+
+class Classifier(Defense):
+    """`apply(params, images) -> logits` as a defense. New `params` cause no recompilation."""
+
+    apply: Callable[[Any, Array], Array] = static()
+    params: Any
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        return Verdict.from_logits(self.apply(self.params, images))
+
+
+class _Function(Defense):
+    logits: Callable[[Array], Array] = static()
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        return Verdict.from_logits(self.logits(images))
+
+
+Model = Defense | Callable[[Array], Array]
+
+
+def as_defense(model: Model) -> Defense:
+    """Accept a plain function from images to logits wherever a defense is wanted."""
+    if isinstance(model, Defense):
+        return model
+    if not callable(model):
+        raise InputError(
+            f"the model is a {type(model).__name__}; pass a Defense, or a JAX function from a "
+            "batch of images to logits"
+        )
+    # The lambda makes callables hashable, whatever they hold.
+    return _Function(model if model.__hash__ else lambda images: model(images))
+
+
+class Detector(Pytree):
+    """Subclass this and define `__call__`: one score an image, higher if adversarial."""
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        raise NotImplementedError
+
+
+class Transform(Pytree):
+    """Subclass this and define `__call__`: a batch of images in, a batch of images out."""
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        raise NotImplementedError

@@ -1,0 +1,50 @@
+"""Progress on standard error: a bar on a terminal, occasional lines in a log."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from rich.console import Console
+from rich.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 20
+_console: ContextVar[Console | None] = ContextVar("console", default=None)
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[None]:
+    """Report the progress of training and attacks inside this block. Elsewhere they are silent."""
+    token = _console.set(Console(stderr=True, markup=False, highlight=False, soft_wrap=True))
+    try:
+        yield
+    finally:
+        _console.reset(token)
+
+
+def say(line: str) -> None:
+    if console := _console.get():
+        console.print(line)
+
+
+@contextlib.contextmanager
+def progress(name: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with the amount done so far."""
+    console = _console.get()
+    if console and console.is_terminal:
+        with Progress(console=console, transient=True) as bar:
+            task = bar.add_task(name, total=total)
+            yield lambda done: bar.update(task, completed=done)
+        return
+
+    started = last_line = time.monotonic()
+
+    def log(done: float) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if done and now - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = now
+            left = (now - started) * (total - done) / done
+            say(f"  {name}: {done / total:.0%}, about {left:.0f} s left")
+
+    yield log

@@ -1,0 +1,80 @@
+"""The frozen dataclass that every defense, attack and threat is built on."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxdef.core.errors import InputError
+
+T = TypeVar("T")
+
+# Checkpoints name their classes through this table, so loading never imports anything.
+SAVED_CLASSES: dict[str, type["Pytree"]] = {}
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Mark a field as structure (a shape, a function, a flag): changing it recompiles."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+class Pytree:
+    """Subclasses are frozen dataclasses whose fields are leaves unless marked `static`.
+
+    `class Mine(Pytree, saved_as="mine")` also lets the class into checkpoints.
+    """
+
+    saved_name: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, saved_as: str | None = None) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        statics = [field.name for field in fields if field.metadata.get("static")]
+        leaves = [field.name for field in fields if field.name not in statics]
+
+        def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+            return children, tuple(getattr(node, name) for name in statics)
+
+        def unflatten(structure: Any, children: Any) -> Pytree:
+            # Bypasses __init__, so that __post_init__ checks users' values and never tracers.
+            node = object.__new__(cls)
+            vars(node).update(zip(statics + leaves, (*structure, *children), strict=True))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        cls.saved_name = saved_as
+        if saved_as:
+            SAVED_CLASSES[saved_as] = cls
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def require_range(node: Pytree, *names: str, low: float, high: float = float("inf")) -> None:
+    """Refuse settings outside [low, high]. Unset and traced values pass."""
+    for name in names:
+        value = getattr(node, name)
+        if value is None or isinstance(value, jax.core.Tracer) or low <= value <= high:
+            continue
+        wanted = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
+        raise InputError(f"{type(node).__name__}'s {name} is {value}; it must be {wanted}")
+
+
+def select(condition: Any, if_true: T, if_false: T) -> T:
+    """`jnp.where` over two trees of one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def stack(trees: Sequence[T]) -> T:
+    """Join trees of one structure along a new first axis."""
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def as_arrays(tree: T) -> T:
+    """Give each leaf a firm type on the device, so `0.1` and `float32(0.1)` share a program."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
