@@ -1,0 +1,39 @@
+"""Group 9: move channels toward a weighted mean of the channels."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.defenses.bart.dice import Dice
+from jaxdef.defenses.bart.planes import per_channel
+
+
+def toward_grey(image: Array, weights: Array, amount: Array) -> Array:
+    """Blend each channel, by its `amount`, toward the mean that `weights` define."""
+    grey = (per_channel(weights / weights.sum()) * image).sum(0)
+    return image + per_channel(amount) * (grey - image)
+
+
+def _weights(dice: Dice) -> Array:
+    return 1 - dice.uniform(shape=(3,))  # Never zero, so that any two have a sum to divide by.
+
+
+def _one_channel(dice: Dice) -> Array:
+    return jnp.arange(3) == dice.integer(0, 2)
+
+
+def random_grey(dice: Dice, image: Array) -> Array:
+    return toward_grey(image, _weights(dice), jnp.ones(3, image.dtype))
+
+
+def random_partial(dice: Dice, image: Array) -> Array:
+    return toward_grey(image, _weights(dice), 1 - jnp.maximum(dice.uniform(shape=(3,)), 0.2))
+
+
+def random_pair(dice: Dice, image: Array) -> Array:
+    pair = ~_one_channel(dice)
+    return toward_grey(image, _weights(dice) * pair, pair)
+
+
+def random_single(dice: Dice, image: Array) -> Array:
+    single = _one_channel(dice)
+    return toward_grey(image, _weights(dice) * ~single, dice.uniform(0.1, 0.9) * single)
