@@ -1,0 +1,26 @@
+"""Measure how well an image classifier's defense holds against black-box attacks.
+
+The names in `jaxdef._api`, with `jaxdef.attacks`, `jaxdef.defenses` and `jaxdef.testing`, are the
+public interface. They load on first use, so that the command line starts without importing JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxdef._api import *  # noqa: F403
+
+_MODULES = ("attacks", "defenses", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"jaxdef.{name}")
+    api = importlib.import_module("jaxdef._api")
+    if name == "__all__" or name in api.__all__:
+        return getattr(api, name)
+    raise AttributeError(f"module 'jaxdef' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__getattr__("__all__"), *_MODULES])

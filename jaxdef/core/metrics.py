@@ -51,3 +51,21 @@ def delta_estimate(vanilla: Estimate, clean: Estimate, defended: Estimate) -> Es
 
     low = value - reach(vanilla.low, clean.high, defended.high)
     return Estimate(value, low, value + reach(vanilla.high, clean.low, defended.low), defended.n)
+
+
+def auc(normal: np.ndarray, adversarial: np.ndarray, seed: int = 0) -> Estimate:
+    """The pooled area under the ROC curve, with a bootstrap interval.
+
+    Row i of both arrays holds the scores of images made from source image i. They are not
+    independent, so the bootstrap resamples whole rows, and `n` counts rows.
+    """
+    from scipy.stats import mannwhitneyu
+
+    def area(rows: np.ndarray) -> float:
+        positive, negative = adversarial[rows].ravel(), normal[rows].ravel()
+        return float(mannwhitneyu(positive, negative).statistic / (positive.size * negative.size))
+
+    n = len(normal)
+    resampled = [area(rows) for rows in np.random.default_rng(seed).integers(n, size=(300, n))]
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    return Estimate(area(np.arange(n)), float(low), float(high), n)

@@ -1,0 +1,3 @@
+from jaxdef.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The names that `jaxdef` exports. Each is kept for good, so add to them sparingly."""
+
+from jaxdef.core.attack import Answer, GradientAttack, Objective, Probe, QueryAttack, Task
+from jaxdef.core.defense import ABSTAIN, Classifier, Defense, Detector, Transform, Verdict
+from jaxdef.core.errors import InputError
+from jaxdef.core.goals import Targeted, Untargeted
+from jaxdef.core.metrics import delta
+from jaxdef.core.progress import show_progress
+from jaxdef.core.pytree import static
+from jaxdef.core.threats import L1, L2, Linf
+from jaxdef.data import load_data
+from jaxdef.engine.judge import judge
+from jaxdef.engine.outcome import Outcome
+from jaxdef.engine.predict import predict
+from jaxdef.engine.run import craft, run
+from jaxdef.engine.warnings import EvaluationWarning
+from jaxdef.engine.zones import buffer_zone_map
+from jaxdef.interop.saved import load, save
+from jaxdef.training.recipe import Recipe
+from jaxdef.training.supervised import train
+from jaxdef.transfer.substitute import train_substitute
+
+__all__ = [
+    "ABSTAIN", "L1", "L2", "Answer", "Classifier", "Defense", "Detector", "EvaluationWarning",
+    "GradientAttack", "InputError", "Linf", "Objective", "Outcome", "Probe", "QueryAttack",
+    "Recipe", "Targeted", "Task", "Transform", "Untargeted", "Verdict", "buffer_zone_map", "craft",
+    "delta", "judge", "load", "load_data", "predict", "run", "save", "show_progress", "static",
+    "train", "train_substitute",
+]

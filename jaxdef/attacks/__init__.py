@@ -1,0 +1,29 @@
+"""The attacks. Each is a frozen dataclass of its settings; `jaxdef.run` carries it out."""
+
+from jaxdef.attacks.gradient.apgd import APGDCE, APGDT
+from jaxdef.attacks.gradient.cw import CW
+from jaxdef.attacks.gradient.deepfool import DeepFool
+from jaxdef.attacks.gradient.ead import EAD
+from jaxdef.attacks.gradient.fgsm import FGSM
+from jaxdef.attacks.gradient.mim import MIM
+from jaxdef.attacks.gradient.pgd import BIM, PGD
+from jaxdef.attacks.gradient.taig import TAIG
+from jaxdef.attacks.query.hsja import HopSkipJump
+from jaxdef.attacks.query.rays import RayS
+from jaxdef.attacks.query.square import Square
+
+__all__ = [
+    "APGDCE",
+    "APGDT",
+    "BIM",
+    "CW",
+    "EAD",
+    "FGSM",
+    "MIM",
+    "PGD",
+    "TAIG",
+    "DeepFool",
+    "HopSkipJump",
+    "RayS",
+    "Square",
+]

@@ -1,0 +1,181 @@
+"""Auto-PGD (Croce and Hein, 2020): PGD with momentum, which halves its own step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.goals import Targeted
+from jaxdef.core.pytree import require_range, select
+
+
+class _Run(NamedTuple):
+    point: Array
+    previous: Array
+    step: Array
+    step_size: Array
+    last_loss: Array
+    best: Array
+    best_gradient: Array
+    best_loss: Array
+    gap: Array
+    since_check: Array
+    rises: Array
+    best_at_check: Array
+    halved: Array
+
+
+class _State(NamedTuple):
+    run: _Run
+    runs_done: Array
+    strongest: Array
+    strongest_rank: Array
+    ranking: Array
+
+
+class APGDCE(GradientAttack, saved_as="apgd-ce"):
+    """Auto-PGD on cross-entropy."""
+
+    steps: int = 100
+    restarts: int = 1
+    """Runs in all."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps", "restarts", low=1)
+
+    def _share(self, percent: int) -> Array:
+        return jnp.maximum(jnp.asarray(self.steps) * percent // 100, 1)
+
+    def _new_run(self, key: Array, task: Task) -> _Run:
+        point, zero, lowest = task.threat.sample(key, task.image), jnp.array(0), jnp.array(-jnp.inf)
+        return _Run(
+            point=point,
+            previous=point,
+            step=zero,
+            step_size=2 * jnp.asarray(task.threat.eps),
+            last_loss=lowest,
+            best=point,
+            best_gradient=jnp.zeros_like(point),
+            best_loss=lowest,
+            gap=self._share(22),
+            since_check=zero,
+            rises=zero,
+            best_at_check=lowest,
+            halved=jnp.array(True),
+        )
+
+    def _climb(self, task: Task, run: _Run, probe: Probe) -> _Run:
+        first = run.step == 0
+        best, best_gradient, best_loss = select(
+            probe.loss > run.best_loss,
+            (run.point, probe.gradient, probe.loss),
+            (run.best, run.best_gradient, run.best_loss),
+        )
+        rises = run.rises + (~first & (probe.loss > run.last_loss))
+        check = run.since_check >= run.gap
+        stalled = ~run.halved & (best_loss <= run.best_at_check)
+        halve = check & ((rises <= 0.75 * run.gap) | stalled)
+        point, gradient = select(halve, (best, best_gradient), (run.point, probe.gradient))
+        step_size = jnp.where(halve, run.step_size / 2, run.step_size)
+
+        plain = task.project(point + step_size * task.threat.ascent(gradient))
+        weight = jnp.where(first, 1, 0.75)
+        ahead = point + weight * (plain - point) + (1 - weight) * (point - run.previous)
+        return _Run(
+            point=task.project(ahead),
+            previous=point,
+            step=run.step + 1,
+            step_size=step_size,
+            last_loss=probe.loss,
+            best=best,
+            best_gradient=best_gradient,
+            best_loss=best_loss,
+            gap=jnp.where(check, jnp.maximum(run.gap - self._share(3), self._share(6)), run.gap),
+            since_check=jnp.where(check, 1, run.since_check + 1),
+            rises=jnp.where(check, 0, rises),
+            best_at_check=jnp.where(check | first, best_loss, run.best_at_check),
+            halved=jnp.where(check, halve, run.halved),
+        )
+
+    def _loss(self, task: Task, state: _State) -> Callable[[Array], Array]:
+        return task.goal.loss
+
+    def _runs(self, task: Task) -> Array:
+        return jnp.asarray(self.restarts)
+
+    def init(self, key: Array, task: Task) -> _State:
+        ranking = jnp.arange(task.num_classes)
+        return _State(
+            self._new_run(key, task), jnp.array(0), task.image, jnp.array(-jnp.inf), ranking
+        )
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        task = objective.task
+        probe = objective.probe(state.run.point, self._loss(task, state))
+        rank = jnp.tanh(task.goal.loss(probe.scores) / 100) + 2 * probe.achieved
+        strongest, rank = select(
+            rank > state.strongest_rank,
+            (probe.point, rank),
+            (state.strongest, state.strongest_rank),
+        )
+        ended = state.run.step >= self.steps
+        run = select(ended, self._new_run(objective.key, task), self._climb(task, state.run, probe))
+        return _State(run, state.runs_done + ended, strongest, rank, state.ranking), probe
+
+    def done(self, task: Task, state: _State) -> Array:
+        return state.runs_done >= self._runs(task)
+
+    def result(self, task: Task, state: _State) -> Array:
+        return state.strongest
+
+
+class APGDT(APGDCE, saved_as="apgd-t"):
+    """Auto-PGD on the targeted DLR loss, toward each of the likeliest wrong classes in turn.
+
+    The loss is (Z_t − Z_y) / (Z₍₁₎ − ½(Z₍₃₎ + Z₍₄₎)). With fewer than four classes it has no
+    denominator, and is Z_t − Z_y. A targeted goal replaces the list of classes by its target.
+    """
+
+    classes: int = 9
+    """How many wrong classes to aim at."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "classes", low=1)
+
+    def _classes(self, task: Task) -> Array:
+        return jnp.minimum(
+            self.classes, 1 if isinstance(task.goal, Targeted) else task.num_classes - 1
+        )
+
+    def _runs(self, task: Task) -> Array:
+        return self.restarts * self._classes(task)
+
+    def _loss(self, task: Task, state: _State) -> Callable[[Array], Array]:
+        def dlr(scores: Array) -> Array:
+            if isinstance(task.goal, Targeted):  # Passing the true class is then not enough.
+                lead = -task.goal.margin(scores)
+            else:
+                target = state.ranking[state.runs_done % self._classes(task)]
+                lead = scores[target] - scores[task.goal.label]
+            if len(scores) < 4:
+                return lead
+            top = jax.lax.top_k(scores, 4)[0]
+            return lead / (top[0] - (top[2] + top[3]) / 2 + 1e-12)
+
+        return dlr
+
+    def init(self, key: Array, task: Task) -> _State:
+        # Run −1 is a single look at the clean image, which ranks the classes.
+        state = super().init(key, task)
+        look = state.run._replace(point=task.image, step=jnp.asarray(self.steps))
+        return state._replace(run=look, runs_done=jnp.array(-1))
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        stepped, probe = super().step(objective, state)
+        ranking = jnp.argsort(-probe.scores.at[objective.task.goal.label].set(-jnp.inf))
+        ranking = jnp.where(state.runs_done < 0, ranking, state.ranking)
+        return stepped._replace(ranking=ranking), probe

@@ -1,0 +1,23 @@
+"""The fast gradient sign method (Goodfellow et al., 2015)."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+
+
+class FGSM(GradientAttack, saved_as="fgsm"):
+    """One step of the whole radius: x′ = x + ε·sign ∇L(x). In L2, the unit gradient."""
+
+    def init(self, key: Array, task: Task) -> Array:
+        return task.image
+
+    def step(self, objective: Objective, state: Array) -> tuple[Array, Probe]:
+        task, probe = objective.task, objective.probe(state)
+        return task.project(state + task.threat.eps * task.threat.ascent(probe.gradient)), probe
+
+    def done(self, task: Task, state: Array) -> Array:
+        return jnp.array(True)
+
+    def result(self, task: Task, state: Array) -> Array:
+        return state

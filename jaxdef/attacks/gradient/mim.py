@@ -1,0 +1,46 @@
+"""The momentum iterative method (Dong et al., 2018)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.pytree import require_range
+from jaxdef.core.threats import TINY
+
+
+class _State(NamedTuple):
+    point: Array
+    velocity: Array
+    step: Array
+
+
+class MIM(GradientAttack, saved_as="mim"):
+    """gₖ₊₁ = μ·gₖ + ∇L/‖∇L‖₁ and xₖ₊₁ = Π(xₖ + α·sign gₖ₊₁)."""
+
+    steps: int = 10
+    step_size: float | None = None
+    """By default ε/steps."""
+    momentum: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps", low=1)
+        require_range(self, "step_size", "momentum", low=0)
+
+    def init(self, key: Array, task: Task) -> _State:
+        return _State(task.image, jnp.zeros_like(task.image), jnp.array(0))
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        task, probe = objective.task, objective.probe(state.point)
+        normalised = probe.gradient / jnp.maximum(jnp.abs(probe.gradient).sum(), TINY)
+        velocity = self.momentum * state.velocity + normalised
+        size = task.threat.eps / self.steps if self.step_size is None else self.step_size
+        point = task.project(state.point + size * task.threat.ascent(velocity))
+        return _State(point, velocity, state.step + 1), probe
+
+    def done(self, task: Task, state: _State) -> Array:
+        return state.step >= self.steps
+
+    def result(self, task: Task, state: _State) -> Array:
+        return state.point

@@ -1,0 +1,128 @@
+"""The search for the constant c, which C&W and EAD share."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.pytree import require_range, select
+
+# A success closer to the boundary than this can flip with float32 rounding on another device.
+_SAFE_MARGIN = 1e-4
+
+
+class _Round(NamedTuple):
+    solver: Any
+    step: Array
+    succeeded: Array
+    lowest_loss: Array
+    loss_at_check: Array
+
+
+class _State(NamedTuple):
+    round: _Round
+    rounds_done: Array
+    constant: Array
+    too_small: Array
+    large_enough: Array
+    best: Array
+    best_cost: Array
+
+
+class PenaltyAttack(GradientAttack):
+    """Minimises cost(x′ − x) + c·max(margin + κ, 0), for the smallest c that succeeds."""
+
+    minimal = True
+
+    steps: int = 1000
+    """Steps for each value of c."""
+    searches: int = 9
+    """Values of c to try: ten times more until one succeeds, then by bisection."""
+    initial_constant: float = 1e-3
+    step_size: float = 0.01
+    confidence: float = 0.0
+    """κ, the margin by which an example must succeed."""
+    abort_early: bool = True
+    """Leave a value of c once a tenth of the steps gains less than 0.01%."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps", "searches", low=1)
+        require_range(self, "initial_constant", "step_size", "confidence", low=0)
+
+    def _new_solver(self, task: Task) -> Any:
+        raise NotImplementedError
+
+    def _point(self, solver: Any) -> Array:
+        raise NotImplementedError
+
+    def _descend(self, task: Task, solver: Any, gradient: Array, step: Array) -> Any:
+        """`gradient` is that of ‖x′ − x‖² plus the penalty, at `_point(solver)`."""
+        raise NotImplementedError
+
+    def _cost(self, change: Array) -> Array:
+        return jnp.sum(change**2)
+
+    def _rank(self, change: Array) -> Array:
+        return self._cost(change)
+
+    def _new_round(self, task: Task) -> _Round:
+        never = jnp.array(jnp.inf)
+        return _Round(self._new_solver(task), jnp.array(0), jnp.array(False), never, never)
+
+    def init(self, key: Array, task: Task) -> _State:
+        return _State(
+            round=self._new_round(task),
+            rounds_done=jnp.array(0),
+            constant=jnp.array(self.initial_constant, jnp.float32),
+            too_small=jnp.array(0.0),
+            large_enough=jnp.array(jnp.inf),
+            best=task.image,
+            best_cost=jnp.array(jnp.inf),
+        )
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        task, current = objective.task, state.round
+        probe = objective.probe(self._point(current.solver), task.goal.margin)
+        point = task.snap(probe.point)
+        shortfall = probe.loss + self.confidence + _SAFE_MARGIN
+        succeeded = probe.achieved & (shortfall <= 0)
+        rank = self._rank(point - task.image)
+        best, best_cost = select(
+            succeeded & (rank < state.best_cost), (point, rank), (state.best, state.best_cost)
+        )
+
+        change = probe.point - task.image
+        gradient = 2 * change + state.constant * (shortfall > 0) * probe.gradient
+        loss = self._cost(change) + state.constant * jnp.maximum(shortfall, 0)
+        lowest = jnp.minimum(current.lowest_loss, loss)
+        check = current.step % jnp.maximum(self.steps // 10, 1) == 0
+        stalled = check & (lowest > 0.9999 * current.loss_at_check)
+        current = _Round(
+            solver=self._descend(task, current.solver, gradient, current.step),
+            step=current.step + 1,
+            succeeded=current.succeeded | succeeded,
+            lowest_loss=jnp.where(check, jnp.inf, lowest),
+            loss_at_check=jnp.where(check, lowest, current.loss_at_check),
+        )
+        state = state._replace(round=current, best=best, best_cost=best_cost)
+        ended = (current.step >= self.steps) | (self.abort_early & stalled)
+        return select(ended, self._next_constant(task, state), state), probe
+
+    def _next_constant(self, task: Task, state: _State) -> _State:
+        too_small = jnp.where(state.round.succeeded, state.too_small, state.constant)
+        large_enough = jnp.where(state.round.succeeded, state.constant, state.large_enough)
+        middle = (too_small + large_enough) / 2
+        return state._replace(
+            round=self._new_round(task),
+            rounds_done=state.rounds_done + 1,
+            constant=jnp.where(jnp.isinf(middle), 10 * state.constant, middle),
+            too_small=too_small,
+            large_enough=large_enough,
+        )
+
+    def done(self, task: Task, state: _State) -> Array:
+        return state.rounds_done >= self.searches
+
+    def result(self, task: Task, state: _State) -> Array:
+        return state.best

@@ -1,0 +1,86 @@
+"""Projected gradient ascent: BIM (Kurakin et al., 2017) and PGD (Madry et al., 2018)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.pytree import require_range, select
+
+
+class _State(NamedTuple):
+    point: Array
+    step: Array
+    run: Array
+    best: Array
+    best_rank: Array
+
+
+class BIM(GradientAttack, saved_as="bim"):
+    """xₖ₊₁ = Π(xₖ + α·sign ∇L(xₖ)), starting at the image."""
+
+    steps: int = 40
+    step_size: float | None = None
+    """By default ε/4, or 2.5·ε/steps if that is larger."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps", low=1)
+        require_range(self, "step_size", low=0)
+
+    def _move(self, task: Task, probe: Probe) -> Array:
+        size = self.step_size
+        if size is None:
+            size = task.threat.eps * jnp.maximum(0.25, 2.5 / self.steps)  # type: ignore[assignment]
+        return task.project(probe.point + size * task.threat.ascent(probe.gradient))
+
+    def init(self, key: Array, task: Task) -> _State:
+        return _State(task.image, jnp.array(0), jnp.array(0), task.image, jnp.array(-jnp.inf))
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        probe = objective.probe(state.point)
+        return state._replace(point=self._move(objective.task, probe), step=state.step + 1), probe
+
+    def done(self, task: Task, state: _State) -> Array:
+        return state.step >= self.steps
+
+    def result(self, task: Task, state: _State) -> Array:
+        return state.point
+
+
+class PGD(BIM, saved_as="pgd"):
+    """BIM from a random point of the ball. Of several runs, the strongest end point is kept."""
+
+    restarts: int = 1
+    """Runs in all."""
+    start_radius: float | None = None
+    """Start within this distance; by default, anywhere in the ball."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "restarts", low=1)
+        require_range(self, "start_radius", low=0)
+
+    def _start(self, key: Array, task: Task) -> Array:
+        ball = task.threat
+        if self.start_radius is not None:
+            ball = ball.replace(eps=jnp.minimum(self.start_radius, ball.eps))
+        return ball.sample(key, task.image)
+
+    def init(self, key: Array, task: Task) -> _State:
+        return super().init(key, task)._replace(point=self._start(key, task))
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        moved, probe = super().step(objective, state)
+        # Choosing among runs takes one more probe each, at the run's end point.
+        rank = jnp.tanh(probe.loss / 100) + 2 * probe.achieved
+        best = select(rank > state.best_rank, (state.point, rank), (state.best, state.best_rank))
+        start = self._start(objective.key, objective.task)
+        restarted = _State(start, jnp.array(0), state.run + 1, *best)
+        return select(state.step >= self.steps, restarted, moved), probe
+
+    def done(self, task: Task, state: _State) -> Array:
+        return jnp.where(self.restarts > 1, state.run >= self.restarts, super().done(task, state))
+
+    def result(self, task: Task, state: _State) -> Array:
+        return jnp.where(self.restarts > 1, state.best, state.point)

@@ -1,0 +1,65 @@
+"""Transferable attacks from integrated gradients (Huang and Kong, 2022)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.goals import Targeted
+from jaxdef.core.pytree import require_range, select
+
+
+class _State(NamedTuple):
+    point: Array
+    step: Array
+    segment: Array
+    path_start: Array
+    gradient_sum: Array
+
+
+class TAIG(GradientAttack, saved_as="taig"):
+    """Steps against the sign of the true class's integrated gradient, from black to the image.
+
+    As in the authors' code, the integral is the path's end-to-end difference times its mean
+    gradient, which for the random path is an approximation.
+    """
+
+    norms = ("linf",)
+
+    steps: int = 20
+    step_size: float = 1 / 255
+    segments: int = 20
+    random_path: bool = True
+    """TAIG-R moves each point of the path by U(−ε, ε); TAIG-S keeps it straight."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "steps", "segments", low=1)
+        require_range(self, "step_size", low=0)
+
+    def init(self, key: Array, task: Task) -> _State:
+        zeros = jnp.zeros_like(task.image)
+        return _State(task.image, jnp.array(0), jnp.array(0), zeros, zeros)
+
+    def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
+        task, goal = objective.task, objective.task.goal
+        noise = task.threat.eps * jax.random.uniform(objective.key, task.image.shape, minval=-1)
+        on_path = state.segment / self.segments * state.point + self.random_path * noise
+        probe = objective.probe(
+            on_path, lambda z: z[goal.target] if isinstance(goal, Targeted) else -z[goal.label]
+        )
+        path_start = jnp.where(state.segment == 0, on_path, state.path_start)
+        gradient_sum = state.gradient_sum + probe.gradient
+        walking = _State(state.point, state.step, state.segment + 1, path_start, gradient_sum)
+
+        integral = (on_path - path_start) * gradient_sum
+        point = task.project(state.point + self.step_size * jnp.sign(integral))
+        moved = self.init(objective.key, task)._replace(point=point, step=state.step + 1)
+        return select(state.segment >= self.segments, moved, walking), probe
+
+    def done(self, task: Task, state: _State) -> Array:
+        return state.step >= self.steps
+
+    def result(self, task: Task, state: _State) -> Array:
+        return state.point

@@ -1,0 +1,149 @@
+"""HopSkipJump (Chen et al., 2020): a label-only walk along the decision boundary."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import Answer, QueryAttack, Task
+from jaxdef.core.pytree import require_range, select
+from jaxdef.core.threats import Linf, unit
+
+_START, _BISECT, _PROBE, _STEP = range(4)
+_NOISE_BEFORE_STARTS = 16
+_MAX_HALVINGS = 20
+
+
+class _State(NamedTuple):
+    phase: Array
+    spent: Array
+    """Queries made in this phase."""
+    iteration: Array
+    point: Array
+    """Adversarial, once a start is found."""
+    low: Array
+    """While bisecting, a distance toward `point` at which the attack is known to fail."""
+    signed_sum: Array
+    plain_sum: Array
+    votes: Array
+    best: Array
+    best_distance: Array
+
+
+class HopSkipJump(QueryAttack, saved_as="hsja"):
+    """Estimates the boundary's normal from random probes, steps along it, and bisects back.
+
+    If noise is not accepted as a start, it tries images of other classes.
+    """
+
+    minimal = True
+    num_starts = 8
+
+    initial_probes: int = 100
+    """Iteration t makes this many probes times √t."""
+    max_probes: int = 10_000
+    precision: float = 0.01
+    """A probe's length, as a share of the current distance; bisection is √d times finer.
+
+    The paper's share is 1/d, at which float32 rounding drowns the estimate.
+    """
+    memory: float = 0.0
+    """The share of each estimate of the normal that the next one inherits. The paper's is 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "initial_probes", "max_probes", low=1)
+        require_range(self, "precision", low=1e-6, high=1)
+        require_range(self, "memory", low=0, high=1)
+
+    def init(self, key: Array, task: Task) -> _State:
+        zeros, zero = jnp.zeros_like(task.image), jnp.array(0)
+        return _State(
+            phase=jnp.array(_START),
+            spent=zero,
+            iteration=zero,
+            point=task.image,
+            low=jnp.array(0.0),
+            signed_sum=zeros,
+            plain_sum=zeros,
+            votes=zero,
+            best=task.image,
+            best_distance=jnp.array(jnp.inf),
+        )
+
+    def _middle(self, task: Task, state: _State) -> Array:
+        return (state.low + task.distance(state.point)) / 2
+
+    def ask(self, key: Array, task: Task, state: _State) -> Array:
+        noise = jax.random.uniform(key, task.image.shape)
+        turn = state.spent - _NOISE_BEFORE_STARTS
+        tries_start = (turn >= 0) & (turn < self.num_starts)
+        start = jnp.where(tries_start, task.starts[turn % self.num_starts], noise)
+
+        middle = task.threat.replace(eps=self._middle(task, state)).project(task.image, state.point)
+
+        direction = 2 * noise - 1
+        if not isinstance(task.threat, Linf):
+            direction = jax.lax.erf_inv(direction * (1 - 1e-7))  # Gaussian, from the same draw.
+        length = self.precision * jnp.linalg.norm((state.point - task.image).ravel())
+        if task.eight_bit:  # A shorter probe would be rounded away.
+            length = jnp.maximum(length, 0.4 / 255 * task.image.size**0.5)
+        probe = state.point + length * unit(direction)
+
+        size = task.distance(state.point) / jnp.sqrt(state.iteration) * 0.5**state.spent
+        step = state.point + size * task.threat.ascent(self._normal(state))
+        return jax.lax.select_n(state.phase, start, middle, probe, step)
+
+    def _probes(self, state: _State) -> Array:
+        wanted = self.initial_probes * jnp.sqrt(state.iteration)
+        return jnp.minimum(wanted, self.max_probes).astype(jnp.int32)
+
+    def _normal(self, state: _State) -> Array:
+        # Centring the answers lowers the variance, unless they all agree.
+        probes = self._probes(state)
+        mean_vote = jnp.where(jnp.abs(state.votes) < probes, state.votes / probes, 0)
+        return state.signed_sum - mean_vote * state.plain_sum
+
+    def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
+        def enter(phase: int, state: _State) -> _State:
+            return state._replace(phase=jnp.array(phase), spent=jnp.array(0))
+
+        def next_iteration(state: _State) -> _State:
+            inherited, zeros = self.memory * self._normal(state), jnp.zeros_like(point)
+            cleared = state._replace(signed_sum=inherited, plain_sum=zeros, votes=jnp.array(0))
+            return enter(_PROBE, cleared)._replace(iteration=state.iteration + 1)
+
+        state = state._replace(spent=state.spent + 1)
+        landed = enter(_BISECT, state._replace(point=point, low=jnp.array(0.0)))
+        after_start = select(answer.achieved, landed, state)
+
+        failed = state._replace(low=self._middle(task, state))
+        bisected = select(answer.achieved, state._replace(point=point), failed)
+        high = task.distance(bisected.point)
+        tight = high - bisected.low <= high * self.precision / task.image.size**0.5
+        if task.eight_bit:  # Rounding has left nothing between the two ends.
+            tight |= answer.achieved & (point == state.point).all()
+        ended = tight | (state.spent >= _MAX_HALVINGS)
+        after_bisect = select(ended, next_iteration(bisected), bisected)
+
+        vote, offset = jnp.where(answer.achieved, 1, -1), point - state.point
+        probed = state._replace(
+            signed_sum=state.signed_sum + vote * offset,
+            plain_sum=state.plain_sum + offset,
+            votes=state.votes + vote,
+        )
+        after_probe = select(state.spent >= self._probes(state), enter(_STEP, probed), probed)
+
+        gave_up = select(state.spent >= _MAX_HALVINGS, next_iteration(state), state)
+        after_step = select(answer.achieved, landed, gave_up)
+
+        outcomes = after_start, after_bisect, after_probe, after_step
+        new = jax.tree.map(lambda *cases: jax.lax.select_n(state.phase, *cases), *outcomes)
+        distance = jnp.where(new.phase == _START, jnp.inf, task.distance(new.point))
+        closer = new._replace(best=new.point, best_distance=distance)
+        return select(distance < new.best_distance, closer, new)
+
+    def result(self, task: Task, state: _State) -> Array:
+        # A point this near the boundary could flip with float32 rounding on another device.
+        return state.best + 1e-4 * (state.best - task.image)

@@ -1,0 +1,105 @@
+"""RayS (Chen and Gu, 2020): a label-only search over the corners of the L∞ ball."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import Answer, QueryAttack, Task
+from jaxdef.core.pytree import require_range, select
+
+_FLIPS_BEFORE_STARTS = 32
+
+
+class _State(NamedTuple):
+    corner: Array
+    """The best ray points from the image to here."""
+    radius: Array
+    """The L∞ length at which it is known to succeed; infinite until a start is found."""
+    low: Array
+    """While bisecting, a length at which it is known to fail."""
+    bisecting: Array
+    level: Array
+    block: Array
+    misses: Array
+
+
+def _along(task: Task, corner: Array, radius: Array) -> Array:
+    return task.image + jnp.clip(corner - task.image, -radius, radius)
+
+
+class RayS(QueryAttack, saved_as="rays"):
+    """Flips ever smaller blocks of signs, and keeps a flip if it shortens the ray.
+
+    One query rejects a flip; a kept one is bisected. If the first 32 flips all fail, as they do
+    when a defense abstains on such images, it tries the rays toward images of other classes.
+    """
+
+    minimal = True
+    num_starts = 8
+
+    tolerance: float = 1e-3
+    """Bisection ends when the ray is known to within this L2 length."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "tolerance", low=1e-5)
+
+    def init(self, key: Array, task: Task) -> _State:
+        zero = jnp.array(0)
+        corner = jnp.ones_like(task.image)
+        return _State(corner, jnp.array(jnp.inf), jnp.array(0.0), jnp.array(False), zero, zero, zero)
+
+    def _block_size(self, task: Task, state: _State) -> Array:
+        return -(-task.image.size >> state.level)  # Rounded up.
+
+    def _tries_start(self, state: _State) -> Array:
+        turn = state.misses - _FLIPS_BEFORE_STARTS
+        return jnp.isinf(state.radius) & (turn >= 0) & (turn < self.num_starts)
+
+    def _candidate(self, task: Task, state: _State) -> Array:
+        # Blocks are contiguous in channel-first order, as in the paper.
+        height, width, channels = task.image.shape
+        position = jnp.arange(task.image.size).reshape(channels, height, width).transpose(1, 2, 0)
+        first = state.block * self._block_size(task, state)
+        in_block = (position >= first) & (position < first + self._block_size(task, state))
+        upward = (state.corner >= task.image) & (state.corner > 0)
+        flipped = jnp.where(in_block, 1.0 - upward, state.corner)
+        start = task.starts[(state.misses - _FLIPS_BEFORE_STARTS) % self.num_starts]
+        return jnp.where(self._tries_start(state), start, flipped)
+
+    def ask(self, key: Array, task: Task, state: _State) -> Array:
+        middle = _along(task, state.corner, (state.low + state.radius) / 2)
+        tried = _along(task, self._candidate(task, state), state.radius)
+        return jnp.where(state.bisecting, middle, tried)
+
+    def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
+        middle = (state.low + state.radius) / 2
+        bisected = select(
+            answer.achieved, state._replace(radius=middle), state._replace(low=middle)
+        )
+
+        level_done = (state.block + 1) * self._block_size(task, state) >= task.image.size
+        next_level = jnp.where(self._block_size(task, state) == 1, 0, state.level + 1)
+        moved_on = state._replace(
+            level=jnp.where(level_done, next_level, state.level),
+            block=jnp.where(level_done, 0, state.block + 1),
+        )
+        moved_on = select(self._tries_start(state), state, moved_on)
+        kept = moved_on._replace(
+            corner=self._candidate(task, state),
+            radius=jnp.minimum(state.radius, 1),
+            low=jnp.array(0.0),
+            bisecting=jnp.array(True),
+        )
+        tried = select(answer.achieved, kept, moved_on._replace(misses=state.misses + 1))
+
+        state = select(state.bisecting, bisected, tried)
+        unknown = (state.radius - state.low) * task.image.size**0.5
+        # The second test ends a bisection that has reached float32's resolution.
+        coarse = (unknown > self.tolerance) & (state.radius - state.low > 2e-7)
+        return state._replace(bisecting=state.bisecting & coarse)
+
+    def result(self, task: Task, state: _State) -> Array:
+        point = _along(task, state.corner, state.radius)
+        return jnp.where(jnp.isinf(state.radius), task.image, point)

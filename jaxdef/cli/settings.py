@@ -1,0 +1,73 @@
+"""Numbers and `--set NAME=VALUE` from the command line."""
+
+import dataclasses
+import typing
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, TypeVar
+
+from jaxdef.core.errors import InputError
+
+T = TypeVar("T")
+
+
+def parse_number(text: str, name: str) -> float:
+    try:
+        return float(text) if text.lower() == "inf" else float(Fraction(text))
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"{name} is {text!r}; write a number such as 0.031 or 8/255") from None
+
+
+def _parse(text: str, kind: Any, name: str) -> Any:
+    kinds = typing.get_args(kind) or (kind,)
+    if type(None) in kinds and text.lower() == "none":
+        return None
+    if bool in kinds:
+        if text.lower() not in ("true", "false"):
+            raise InputError(f"{name} is {text!r}; write true or false")
+        return text.lower() == "true"
+    if float in kinds:
+        return parse_number(text, name)
+    if int in kinds:
+        if not (number := parse_number(text, name)).is_integer():
+            raise InputError(f"{name} is {text!r}; write a whole number")
+        return int(number)
+    if dataclasses.is_dataclass(kind):
+        raise InputError(f"{name} has settings of its own; write {name}.SETTING=VALUE")
+    return text
+
+
+def _assign(node: Any, path: list[str], text: str, name: str) -> Any:
+    first, *rest = path
+    if isinstance(node, dict):
+        known = list(node)
+    else:
+        known = [x.name for x in dataclasses.fields(node)] if dataclasses.is_dataclass(node) else []
+    if first not in known:
+        raise InputError(f"--set {name}: {first!r} is not one of: {', '.join(known) or 'nothing'}")
+    if isinstance(node, dict):
+        if not rest:
+            raise InputError(f"--set {name}: write {name}.SETTING=VALUE")
+        return node | {first: _assign(node[first], rest, text, name)}
+    if rest:
+        value = _assign(getattr(node, first), rest, text, name)
+    else:
+        value = _parse(text, typing.get_type_hints(type(node))[first], name)
+    return dataclasses.replace(node, **{first: value})
+
+
+def override(settings: T, assignments: Sequence[str]) -> T:
+    """Apply assignments such as `pgd.steps=40` to nested dicts and dataclasses."""
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment}: write NAME=VALUE")
+        first, *rest = name.split(".")
+        first = first if isinstance(settings, dict) else first.replace("-", "_")
+        settings = _assign(settings, [first, *(x.replace("-", "_") for x in rest)], text, name)
+    return settings
+
+
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**30:
+        raise InputError(f"--seed is {seed}; it must be from 0 to {2**30 - 1}")

@@ -1,0 +1,56 @@
+"""`jaxdef train`."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxdef.cli.settings import check_seed, override
+
+
+def train(
+    data: str,
+    arch: str,
+    out: Path,
+    epochs: int = 10,
+    batch_size: int = 64,
+    set: tuple[str, ...] = (),
+    seed: int = 0,
+) -> None:
+    """Train a classifier, and save it where --model can find it.
+
+    Args:
+        data: sample, fashion_mnist, cifar10, cifar100, or a path.
+        arch: small-cnn, medium-cnn, substitute, resnet18, resnet34, resnet20, resnet56,
+            resnet56-v2, vgg16 or wrn28.
+        out: The run's folder, which is then also the model's.
+        epochs: Passes over the training images.
+        batch_size: Images a step.
+        set: Other fields of the recipe, such as optimizer=sgd learning_rate=0.1 shift=4 flip=true.
+        seed: Fixes every random draw.
+    """
+    from jaxdef.cli.workspace import workspace
+    from jaxdef.core.metrics import proportion
+    from jaxdef.data import load_data
+    from jaxdef.engine.predict import predict
+    from jaxdef.interop.saved import MODEL_FOLDER
+    from jaxdef.models.network import Blueprint
+    from jaxdef.store.checkpoint import check_writable, write_checkpoint
+    from jaxdef.studies.results import Results
+    from jaxdef.training import supervised
+    from jaxdef.training.recipe import Recipe
+
+    check_seed(seed)
+    recipe, dataset = override(Recipe(epochs, batch_size), set), load_data(data)
+    Blueprint(arch, dataset.image_shape, dataset.num_classes)  # Refuses an unknown name.
+    arguments = dataset.train.pixels, dataset.train.labels, arch, recipe
+    check_writable(out / MODEL_FOLDER, replace=True)
+    with workspace(out) as space:
+        network = space.stages.run(
+            "train", supervised.train, *arguments, num_classes=dataset.num_classes, seed=seed
+        )
+        notes = {"class_names": dataset.class_names}
+        write_checkpoint(out / MODEL_FOLDER, network, notes, replace=True)
+        results = Results()
+        correct = predict(network, dataset.test.pixels).label == dataset.test.labels
+        results.add(arch, "clean", "none", "clean_accuracy", proportion(correct))
+        settings = {"arch": arch, "recipe": dataclasses.asdict(recipe)}
+        space.finish("train", dataset.name, seed, settings, results)

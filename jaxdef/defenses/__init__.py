@@ -1,0 +1,31 @@
+"""The defenses, the parts that they are built from, and the functions that train them."""
+
+from jaxdef.defenses.adp import train_adp
+from jaxdef.defenses.buzz import SecretTransform, train_buzz
+from jaxdef.defenses.ensemble import Ensemble
+from jaxdef.defenses.guard import Guard
+from jaxdef.defenses.madry import train_madry
+from jaxdef.defenses.muldef import RandomMember, train_muldef
+from jaxdef.defenses.odds import OddsDetector
+from jaxdef.defenses.preprocess import Preprocess
+from jaxdef.defenses.threshold import Threshold
+from jaxdef.defenses.tramer import train_tramer
+from jaxdef.defenses.vote import Vote
+from jaxdef.defenses.xie import RandomResize
+
+__all__ = [
+    "Ensemble",
+    "Guard",
+    "OddsDetector",
+    "Preprocess",
+    "RandomMember",
+    "RandomResize",
+    "SecretTransform",
+    "Threshold",
+    "Vote",
+    "train_adp",
+    "train_buzz",
+    "train_madry",
+    "train_muldef",
+    "train_tramer",
+]

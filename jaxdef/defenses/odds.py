@@ -1,0 +1,73 @@
+"""The Odds are Odd (Roth et al., 2019): noise moves an adversarial image's logits unusually."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.defense import Defense, Detector, Model, as_defense
+from jaxdef.core.images import check_images
+from jaxdef.core.pytree import Pytree, require_range, static
+from jaxdef.core.threats import clip_pixels
+from jaxdef.engine.predict import map_images
+
+
+class _Shifts(Pytree, saved_as="odds-shifts"):
+    """The predicted class y, and the mean change under noise of each Z_z − Z_y."""
+
+    model: Defense
+    noise: float
+    draws: int = static()
+
+    def __post_init__(self) -> None:
+        require_range(self, "draws", low=1)
+
+    def __call__(self, key: Array, images: Array) -> tuple[Array, Array]:
+        def under_noise(key: Array) -> Array:
+            noise = self.noise * jax.random.normal(key, images.shape)
+            return self.model(key, clip_pixels(images + noise)).scores
+
+        scores = self.model(key, images).scores
+        predicted = scores.argmax(-1)
+        # A loop, because all draws at once would multiply the memory by their number.
+        shift = jax.lax.map(under_noise, jax.random.split(key, self.draws)).mean(0) - scores
+        return predicted, shift - jnp.take_along_axis(shift, predicted[:, None], -1)
+
+
+class OddsDetector(Detector, saved_as="odds"):
+    """The largest standardised gain that a rival class makes under noise.
+
+    This is the BUZZ authors' form: one Gaussian source, and no correction of the label.
+    """
+
+    _shifts: _Shifts
+    _mean: np.ndarray
+    _deviation: np.ndarray
+
+    @classmethod
+    def fit(
+        cls,
+        model: Model,
+        clean_images: ArrayLike,
+        *,
+        noise: float = 0.05,
+        draws: int = 256,
+        seed: int = 0,
+    ) -> Self:
+        """Measure the usual gains for each pair of classes. Calibrate on other images."""
+        shifts = _Shifts(as_defense(model), noise, draws)
+        predicted, gains = map_images(shifts, check_images(clean_images), jax.random.key(seed))
+        groups = [gains[predicted == label] for label in range(gains.shape[1])]
+        # A class that is hardly ever predicted borrows the statistics of all images.
+        groups = [group if len(group) > 2 else gains for group in groups]
+        deviation = np.stack([group.std(0) for group in groups]) + np.float32(1e-6)
+        return cls(shifts, np.stack([group.mean(0) for group in groups]), deviation)
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        predicted, gains = self._shifts(key, images)
+        mean, deviation = (jnp.asarray(table)[predicted] for table in (self._mean, self._deviation))
+        rivals = jnp.arange(gains.shape[-1]) != predicted[:, None]
+        return jnp.max((gains - mean) / deviation, -1, where=rivals, initial=-jnp.inf)

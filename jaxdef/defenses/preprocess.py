@@ -1,0 +1,20 @@
+"""A defense behind a change of its input."""
+
+import jax
+from jax import Array
+
+from jaxdef.core.defense import Defense, Transform, Verdict, as_defense
+
+
+class Preprocess(Defense, saved_as="preprocess"):
+    """`defense(transform(images))`."""
+
+    transform: Transform
+    defense: Defense
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "defense", as_defense(self.defense))
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        transform_key, defense_key = jax.random.split(key)
+        return self.defense(defense_key, self.transform(transform_key, images))

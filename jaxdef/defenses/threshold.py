@@ -1,0 +1,23 @@
+"""Abstaining on low confidence: the BUZZ paper's VanillaT."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.defense import Defense, Verdict, as_defense
+from jaxdef.core.pytree import require_range
+
+
+class Threshold(Defense, saved_as="threshold"):
+    """Abstains when the top probability is below `confidence`."""
+
+    defense: Defense
+    confidence: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "defense", as_defense(self.defense))
+        require_range(self, "confidence", low=0, high=1)
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        verdict = self.defense(key, images)
+        return verdict.gate(jax.nn.log_softmax(verdict.scores).max(-1) - jnp.log(self.confidence))

@@ -1,0 +1,47 @@
+"""Abstaining when members disagree: the heart of BUZZ."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.defense import ABSTAIN, Verdict
+from jaxdef.core.pytree import require_range
+from jaxdef.defenses.committee import Committee
+
+
+class Vote(Committee, saved_as="vote"):
+    """Each member casts its label, and the leading class needs `threshold` votes.
+
+    The scores are the voters' mean log-probabilities, which also break ties. The margin is the
+    lead of the winning class in the last member that it needs.
+    """
+
+    threshold: int | None = None
+    """By default every voter must agree."""
+    voters: int | None = None
+    """Draw this many members afresh for each image; by default all vote."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "voters", low=1, high=len(self.members))
+        require_range(self, "threshold", low=1, high=self.voters or len(self.members))
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        poll_key, draw_key = jax.random.split(key)
+        labels, scores, gates = self._poll(poll_key, images)
+        voters = len(self.members) if self.voters is None else self.voters
+        needed = voters if self.threshold is None else self.threshold
+        voting = jnp.ones(labels.shape, bool)
+        if self.voters is not None:
+            voting = jax.random.uniform(draw_key, labels.shape).argsort(0) < voters
+
+        votes = jax.nn.one_hot(jnp.where(voting, labels, ABSTAIN), scores.shape[-1]).sum(0)
+        mean_scores = jnp.sum(jax.nn.log_softmax(scores), 0, where=voting[..., None]) / voters
+        winner = jnp.where(votes == votes.max(-1, keepdims=True), mean_scores, -jnp.inf).argmax(-1)
+
+        is_winner = jax.nn.one_hot(winner, scores.shape[-1], dtype=bool)
+        leads = scores.sum(-1, where=is_winner) - scores.max(-1, where=~is_winner, initial=-jnp.inf)
+        leads = jnp.minimum(leads, gates.min(-1, initial=jnp.inf))
+        margin = jnp.sort(jnp.where(voting, leads, -jnp.inf), 0)[len(self.members) - needed]
+        label = jnp.where(votes.max(-1) >= needed, winner, ABSTAIN)
+        return Verdict(label, mean_scores, margin[:, None])

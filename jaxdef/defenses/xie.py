@@ -1,0 +1,37 @@
+"""Random resizing and padding (Xie et al., 2018)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.defense import Transform
+from jaxdef.core.pytree import require_range, static
+
+
+class RandomResize(Transform, saved_as="random-resize"):
+    """Mirrors at random, enlarges to a random size, and places that on a black canvas.
+
+    The canvas is then scaled back to the image's size, so any trained classifier can follow.
+    """
+
+    canvas: float = static(default=1.125)
+    """The canvas's side over the image's: 36 pixels for 32."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "canvas", low=1)
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        on_canvas = jax.vmap(self._place)(jax.random.split(key, len(images)), images)
+        return jax.image.resize(on_canvas, images.shape, "linear", antialias=False)
+
+    def _place(self, key: Array, image: Array) -> Array:
+        flip, growth, *places = jax.random.uniform(key, (4,))
+        image = jnp.where(flip < 0.5, image[:, ::-1], image)
+        for axis, place in enumerate(places):
+            side = image.shape[axis]
+            canvas = round(side * self.canvas)
+            size = side + jnp.floor(growth * (canvas - side)).astype(jnp.int32)
+            positions = jnp.arange(canvas) - jnp.floor(place * (canvas - size + 1)).astype(jnp.int32)
+            sources = jnp.where((positions >= 0) & (positions < size), positions * side // size, side)
+            image = jnp.take(image, sources, axis, fill_value=0)
+        return image

@@ -1,0 +1,1 @@
+"""PRD and FRD (Gao et al.): adversarial images change more when a VAE rebuilds them."""

@@ -1,0 +1,1 @@
+"""Runs any attack against any defense, and alone judges the outcome."""

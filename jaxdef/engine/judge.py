@@ -1,0 +1,56 @@
+"""Judging examples that were made elsewhere, as in a transfer attack."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdef.core.defense import Model, as_defense
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images, to_float
+from jaxdef.core.threats import Threat
+from jaxdef.engine.outcome import Outcome
+from jaxdef.engine.predict import Stream, batch_width, count_classes, map_images, stream_key
+from jaxdef.engine.problem import make_goals
+
+
+def distances(threat: Threat, images: np.ndarray, points: np.ndarray) -> np.ndarray:
+    changes = (point - to_float(image) for image, point in zip(images, points, strict=True))
+    return np.array([np.linalg.norm(x.ravel(), threat._order) for x in changes], np.float32)
+
+
+def judge(
+    model: Model,
+    images: ArrayLike,
+    labels: ArrayLike,
+    examples: ArrayLike,
+    threat: Threat,
+    *,
+    targets: ArrayLike | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> Outcome:
+    """Show a model one example for each image. Examples outside the threat are refused."""
+    defense, images, x_adv = as_defense(model), check_images(images), check_images(examples)
+    if x_adv.shape != images.shape:
+        raise InputError(f"examples have shape {x_adv.shape} and images {images.shape}")
+    count, x_adv = len(images), to_float(x_adv)
+    goals = make_goals(labels, targets, count, count_classes(defense, images.shape[1:]))
+    distance = distances(threat, images, x_adv)
+    if not threat.allows(distance.max()):
+        raise InputError(
+            f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
+            f"radius of {threat.eps:.4g}"
+        )
+    width = batch_width(batch_size, count)
+    prediction = map_images(defense, x_adv, stream_key(seed, Stream.JUDGE), width).label
+    return Outcome(
+        x_adv=x_adv,
+        label=np.asarray(goals.label),
+        clean_prediction=map_images(defense, images, stream_key(seed, Stream.CLEAN), width).label,
+        prediction=prediction,
+        success=np.asarray(goals.achieved(prediction)),
+        distance=distance,
+        queries=np.zeros(count, np.int32),
+        no_start=np.zeros(count, bool),
+        curve_queries=np.zeros(0, np.int32),
+        curve=np.zeros((count, 0), np.float32),
+    )

@@ -1,0 +1,167 @@
+"""One image's search, as compiled programs over a fixed number of lanes."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
+from jaxdef.core.backend import compiled
+from jaxdef.core.defense import Defense
+from jaxdef.core.goals import Goal
+from jaxdef.core.pytree import Pytree, select, static
+from jaxdef.core.threats import TINY, Threat, clip_pixels
+
+
+class Search(Pytree):
+    """What all lanes share."""
+
+    attack: Attack
+    defense: Defense
+    threat: Threat
+    key: Array
+    stop_early: Any
+    stretch: Any
+    """Push results out to the radius: a random defense's closest success is a lucky draw."""
+    curve_queries: Any
+    num_classes: int = static()
+    eight_bit: bool = static()
+
+
+class Job(NamedTuple):
+    """The image in a lane."""
+
+    number: Any
+    image: Any
+    goal: Goal
+    starts: Any
+
+
+class Lane(NamedTuple):
+    state: Any
+    steps: Array
+    finished: Array
+    closest: Array
+    closest_distance: Array
+    curve: Array
+    had_gradient: Array
+
+
+class Found(NamedTuple):
+    """What a finished lane hands to the judge."""
+
+    point: Any
+    fallback: Any
+    """The closest success within the radius; `point` if there was none."""
+    steps: Any
+    closest_distance: Any
+    curve: Any
+    had_gradient: Any
+
+
+def _task(search: Search, job: Job) -> Task:
+    return Task(
+        job.image, job.goal, search.threat, job.starts, search.num_classes, search.eight_bit
+    )
+
+
+def _key(search: Search, job: Job, step: Array | int) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(search.key, job.number), step)
+
+
+def _start(search: Search, job: Job) -> Lane:
+    state = search.attack.init(_key(search, job, 0), _task(search, job))
+    curve = jnp.full(len(search.curve_queries), jnp.inf)
+    no = jnp.array(False)
+    lane = Lane(state, jnp.array(0), no, job.image, jnp.array(jnp.inf), curve, no)
+    # A weakly typed leaf would turn firm after one step, and compile the step again.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), lane)
+
+
+def _step(search: Search, job: Job, lane: Lane) -> Lane:
+    attack, task, steps = search.attack, _task(search, job), lane.steps + 1
+    attack_key, defense_key = jax.random.split(_key(search, job, steps))
+    objective = Objective(task, attack_key, search.defense, defense_key)
+    if isinstance(attack, QueryAttack):
+        point = task.snap(clip_pixels(attack.ask(attack_key, task, lane.state)))
+        verdict = objective.replace(task=task.replace(eight_bit=False)).verdict(point)
+        achieved = task.goal.achieved(verdict.label)
+        answer = Answer(achieved, verdict.scores if attack.needs_scores else None)
+        state = attack.tell(task, lane.state, point, answer)
+        out_of_queries, had_gradient = steps >= attack.queries, lane.had_gradient
+    else:
+        assert isinstance(attack, GradientAttack)
+        state, probe = attack.step(objective, lane.state)
+        point = task.snap(probe.point)
+        achieved = probe.achieved & (point == clip_pixels(point)).all()
+        out_of_queries = jnp.array(False)
+        had_gradient = lane.had_gradient | probe.gradient.any()
+
+    distance = task.distance(point)
+    closer = achieved & (distance < lane.closest_distance)
+    closest, distance = select(closer, (point, distance), (lane.closest, lane.closest_distance))
+    curve = jnp.where(search.curve_queries >= steps, distance, lane.curve)
+    broken = search.stop_early & task.threat.allows(distance)
+    finished = broken | out_of_queries | attack.done(task, state)
+    stepped = Lane(state, steps, finished, closest, distance, curve, had_gradient)
+    return select(lane.finished, lane, stepped)
+
+
+def _harvest(search: Search, job: Job, lane: Lane) -> Found:
+    task = _task(search, job)
+    point = clip_pixels(search.attack.result(task, lane.state))
+    point = jnp.where(jnp.isfinite(point).all(), point, task.image)
+    distance = task.distance(point)
+    stretched = task.image + (point - task.image) * (task.threat.eps / (distance + TINY))
+    point = jnp.where(search.stretch, clip_pixels(stretched), point)
+    point = task.snap(
+        jnp.where(task.threat.allows(task.distance(point)), point, task.project(point))
+    )
+    succeeded = task.threat.allows(lane.closest_distance)
+    return Found(
+        point=jnp.where(succeeded & search.stop_early, lane.closest, point),
+        fallback=jnp.where(succeeded, lane.closest, point),
+        steps=lane.steps,
+        closest_distance=lane.closest_distance,
+        curve=lane.curve,
+        had_gradient=lane.had_gradient,
+    )
+
+
+def _over_lanes(function: Any, search: Search, *arguments: Any) -> Any:
+    return jax.vmap(partial(function, search))(*arguments)
+
+
+@compiled
+def start(search: Search, jobs: Job) -> Lane:
+    return _over_lanes(_start, search, jobs)
+
+
+@partial(compiled, donate_argnums=2)
+def refill(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
+    """Start over in the lanes marked `fresh`."""
+    return jax.vmap(select)(fresh, _over_lanes(_start, search, jobs), lanes)
+
+
+@partial(compiled, donate_argnums=2, static_argnums=3)
+def advance(search: Search, jobs: Job, lanes: Lane, max_steps: int, enough: Array) -> Lane:
+    """Take one step, and up to `max_steps` while fewer than `enough` lanes have finished."""
+
+    def step(lanes: Lane) -> Lane:
+        with jax.default_matmul_precision("highest"):
+            return _over_lanes(_step, search, jobs, lanes)
+
+    if max_steps == 1:
+        return step(lanes)
+    return jax.lax.while_loop(
+        lambda carry: (carry[0] < max_steps) & (carry[1].finished.sum() < enough),
+        lambda carry: (carry[0] + 1, step(carry[1])),
+        (0, lanes),
+    )[1]
+
+
+@compiled
+def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:
+    return _over_lanes(_harvest, search, jobs, lanes)

@@ -1,0 +1,41 @@
+"""What an attack achieved, image by image."""
+
+import numpy as np
+
+from jaxdef.core.defense import ABSTAIN
+from jaxdef.core.pytree import Pytree, static
+
+
+class Outcome(Pytree, saved_as="outcome"):
+    """NumPy arrays with a row for each image, in the order given."""
+
+    x_adv: np.ndarray
+    """Always within the radius and the pixel range, whether or not the attack succeeded."""
+    label: np.ndarray
+    clean_prediction: np.ndarray
+    prediction: np.ndarray
+    """The defense's answer for `x_adv`, under random draws that the attack never saw."""
+    success: np.ndarray
+    distance: np.ndarray
+    """From the image to `x_adv`, in the threat's norm."""
+    queries: np.ndarray
+    """Queries made; for a gradient attack, steps taken."""
+    no_start: np.ndarray
+    """A boundary attack met no adversarial image at any distance. This is not robustness."""
+    curve_queries: np.ndarray
+    """(points,) query counts, the same for all images; empty for a gradient attack."""
+    curve: np.ndarray
+    """(images, points) the distance of the closest success within that many queries."""
+    warnings: tuple[str, ...] = static(default=())
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.prediction == self.label
+
+    @property
+    def abstained(self) -> np.ndarray:
+        return self.prediction == ABSTAIN
+
+    @property
+    def wrong(self) -> np.ndarray:
+        return ~self.correct & ~self.abstained

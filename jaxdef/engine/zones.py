@@ -1,0 +1,43 @@
+"""Buffer-zone maps: a defense's labels on a plane through an image."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.backend import compiled
+from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.core.goals import Untargeted
+from jaxdef.core.images import check_images, check_labels, to_float
+from jaxdef.core.threats import unit
+from jaxdef.engine.predict import count_classes, predict
+
+
+@compiled
+def plane_axes(defense: Defense, key: Array, image: Array, label: Array) -> tuple[Array, Array]:
+    """The loss's unit gradient, and a random unit vector orthogonal to it."""
+    defense_key, noise_key = jax.random.split(key)
+
+    def loss(x: Array) -> Array:
+        return Untargeted(label).loss(defense(defense_key, x[None]).scores[0])
+
+    gradient, noise = unit(jax.grad(loss)(image)), jax.random.normal(noise_key, image.shape)
+    return gradient, unit(noise - jnp.vdot(noise, gradient) * gradient)
+
+
+def buffer_zone_map(
+    model: Model, image: ArrayLike, label: int, extent: float, *, points: int = 61, seed: int = 0
+) -> np.ndarray:
+    """The label, or `ABSTAIN`, at image + x·g + y·r, cut to the pixel range.
+
+    g is the unit gradient of the loss and r a random unit vector orthogonal to it. Columns run
+    over x and rows over y, each from −`extent` to `extent`, with the image in the middle.
+    """
+    defense, pixels = as_defense(model), to_float(check_images(np.asarray(image)[None]))[0]
+    check_labels([label], 1, count_classes(defense, pixels.shape))
+    gradient, other = jax.device_get(plane_axes(defense, jax.random.key(seed), pixels, label))
+    steps = np.linspace(-extent, extent, points, dtype=np.float32).reshape(-1, 1, 1, 1)
+    plane = np.clip(pixels + steps * gradient + (steps * other)[:, None], 0, 1)
+    labels = predict(defense, plane.reshape(-1, *pixels.shape), seed=seed).label
+    return np.reshape(labels, (points, points))

@@ -1,0 +1,65 @@
+"""The command line's MODEL: a checkpoint folder, or `file.py:function`."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdef.core.defense import Defense, as_defense
+from jaxdef.core.errors import InputError
+from jaxdef.engine.predict import count_classes, predict
+from jaxdef.interop.saved import load
+
+
+class OpenModel(NamedTuple):
+    name: str
+    defense: Defense
+    identity: Any
+    """Something that the stage cache can hash, and that changes whenever the model does."""
+
+
+def _call_factory(file: Path, function: str) -> Defense:
+    if not file.is_file():
+        raise InputError(f"there is no file {file}")
+    sys.path.insert(0, str(file.resolve().parent))  # As when Python runs it as a script.
+    names = runpy.run_path(str(file))
+    if not callable(names.get(function)):
+        raise InputError(f"{file} defines no function named {function!r}")
+    return as_defense(names[function]())
+
+
+def _check_fits(defense: Defense, spec: str, image_shape: tuple[int, ...]) -> None:
+    try:
+        count_classes(defense, image_shape)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{spec} fails on a batch of shape {(1, *image_shape)} "
+            f"({type(error).__name__}: {str(error).partition(chr(10))[0]}); it must be a JAX "
+            "function of NHWC images of the data's size"
+        ) from error
+
+
+def open_model(spec: str, images: np.ndarray) -> OpenModel:
+    """Open a model, and check that it takes images like these."""
+    file, _, function = spec.rpartition(":")
+    if not file.endswith(".py"):
+        if not Path(spec).is_dir():
+            raise InputError(f"{spec} is not a folder; pass a checkpoint, or file.py:function")
+        defense = load(spec)
+        _check_fits(defense, spec, images.shape[1:])
+        return OpenModel(Path(spec).resolve().name, defense, defense)
+
+    defense = _call_factory(Path(file), function)
+    _check_fits(defense, spec, images.shape[1:])
+    # The file alone misses weights that it reads and modules that it imports. The lowered
+    # program holds both, and the scores cover whatever sits behind a callback.
+    example = np.zeros((1, *images.shape[1:]), np.float32)
+    program = jax.jit(type(defense).__call__).lower(defense, jax.random.key(0), example).as_text()
+    source, scores = np.fromfile(file, np.uint8), predict(defense, images[:8]).scores
+    identity = source, program, jax.tree.leaves(defense), scores
+    return OpenModel(f"{Path(file).stem}-{function}", defense, identity)

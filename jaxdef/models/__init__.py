@@ -1,0 +1,1 @@
+"""Flax linen networks behind one pure interface, `Network`."""

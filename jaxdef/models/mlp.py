@@ -1,0 +1,13 @@
+"""The small network that turns a detector's features into a score."""
+
+import flax.linen as nn
+from jax import Array
+
+
+class MLP(nn.Module):
+    """One hidden layer, twice as wide as the input, and one logit."""
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        hidden = nn.relu(nn.Dense(2 * features.shape[-1])(features))
+        return nn.Dense(1, name="head")(hidden)[:, 0]

@@ -1,0 +1,86 @@
+"""A built-in architecture by name, while it trains (`Blueprint`) and afterwards (`Network`)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import Pytree, static
+from jaxdef.models.layers import Activations, Architecture, Variables, fold, initialise
+from jaxdef.models.plain import VGG16, MediumCNN, SmallCNN, Substitute
+from jaxdef.models.residual import ResNet, ResNet56V2, WideResNet28
+
+# Checkpoints refer to these names, so a name keeps its layers for good.
+ARCHITECTURES: dict[str, Callable[[int, bool], Architecture]] = {
+    "small-cnn": SmallCNN,
+    "medium-cnn": MediumCNN,
+    "substitute": Substitute,
+    "resnet18": ResNet,
+    "resnet34": partial(ResNet, depths=(3, 4, 6, 3)),
+    "resnet20": partial(ResNet, widths=(16, 32, 64), depths=(3, 3, 3), pad_shortcuts=True),
+    "resnet56": partial(ResNet, widths=(16, 32, 64), depths=(9, 9, 9), pad_shortcuts=True),
+    "resnet56-v2": ResNet56V2,
+    "vgg16": VGG16,
+    "wrn28": WideResNet28,
+}
+
+
+class Blueprint(Pytree, saved_as="blueprint"):
+    """A network without its weights."""
+
+    arch: str = static()
+    image_shape: tuple[int, ...] = static()
+    num_classes: int = static()
+    mean: Any = 0.5
+    deviation: Any = 0.25
+
+    def __post_init__(self) -> None:
+        if self.arch not in ARCHITECTURES:
+            raise InputError(
+                f"no architecture is named {self.arch!r}; choose from {', '.join(ARCHITECTURES)}"
+            )
+
+    def module(self, train: bool) -> Architecture:
+        return ARCHITECTURES[self.arch](self.num_classes, train)
+
+    def normalise(self, images: Array) -> Array:
+        if images.shape[1:] != self.image_shape:
+            raise InputError(
+                f"the network takes images of shape {self.image_shape}, but these have shape "
+                f"{images.shape[1:]}; use data of the shape that it was trained on"
+            )
+        return (images - self.mean) / self.deviation
+
+    def init(self, seed: int) -> Variables:
+        example = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
+        return initialise(self.module(train=True), seed, example)
+
+    def train_logits(self, variables: Variables, key: Array, images: Array) -> tuple[Array, Any]:
+        """Logits with dropout and batch statistics, and the updated running statistics."""
+        activations, updates = self.module(train=True).apply(
+            variables, self.normalise(images), rngs={"dropout": key}, mutable=["batch_stats"]
+        )
+        return activations["logits"], updates.get("batch_stats", {})
+
+    def fold(self, variables: Variables) -> "Network":
+        return Network(self, fold(variables["params"], variables["batch_stats"]))
+
+
+class Network(Defense, saved_as="network"):
+    """A trained classifier. BatchNorm is folded, so an image's logits ignore its batch."""
+
+    _blueprint: Blueprint
+    params: Variables
+
+    def activations(self, images: Array) -> Activations:
+        """The outputs of `stage1`, `stage2` and so on, then `features` and `logits`."""
+        module = self._blueprint.module(train=False)
+        return module.apply({"params": self.params}, self._blueprint.normalise(images))  # type: ignore[return-value]
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        return Verdict.from_logits(self.activations(images)["logits"])

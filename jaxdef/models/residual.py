@@ -1,0 +1,81 @@
+"""Residual networks, in their forms for small images: a 3×3 stem and no pooling after it."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.models.layers import Activations, Architecture, ConvNorm, Norm, conv, flatten
+
+
+class ResNet(Architecture):
+    """He et al. (2016), with two convolutions a block."""
+
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    depths: tuple[int, ...] = (2, 2, 2, 2)
+    pad_shortcuts: bool = False
+    """Widen a shortcut with zeros, as their CIFAR networks do, in place of a 1×1 convolution."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Activations:
+        seen = {}
+        x = seen["stem"] = nn.relu(ConvNorm(self.train, self.widths[0])(x))
+        for number, (width, depth) in enumerate(zip(self.widths, self.depths, strict=True), 1):
+            for _ in range(depth):
+                added = width - x.shape[-1]
+                y = nn.relu(ConvNorm(self.train, width, stride=2 if added else 1)(x))
+                y = ConvNorm(self.train, width)(y)
+                if added and self.pad_shortcuts:
+                    x = jnp.pad(x[:, ::2, ::2], [(0, 0)] * 3 + [(added // 2, added // 2)])
+                elif added:
+                    x = ConvNorm(self.train, width, size=1, stride=2)(x)
+                x = nn.relu(x + y)
+            seen[f"stage{number}"] = x
+        features = x.mean((1, 2))
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        return {**seen, "features": features, "logits": logits}
+
+
+class ResNet56V2(Architecture):
+    """The pre-activation bottleneck network that BUZZ uses on CIFAR-10."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Activations:
+        seen = {}
+        x = seen["stem"] = nn.relu(ConvNorm(self.train, 16)(x))
+        for number, (inner, outer) in enumerate(((16, 64), (64, 128), (128, 256)), 1):
+            for block in range(6):
+                stride = 2 if number > 1 and block == 0 else 1
+                y = x if (number, block) == (1, 0) else nn.relu(Norm(self.train)(x))
+                y = nn.relu(ConvNorm(self.train, inner, 1, stride)(y))
+                y = conv(outer, 1)(nn.relu(ConvNorm(self.train, inner)(y)))
+                x = y + (conv(outer, 1, stride)(x) if block == 0 else x)
+            seen[f"stage{number}"] = x
+        # The pool is 8×8 and not global, so a resized member has a wider last layer.
+        window = (min(8, x.shape[1]), min(8, x.shape[2]))
+        features = flatten(nn.avg_pool(nn.relu(Norm(self.train)(x)), window, window))
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        return {**seen, "features": features, "logits": logits}
+
+
+class WideResNet28(Architecture):
+    """Zagoruyko and Komodakis (2016)."""
+
+    widen: int = 10
+
+    @nn.compact
+    def __call__(self, x: Array) -> Activations:
+        seen = {}
+        x = seen["stem"] = conv(16, use_bias=False)(x)
+        for number, base in enumerate((16, 32, 64), 1):
+            width = base * self.widen
+            for block in range(4):
+                stride = 2 if number > 1 and block == 0 else 1
+                y = nn.relu(Norm(self.train)(x))
+                if block == 0:
+                    x = conv(width, 1, stride, use_bias=False)(y)
+                y = nn.relu(ConvNorm(self.train, width, stride=stride)(y))
+                x = x + conv(width, use_bias=False)(y)
+            seen[f"stage{number}"] = x
+        features = nn.relu(Norm(self.train)(x)).mean((1, 2))
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        return {**seen, "features": features, "logits": logits}

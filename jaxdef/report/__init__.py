@@ -1,0 +1,1 @@
+"""Run folders, and the tables, figures and page made from them."""

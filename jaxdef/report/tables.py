@@ -1,0 +1,142 @@
+"""A run's rows, arranged as tables of text."""
+
+import math
+from typing import NamedTuple
+
+from jaxdef.report.folder import Run
+from jaxdef.studies.results import Row
+
+_ATTACK_ORDER = ("fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays")
+
+
+class Table(NamedTuple):
+    name: str
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def _cell(row: Row | None, *, interval: bool = False, paper: bool = False, digits: int = 2) -> str:
+    if row is None or math.isnan(row.value):
+        return "–"
+    text = f"{row.value:z.{digits}f}"
+    if interval:
+        text += f" [{row.low:z.{digits}f}, {row.high:z.{digits}f}]"
+    return text + (f" ({row.paper:.2f})" if paper and row.paper is not None else "")
+
+
+def _counts(rows: list[Row]) -> str:
+    low, high = min(row.n for row in rows), max(row.n for row in rows)
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def _rows_of(run: Run, metric: str, threat_model: str | None = None) -> list[Row]:
+    rows = run.results.rows
+    return [row for row in rows if row.metric == metric and threat_model in (None, row.threat_model)]
+
+
+def _delta_summary(run: Run) -> Table:
+    found = run.distinct("threat_model", metric="delta")
+    threat_models = [x for x in ("pure", "mixed", "boundary", "all", "adaptive") if x in found]
+    rows = [
+        [
+            subject,
+            _cell(run.row(subject, "clean", "none", "clean_accuracy")),
+            *(_cell(run.row(subject, x, "all", "delta")) for x in threat_models),
+        ]
+        for subject in run.distinct("subject", metric="gamma")
+    ]
+    note = (
+        "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack "
+        f"together; lower is better. Clean accuracy is over {_counts(_rows_of(run, 'gamma'))} images."
+    )
+    header = ["defense", "clean accuracy", *(f"δ {x}" for x in threat_models)]
+    return Table("delta", "Defenses", note, header, rows)
+
+
+def _threat_table(run: Run, threat_model: str) -> Table:
+    found = run.distinct("attack", threat_model=threat_model)
+    attacks = [a + kind for kind in ("-targeted", "") for a in _ATTACK_ORDER if a + kind in found]
+
+    def cells(subject: str) -> list[str]:
+        betas = [run.row(subject, threat_model, x, "defense_accuracy") for x in (*attacks, "all")]
+        clean = [run.row(subject, "clean", "none", x) for x in ("clean_accuracy", "gamma")]
+        delta = _cell(run.row(subject, threat_model, "all", "delta"), interval=True, paper=True)
+        return [subject, *(_cell(row, paper=True) for row in betas + clean), delta]
+
+    betas = _rows_of(run, "defense_accuracy", threat_model)
+    note = (
+        f"β is the share of {_counts(betas)} correctly classified images on which the attack "
+        "fails; T marks targeted attacks. Square brackets hold 95% intervals."
+    )
+    if any(row.paper is not None for row in betas):
+        note += " Round brackets hold the paper's figures, for its own networks and budgets."
+    header = ["defense", *(x.replace("-targeted", " T") for x in attacks), "min β", "p_d", "γ", "δ"]
+    rows = [cells(x) for x in run.distinct("subject", threat_model=threat_model, metric="delta")]
+    return Table(threat_model, f"{threat_model.capitalize()} attacks", note, header, rows)
+
+
+def _detection(run: Run) -> Table:
+    threat_models = run.distinct("threat_model", metric="auc")
+    rows = [
+        [
+            subject,
+            *(_cell(run.row(subject, x, "pgd", "auc"), interval=True) for x in threat_models),
+            *(_cell(run.row(subject, x, "pgd", "detection_rate")) for x in threat_models),
+            _cell(run.row(subject, "clean", "none", "false_alarm_rate")),
+        ]
+        for subject in run.distinct("subject", metric="auc")
+    ]
+    note = (
+        "Detectors are fitted on white-box PGD examples; sm-nt examples come from another, normally "
+        f"trained network. Figures are over {_counts(_rows_of(run, 'auc'))} source images, with 95% "
+        "intervals. Thresholds are fixed beforehand on held-out clean images."
+    )
+    header = [f"{kind} {x}" for kind in ("AUC", "caught") for x in threat_models]
+    return Table("detection", "Detectors", note, ["detector", *header, "false alarms"], rows)
+
+
+def _evaluation(run: Run) -> Table:
+    subject, rows = run.results.rows[0].subject, []
+    for attack in run.distinct("attack"):
+        (threat_model,) = run.distinct("threat_model", attack=attack)
+        metrics = "clean_accuracy" if attack == "none" else "correct_rate", "wrong_rate"
+        rates = [run.row(subject, threat_model, attack, x) for x in (*metrics, "abstained_rate")]
+        medians = run.results.details.get("medians", {}).get(attack)
+        rows.append(
+            [
+                "worst case" if attack == "all" else attack,
+                threat_model,
+                *(_cell(row, interval=True, digits=3) for row in rates),
+                _cell(run.row(subject, threat_model, attack, "success_rate"), digits=3),
+                f"{medians['distance']:.4g}" if medians else "–",
+                f"{medians['queries']:.0f}" if medians else "–",
+            ]
+        )
+    note = (
+        f"Shares of {run.results.rows[0].n:,} images, with 95% intervals; the worst case is taken "
+        "image by image. Distance and queries (steps, for a gradient attack) are medians over the "
+        "correct images that the attack broke."
+    )
+    header = ["attack", "threat model", "correct", "wrong", "abstained", "success"]
+    title = f"{subject} at {run.settings['norm']} radius {run.settings['eps']}"
+    return Table("evaluation", title, note, [*header, "distance", "queries"], rows)
+
+
+def _accuracy(run: Run) -> Table:
+    rows = [[x.subject, _cell(x, interval=True, digits=3), f"{x.n:,}"] for x in run.results.rows]
+    header = ["network", "test accuracy", "images"]
+    return Table("accuracy", "Training", "With a 95% interval.", header, rows)
+
+
+def headline_tables(run: Run) -> list[Table]:
+    if run.command in ("evaluate", "train"):
+        return [_evaluation(run) if run.command == "evaluate" else _accuracy(run)]
+    return [make(run) for x, make in (("gamma", _delta_summary), ("auc", _detection)) if _rows_of(run, x)]
+
+
+def detailed_tables(run: Run) -> list[Table]:
+    """The layout of the BUZZ paper's Tables 6–11."""
+    threat_models = run.distinct("threat_model", metric="delta")
+    return [_threat_table(run, name) for name in threat_models if name != "all"]

@@ -1,0 +1,1 @@
+"""Checkpoints, and the cache of finished stages."""

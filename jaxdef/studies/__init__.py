@@ -1,0 +1,1 @@
+"""The experiments behind each command. Each returns `Results`, and writes only stages."""

@@ -1,0 +1,155 @@
+"""The sizes and budgets of a BUZZ study."""
+
+import dataclasses
+
+from jaxdef.core.errors import InputError
+from jaxdef.training.recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    arch: str
+    second_arch: str
+    """Liu's other network, which is also a source for Tramèr's training."""
+    substitute_arch: str
+    train_images: int | None
+    """Use only the first images of the training split."""
+    held_out: int
+    """The last training images, which no network sees; they calibrate Odds."""
+    test_images: int | None
+    recipe: Recipe
+    member_recipe: Recipe
+    """For BUZZ's members."""
+    robust_recipe: Recipe
+    """For Madry, Tramèr, MulDef's later members and Liu's second network, which cost more."""
+    madry_steps: int
+    odds_draws: int
+
+    pure_recipe: Recipe
+    seed_images: int | None
+    """The mixed attacker's X₀."""
+    round_recipe: Recipe
+    own_members: int
+    """The size of the adaptive attacker's own BUZZ."""
+
+    sign_images: int
+    """Correctly classified images for FGSM, BIM, PGD and MIM."""
+    penalty_images: int
+    penalty_steps: int
+    penalty_searches: int
+    penalty_constant: float
+    boundary_images: int
+    queries: int
+    hsja_probes: int
+    hsja_memory: float
+    """With few queries, HopSkipJump is stronger if it reuses its earlier estimates."""
+
+    fgsm_radius: float
+    step_size: float
+    radius: float
+    """L∞, for the iterative and the boundary attacks."""
+    training_radius: float
+    rounds: int = 4
+    jacobian_step: float = -0.1
+    """Algorithm 1 adds λ. The authors' code subtracts it, which is the far stronger attack."""
+    odds_false_alarms: float = 0.2
+    """The rejection rate that the paper's clean accuracies imply."""
+
+
+def _quick(gray: bool) -> Preset:
+    recipe = Recipe(epochs=2, learning_rate=0.03, weight_decay=0.5)
+    return Preset(
+        arch="small-cnn",
+        second_arch="medium-cnn",
+        substitute_arch="small-cnn",
+        train_images=2000,
+        held_out=300,
+        test_images=300,
+        recipe=recipe,
+        member_recipe=recipe,
+        robust_recipe=recipe.replace(epochs=1),
+        madry_steps=2,
+        odds_draws=4,
+        pure_recipe=recipe,
+        seed_images=200,
+        round_recipe=recipe.replace(epochs=1),
+        own_members=2,
+        sign_images=32,
+        penalty_images=8,
+        penalty_steps=10,
+        penalty_searches=2,
+        penalty_constant=0.1,
+        boundary_images=8,
+        queries=150,
+        hsja_probes=30,
+        hsja_memory=0.8,
+        fgsm_radius=0.15 if gray else 0.05,
+        step_size=0.015 if gray else 0.005,
+        radius=0.1 if gray else 0.05,
+        training_radius=0.1 if gray else 8 / 255,
+    )
+
+
+def _cpu(gray: bool) -> Preset:
+    plain = recipe = Recipe(epochs=3, batch_size=128, learning_rate=0.02, weight_decay=0.15)
+    if not gray:
+        recipe = Recipe(6, 128, learning_rate=0.03, weight_decay=0.02, shift=2, flip=True)
+    return dataclasses.replace(
+        _quick(gray),
+        arch="small-cnn" if gray else "medium-cnn",
+        second_arch="medium-cnn" if gray else "small-cnn",
+        train_images=None,
+        held_out=2000,
+        test_images=None,
+        recipe=recipe,
+        member_recipe=recipe if gray else recipe.replace(epochs=4),
+        robust_recipe=recipe.replace(epochs=2),
+        madry_steps=5,
+        odds_draws=16,
+        pure_recipe=plain,
+        seed_images=6000,
+        round_recipe=plain.replace(epochs=1, weight_decay=0.5),
+        own_members=4,
+        sign_images=500,
+        penalty_images=50,
+        penalty_steps=50,
+        penalty_searches=4,
+        boundary_images=50,
+        queries=5000 if gray else 1000,
+    )
+
+
+def _paper(gray: bool) -> Preset:
+    recipe = Recipe(100, 32, "sgd", 0.01, "steps", weight_decay=2e-4, shift=4, flip=True)
+    return dataclasses.replace(
+        _cpu(gray),
+        arch="vgg16" if gray else "resnet56-v2",
+        second_arch="resnet56-v2" if gray else "vgg16",
+        substitute_arch="substitute",
+        recipe=recipe,
+        member_recipe=recipe,
+        robust_recipe=recipe,
+        madry_steps=10,
+        odds_draws=256,
+        pure_recipe=Recipe(100, 64, "adam", 1e-4, "constant"),
+        seed_images=None,
+        round_recipe=Recipe(10, 128, "adam", 1e-4, "constant"),
+        own_members=8,
+        sign_images=1000,
+        penalty_images=1000,
+        penalty_steps=1000,
+        penalty_searches=9,
+        penalty_constant=1e-3,
+        boundary_images=100,
+        queries=10_000,
+        hsja_probes=100,
+        hsja_memory=0.0,
+    )
+
+
+def preset_for(name: str, image_shape: tuple[int, ...]) -> Preset:
+    """Gray images take the paper's Fashion-MNIST settings, and colour images its CIFAR-10 ones."""
+    presets = {"quick": _quick, "cpu": _cpu, "paper": _paper}
+    if name not in presets:
+        raise InputError(f"no preset is named {name!r}; choose from {', '.join(presets)}")
+    return presets[name](image_shape[-1] == 1)

@@ -1,0 +1,128 @@
+"""Several attacks on one model, and the worst case for each image."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.core.defense import ABSTAIN
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_labels
+from jaxdef.core.metrics import proportion
+from jaxdef.core.threats import Threat
+from jaxdef.data import Split
+from jaxdef.defenses import Ensemble
+from jaxdef.engine.judge import judge
+from jaxdef.engine.outcome import Outcome
+from jaxdef.engine.predict import count_classes
+from jaxdef.engine.problem import check_pairing, random_targets
+from jaxdef.engine.run import craft, run
+from jaxdef.interop.source import OpenModel
+from jaxdef.store.stages import Stages
+from jaxdef.studies.results import Results, subject_name
+
+_SHOWN_IMAGES = 8
+
+
+@dataclasses.dataclass
+class Evaluation:
+    model: OpenModel
+    sources: Sequence[OpenModel]
+    """If any, the examples are made on their ensemble, and transferred."""
+    test: Split
+    starts: Split
+    attacks: dict[str, Attack]
+    threat: Threat
+    targeted: bool
+    eight_bit: bool
+    stop_early: bool
+    seed: int
+    batch_size: int | None
+
+    def __post_init__(self) -> None:
+        for attack in self.attacks.values():
+            check_pairing(attack, self.threat)
+        shape = self.test.pixels.shape[1:]
+        classes = count_classes(self.model.defense, shape)
+        for source in self.sources:
+            if (theirs := count_classes(source.defense, shape)) != classes:
+                raise InputError(f"{source.name} has {theirs} classes and the model has {classes}")
+        labels = check_labels(self.test.labels, len(self.test), classes)
+        self.starts = self.starts[np.flatnonzero(self.starts.labels < classes)]
+        self.targets = random_targets(labels, classes, self.seed) if self.targeted else None
+
+    def _attack(self, attack: Attack) -> Outcome:
+        images, labels = self.test.pixels, self.test.labels
+        common: dict = {"targets": self.targets, "seed": self.seed, "batch_size": self.batch_size}
+        search = {"eight_bit": self.eight_bit, "starts": (self.starts.pixels, self.starts.labels)}
+        if not self.sources:
+            options = {"stop_early": self.stop_early} | search | common
+            return run(attack, self.model.defense, images, labels, self.threat, **options)
+        ensemble = Ensemble([source.defense for source in self.sources])
+        examples = craft(attack, ensemble, images, labels, self.threat, **search | common)
+        return judge(self.model.defense, images, labels, examples, self.threat, **common)
+
+    def outcomes(self, stages: Stages) -> dict[str, Outcome]:
+        inputs = (
+            [model.identity for model in (self.model, *self.sources)],
+            [(split.pixels, split.labels) for split in (self.test, self.starts)],
+            (self.threat, self.targeted, self.eight_bit, self.stop_early, self.seed),
+        )
+        return {
+            name: stages.cached(name, (attack, inputs), partial(self._attack, attack))
+            for name, attack in self.attacks.items()
+        }
+
+    def _threat_model(self, attacks: Sequence[Attack]) -> str:
+        if self.sources:
+            return "pure"
+        return "boundary" if all(isinstance(a, QueryAttack) for a in attacks) else "white-box"
+
+    def summarise(self, outcomes: dict[str, Outcome]) -> Results:
+        results, subject = Results(), subject_name(self.model.name)
+        first = next(iter(outcomes.values()))
+        clean = first.clean_prediction == first.label
+        for metric, hits in (
+            ("clean_accuracy", clean),
+            ("wrong_rate", ~clean & (first.clean_prediction != ABSTAIN)),
+            ("abstained_rate", first.clean_prediction == ABSTAIN),
+        ):
+            results.add(subject, "clean", "none", metric, proportion(hits))
+
+        for name, group in {**{name: [name] for name in outcomes}, "all": [*outcomes]}.items():
+            threat_model = self._threat_model([self.attacks[member] for member in group])
+            wrong, abstained, success = (
+                np.any([getattr(outcomes[member], field) for member in group], 0)
+                for field in ("wrong", "abstained", "success")
+            )
+            for metric, hits in (
+                ("correct_rate", ~wrong & ~abstained),
+                ("wrong_rate", wrong),
+                ("abstained_rate", abstained & ~wrong),
+                ("success_rate", success),
+                ("defense_accuracy", ~success[clean]),
+            ):
+                results.add(subject, threat_model, name, metric, proportion(hits))
+            if name != "all":
+                self._describe(results, subject, threat_model, name, outcomes[name])
+        results.arrays["images/clean"] = self.test[:_SHOWN_IMAGES].images
+        for name, outcome in outcomes.items():
+            results.arrays[f"images/{name}"] = outcome.x_adv[:_SHOWN_IMAGES]
+        return results
+
+    def _describe(
+        self, results: Results, subject: str, threat_model: str, name: str, outcome: Outcome
+    ) -> None:
+        results.warnings += [f"{name}: {warning}" for warning in outcome.warnings]
+        clean = outcome.clean_prediction == outcome.label
+        if (broken := clean & outcome.success).any():
+            results.details.setdefault("medians", {})[name] = {
+                "distance": float(np.median(outcome.distance[broken])),
+                "queries": float(np.median(outcome.queries[broken])),
+            }
+        if outcome.curve.size and self.attacks[name].minimal and clean.any():
+            results.add(subject, threat_model, name, "no_start", proportion(outcome.no_start))
+            curve = outcome.curve_queries, np.median(outcome.curve[clean], 0)
+            results.arrays[f"curve/{name}"] = np.stack(curve)

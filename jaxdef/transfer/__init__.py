@@ -1,0 +1,1 @@
+"""Attacks through a substitute: a network that the attacker trains and can differentiate."""
