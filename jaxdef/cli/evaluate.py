@@ -122,7 +122,7 @@ def evaluate(
             "norm": norm,
             "eps": eps,
             "images": len(test),
-            "attacks": {name: dataclasses.asdict(x) for name, x in chosen.items()},  # type: ignore[call-overload]
+            "attacks": {name: dataclasses.asdict(x) for name, x in chosen.items()},
             "targeted": targeted,
             "eight_bit": eight_bit,
             "all_steps": all_steps,

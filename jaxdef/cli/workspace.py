@@ -23,7 +23,7 @@ from jaxdef.studies.results import Results
 
 
 def _cache_compilations() -> None:
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdef"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -1,6 +1,6 @@
 """What is attacked: a pure function from images to labels, which may abstain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -78,7 +78,7 @@ def as_defense(model: Model) -> Defense:
             "batch of images to logits"
         )
     # The lambda makes callables hashable, whatever they hold.
-    return _Function(model if model.__hash__ else lambda images: model(images))
+    return _Function(model if isinstance(model, Hashable) else lambda images: model(images))
 
 
 class Detector(Pytree):

@@ -1,6 +1,7 @@
 """The defenses, the parts that they are built from, and the functions that train them."""
 
 from jaxdef.defenses.adp import train_adp
+from jaxdef.defenses.bart import Barrage
 from jaxdef.defenses.buzz import SecretTransform, train_buzz
 from jaxdef.defenses.ensemble import Ensemble
 from jaxdef.defenses.guard import Guard
@@ -14,6 +15,7 @@ from jaxdef.defenses.vote import Vote
 from jaxdef.defenses.xie import RandomResize
 
 __all__ = [
+    "Barrage",
     "Ensemble",
     "Guard",
     "OddsDetector",

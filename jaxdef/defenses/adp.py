@@ -6,13 +6,13 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import static
 from jaxdef.defenses.ensemble import Ensemble
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint
 from jaxdef.training.loop import Learner, fit
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import cross_entropy, training_inputs
-from jaxdef.core.pytree import static
 
 
 def adp_loss(logits: Array, labels: Array, alpha: float, beta: float) -> Array:

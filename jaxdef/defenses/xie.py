@@ -16,6 +16,8 @@ class RandomResize(Transform, saved_as="random-resize"):
 
     canvas: float = static(default=1.125)
     """The canvas's side over the image's: 36 pixels for 32."""
+    mirror: bool = True
+    """Turn this off for a classifier that never trained on mirrored images."""
 
     def __post_init__(self) -> None:
         require_range(self, "canvas", low=1)
@@ -26,12 +28,16 @@ class RandomResize(Transform, saved_as="random-resize"):
 
     def _place(self, key: Array, image: Array) -> Array:
         flip, growth, *places = jax.random.uniform(key, (4,))
-        image = jnp.where(flip < 0.5, image[:, ::-1], image)
+        image = jnp.where(self.mirror & (flip < 0.5), image[:, ::-1], image)
         for axis, place in enumerate(places):
             side = image.shape[axis]
             canvas = round(side * self.canvas)
             size = side + jnp.floor(growth * (canvas - side)).astype(jnp.int32)
-            positions = jnp.arange(canvas) - jnp.floor(place * (canvas - size + 1)).astype(jnp.int32)
-            sources = jnp.where((positions >= 0) & (positions < size), positions * side // size, side)
+            positions = jnp.arange(canvas) - jnp.floor(place * (canvas - size + 1)).astype(
+                jnp.int32
+            )
+            sources = jnp.where(
+                (positions >= 0) & (positions < size), positions * side // size, side
+            )
             image = jnp.take(image, sources, axis, fill_value=0)
         return image

@@ -53,7 +53,7 @@ def fit_detector(
 ) -> LearnedDetector:
     key = jax.random.key(seed)
     inputs = np.concatenate([map_images(features, x, key) for x in (normal, adversarial)])
-    labels = np.repeat(np.float32([0, 1]), [len(normal), len(adversarial)])
+    labels = np.repeat(np.array([0, 1], np.float32), [len(normal), len(adversarial)])
     mean, deviation = inputs.mean(0), inputs.std(0) + np.float32(1e-3)
     params = fit(_Separating(inputs.shape[1]), (inputs - mean) / deviation, labels, recipe, seed)
     return LearnedDetector(features, mean, deviation, params)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
@@ -41,6 +42,7 @@ class Job(NamedTuple):
 
 class Lane(NamedTuple):
     state: Any
+    key_data: Array
     steps: Array
     finished: Array
     closest: Array
@@ -67,22 +69,26 @@ def _task(search: Search, job: Job) -> Task:
     )
 
 
-def _key(search: Search, job: Job, step: Array | int) -> Array:
-    return jax.random.fold_in(jax.random.fold_in(search.key, job.number), step)
-
-
 def _start(search: Search, job: Job) -> Lane:
-    state = search.attack.init(_key(search, job, 0), _task(search, job))
-    curve = jnp.full(len(search.curve_queries), jnp.inf)
-    no = jnp.array(False)
-    lane = Lane(state, jnp.array(0), no, job.image, jnp.array(jnp.inf), curve, no)
+    key = jax.random.fold_in(search.key, job.number)
+    lane = Lane(
+        state=search.attack.init(jax.random.fold_in(key, 0), _task(search, job)),
+        key_data=jax.random.key_data(key),
+        steps=jnp.array(0),
+        finished=jnp.array(False),
+        closest=job.image,
+        closest_distance=jnp.array(jnp.inf),
+        curve=jnp.full(len(search.curve_queries), jnp.inf),
+        had_gradient=jnp.array(False),
+    )
     # A weakly typed leaf would turn firm after one step, and compile the step again.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), lane)
 
 
 def _step(search: Search, job: Job, lane: Lane) -> Lane:
     attack, task, steps = search.attack, _task(search, job), lane.steps + 1
-    attack_key, defense_key = jax.random.split(_key(search, job, steps))
+    fold = partial(jax.random.fold_in, jax.random.wrap_key_data(lane.key_data))
+    attack_key, defense_key = jax.vmap(fold)(2 * steps + jnp.arange(2))
     objective = Objective(task, attack_key, search.defense, defense_key)
     if isinstance(attack, QueryAttack):
         point = task.snap(clip_pixels(attack.ask(attack_key, task, lane.state)))
@@ -105,7 +111,7 @@ def _step(search: Search, job: Job, lane: Lane) -> Lane:
     curve = jnp.where(search.curve_queries >= steps, distance, lane.curve)
     broken = search.stop_early & task.threat.allows(distance)
     finished = broken | out_of_queries | attack.done(task, state)
-    stepped = Lane(state, steps, finished, closest, distance, curve, had_gradient)
+    stepped = Lane(state, lane.key_data, steps, finished, closest, distance, curve, had_gradient)
     return select(lane.finished, lane, stepped)
 
 
@@ -134,15 +140,21 @@ def _over_lanes(function: Any, search: Search, *arguments: Any) -> Any:
     return jax.vmap(partial(function, search))(*arguments)
 
 
-@compiled
-def start(search: Search, jobs: Job) -> Lane:
+def empty(search: Search, jobs: Job) -> Lane:
+    """Lanes that are all finished, for `refill` to fill."""
+    shapes = jax.eval_shape(_start_all, search, jobs)
+    lanes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return jax.device_put(lanes._replace(finished=~lanes.finished))
+
+
+def _start_all(search: Search, jobs: Job) -> Lane:
     return _over_lanes(_start, search, jobs)
 
 
 @partial(compiled, donate_argnums=2)
 def refill(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
     """Start over in the lanes marked `fresh`."""
-    return jax.vmap(select)(fresh, _over_lanes(_start, search, jobs), lanes)
+    return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
 
 
 @partial(compiled, donate_argnums=2, static_argnums=3)

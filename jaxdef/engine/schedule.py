@@ -40,7 +40,7 @@ def run_lanes(
     occupants, waiting = np.resize(numbers, width), numbers[width:]
     busy = np.arange(width) < len(numbers)
     jobs = jax.device_put(jobs_for(occupants))
-    lanes = lane.start(search, jobs)._replace(finished=jax.device_put(~busy))
+    lanes = lane.refill(search, jobs, lane.empty(search, jobs), busy.copy())
     idle_steps, steps = 0, np.zeros(width, np.int32)
 
     with progress(type(search.attack).__name__, len(numbers)) as report:

@@ -42,7 +42,8 @@ def _arrays(run: Run, kind: str) -> dict[str, np.ndarray]:
 def _label_points(axes: Axes, points: list[tuple[float, float, str]]) -> None:
     """Name each point at the panel's right edge, in the order of height, so no names collide."""
     low, high = axes.get_ylim()
-    gap, heights = min(0.06, 0.95 / len(points)), []
+    gap = min(0.06, 0.95 / len(points))
+    heights: list[float] = []
     points = sorted(points, key=lambda point: point[1])
     for _, y, _ in points:
         heights.append(max((y - low) / (high - low), heights[-1] + gap if heights else 0))

@@ -33,7 +33,9 @@ def _counts(rows: list[Row]) -> str:
 
 def _rows_of(run: Run, metric: str, threat_model: str | None = None) -> list[Row]:
     rows = run.results.rows
-    return [row for row in rows if row.metric == metric and threat_model in (None, row.threat_model)]
+    return [
+        row for row in rows if row.metric == metric and threat_model in (None, row.threat_model)
+    ]
 
 
 def _delta_summary(run: Run) -> Table:
@@ -49,7 +51,8 @@ def _delta_summary(run: Run) -> Table:
     ]
     note = (
         "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack "
-        f"together; lower is better. Clean accuracy is over {_counts(_rows_of(run, 'gamma'))} images."
+        "together; lower is better. "
+        f"Clean accuracy is over {_counts(_rows_of(run, 'gamma'))} images."
     )
     header = ["defense", "clean accuracy", *(f"δ {x}" for x in threat_models)]
     return Table("delta", "Defenses", note, header, rows)
@@ -89,9 +92,9 @@ def _detection(run: Run) -> Table:
         for subject in run.distinct("subject", metric="auc")
     ]
     note = (
-        "Detectors are fitted on white-box PGD examples; sm-nt examples come from another, normally "
-        f"trained network. Figures are over {_counts(_rows_of(run, 'auc'))} source images, with 95% "
-        "intervals. Thresholds are fixed beforehand on held-out clean images."
+        "Detectors are fitted on white-box PGD examples; sm-nt examples come from another, "
+        f"normally trained network. Figures are over {_counts(_rows_of(run, 'auc'))} source "
+        "images, with 95% intervals. Thresholds are fixed beforehand on held-out clean images."
     )
     header = [f"{kind} {x}" for kind in ("AUC", "caught") for x in threat_models]
     return Table("detection", "Detectors", note, ["detector", *header, "false alarms"], rows)
@@ -133,7 +136,11 @@ def _accuracy(run: Run) -> Table:
 def headline_tables(run: Run) -> list[Table]:
     if run.command in ("evaluate", "train"):
         return [_evaluation(run) if run.command == "evaluate" else _accuracy(run)]
-    return [make(run) for x, make in (("gamma", _delta_summary), ("auc", _detection)) if _rows_of(run, x)]
+    return [
+        make(run)
+        for x, make in (("gamma", _delta_summary), ("auc", _detection))
+        if _rows_of(run, x)
+    ]
 
 
 def detailed_tables(run: Run) -> list[Table]:

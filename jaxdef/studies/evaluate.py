@@ -56,9 +56,12 @@ class Evaluation:
     def _attack(self, attack: Attack) -> Outcome:
         images, labels = self.test.pixels, self.test.labels
         common: dict = {"targets": self.targets, "seed": self.seed, "batch_size": self.batch_size}
-        search = {"eight_bit": self.eight_bit, "starts": (self.starts.pixels, self.starts.labels)}
+        search: dict = {
+            "eight_bit": self.eight_bit,
+            "starts": (self.starts.pixels, self.starts.labels),
+        }
         if not self.sources:
-            options = {"stop_early": self.stop_early} | search | common
+            options: dict = {"stop_early": self.stop_early} | search | common
             return run(attack, self.model.defense, images, labels, self.threat, **options)
         ensemble = Ensemble([source.defense for source in self.sources])
         examples = craft(attack, ensemble, images, labels, self.threat, **search | common)

@@ -27,7 +27,7 @@ class Learner(Pytree):
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
-    ) -> tuple[Array, Variables]:
+    ) -> tuple[Array, Any]:
         """The batch's loss, and the new `batch_stats`."""
         raise NotImplementedError
 

@@ -57,7 +57,9 @@ class _JacobianStep(GradientAttack):
         return state
 
 
-def jacobian_points(model: Model, images: np.ndarray, labels: np.ndarray, step: float) -> np.ndarray:
+def jacobian_points(
+    model: Model, images: np.ndarray, labels: np.ndarray, step: float
+) -> np.ndarray:
     """x + λ·sign ∇ₓZ_label(x) for each image, cut to the pixel range."""
     return craft(_JacobianStep(step), model, images, labels, Linf(1.0))
 

@@ -29,9 +29,8 @@ class BIM(GradientAttack, saved_as="bim"):
         require_range(self, "step_size", low=0)
 
     def _move(self, task: Task, probe: Probe) -> Array:
-        size = self.step_size
-        if size is None:
-            size = task.threat.eps * jnp.maximum(0.25, 2.5 / self.steps)  # type: ignore[assignment]
+        default = task.threat.eps * jnp.maximum(0.25, 2.5 / self.steps)
+        size = default if self.step_size is None else self.step_size
         return task.project(probe.point + size * task.threat.ascent(probe.gradient))
 
     def init(self, key: Array, task: Task) -> _State:

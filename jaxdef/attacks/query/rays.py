@@ -48,7 +48,9 @@ class RayS(QueryAttack, saved_as="rays"):
     def init(self, key: Array, task: Task) -> _State:
         zero = jnp.array(0)
         corner = jnp.ones_like(task.image)
-        return _State(corner, jnp.array(jnp.inf), jnp.array(0.0), jnp.array(False), zero, zero, zero)
+        return _State(
+            corner, jnp.array(jnp.inf), jnp.array(0.0), jnp.array(False), zero, zero, zero
+        )
 
     def _block_size(self, task: Task, state: _State) -> Array:
         return -(-task.image.size >> state.level)  # Rounded up.

@@ -143,7 +143,7 @@ class Lineup:
             case ["adp"]:
                 return self.fit("adp", train_adp)
             case ["xie"]:
-                return Preprocess(RandomResize(), self.vanilla())
+                return Preprocess(RandomResize(mirror=self.preset.recipe.flip), self.vanilla())
             case ["madry"]:
                 return self.fit(name, train_madry, steps=self.preset.madry_steps, **self._robust())
             case ["tramer"]:

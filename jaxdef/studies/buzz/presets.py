@@ -3,6 +3,9 @@
 import dataclasses
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.threats import Linf
+from jaxdef.defenses.buzz import SIZES
+from jaxdef.models.network import Blueprint
 from jaxdef.training.recipe import Recipe
 
 
@@ -54,6 +57,23 @@ class Preset:
     """Algorithm 1 adds λ. The authors' code subtracts it, which is the far stronger attack."""
     odds_false_alarms: float = 0.2
     """The rejection rate that the paper's clean accuracies imply."""
+    zone_points: int = 61
+
+    def __post_init__(self) -> None:
+        """Refuse now what would otherwise fail hours into a run."""
+        for name, value in vars(self).items():
+            if name.endswith("arch"):
+                Blueprint(value, (), 2)
+            elif isinstance(value, int) and value < 1:
+                raise InputError(f"the preset's {name} is {value}; it must be at least 1")
+            elif isinstance(value, float) and name.endswith("radius"):
+                Linf(value)
+            elif isinstance(value, float) and value < 0 and name != "jacobian_step":
+                raise InputError(f"the preset's {name} is {value}; it cannot be negative")
+        if self.own_members not in SIZES:
+            raise InputError(f"own_members is {self.own_members}; it must be 1, 2, 4 or 8")
+        if max(self.odds_false_alarms, self.hsja_memory) >= 1:
+            raise InputError("odds_false_alarms and hsja_memory are shares; keep them below 1")
 
 
 def _quick(gray: bool) -> Preset:

@@ -70,7 +70,11 @@ class Protocol:
     attacks: Collection[str]
 
     def __post_init__(self) -> None:
-        self.stages, self.preset, self.seed = self.lineup.stages, self.lineup.preset, self.lineup.seed
+        self.stages, self.preset, self.seed = (
+            self.lineup.stages,
+            self.lineup.preset,
+            self.lineup.seed,
+        )
         self.test = self.lineup.data.test[: self.preset.test_images]
         self.classes = self.lineup.data.num_classes
         self.targets = random_targets(self.test.labels, self.classes, self.seed)
@@ -179,7 +183,11 @@ class Protocol:
         """The attacker queries the defense about each test image."""
         chosen: Split = self.test[np.flatnonzero(correct)[: self.preset.boundary_images]]
         starts = self.lineup.train[:1000]
-        queries, probes, memory = self.preset.queries, self.preset.hsja_probes, self.preset.hsja_memory
+        queries, probes, memory = (
+            self.preset.queries,
+            self.preset.hsja_probes,
+            self.preset.hsja_memory,
+        )
         attacks = {"hsja": HopSkipJump(queries, probes, memory=memory), "rays": RayS(queries)}
         return {
             attack: self.stages.run(

@@ -47,6 +47,11 @@ class Selection:
             tuple(threat_models or THREAT_MODELS),
         )
 
+    def mapped(self) -> list[str]:
+        """The defenses that get a buffer-zone map: all of a few, or the usual ones of many."""
+        few = len(self.defenses) <= len(_MAPPED)
+        return [name for name in self.defenses if few or name in _MAPPED]
+
     def threat_models_for(self, subject: str) -> list[str]:
         chosen = set(self.attacks)
         applies = {
@@ -124,14 +129,20 @@ def _map_zones(
     results.details["zones"] = {"test_image": int(number), "label": label, "extent": extent}
     for name, (defense, _) in mapped.items():
         results.arrays[f"zones/{name}"] = protocol.stages.run(
-            f"zones-{name}", buffer_zone_map, defense, image, label, extent, seed=protocol.seed
+            f"zones-{name}",
+            buffer_zone_map,
+            defense,
+            image,
+            label,
+            extent,
+            points=protocol.preset.zone_points,
+            seed=protocol.seed,
         )
 
 
 def run_study(lineup: Lineup, selection: Selection, results: Results) -> None:
     protocol = Protocol(lineup, selection.attacks)
     vanilla_correct = protocol.correct("vanilla", lineup.vanilla())
-    shown = set(_MAPPED) if len(selection.defenses) > len(_MAPPED) else set(selection.defenses)
     mapped = {}
     for name in selection.defenses:
         defense = lineup.defense(name)
@@ -139,7 +150,7 @@ def run_study(lineup: Lineup, selection: Selection, results: Results) -> None:
         clean = proportion(correct)
         results.add(name, "clean", "none", "clean_accuracy", clean)
         results.add(name, "clean", "none", "gamma", _accuracy_drop(vanilla_correct, correct))
-        if name in shown:
+        if name in selection.mapped():
             mapped[name] = defense, correct
         if not correct.any():
             results.warnings.append(f"{name} gets no clean image right, so it was not attacked.")

@@ -1,0 +1,38 @@
+"""The work that every library is given."""
+
+import dataclasses
+import math
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    attack: str
+    images: int
+    eps: float = math.inf
+    """In L∞. Without it the attack minimises the L2 distance."""
+    steps: int = 0
+    searches: int = 0
+    queries: int = 0
+    stop_early: bool = True
+    only_correct: bool = True
+    robust: bool = False
+    """Use the adversarially trained network."""
+
+
+CASES = {
+    "pgd-10": Case("pgd", 128, 8 / 255, steps=10, stop_early=False),
+    "pgd-10-x10": Case("pgd", 1280, 8 / 255, steps=10, stop_early=False),
+    "pgd-40-8": Case("pgd", 512, 8 / 255, steps=40, only_correct=False),
+    "pgd-40-1": Case("pgd", 512, 1 / 255, steps=40, only_correct=False),
+    "pgd-40-robust": Case("pgd", 512, 0.1, steps=40, only_correct=False, robust=True),
+    "apgd-ce": Case("apgd", 128, 1 / 255, steps=100, only_correct=False),
+    "rays": Case("rays", 32, 8 / 255, queries=1000),
+    # Eight of the peers' iterations take a little more than this many queries.
+    "hsja": Case("hsja", 32, steps=8, queries=1750),
+    "cw": Case("cw", 16, steps=100, searches=4),
+    "ead": Case("ead", 16, steps=100, searches=4),
+    "deepfool": Case("deepfool", 64, steps=50),
+}
+
+# With so few searches, the usual start of 0.001 would never reach a useful constant.
+INITIAL_CONSTANT = 0.1

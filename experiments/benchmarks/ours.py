@@ -1,0 +1,34 @@
+"""The cases in jaxdef, through its public interface."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+import jaxdef
+from experiments.benchmarks.cases import INITIAL_CONSTANT, Case
+from jaxdef import attacks
+
+
+class Ours:
+    def __init__(self, case: Case, folder: Path) -> None:
+        self.case, self.model = case, jaxdef.load(folder / "model")
+
+    def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
+        case = self.case
+        search = case.steps, case.searches, INITIAL_CONSTANT
+        attack = {
+            "pgd": lambda: attacks.PGD(case.steps, case.eps / 4),
+            "apgd": lambda: attacks.APGDCE(case.steps),
+            "rays": lambda: attacks.RayS(case.queries),
+            "hsja": lambda: attacks.HopSkipJump(case.queries),
+            "cw": lambda: attacks.CW(*search, abort_early=False),
+            "ead": lambda: attacks.EAD(*search, abort_early=False),
+            "deepfool": lambda: attacks.DeepFool(case.steps),
+        }[case.attack]()
+        threat = jaxdef.L2() if math.isinf(case.eps) else jaxdef.Linf(case.eps)
+        outcome = jaxdef.run(attack, self.model, images, labels, threat, stop_early=case.stop_early)
+        return outcome.x_adv, int(outcome.queries.sum())
+
+    def labels(self, images: np.ndarray) -> np.ndarray:
+        return jaxdef.predict(self.model, images).label

@@ -1,0 +1,53 @@
+import jax.numpy as jnp
+import pytest
+
+import jaxdef
+from jaxdef import attacks
+from jaxdef.testing import CHECK_NAMES, check_attack
+
+ATTACKS = {
+    "fgsm": attacks.FGSM(),
+    "bim": attacks.BIM(20),
+    "pgd": attacks.PGD(20, restarts=2),
+    "mim": attacks.MIM(),
+    "cw": attacks.CW(100, 5, 0.1),
+    "ead": attacks.EAD(100, 5, 0.1),
+    "deepfool": attacks.DeepFool(),
+    "apgd-ce": attacks.APGDCE(20),
+    "apgd-t": attacks.APGDT(20),
+    "taig": attacks.TAIG(steps=20, step_size=0.01, segments=3),
+    "hsja": attacks.HopSkipJump(4000, initial_probes=30),
+    "rays": attacks.RayS(1500),
+    "square": attacks.Square(1000),
+}
+
+
+def test_every_attack_is_under_contract():
+    assert {type(attack).__name__ for attack in ATTACKS.values()} == set(attacks.__all__)
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_contract(name):
+    check_attack(ATTACKS[name])
+
+
+@pytest.mark.parametrize("name", [n for n, a in ATTACKS.items() if a.norms == ("linf", "l2")])
+def test_optimum_in_l2(name):
+    # RayS visits only corners, which for Gaussian weights lie √(π/2) times too far in L2.
+    check_attack(ATTACKS[name], "exact_optimum", norm="l2", slack=0.35 if name == "rays" else 0.1)
+
+
+def test_the_suite_catches_an_attack_that_ignores_the_norm():
+    class AlwaysL2(attacks.FGSM):
+        def step(self, objective, state):
+            probe = objective.probe(state)
+            move = probe.gradient / jnp.abs(probe.gradient).max()
+            return state + objective.task.threat.eps * move, probe
+
+    with pytest.raises(AssertionError, match="AlwaysL2 fails exact_optimum"):
+        check_attack(AlwaysL2(), "exact_optimum")
+
+
+def test_an_unknown_check_is_refused():
+    with pytest.raises(jaxdef.InputError, match=CHECK_NAMES[0]):
+        check_attack(attacks.FGSM(), "nonsense")

@@ -1,0 +1,144 @@
+import csv
+import json
+import subprocess
+import sys
+
+import filelock
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef.cli import main
+
+MODEL_FILE = """
+from pathlib import Path
+import numpy as np
+
+def build():
+    weights = np.load(Path(__file__).with_name("weights.npy"))
+    return lambda images: (images.reshape(len(images), -1) - 0.5) @ weights
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    generator = np.random.default_rng(0)
+    weights = generator.normal(size=(48, 4)).astype(np.float32)
+    images = generator.integers(90, 166, (24, 4, 4, 3), np.uint8)
+    labels = ((images.reshape(24, -1) / 255 - 0.5) @ weights).argmax(1)
+    labels[2] = (labels[2] + 1) % 4
+    np.save("weights.npy", weights)
+    np.savez("data.npz", x_test=images, y_test=labels)
+    (tmp_path / "my model.py").write_text(MODEL_FILE)
+
+
+def evaluate(*extra, **changes):
+    flags = {"model": "my model.py:build", "data": "data.npz", "attacks": "pgd", "norm": "linf"}
+    flags |= {"eps": "2/255", "out": "out", **changes}
+    words = {name: x.split() if name == "attacks" else [x] for name, x in flags.items()}
+    main(["evaluate", *(x for name in words for x in (f"--{name}", *words[name])), *extra])
+    with open("out/results.csv") as file:  # noqa: PTH123
+        return {(row["attack"], row["metric"]): row for row in csv.DictReader(file)}
+
+
+def record(tmp_path):
+    return json.loads((tmp_path / "out/run.json").read_text())
+
+
+def test_evaluate_writes_the_contracts_files(tmp_path, capsys):
+    rows = evaluate("--queries", "40", "--limit", "20", "--set", "pgd.steps=7", attacks="pgd rays")
+    data, examples = np.load("data.npz"), {}
+    for name, budget in (("pgd", 7), ("rays", 40)):
+        found = examples[name] = dict(np.load(f"out/adversarial/{name}.npz"))
+        change = np.abs(found["x_adv"] - data["x_test"][:20] / 255).max((1, 2, 3))
+        logits = (found["x_adv"].reshape(20, -1) - 0.5) @ np.load("weights.npy")
+        np.testing.assert_array_equal(found["label"], data["y_test"][:20])
+        np.testing.assert_array_equal(found["prediction"], logits.argmax(1))
+        np.testing.assert_array_equal(found["success"], found["prediction"] != found["label"])
+        np.testing.assert_allclose(found["distance"], change, atol=1e-6)
+        assert change.max() <= 2 / 255 + 1e-6 and found["queries"].max() == budget
+        assert float(rows[name, "wrong_rate"]["value"]) == found["success"].mean()
+
+    survivors = ~examples["pgd"]["success"] & ~examples["rays"]["success"]
+    assert 0 < float(rows["all", "correct_rate"]["value"]) == survivors.mean() < 0.95
+    clean = rows["none", "clean_accuracy"]
+    assert (clean["subject"], clean["value"], clean["n"]) == ("my-model-build", "0.95", "20")
+    assert record(tmp_path)["settings"]["attacks"]["pgd"]["steps"] == 7
+    assert "worst case" in capsys.readouterr().out
+    assert "data:image/png" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_changed_radius_model_or_data_is_never_answered_from_the_cache(tmp_path):
+    def reused(**changes):
+        evaluate(**changes)
+        return record(tmp_path)["stages"]["pgd"]["reused"]
+
+    assert [reused(), reused(), reused(eps="0.01")] == [False, True, False]
+    weights = np.load("weights.npy")
+    weights[0, 0] += 1e-3
+    np.save("weights.npy", weights)
+    assert not reused()
+    data = dict(np.load("data.npz"))
+    data["x_test"][-1, 0, 0, 0] += 1
+    np.savez("data.npz", **data)
+    assert not reused()
+    evaluate(attacks="fgsm")
+    assert [path.name for path in (tmp_path / "out/adversarial").iterdir()] == ["fgsm.npz"]
+
+
+def test_targeted_eight_bit_transfer_from_an_ensemble():
+    sources = "--sources", "my model.py:build", "my model.py:build"
+    rows = evaluate("--targeted", "--eight-bit", *sources, eps="0.2")
+    found = np.load("out/adversarial/pgd.npz")
+    assert rows["pgd", "success_rate"]["threat_model"] == "pure"
+    assert (found["prediction"] == found["target"]).all() and (
+        found["target"] != found["label"]
+    ).all()
+    np.testing.assert_allclose(found["x_adv"] * 255, np.round(found["x_adv"] * 255), atol=1e-3)
+
+
+def test_train_then_evaluate(sample):
+    train, test = sample.train[:1000], sample.test[:100]
+    arrays = {"x_train": train.pixels, "y_train": train.labels}
+    np.savez("small.npz", x_test=test.pixels, y_test=test.labels, **arrays)
+    main(["train", "--data", "small.npz", "--arch", "small-cnn", "--epochs", "2", "--out", "net"])
+    accuracy = (jaxdef.predict(jaxdef.load("net"), test.pixels).label == test.labels).mean()
+    rows = evaluate(model="net", data="small.npz", eps="0.2")
+    assert float(rows["none", "clean_accuracy"]["value"]) == accuracy > 0.6
+    assert float(rows["all", "correct_rate"]["value"]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("extra", "changes", "message"),
+    [
+        ((), {"eps": "8"}, "8/255"),
+        ((), {"eps": "1/0"}, "write a number"),
+        ((), {"attacks": "pgd nope"}, "no attack is named 'nope'"),
+        ((), {"attacks": "cw"}, "use l2"),
+        ((), {"model": "my model.py:missing"}, "no function named 'missing'"),
+        ((), {"model": "gone"}, "gone is not a folder"),
+        ((), {"data": "sample"}, r"fails on a batch of shape \(1, 28, 28, 1\)"),
+        ((), {"out": "data.npz"}, "is a file"),
+        (("--limit", "0"), {}, "--limit is 0"),
+        (("--set", "pgd.stepz=3"), {}, "not one of: steps, step_size"),
+        (("--set", "pgd.steps=2.5"), {}, "whole number"),
+        (("--set", "pgd.steps=0"), {}, "at least 1"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, extra, changes, message):
+    with pytest.raises(SystemExit, match=message) as stop:
+        evaluate(*extra, **changes)
+    assert "\n" not in stop.value.code and not (tmp_path / "out").exists()
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    (tmp_path / "out/stages").mkdir(parents=True)
+    with filelock.FileLock("out/stages/.lock"), pytest.raises(SystemExit, match="another run"):
+        evaluate()
+
+
+def test_help_imports_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxdef", "evaluate", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--eps" in result.stdout and "jaxlib" not in result.stderr

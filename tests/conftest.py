@@ -1,0 +1,45 @@
+import os
+from importlib.metadata import version
+
+# Compiling dominates these tests; these flags make it three times quicker.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import jaxdef
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_compilation_cache(tmp_path_factory):
+    """Tests share what they compile, and leave the user's own cache alone."""
+    if not jax.config.jax_compilation_cache_dir:
+        folder = tmp_path_factory.getbasetemp()
+        folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+        jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def sample():
+    return jaxdef.load_data("sample")
+
+
+@pytest.fixture(scope="session")
+def network(sample):
+    train = sample.train[:2000]
+    return jaxdef.train(train.pixels, train.labels, recipe=jaxdef.Recipe(epochs=2))
+
+
+@pytest.fixture(scope="session")
+def right(sample, network):
+    """Test images that `network` gets right."""
+    test = sample.test[:64]
+    return test[np.flatnonzero(jaxdef.predict(network, test.pixels).label == test.labels)[:32]]

@@ -1,0 +1,67 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.optimize import brentq
+
+from jaxdef import L1, L2, InputError, Linf
+
+SHAPE = (3, 4, 2)
+ORDERS = {Linf: np.inf, L2: 2, L1: 1}
+project = jax.jit(lambda threat, image, point: threat.project(image, point))
+
+
+def pixels(low, high):
+    return arrays(np.float32, SHAPE, elements=st.floats(low, high, width=32))
+
+
+@pytest.mark.parametrize("kind", ORDERS)
+@settings(max_examples=60)
+@given(image=pixels(0, 1), point=pixels(-3, 3), eps=st.floats(0, 1))
+def test_projection_lands_inside_and_then_stays(kind, image, point, eps):
+    once = np.asarray(project(kind(eps), image, point))
+    assert once.min() >= 0 and once.max() <= 1
+    assert np.linalg.norm((once - image).ravel(), ORDERS[kind]) <= eps + 2e-6
+    np.testing.assert_allclose(project(kind(eps), image, once), once, atol=2e-6)
+
+
+def test_l1_projection_is_the_soft_threshold_that_meets_the_radius():
+    change = np.random.default_rng(0).normal(0, 0.1, SHAPE).astype(np.float32)
+    cut = brentq(lambda t: np.maximum(np.abs(change) - t, 0).sum() - 0.5, 0, 1)
+    expected = np.sign(change) * np.maximum(np.abs(change) - cut, 0)
+    found = project(L1(0.5), jnp.full(SHAPE, 0.5), 0.5 + change) - 0.5
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ORDERS)
+def test_samples_are_uniform_in_the_ball(kind):
+    image, threat = jnp.full((1, 3, 1), 0.5), kind(0.2)
+    keys = jax.random.split(jax.random.key(0), 4000)
+    distances = jax.jit(jax.vmap(lambda k: threat.distance(image, threat.sample(k, image))))(keys)
+    # In three dimensions, half the radius holds an eighth of the volume.
+    assert distances.max() <= 0.2 + 1e-6
+    assert np.mean(distances < 0.1) == pytest.approx(1 / 8, abs=0.02)
+
+
+@pytest.mark.parametrize(("kind", "dual"), [(Linf, 1), (L2, 2), (L1, np.inf)])
+@pytest.mark.parametrize("scale", [1, 1e-25])
+def test_ascent_attains_the_dual_norm(kind, dual, scale):
+    gradient = np.random.default_rng(0).normal(size=SHAPE)
+    gain = np.vdot(kind(1.0).ascent(jnp.asarray(gradient * scale)), gradient)
+    assert gain == pytest.approx(np.linalg.norm(gradient.ravel(), dual), rel=1e-5)
+
+
+def test_float32_rounding_at_the_radius_counts_as_inside():
+    threat, levels = Linf(8 / 255), np.arange(256, dtype=np.float32) / 255
+    for sign in (1, -1):
+        assert threat.allows(threat.distance(levels, levels + np.float32(sign * 8 / 255)))
+    assert not threat.allows(8.01 / 255)
+
+
+@pytest.mark.parametrize(("eps", "message"), [(8, "8/255"), (-0.1, "at least 0"), (np.nan, "nan")])
+def test_bad_radii_are_refused(eps, message):
+    with pytest.raises(InputError, match=message):
+        Linf(eps)

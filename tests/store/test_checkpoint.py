@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef import InputError, defenses
+from jaxdef.store.stages import Stages
+
+
+def test_a_defense_is_rebuilt_from_its_folder_alone(tmp_path, monkeypatch, network, right):
+    monkeypatch.chdir(tmp_path)
+    defense = defenses.Vote([defenses.Threshold(network, 0.9), network])
+    jaxdef.save("my modèl", defense)
+    (tmp_path / "my modèl").rename("moved")
+    restored = jaxdef.predict(jaxdef.load("moved"), right.pixels)
+    for found, expected in zip(restored, jaxdef.predict(defense, right.pixels), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_saving_overwrites_nothing(tmp_path, network):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="already exists"):
+        jaxdef.save(tmp_path, network)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_code_cannot_be_saved(tmp_path):
+    with pytest.raises(InputError, match="hold no code"):
+        jaxdef.save(tmp_path / "m", jaxdef.Classifier(lambda params, x: x, np.ones(1)))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"tree": {"class": "os.system", "fields": {}}}, "holds a 'os.system'"),
+    ],
+)
+def test_foreign_manifests_are_refused(tmp_path, network, change, message):
+    jaxdef.save(tmp_path, network)
+    manifest = tmp_path / "jaxdef.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        jaxdef.load(tmp_path)
+
+
+def test_a_truncated_checkpoint_is_named(tmp_path, network):
+    jaxdef.save(tmp_path / "cut", network)
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    largest = max(files, key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:1000])
+    with pytest.raises(InputError, match="cut is damaged"):
+        jaxdef.load(tmp_path / "cut")
+
+
+def test_a_stage_is_reused_only_for_the_same_inputs(tmp_path):
+    calls = []
+
+    def scale(array, factor):
+        calls.append(factor)
+        return {"scaled": array * factor, "none": np.zeros((2, 0))}
+
+    ones = np.ones(3, np.float32)
+    for array, factor in ((ones, 2), (ones, 2), (ones, 3), (ones + 1, 3), (ones[None], 3)):
+        found = Stages(tmp_path).run("scale", scale, array, factor=factor)
+        np.testing.assert_array_equal(found["scaled"], array * factor, strict=True)
+        assert found["none"].shape == (2, 0)
+    assert calls == [2, 3, 3, 3]

@@ -1,0 +1,120 @@
+import csv
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef.cli import main
+from jaxdef.core.metrics import proportion
+from jaxdef.models.network import Blueprint
+from jaxdef.studies.buzz.lineup import all_subjects
+from jaxdef.studies.buzz.paper import printed_rows, with_paper_figures
+from jaxdef.studies.buzz.plan import plan
+from jaxdef.studies.buzz.presets import preset_for
+from jaxdef.studies.buzz.study import Selection, _score
+from jaxdef.studies.results import Results, Row
+
+TINY = {
+    "train_images": 256,
+    "held_out": 64,
+    "test_images": 64,
+    "seed_images": 64,
+    "rounds": 2,
+    "own_members": 1,
+    "queries": 60,
+}
+
+
+def test_delta_reproduces_the_papers_110_rows():
+    rows = printed_rows()
+    assert len(rows) == 110
+    vanilla = {
+        row["data"]: float(row["clean_accuracy"]) for row in rows if row["subject"] == "vanilla"
+    }
+    for row in rows:
+        betas = [float(cell) for cell in list(row.values())[4:-4] if cell]
+        found = jaxdef.delta(vanilla[row["data"]], float(row["clean_accuracy"]), min(betas))
+        assert found == pytest.approx(float(row["delta"]), abs=0.015), row
+
+
+@pytest.mark.parametrize(("data", "channels"), [("fashion-mnist", 1), ("cifar10", 3)])
+def test_the_study_has_every_row_of_the_paper(data, channels):
+    printed = {row["subject"] for row in printed_rows() if row["data"] == data}
+    assert len(printed) == 20 and set(all_subjects(channels)) == printed | {"buzz-random"}
+
+
+@pytest.mark.parametrize(
+    ("data", "figure"),
+    [("fashion_mnist", 0.34), ("cifar-10-python.tar.gz", 0.29), ("cifar100", None), ("cats", None)],
+)
+def test_the_papers_figure_is_attached_only_to_its_own_data(data, figure):
+    row = Row("buzz-2", "mixed", "all", "delta", 0.5, 1, 0, 1)
+    assert with_paper_figures([row], data)[0].paper == figure
+
+
+def test_scoring_by_hand():
+    def broken(*numbers):
+        return np.isin(np.arange(10), numbers)
+
+    attacks = {
+        "pure": {"fgsm": broken(0), "pgd": broken(1, 2)},
+        "mixed": {"fgsm": broken(0, 1, 2, 3)},
+        "boundary": {"rays": broken(9)},
+        "adaptive": {"fgsm": broken(*range(10))},
+    }
+    results = Results()
+    _score(results, "x", attacks, proportion(~broken(0)), proportion(~broken(0, 1)))
+    found = {
+        (row.threat_model, row.metric): row.value for row in results.rows if row.attack == "all"
+    }
+    assert found["pure", "defense_accuracy"] == 0.8 and found["pure", "worst_case_accuracy"] == 0.7
+    assert found["pure", "delta"] == pytest.approx(0.9 - 0.8 * 0.8)
+    assert found["all", "delta"] == pytest.approx(0.9 - 0.8 * 0.6)
+    assert found["all", "worst_case_accuracy"] == 0.5
+
+
+def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, sample, capsys):
+    chosen = ("vanilla", "vanillat-0.7", "buzz-1", "adp", "xie", "muldef-2", "odds")
+    names = ("fgsm", "ead", "rays")
+    command = ["buzz", "--data", "sample", "--preset", "quick", "--out", str(tmp_path / "run")]
+    command += ["--defenses", *chosen, "--attacks", *names]
+    command += ["--set", *(f"{name}={value}" for name, value in TINY.items())]
+
+    main([*command, "--dry-run"])
+    assert "substitute-odds" in capsys.readouterr().out and not (tmp_path / "run").exists()
+
+    main(command)
+    preset = dataclasses.replace(preset_for("quick", sample.image_shape), **TINY)
+    stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
+    assert list(stages) == list(plan(sample, preset, Selection.checked(1, chosen, names)))
+    first = (tmp_path / "run/results.csv").read_text()
+    rows = list(csv.DictReader(first.splitlines()))
+    overall = [row for row in rows if (row["threat_model"], row["metric"]) == ("all", "delta")]
+    assert tuple(row["subject"] for row in overall) == chosen
+    assert {row["attack"] for row in rows} == {
+        *names,
+        "fgsm-targeted",
+        "ead-targeted",
+        "all",
+        "none",
+    }
+    assert r"min $\beta$" in (tmp_path / "run/report/mixed.tex").read_text()
+
+    next((tmp_path / "run/stages").glob("substitute-xie-*")).rename(tmp_path / "lost")
+    main(command)
+    stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
+    assert [name for name, stage in stages.items() if not stage["reused"]] == ["substitute-xie"]
+    assert (tmp_path / "run/results.csv").read_text() == first
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_paper_presets_networks_build_at_every_size(channels):
+    preset = preset_for("paper", (32, 32, channels))
+    for arch, side in ((preset.arch, 104), (preset.second_arch, 28), (preset.substitute_arch, 28)):
+        module = Blueprint(arch, (side, side, channels), 10).module(train=True)
+        images = jax.ShapeDtypeStruct((2, side, side, channels), np.float32)
+        seen, _ = jax.eval_shape(module.init_with_output, jax.random.key(0), images)
+        assert seen["logits"].shape == (2, 10)
