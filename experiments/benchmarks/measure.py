@@ -9,7 +9,7 @@ import numpy as np
 
 from experiments.benchmarks.cases import Case
 
-# A longer run is not repeated: for PyTorch, which compiles nothing, it is already warm.
+# A longer run is not repeated: PyTorch compiles nothing, so a short warm-up is enough.
 _REPEAT_BELOW_SECONDS = 8
 
 
@@ -24,7 +24,10 @@ def measure(library: str, case: Case, folder: Path, folded: bool) -> dict[str, f
         contestant = Peer(library, case, folder, folded)
     images, labels = np.load(folder / "images.npy"), np.load(folder / "labels.npy")
 
-    seconds = []
+    started = time.perf_counter()
+    if library != "jaxdef":  # PyTorch's first passes are slow, and its long runs are timed once.
+        contestant.warm_up(images)
+    warm_up_seconds, seconds = time.perf_counter() - started, []
     while len(seconds) < 3:
         started = time.perf_counter()
         examples, evaluations = contestant.attack(images, labels)
@@ -41,7 +44,7 @@ def measure(library: str, case: Case, folder: Path, folded: bool) -> dict[str, f
         return float(np.median(np.where(broken, np.linalg.norm(change, order, axis=1), np.inf)))
 
     return {
-        "cold_s": seconds[0],
+        "cold_s": warm_up_seconds + seconds[0],
         "warm_s": min(seconds),
         "broken": int(broken.sum()),
         "median_l2": median(2) if math.isinf(case.eps) else math.nan,

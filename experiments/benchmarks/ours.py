@@ -27,7 +27,11 @@ class Ours:
             "deepfool": lambda: attacks.DeepFool(case.steps),
         }[case.attack]()
         threat = jaxdef.L2() if math.isinf(case.eps) else jaxdef.Linf(case.eps)
-        outcome = jaxdef.run(attack, self.model, images, labels, threat, stop_early=case.stop_early)
+        if not case.stop_early:  # Equal work: like the peers, it makes examples and no verdict.
+            return jaxdef.craft(attack, self.model, images, labels, threat), len(
+                images
+            ) * case.steps
+        outcome = jaxdef.run(attack, self.model, images, labels, threat)
         return outcome.x_adv, int(outcome.queries.sum())
 
     def labels(self, images: np.ndarray) -> np.ndarray:

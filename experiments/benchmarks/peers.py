@@ -30,7 +30,7 @@ def foolbox(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
         "pgd": lambda: fb.attacks.LinfPGD(rel_stepsize=0.25, steps=case.steps),
         "hsja": lambda: fb.attacks.HopSkipJumpAttack(steps=case.steps),
         "cw": lambda: fb.attacks.L2CarliniWagnerAttack(**search),
-        "ead": lambda: fb.attacks.EADAttack(**search),
+        "ead": lambda: fb.attacks.EADAttack(**search, regularization=1e-3),
         "deepfool": lambda: fb.attacks.L2DeepFoolAttack(steps=case.steps),
     }[case.attack]()
     wrapped = fb.PyTorchModel(model, (0, 1), DEVICE)
@@ -95,6 +95,10 @@ class Peer:
 
     def _tensor(self, images: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), device=DEVICE)
+
+    def warm_up(self, images: np.ndarray) -> None:
+        for _ in range(4):
+            self.model(self._tensor(images[:BATCH]).requires_grad_()).sum().backward()
 
     def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
         x, y = self._tensor(images), torch.tensor(labels, dtype=torch.long, device=DEVICE)

@@ -54,6 +54,6 @@ class Twin(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         self.seen += len(x)
-        x = (x - self.mean.view(-1, 1, 1)) / self.deviation.view(-1, 1, 1)
+        x = (x.float() - self.mean.view(-1, 1, 1)) / self.deviation.view(-1, 1, 1)
         body = self._small_cnn if "Conv_0_kernel" in self.names else self._resnet20
         return self._dense("head", body(x))

@@ -8,14 +8,18 @@ import tyro
 from jaxdef.cli.buzz import buzz
 from jaxdef.cli.demo import demo
 from jaxdef.cli.evaluate import evaluate
+from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
+
+
+COMMANDS = demo, train, evaluate, buzz, report
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         tyro.extras.subcommand_cli_from_dict(
-            {command.__name__: command for command in (demo, train, evaluate, buzz)},
+            {command.__name__: command for command in COMMANDS},
             prog="jaxdef",
             description="Measure how well an image classifier's defense holds against attacks.",
             args=arguments,

@@ -1,7 +1,6 @@
 """Ensemble adversarial training (Tramèr et al., 2018)."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +30,12 @@ class _AgainstSources(Learner):
     ) -> tuple[Array, Variables]:
         choice_key, attack_key, loss_key = jax.random.split(key, 3)
         sources = (*self.sources, self.blueprint.fold(jax.lax.stop_gradient(variables)))
-        examples = jax.lax.switch(
-            jax.random.randint(choice_key, (), 0, len(sources)),
-            [partial(ascend, source) for source in sources],
-            *(attack_key, inputs, labels, inputs, self.threat, self.threat.eps),
-        )
+        # All sources run, because a CPU's convolution gradients are slow inside `lax.switch`.
+        threat = self.threat
+        from_each = [
+            ascend(x, attack_key, inputs, labels, inputs, threat, threat.eps) for x in sources
+        ]
+        examples = jnp.stack(from_each)[jax.random.randint(choice_key, (), 0, len(sources))]
         both = jnp.concatenate([inputs, examples]), jnp.tile(labels, 2)
         return Supervised(self.blueprint).loss(variables, loss_key, *both)
 

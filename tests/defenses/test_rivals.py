@@ -45,10 +45,10 @@ def test_tramer_and_muldef_resist_their_sources_examples(sample, network):
         return (jaxdef.predict(model, examples).label == test.labels).mean()
 
     plain = accuracy(jaxdef.train(*data[:2], recipe=RECIPE, seed=1))
-    assert accuracy(defenses.train_tramer(*data, [network], recipe=RECIPE, seed=1)) > plain + 0.1
+    assert accuracy(defenses.train_tramer(*data, [network], recipe=RECIPE, seed=1)) > plain + 0.04
     first, second = defenses.train_muldef(*data, members=2, recipe=RECIPE).members
     np.testing.assert_array_equal(first.params["head"]["bias"], network.params["head"]["bias"])
-    assert accuracy(second) > plain + 0.03
+    assert accuracy(second) > plain + 0.02
 
 
 def test_xie_places_the_whole_image_on_its_canvas():

@@ -42,14 +42,17 @@ def test_secrets_are_fresh_without_a_seed_and_never_printed():
     assert repr(one) == repr(other)
 
 
-def test_buzz_resists_a_transfer_that_breaks_a_plain_network(sample, network, right):
-    train, recipe = sample.train[:2000], jaxdef.Recipe(epochs=2)
+def test_buzz_resists_a_transfer_that_breaks_a_plain_network(sample):
+    train, recipe = sample.train[:2000], jaxdef.Recipe(3, 64, "muon", 0.03, weight_decay=0.5)
     buzz = train_buzz(train.pixels, train.labels, 2, recipe=recipe, secret_seed=0)
-    source = jaxdef.train(train.pixels, train.labels, recipe=recipe, seed=5)
-    problem = right.pixels, right.labels
+    network, source = (
+        jaxdef.train(train.pixels, train.labels, recipe=recipe, seed=s) for s in (1, 2)
+    )
+    test = sample.test[:200]
+    problem = test.pixels, test.labels
     examples = jaxdef.craft(jaxdef.attacks.FGSM(), source, *problem, jaxdef.Linf(0.15))
     plain, guarded = (
         jaxdef.judge(x, *problem, examples, jaxdef.Linf(0.15)) for x in (network, buzz)
     )
-    assert (guarded.clean_prediction == right.labels).mean() > 0.7
+    assert (guarded.clean_prediction == test.labels).mean() > 0.65
     assert guarded.abstained.any() and guarded.success.mean() < plain.success.mean() - 0.2

@@ -77,7 +77,7 @@ def test_scoring_by_hand():
 
 
 def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, sample, capsys):
-    chosen = ("vanilla", "vanillat-0.7", "buzz-1", "adp", "xie", "muldef-2", "odds")
+    chosen = ("vanilla", "vanillat-0.1", "buzz-1", "adp", "xie", "muldef-2", "odds")
     names = ("fgsm", "ead", "rays")
     command = ["buzz", "--data", "sample", "--preset", "quick", "--out", str(tmp_path / "run")]
     command += ["--defenses", *chosen, "--attacks", *names]

@@ -27,25 +27,25 @@ class _Coding(Pytree, saved_as="vae-coding"):
 
     domain: Domain = static()
     latent: int = static()
-    log_amplitude: Any
-    """The mean over the training images, at each frequency."""
+    mean: Any
+    """Over the training images: of each pixel, or of the log amplitude at each frequency."""
 
     def encode(self, images: Array) -> Array:
         if self.domain == "pixel":
-            return (images - 0.5) * 4
+            return (images - self.mean) * 4
         amplitude, phase = split(images)
         if self.domain == "amplitude":  # Raw amplitudes span orders of magnitude.
-            coded = _log(amplitude) - self.log_amplitude
+            coded = _log(amplitude) - self.mean
         else:  # An angle wraps around; its cosine and sine do not.
             coded = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1)
         return jnp.fft.fftshift(coded, (1, 2))  # Neighbouring frequencies become neighbours.
 
     def decode(self, output: Array, images: Array) -> Array:
         if self.domain == "pixel":
-            return output / 4 + 0.5
+            return output / 4 + self.mean
         (amplitude, phase), output = split(images), jnp.fft.ifftshift(output, (1, 2))
         if self.domain == "amplitude":
-            return join(jnp.exp(output + self.log_amplitude), phase)
+            return join(jnp.exp(output + self.mean), phase)
         cosine, sine = jnp.split(output, 2, -1)
         return join(amplitude, jnp.arctan2(sine, cosine + 1e-6))
 
@@ -104,6 +104,7 @@ def train_vae(
     `kl_weight` is β. The paper states 0.1; the authors' code trains with 0.
     """
     sample = jnp.asarray(to_float(images[:2000]))
-    coding = _Coding(domain, latent, np.asarray(_log(split(sample)[0]).mean(0)))
+    mean = (sample if domain == "pixel" else _log(split(sample)[0])).mean(0)
+    coding = _Coding(domain, latent, np.asarray(mean))
     learner = _Reconstructing(coding, kl_weight, images.shape[1:])
     return fit(learner, images, np.zeros(len(images), np.int32), recipe, seed)
