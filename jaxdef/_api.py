@@ -7,8 +7,8 @@ from jaxdef.core.goals import Targeted, Untargeted
 from jaxdef.core.metrics import delta
 from jaxdef.core.progress import show_progress
 from jaxdef.core.pytree import static
-from jaxdef.core.threats import L1, L2, Linf
-from jaxdef.data import load_data
+from jaxdef.core.threats import L1, L2, Linf, Threat
+from jaxdef.data import Dataset, Split, load_data
 from jaxdef.engine.judge import judge
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import predict
@@ -16,9 +16,10 @@ from jaxdef.engine.run import craft, run
 from jaxdef.engine.warnings import EvaluationWarning
 from jaxdef.engine.zones import buffer_zone_map
 from jaxdef.interop.saved import load, save
+from jaxdef.models.network import Network
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import train
-from jaxdef.transfer.substitute import train_substitute
+from jaxdef.transfer.substitute import Substitute, train_substitute
 
 __all__ = [
     "ABSTAIN",
@@ -26,19 +27,24 @@ __all__ = [
     "L2",
     "Answer",
     "Classifier",
+    "Dataset",
     "Defense",
     "Detector",
     "EvaluationWarning",
     "GradientAttack",
     "InputError",
     "Linf",
+    "Network",
     "Objective",
     "Outcome",
     "Probe",
     "QueryAttack",
     "Recipe",
+    "Split",
+    "Substitute",
     "Targeted",
     "Task",
+    "Threat",
     "Transform",
     "Untargeted",
     "Verdict",

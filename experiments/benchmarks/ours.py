@@ -16,21 +16,24 @@ class Ours:
 
     def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
         case = self.case
-        search = case.steps, case.searches, INITIAL_CONSTANT
+        search = {
+            "steps": case.steps,
+            "searches": case.searches,
+            "initial_constant": INITIAL_CONSTANT,
+        }
         attack = {
-            "pgd": lambda: attacks.PGD(case.steps, case.eps / 4),
-            "apgd": lambda: attacks.APGDCE(case.steps),
-            "rays": lambda: attacks.RayS(case.queries),
-            "hsja": lambda: attacks.HopSkipJump(case.queries),
-            "cw": lambda: attacks.CW(*search, abort_early=False),
-            "ead": lambda: attacks.EAD(*search, abort_early=False),
-            "deepfool": lambda: attacks.DeepFool(case.steps),
+            "pgd": lambda: attacks.PGD(steps=case.steps, step_size=case.eps / 4),
+            "apgd": lambda: attacks.APGDCE(steps=case.steps),
+            "rays": lambda: attacks.RayS(queries=case.queries),
+            "hsja": lambda: attacks.HopSkipJump(queries=case.queries),
+            "cw": lambda: attacks.CW(**search, abort_early=False),
+            "ead": lambda: attacks.EAD(**search, abort_early=False),
+            "deepfool": lambda: attacks.DeepFool(steps=case.steps),
         }[case.attack]()
         threat = jaxdef.L2() if math.isinf(case.eps) else jaxdef.Linf(case.eps)
         if not case.stop_early:  # Equal work: like the peers, it makes examples and no verdict.
-            return jaxdef.craft(attack, self.model, images, labels, threat), len(
-                images
-            ) * case.steps
+            examples = jaxdef.craft(attack, self.model, images, labels, threat)
+            return examples, len(images) * case.steps
         outcome = jaxdef.run(attack, self.model, images, labels, threat)
         return outcome.x_adv, int(outcome.queries.sum())
 

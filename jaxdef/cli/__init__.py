@@ -12,7 +12,6 @@ from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
 
-
 COMMANDS = demo, train, evaluate, buzz, report
 
 

@@ -98,6 +98,8 @@ class Attack(Pytree):
     minimal: ClassVar[bool] = False
     """Whether the attack seeks the closest success, and so needs no finite radius."""
     num_starts: ClassVar[int] = 0
+    # Settings are inherited, so a new one in a base class would shift all positions.
+    _keywords_only = True
 
     def init(self, key: Array, task: Task) -> Any:
         raise NotImplementedError

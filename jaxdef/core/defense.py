@@ -1,6 +1,6 @@
 """What is attacked: a pure function from images to labels, which may abstain."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ class Verdict(NamedTuple):
     @classmethod
     def from_logits(cls, logits: Array) -> Self:
         """The verdict of a classifier with no gate."""
+        if not hasattr(logits, "shape"):
+            raise InputError(f"the model returned a {type(logits).__name__}; return logits alone")
         if jnp.ndim(logits) != 2 or logits.shape[1] < 2:
             raise InputError(
                 f"the model returned shape {jnp.shape(logits)}; "
@@ -37,6 +39,11 @@ class Verdict(NamedTuple):
 
     def gate(self, margin: Array) -> "Verdict":
         """Add a gate, which abstains wherever `margin` is negative."""
+        if jnp.shape(margin) != self.label.shape:
+            raise InputError(
+                f"a gate or detector gave shape {jnp.shape(margin)} for {len(self.label)} images; "
+                "return one number an image, of shape (images,)"
+            )
         label = jnp.where(margin >= 0, self.label, ABSTAIN)
         return Verdict(label, self.scores, jnp.column_stack([self.margins, margin]))
 
@@ -77,8 +84,17 @@ def as_defense(model: Model) -> Defense:
             f"the model is a {type(model).__name__}; pass a Defense, or a JAX function from a "
             "batch of images to logits"
         )
-    # The lambda makes callables hashable, whatever they hold.
-    return _Function(model if isinstance(model, Hashable) else lambda images: model(images))
+    # A new lambda is traced anew. Otherwise a model that has changed since its last use would be
+    # answered with the weights that were compiled in then.
+    return _Function(lambda images: model(images))
+
+
+def require_kind(part: object, kind: type) -> None:
+    if not isinstance(part, kind):
+        raise InputError(
+            f"the {kind.__name__.lower()} is a {type(part).__name__}; subclass "
+            f"jaxdef.{kind.__name__}, define __call__(self, key, images), and pass an instance"
+        )
 
 
 class Detector(Pytree):

@@ -28,9 +28,10 @@ class Pytree:
     """
 
     saved_name: ClassVar[str | None] = None
+    _keywords_only: ClassVar[bool] = False
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
-        dataclasses.dataclass(frozen=True, eq=False)(cls)
+        dataclasses.dataclass(frozen=True, eq=False, kw_only=cls._keywords_only)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         statics = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in statics]

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Defense, Detector, Model, Verdict, as_defense
+from jaxdef.core.defense import Defense, Detector, Model, Verdict, as_defense, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.engine.predict import map_images
@@ -21,6 +21,7 @@ class Guard(Defense, saved_as="guard"):
     threshold: float
 
     def __post_init__(self) -> None:
+        require_kind(self.detector, Detector)
         object.__setattr__(self, "defense", as_defense(self.defense))
 
     @classmethod
@@ -36,6 +37,7 @@ class Guard(Defense, saved_as="guard"):
         """Set the threshold to reject a share `false_alarms` of held-out clean images."""
         if not 0 <= false_alarms < 1:
             raise InputError(f"false_alarms is {false_alarms}; pass a share from 0 to below 1")
+        require_kind(detector, Detector)
         scores = map_images(detector, check_images(clean_images), jax.random.key(seed))
         return cls(as_defense(model), detector, float(np.quantile(scores, 1 - false_alarms)))
 

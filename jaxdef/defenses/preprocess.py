@@ -3,7 +3,7 @@
 import jax
 from jax import Array
 
-from jaxdef.core.defense import Defense, Transform, Verdict, as_defense
+from jaxdef.core.defense import Defense, Transform, Verdict, as_defense, require_kind
 
 
 class Preprocess(Defense, saved_as="preprocess"):
@@ -13,6 +13,7 @@ class Preprocess(Defense, saved_as="preprocess"):
     defense: Defense
 
     def __post_init__(self) -> None:
+        require_kind(self.transform, Transform)
         object.__setattr__(self, "defense", as_defense(self.defense))
 
     def __call__(self, key: Array, images: Array) -> Verdict:

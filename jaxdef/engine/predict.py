@@ -80,7 +80,16 @@ def _allocate(count: int, batch: np.ndarray) -> np.ndarray:
 def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
     """Trace the defense, without running it."""
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
-    verdict = jax.eval_shape(_call, defense, jax.random.key(0), images)
+    try:
+        verdict = jax.eval_shape(_call, defense, jax.random.key(0), images)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise InputError(
+            f"the model fails on a batch of shape {images.shape} ({cause}); it must be a JAX "
+            "function of NHWC images of the data's size"
+        ) from error
     if not isinstance(verdict, Verdict):
         raise InputError(f"{type(defense).__name__} must return a Verdict; see Verdict.from_logits")
     return verdict.scores.shape[-1]
@@ -94,6 +103,7 @@ def predict(
     model: Model, images: ArrayLike, *, seed: int = 0, batch_size: int | None = None
 ) -> Verdict:
     """The verdict on each image, as NumPy arrays."""
-    images = check_images(images)
+    defense, images = as_defense(model), check_images(images)
+    count_classes(defense, images.shape[1:])
     width = batch_width(batch_size, len(images))
-    return map_images(as_defense(model), images, stream_key(seed, Stream.CLEAN), width)
+    return map_images(defense, images, stream_key(seed, Stream.CLEAN), width)

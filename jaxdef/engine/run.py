@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.core.attack import Attack, QueryAttack
-from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.core.defense import Defense, Model, Verdict, as_defense
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
 from jaxdef.engine.judge import distances
@@ -19,13 +19,12 @@ from jaxdef.engine.warnings import EvaluationWarning, about_scores, about_search
 _REPEATED_IMAGES = 16
 
 
-def _is_random(
-    defense: Defense, images: np.ndarray, seed: int, width: int, scores: np.ndarray
-) -> bool:
-    """Whether other keys change any score. A few images are tried under several keys each."""
+def _is_random(defense: Defense, images: np.ndarray, seed: int, width: int, clean: Verdict) -> bool:
+    """Whether other keys change any label, score or margin, in a few trials."""
     numbers = np.arange(_REPEATED_IMAGES) % len(images)
     again = map_images(defense, images[numbers], stream_key(seed, Stream.REPEAT), width)
-    return not np.allclose(again.scores, scores[numbers], rtol=1e-4, atol=1e-4)
+    pairs = zip(again, clean, strict=True)
+    return not all(np.allclose(new, old[numbers], 1e-4, 1e-4, equal_nan=True) for new, old in pairs)
 
 
 def run(
@@ -61,7 +60,7 @@ def run(
 
     clean = map_images(defense, images, stream_key(seed, Stream.CLEAN), width)
     notes = about_scores(np.asarray(clean.scores))
-    random = _is_random(defense, images, seed, width, clean.scores)
+    random = _is_random(defense, images, seed, width, clean)
     attacked = random | ~np.asarray(goals.achieved(clean.label))
     numbers = np.flatnonzero(attacked)
 
@@ -131,7 +130,9 @@ def craft(
     count, classes = len(images), count_classes(defense, images.shape[1:])
     goals = make_goals(labels, targets, count, classes)
     problem = Problem(attack, defense, threat, images, goals, starts, classes, eight_bit, seed)
-    x_adv = np.empty(images.shape, np.float32)
+    x_adv, flat = np.empty(images.shape, np.float32), np.zeros(count, bool)
     for done, found in problem.search(np.arange(count), batch_width(batch_size, count)):
-        x_adv[done] = found.point
+        x_adv[done], flat[done] = found.point, ~found.had_gradient
+    for note in about_search(flat & (not isinstance(attack, QueryAttack)), np.zeros(count, bool)):
+        warnings.warn(note, EvaluationWarning, stacklevel=2)
     return x_adv

@@ -31,19 +31,6 @@ def _call_factory(file: Path, function: str) -> Defense:
     return as_defense(names[function]())
 
 
-def _check_fits(defense: Defense, spec: str, image_shape: tuple[int, ...]) -> None:
-    try:
-        count_classes(defense, image_shape)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{spec} fails on a batch of shape {(1, *image_shape)} "
-            f"({type(error).__name__}: {str(error).partition(chr(10))[0]}); it must be a JAX "
-            "function of NHWC images of the data's size"
-        ) from error
-
-
 def open_model(spec: str, images: np.ndarray) -> OpenModel:
     """Open a model, and check that it takes images like these."""
     file, _, function = spec.rpartition(":")
@@ -51,11 +38,11 @@ def open_model(spec: str, images: np.ndarray) -> OpenModel:
         if not Path(spec).is_dir():
             raise InputError(f"{spec} is not a folder; pass a checkpoint, or file.py:function")
         defense = load(spec)
-        _check_fits(defense, spec, images.shape[1:])
+        count_classes(defense, images.shape[1:])
         return OpenModel(Path(spec).resolve().name, defense, defense)
 
     defense = _call_factory(Path(file), function)
-    _check_fits(defense, spec, images.shape[1:])
+    count_classes(defense, images.shape[1:])
     # The file alone misses weights that it reads and modules that it imports. The lowered
     # program holds both, and the scores cover whatever sits behind a callback.
     example = np.zeros((1, *images.shape[1:]), np.float32)

@@ -27,7 +27,8 @@ def _cell(row: Row | None, *, interval: bool = False, paper: bool = False, digit
 
 
 def _counts(rows: list[Row]) -> str:
-    low, high = min(row.n for row in rows), max(row.n for row in rows)
+    counts = [row.n for row in rows] or [0]
+    low, high = min(counts), max(counts)
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
 
@@ -61,12 +62,14 @@ def _delta_summary(run: Run) -> Table:
 def _threat_table(run: Run, threat_model: str) -> Table:
     found = run.distinct("attack", threat_model=threat_model)
     attacks = [a + kind for kind in ("-targeted", "") for a in _ATTACK_ORDER if a + kind in found]
+    starting = run.distinct("attack", threat_model=threat_model, metric="no_start")
 
     def cells(subject: str) -> list[str]:
         betas = [run.row(subject, threat_model, x, "defense_accuracy") for x in (*attacks, "all")]
         clean = [run.row(subject, "clean", "none", x) for x in ("clean_accuracy", "gamma")]
         delta = _cell(run.row(subject, threat_model, "all", "delta"), interval=True, paper=True)
-        return [subject, *(_cell(row, paper=True) for row in betas + clean), delta]
+        stuck = (_cell(run.row(subject, threat_model, x, "no_start")) for x in starting)
+        return [subject, *(_cell(row, paper=True) for row in betas + clean), delta, *stuck]
 
     betas = _rows_of(run, "defense_accuracy", threat_model)
     note = (
@@ -76,6 +79,9 @@ def _threat_table(run: Run, threat_model: str) -> Table:
     if any(row.paper is not None for row in betas):
         note += " Round brackets hold the paper's figures, for its own networks and budgets."
     header = ["defense", *(x.replace("-targeted", " T") for x in attacks), "min β", "p_d", "γ", "δ"]
+    if starting:
+        header += [f"no start, {x}" for x in starting]
+        note += " An attack that finds no start counts as failing, which flatters the defense."
     rows = [cells(x) for x in run.distinct("subject", threat_model=threat_model, metric="delta")]
     return Table(threat_model, f"{threat_model.capitalize()} attacks", note, header, rows)
 

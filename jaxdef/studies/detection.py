@@ -35,8 +35,8 @@ _SHOWN_IMAGES = 8
 class DetectionSettings:
     radius: float = 0.1
     attack_steps: int = 10
-    vae_recipe: Recipe = Recipe(epochs=2, optimizer="adam", learning_rate=0.003)
-    latent: int = 128
+    vae_recipe: Recipe = Recipe(epochs=2, learning_rate=0.02)
+    latent: int = 64
     layer: str = "features"
     detector_recipe: Recipe = Recipe(20, 128, "adam", 0.003, weight_decay=5e-3)
     false_alarms: float = 0.05
@@ -84,7 +84,7 @@ def run_detection(
     calibration, fitting = held_out[:quarter], held_out[quarter:]
 
     def triples(name: str, source: Network, split: Split) -> Triples:
-        how = PGD(settings.attack_steps), Linf(settings.radius), seed
+        how = PGD(steps=settings.attack_steps), Linf(settings.radius), seed
         arguments = victim, source, split.pixels, split.labels, *how
         return stages.run(f"examples-{name}", make_triples, *arguments)
 

@@ -1,6 +1,7 @@
 """Several attacks on one model, and the worst case for each image."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -16,9 +17,10 @@ from jaxdef.data import Split
 from jaxdef.defenses import Ensemble
 from jaxdef.engine.judge import judge
 from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import count_classes
-from jaxdef.engine.problem import check_pairing, random_targets
+from jaxdef.engine.predict import count_classes, predict
+from jaxdef.engine.problem import check_pairing, make_goals, random_targets
 from jaxdef.engine.run import craft, run
+from jaxdef.engine.warnings import EvaluationWarning, about_scores
 from jaxdef.interop.source import OpenModel
 from jaxdef.store.stages import Stages
 from jaxdef.studies.results import Results, subject_name
@@ -52,6 +54,7 @@ class Evaluation:
         labels = check_labels(self.test.labels, len(self.test), classes)
         self.starts = self.starts[np.flatnonzero(self.starts.labels < classes)]
         self.targets = random_targets(labels, classes, self.seed) if self.targeted else None
+        self.goals = make_goals(labels, self.targets, len(labels), classes)
 
     def _attack(self, attack: Attack) -> Outcome:
         images, labels = self.test.pixels, self.test.labels
@@ -64,8 +67,12 @@ class Evaluation:
             options: dict = {"stop_early": self.stop_early} | search | common
             return run(attack, self.model.defense, images, labels, self.threat, **options)
         ensemble = Ensemble([source.defense for source in self.sources])
-        examples = craft(attack, ensemble, images, labels, self.threat, **search | common)
-        return judge(self.model.defense, images, labels, examples, self.threat, **common)
+        notes = about_scores(np.asarray(predict(ensemble, images[:_SHOWN_IMAGES]).scores))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            examples = craft(attack, ensemble, images, labels, self.threat, **search | common)
+        notes += [str(x.message) for x in caught if x.category is EvaluationWarning]
+        outcome = judge(self.model.defense, images, labels, examples, self.threat, **common)
+        return outcome.replace(warnings=tuple(f"About the sources: {note}" for note in notes))
 
     def outcomes(self, stages: Stages) -> dict[str, Outcome]:
         inputs = (
@@ -96,10 +103,14 @@ class Evaluation:
 
         for name, group in {**{name: [name] for name in outcomes}, "all": [*outcomes]}.items():
             threat_model = self._threat_model([self.attacks[member] for member in group])
-            wrong, abstained, success = (
-                np.any([getattr(outcomes[member], field) for member in group], 0)
-                for field in ("wrong", "abstained", "success")
+            # The attacker may also leave an image as it is.
+            answers = np.array(
+                [outcomes[member].prediction for member in group]
+                + [first.clean_prediction] * (name == "all")
             )
+            abstained = (answers == ABSTAIN).any(0)
+            wrong = ((answers != ABSTAIN) & (answers != first.label)).any(0)
+            success = np.asarray(self.goals.achieved(answers)).any(0)
             for metric, hits in (
                 ("correct_rate", ~wrong & ~abstained),
                 ("wrong_rate", wrong),

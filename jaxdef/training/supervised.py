@@ -7,7 +7,7 @@ import optax
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Transform
+from jaxdef.core.defense import Transform, require_kind
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network
@@ -66,6 +66,7 @@ def train(
     """
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes)
     if transform is not None:
+        require_kind(transform, Transform)
         example = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
         transformed = jax.eval_shape(lambda x: transform(jax.random.key(0), x), example)
         blueprint = blueprint.replace(image_shape=transformed.shape[1:])

@@ -20,6 +20,10 @@ from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Supervised
 
 
+class NoLabelsError(InputError):
+    """The defense abstained on every query."""
+
+
 class Substitute(Pytree, saved_as="substitute"):
     """The attacker's copy of a defense."""
 
@@ -61,7 +65,7 @@ def jacobian_points(
     model: Model, images: np.ndarray, labels: np.ndarray, step: float
 ) -> np.ndarray:
     """x + λ·sign ∇ₓZ_label(x) for each image, cut to the pixel range."""
-    return craft(_JacobianStep(step), model, images, labels, Linf(1.0))
+    return craft(_JacobianStep(size=step), model, images, labels, Linf(1.0))
 
 
 def train_substitute(
@@ -81,6 +85,7 @@ def train_substitute(
     Args:
         recipe: the training of each round, which continues from the round before.
         step: λ. Algorithm 1 adds it; pass −0.1 to subtract, as the authors' code does.
+            That has been the far stronger attack in our runs.
     """
     if rounds < 1:
         raise InputError(f"a substitute needs at least 1 round, not {rounds}")
@@ -93,7 +98,7 @@ def train_substitute(
         known = np.concatenate([known, new[answers != ABSTAIN]])
         labels = np.concatenate([labels, answers[answers != ABSTAIN]])
         if not len(known):
-            raise InputError("the defense abstains on every image, so a substitute has no labels")
+            raise NoLabelsError("the defense abstains on every image, so there are no labels")
         variables = fit_variables(learner, variables, known, labels, recipe, seed + number)
         network = finish(learner, variables)
         if number < rounds - 1:

@@ -7,18 +7,18 @@ from jaxdef.testing import CHECK_NAMES, check_attack
 
 ATTACKS = {
     "fgsm": attacks.FGSM(),
-    "bim": attacks.BIM(20),
-    "pgd": attacks.PGD(20, restarts=2),
+    "bim": attacks.BIM(steps=20),
+    "pgd": attacks.PGD(steps=20, restarts=2),
     "mim": attacks.MIM(),
-    "cw": attacks.CW(100, 5, 0.1),
-    "ead": attacks.EAD(100, 5, 0.1),
+    "cw": attacks.CW(steps=100, searches=5, initial_constant=0.1),
+    "ead": attacks.EAD(steps=100, searches=5, initial_constant=0.1),
     "deepfool": attacks.DeepFool(),
-    "apgd-ce": attacks.APGDCE(20),
-    "apgd-t": attacks.APGDT(20),
+    "apgd-ce": attacks.APGDCE(steps=20),
+    "apgd-t": attacks.APGDT(steps=20),
     "taig": attacks.TAIG(steps=20, step_size=0.01, segments=3),
-    "hsja": attacks.HopSkipJump(4000, initial_probes=30),
-    "rays": attacks.RayS(1500),
-    "square": attacks.Square(1000),
+    "hsja": attacks.HopSkipJump(queries=4000, initial_probes=30),
+    "rays": attacks.RayS(queries=1500),
+    "square": attacks.Square(queries=1000),
 }
 
 

@@ -36,7 +36,9 @@ def test_two_mim_steps():
         gradient = wavy_gradient(x)
         velocity = 0.7 * velocity + gradient / np.abs(gradient).sum((1, 2, 3), keepdims=True)
         x = np.clip(x + 0.03 * np.sign(velocity), IMAGES - 0.05, IMAGES + 0.05)
-    found = jaxdef.craft(attacks.MIM(2, 0.03, 0.7), wavy, IMAGES, LABELS, Linf(0.05))
+    found = jaxdef.craft(
+        attacks.MIM(steps=2, step_size=0.03, momentum=0.7), wavy, IMAGES, LABELS, Linf(0.05)
+    )
     np.testing.assert_allclose(found, x, atol=1e-6)
 
 
@@ -44,7 +46,7 @@ def test_three_bim_steps():
     x = IMAGES
     for _ in range(3):
         x = np.clip(x + 0.02 * np.sign(wavy_gradient(x)), IMAGES - 0.05, IMAGES + 0.05)
-    found = jaxdef.craft(attacks.BIM(3, 0.02), wavy, IMAGES, LABELS, Linf(0.05))
+    found = jaxdef.craft(attacks.BIM(steps=3, step_size=0.02), wavy, IMAGES, LABELS, Linf(0.05))
     np.testing.assert_allclose(found, x, atol=1e-6)
 
 
@@ -57,14 +59,14 @@ def test_straight_taig_integrates_from_black():
 
 
 def test_pgd_with_huge_steps_stays_inside():
-    found = jaxdef.craft(attacks.PGD(50, 0.4), wavy, IMAGES, LABELS, Linf(0.4))
+    found = jaxdef.craft(attacks.PGD(steps=50, step_size=0.4), wavy, IMAGES, LABELS, Linf(0.4))
     assert np.abs(found - IMAGES).max() <= 0.4 + 1e-6
     assert found.min() == 0 and found.max() == 1
 
 
 def test_restarts_keep_the_strongest_run():
     def reached(restarts):
-        attack = attacks.PGD(2, 0.001, restarts=restarts)
+        attack = attacks.PGD(steps=2, step_size=0.001, restarts=restarts)
         return wavy(jaxdef.craft(attack, wavy, IMAGES, LABELS, Linf(0.1)))[:, 1]
 
     assert (reached(30) > reached(1)).all()
@@ -73,7 +75,7 @@ def test_restarts_keep_the_strongest_run():
 def test_apgd_finds_an_interior_peak_that_fixed_steps_jump_over():
     peak = IMAGES[0] + 0.013
     model = two_classes(lambda x: -((x - peak) ** 2) - 1)
-    found = jaxdef.craft(attacks.APGDCE(100), model, IMAGES[:1], LABELS[:1], Linf(0.1))
+    found = jaxdef.craft(attacks.APGDCE(steps=100), model, IMAGES[:1], LABELS[:1], Linf(0.1))
     assert np.abs(found - peak).max() < 0.003
 
 
@@ -85,15 +87,24 @@ def test_deepfool_overshoots_as_told(overshoot, threat, dual):
     np.testing.assert_allclose(outcome.distance, expected, rtol=2e-3)
 
 
-def test_cw_reaches_the_confidence_asked_for():
-    outcome = jaxdef.run(attacks.CW(100, 6, 0.1, confidence=1.0), linear, IMAGES, LABELS, L2())
+@pytest.mark.parametrize("radius", [np.inf, 5.0])
+def test_cw_reaches_the_confidence_asked_for(radius):
+    outcome = jaxdef.run(
+        attacks.CW(steps=100, searches=6, initial_constant=0.1, confidence=1.0),
+        linear,
+        IMAGES,
+        LABELS,
+        L2(radius),
+    )
     assert (linear(outcome.x_adv)[:, 1] >= 1).all()
-    np.testing.assert_allclose(outcome.distance, (MARGINS + 1) / np.linalg.norm(NORMAL), rtol=0.02)
+    if np.isinf(radius):
+        closest = (MARGINS + 1) / np.linalg.norm(NORMAL)
+        np.testing.assert_allclose(outcome.distance, closest, rtol=0.02)
 
 
 def test_ead_trades_l2_for_sparsity():
     def change(beta):
-        attack = attacks.EAD(100, 6, 0.1, beta=beta, rule="l1")
+        attack = attacks.EAD(steps=100, searches=6, initial_constant=0.1, beta=beta, rule="l1")
         outcome = jaxdef.run(attack, linear, IMAGES, LABELS, L1())
         assert outcome.success.all()
         return outcome.x_adv - IMAGES

@@ -98,6 +98,19 @@ def test_targeted_eight_bit_transfer_from_an_ensemble():
     np.testing.assert_allclose(found["x_adv"] * 255, np.round(found["x_adv"] * 255), atol=1e-3)
 
 
+def test_an_attack_that_mends_a_wrong_image_does_not_improve_the_worst_case(tmp_path):
+    (tmp_path / "opposite.py").write_text(MODEL_FILE.replace("@ weights", "@ -weights"))
+    rows = evaluate("--sources", "opposite.py:build", eps="0.2")
+    assert float(rows["pgd", "correct_rate"]["value"]) == 1
+    assert rows["all", "correct_rate"]["value"] == rows["none", "clean_accuracy"]["value"]
+
+
+def test_a_source_with_a_masked_gradient_is_reported(tmp_path):
+    (tmp_path / "flat.py").write_text(MODEL_FILE.replace("(images.", "(images.round()."))
+    evaluate("--sources", "flat.py:build")
+    assert "masked" in record(tmp_path)["warnings"][0]
+
+
 def test_train_then_evaluate(sample):
     train, test = sample.train[:1000], sample.test[:100]
     arrays = {"x_train": train.pixels, "y_train": train.labels}

@@ -32,7 +32,8 @@ def test_madry_training_buys_robustness(sample, network, right):
     train = sample.train[:2000]
     robust = defenses.train_madry(train.pixels, train.labels, Linf(0.1), recipe=RECIPE, steps=2)
     assert (
-        survives(robust, right, attacks.PGD(10)) > survives(network, right, attacks.PGD(10)) + 0.15
+        survives(robust, right, attacks.PGD(steps=10))
+        > survives(network, right, attacks.PGD(steps=10)) + 0.15
     )
 
 

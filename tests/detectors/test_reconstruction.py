@@ -43,7 +43,9 @@ def test_prd_tells_white_box_examples_from_clean_images(sample, network):
     assert error < 0.5 * np.mean((train.images.mean(0) - test.images) ** 2)
 
     def attacked(x):
-        return jaxdef.craft(jaxdef.attacks.PGD(10), network, x.pixels, x.labels, jaxdef.Linf(0.1))
+        return jaxdef.craft(
+            jaxdef.attacks.PGD(steps=10), network, x.pixels, x.labels, jaxdef.Linf(0.1)
+        )
 
     features, recipe = ActivationDifference(network, vae, "stage2"), jaxdef.Recipe(20, 64, "adam")
     detector = fit_detector(features, fitting.pixels, attacked(fitting), recipe)

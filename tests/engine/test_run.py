@@ -34,7 +34,7 @@ def test_draws_follow_the_image_and_the_seed_but_not_the_batch():
     images[:] = images[0]
 
     def draws(**options):
-        return jaxdef.craft(RandomPoints(3), toy, images, labels, Linf(0.1), **options)
+        return jaxdef.craft(RandomPoints(queries=3), toy, images, labels, Linf(0.1), **options)
 
     np.testing.assert_array_equal(draws(batch_size=3), draws(batch_size=8))
     assert len(np.unique(draws()[:, 0, 0, 0])) == 8
@@ -50,7 +50,7 @@ def test_the_engine_cuts_a_result_to_the_radius():
 def test_a_success_on_the_way_is_not_lost():
     toy, images, labels = toy_problem(16)
     early, full = (
-        jaxdef.run(RandomPoints(200), toy, images, labels, Linf(0.1), stop_early=stop)
+        jaxdef.run(RandomPoints(queries=200), toy, images, labels, Linf(0.1), stop_early=stop)
         for stop in (True, False)
     )
     assert early.success.sum() > 8 and (early.success == full.success).all()
@@ -59,7 +59,9 @@ def test_a_success_on_the_way_is_not_lost():
 
 def test_stopping_early_changes_no_verdict(network, right):
     early, full = (
-        jaxdef.run(attacks.PGD(10), network, right.pixels, right.labels, Linf(0.03), stop_early=x)
+        jaxdef.run(
+            attacks.PGD(steps=10), network, right.pixels, right.labels, Linf(0.03), stop_early=x
+        )
         for x in (True, False)
     )
     assert 0 < early.success.sum() < 32 and (early.success == full.success).all()
@@ -72,7 +74,7 @@ def test_stopping_early_changes_no_verdict(network, right):
 )
 def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, name, value):
     toy, images, labels = toy_problem(20)
-    arguments = attacks.PGD(30, 0.001), toy, images, labels, Linf(0.01)
+    arguments = attacks.PGD(steps=30, step_size=0.001), toy, images, labels, Linf(0.01)
     expected = jaxdef.run(*arguments, batch_size=8)
     monkeypatch.setattr(schedule, name, value)
     monkeypatch.setattr(schedule, "on_cpu", lambda: name != "steps_per_call")
@@ -91,7 +93,7 @@ def test_new_weights_radius_threshold_or_steps_compile_nothing():
 
     def attempt(scale, eps, confidence, steps):
         defense = defenses.Threshold(toy.replace(weights=scale * toy.weights), confidence)
-        jaxdef.run(attacks.PGD(steps), defense, images, labels, Linf(eps))
+        jaxdef.run(attacks.PGD(steps=steps), defense, images, labels, Linf(eps))
         return len(Toy.traces), len(compilations)
 
     jax.monitoring.register_event_duration_secs_listener(count)
@@ -101,7 +103,7 @@ def test_new_weights_radius_threshold_or_steps_compile_nothing():
     jax.monitoring.unregister_event_duration_listener(count)
 
 
-@pytest.mark.parametrize("attack", [attacks.HopSkipJump(300), attacks.RayS(300)])
+@pytest.mark.parametrize("attack", [attacks.HopSkipJump(queries=300), attacks.RayS(queries=300)])
 def test_boundary_attacks_start_from_other_classes_when_noise_is_rejected(attack):
     class NearGrey(jaxdef.Detector):
         def __call__(self, key, images):
@@ -117,6 +119,50 @@ def test_boundary_attacks_start_from_other_classes_when_noise_is_rejected(attack
     with pytest.warns(jaxdef.EvaluationWarning, match="No start was found for 1 of 1"):
         alone = jaxdef.run(attack, guarded, images[:1], labels[:1], Linf())
     assert alone.no_start.all() and alone.correct.all()
+
+
+def test_a_defense_with_only_a_random_gate_gets_the_whole_attack():
+    class Coin(jaxdef.Detector):
+        def __call__(self, key, images):
+            return jax.random.uniform(key, (len(images),))
+
+    toy, images, labels = toy_problem()
+    guarded = defenses.Guard(toy, Coin(), 0.99)
+    outcome = jaxdef.run(RandomPoints(queries=200), guarded, images, labels, Linf(0.1))
+    assert (outcome.queries == 200).all()
+
+
+def test_a_model_that_has_changed_is_not_answered_with_its_old_weights():
+    class Model:
+        sign = 1
+
+        def __call__(self, images):
+            return self.sign * images[:, 0, :, 0]
+
+    model, images = Model(), toy_problem()[1]
+    before = jaxdef.predict(model, images).scores
+    model.sign = -1
+    np.testing.assert_array_equal(jaxdef.predict(model, images).scores, -before)
+
+
+def test_parts_of_the_wrong_kind_or_shape_are_named():
+    class Column(jaxdef.Detector):
+        def __call__(self, key, images):
+            return images[:, 0, 0, :1]
+
+    toy, images, _ = toy_problem()
+    with pytest.raises(InputError, match="one number an image"):
+        jaxdef.predict(defenses.Guard(toy, Column(), 0.5), images)
+    with pytest.raises(InputError, match=r"subclass jaxdef\.Detector"):
+        defenses.Guard(toy, lambda key, images: images.mean(), 0.5)
+    with pytest.raises(InputError, match=r"subclass jaxdef\.Transform"):
+        defenses.Preprocess(jnp.round, toy)
+
+
+def test_crafting_on_a_masked_gradient_warns():
+    toy, images, labels = toy_problem()
+    with pytest.warns(jaxdef.EvaluationWarning, match="masked"):
+        jaxdef.craft(attacks.FGSM(), toy.replace(levels=64.0), images, labels, Linf(0.1))
 
 
 def test_callers_arrays_are_left_alone():
@@ -150,6 +196,8 @@ def test_judge_scores_examples_made_elsewhere():
         ({"images": np.full((4, 4, 4, 3), 0.3001), "eight_bit": True}, "8-bit images"),
         ({"model": lambda x: x.sum((1, 2, 3))}, "return logits of shape"),
         ({"model": lambda x: x[:, 0, :, 0] * jnp.nan}, "NaN"),
+        ({"model": lambda x: (x[:, 0, :, 0], None)}, "returned a tuple"),
+        ({"model": lambda x: np.asarray(x)[:, 0, :, 0]}, "must be a JAX function"),
     ],
 )
 def test_bad_input_is_named(change, message):

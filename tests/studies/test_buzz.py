@@ -10,11 +10,11 @@ import jaxdef
 from jaxdef.cli import main
 from jaxdef.core.metrics import proportion
 from jaxdef.models.network import Blueprint
-from jaxdef.studies.buzz.lineup import all_subjects
+from jaxdef.studies.buzz.lineup import all_subjects, split_training_images
 from jaxdef.studies.buzz.paper import printed_rows, with_paper_figures
 from jaxdef.studies.buzz.plan import plan
 from jaxdef.studies.buzz.presets import preset_for
-from jaxdef.studies.buzz.study import Selection, _score
+from jaxdef.studies.buzz.study import Selection, _score, _worst_case
 from jaxdef.studies.results import Results, Row
 
 TINY = {
@@ -74,6 +74,28 @@ def test_scoring_by_hand():
     assert found["pure", "delta"] == pytest.approx(0.9 - 0.8 * 0.8)
     assert found["all", "delta"] == pytest.approx(0.9 - 0.8 * 0.6)
     assert found["all", "worst_case_accuracy"] == 0.5
+
+
+def test_the_worst_case_keeps_images_that_only_some_attacks_saw():
+    found = _worst_case([np.array([False, False, True, True]), np.array([True])])
+    assert (found.value, found.n) == (0.25, 4)
+
+
+def test_data_sorted_by_class_lose_no_class(sample):
+    by_class = sample.train[np.argsort(sample.train.labels)]
+    data = jaxdef.Dataset("sorted", sample.class_names, sample.test, by_class)
+    for split in split_training_images(data, preset_for("quick", sample.image_shape)):
+        assert len(set(split.labels)) == 10
+
+
+def test_a_defense_that_always_abstains_loses_all_of_vanillas_accuracy(tmp_path):
+    command = ["buzz", "--data", "sample", "--preset", "quick", "--out", str(tmp_path)]
+    sizes = (f"{name}={value}" for name, value in TINY.items())
+    chosen = "--defenses", "vanillat-0.999999", "--threat-models", "mixed"
+    main([*command, *chosen, "--set", *sizes, "recipe.learning_rate=0.001"])
+    rows = csv.DictReader((tmp_path / "results.csv").read_text().splitlines())
+    found = {row["metric"]: float(row["value"]) for row in rows}
+    assert found["clean_accuracy"] == 0 and found["delta"] == found["gamma"] > 0
 
 
 def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, sample, capsys):

@@ -107,6 +107,8 @@ class PenaltyAttack(GradientAttack):
         )
         state = state._replace(round=current, best=best, best_cost=best_cost)
         ended = (current.step >= self.steps) | (self.abort_early & stalled)
+        # The engine stops at the first success, so one that lacks the confidence must not count.
+        probe = probe._replace(achieved=jnp.where(self.confidence > 0, succeeded, probe.achieved))
         return select(ended, self._next_constant(task, state), state), probe
 
     def _next_constant(self, task: Task, state: _State) -> _State:

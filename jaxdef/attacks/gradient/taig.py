@@ -29,7 +29,8 @@ class TAIG(GradientAttack, saved_as="taig"):
     norms = ("linf",)
 
     steps: int = 20
-    step_size: float = 1 / 255
+    step_size: float | None = None
+    """By default ε/8, which is the paper's 1/255 at its radius of 8/255."""
     segments: int = 20
     random_path: bool = True
     """TAIG-R moves each point of the path by U(−ε, ε); TAIG-S keeps it straight."""
@@ -54,7 +55,8 @@ class TAIG(GradientAttack, saved_as="taig"):
         walking = _State(state.point, state.step, state.segment + 1, path_start, gradient_sum)
 
         integral = (on_path - path_start) * gradient_sum
-        point = task.project(state.point + self.step_size * jnp.sign(integral))
+        size = task.threat.eps / 8 if self.step_size is None else self.step_size
+        point = task.project(state.point + size * jnp.sign(integral))
         moved = self.init(objective.key, task)._replace(point=point, step=state.step + 1)
         return select(state.segment >= self.segments, moved, walking), probe
 

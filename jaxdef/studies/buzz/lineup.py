@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Linf
@@ -57,6 +59,13 @@ def check_subject(name: str, channels: int) -> None:
         )
 
 
+def unsorted(split: Split) -> Split:
+    """The study takes first and last images, which class folders would give from one class."""
+    if (np.diff(split.labels) < 0).any():
+        return split
+    return split[np.random.default_rng(0).permutation(len(split))]
+
+
 def split_training_images(data: Dataset, preset: Preset) -> tuple[Split, Split]:
     """The images that networks learn from, and those that none of them sees."""
     if len(data.train) < 2 * preset.held_out:
@@ -64,7 +73,8 @@ def split_training_images(data: Dataset, preset: Preset) -> tuple[Split, Split]:
             f"{data.name} has {len(data.train)} training images and the preset holds out "
             f"{preset.held_out}; lower that with --set held_out=N"
         )
-    return data.train[: -preset.held_out][: preset.train_images], data.train[-preset.held_out :]
+    train = unsorted(data.train)
+    return train[: -preset.held_out][: preset.train_images], train[-preset.held_out :]
 
 
 class Lineup:
@@ -141,7 +151,8 @@ class Lineup:
             case ["liu"]:
                 return Vote([self.vanilla(), self._second()])
             case ["adp"]:
-                return self.fit("adp", train_adp)
+                most = self.data.num_classes - 1  # Each member needs a wrong class of its own.
+                return self.fit("adp", train_adp, **({"members": most} if most < 3 else {}))
             case ["xie"]:
                 return Preprocess(RandomResize(mirror=self.preset.recipe.flip), self.vanilla())
             case ["madry"]:

@@ -17,7 +17,7 @@ from jaxdef.engine.predict import predict
 from jaxdef.engine.problem import make_goals, random_targets
 from jaxdef.engine.run import craft, run
 from jaxdef.models.network import Network
-from jaxdef.studies.buzz.lineup import ATTACKER_SEED, Lineup
+from jaxdef.studies.buzz.lineup import ATTACKER_SEED, Lineup, unsorted
 from jaxdef.studies.buzz.presets import Preset
 from jaxdef.training.supervised import train
 from jaxdef.transfer.substitute import Substitute, train_substitute
@@ -43,14 +43,18 @@ class Transfer(Pytree, saved_as="transfer-attack"):
 def transfer_attacks(preset: Preset, names: Collection[str]) -> dict[str, Transfer]:
     """Table 5's attacks, untargeted and targeted."""
     ball = Linf(preset.radius)
-    search = preset.penalty_steps, preset.penalty_searches, preset.penalty_constant
+    search: dict = {
+        "steps": preset.penalty_steps,
+        "searches": preset.penalty_searches,
+        "initial_constant": preset.penalty_constant,
+    }
     table: dict[str, tuple[Attack, Threat]] = {
         "fgsm": (FGSM(), Linf(preset.fgsm_radius)),
-        "bim": (BIM(10, preset.step_size), ball),
-        "pgd": (PGD(10, preset.step_size, start_radius=0.031), ball),
-        "mim": (MIM(10, preset.step_size), ball),
-        "cw": (CW(*search), L2()),
-        "ead": (EAD(*search, abort_early=False, beta=0.01), L2()),
+        "bim": (BIM(steps=10, step_size=preset.step_size), ball),
+        "pgd": (PGD(steps=10, step_size=preset.step_size, start_radius=0.031), ball),
+        "mim": (MIM(steps=10, step_size=preset.step_size), ball),
+        "cw": (CW(**search), L2()),
+        "ead": (EAD(**search, abort_early=False, beta=0.01), L2()),
     }
     return {
         name + "-targeted" * targeted: Transfer(
@@ -75,7 +79,7 @@ class Protocol:
             self.lineup.preset,
             self.lineup.seed,
         )
-        self.test = self.lineup.data.test[: self.preset.test_images]
+        self.test = unsorted(self.lineup.data.test)[: self.preset.test_images]
         self.classes = self.lineup.data.num_classes
         self.targets = random_targets(self.test.labels, self.classes, self.seed)
         self.transfers = transfer_attacks(self.preset, self.attacks)
@@ -182,13 +186,11 @@ class Protocol:
     def boundary(self, name: str, defense: Defense, correct: np.ndarray) -> dict[str, Outcome]:
         """The attacker queries the defense about each test image."""
         chosen: Split = self.test[np.flatnonzero(correct)[: self.preset.boundary_images]]
-        starts = self.lineup.train[:1000]
-        queries, probes, memory = (
-            self.preset.queries,
-            self.preset.hsja_probes,
-            self.preset.hsja_memory,
+        starts, preset = self.lineup.train[:1000], self.preset
+        hsja = HopSkipJump(
+            queries=preset.queries, initial_probes=preset.hsja_probes, memory=preset.hsja_memory
         )
-        attacks = {"hsja": HopSkipJump(queries, probes, memory=memory), "rays": RayS(queries)}
+        attacks = {"hsja": hsja, "rays": RayS(queries=preset.queries)}
         return {
             attack: self.stages.run(
                 f"{attack}-{name}",

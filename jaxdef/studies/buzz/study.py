@@ -12,6 +12,7 @@ from jaxdef.engine.zones import buffer_zone_map
 from jaxdef.studies.buzz.lineup import Lineup, all_subjects, check_subject
 from jaxdef.studies.buzz.protocol import ATTACKS, THREAT_MODELS, Broken, Protocol
 from jaxdef.studies.results import Results
+from jaxdef.transfer.substitute import NoLabelsError
 
 _MAPPED = ("vanilla", "vanillat-0.95", "buzz-2", "buzz-4", "buzz-8")
 
@@ -64,9 +65,9 @@ class Selection:
 
 
 def _worst_case(attacks: Sequence[np.ndarray]) -> Estimate:
-    """Each attack covers a prefix of the same images; use those that all of them saw."""
-    count = min(len(broken) for broken in attacks)
-    return proportion(~np.any([broken[:count] for broken in attacks], 0))
+    """Each attack covers a prefix of the same images. An image counts as broken if any broke it."""
+    count = max(len(broken) for broken in attacks)
+    return proportion(~np.any([np.pad(x, (0, count - len(x))) for x in attacks], 0))
 
 
 def _score(
@@ -143,7 +144,7 @@ def _map_zones(
 def run_study(lineup: Lineup, selection: Selection, results: Results) -> None:
     protocol = Protocol(lineup, selection.attacks)
     vanilla_correct = protocol.correct("vanilla", lineup.vanilla())
-    mapped = {}
+    vanilla, mapped = proportion(vanilla_correct), {}
     for name in selection.defenses:
         defense = lineup.defense(name)
         correct = protocol.correct(name, defense)
@@ -154,11 +155,16 @@ def run_study(lineup: Lineup, selection: Selection, results: Results) -> None:
             mapped[name] = defense, correct
         if not correct.any():
             results.warnings.append(f"{name} gets no clean image right, so it was not attacked.")
+            for threat_model in selection.threat_models_for(name):  # p_d is 0, so δ is p.
+                results.add(name, threat_model, "all", "delta", vanilla)
             continue
-        broken = {
-            threat_model: _attack(results, protocol, threat_model, name, defense, correct)
-            for threat_model in selection.threat_models_for(name)
-        }
-        _score(results, name, broken, proportion(vanilla_correct), clean)
+        broken = {}
+        for threat_model in selection.threat_models_for(name):
+            try:
+                found = _attack(results, protocol, threat_model, name, defense, correct)
+                broken[threat_model] = found
+            except NoLabelsError as error:
+                results.warnings.append(f"{name} has no {threat_model} figures: {error}.")
+        _score(results, name, broken, vanilla, clean)
     if mapped:
         _map_zones(results, protocol, mapped)
