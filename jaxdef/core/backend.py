@@ -16,15 +16,26 @@ def default_lanes() -> int:
     return 32 if on_cpu() else 256
 
 
-def compiled(function: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
-    """`jax.jit` for a top-level program, with compiler options that touch no other program."""
+def _compiler_options(hot: bool) -> dict[str, Any]:
+    """These are experimental, so each goes only to the versions on which it was measured."""
+    options: dict[str, Any] = {}
+    if on_cpu() and jax.__version_info__ < (0, 13):
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""  # They slow small convolutions.
+    if on_cpu() and jax.__version_info__ < (0, 11) and not hot:
+        options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
+    return options
+
+
+def compiled(
+    function: Callable[..., Any], *, hot: bool = False, **jit_options: Any
+) -> Callable[..., Any]:
+    """`jax.jit` for a top-level program, with compiler options that touch no other program.
+
+    A `hot` program is worth a longer compilation for a few percent of speed.
+    """
 
     @functools.cache
     def jitted() -> Callable[..., Any]:
-        # YNN fusions slow small convolutions. The option is experimental, so it is passed only
-        # to the versions on which it was measured.
-        measured = on_cpu() and jax.__version_info__ < (0, 13)
-        options = {"xla_cpu_experimental_ynn_fusion_type": ""} if measured else None
-        return jax.jit(function, compiler_options=options, **jit_options)
+        return jax.jit(function, compiler_options=_compiler_options(hot), **jit_options)
 
     return functools.wraps(function)(lambda *arguments: jitted()(*arguments))

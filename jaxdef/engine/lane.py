@@ -157,7 +157,7 @@ def refill(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
     return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
 
 
-@partial(compiled, donate_argnums=2, static_argnums=3)
+@partial(compiled, hot=True, donate_argnums=2, static_argnums=3)
 def advance(search: Search, jobs: Job, lanes: Lane, max_steps: int, enough: Array) -> Lane:
     """Take one step, and up to `max_steps` while fewer than `enough` lanes have finished."""
 

@@ -86,7 +86,7 @@ def zones_plot(run: Run) -> Plot | None:
     if not (maps := _arrays(run, "zones")):
         return None
     about = run.results.details["zones"]
-    figure, panels = _panels(len(maps), 2.7, 3.1)
+    figure, panels = _panels(len(maps), 2.7, 3.4)
     for axes, (subject, labels) in zip(panels, maps.items(), strict=True):
         kinds = np.select([labels == about["label"], labels == ABSTAIN], [0, 1], 2)
         extent = (-about["extent"], about["extent"]) * 2

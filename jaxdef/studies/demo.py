@@ -25,13 +25,14 @@ PRESET = dataclasses.replace(
     held_out=2000,
     test_images=None,
     recipe=_RECIPE,
-    member_recipe=_RECIPE,
+    member_recipe=_RECIPE.replace(epochs=3),
     pure_recipe=_RECIPE,
     seed_images=1200,
     round_recipe=_RECIPE.replace(epochs=1),
     sign_images=200,
     boundary_images=32,
     queries=1000,
+    zone_points=51,
 )
 DETECTION = DetectionSettings()
 DETECTION_IMAGES = 1000

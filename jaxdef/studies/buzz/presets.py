@@ -122,7 +122,7 @@ def _cpu(gray: bool) -> Preset:
         held_out=2000,
         test_images=None,
         recipe=recipe,
-        member_recipe=recipe if gray else recipe.replace(epochs=4),
+        member_recipe=recipe if gray else recipe.replace(epochs=3),
         robust_recipe=recipe.replace(epochs=2),
         madry_steps=5,
         odds_draws=16,
