@@ -1,6 +1,7 @@
 """Everything that is tuned to the hardware."""
 
 import functools
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,11 @@ def default_lanes() -> int:
     return 32 if on_cpu() else 256
 
 
+def searches_with_onednn() -> bool:
+    """Whether hot programs use oneDNN's convolutions. JAX 0.10 is built without them."""
+    return on_cpu() and platform.machine() == "x86_64" and jax.__version_info__[:2] == (0, 12)
+
+
 def _compiler_options(hot: bool) -> dict[str, Any]:
     """These are experimental, so each goes only to the versions on which it was measured."""
     options: dict[str, Any] = {}
@@ -23,6 +29,8 @@ def _compiler_options(hot: bool) -> dict[str, Any]:
         options["xla_cpu_experimental_ynn_fusion_type"] = ""  # They slow small convolutions.
     if on_cpu() and jax.__version_info__ < (0, 11) and not hot:
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
+    if hot and searches_with_onednn():
+        options |= {"xla_cpu_use_onednn": True, "xla_cpu_experimental_onednn_custom_call": True}
     return options
 
 
@@ -31,7 +39,7 @@ def compiled(
 ) -> Callable[..., Any]:
     """`jax.jit` for a top-level program, with compiler options that touch no other program.
 
-    A `hot` program is worth a longer compilation for a few percent of speed.
+    A `hot` program is worth a longer compilation for more speed.
     """
 
     @functools.cache

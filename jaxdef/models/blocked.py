@@ -1,19 +1,21 @@
 """The same convolution, rearranged for XLA's CPU kernels.
 
 Those are slow on few channels, as in a network's first layer. Moving blocks of pixels into the
-channels gives an equal convolution with more of them. On wider layers it gains nothing.
+channels gives an equal convolution with more of them. From 32 channels on it gains nothing.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.core.backend import on_cpu
+from jaxdef.core.backend import on_cpu, searches_with_onednn
 
-_THIN = 4
+_THIN, _NARROW = 4, 16
+_LAYOUT = "NHWC", "HWIO", "NHWC"
 _COLUMNS_AT_ONCE = 4
 
 
@@ -46,10 +48,32 @@ def blocked_conv(x: Array, kernel: Array, stride: int, pad: int, group: int) -> 
 
 
 def _plain(x: Array, kernel: Array, stride: int, pad: int) -> Array:
-    layout = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(pad, pad)] * 2, dimension_numbers=layout
+        x, kernel, (stride, stride), [(pad, pad)] * 2, dimension_numbers=_LAYOUT
     )
+
+
+def _pairs(x: Array, kernel: Array) -> Array:
+    shifted = [jnp.pad(kernel, ((0, 0), edges, (0, 0), (0, 0))) for edges in ((0, 1), (1, 0))]
+    y = jax.lax.conv_general_dilated(
+        x, jnp.concatenate(shifted, -1), (1, 2), [(1, 1)] * 2, dimension_numbers=_LAYOUT
+    )
+    return y.reshape(*x.shape[:3], -1)
+
+
+def _pairs_tangent(tangent: Array, y: Array, x: Array, kernel: Array) -> Array:
+    # Reverse mode transposes this once more, which gives `_pairs` and not a slow, dilated form.
+    backwards = partial(_pairs, kernel=kernel[::-1, ::-1].swapaxes(2, 3))
+    return jax.linear_transpose(backwards, y)(tangent)[0]
+
+
+@jax.custom_jvp
+def paired_conv(x: Array, kernel: Array) -> Array:
+    """A padded 3×3 convolution over an even width, two output columns at a time."""
+    return _pairs(x, kernel)
+
+
+paired_conv.defjvps(_pairs_tangent, lambda tangent, y, x, kernel: _plain(x, tangent, 1, 1))
 
 
 def convolve(
@@ -59,4 +83,7 @@ def convolve(
     stride, pad = strides[0], padding[0][0]
     if on_cpu() and x.shape[-1] <= _THIN:
         return blocked_conv(x, kernel, stride, pad, max(1, _COLUMNS_AT_ONCE // stride))
+    narrow = kernel.shape == (3, 3, _NARROW, _NARROW) and (stride, pad, x.shape[2] % 2) == (1, 1, 0)
+    if on_cpu() and narrow and not searches_with_onednn():
+        return paired_conv(x, kernel)
     return _plain(x, kernel, stride, pad)
