@@ -15,8 +15,12 @@ def swirl(image: Array, strength: Array, radius: Array, row: Array, column: Arra
     down = jnp.arange(image.shape[1], dtype=jnp.float32)[:, None] - row
     across = jnp.arange(image.shape[2], dtype=jnp.float32) - column
     angle = strength * jnp.exp(-5 * jnp.sqrt(down**2 + across**2) / (radius * math.log(2)))
+    # XLA computes a position more than once, and copies that round differently would disagree on
+    # its pixel. On this grid, float32 holds every position exactly.
+    grid = 2.0 ** (23 - max(image.shape[1:]).bit_length())
+    cos, sin = (jnp.round(x * grid) / grid for x in (jnp.cos(angle), jnp.sin(angle)))
     # Without the barrier, XLA repeats the trigonometry for each corner that it interpolates.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angle), jnp.sin(angle)))
+    cos, sin = jax.lax.optimization_barrier((cos, sin))
     source = [row + down * cos + across * sin, column + across * cos - down * sin]
     return jax.vmap(lambda plane: map_coordinates(plane, source, order=1, mode="mirror"))(image)
 
