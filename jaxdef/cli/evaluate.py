@@ -20,7 +20,7 @@ def _known_attacks() -> dict[str, type["Attack"]]:
     import jaxdef.attacks
 
     classes = (getattr(jaxdef.attacks, name) for name in jaxdef.attacks.__all__)
-    return {attack.saved_name: attack for attack in classes}
+    return {attack._saved_name: attack for attack in classes}
 
 
 def _choose_attacks(names: tuple[str, ...], queries: int | None) -> dict[str, "Attack"]:

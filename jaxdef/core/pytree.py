@@ -27,7 +27,7 @@ class Pytree:
     `class Mine(Pytree, saved_as="mine")` also lets the class into checkpoints.
     """
 
-    saved_name: ClassVar[str | None] = None
+    _saved_name: ClassVar[str | None] = None
     _keywords_only: ClassVar[bool] = False
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
@@ -47,7 +47,7 @@ class Pytree:
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
-        cls.saved_name = saved_as
+        cls._saved_name = saved_as
         if saved_as:
             SAVED_CLASSES[saved_as] = cls
 

@@ -30,7 +30,7 @@ def encode(tree: Any) -> tuple[Any, Arrays]:
                 return {"list" if isinstance(node, list) else "tuple": [visit(x) for x in node]}
             case dict():
                 return {"dict": [[key, visit(node[key])] for key in sorted(node)]}
-            case Pytree(saved_name=str(name)):
+            case Pytree(_saved_name=str(name)):
                 fields = sorted(vars(node).items())
                 return {"class": name, "fields": {key: visit(value) for key, value in fields}}
         raise InputError(

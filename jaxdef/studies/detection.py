@@ -35,7 +35,7 @@ _SHOWN_IMAGES = 8
 class DetectionSettings:
     radius: float = 0.1
     attack_steps: int = 10
-    vae_recipe: Recipe = Recipe(epochs=2, learning_rate=0.02)
+    vae_recipe: Recipe = Recipe(epochs=1, learning_rate=0.02)
     latent: int = 64
     layer: str = "features"
     detector_recipe: Recipe = Recipe(20, 128, "adam", 0.003, weight_decay=5e-3)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdef.core.attack import Attack, QueryAttack
@@ -110,7 +111,7 @@ class Evaluation:
             )
             abstained = (answers == ABSTAIN).any(0)
             wrong = ((answers != ABSTAIN) & (answers != first.label)).any(0)
-            success = np.asarray(self.goals.achieved(answers)).any(0)
+            success = np.asarray(self.goals.achieved(jnp.asarray(answers)).any(0))
             for metric, hits in (
                 ("correct_rate", ~wrong & ~abstained),
                 ("wrong_rate", wrong),

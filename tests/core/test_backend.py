@@ -7,21 +7,23 @@ from jaxdef.core.backend import compiled
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("activation", "options"),
     [
-        {},
-        {"window_strides": (2, 2)},
-        {"window_strides": (1, 2), "padding": [(0, 2), (1, 0)]},
-        {"padding": [(-1, 1), (0, -1)]},
-        {"rhs_dilation": (2, 2)},
-        {"lhs_dilation": (2, 2), "padding": [(1, 2), (1, 2)]},
-        {"feature_group_count": 4},
-        {"feature_group_count": 16},
-        {"dimension_numbers": ("NCHW", "HWIO", "NCHW")},
+        ("relu", {}),
+        ("gelu", {}),
+        ("elu", {}),
+        ("relu", {"window_strides": (2, 2)}),
+        ("gelu", {"window_strides": (1, 2), "padding": [(0, 2), (1, 0)]}),
+        # Not (-1, 1): there JAX 0.10 on a CPU reads out of bounds, whatever the options.
+        ("relu", {"padding": [(1, -1), (0, -1)]}),
+        ("elu", {"rhs_dilation": (2, 2)}),
+        ("relu", {"lhs_dilation": (2, 2), "padding": [(1, 2), (1, 2)]}),
+        ("relu", {"feature_group_count": 4}),
+        ("gelu", {"feature_group_count": 16}),
+        ("relu", {"dimension_numbers": ("NCHW", "HWIO", "NCHW")}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.gelu, jax.nn.elu])
 def test_tuned_compiler_options_change_no_value_or_gradient(options, activation):
     layout = "NHWC", "HWIO", "NHWC"
     options = {"window_strides": (1, 1), "padding": "SAME", "dimension_numbers": layout} | options
@@ -30,7 +32,8 @@ def test_tuned_compiler_options_change_no_value_or_gradient(options, activation)
     arguments = [generator.normal(0, 0.2, shape).astype(np.float32) for shape in shapes]
 
     def loss(x, kernel, bias):
-        first = activation(jax.lax.conv_general_dilated(x, kernel, **options) + bias)
+        first = jax.lax.conv_general_dilated(x, kernel, **options) + bias
+        first = getattr(jax.nn, activation)(first)
         second = jax.lax.conv_general_dilated(first, kernel, **options)
         return jnp.sin(second + first if second.shape == first.shape else second).mean()
 

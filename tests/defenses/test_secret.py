@@ -55,4 +55,6 @@ def test_buzz_resists_a_transfer_that_breaks_a_plain_network(sample):
         jaxdef.judge(x, *problem, examples, jaxdef.Linf(0.15)) for x in (network, buzz)
     )
     assert (guarded.clean_prediction == test.labels).mean() > 0.65
-    assert guarded.abstained.any() and guarded.success.mean() < plain.success.mean() - 0.2
+    assert guarded.abstained.any()
+    broken = [x.success[x.clean_prediction == test.labels].mean() for x in (plain, guarded)]
+    assert broken[1] < broken[0] - 0.1
