@@ -102,6 +102,25 @@ def test_cw_reaches_the_confidence_asked_for(radius):
         np.testing.assert_allclose(outcome.distance, closest, rtol=0.02)
 
 
+def test_ead_returns_the_cheapest_successful_iterate_of_fista():
+    image, steps, constant, beta = IMAGES[0], 30, 0.5, 0.002
+    point, ahead, successes = image, image, []
+    for step in range(steps):
+        if linear(point[None])[0, 1] >= 1e-4:
+            successes.append(point - image)
+        gradient = 2 * (ahead - image) - constant * (linear(ahead[None])[0, 1] < 1e-4) * NORMAL
+        change = ahead - 0.01 * np.sqrt(1 - step / steps) * np.asarray(gradient) - image
+        previous, point = point, image + np.sign(change) * np.maximum(np.abs(change) - beta, 0)
+        ahead = point + step / (step + 3) * (point - previous)
+    best = min(successes, key=lambda change: (change**2).sum() + beta * np.abs(change).sum())
+
+    attack = attacks.EAD(
+        steps=steps, searches=1, initial_constant=constant, beta=beta, abort_early=False
+    )
+    found = jaxdef.craft(attack, linear, IMAGES, LABELS, L2())
+    np.testing.assert_allclose(found[0] - image, best, atol=1e-5)
+
+
 def test_ead_trades_l2_for_sparsity():
     def change(beta):
         attack = attacks.EAD(steps=100, searches=6, initial_constant=0.1, beta=beta, rule="l1")

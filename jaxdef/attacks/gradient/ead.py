@@ -6,18 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.attacks.gradient.penalty import PenaltyAttack
-from jaxdef.core.attack import Task
+from jaxdef.core.attack import Objective, Probe, Task
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
 from jaxdef.core.threats import clip_pixels
 
 
 class EAD(PenaltyAttack, saved_as="ead"):
-    """FISTA on ‖δ‖₂² + β‖δ‖₁ + c·max(margin + κ, 0), which favours sparse changes.
-
-    The paper tests each iterate with a second forward pass. Here the candidates are FISTA's
-    look-ahead points, cut to the pixel range, which the gradient's own pass has tested.
-    """
+    """FISTA on ‖δ‖₂² + β‖δ‖₁ + c·max(margin + κ, 0), which favours sparse changes."""
 
     norms = ("l1", "l2")
 
@@ -42,7 +38,13 @@ class EAD(PenaltyAttack, saved_as="ead"):
         change = ahead - self.step_size * jnp.sqrt(1 - step / self.steps) * gradient - task.image
         shrunk = jnp.sign(change) * jnp.maximum(jnp.abs(change) - self.beta, 0)
         point = clip_pixels(task.image + shrunk)
-        return point, clip_pixels(point + step / (step + 3) * (point - previous))
+        return point, point + step / (step + 3) * (point - previous)
+
+    def _candidate(self, objective: Objective, solver: Any, probe: Probe) -> Probe:
+        # The gradient is taken ahead of the iterate, where the change is not yet shrunk.
+        goal, verdict = objective.task.goal, objective.verdict(solver[0])
+        achieved, margin = goal.achieved(verdict.label), goal.margin(verdict.scores)
+        return Probe(solver[0], achieved, verdict.scores, margin, probe.gradient)
 
     def _cost(self, change: Array) -> Array:
         return jnp.sum(change**2) + self.beta * jnp.abs(change).sum()

@@ -60,6 +60,10 @@ class PenaltyAttack(GradientAttack):
         """`gradient` is that of ‖x′ − x‖² plus the penalty, at `_point(solver)`."""
         raise NotImplementedError
 
+    def _candidate(self, objective: Objective, solver: Any, probe: Probe) -> Probe:
+        """The point that may become the result, given the probe at `_point(solver)`."""
+        return probe
+
     def _cost(self, change: Array) -> Array:
         return jnp.sum(change**2)
 
@@ -84,6 +88,10 @@ class PenaltyAttack(GradientAttack):
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         task, current = objective.task, state.round
         probe = objective.probe(self._point(current.solver), task.goal.margin)
+        penalised = probe.loss + self.confidence + _SAFE_MARGIN > 0
+        gradient = 2 * (probe.point - task.image) + state.constant * penalised * probe.gradient
+
+        probe = self._candidate(objective, current.solver, probe)
         point = task.snap(probe.point)
         shortfall = probe.loss + self.confidence + _SAFE_MARGIN
         succeeded = probe.achieved & (shortfall <= 0)
@@ -92,9 +100,7 @@ class PenaltyAttack(GradientAttack):
             succeeded & (rank < state.best_cost), (point, rank), (state.best, state.best_cost)
         )
 
-        change = probe.point - task.image
-        gradient = 2 * change + state.constant * (shortfall > 0) * probe.gradient
-        loss = self._cost(change) + state.constant * jnp.maximum(shortfall, 0)
+        loss = self._cost(probe.point - task.image) + state.constant * jnp.maximum(shortfall, 0)
         lowest = jnp.minimum(current.lowest_loss, loss)
         check = current.step % jnp.maximum(self.steps // 10, 1) == 0
         stalled = check & (lowest > 0.9999 * current.loss_at_check)
