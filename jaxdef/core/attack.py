@@ -100,6 +100,8 @@ class Attack(Pytree):
     num_starts: ClassVar[int] = 0
     # Settings are inherited, so a new one in a base class would shift all positions.
     _keywords_only = True
+    # An attack whose step holds many gradients fills a CPU's cache with fewer images.
+    _cpu_lanes: ClassVar[int | None] = None
 
     def init(self, key: Array, task: Task) -> Any:
         raise NotImplementedError

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
+from jaxdef.core.backend import on_cpu
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.core.threats import Threat
 from jaxdef.engine.lane import Found, Job, Search
-from jaxdef.engine.predict import Stream, stream_key
+from jaxdef.engine.predict import Stream, batch_width, stream_key
 from jaxdef.engine.schedule import run_lanes
 
 _CURVE_POINTS = 32
@@ -101,7 +102,12 @@ class Problem:
         return Job(numbers.astype(np.int32), to_float(self.images[numbers]), goals, starts)
 
     def search(
-        self, numbers: np.ndarray, width: int, *, stop_early: bool = False, stretch: bool = False
+        self,
+        numbers: np.ndarray,
+        batch_size: int | None,
+        *,
+        stop_early: bool = False,
+        stretch: bool = False,
     ) -> Iterator[tuple[np.ndarray, Found]]:
         bounded = bool(np.isfinite(self.threat.eps))
         search = Search(
@@ -115,4 +121,6 @@ class Problem:
             self.num_classes,
             self.eight_bit,
         )
-        return run_lanes(search, self._jobs_for, numbers, width)
+        if batch_size is None and on_cpu():
+            batch_size = self.attack._cpu_lanes
+        return run_lanes(search, self._jobs_for, numbers, batch_width(batch_size, len(self.images)))

@@ -68,7 +68,8 @@ def run(
     queries, had_gradient = np.zeros(count, np.int32), np.ones(count, bool)
     closest = np.zeros(count, np.float32)
     curve = np.zeros((count, len(problem.curve_queries)), np.float32)
-    searches = problem.search(numbers, width, stop_early=stop_early and not random, stretch=random)
+    stop_early = stop_early and not random
+    searches = problem.search(numbers, batch_size, stop_early=stop_early, stretch=random)
     for done, found in searches:
         x_adv[done], queries[done], curve[done] = found.point, found.steps, found.curve
         closest[done], had_gradient[done] = found.closest_distance, found.had_gradient
@@ -131,7 +132,7 @@ def craft(
     goals = make_goals(labels, targets, count, classes)
     problem = Problem(attack, defense, threat, images, goals, starts, classes, eight_bit, seed)
     x_adv, flat = np.empty(images.shape, np.float32), np.zeros(count, bool)
-    for done, found in problem.search(np.arange(count), batch_width(batch_size, count)):
+    for done, found in problem.search(np.arange(count), batch_size):
         x_adv[done], flat[done] = found.point, ~found.had_gradient
     for note in about_search(flat & (not isinstance(attack, QueryAttack)), np.zeros(count, bool)):
         warnings.warn(note, EvaluationWarning, stacklevel=2)

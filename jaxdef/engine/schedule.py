@@ -24,6 +24,19 @@ def steps_per_call(attack: Attack) -> int:
     return 1 if on_cpu() and not isinstance(attack, QueryAttack) else 64
 
 
+def _narrowest(count: int) -> int:
+    """The least of 1, 2, 3, 4, 6, 8, 12… that holds `count`; few widths mean few programs."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if count <= power * 3 // 4 else power
+
+
+def _steps_ahead(attack: Attack, steps: np.ndarray) -> int:
+    """A guess at how long these searches will last: as long again, within the budget."""
+    if not isinstance(attack, QueryAttack):
+        return 0
+    return int(np.minimum(steps, int(attack.queries) - steps).max())
+
+
 def _rows(tree: Any, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], jax.device_get(tree))
 
@@ -60,9 +73,9 @@ def run_lanes(
                     jobs = jax.device_put(jobs_for(occupants))
                     lanes = lane.refill(search, jobs, lanes, np.isin(np.arange(len(busy)), free))
 
-            narrower = 1 << int(busy.sum() - 1).bit_length()
-            if on_cpu() and idle_steps > patience and busy.any() and narrower < len(busy):
-                kept = np.argsort(~busy, kind="stable")[:narrower]
+            spare = len(busy) - _narrowest(int(busy.sum())) if on_cpu() and busy.any() else 0
+            if spare and idle_steps + spare * _steps_ahead(search.attack, steps[busy]) > patience:
+                kept = np.argsort(~busy, kind="stable")[:-spare]
                 jobs, lanes = jax.device_put(_rows((jobs, lanes), kept))
                 occupants, busy, steps, idle_steps = occupants[kept], busy[kept], steps[kept], 0
 

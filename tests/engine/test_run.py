@@ -84,6 +84,26 @@ def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, name, val
     np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-6)
 
 
+def test_a_query_attack_sheds_idle_lanes_and_finds_the_same(monkeypatch):
+    toy, images, labels = toy_problem(16)
+    arguments = attacks.RayS(queries=200), toy, images, labels, Linf(0.02)
+    monkeypatch.setattr(schedule, "_IDLE_QUERIES", np.inf)
+    expected = jaxdef.run(*arguments)
+    widths, advance = set(), schedule.lane.advance
+
+    def watched(search, jobs, *rest):
+        widths.add(len(jobs.number))
+        return advance(search, jobs, *rest)
+
+    monkeypatch.setattr(schedule.lane, "advance", watched)
+    monkeypatch.setattr(schedule, "_IDLE_QUERIES", 300)
+    monkeypatch.setattr(schedule, "on_cpu", lambda: True)
+    found = jaxdef.run(*arguments)
+    assert len(widths) > 1
+    np.testing.assert_array_equal(found.queries, expected.queries)
+    np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-6)
+
+
 def test_new_weights_radius_threshold_or_steps_compile_nothing():
     toy, images, labels = toy_problem()
     compilations = []

@@ -27,6 +27,7 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
     """
 
     minimal = True
+    _cpu_lanes = 8
 
     steps: int = 50
     overshoot: float = 0.02
