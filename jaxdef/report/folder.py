@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -55,7 +56,8 @@ def hardware() -> dict[str, Any]:
     return {
         "device": jax.devices()[0].device_kind,
         "cpu": named[1] if named else platform.machine(),
-        "cores": os.cpu_count(),
+        # A cluster's job may use only some of the machine's cores.
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
     }
 
 
