@@ -22,18 +22,11 @@ from jaxdef.training.recipe import Recipe
 
 def shrink(preset: Preset) -> Preset:
     recipes = {k: v.replace(epochs=1) for k, v in vars(preset).items() if isinstance(v, Recipe)}
-    twos = [
-        "train_images",
-        "seed_images",
-        "held_out",
-        "rounds",
-        "queries",
-        "odds_draws",
-        "zone_points",
-    ]
+    twos = ["seed_images", "held_out", "rounds", "queries", "odds_draws", "zone_points"]
     ones = "test_images sign_images penalty_images boundary_images penalty_steps penalty_searches"
     counts = dict.fromkeys(twos, 2) | dict.fromkeys(ones.split(), 1)
-    return dataclasses.replace(preset, **recipes, **counts)
+    # BatchNorm's variances over fewer images are so small that VGG16's scores overflow.
+    return dataclasses.replace(preset, train_images=32, **recipes, **counts)
 
 
 def step(protocol: Protocol, name: str, defense: Defense) -> None:
