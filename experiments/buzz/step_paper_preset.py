@@ -25,7 +25,7 @@ def shrink(preset: Preset) -> Preset:
     twos = ["seed_images", "held_out", "rounds", "queries", "odds_draws", "zone_points"]
     ones = "test_images sign_images penalty_images boundary_images penalty_steps penalty_searches"
     counts = dict.fromkeys(twos, 2) | dict.fromkeys(ones.split(), 1)
-    # BatchNorm's variances over fewer images are so small that VGG16's scores overflow.
+    # A whole batch: trained on two images, BaRT's VGG16 returns NaN.
     return dataclasses.replace(preset, train_images=32, **recipes, **counts)
 
 

@@ -127,7 +127,7 @@ def _cpu(gray: bool) -> Preset:
         madry_steps=5,
         odds_draws=16,
         pure_recipe=plain,
-        # Colour images need more real ones: a substitute grown from few hardly transfers.
+        # The gray settings give a substitute that transfers poorly on CIFAR-10.
         seed_images=6000 if gray else None,
         rounds=4 if gray else 2,
         round_recipe=plain.replace(epochs=1, weight_decay=0.5 if gray else 0.15),
