@@ -1,7 +1,7 @@
 """Measure how well an image classifier's defense holds against black-box attacks.
 
-The names in `jaxdef._api`, with `jaxdef.attacks`, `jaxdef.defenses` and `jaxdef.testing`, are the
-public interface. They load on first use, so that the command line starts without importing JAX.
+The names in `jaxdef._api`, with the modules named below, are the public interface.
+They load on first use, so that the command line starts without importing JAX.
 """
 
 import importlib
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxdef._api import *  # noqa: F403
 
-_MODULES = ("attacks", "defenses", "testing")
+_MODULES = ("attacks", "defenses", "detectors", "testing")
 
 
 def __getattr__(name: str) -> Any:

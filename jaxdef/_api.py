@@ -19,6 +19,7 @@ from jaxdef.interop.saved import load, save
 from jaxdef.models.network import Network
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import train
+from jaxdef.transfer.flow import train_flow
 from jaxdef.transfer.substitute import Substitute, train_substitute
 
 __all__ = [
@@ -60,5 +61,6 @@ __all__ = [
     "show_progress",
     "static",
     "train",
+    "train_flow",
     "train_substitute",
 ]

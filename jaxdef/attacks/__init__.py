@@ -8,6 +8,7 @@ from jaxdef.attacks.gradient.fgsm import FGSM
 from jaxdef.attacks.gradient.mim import MIM
 from jaxdef.attacks.gradient.pgd import BIM, PGD
 from jaxdef.attacks.gradient.taig import TAIG
+from jaxdef.attacks.query.cg import CGAttack
 from jaxdef.attacks.query.hsja import HopSkipJump
 from jaxdef.attacks.query.rays import RayS
 from jaxdef.attacks.query.square import Square
@@ -22,6 +23,7 @@ __all__ = [
     "MIM",
     "PGD",
     "TAIG",
+    "CGAttack",
     "DeepFool",
     "HopSkipJump",
     "RayS",

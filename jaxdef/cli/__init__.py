@@ -7,12 +7,14 @@ import tyro
 
 from jaxdef.cli.buzz import buzz
 from jaxdef.cli.demo import demo
+from jaxdef.cli.detection import detection
 from jaxdef.cli.evaluate import evaluate
+from jaxdef.cli.predict import predict
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
 
-COMMANDS = demo, train, evaluate, buzz, report
+COMMANDS = demo, train, evaluate, predict, buzz, detection, report
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -37,9 +37,10 @@ def buzz(
     from jaxdef.data import load_data
     from jaxdef.studies.buzz.lineup import Lineup, split_training_images
     from jaxdef.studies.buzz.paper import with_paper_figures
-    from jaxdef.studies.buzz.plan import describe_plan
+    from jaxdef.studies.buzz.plan import plan
     from jaxdef.studies.buzz.presets import preset_for
     from jaxdef.studies.buzz.study import Selection, run_study
+    from jaxdef.studies.planning import describe
     from jaxdef.studies.results import Results
 
     check_seed(seed)
@@ -48,7 +49,7 @@ def buzz(
     selection = Selection.checked(dataset.image_shape[-1], defenses, attacks, threat_models)
     split_training_images(dataset, sizes)
     if dry_run:
-        print(describe_plan(dataset, sizes, selection))
+        print(describe(plan(dataset, sizes, selection)))
         return
     with workspace(out) as space:
         results = Results()

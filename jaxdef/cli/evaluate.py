@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _SAVED_FIELDS = ("x_adv", "label", "prediction", "success", "distance", "queries")
 _EXTRA_FIELDS = ("clean_prediction", "no_start", "curve_queries", "curve")
 _START_IMAGES = 1000
+_FLOW_IMAGES = 15_000
 
 
 def _known_attacks() -> dict[str, type["Attack"]]:
@@ -73,12 +74,13 @@ def evaluate(
         model: A checkpoint folder, or file.py:function that returns a Defense or a JAX function
             from images to logits.
         data: sample, fashion_mnist, cifar10, cifar100, or a path.
-        attacks: Any of fgsm bim pgd mim cw ead deepfool apgd-ce apgd-t taig square hsja rays.
+        attacks: Any of fgsm bim pgd mim cw ead deepfool apgd-ce apgd-t taig square hsja
+            rays cg.
         norm: How distance is measured.
         eps: The radius, on pixels in [0, 1], as 8/255 or 0.031. With inf, cw, ead, deepfool, hsja
             and rays seek the closest example.
         out: The run's folder. A second run reuses its finished attacks.
-        queries: The hard limit for each image, in square, hsja and rays.
+        queries: The hard limit for each image, in square, hsja, rays and cg.
         limit: Use only the first test images.
         batch_size: Images in flight at once; by default it suits the device.
         seed: Fixes every random draw.
@@ -86,7 +88,8 @@ def evaluate(
         targeted: Aim at a randomly drawn wrong class.
         eight_bit: Search and judge on 8-bit images, so that saved examples still succeed.
         all_steps: Carry on after an image's first success.
-        sources: Make the examples on the ensemble of these models, and transfer them.
+        sources: Make the examples on the ensemble of these models, and transfer them. cg
+            needs them: it trains its flow on them, with DATA's training images, and then queries.
     """
     import numpy as np
 
@@ -95,6 +98,7 @@ def evaluate(
     from jaxdef.data import load_data
     from jaxdef.interop.source import open_model
     from jaxdef.studies.evaluate import Evaluation
+    from jaxdef.studies.splits import unsorted
 
     check_seed(seed)
     for flag, value in (("--limit", limit), ("--batch-size", batch_size)):
@@ -107,7 +111,8 @@ def evaluate(
     starts = dataset.test[:: max(1, len(dataset.test) // _START_IMAGES) | 1]
     target, *surrogates = (open_model(spec, test.pixels) for spec in (model, *sources))
     options = targeted, eight_bit, not all_steps, seed, batch_size
-    evaluation = Evaluation(target, surrogates, test, starts, chosen, threat, *options)
+    lessons = unsorted(dataset.train)[:_FLOW_IMAGES] if "cg" in chosen and sources else None
+    evaluation = Evaluation(target, surrogates, test, starts, chosen, threat, *options, lessons)
 
     with workspace(out) as space:
         outcomes = evaluation.outcomes(space.stages)

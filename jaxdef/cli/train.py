@@ -19,8 +19,8 @@ def train(
 
     Args:
         data: sample, fashion_mnist, cifar10, cifar100, or a path.
-        arch: small-cnn, medium-cnn, substitute, resnet18, resnet34, resnet20, resnet56,
-            resnet56-v2, vgg16 or wrn28.
+        arch: small-cnn, medium-cnn, small-vgg, small-wrn, small-vit, substitute, resnet18,
+            resnet34, resnet20, resnet56, resnet56-v2, vgg16, wrn28 or vit-tiny.
         out: The run's folder, which is then also the model's.
         epochs: Passes over the training images.
         batch_size: Images a step.

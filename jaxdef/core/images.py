@@ -37,6 +37,11 @@ def to_float(images: np.ndarray) -> np.ndarray:
     return images.astype(np.float32, copy=False)
 
 
+def to_bytes(images: np.ndarray) -> np.ndarray:
+    """Round checked images to 8 bits."""
+    return images if images.dtype == np.uint8 else np.round(images * 255).astype(np.uint8)
+
+
 def check_labels(labels: ArrayLike, count: int, classes: int, name: str = "labels") -> np.ndarray:
     """Return one int32 class number for each of `count` images."""
     array = np.asarray(labels)

@@ -53,19 +53,48 @@ def delta_estimate(vanilla: Estimate, clean: Estimate, defended: Estimate) -> Es
     return Estimate(value, low, value + reach(vanilla.high, clean.low, defended.low), defended.n)
 
 
+def _weighted_areas(normal: np.ndarray, adversarial: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """An AUC for each row of `weights`, which weigh the normal scores and then the adversarial."""
+    order = np.argsort(normal)
+    below = np.pad(weights[:, order].cumsum(1, dtype=float), ((0, 0), (1, 0)))
+    under, up_to = (np.searchsorted(normal[order], adversarial, x) for x in ("left", "right"))
+    positive = weights[:, len(normal) :]
+    wins = (positive * (below[:, under] + below[:, up_to])).sum(1) / 2
+    with np.errstate(invalid="ignore"):
+        return wins / (positive.sum(1) * below[:, -1])
+
+
+def area_under_roc(normal: np.ndarray, adversarial: np.ndarray) -> float:
+    """The chance that an adversarial score beats a normal one; a tie counts half."""
+    weights = np.ones((1, normal.size + adversarial.size))
+    return float(_weighted_areas(normal.ravel(), adversarial.ravel(), weights)[0])
+
+
+def resample(sources: int, seed: int = 0) -> np.ndarray:
+    """How often each source image is drawn: once in row 0, then in 300 bootstrap samples.
+
+    Figures that share these draws can be averaged or subtracted, and keep a valid interval.
+    """
+    draws = np.random.default_rng(seed).multinomial(sources, np.full(sources, 1 / sources), 300)
+    return np.vstack([np.ones(sources), draws]).astype(np.float32)
+
+
+def resampled_auc(normal: np.ndarray, adversarial: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The pooled AUC under each draw. Row i of the scores takes column i of `weights`."""
+    spread = [weights.repeat(x.size // len(x), 1) for x in (normal, adversarial)]
+    return _weighted_areas(normal.ravel(), adversarial.ravel(), np.hstack(spread))
+
+
+def from_draws(values: np.ndarray, n: int) -> Estimate:
+    """A figure from its value under each row of `resample`."""
+    low, high = np.nanquantile(values[1:], [0.025, 0.975])
+    return Estimate(float(values[0]), float(low), float(high), n)
+
+
 def auc(normal: np.ndarray, adversarial: np.ndarray, seed: int = 0) -> Estimate:
     """The pooled area under the ROC curve, with a bootstrap interval.
 
     Row i of both arrays holds the scores of images made from source image i. They are not
     independent, so the bootstrap resamples whole rows, and `n` counts rows.
     """
-    from scipy.stats import mannwhitneyu
-
-    def area(rows: np.ndarray) -> float:
-        positive, negative = adversarial[rows].ravel(), normal[rows].ravel()
-        return float(mannwhitneyu(positive, negative).statistic / (positive.size * negative.size))
-
-    n = len(normal)
-    resampled = [area(rows) for rows in np.random.default_rng(seed).integers(n, size=(300, n))]
-    low, high = np.quantile(resampled, [0.025, 0.975])
-    return Estimate(area(np.arange(n)), float(low), float(high), n)
+    return from_draws(resampled_auc(normal, adversarial, resample(len(normal), seed)), len(normal))

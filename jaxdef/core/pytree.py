@@ -1,7 +1,7 @@
 """The frozen dataclass that every defense, attack and threat is built on."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 # Checkpoints name their classes through this table, so loading never imports anything.
 SAVED_CLASSES: dict[str, type["Pytree"]] = {}
+# For names that older checkpoints hold: a function from their fields to today's classes.
+RETIRED_CLASSES: dict[str, Callable[..., "Pytree"]] = {}
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

@@ -1,1 +1,36 @@
-"""Detectors of adversarial images."""
+"""Detectors of adversarial images. Choose a method, and `fit` makes a detector of it."""
+
+from jaxdef.detectors.control import Activations
+from jaxdef.detectors.kdbu import KDBU
+from jaxdef.detectors.learned import FittedDetector, fit
+from jaxdef.detectors.lid import LID
+from jaxdef.detectors.magnet import MagNet
+from jaxdef.detectors.mahalanobis import Mahalanobis
+from jaxdef.detectors.method import Method
+from jaxdef.detectors.reconstruction.autoencoder import JointReconstruction, train_vae
+from jaxdef.detectors.reconstruction.cdvae import train_cd_vae
+from jaxdef.detectors.reconstruction.difference import ActivationChange
+from jaxdef.detectors.sid import SID
+from jaxdef.detectors.triples import Triples, make_triples
+from jaxdef.training.mae import train_mae
+from jaxdef.training.simclr import train_simclr
+
+__all__ = [
+    "KDBU",
+    "LID",
+    "SID",
+    "ActivationChange",
+    "Activations",
+    "FittedDetector",
+    "JointReconstruction",
+    "MagNet",
+    "Mahalanobis",
+    "Method",
+    "Triples",
+    "fit",
+    "make_triples",
+    "train_cd_vae",
+    "train_mae",
+    "train_simclr",
+    "train_vae",
+]

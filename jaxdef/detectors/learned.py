@@ -1,59 +1,131 @@
-"""A detector that learns to tell normal from adversarial images by some features of them."""
+"""A fitted detector, and fitting one."""
 
-from collections.abc import Callable
+import os
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
+from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Detector
-from jaxdef.core.pytree import static
+from jaxdef.core.defense import Detector, Model
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images
+from jaxdef.core.metrics import area_under_roc
+from jaxdef.defenses.guard import Guard
+from jaxdef.detectors.heads import ADVERSARIAL, Head, fit_head
+from jaxdef.detectors.method import INCONSISTENT, Choice, Chosen, Method
 from jaxdef.engine.predict import map_images
-from jaxdef.models.layers import Variables, initialise
-from jaxdef.models.mlp import MLP
-from jaxdef.training.loop import Learner, fit
+from jaxdef.models.layers import Variables
+from jaxdef.store.checkpoint import read_checkpoint, write_checkpoint
 from jaxdef.training.recipe import Recipe
 
-Features = Callable[[Array, Array], Array]
+Table = dict[str, np.ndarray]
+"""A method's groups, with a row for each image."""
+
+HEAD_RECIPE = Recipe(15, 128, "adam", 0.003, weight_decay=5e-3)
 
 
-class LearnedDetector(Detector, saved_as="learned-detector"):
-    """The log-odds, by an MLP on standardised features, that an image is adversarial."""
+class FittedDetector(Detector, saved_as="learned-detector"):
+    """What `fit` returns, for every method."""
 
-    features: Features
+    features: Chosen
     mean: np.ndarray
     deviation: np.ndarray
     params: Variables
 
     def __call__(self, key: Array, images: Array) -> Array:
-        standardised = (self.features(key, images) - self.mean) / self.deviation
-        return MLP().apply({"params": self.params}, standardised)  # type: ignore[return-value]
+        return Head(self.mean, self.deviation, self.params)(self.features(key, images))
+
+    def score(self, images: ArrayLike, *, seed: int = 0) -> np.ndarray:
+        """A number for each image, higher if it looks adversarial."""
+        return map_images(self, check_images(images), jax.random.key(seed))
+
+    def calibrate(self, model: Model, clean_images: ArrayLike, false_alarms: float = 0.05) -> Guard:
+        """Guard `model`, rejecting this share of clean images that fitting never saw."""
+        return Guard.calibrated(model, self, clean_images, false_alarms)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the detector, with its networks, to a new folder."""
+        write_checkpoint(folder, self, {})
+
+    @classmethod
+    def restore(cls, folder: str | os.PathLike[str]) -> Self:
+        detector, _ = read_checkpoint(folder)
+        if not isinstance(detector, cls):
+            raise InputError(f"{folder} holds a {type(detector).__name__}, not a fitted detector")
+        return detector
 
 
-class _Separating(Learner):
-    width: int = static()
-
-    def init(self, seed: int) -> Variables:
-        return initialise(MLP(), seed, jnp.zeros((1, self.width)))
-
-    def loss(
-        self, variables: Variables, key: Array, inputs: Array, labels: Array
-    ) -> tuple[Array, Variables]:
-        logits = MLP().apply({"params": variables["params"]}, inputs)
-        return optax.sigmoid_binary_cross_entropy(logits, labels).mean(), {}
-
-    def finish(self, variables: Variables) -> Variables:
-        return variables["params"]
+def side_by_side(table: Table, choice: Choice) -> np.ndarray:
+    return np.concatenate([table[name] for name in choice], -1)
 
 
-def fit_detector(
-    features: Features, normal: np.ndarray, adversarial: np.ndarray, recipe: Recipe, seed: int = 0
-) -> LearnedDetector:
-    key = jax.random.key(seed)
-    inputs = np.concatenate([map_images(features, x, key) for x in (normal, adversarial)])
-    labels = np.repeat(np.array([0, 1], np.float32), [len(normal), len(adversarial)])
-    mean, deviation = inputs.mean(0), inputs.std(0) + np.float32(1e-3)
-    params = fit(_Separating(inputs.shape[1]), (inputs - mean) / deviation, labels, recipe, seed)
-    return LearnedDetector(features, mean, deviation, params)
+def choices_of(method: Method, table: Table) -> list[Choice]:
+    return method.choices(tuple(name for name in sorted(table) if name != INCONSISTENT))
+
+
+def fit_choice(
+    kind: str, choice: Choice, normal: Table, adversarial: Table, recipe: Recipe, seed: int
+) -> Head:
+    features = [side_by_side(table, choice) for table in (normal, adversarial)]
+    normal_kinds = normal.get(INCONSISTENT, np.zeros(len(features[0]))).ravel()
+    labels = np.concatenate([normal_kinds, np.full(len(features[1]), ADVERSARIAL)])
+    return fit_head(kind, np.concatenate(features), labels.astype(np.int32), recipe, seed)
+
+
+def rows_of(table: Table, rows: Any) -> Table:
+    return {name: group[rows] for name, group in table.items()}
+
+
+def _measure(method: Method, images: np.ndarray, seed: int) -> Table:
+    table = map_images(method, images, jax.random.key(seed))
+    if not isinstance(table, dict) or any(group.ndim != 2 for group in table.values()):
+        raise InputError(
+            f"{type(method).__name__} must return a dict of arrays of shape (images, width)"
+        )
+    return table
+
+
+def fit(
+    method: Method,
+    clean: ArrayLike,
+    adversarial: ArrayLike,
+    *,
+    noisy: ArrayLike | None = None,
+    recipe: Recipe = HEAD_RECIPE,
+    seed: int = 0,
+) -> FittedDetector:
+    """Learn to tell adversarial images from clean and noisy ones.
+
+    Row i of each array is made from the same source image, which the model should not have
+    trained on. A quarter of the sources choose among the method's settings, such as its layer;
+    the detector is then fitted to all.
+
+    Args:
+        noisy: copies with random noise as strong as the attack, lest any noise raise an alarm.
+        recipe: how to train an MLP head.
+    """
+    if not isinstance(method, Method):
+        raise InputError(f"the method is a {type(method).__name__}; pass a detectors.Method")
+    sets = [check_images(x) for x in (adversarial, clean, noisy) if x is not None]
+    if len({x.shape for x in sets}) > 1 or len(sets[0]) < 8:
+        raise InputError(
+            f"the sets of images have shapes {', '.join(str(x.shape) for x in sets)}; give each "
+            "one row for each source image, and at least 8"
+        )
+    attacked, *normals = (_measure(method, images, seed) for images in sets)
+    normal = {name: np.concatenate([table[name] for table in normals]) for name in attacked}
+    held = np.random.default_rng(seed).permutation(len(sets[0])) % 4 == 0
+
+    def part(rows: np.ndarray) -> tuple[Table, Table]:
+        return rows_of(normal, np.tile(rows, len(normals))), rows_of(attacked, rows)
+
+    def validated(choice: Choice) -> float:
+        head = fit_choice(method.head, choice, *part(~held), recipe, seed)
+        return area_under_roc(*(head.scores(side_by_side(x, choice)) for x in part(held)))
+
+    choices = choices_of(method, attacked)
+    best = max(choices, key=validated) if len(choices) > 1 else choices[0]
+    head = fit_choice(method.head, best, normal, attacked, recipe, seed)
+    return FittedDetector(Chosen(method, best), *head)

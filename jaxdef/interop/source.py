@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxdef.core.defense import Defense, as_defense
 from jaxdef.core.errors import InputError
 from jaxdef.engine.predict import count_classes, predict
-from jaxdef.interop.saved import load
+from jaxdef.interop.saved import load_with_class_names
 
 
 class OpenModel(NamedTuple):
@@ -31,18 +32,24 @@ def _call_factory(file: Path, function: str) -> Defense:
     return as_defense(names[function]())
 
 
+def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
+    """The defense, and its classes' names if they were saved with it."""
+    file, _, function = spec.rpartition(":")
+    if file.endswith(".py"):
+        return _call_factory(Path(file), function), ()
+    if not Path(spec).is_dir():
+        raise InputError(f"{spec} is not a folder; pass a checkpoint, or file.py:function")
+    return load_with_class_names(spec)
+
+
 def open_model(spec: str, images: np.ndarray) -> OpenModel:
     """Open a model, and check that it takes images like these."""
+    defense, _ = open_defense(spec)
+    count_classes(defense, images.shape[1:])
     file, _, function = spec.rpartition(":")
     if not file.endswith(".py"):
-        if not Path(spec).is_dir():
-            raise InputError(f"{spec} is not a folder; pass a checkpoint, or file.py:function")
-        defense = load(spec)
-        count_classes(defense, images.shape[1:])
         return OpenModel(Path(spec).resolve().name, defense, defense)
 
-    defense = _call_factory(Path(file), function)
-    count_classes(defense, images.shape[1:])
     # The file alone misses weights that it reads and modules that it imports. The lowered
     # program holds both, and the scores cover whatever sits behind a callback.
     example = np.zeros((1, *images.shape[1:]), np.float32)

@@ -5,9 +5,11 @@ from jax import Array
 
 
 class MLP(nn.Module):
-    """One hidden layer, twice as wide as the input, and one logit."""
+    """One hidden layer, twice as wide as the input."""
+
+    outputs: int
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
         hidden = nn.relu(nn.Dense(2 * features.shape[-1])(features))
-        return nn.Dense(1, name="head")(hidden)[:, 0]
+        return nn.Dense(self.outputs, name="head")(hidden)

@@ -12,13 +12,16 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.models.layers import Activations, Architecture, Variables, fold, initialise
-from jaxdef.models.plain import VGG16, MediumCNN, SmallCNN, Substitute
-from jaxdef.models.residual import ResNet, ResNet56V2, WideResNet28
+from jaxdef.models.plain import VGG16, MediumCNN, SmallCNN, SmallVGG, Substitute
+from jaxdef.models.residual import ResNet, ResNet56V2, SmallWideResNet, WideResNet28
+from jaxdef.models.transformer import ViT
 
 # Checkpoints refer to these names, so a name keeps its layers for good.
 ARCHITECTURES: dict[str, Callable[[int, bool], Architecture]] = {
     "small-cnn": SmallCNN,
     "medium-cnn": MediumCNN,
+    "small-vgg": SmallVGG,
+    "small-wrn": SmallWideResNet,
     "substitute": Substitute,
     "resnet18": ResNet,
     "resnet34": partial(ResNet, depths=(3, 4, 6, 3)),
@@ -27,6 +30,8 @@ ARCHITECTURES: dict[str, Callable[[int, bool], Architecture]] = {
     "resnet56-v2": ResNet56V2,
     "vgg16": VGG16,
     "wrn28": WideResNet28,
+    "small-vit": partial(ViT, width=64, depth=3, heads=2),
+    "vit-tiny": ViT,
 }
 
 
@@ -84,3 +89,14 @@ class Network(Defense, saved_as="network"):
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         return Verdict.from_logits(self.activations(images)["logits"])
+
+
+class Encoder(Pytree, saved_as="encoder"):
+    """A network that learnt without labels, and so has activations and no verdict."""
+
+    _network: Network
+
+    def activations(self, images: Array) -> Activations:
+        return {
+            name: x for name, x in self._network.activations(images).items() if name != "logits"
+        }

@@ -45,6 +45,22 @@ class MediumCNN(Architecture):
         return {**seen, "features": features, "logits": logits}
 
 
+class SmallVGG(Architecture):
+    """Five narrow convolutions and no hidden dense layer: VGG16's stand-in on a CPU."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Activations:
+        seen = {}
+        for number, width in enumerate((16, 32, 64), 1):
+            if number == 3:
+                x = nn.relu(ConvNorm(self.train, width)(x))
+            x = max_pool(conv(width, use_bias=False)(x))
+            x = seen[f"stage{number}"] = nn.relu(Norm(self.train)(x))
+        features = nn.relu(ConvNorm(self.train, 128)(x)).mean((1, 2))
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        return {**seen, "features": features, "logits": logits}
+
+
 class Substitute(Architecture):
     """The attacker's network in Table 4 of the BUZZ supplement."""
 

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.models.layers import Activations, Architecture, ConvNorm, Norm, conv, flatten
+from jaxdef.models.layers import Activations, Architecture, ConvNorm, Norm, conv, flatten, max_pool
 
 
 class ResNet(Architecture):
@@ -77,5 +77,22 @@ class WideResNet28(Architecture):
                 x = x + conv(width, use_bias=False)(y)
             seen[f"stage{number}"] = x
         features = nn.relu(Norm(self.train)(x)).mean((1, 2))
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        return {**seen, "features": features, "logits": logits}
+
+
+class SmallWideResNet(Architecture):
+    """A pooled stem and two pre-activation blocks: WRN-28's stand-in on a CPU."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Activations:
+        x = max_pool(conv(32, use_bias=False)(x))
+        x = nn.relu(Norm(self.train)(x))
+        seen = {"stage1": x}
+        for number, width in enumerate((64, 128), 2):
+            y = nn.relu(ConvNorm(self.train, width, stride=2)(x))
+            x = conv(width, 1, 2, use_bias=False)(x) + conv(width, use_bias=False)(y)
+            x = seen[f"stage{number}"] = nn.relu(Norm(self.train)(x))
+        features = x.mean((1, 2))
         logits = nn.Dense(self.num_classes, name="head")(features)
         return {**seen, "features": features, "logits": logits}

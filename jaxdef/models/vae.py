@@ -1,10 +1,14 @@
 """The variational autoencoder of Gao et al., for pixels and for spectra alike."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxdef.core.pytree import Pytree
 from jaxdef.models.layers import ConvNorm, Norm, conv, flatten
 
 
@@ -24,6 +28,37 @@ def _enlarge(x: Array, channels: int) -> Array:
     return x.swapaxes(2, 3).reshape(count, 2 * height, 2 * width, channels)
 
 
+class Shortcut(Pytree, saved_as="vae-shortcut"):
+    """A fixed linear path through the VAE's own latent: the inputs' principal components.
+
+    With it a VAE starts as the best linear autoencoder, which otherwise takes many epochs to find.
+    """
+
+    centre: Any
+    weights: Any
+    axes: Any
+    """(latent, inputs), orthonormal."""
+    spreads: Any
+
+    @classmethod
+    def of(cls, inputs: np.ndarray, weights: np.ndarray, latent: int, seed: int) -> "Shortcut":
+        """`weights` say how much an error matters at each position."""
+        from sklearn.utils.extmath import randomized_svd
+
+        centre = inputs.mean(0)
+        rows = ((inputs - centre) * weights).reshape(len(inputs), -1)
+        _, lengths, axes = randomized_svd(rows, latent, n_iter=2, random_state=seed)
+        spreads = lengths / np.float32(len(rows) ** 0.5) + np.float32(1e-4)
+        return cls(centre, weights, axes, spreads)
+
+    def encode(self, inputs: Array) -> Array:
+        return flatten((inputs - self.centre) * self.weights) @ self.axes.T / self.spreads
+
+    def decode(self, code: Array) -> Array:
+        weighted = (code * self.spreads) @ self.axes
+        return weighted.reshape(-1, *self.centre.shape) / self.weights + self.centre
+
+
 class VAE(nn.Module):
     """Returns its reconstruction, and each image's KL divergence from the prior."""
 
@@ -31,15 +66,19 @@ class VAE(nn.Module):
     train: bool
 
     @nn.compact
-    def __call__(self, inputs: Array) -> tuple[Array, Array]:
+    def __call__(self, inputs: Array, shortcut: Shortcut | None = None) -> tuple[Array, Array]:
         x = inputs
         for width in (16, 32):
             x = nn.relu(Norm(self.train)(nn.Conv(width, (4, 4), 2, use_bias=False)(x)))
         x = _Block(self.train)(Norm(self.train)(_Block(self.train)(x)))
 
-        code = mean = nn.Dense(self.latent)(flatten(x))
+        mean = nn.Dense(self.latent)(flatten(x))
+        if shortcut:
+            gates = self.param("gates", nn.initializers.zeros, (2,))
+            mean = shortcut.encode(inputs) + gates[0] * mean
         # Starting with little noise lets a short run learn to reconstruct at all.
         log_variance = nn.Dense(self.latent, name="head")(flatten(x)) - 4
+        code = mean
         if self.train:
             noise = jax.random.normal(self.make_rng("latent"), mean.shape)
             code = mean + jnp.exp(log_variance / 2) * noise
@@ -50,4 +89,5 @@ class VAE(nn.Module):
             x = Norm(self.train)(_Block(self.train)(x))
         x = nn.leaky_relu(Norm(self.train)(_enlarge(x, 16)))
         x = Norm(self.train)(jnp.tanh(_enlarge(x, inputs.shape[-1])))
-        return x[:, : inputs.shape[1], : inputs.shape[2]], divergence
+        x = x[:, : inputs.shape[1], : inputs.shape[2]]
+        return (shortcut.decode(code) + gates[1] * x if shortcut else x), divergence

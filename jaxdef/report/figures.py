@@ -1,42 +1,14 @@
-"""A run's plots. They use no global matplotlib state."""
-
-import io
-from typing import NamedTuple
+"""A run's plots."""
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from jaxdef.core.defense import ABSTAIN
+from jaxdef.report import detection_figures
+from jaxdef.report.canvas import BLUE, GRAY, GREEN, RED, Plot, arrays_of, as_plot, new_panels
 from jaxdef.report.folder import Run
-
-_GREEN, _GRAY, _BLUE, _RED = "#1b9e77", "#b8b8b8", "#3b6fb6", "#d95f02"
-
-
-class Plot(NamedTuple):
-    name: str
-    caption: str
-    png: bytes
-
-
-def _plot(name: str, caption: str, figure: Figure) -> Plot:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    return Plot(name, caption, png.getvalue())
-
-
-def _panels(count: int, width: float, height: float, columns: int = 5) -> tuple[Figure, list[Axes]]:
-    columns = min(count, columns)
-    rows = -(-count // columns)
-    figure = Figure((width * columns, height * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
-
-
-def _arrays(run: Run, kind: str) -> dict[str, np.ndarray]:
-    arrays = run.results.arrays.items()
-    return {name.removeprefix(f"{kind}/"): x for name, x in arrays if name.startswith(f"{kind}/")}
 
 
 def _label_points(axes: Axes, points: list[tuple[float, float, str]]) -> None:
@@ -64,14 +36,14 @@ def delta_plot(run: Run) -> Plot | None:
     if not (threat_models := [name for name in found if name != "all"]):
         return None
     many = len(run.distinct("subject", metric="delta")) > 6
-    figure, panels = _panels(len(threat_models), *((5.4, 4.4, 2) if many else (3.8, 3, 4)))
+    figure, panels = new_panels(len(threat_models), *((5.4, 4.4, 2) if many else (3.8, 3, 4)))
     for axes, threat_model in zip(panels, threat_models, strict=True):
         points = []
         for subject in run.distinct("subject", threat_model=threat_model, metric="delta"):
             clean = run.row(subject, "clean", "none", "clean_accuracy")
             delta = run.row(subject, threat_model, "all", "delta")
             assert clean and delta
-            colour = _GREEN if subject.startswith("buzz") else _BLUE
+            colour = GREEN if subject.startswith("buzz") else BLUE
             colour = "#555555" if subject == "vanilla" else colour
             axes.vlines(clean.value, delta.low, delta.high, colour, lw=1, alpha=0.5)
             axes.plot(clean.value, delta.value, "o", color=colour, markersize=5)
@@ -79,69 +51,71 @@ def delta_plot(run: Run) -> Plot | None:
         axes.set(title=f"{threat_model} attacks", xlabel="clean accuracy", ylabel="δ", ylim=(0, 1))
         _label_points(axes, points)
     caption = "δ against clean accuracy, with 95% intervals. The lower right is best."
-    return _plot("delta", caption, figure)
+    return as_plot("delta", caption, figure)
 
 
 def zones_plot(run: Run) -> Plot | None:
-    if not (maps := _arrays(run, "zones")):
+    if not (maps := arrays_of(run, "zones")):
         return None
     about = run.results.details["zones"]
-    figure, panels = _panels(len(maps), 2.7, 3.4)
+    figure, panels = new_panels(len(maps), 2.7, 3.4)
     for axes, (subject, labels) in zip(panels, maps.items(), strict=True):
         kinds = np.select([labels == about["label"], labels == ABSTAIN], [0, 1], 2)
         extent = (-about["extent"], about["extent"]) * 2
-        colours = ListedColormap([_GREEN, _GRAY, _RED])
+        colours = ListedColormap([GREEN, GRAY, RED])
         axes.imshow(kinds, colours, vmin=0, vmax=2, origin="lower", extent=extent)
         axes.plot(0, 0, "k+")
         axes.set(title=subject, xlabel="along the gradient")
     panels[0].set_ylabel("along a random direction")
-    legend = {"correct": _GREEN, "abstains": _GRAY, "wrong": _RED}
+    legend = {"correct": GREEN, "abstains": GRAY, "wrong": RED}
     handles = [Patch(color=colour, label=name) for name, colour in legend.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
     caption = (
         f"Buffer zones around test image {about['test_image']} (the cross). Axes are L2 distances, "
         "and each defense has its own gradient."
     )
-    return _plot("zones", caption, figure)
+    return as_plot("zones", caption, figure)
 
 
 def roc_plot(run: Run) -> Plot | None:
-    if not (threat_models := run.distinct("threat_model", metric="auc")) or not _arrays(run, "roc"):
+    if not (threat_models := run.distinct("threat_model", metric="auc")) or not arrays_of(
+        run, "roc"
+    ):
         return None
-    figure, panels = _panels(len(threat_models), 3.8, 3.4)
+    figure, panels = new_panels(len(threat_models), 3.8, 3.4)
     for axes, threat_model in zip(panels, threat_models, strict=True):
-        for subject, curve in _arrays(run, f"roc/{threat_model}").items():
+        for subject, curve in arrays_of(run, f"roc/{threat_model}").items():
             axes.plot(*curve, label=subject)
-        axes.plot([0, 1], [0, 1], ":", color=_GRAY)
+        axes.plot([0, 1], [0, 1], ":", color=GRAY)
         axes.set(title=threat_model, xlabel="false alarms", ylabel="adversarial images caught")
         axes.legend(loc="lower right", frameon=False)
-    return _plot("roc", "ROC curves. Normal images are clean and noisy in equal parts.", figure)
+    return as_plot("roc", "ROC curves. Normal images are clean and noisy in equal parts.", figure)
 
 
 def curve_plot(run: Run) -> Plot | None:
-    if not (curves := _arrays(run, "curve")):
+    if not (curves := arrays_of(run, "curve")):
         return None
-    figure, (axes,) = _panels(1, 5.5, 3.4)
+    figure, (axes,) = new_panels(1, 5.5, 3.4)
     for attack, curve in curves.items():
         axes.step(*curve, where="post", label=attack)
     axes.set(xscale="log", xlabel="queries", ylabel=f"median {run.settings['norm']} distance")
     axes.legend(frameon=False)
     caption = "The closest success so far. An image's curve ends where its attack stops."
-    return _plot("curves", caption, figure)
+    return as_plot("curves", caption, figure)
 
 
 def images_plot(run: Run) -> Plot | None:
-    if not (strips := _arrays(run, "images")):
+    if not (strips := arrays_of(run, "images")):
         return None
-    figure, panels = _panels(len(strips), 8, 1.25, columns=1)
+    figure, panels = new_panels(len(strips), 8, 1.25, columns=1)
     for axes, (name, images) in zip(panels, strips.items(), strict=True):
         spaced = np.pad(images, ((0, 0), (0, 0), (0, 2), (0, 0)), constant_values=1)
         axes.imshow(np.hstack(list(spaced)), "gray", vmin=0, vmax=1, interpolation="nearest")
         axes.set_title(name, fontsize=9, loc="left")
         axes.set_axis_off()
-    return _plot("images", "The first images, and what became of them.", figure)
+    return as_plot("images", "The first images, and what became of them.", figure)
 
 
 def plots(run: Run) -> list[Plot]:
-    makers = delta_plot, zones_plot, roc_plot, curve_plot, images_plot
+    makers = delta_plot, zones_plot, roc_plot, curve_plot, *detection_figures.MAKERS, images_plot
     return [plot for make in makers if (plot := make(run))]

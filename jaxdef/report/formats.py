@@ -8,12 +8,13 @@ import rich.box
 import rich.table
 from rich.console import Console
 
-from jaxdef.report.tables import Table
+from jaxdef.report.cells import Table
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"β": r"$\beta$", "γ": r"$\gamma$", "δ": r"$\delta$", "·": r"$\cdot$", "−": "$-$", "–": "--"}
+    | {"|": r"\textbar{}", "<": r"\textless{}", ">": r"\textgreater{}"}
 )
 
 
@@ -28,10 +29,19 @@ def print_table(table: Table) -> None:
     console.print(grid, table.note)
 
 
-def as_csv(table: Table) -> str:
+def inert(text: str) -> str:
+    """A user's text, marked so that a spreadsheet does not run it as a formula."""
+    return "'" + text if text.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else text
+
+
+def csv_text(rows: list[list[str]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([table.header, *table.rows])
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
+
+
+def as_csv(table: Table) -> str:
+    return csv_text([table.header, *table.rows])
 
 
 def as_markdown(table: Table) -> str:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import jinja2
 
-from jaxdef.report.figures import Plot, plots
+from jaxdef.report import detection_figures, detection_tables
+from jaxdef.report.canvas import Plot
+from jaxdef.report.figures import plots
 from jaxdef.report.folder import Run, replacing, write_text
 from jaxdef.report.formats import FORMATS
 from jaxdef.report.tables import detailed_tables, headline_tables
@@ -50,4 +52,6 @@ def write_report(folder: Path, run: Run) -> None:
 _PARTS = (
     *("delta", "pure", "mixed", "boundary", "adaptive", "detection", "evaluation", "accuracy"),
     *("zones", "roc", "curves", "images"),
+    *detection_tables.NAMES,
+    *detection_figures.NAMES,
 )

@@ -1,42 +1,10 @@
 """A run's rows, arranged as tables of text."""
 
-import math
-from typing import NamedTuple
-
+from jaxdef.report import detection_tables
+from jaxdef.report.cells import Table, cell, counts, rows_of
 from jaxdef.report.folder import Run
-from jaxdef.studies.results import Row
 
 _ATTACK_ORDER = ("fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays")
-
-
-class Table(NamedTuple):
-    name: str
-    title: str
-    note: str
-    header: list[str]
-    rows: list[list[str]]
-
-
-def _cell(row: Row | None, *, interval: bool = False, paper: bool = False, digits: int = 2) -> str:
-    if row is None or math.isnan(row.value):
-        return "–"
-    text = f"{row.value:z.{digits}f}"
-    if interval:
-        text += f" [{row.low:z.{digits}f}, {row.high:z.{digits}f}]"
-    return text + (f" ({row.paper:.2f})" if paper and row.paper is not None else "")
-
-
-def _counts(rows: list[Row]) -> str:
-    counts = [row.n for row in rows] or [0]
-    low, high = min(counts), max(counts)
-    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
-
-
-def _rows_of(run: Run, metric: str, threat_model: str | None = None) -> list[Row]:
-    rows = run.results.rows
-    return [
-        row for row in rows if row.metric == metric and threat_model in (None, row.threat_model)
-    ]
 
 
 def _delta_summary(run: Run) -> Table:
@@ -45,15 +13,15 @@ def _delta_summary(run: Run) -> Table:
     rows = [
         [
             subject,
-            _cell(run.row(subject, "clean", "none", "clean_accuracy")),
-            *(_cell(run.row(subject, x, "all", "delta")) for x in threat_models),
+            cell(run.row(subject, "clean", "none", "clean_accuracy")),
+            *(cell(run.row(subject, x, "all", "delta")) for x in threat_models),
         ]
         for subject in run.distinct("subject", metric="gamma")
     ]
     note = (
         "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack "
         "together; lower is better. "
-        f"Clean accuracy is over {_counts(_rows_of(run, 'gamma'))} images."
+        f"Clean accuracy is over {counts(rows_of(run, 'gamma'))} images."
     )
     header = ["defense", "clean accuracy", *(f"δ {x}" for x in threat_models)]
     return Table("delta", "Defenses", note, header, rows)
@@ -67,13 +35,13 @@ def _threat_table(run: Run, threat_model: str) -> Table:
     def cells(subject: str) -> list[str]:
         betas = [run.row(subject, threat_model, x, "defense_accuracy") for x in (*attacks, "all")]
         clean = [run.row(subject, "clean", "none", x) for x in ("clean_accuracy", "gamma")]
-        delta = _cell(run.row(subject, threat_model, "all", "delta"), interval=True, paper=True)
-        stuck = (_cell(run.row(subject, threat_model, x, "no_start")) for x in starting)
-        return [subject, *(_cell(row, paper=True) for row in betas + clean), delta, *stuck]
+        delta = cell(run.row(subject, threat_model, "all", "delta"), interval=True, paper=True)
+        stuck = (cell(run.row(subject, threat_model, x, "no_start")) for x in starting)
+        return [subject, *(cell(row, paper=True) for row in betas + clean), delta, *stuck]
 
-    betas = _rows_of(run, "defense_accuracy", threat_model)
+    betas = rows_of(run, "defense_accuracy", threat_model)
     note = (
-        f"β is the share of {_counts(betas)} correctly classified images on which the attack "
+        f"β is the share of {counts(betas)} correctly classified images on which the attack "
         "fails; T marks targeted attacks. Square brackets hold 95% intervals."
     )
     if any(row.paper is not None for row in betas):
@@ -91,15 +59,15 @@ def _detection(run: Run) -> Table:
     rows = [
         [
             subject,
-            *(_cell(run.row(subject, x, "pgd", "auc"), interval=True) for x in threat_models),
-            *(_cell(run.row(subject, x, "pgd", "detection_rate")) for x in threat_models),
-            _cell(run.row(subject, "clean", "none", "false_alarm_rate")),
+            *(cell(run.row(subject, x, "pgd", "auc"), interval=True) for x in threat_models),
+            *(cell(run.row(subject, x, "pgd", "detection_rate")) for x in threat_models),
+            cell(run.row(subject, "clean", "none", "false_alarm_rate")),
         ]
         for subject in run.distinct("subject", metric="auc")
     ]
     note = (
         "Detectors are fitted on white-box PGD examples; sm-nt examples come from another, "
-        f"normally trained network. Figures are over {_counts(_rows_of(run, 'auc'))} source "
+        f"normally trained network. Figures are over {counts(rows_of(run, 'auc'))} source "
         "images, with 95% intervals. Thresholds are fixed beforehand on held-out clean images."
     )
     header = [f"{kind} {x}" for kind in ("AUC", "caught") for x in threat_models]
@@ -117,8 +85,8 @@ def _evaluation(run: Run) -> Table:
             [
                 "worst case" if attack == "all" else attack,
                 threat_model,
-                *(_cell(row, interval=True, digits=3) for row in rates),
-                _cell(run.row(subject, threat_model, attack, "success_rate"), digits=3),
+                *(cell(row, interval=True, digits=3) for row in rates),
+                cell(run.row(subject, threat_model, attack, "success_rate"), digits=3),
                 f"{medians['distance']:.4g}" if medians else "–",
                 f"{medians['queries']:.0f}" if medians else "–",
             ]
@@ -134,22 +102,24 @@ def _evaluation(run: Run) -> Table:
 
 
 def _accuracy(run: Run) -> Table:
-    rows = [[x.subject, _cell(x, interval=True, digits=3), f"{x.n:,}"] for x in run.results.rows]
+    rows = [[x.subject, cell(x, interval=True, digits=3), f"{x.n:,}"] for x in run.results.rows]
     header = ["network", "test accuracy", "images"]
     return Table("accuracy", "Training", "With a 95% interval.", header, rows)
 
 
 def headline_tables(run: Run) -> list[Table]:
+    if run.command == "detection":
+        return [detection_tables.comparison(run)]
     if run.command in ("evaluate", "train"):
         return [_evaluation(run) if run.command == "evaluate" else _accuracy(run)]
     return [
-        make(run)
-        for x, make in (("gamma", _delta_summary), ("auc", _detection))
-        if _rows_of(run, x)
+        make(run) for x, make in (("gamma", _delta_summary), ("auc", _detection)) if rows_of(run, x)
     ]
 
 
 def detailed_tables(run: Run) -> list[Table]:
-    """The layout of the BUZZ paper's Tables 6–11."""
+    """The layouts of the papers' own tables."""
+    if run.command == "detection":
+        return detection_tables.details(run)
     threat_models = run.distinct("threat_model", metric="delta")
     return [_threat_table(run, name) for name in threat_models if name != "all"]

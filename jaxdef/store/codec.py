@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.pytree import SAVED_CLASSES, Pytree
+from jaxdef.core.pytree import RETIRED_CLASSES, SAVED_CLASSES, Pytree
 
 Arrays = dict[str, np.ndarray]
 
@@ -54,9 +54,9 @@ def decode(node: Any, arrays: Arrays) -> Any:
         case {"dict": items}:
             return {key: decode(item, arrays) for key, item in items}
         case {"class": name, "fields": fields}:
-            if name not in SAVED_CLASSES:
+            if not (make := SAVED_CLASSES.get(name) or RETIRED_CLASSES.get(name)):
                 raise InputError(f"it holds a {name!r}; import the module that defines that first")
-            return SAVED_CLASSES[name](**{key: decode(x, arrays) for key, x in fields.items()})
+            return make(**{key: decode(x, arrays) for key, x in fields.items()})
     return node
 
 

@@ -8,7 +8,7 @@ from jaxdef.studies.buzz.lineup import Lineup
 from jaxdef.studies.buzz.presets import Preset, preset_for
 from jaxdef.studies.buzz.protocol import Protocol
 from jaxdef.studies.buzz.study import Selection, run_study
-from jaxdef.studies.detection import DetectionSettings, run_detection
+from jaxdef.studies.demo_detection import DetectionSettings, run_detection
 from jaxdef.studies.results import Results
 from jaxdef.training.recipe import Recipe
 

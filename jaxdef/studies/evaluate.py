@@ -8,6 +8,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdef.attacks import CGAttack
 from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.errors import InputError
@@ -25,6 +26,7 @@ from jaxdef.engine.warnings import EvaluationWarning, about_scores
 from jaxdef.interop.source import OpenModel
 from jaxdef.store.stages import Stages
 from jaxdef.studies.results import Results, subject_name
+from jaxdef.transfer.flow import train_flow
 
 _SHOWN_IMAGES = 8
 
@@ -43,10 +45,14 @@ class Evaluation:
     stop_early: bool
     seed: int
     batch_size: int | None
+    flow_lessons: Split | None = None
+    """Training images for CG-Attack's flow."""
 
     def __post_init__(self) -> None:
         for attack in self.attacks.values():
             check_pairing(attack, self.threat)
+            if isinstance(attack, CGAttack) and not self.sources:
+                raise InputError("cg trains its flow on surrogates; name them with --sources")
         shape = self.test.pixels.shape[1:]
         classes = count_classes(self.model.defense, shape)
         for source in self.sources:
@@ -57,6 +63,17 @@ class Evaluation:
         self.targets = random_targets(labels, classes, self.seed) if self.targeted else None
         self.goals = make_goals(labels, self.targets, len(labels), classes)
 
+    def _transfers(self, attack: Attack) -> bool:
+        return bool(self.sources) and not isinstance(attack, CGAttack)
+
+    def _with_flow(self, attack: Attack, stages: Stages) -> Attack:
+        if not isinstance(attack, CGAttack) or self.flow_lessons is None:
+            return attack
+        inputs = self.flow_lessons.pixels, self.flow_lessons.labels, self.threat
+        train = partial(train_flow, [x.defense for x in self.sources], *inputs, seed=self.seed)  # type: ignore[arg-type]
+        identity = [source.identity for source in self.sources], inputs, self.seed
+        return attack.replace(flow=stages.cached("train-flow", identity, train))
+
     def _attack(self, attack: Attack) -> Outcome:
         images, labels = self.test.pixels, self.test.labels
         common: dict = {"targets": self.targets, "seed": self.seed, "batch_size": self.batch_size}
@@ -64,7 +81,7 @@ class Evaluation:
             "eight_bit": self.eight_bit,
             "starts": (self.starts.pixels, self.starts.labels),
         }
-        if not self.sources:
+        if not self._transfers(attack):
             options: dict = {"stop_early": self.stop_early} | search | common
             return run(attack, self.model.defense, images, labels, self.threat, **options)
         ensemble = Ensemble([source.defense for source in self.sources])
@@ -81,13 +98,14 @@ class Evaluation:
             [(split.pixels, split.labels) for split in (self.test, self.starts)],
             (self.threat, self.targeted, self.eight_bit, self.stop_early, self.seed),
         )
+        attacks = {name: self._with_flow(attack, stages) for name, attack in self.attacks.items()}
         return {
             name: stages.cached(name, (attack, inputs), partial(self._attack, attack))
-            for name, attack in self.attacks.items()
+            for name, attack in attacks.items()
         }
 
     def _threat_model(self, attacks: Sequence[Attack]) -> str:
-        if self.sources:
+        if any(map(self._transfers, attacks)):
             return "pure"
         return "boundary" if all(isinstance(a, QueryAttack) for a in attacks) else "white-box"
 

@@ -23,7 +23,8 @@ ATTACKS = {
 
 
 def test_every_attack_is_under_contract():
-    assert {type(attack).__name__ for attack in ATTACKS.values()} == set(attacks.__all__)
+    # CG-Attack is tied to its flow's images, and has tests of its own.
+    assert {type(x).__name__ for x in ATTACKS.values()} == set(attacks.__all__) - {"CGAttack"}
 
 
 @pytest.mark.parametrize("name", ATTACKS)

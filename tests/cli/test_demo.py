@@ -12,7 +12,7 @@ def test_a_shrunken_demo_reports_both_papers(tmp_path, monkeypatch, capsys):
     sizes = {"train_images": 1000, "held_out": 200, "test_images": 100, "seed_images": 64}
     sizes |= {"rounds": 1, "sign_images": 32, "queries": 30, "zone_points": 5}
     preset = dataclasses.replace(demo.PRESET, recipe=recipe, pure_recipe=recipe, **sizes)
-    detection = dataclasses.replace(demo.DETECTION, latent=8, vae_recipe=Recipe(1, 64, "adam"))
+    detection = dataclasses.replace(demo.DETECTION, latent=8, vae_images=256)
     selection = dataclasses.replace(demo.SELECTION, defenses=("vanilla",), attacks=("fgsm", "rays"))
     monkeypatch.setattr(demo, "PRESET", preset)
     monkeypatch.setattr(demo, "DETECTION", detection)

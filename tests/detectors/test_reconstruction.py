@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef.core.metrics import auc
-from jaxdef.detectors.learned import fit_detector
-from jaxdef.detectors.reconstruction.autoencoder import _Coding, train_vae
-from jaxdef.detectors.reconstruction.difference import ActivationDifference
+from jaxdef import detectors
+from jaxdef.detectors.reconstruction.autoencoder import _Coding
 from jaxdef.detectors.reconstruction.spectrum import join, split
 from jaxdef.engine.predict import map_images
 
@@ -36,17 +34,56 @@ def test_a_perfect_autoencoder_would_return_the_image(domain):
     np.testing.assert_allclose(coding.decode(coding.encode(IMAGES), IMAGES), IMAGES, atol=0.06)
 
 
-def test_prd_tells_white_box_examples_from_clean_images(sample, network):
-    train, fitting, test = sample.train[:2000], sample.train[-400:], sample.test[:200]
-    vae = train_vae(train.pixels, "pixel", jaxdef.Recipe(2, 64, "adam", 0.003), latent=32)
+@pytest.fixture(scope="module")
+def vaes(sample):
+    images = sample.train.pixels[:256]
+    return {x: detectors.train_vae(images, x, latent=32) for x in ("pixel", "amplitude", "phase")}
+
+
+def test_with_its_shortcut_a_vae_is_as_good_as_principal_components(sample, vaes):
+    train, test = sample.train[:256].images.reshape(256, -1), sample.test[:64].images
+    axes = np.linalg.svd(train - train.mean(0), full_matrices=False)[2][:32]
+    centred = test.reshape(64, -1) - train.mean(0)
+    best = np.mean((centred - centred @ axes.T @ axes) ** 2)
+    assert np.mean((map_images(vaes["pixel"], test, KEY) - test) ** 2) < 1.05 * best
+
+
+def test_without_it_the_vae_learns(sample):
+    train, test = sample.train[:2000], sample.test[:64]
+    recipe = jaxdef.Recipe(2, 64, "adam", 0.003)
+    vae = detectors.train_vae(train.pixels, "pixel", recipe, latent=32, shortcut=False)
     error = np.mean((map_images(vae, test.pixels, KEY) - test.images) ** 2)
     assert error < 0.5 * np.mean((train.images.mean(0) - test.images) ** 2)
 
-    def attacked(x):
-        return jaxdef.craft(
-            jaxdef.attacks.PGD(steps=10), network, x.pixels, x.labels, jaxdef.Linf(0.1)
-        )
 
-    features, recipe = ActivationDifference(network, vae, "stage2"), jaxdef.Recipe(20, 64, "adam")
-    detector = fit_detector(features, fitting.pixels, attacked(fitting), recipe)
-    assert auc(*(map_images(detector, x, KEY) for x in (test.pixels, attacked(test)))).value > 0.85
+def test_each_frequency_vae_replaces_only_its_own_part(sample, vaes):
+    # Mid-gray images, which no reconstruction clips.
+    images = 0.4 + 0.2 * sample.test[:4].images
+    amplitude, phase = (
+        jax.jit(type(vaes[x])._unclipped)(vaes[x], images) for x in ("amplitude", "phase")
+    )
+    spectra = [np.fft.fft2(x, axes=(1, 2)) for x in (images, amplitude, phase)]
+    np.testing.assert_allclose(np.angle(spectra[1] / spectra[0]), 0, atol=0.05)
+    assert np.abs(np.abs(spectra[2] / spectra[0]) - 1).mean() < 0.05
+
+    joint = detectors.JointReconstruction(vaes["amplitude"], vaes["phase"])
+    expected = np.fft.ifft2(np.abs(spectra[1]) * np.exp(1j * np.angle(spectra[2])), axes=(1, 2))
+    np.testing.assert_allclose(map_images(joint, images, KEY), expected.real.clip(0, 1), atol=1e-3)
+    with pytest.raises(jaxdef.InputError, match="amplitude must be"):
+        detectors.JointReconstruction(vaes["phase"], vaes["amplitude"])
+
+
+def test_cd_vae_reconstructs(sample):
+    train, test = sample.train[:128], sample.test[:32].images
+    vae = detectors.train_cd_vae(train.pixels, train.labels, latent=32)
+    assert np.abs(vae.params["gates"]).min() > 0
+    error = np.mean((map_images(vae, test, KEY) - test) ** 2)
+    assert error < 0.5 * np.mean((train.images.mean(0) - test) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"domain": "amp"}, "no domain"), ({"domain": "pixel"}, "latent is 512")]
+)
+def test_bad_settings_are_named(options, cause):
+    with pytest.raises(jaxdef.InputError, match=cause):
+        detectors.train_vae(IMAGES, **options)

@@ -1,25 +1,29 @@
 """PixelVAE and FreqVAE: one VAE, applied to pixels, to the amplitude or to the phase."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxdef.core.defense import Transform
-from jaxdef.core.images import to_float
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images, to_float
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.threats import clip_pixels
 from jaxdef.detectors.reconstruction.spectrum import join, split
+from jaxdef.engine.predict import map_images
 from jaxdef.models.layers import Variables, fold, initialise
-from jaxdef.models.vae import VAE
+from jaxdef.models.vae import VAE, Shortcut
 from jaxdef.training.loop import Learner, fit
 from jaxdef.training.recipe import Recipe
 
 Domain = Literal["pixel", "amplitude", "phase"]
 
 _AMPLITUDE_FLOOR = 0.01
+_STATISTICS_IMAGES = 12_000
 
 
 class _Coding(Pytree, saved_as="vae-coding"):
@@ -29,6 +33,7 @@ class _Coding(Pytree, saved_as="vae-coding"):
     latent: int = static()
     mean: Any
     """Over the training images: of each pixel, or of the log amplitude at each frequency."""
+    shortcut: Shortcut | None = None
 
     def encode(self, images: Array) -> Array:
         if self.domain == "pixel":
@@ -39,6 +44,9 @@ class _Coding(Pytree, saved_as="vae-coding"):
         else:  # An angle wraps around; its cosine and sine do not.
             coded = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1)
         return jnp.fft.fftshift(coded, (1, 2))  # Neighbouring frequencies become neighbours.
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        return self.encode(images)
 
     def decode(self, output: Array, images: Array) -> Array:
         if self.domain == "pixel":
@@ -60,51 +68,111 @@ class Reconstruction(Transform, saved_as="reconstruction"):
     coding: _Coding
     params: Variables
 
+    def _unclipped(self, images: Array) -> Array:
+        coding, vae = self.coding, VAE(self.coding.latent, train=False)
+        if images.shape[1:] != coding.mean.shape:
+            raise InputError(
+                f"the VAE takes images of shape {coding.mean.shape}, but these have shape "
+                f"{images.shape[1:]}; train one on data of that shape"
+            )
+        output, _ = vae.apply({"params": self.params}, coding.encode(images), coding.shortcut)
+        return coding.decode(output, images)
+
     def __call__(self, key: Array, images: Array) -> Array:
-        vae = VAE(self.coding.latent, train=False)
-        output, _ = vae.apply({"params": self.params}, self.coding.encode(images))
-        return clip_pixels(self.coding.decode(output, images))
+        return clip_pixels(self._unclipped(images))
 
 
-class _Reconstructing(Learner):
+class JointReconstruction(Transform, saved_as="joint-reconstruction"):
+    """The rebuilt amplitude with the rebuilt phase."""
+
+    amplitude: Reconstruction
+    phase: Reconstruction
+
+    def __post_init__(self) -> None:
+        for domain in ("amplitude", "phase"):
+            part = getattr(self, domain)
+            if not isinstance(part, Reconstruction) or part.coding.domain != domain:
+                raise InputError(f"{domain} must be the result of train_vae(images, {domain!r})")
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        amplitude = split(self.amplitude._unclipped(images))[0]
+        return clip_pixels(join(amplitude, split(self.phase._unclipped(images))[1]))
+
+
+class Reconstructing(Learner):
     coding: _Coding
     kl_weight: float
-    image_shape: tuple[int, ...] = static()
 
     def init(self, seed: int) -> Variables:
-        images = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
+        images = jax.ShapeDtypeStruct((1, *self.coding.mean.shape), jnp.float32)
         example = jax.eval_shape(_Coding.encode, self.coding, images)
-        return initialise(VAE(self.coding.latent, train=True), seed, example)
+        return initialise(VAE(self.coding.latent, train=True), seed, example, self.coding.shortcut)
+
+    def rebuild(self, variables: Variables, key: Array, images: Array) -> tuple[Array, Array, Any]:
+        """Images from sampled codes, the weighted KL term, and the new `batch_stats`."""
+        coding = self.coding
+        (output, divergence), updates = VAE(coding.latent, train=True).apply(
+            variables,
+            coding.encode(images),
+            coding.shortcut,
+            rngs={"latent": key},
+            mutable=["batch_stats"],
+        )
+        penalty = self.kl_weight * divergence.mean() / (3 * coding.latent)
+        return coding.decode(output, images), penalty, updates["batch_stats"]
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
     ) -> tuple[Array, Variables]:
-        (output, divergence), updates = VAE(self.coding.latent, train=True).apply(
-            variables, self.coding.encode(inputs), rngs={"latent": key}, mutable=["batch_stats"]
-        )
-        error = jnp.mean((self.coding.decode(output, inputs) - inputs) ** 2)
-        penalty = self.kl_weight * divergence.mean() / (3 * self.coding.latent)
-        return 5 * error + penalty, updates["batch_stats"]
+        rebuilt, penalty, batch_stats = self.rebuild(variables, key, inputs)
+        return 5 * jnp.mean((rebuilt - inputs) ** 2) + penalty, batch_stats
 
     def finish(self, variables: Variables) -> Reconstruction:
         return Reconstruction(self.coding, fold(variables["params"], variables["batch_stats"]))
 
 
+def coding_for(
+    images: np.ndarray, domain: Domain, latent: int, shortcut: bool, seed: int
+) -> _Coding:
+    if domain not in get_args(Domain):
+        raise InputError(f"no domain is named {domain!r}; use pixel, amplitude or phase")
+    sample = to_float(images[:_STATISTICS_IMAGES])
+    most = min(len(sample), sample[0].size) if shortcut else np.inf
+    if not 1 <= latent <= most:
+        raise InputError(f"latent is {latent}; the images' count and size allow from 1 to {most}")
+    amplitude = split(jnp.asarray(sample[:2000]))[0]
+    coding = _Coding(
+        domain, latent, np.asarray((sample if domain == "pixel" else _log(amplitude)).mean(0))
+    )
+    if not shortcut:
+        return coding
+    coded = map_images(coding, sample, jax.random.key(0))
+    # By Parseval's theorem, an error in a log amplitude or a phase counts as much as the amplitude.
+    weights = np.fft.fftshift(np.asarray(amplitude).mean(0), (0, 1)) + np.float32(_AMPLITUDE_FLOOR)
+    weights = (
+        np.tile(weights, 1 + (domain == "phase")) if domain != "pixel" else np.ones_like(weights)
+    )
+    return coding.replace(shortcut=Shortcut.of(coded, weights, latent, seed))
+
+
 def train_vae(
-    images: np.ndarray,
+    images: ArrayLike,
     domain: Domain,
-    recipe: Recipe,
+    recipe: Recipe = Recipe(1, 64, "adam", 0.001),
     *,
     latent: int = 512,
     kl_weight: float = 0.1,
+    shortcut: bool = True,
     seed: int = 0,
 ) -> Reconstruction:
     """Minimise 5·MSE + β·KL/(3·latent), with the error taken on pixels in every domain.
 
-    `kl_weight` is β. The paper states 0.1; the authors' code trains with 0.
+    Args:
+        domain: `pixel` for PRD; `amplitude` or `phase` for FRD, which keeps the other as it is.
+        kl_weight: β. The authors' code names 0.1, and trains with 0.
+        shortcut: add a fixed linear path through the latent, which the paper's VAE lacks.
+            Without it, the VAE needs tens of epochs.
     """
-    sample = jnp.asarray(to_float(images[:2000]))
-    mean = (sample if domain == "pixel" else _log(split(sample)[0])).mean(0)
-    coding = _Coding(domain, latent, np.asarray(mean))
-    learner = _Reconstructing(coding, kl_weight, images.shape[1:])
+    images = check_images(images)
+    learner = Reconstructing(coding_for(images, domain, latent, shortcut, seed), kl_weight)
     return fit(learner, images, np.zeros(len(images), np.int32), recipe, seed)

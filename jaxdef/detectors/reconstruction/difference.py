@@ -1,21 +1,52 @@
-"""What PRD and FRD look at: how a network's activations move under reconstruction."""
+"""PRD and FRD: how a network's activations move under reconstruction."""
+
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.core.defense import Transform
-from jaxdef.core.pytree import Pytree, static
-from jaxdef.models.network import Network
+from jaxdef.core.defense import Defense, Transform, require_kind
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import RETIRED_CLASSES, static
+from jaxdef.detectors.layers import as_extractor, hidden_layers, pool
+from jaxdef.detectors.method import INCONSISTENT, Chosen, Groups, Method
 
 
-class ActivationDifference(Pytree, saved_as="activation-difference"):
-    """|M(x̂) − M(x)| at one layer of `extractor`, averaged over positions."""
+class ActivationChange(Method, saved_as="activation-change"):
+    """|M(x̂) − M(x)| at each layer of `extractor`, averaged over positions.
 
-    extractor: Network
+    It is PRD if x̂ comes from a pixel VAE, and FRD if from a frequency VAE; "base" if the
+    extractor is the guarded classifier, and "online" if it is any other model.
+    """
+
+    extractor: Any
     reconstruction: Transform
-    layer: str = static()
+    concatenate: bool = static(default=False)
+    """Give M(x) and M(x̂) side by side, as the authors' code does."""
+    three_way: bool = static(default=False)
+    """As in their code, make a class of the normal images whose label reconstruction changes."""
 
-    def __call__(self, key: Array, images: Array) -> Array:
-        before = self.extractor.activations(images)[self.layer]
-        after = self.extractor.activations(self.reconstruction(key, images))[self.layer]
-        return jnp.abs(after - before).reshape(len(images), -1, before.shape[-1]).mean(1)
+    def __post_init__(self) -> None:
+        require_kind(self.reconstruction, Transform)
+        object.__setattr__(self, "extractor", as_extractor(self.extractor))
+        if self.three_way and not isinstance(self.extractor, Defense):
+            raise InputError("three_way needs labels; use a classifier as the extractor")
+
+    def _compare(self, before: Array, after: Array) -> Array:
+        if self.concatenate:
+            return jnp.concatenate([pool(before), pool(after)], -1)
+        return pool(jnp.abs(after - before))
+
+    def __call__(self, key: Array, images: Array) -> Groups:
+        both = images, self.reconstruction(key, images)
+        before, after = (hidden_layers(self.extractor, key, x) for x in both)
+        groups = {name: self._compare(before[name], after[name]) for name in before}
+        if self.three_way:
+            old, new = (self.extractor(key, x).label for x in both)
+            groups[INCONSISTENT] = (old != new)[:, None]
+        return groups
+
+
+RETIRED_CLASSES["activation-difference"] = lambda extractor, reconstruction, layer: Chosen(
+    ActivationChange(extractor, reconstruction), (layer,)
+)

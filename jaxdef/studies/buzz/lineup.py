@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Linf
@@ -29,6 +27,7 @@ from jaxdef.defenses.muldef import train_next_member
 from jaxdef.models.network import Network
 from jaxdef.store.stages import Stages
 from jaxdef.studies.buzz.presets import Preset
+from jaxdef.studies.splits import hold_out
 from jaxdef.training.supervised import train
 
 T = TypeVar("T")
@@ -59,22 +58,8 @@ def check_subject(name: str, channels: int) -> None:
         )
 
 
-def unsorted(split: Split) -> Split:
-    """The study takes first and last images, which class folders would give from one class."""
-    if (np.diff(split.labels) < 0).any():
-        return split
-    return split[np.random.default_rng(0).permutation(len(split))]
-
-
 def split_training_images(data: Dataset, preset: Preset) -> tuple[Split, Split]:
-    """The images that networks learn from, and those that none of them sees."""
-    if len(data.train) < 2 * preset.held_out:
-        raise InputError(
-            f"{data.name} has {len(data.train)} training images and the preset holds out "
-            f"{preset.held_out}; lower that with --set held_out=N"
-        )
-    train = unsorted(data.train)
-    return train[: -preset.held_out][: preset.train_images], train[-preset.held_out :]
+    return hold_out(data, preset.held_out, preset.train_images)
 
 
 class Lineup:

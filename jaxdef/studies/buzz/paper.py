@@ -4,10 +4,9 @@
 """
 
 import csv
-import re
 from importlib.resources import files
 
-from jaxdef.studies.results import Row
+from jaxdef.studies.results import Row, paper_data
 
 
 def printed_rows() -> list[dict[str, str]]:
@@ -15,17 +14,11 @@ def printed_rows() -> list[dict[str, str]]:
     return list(csv.DictReader(text.splitlines()))
 
 
-def _paper_data(name: str) -> str | None:
-    if name == "sample" or "fashion" in name.lower():
-        return "fashion-mnist"
-    return "cifar10" if re.search(r"cifar.?10(?!0)", name.lower()) else None
-
-
 def with_paper_figures(rows: list[Row], data_name: str) -> list[Row]:
     """Fill each row's `paper`, if the data's name is that of a set that the paper uses."""
     figures: dict[tuple[str, ...], float] = {}
     for printed in printed_rows():
-        if printed.pop("data") != _paper_data(data_name):
+        if printed.pop("data") != paper_data(data_name):
             continue
         subject, threat_model, _ = (printed.pop(x) for x in ("subject", "threat_model", "table"))
         values = {column: float(text) for column, text in printed.items() if text}

@@ -1,44 +1,17 @@
-"""`--dry-run`: a study's stages, and roughly how long each takes on this device.
+"""A BUZZ study's stages, and roughly how long each takes on this device."""
 
-Work is counted in forward passes, and one batch of each network is timed to price them.
-"""
-
-import functools
-import time
 from collections.abc import Iterator
 
-import jax
-import numpy as np
-
-from jaxdef.core.backend import default_lanes
 from jaxdef.data import Dataset
 from jaxdef.defenses.buzz import SIZES
-from jaxdef.engine.predict import predict
-from jaxdef.models.network import Blueprint, Network
 from jaxdef.studies.buzz.lineup import split_training_images
 from jaxdef.studies.buzz.presets import Preset
 from jaxdef.studies.buzz.protocol import POOL_FACTOR, SIGN_ATTACKS, Transfer, transfer_attacks
 from jaxdef.studies.buzz.study import Selection
+from jaxdef.studies.planning import COMPILATION, GRADIENT, TRAINING_STEP, Stage, forward_seconds
 from jaxdef.training.recipe import Recipe
 
-# In forward passes.
-_GRADIENT, _TRAINING_STEP = 2.5, 4.0
-# In seconds.
-_COMPILATION, _BART_TRANSFORM_PER_CHANNEL = 2.0, 7e-5
-
-Stage = tuple[str, float]
-
-
-@functools.cache
-def _forward_seconds(arch: str, shape: tuple[int, ...], classes: int) -> float:
-    blueprint = Blueprint(arch, shape, classes)
-    shapes = jax.eval_shape(blueprint.fold, blueprint.init(0)).params
-    network = Network(blueprint, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
-    images = np.zeros((default_lanes(), *shape), np.float32)
-    predict(network, images)
-    started = time.perf_counter()
-    predict(network, images)
-    return (time.perf_counter() - started) / len(images)
+_BART_TRANSFORM_PER_CHANNEL = 7e-5  # Seconds.
 
 
 class _Planner:
@@ -47,12 +20,12 @@ class _Planner:
         self.train_images = len(split_training_images(data, preset)[0])
         self.test_images = len(data.test[: preset.test_images])
         self.main, self.second, self.substitute = (
-            _forward_seconds(arch, data.image_shape, data.num_classes)
+            forward_seconds(arch, data.image_shape, data.num_classes)
             for arch in (preset.arch, preset.second_arch, preset.substitute_arch)
         )
 
     def _training(self, name: str, recipe: Recipe, forward: float, extra: float = 0) -> Stage:
-        per_image = _TRAINING_STEP * forward + extra
+        per_image = TRAINING_STEP * forward + extra
         return f"train-{name}", recipe.epochs * self.train_images * per_image
 
     def _members(self, count: int, prefix: str = "") -> tuple[list[Stage], float]:
@@ -75,10 +48,10 @@ class _Planner:
             case ["adp"]:
                 return [self._training(name, preset.recipe, 3 * main)], 3 * main
             case ["madry"]:
-                attack = preset.madry_steps * _GRADIENT * main
+                attack = preset.madry_steps * GRADIENT * main
                 return [self._training(name, robust, main, attack)], main
             case ["tramer"]:
-                attack = _GRADIENT * (2 * main + self.second) / 3
+                attack = GRADIENT * (2 * main + self.second) / 3
                 return [second, self._training(name, robust, 2 * main, attack)], main
             case ["muldef", count]:
                 grown = {n: main * (1 + 0.15 * (n - 1)) for n in range(2, int(count) + 1)}
@@ -94,7 +67,7 @@ class _Planner:
 
     def _crafting(self, how: Transfer, forward: float) -> float:
         steps = getattr(how.attack, "steps", 1) * getattr(how.attack, "searches", 1)
-        return how.images * steps * _GRADIENT * forward
+        return how.images * steps * GRADIENT * forward
 
     def _attacks(self, threat_model: str, name: str, query: float) -> Iterator[Stage]:
         preset, attacks, source = self.preset, set(self.selection.attacks), self.substitute
@@ -113,8 +86,8 @@ class _Planner:
         if threat_model == "mixed":
             seeds = min(preset.seed_images or self.train_images, self.train_images)
             seen = seeds * (2**preset.rounds - 1) * preset.round_recipe.epochs
-            asked = seeds * 2 ** (preset.rounds - 1) * (query + _GRADIENT * source)
-            yield f"substitute-{name}", seen * _TRAINING_STEP * source + asked
+            asked = seeds * 2 ** (preset.rounds - 1) * (query + GRADIENT * source)
+            yield f"substitute-{name}", seen * TRAINING_STEP * source + asked
             seconds += sum(self._crafting(how, source) for how in hows.values())
         else:
             for attack, how in hows.items():
@@ -136,19 +109,4 @@ class _Planner:
 
 def plan(data: Dataset, preset: Preset, selection: Selection) -> dict[str, float]:
     """Seconds for each stage, in the order of the run."""
-    return {name: x + _COMPILATION for name, x in _Planner(data, preset, selection).stages()}
-
-
-def _duration(seconds: float) -> str:
-    units = ("days", 86_400), ("h", 3600), ("min", 60), ("s", 0.5)
-    unit, size = next((unit, size) for unit, size in units if seconds >= 2 * size)
-    return f"{seconds / max(size, 1):.0f} {unit}"
-
-
-def describe_plan(data: Dataset, preset: Preset, selection: Selection) -> str:
-    stages = plan(data, preset, selection)
-    lines = [f"{name:<40}{_duration(seconds):>10}" for name, seconds in stages.items()]
-    total = f"{len(stages)} stages, roughly {_duration(sum(stages.values()))} on this device."
-    return "\n".join(
-        [*lines, total, "This assumes an empty folder, and that no attack stops early."]
-    )
+    return {name: x + COMPILATION for name, x in _Planner(data, preset, selection).stages()}

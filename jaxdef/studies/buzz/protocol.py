@@ -17,8 +17,9 @@ from jaxdef.engine.predict import predict
 from jaxdef.engine.problem import make_goals, random_targets
 from jaxdef.engine.run import craft, run
 from jaxdef.models.network import Network
-from jaxdef.studies.buzz.lineup import ATTACKER_SEED, Lineup, unsorted
+from jaxdef.studies.buzz.lineup import ATTACKER_SEED, Lineup
 from jaxdef.studies.buzz.presets import Preset
+from jaxdef.studies.splits import unsorted
 from jaxdef.training.supervised import train
 from jaxdef.transfer.substitute import Substitute, train_substitute
 

@@ -1,0 +1,89 @@
+"""CG-Attack (Feng et al., 2022): a search in the latent of a flow that surrogates have trained."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdef.attacks.query import cmaes
+from jaxdef.core.attack import Answer, QueryAttack, Task
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import Pytree, require_range, select, static
+from jaxdef.core.threats import clip_pixels
+from jaxdef.models.glow import Glow, latent_shapes
+from jaxdef.models.layers import Variables
+
+
+class Flow(Pytree, saved_as="flow"):
+    params: Variables
+    image_shape: tuple[int, ...] = static()
+    steps: int = static()
+    width: int = static()
+
+    def __call__(self, latents: list[Array], images: Array) -> tuple[Array, Array]:
+        if images.shape[1:] != self.image_shape:
+            raise InputError(
+                f"the flow takes images of shape {self.image_shape}, but these have shape "
+                f"{images.shape[1:]}; train one on data of that shape"
+            )
+        return Glow(self.steps, self.width).apply({"params": self.params}, latents, images)  # type: ignore[return-value]
+
+
+class _State(NamedTuple):
+    strategy: cmaes.Strategy
+    started: Array
+    best: Array
+    best_loss: Array
+    achieved: Array
+
+
+class CGAttack(QueryAttack, saved_as="cg"):
+    """Queries x + ε·sign flow(z | x): first at z = 0, then as CMA-ES moves the top latent.
+
+    The flow and its other latents stay fixed. The covariance is diagonal, where the paper's is
+    full: over 768 dimensions, a full one hardly moves within 10,000 queries.
+    """
+
+    norms = ("linf",)
+    needs_scores = True
+
+    flow: Flow | None = None
+    """From `jaxdef.train_flow`."""
+    sigma: float = 3.0
+    """The search's first step size, in deviations of the latent."""
+    population: int = static(default=20)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.flow, Flow | None):
+            raise InputError("CGAttack's flow must be the result of jaxdef.train_flow")
+        require_range(self, "sigma", low=0)
+        require_range(self, "population", low=4)
+
+    def init(self, key: Array, task: Task) -> _State:
+        if self.flow is None:
+            raise InputError("CGAttack has no flow; pass flow=jaxdef.train_flow(...)")
+        size = int(np.prod(latent_shapes(task.image.shape)[0]))
+        strategy = cmaes.start(key, size, self.sigma, self.population)
+        return _State(strategy, jnp.array(False), task.image, jnp.array(jnp.inf), jnp.array(False))
+
+    def ask(self, key: Array, task: Task, state: _State) -> Array:
+        assert self.flow is not None
+        top, *others = latent_shapes(task.image.shape)
+        latent = state.started * cmaes.ask(state.strategy).reshape(1, *top)
+        change, _ = self.flow([latent, *(jnp.zeros((1, *x)) for x in others)], task.image[None])
+        return clip_pixels(task.image + task.threat.eps * jnp.where(change[0] < 0, -1, 1))
+
+    def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
+        assert answer.scores is not None
+        loss = task.goal.margin(answer.scores)
+        strategy = select(state.started, cmaes.tell(state.strategy, loss), state.strategy)
+        better = jnp.where(
+            answer.achieved == state.achieved, loss < state.best_loss, answer.achieved
+        )
+        best = select(better, (point, loss, answer.achieved), state[2:])
+        return _State(strategy, jnp.array(True), *best)
+
+    def result(self, task: Task, state: _State) -> Array:
+        return state.best

@@ -1,0 +1,50 @@
+"""`jaxdef predict`."""
+
+import sys
+from pathlib import Path
+
+import tyro
+
+from jaxdef.cli.settings import check_seed
+from jaxdef.core.errors import InputError
+
+
+def predict(
+    images: tyro.conf.Positional[tuple[Path, ...]],
+    model: str,
+    csv: Path | None = None,
+    seed: int = 0,
+) -> None:
+    """Print a label or "rejected", and a score, for each image.
+
+    The score is the detector's if the model has one in front, and is then higher for suspect
+    images. Otherwise it is the probability of the leading class.
+
+    Args:
+        images: Image files of the size that the model takes. They are never resized, since that
+            would change what a detector looks for.
+        model: A checkpoint folder, a run of train or detection, or file.py:function.
+        csv: Also write the rows to this .csv file.
+        seed: Fixes the draws of a random defense.
+    """
+    from jaxdef.interop.source import open_defense
+    from jaxdef.report.folder import write_text
+    from jaxdef.report.formats import csv_text, inert
+    from jaxdef.studies.screening import describe_score, screen
+
+    check_seed(seed)
+    if not images:
+        raise InputError("name at least one image file")
+    if csv and csv.suffix.lower() != ".csv":  # `--csv *.png` would overwrite the first image.
+        raise InputError(f"--csv is {csv}; name a file that ends in .csv")
+    defense, class_names = open_defense(model)
+    answers = screen(defense, class_names, images, seed)
+    rows = [
+        (str(path), label, f"{score:.4f}")
+        for path, (label, score) in zip(images, answers, strict=True)
+    ]
+    print(describe_score(defense), file=sys.stderr)
+    print("\n".join("\t".join(row) for row in rows))
+    if csv:
+        cells = [[inert(path), inert(label), score] for path, label, score in rows]
+        write_text(csv, csv_text([["image", "label", "score"], *cells]))

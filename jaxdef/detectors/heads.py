@@ -1,0 +1,95 @@
+"""From features to a score. Each head first standardises them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import Pytree, static
+from jaxdef.engine.predict import map_images
+from jaxdef.models.layers import Variables, initialise
+from jaxdef.models.mlp import MLP
+from jaxdef.training.loop import Learner, fit
+from jaxdef.training.recipe import Recipe
+
+NORMAL, INCONSISTENT_NORMAL, ADVERSARIAL = range(3)
+
+
+class Head(NamedTuple):
+    mean: np.ndarray
+    deviation: np.ndarray
+    params: Variables
+    """An MLP's, or `weights` and `bias`, or empty where the score is the highest feature."""
+
+    def __call__(self, features: Array) -> Array:
+        x = (features - self.mean) / self.deviation
+        if not self.params:
+            return x.max(-1)
+        if "weights" in self.params:
+            return x @ self.params["weights"] + self.params["bias"]
+        logits = _logits(self.params, x)
+        return logits[:, -1] - logits[:, :-1].max(-1)
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        """For features that are at hand. Batches of one size share a compiled program."""
+        return map_images(_Scoring(self), features, jax.random.key(0), 256)
+
+
+class _Scoring(Pytree):
+    head: Head
+
+    def __call__(self, key: Array, features: Array) -> Array:
+        return self.head(features)
+
+
+def _logits(params: Variables, x: Array) -> Array:
+    """Normal first and adversarial last. A single output is the log-odds between the two."""
+    logits = jnp.asarray(MLP(len(params["head"]["bias"])).apply({"params": params}, x))
+    return jnp.pad(logits, ((0, 0), (1, 0))) if logits.shape[1] == 1 else logits
+
+
+class _Separating(Learner):
+    width: int = static()
+    outputs: int = static()
+
+    def init(self, seed: int) -> Variables:
+        return initialise(MLP(self.outputs), seed, jnp.zeros((1, self.width)))
+
+    def loss(
+        self, variables: Variables, key: Array, inputs: Array, labels: Array
+    ) -> tuple[Array, Variables]:
+        logits = _logits(variables["params"], inputs)
+        labels = jnp.minimum(labels, logits.shape[1] - 1)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), {}
+
+    def finish(self, variables: Variables) -> Variables:
+        return variables["params"]
+
+
+def fit_head(
+    kind: str, features: np.ndarray, labels: np.ndarray, recipe: Recipe, seed: int
+) -> Head:
+    if not np.isfinite(features).all():
+        raise InputError("the detector's features are not all finite; check the model's outputs")
+    if kind == "any":
+        # At a score of 1, each feature alone rejects the same share of normal images.
+        median, high = np.quantile(features[labels != ADVERSARIAL], np.float32([0.5, 0.95]), 0)
+        return Head(median, high - median + np.float32(1e-12), {})
+    mean, spread = features.mean(0), features.std(0)
+    deviation = spread + np.float32(1e-3) * np.median(spread) + np.float32(1e-12)
+    inputs = (features - mean) / deviation
+    if kind == "logistic":
+        from sklearn.linear_model import LogisticRegression
+
+        # A few features and thousands of examples need next to no penalty.
+        model = LogisticRegression(C=100, max_iter=1000).fit(inputs, labels == ADVERSARIAL)
+        weights, bias = (np.float32(x[0]) for x in (model.coef_, model.intercept_))
+        return Head(mean, deviation, {"weights": weights, "bias": bias})
+    if kind != "mlp":
+        raise InputError(f"no head is named {kind!r}; use mlp, logistic or any")
+    learner = _Separating(inputs.shape[1], 3 if INCONSISTENT_NORMAL in labels else 1)
+    return Head(mean, deviation, fit(learner, inputs, labels, recipe, seed))

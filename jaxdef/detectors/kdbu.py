@@ -1,0 +1,68 @@
+"""Kernel density and Bayesian uncertainty (Feinman et al., 2017)."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images, check_labels
+from jaxdef.detectors.control import Activations
+from jaxdef.detectors.layers import squared_distances
+from jaxdef.detectors.method import Choice, Chosen, Groups, Method
+from jaxdef.engine.predict import count_classes, map_images
+from jaxdef.models.network import Network
+
+_PASSES = 50
+# Shares of the features' spread. The paper's absolute bandwidths suit only its own networks.
+_BANDWIDTHS = (0.03, 0.1, 0.3, 1.0)
+
+
+class KDBU(Method, saved_as="kd-bu"):
+    """The last hidden layer's log density in the predicted class, and its variance under dropout.
+
+    The paper repeats the dropout that its networks trained with. Most have none, so here half of
+    the last hidden layer is dropped.
+    """
+
+    head = "logistic"
+
+    _network: Network
+    _reference: np.ndarray
+    _labels: np.ndarray
+
+    @classmethod
+    def of(cls, network: Network, images: ArrayLike, labels: ArrayLike) -> Self:
+        """The density is that of these training images, which must cover every class."""
+        if not isinstance(network, Network):
+            raise InputError("KD+BU needs the weights of the last layer; pass a jaxdef.Network")
+        images = check_images(images)
+        classes = count_classes(network, images.shape[1:])
+        labels = check_labels(labels, len(images), classes)
+        if missing := set(range(classes)) - set(labels.tolist()):
+            raise InputError(f"KD+BU has no image of class {min(missing)}; give it more images")
+        last_hidden = Chosen(Activations(network), ("features",))
+        return cls(network, map_images(last_hidden, images, jax.random.key(0)), labels)
+
+    def _uncertainty(self, key: Array, features: Array) -> Array:
+        head = self._network.params["head"]
+        kept = jax.random.bernoulli(key, 0.5, (_PASSES, *features.shape))
+        return jax.nn.softmax(2 * kept * features @ head["kernel"] + head["bias"]).var(0).mean(-1)
+
+    def __call__(self, key: Array, images: Array) -> Groups:
+        seen = self._network.activations(images)
+        squares = squared_distances(seen["features"], self._reference)
+        same_class = self._labels == seen["logits"].argmax(-1)[:, None]
+        variance, groups = jnp.var(self._reference, 0).sum(), {}
+        for share in _BANDWIDTHS:
+            total = jax.nn.logsumexp(-squares / (2 * share**2 * variance), -1, where=same_class)
+            density = total - jnp.log(same_class.sum(-1))
+            both = density, self._uncertainty(key, seen["features"])
+            groups[f"bandwidth={share:g}"] = jnp.stack(both, -1)
+        return groups
+
+    def choices(self, names: Choice) -> list[Choice]:
+        return [(name,) for name in names]

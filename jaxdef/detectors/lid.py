@@ -1,0 +1,62 @@
+"""Local intrinsic dimensionality (Ma et al., 2018)."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images
+from jaxdef.core.pytree import static
+from jaxdef.detectors.control import Activations
+from jaxdef.detectors.layers import squared_distances
+from jaxdef.detectors.method import Choice, Groups, Method
+from jaxdef.engine.predict import map_images
+
+
+class LID(Method, saved_as="lid"):
+    """−k / Σᵢ log(rᵢ/rₖ) at each pooled layer, over the k nearest reference images.
+
+    The paper's reference is a minibatch that holds the query's own clean source, which a deployed
+    detector never has. This one is a fixed set of other images.
+    """
+
+    head = "logistic"
+
+    _layers: Activations
+    _reference: dict[str, np.ndarray]
+    _neighbours: tuple[int, ...] = static()
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        clean_images: ArrayLike,
+        *,
+        neighbours: tuple[int, ...] = (*range(10, 91, 10),),
+    ) -> Self:
+        """`clean_images` are the reference. Each k in `neighbours` is tried in fitting."""
+        layers, images = Activations(model), check_images(clean_images)
+        if not 2 <= min(neighbours) <= max(neighbours) <= len(images):
+            raise InputError(
+                f"LID's neighbours are {neighbours} and it has {len(images)} reference images; "
+                "each k must be from 2 to their number"
+            )
+        return cls(layers, map_images(layers, images, jax.random.key(0)), tuple(neighbours))
+
+    def __call__(self, key: Array, images: Array) -> Groups:
+        pooled, most = self._layers(key, images), max(self._neighbours)
+        squares = jnp.stack(
+            [squared_distances(pooled[x], self._reference[x]) for x in sorted(pooled)], 1
+        )
+        logs = jnp.log(jnp.maximum(-jax.lax.top_k(-squares, most)[0], 1e-12)) / 2
+        return {
+            f"k={k}": 1 / jnp.maximum(logs[..., k - 1] - logs[..., :k].mean(-1), 1e-4)
+            for k in self._neighbours
+        }
+
+    def choices(self, names: Choice) -> list[Choice]:
+        return [(name,) for name in names]

@@ -1,0 +1,93 @@
+"""MagNet (Meng and Chen, 2017), which never sees an adversarial image."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.defense import Defense, Model, Transform, as_defense
+from jaxdef.core.images import check_images
+from jaxdef.core.pytree import static
+from jaxdef.core.threats import clip_pixels
+from jaxdef.detectors.method import Groups, Method
+from jaxdef.models.denoiser import Denoiser
+from jaxdef.models.layers import Variables, initialise
+from jaxdef.training.loop import Learner, fit
+from jaxdef.training.recipe import Recipe
+
+_NOISE = 0.1
+_TEMPERATURES = (10, 40)
+
+
+class _Denoising(Transform, saved_as="denoising"):
+    params: Variables
+    pooled: bool = static()
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        return Denoiser(self.pooled).apply({"params": self.params}, images)  # type: ignore[return-value]
+
+
+class _LearningToDenoise(Learner):
+    image_shape: tuple[int, ...] = static()
+    pooled: bool = static()
+
+    def init(self, seed: int) -> Variables:
+        return initialise(Denoiser(self.pooled), seed, jnp.zeros((1, *self.image_shape)))
+
+    def loss(
+        self, variables: Variables, key: Array, inputs: Array, labels: Array
+    ) -> tuple[Array, Variables]:
+        noisy = clip_pixels(inputs + _NOISE * jax.random.normal(key, inputs.shape))
+        return jnp.mean((self.finish(variables)(key, noisy) - inputs) ** 2), {}
+
+    def finish(self, variables: Variables) -> _Denoising:
+        return _Denoising(variables["params"], self.pooled)
+
+
+def jensen_shannon(first: Array, second: Array) -> Array:
+    """Between the softmaxes of two sets of logits."""
+    logs = jax.nn.log_softmax(jnp.stack([first, second]))
+    middle = jax.nn.logsumexp(logs, 0) - jnp.log(2)
+    return (jnp.exp(logs) * (logs - middle)).sum(-1).mean(0)
+
+
+class MagNet(Method, saved_as="magnet"):
+    """Two denoising autoencoders' errors, and how far the model's softened output moves."""
+
+    head = "any"
+
+    _model: Defense
+    _pooled: Transform
+    reformer: Transform
+    """The paper classifies accepted images after it: guard `Preprocess(reformer, model)`."""
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        clean_images: ArrayLike,
+        recipe: Recipe = Recipe(10, 64, "adam", 0.03),
+        *,
+        seed: int = 0,
+    ) -> Self:
+        """Train the autoencoders."""
+        images = check_images(clean_images)
+        learners = (_LearningToDenoise(images.shape[1:], pooled) for pooled in (True, False))
+        pooled, plain = (
+            fit(x, images, np.zeros(len(images), np.int32), recipe, seed) for x in learners
+        )
+        return cls(as_defense(model), pooled, plain)
+
+    def __call__(self, key: Array, images: Array) -> Groups:
+        reformed = self.reformer(key, images)
+        before, after = (self._model(key, x).scores for x in (images, reformed))
+        errors = (self._pooled(key, images) - images) ** 2, jnp.abs(reformed - images)
+        return {
+            "errors": jnp.stack([error.mean((1, 2, 3)) for error in errors], -1),
+            "divergences": jnp.stack(
+                [jensen_shannon(before / t, after / t) for t in _TEMPERATURES], -1
+            ),
+        }

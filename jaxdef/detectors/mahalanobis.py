@@ -1,0 +1,70 @@
+"""The Mahalanobis detector (Lee et al., 2018)."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.images import check_images, check_labels
+from jaxdef.core.pytree import static
+from jaxdef.detectors.control import Activations
+from jaxdef.detectors.layers import squared_distances
+from jaxdef.detectors.method import Choice, Groups, Method
+from jaxdef.engine.predict import map_images
+
+_STEPS = (0.0, 0.0005, 0.001, 0.0014, 0.002, 0.005, 0.01)
+
+
+def _gaussians(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix that whitens the classes' shared covariance, and their whitened means."""
+    classes, members = np.unique(labels, return_inverse=True)
+    features = features.astype(np.float64)
+    means = np.stack([features[labels == label].mean(0) for label in classes])
+    residuals = features - means[members]
+    variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
+    # Dead units make the covariance singular; this is its pseudo-inverse.
+    live = variances > 1e-8 * variances.max()
+    whitening = axes[:, live] / np.sqrt(variances[live])
+    return whitening.astype(np.float32), (means @ whitening).astype(np.float32)
+
+
+class Mahalanobis(Method, saved_as="mahalanobis"):
+    """M = max_c −½(f − μ_c)ᵀΣ⁻¹(f − μ_c) at each pooled layer, taken at x + ε·sign ∇M(x)."""
+
+    head = "logistic"
+
+    _layers: Activations
+    _gaussians: dict[str, tuple[np.ndarray, np.ndarray]]
+    _steps: tuple[float, ...] = static()
+
+    @classmethod
+    def of(
+        cls, model: Any, images: ArrayLike, labels: ArrayLike, *, steps: tuple[float, ...] = _STEPS
+    ) -> Self:
+        """Fit the classes' Gaussians to training images. Each ε in `steps` is tried in fitting."""
+        layers, images = Activations(model), check_images(images)
+        labels = check_labels(labels, len(images), int(np.max(labels)) + 1)
+        pooled = map_images(layers, images, jax.random.key(0))
+        return cls(
+            layers, {name: _gaussians(x, labels) for name, x in pooled.items()}, tuple(steps)
+        )
+
+    def _over_steps(self, layer: str, key: Array, images: Array) -> list[Array]:
+        whitening, means = self._gaussians[layer]
+
+        def confidence(x: Array) -> Array:
+            return -squared_distances(self._layers(key, x)[layer] @ whitening, means).min(-1) / 2
+
+        ascent = jnp.sign(jax.grad(lambda x: confidence(x).sum())(images))
+        return [confidence(images + step * ascent if step else images) for step in self._steps]
+
+    def __call__(self, key: Array, images: Array) -> Groups:
+        layers = [self._over_steps(name, key, images) for name in sorted(self._gaussians)]
+        columns = zip(self._steps, zip(*layers, strict=True), strict=True)
+        return {f"step={step:g}": jnp.stack(values, -1) for step, values in columns}
+
+    def choices(self, names: Choice) -> list[Choice]:
+        return [(name,) for name in names]

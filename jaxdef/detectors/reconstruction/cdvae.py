@@ -1,0 +1,75 @@
+"""The reconstruction of CD-VAE (Yang et al., 2021), which leaves an image's class out."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.detectors.reconstruction.autoencoder import Reconstructing, Reconstruction, coding_for
+from jaxdef.models.layers import Variables
+from jaxdef.models.network import Blueprint
+from jaxdef.training.loop import Learner, finish, fit_variables
+from jaxdef.training.recipe import Recipe
+from jaxdef.training.supervised import cross_entropy, training_inputs
+
+_ERROR_WEIGHTS = (10.0, 5.0, 1.0)
+_CLASS_WEIGHT = _KL_WEIGHT = 0.2
+
+
+def _part(variables: Variables, name: str) -> Variables:
+    return {kind: parts[name] for kind, parts in variables.items()}
+
+
+class _Disentangling(Learner):
+    vae: Reconstructing
+    classifier: Blueprint
+    error_weight: float
+
+    def init(self, seed: int) -> Variables:
+        vae, classifier = self.vae.init(seed), self.classifier.init(seed + 1)
+        return {kind: {"vae": vae[kind], "classifier": classifier[kind]} for kind in vae}
+
+    def loss(
+        self, variables: Variables, key: Array, inputs: Array, labels: Array
+    ) -> tuple[Array, Variables]:
+        mix_key, latent_key, dropout_key = jax.random.split(key, 3)
+        share = jax.random.uniform(mix_key)
+        mixed = share * inputs + (1 - share) * inputs[::-1]
+        rebuilt, penalty, vae_stats = self.vae.rebuild(_part(variables, "vae"), latent_key, mixed)
+        residual = mixed - rebuilt
+        logits, stats = self.classifier.train_logits(
+            _part(variables, "classifier"), dropout_key, residual
+        )
+        entropy = share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(
+            logits, labels[::-1]
+        )
+        loss = self.error_weight * jnp.mean(residual**2) + _CLASS_WEIGHT * entropy + penalty
+        return loss, {"vae": vae_stats, "classifier": stats}
+
+    def finish(self, variables: Variables) -> Reconstruction:
+        return self.vae.finish(_part(variables, "vae"))
+
+
+def train_cd_vae(
+    images: ArrayLike,
+    labels: ArrayLike,
+    arch: str = "small-cnn",
+    recipe: Recipe = Recipe(1, 64, "adam", 0.001),
+    *,
+    latent: int = 512,
+    shortcut: bool = True,
+    seed: int = 0,
+) -> Reconstruction:
+    """Train a pixel VAE together with a classifier `arch` of x − x̂, under mixup.
+
+    The loss is r·MSE + 0.2·CE + 0.2·KL/(3·latent), and `recipe` runs once for each r of 10, 5 and
+    1. `shortcut` is as in `train_vae`. The paper has 2,048 latents, no shortcut, and AdamW.
+    """
+    images, labels, classifier = training_inputs(images, labels, arch, None)
+    vae = Reconstructing(coding_for(images, "pixel", latent, shortcut, seed), _KL_WEIGHT)
+    learner = _Disentangling(vae, classifier.replace(mean=0.0), _ERROR_WEIGHTS[0])
+    variables = learner.init(seed)
+    for phase, weight in enumerate(_ERROR_WEIGHTS):
+        learner = learner.replace(error_weight=weight)
+        variables = fit_variables(learner, variables, images, labels, recipe, seed + phase)
+    return finish(learner, variables)

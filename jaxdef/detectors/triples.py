@@ -1,0 +1,59 @@
+"""What detectors learn from and are tested on: a clean, a noisy and an adversarial image."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdef.core.attack import Attack
+from jaxdef.core.defense import ABSTAIN, Model
+from jaxdef.core.images import check_images, to_bytes
+from jaxdef.core.pytree import Pytree
+from jaxdef.core.threats import Threat
+from jaxdef.engine.predict import predict
+from jaxdef.engine.run import craft
+
+
+class Triples(Pytree, saved_as="triples"):
+    """8-bit images. The victim gets each clean and noisy one right, and each adversarial wrong."""
+
+    clean: np.ndarray
+    noisy: np.ndarray
+    adversarial: np.ndarray
+    source: np.ndarray = None  # type: ignore[assignment]  # Absent from the first checkpoints.
+    """The number of each row's source among the images given."""
+
+
+def _with_noise(clean: np.ndarray, adversarial: np.ndarray, seed: int) -> np.ndarray:
+    """Each image plus its own perturbation, shuffled and with random signs: equal in every norm."""
+    generator = np.random.default_rng(seed)
+    changes = (adversarial.astype(np.int16) - clean).reshape(len(clean), -1)
+    noise = generator.permuted(changes, axis=1) * generator.choice(np.int16([-1, 1]), changes.shape)
+    return np.clip(clean + noise.reshape(clean.shape), 0, 255).astype(np.uint8)
+
+
+def triples_from(
+    victim: Model, clean: np.ndarray, labels: np.ndarray, examples: np.ndarray, seed: int
+) -> Triples:
+    adversarial = to_bytes(examples)
+    noisy = _with_noise(clean, adversarial, seed)
+    before, beside, after = (predict(victim, x).label for x in (clean, noisy, adversarial))
+    kept = (before == labels) & (beside == labels) & (after != labels) & (after != ABSTAIN)
+    return Triples(clean[kept], noisy[kept], adversarial[kept], np.flatnonzero(kept))
+
+
+def make_triples(
+    attack: Attack,
+    victim: Model,
+    images: ArrayLike,
+    labels: ArrayLike,
+    threat: Threat,
+    *,
+    surrogate: Model | None = None,
+    seed: int = 0,
+) -> Triples:
+    """Attack `victim`, or a `surrogate` in its place, and keep the images where that fools it.
+
+    Images are rounded to 8 bits first.
+    """
+    clean, attacked = to_bytes(check_images(images)), victim if surrogate is None else surrogate
+    examples = craft(attack, attacked, clean, labels, threat, eight_bit=True, seed=seed)
+    return triples_from(victim, clean, np.asarray(labels), examples, seed)

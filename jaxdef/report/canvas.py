@@ -1,0 +1,38 @@
+"""What every plot is made of. No global matplotlib state is used."""
+
+import io
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxdef.report.folder import Run
+
+GREEN, GRAY, BLUE, RED = "#1b9e77", "#b8b8b8", "#3b6fb6", "#d95f02"
+
+
+class Plot(NamedTuple):
+    name: str
+    caption: str
+    png: bytes
+
+
+def as_plot(name: str, caption: str, figure: Figure) -> Plot:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+    return Plot(name, caption, png.getvalue())
+
+
+def new_panels(
+    count: int, width: float, height: float, columns: int = 5
+) -> tuple[Figure, list[Axes]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = Figure((width * columns, height * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def arrays_of(run: Run, kind: str) -> dict[str, np.ndarray]:
+    arrays = run.results.arrays.items()
+    return {name.removeprefix(f"{kind}/"): x for name, x in arrays if name.startswith(f"{kind}/")}

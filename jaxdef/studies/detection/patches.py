@@ -1,0 +1,78 @@
+"""Equation 1 and Figure 3: what each patch of a perturbation does, as pixels and as a spectrum."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdef.core.defense import Defense
+from jaxdef.core.images import to_float
+from jaxdef.core.pytree import Pytree
+from jaxdef.core.threats import clip_pixels
+from jaxdef.detectors.reconstruction.spectrum import join, split
+from jaxdef.engine.predict import map_images
+from jaxdef.studies.detection.bench import Bench
+from jaxdef.studies.results import Results
+
+DOMAINS = ("pixel", "amplitude", "phase")
+_GRID, _FLOOR = 8, 1e-3
+
+
+def _to_patches(image: Array) -> Array:
+    rows, columns = (-(-side // _GRID) for side in image.shape[:2])
+    spare = (0, -image.shape[0] % rows), (0, -image.shape[1] % columns), (0, 0)
+    x = jnp.pad(image, spare, "edge")
+    return x.reshape(len(x) // rows, rows, -1, columns, x.shape[-1]).swapaxes(1, 2)
+
+
+def _to_image(patches: Array, shape: tuple[int, ...]) -> Array:
+    x = patches.swapaxes(1, 2)
+    return x.reshape(x.shape[0] * x.shape[1], -1, shape[-1])[: shape[0], : shape[1]]
+
+
+class PatchEffects(Pytree):
+    """For a clean and an adversarial image, stacked: (domains, 2, rows, columns) of patches.
+
+    The two are how far a patch alone lowers the true class's logit, and raises the wrong class's.
+    """
+
+    model: Defense
+
+    def _of_pair(self, key: Array, pair: Array) -> Array:
+        clean, attacked = jax.vmap(_to_patches)(pair)
+        flat = [x.reshape(-1, *x.shape[2:]) for x in (clean, attacked)]
+        (amplitude, phase), (new_amplitude, new_phase) = map(split, flat)
+        alone = jnp.eye(len(amplitude), dtype=bool)[..., None, None, None]
+        before = self.model(key, pair)
+
+        def effects(replacements: Array) -> Array:
+            mixed = jnp.where(alone, clip_pixels(replacements), flat[0]).reshape(-1, *clean.shape)
+            images = jax.vmap(lambda patches: _to_image(patches, pair.shape[1:]))(mixed)
+            gains = (self.model(key, images).scores - before.scores[0])[:, before.label]
+            return jnp.maximum(gains * jnp.array([-1, 1]), _FLOOR).T.reshape(2, *clean.shape[:2])
+
+        kinds = flat[1], join(new_amplitude, phase), join(amplitude, new_phase)
+        return jnp.stack([effects(kind) for kind in kinds])
+
+    def __call__(self, key: Array, pairs: Array) -> Array:
+        return jax.vmap(self._of_pair, (None, 0))(key, pairs)
+
+
+def _effects(model: Defense, pairs: np.ndarray) -> np.ndarray:
+    return map_images(PatchEffects(model), to_float(pairs), jax.random.key(0), 1)
+
+
+def run(bench: Bench, settings: list[str], results: Results) -> None:
+    for setting in settings:
+        triples = bench.pgd_examples(setting).triples
+        pairs = np.stack([triples.clean, triples.adversarial], 1)[: bench.preset.patch_images]
+        if not len(pairs):
+            continue
+        effects = bench.stages.run(
+            f"patches-{setting}", _effects, bench.zoo.network("victim"), pairs
+        )
+        results.arrays[f"patches/{setting}"] = effects.sum(2).astype(np.float16)
+        results.details.setdefault("mean_patch_effects", {})[setting] = {
+            domain: dict(zip(("suppression", "promotion"), means.round(4).tolist(), strict=True))
+            for domain, means in zip(DOMAINS, effects.mean((0, 3, 4), dtype=float), strict=True)
+        }

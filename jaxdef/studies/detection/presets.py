@@ -1,0 +1,225 @@
+"""The sizes and budgets of a detection study."""
+
+import dataclasses
+
+from jaxdef.attacks import BIM, CW, FGSM, PGD, TAIG, DeepFool
+from jaxdef.core.attack import Attack
+from jaxdef.core.errors import InputError
+from jaxdef.core.threats import L2, Linf, Threat
+from jaxdef.detectors.learned import HEAD_RECIPE
+from jaxdef.models.network import Blueprint
+from jaxdef.training.recipe import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    arch: str
+    """The victim's, which SID's dual and the SM-AT threat model share."""
+    first_arch: str
+    second_arch: str
+    """With `first_arch`, the other threat models. The online extractor is one more of these."""
+    recipe: Recipe
+    """For the victim, SID's dual and the online extractor."""
+    threat_recipe: Recipe
+    robust_recipe: Recipe
+    robust_steps: int
+
+    train_images: int | None
+    held_out: int
+    """The last training images, which no network sees: 60% fit, 20% validate, 20% calibrate."""
+    test_images: int | None
+    """Source images, which the victim gets right."""
+    reference_images: int
+    """Training images for Mahalanobis, KD+BU and MagNet."""
+    lid_images: int
+
+    vae_recipe: Recipe
+    latent: int
+    magnet_recipe: Recipe
+    head_recipe: Recipe
+
+    pgd_linf: PGD
+    deepfool: DeepFool
+    cw: CW
+
+    side_images: int | None
+    """Training images for Table 3's extractors, CD-VAE and CG-Attack's flow."""
+    supervised_arch: str
+    simclr_arch: str
+    mae_arch: str
+    side_recipe: Recipe
+    mae_recipe: Recipe
+    cd_recipe: Recipe
+    cd_arch: str
+    cd_latent: int
+    flow_recipe: Recipe
+    flow_steps: int
+    flow_width: int
+    real_images: int
+    """For TAIG and CG-Attack."""
+    queries: int
+    taig: TAIG
+    patch_images: int
+
+    shortcut: bool = True
+    kl_weight: float = 0.1
+    bim: BIM = BIM(steps=5)
+    pgd_l2: PGD = PGD(steps=5, step_size=0.5)
+    radius: float = 8 / 255
+    """L∞, for PGD, TAIG, CG-Attack and adversarial training."""
+    sign_radius: float = 0.05
+    """L∞, for FGSM and BIM."""
+    l2_radius: float = 1.0
+    minimal_radius: float = 0.5
+    """L2, for DeepFool and C&W."""
+    false_alarms: float = 0.05
+
+    def __post_init__(self) -> None:
+        """Refuse now what would otherwise fail hours into a run."""
+        for name, value in vars(self).items():
+            if name.endswith("arch"):
+                Blueprint(value, (), 2)
+            elif type(value) is int and value < 1:
+                raise InputError(f"the preset's {name} is {value}; it must be at least 1")
+            elif isinstance(value, float) and value < 0:
+                raise InputError(f"the preset's {name} is {value}; it cannot be negative")
+        self.attacks()
+        if self.false_alarms >= 1:
+            raise InputError("false_alarms is a share; keep it below 1")
+        if "vit" not in self.mae_arch:
+            raise InputError(f"mae_arch is {self.mae_arch}; use small-vit or vit-tiny")
+        if self.held_out < 50:
+            raise InputError(f"held_out is {self.held_out}; it must be at least 50")
+
+    def attacks(self) -> dict[str, tuple[Attack, Threat]]:
+        return {
+            "fgsm": (FGSM(), Linf(self.sign_radius)),
+            "bim": (self.bim, Linf(self.sign_radius)),
+            "pgd-l2": (self.pgd_l2, L2(self.l2_radius)),
+            "pgd-linf": (self.pgd_linf, Linf(self.radius)),
+            "deepfool": (self.deepfool, L2(self.minimal_radius)),
+            "cw": (self.cw, L2(self.minimal_radius)),
+        }
+
+
+def _quick(many_classes: bool) -> Preset:
+    recipe = Recipe(epochs=2, learning_rate=0.03, weight_decay=0.1)
+    once = Recipe(1, 64, "adam", 0.001)
+    return Preset(
+        arch="small-cnn",
+        first_arch="small-vgg",
+        second_arch="small-wrn",
+        recipe=recipe,
+        threat_recipe=recipe.replace(epochs=1),
+        robust_recipe=recipe.replace(epochs=1),
+        robust_steps=1,
+        train_images=3000,
+        held_out=1000 if many_classes else 300,
+        test_images=100,
+        reference_images=2000,
+        lid_images=100,
+        vae_recipe=once,
+        latent=128,
+        magnet_recipe=once.replace(learning_rate=0.03),
+        head_recipe=HEAD_RECIPE,
+        pgd_linf=PGD(steps=5),
+        deepfool=DeepFool(steps=10, candidates=3),
+        cw=CW(steps=10, searches=1, initial_constant=1.0, abort_early=False),
+        side_images=1000,
+        supervised_arch="small-vgg",
+        simclr_arch="small-vgg",
+        mae_arch="small-vit",
+        side_recipe=Recipe(epochs=1, batch_size=128, learning_rate=0.02),
+        mae_recipe=once.replace(learning_rate=0.003),
+        cd_recipe=once,
+        cd_arch="small-cnn",
+        cd_latent=128,
+        flow_recipe=Recipe(2, 16, "adam", 0.003),
+        flow_steps=2,
+        flow_width=32,
+        real_images=32,
+        queries=200,
+        taig=TAIG(steps=10, segments=3),
+        patch_images=4,
+    )
+
+
+def _cpu(many_classes: bool) -> Preset:
+    quick, factor = _quick(many_classes), 1 + many_classes
+
+    def recipe(epochs: int) -> Recipe:
+        decay = 0.02 * factor**2
+        return Recipe(epochs * factor, 128, "muon", 0.03, weight_decay=decay, shift=2, flip=True)
+
+    return dataclasses.replace(
+        quick,
+        arch="medium-cnn",
+        recipe=recipe(6),
+        threat_recipe=recipe(4),
+        robust_recipe=recipe(3),
+        train_images=None,
+        held_out=4000,
+        test_images=1200,
+        reference_images=10_000,
+        lid_images=1000,
+        latent=512,
+        magnet_recipe=quick.magnet_recipe.replace(epochs=3),
+        pgd_linf=PGD(steps=20),
+        deepfool=DeepFool(steps=20, candidates=4),
+        cw=quick.cw.replace(steps=30),
+        side_images=15_000,
+        side_recipe=quick.side_recipe.replace(epochs=2),
+        mae_recipe=quick.mae_recipe.replace(epochs=2),
+        cd_latent=512,
+        flow_recipe=quick.flow_recipe.replace(epochs=1),
+        real_images=200,
+        queries=1000,
+        taig=TAIG(segments=10),
+        patch_images=40,
+    )
+
+
+def _paper(many_classes: bool) -> Preset:
+    cpu = _cpu(many_classes)
+    recipe = Recipe(100, 128, "sgd", 0.1, "steps", weight_decay=5e-4, shift=4, flip=True)
+    return dataclasses.replace(
+        cpu,
+        arch="resnet18",
+        first_arch="vgg16",
+        second_arch="wrn28",
+        recipe=recipe,
+        threat_recipe=recipe,
+        robust_recipe=recipe,
+        robust_steps=10,
+        held_out=5000,
+        test_images=None,
+        reference_images=50_000,
+        vae_recipe=Recipe(50, 128, "sgd", 0.01, "steps", weight_decay=1e-4),
+        shortcut=False,
+        magnet_recipe=Recipe(100, 256, "adam", 0.001, "constant"),
+        head_recipe=Recipe(100, 640, "sgd", 0.01, "constant", weight_decay=5e-3),
+        pgd_linf=PGD(steps=100),
+        deepfool=DeepFool(),
+        cw=cpu.cw.replace(steps=100),
+        side_images=None,
+        supervised_arch="resnet34",
+        simclr_arch="resnet18",
+        mae_arch="vit-tiny",
+        side_recipe=recipe.replace(epochs=200, batch_size=512),
+        mae_recipe=Recipe(400, 512, "adam", 0.001, flip=True),
+        cd_recipe=Recipe(100, 256, "adam", 0.001),
+        cd_arch="wrn28",
+        cd_latent=2048,
+        flow_recipe=Recipe(50, 16, "adam", 2e-4, "constant"),
+        flow_steps=8,
+        flow_width=256,
+        real_images=1000,
+        queries=10_000,
+        taig=TAIG(),
+        patch_images=1000,
+    )
+
+
+def preset_for(name: str, num_classes: int) -> Preset:
+    """With more than ten classes, `cpu` trains for twice the epochs."""
+    return {"quick": _quick, "cpu": _cpu, "paper": _paper}[name](num_classes > 10)

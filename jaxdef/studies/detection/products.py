@@ -1,0 +1,53 @@
+"""The checkpoints that a detection run leaves: its guarded classifiers and its VAEs."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from jaxdef.core.errors import InputError
+from jaxdef.data import Dataset
+from jaxdef.defenses import Guard
+from jaxdef.interop.saved import MODEL_FOLDER
+from jaxdef.store.checkpoint import MANIFEST, check_writable, read_checkpoint, write_checkpoint
+from jaxdef.studies.detection.selection import DETECTORS
+from jaxdef.studies.detection.zoo import Zoo
+from jaxdef.studies.results import Results
+
+_GUARDS, _VAES = "guards", "vaes"
+
+
+def check_folder(out: Path) -> None:
+    """Refuse now to write, hours later, over what is not a checkpoint."""
+    for path in (out / MODEL_FOLDER, out / _VAES, *(out / _GUARDS / x for x in DETECTORS)):
+        check_writable(path, replace=True)
+
+
+def read_vaes(run: Path, data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Another run's VAEs by domain, and what each was trained on."""
+    if not (run / _VAES / MANIFEST).is_file():
+        raise InputError(f"--vaes {run} holds no VAEs; name the --out of a finished detection run")
+    vaes, origins = read_checkpoint(run / _VAES)
+    for vae in vaes.values():
+        if (shape := vae.coding.mean.shape) != data.image_shape:
+            raise InputError(
+                f"the VAEs in {run} take images of shape {shape} and {data.name} has "
+                f"{data.image_shape}; leave out --vaes to train new ones"
+            )
+    return vaes, origins
+
+
+def write_products(
+    out: Path, zoo: Zoo, guards: dict[str, Guard], borrowed: dict[str, Any], results: Results
+) -> None:
+    notes, chosen = {"class_names": zoo.data.class_names}, results.details["chosen"]
+    for subject in DETECTORS:
+        if subject in guards:
+            write_checkpoint(out / _GUARDS / subject, guards[subject], notes, replace=True)
+        elif (out / _GUARDS / subject / MANIFEST).exists():  # It would pass for this run's.
+            shutil.rmtree(out / _GUARDS / subject)
+    best = results.details["model"] = max(guards, key=lambda x: chosen[x]["validation_auc"])
+    write_checkpoint(out / MODEL_FOLDER, guards[best], notes, replace=True)
+    if zoo.vaes:
+        own = {"data": zoo.data.name, "images": len(zoo.train)}
+        origins = results.details["vaes"] = dict.fromkeys(zoo.vaes, own) | borrowed
+        write_checkpoint(out / _VAES, zoo.vaes, origins, replace=True)

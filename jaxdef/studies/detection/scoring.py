@@ -1,0 +1,113 @@
+"""Detectors' scores as AUCs and rates. Intervals come from one bootstrap of the test sources."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdef.core.metrics import Estimate, from_draws, proportion, resample, resampled_auc
+from jaxdef.detectors.heads import Head
+from jaxdef.studies.detection.bench import Bench, Measured
+from jaxdef.studies.detection.fitting import Fitted
+from jaxdef.studies.results import Results
+
+Exams = dict[str, Measured]
+"""One method's features of the test triples, by setting."""
+
+
+class Scorer:
+    def __init__(self, bench: Bench, results: Results) -> None:
+        self.bench, self.results = bench, results
+        self._draws = resample(len(bench.splits["test"]), bench.seed)
+        self.means: dict[str, np.ndarray] = {}
+        """Each subject's mean AUC over detectors and settings, under each draw."""
+
+    def _areas(self, scores: Measured) -> np.ndarray:
+        normal = np.stack([scores.clean, scores.noisy], 1)
+        return resampled_auc(normal, scores.adversarial, self._draws[:, scores.source])
+
+    def _caught(self, scores: Measured, threshold: float) -> np.ndarray:
+        weights = self._draws[:, scores.source]
+        with np.errstate(invalid="ignore"):
+            return weights @ (scores.adversarial > threshold) / weights.sum(1)
+
+    def _add(self, key: tuple[str, str, str, str], draws: Any, sources: np.ndarray) -> None:
+        self.results.add(*key, from_draws(np.asarray(draws), len(np.unique(sources))))
+
+    def threshold(self, head: Head, calibration: np.ndarray) -> float:
+        return float(np.quantile(head.scores(calibration), 1 - self.bench.preset.false_alarms))
+
+    def _table(
+        self, subject: str, metric: str, draws: dict[str, dict[str, np.ndarray]], exams: Exams
+    ) -> np.ndarray:
+        """A row for each setting and detector, and for the means over each and both."""
+        sources = {setting: exam.source for setting, exam in exams.items()}
+        sources["all"] = np.concatenate([*sources.values()])
+        for row in draws.values():
+            row["all"] = np.mean([*row.values()], 0)
+        names = next(iter(draws.values()))
+        means = {name: np.mean([row[name] for row in draws.values()], 0) for name in names}
+        for setting, row in (draws | {"all": means}).items():
+            for name, values in row.items():
+                self._add((subject, setting, name, metric), values, sources[setting])
+        return means["all"]
+
+    def areas(self, subject: str, metric: str, heads: dict[str, Head], exams: Exams) -> None:
+        draws = {
+            setting: {name: self._areas(_scored(head, exam)) for name, head in heads.items()}
+            for setting, exam in exams.items()
+        }
+        self._table(subject, metric, draws, exams)
+
+    def in_full(
+        self, subject: str, fitted: Fitted, exams: Exams, calibration: np.ndarray, clean: np.ndarray
+    ) -> None:
+        """`calibration` and `clean` are features of unfiltered held-out and test images."""
+        heads = fitted.heads
+        scores = {
+            s: {x: _scored(head, exam) for x, head in heads.items()} for s, exam in exams.items()
+        }
+        limits = {name: self.threshold(head, calibration) for name, head in heads.items()}
+        areas = {s: {x: self._areas(y) for x, y in row.items()} for s, row in scores.items()}
+        self.means[subject] = self._table(subject, "auc", areas, exams)
+        rates = {
+            s: {x: self._caught(y, limits[x]) for x, y in row.items()} for s, row in scores.items()
+        }
+        self._table(subject, "detection_rate", rates, exams)
+
+        alarms = {name: head.scores(clean) > limits[name] for name, head in heads.items()}
+        for name, raised in alarms.items():
+            self.results.add(subject, "clean", name, "false_alarm_rate", proportion(raised))
+        self.results.add(
+            subject, "clean", "all", "false_alarm_rate", mean_of(np.mean([*alarms.values()], 0))
+        )
+        for setting, exam in exams.items():
+            for attack in dict.fromkeys(exam.attack.tolist()):
+                rows = exam.attack == attack
+                draws = np.mean([self._areas(x.rows(rows)) for x in scores[setting].values()], 0)
+                self._add((subject, setting, attack, "auc_on_attack"), draws, exam.source[rows])
+
+    def one(
+        self, key: tuple[str, str, str], head: Head, exam: Measured, calibration: np.ndarray
+    ) -> None:
+        scores = _scored(head, exam)
+        self._add((*key, "auc"), self._areas(scores), exam.source)
+        caught = self._caught(scores, self.threshold(head, calibration))
+        self._add((*key, "detection_rate"), caught, exam.source)
+
+    def gains(self, metric: str, over: dict[str, str]) -> None:
+        """Each subject's mean AUC less that of another, on the same draws."""
+        for subject, other in over.items():
+            if subject in self.means and other in self.means:
+                gain = self.means[subject] - self.means[other]
+                self._add((subject, "all", "all", metric), gain, np.arange(self._draws.shape[1]))
+
+
+def _scored(head: Head, exam: Measured) -> Measured:
+    clean, noisy, adversarial = jax.tree.map(head.scores, exam[:3])
+    return exam._replace(clean=clean, noisy=noisy, adversarial=adversarial)
+
+
+def mean_of(values: np.ndarray) -> Estimate:
+    """Of one number for each source image."""
+    return from_draws(resample(len(values)) @ values / len(values), len(values))

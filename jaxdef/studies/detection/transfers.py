@@ -1,0 +1,107 @@
+"""Where reconstruction moves an image's features (Tables 7–9 and Figure 6)."""
+
+import importlib.util
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdef.core.metrics import proportion
+from jaxdef.detectors import ActivationChange
+from jaxdef.detectors.method import INCONSISTENT, Chosen
+from jaxdef.studies.detection.ablations import STRENGTHS, at_each_strength
+from jaxdef.studies.detection.bench import Bench, Examples, Measured
+from jaxdef.studies.detection.scoring import mean_of
+from jaxdef.studies.results import Results
+
+_SUBJECT = "frd-base-pha"
+_EMBEDDED_IMAGES = 500
+
+
+class Moves(NamedTuple):
+    """The victim's last hidden layer before and after reconstruction."""
+
+    before: np.ndarray
+    after: np.ndarray
+    same_label: np.ndarray
+
+    @classmethod
+    def of(cls, features: np.ndarray) -> "Moves":
+        before, after = np.split(features[:, :-1], 2, -1)
+        return cls(before, after, features[:, -1] == 0)
+
+    def similarity(self) -> np.ndarray:
+        lengths = np.prod(np.linalg.norm([self.before, self.after], axis=-1), 0)
+        return (self.before * self.after).sum(-1) / np.maximum(lengths, 1e-12)
+
+    def told_apart(self) -> np.ndarray:
+        """Among images that keep their label: does a linear probe know before from after?
+
+        It learns from half of the sources. The result has a share for each of the others.
+        """
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        pairs = np.stack([self.before, self.after], 1)[self.same_label]
+        lessons, exam = (pairs[x::2].reshape(-1, pairs.shape[-1]) for x in (0, 1))
+        probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+        probe.fit(lessons, np.arange(len(lessons)) % 2)
+        return (probe.predict(exam).reshape(-1, 2) == [0, 1]).mean(1)
+
+
+def _measure(bench: Bench, examples: Examples) -> Measured:
+    method = ActivationChange(
+        bench.zoo.network("victim"), bench.zoo.reconstruction("pha"), True, True
+    )
+    methods = {_SUBJECT: Chosen(method, ("features", INCONSISTENT))}
+    return bench.measure("transfers", methods, examples)[_SUBJECT]
+
+
+def _one_a_source(measured: Measured) -> Measured:
+    return measured.rows(np.unique(measured.source, return_index=True)[1])
+
+
+def run(bench: Bench, settings: list[str], results: Results) -> None:
+    measured = _measure(bench, at_each_strength(bench))
+    groups = {("clean", "none"): Moves.of(_one_a_source(measured).clean)}
+    groups |= {
+        ("white-box", x): Moves.of(measured.adversarial[measured.attack == x]) for x in STRENGTHS
+    }
+    for group, moves in groups.items():
+        results.add(_SUBJECT, *group, "label_consistency", proportion(moves.same_label))
+        if moves.same_label.sum() >= 4:
+            results.add(_SUBJECT, *group, "probe_accuracy", mean_of(moves.told_apart()))
+
+    normal = groups["clean", "none"].similarity()
+    results.add(_SUBJECT, "clean", "none", "feature_similarity", mean_of(normal))
+    for setting in settings:
+        if len((examples := bench.pgd_examples(setting)).attack):
+            moves = Moves.of(_one_a_source(_measure(bench, examples)).adversarial)
+            results.add(
+                _SUBJECT, setting, "pgd-linf", "feature_similarity", mean_of(moves.similarity())
+            )
+
+
+def can_embed() -> bool:
+    return importlib.util.find_spec("umap") is not None
+
+
+def _umap(points: np.ndarray, seed: int) -> np.ndarray:
+    import umap
+
+    return umap.UMAP(min(15, len(points) - 1), random_state=seed, n_jobs=1).fit_transform(points)
+
+
+def embed(bench: Bench, results: Results) -> None:
+    if not can_embed():
+        results.warnings.append("The UMAP figure is left out; it needs pip install umap-learn.")
+        return
+    measured = _measure(bench, bench.pgd_examples("white-box")).rows(np.s_[:_EMBEDDED_IMAGES])
+    if len(measured.source) < 4:
+        results.warnings.append("The UMAP figure is left out: too few examples fooled the victim.")
+        return
+    moves = [Moves.of(features) for features in (measured.clean, measured.adversarial)]
+    points = np.concatenate([x for move in moves for x in (move.before, move.after)])
+    normal, adversarial = bench.stages.run("umap", _umap, points, bench.seed).reshape(2, 2, -1, 2)
+    results.arrays |= {"umap/normal": normal, "umap/adversarial": adversarial}
+    results.arrays["umap-labels"] = bench.splits["test"].labels[measured.source]

@@ -1,0 +1,89 @@
+"""Contrastive learning: SimCLR (Chen et al., 2020)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.core.images import check_images
+from jaxdef.core.threats import clip_pixels
+from jaxdef.models.layers import Variables
+from jaxdef.models.network import Blueprint, Encoder
+from jaxdef.training.loop import Learner, augment, fit
+from jaxdef.training.recipe import Recipe
+from jaxdef.training.supervised import cross_entropy
+
+_HIDDEN, _PROJECTED, _TEMPERATURE = 256, 128, 0.5
+
+
+def _crop(key: Array, image: Array) -> Array:
+    """8% to 100% of the area, at an aspect from 3:4 to 4:3, stretched to the full size."""
+    area, aspect, *corner = jax.random.uniform(key, (4,))
+    stretch = (4 / 3) ** (jnp.array([1, -1]) * (aspect - 0.5))
+    zoom = 1 / jnp.minimum(jnp.sqrt(0.08 + 0.92 * area) * stretch, 1)
+    shift = -jnp.array(corner) * (zoom - 1) * jnp.array(image.shape[:2])
+    return jax.image.scale_and_translate(image, image.shape, (0, 1), zoom, shift, "linear")
+
+
+def _recolour(key: Array, image: Array) -> Array:
+    """Brightness, contrast, saturation and hue at the paper's CIFAR strength; sometimes gray."""
+    jitter_key, choice_key = jax.random.split(key)
+    brightness, contrast, saturation, hue = jax.random.uniform(jitter_key, (4,), minval=-1)
+    x = image * (1 + 0.4 * brightness)
+    x = x.mean() + (x - x.mean()) * (1 + 0.4 * contrast)
+    gray = x.mean(-1, keepdims=True)
+    # A turn about the gray axis.
+    across, angle = (jnp.roll(x, 1, -1) - jnp.roll(x, -1, -1)) / 3**0.5, 0.2 * jnp.pi * hue
+    x = gray + (1 + 0.4 * saturation) * ((x - gray) * jnp.cos(angle) + across * jnp.sin(angle))
+    jittered, grayed = jax.random.bernoulli(choice_key, jnp.array([0.8, 0.2]))
+    x = jnp.where(jittered, clip_pixels(x), image)
+    return jnp.where(grayed, x.mean(-1, keepdims=True), x)
+
+
+def contrastive_loss(projections: Array) -> Array:
+    """NT-Xent, where rows i and i + half are views of one image."""
+    count = len(projections)
+    unit = projections * jax.lax.rsqrt((projections**2).sum(-1, keepdims=True) + 1e-12)
+    similarities = jnp.where(jnp.eye(count, dtype=bool), -1e9, unit @ unit.T / _TEMPERATURE)
+    return cross_entropy(similarities, jnp.roll(jnp.arange(count), count // 2))
+
+
+class _Contrasting(Learner):
+    blueprint: Blueprint
+    """Its last layer is the first of the projection head."""
+
+    def init(self, seed: int) -> Variables:
+        variables = self.blueprint.init(seed)
+        kernel = np.random.default_rng(seed).normal(0, _HIDDEN**-0.5, (_HIDDEN, _PROJECTED))
+        params = {"network": variables["params"], "projection": kernel.astype(np.float32)}
+        return variables | {"params": params}
+
+    def _network(self, variables: Variables) -> Variables:
+        return variables | {"params": variables["params"]["network"]}
+
+    def loss(
+        self, variables: Variables, key: Array, inputs: Array, labels: Array
+    ) -> tuple[Array, Variables]:
+        flip_key, view_key, dropout_key = jax.random.split(key, 3)
+        views = augment(flip_key, jnp.concatenate([inputs, inputs]), 0, flip=True)
+        crop_keys, colour_keys = jax.random.split(view_key, (2, len(views)))
+        views = jax.vmap(_recolour)(colour_keys, jax.vmap(_crop)(crop_keys, views))
+        hidden, stats = self.blueprint.train_logits(self._network(variables), dropout_key, views)
+        return contrastive_loss(jax.nn.relu(hidden) @ variables["params"]["projection"]), stats
+
+    def finish(self, variables: Variables) -> Encoder:
+        return Encoder(self.blueprint.fold(self._network(variables)))
+
+
+def train_simclr(
+    images: ArrayLike,
+    arch: str = "small-vgg",
+    recipe: Recipe = Recipe(10, 128),
+    *,
+    seed: int = 0,
+) -> Encoder:
+    """An extractor that learns to match two random views of each image."""
+    images = check_images(images)
+    learner = _Contrasting(Blueprint(arch, images.shape[1:], _HIDDEN))
+    return fit(learner, images, np.zeros(len(images), np.int32), recipe, seed)

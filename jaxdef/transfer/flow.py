@@ -1,0 +1,80 @@
+"""Training CG-Attack's flow on surrogates."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.attacks.query.cg import Flow
+from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.core.errors import InputError
+from jaxdef.core.goals import Untargeted
+from jaxdef.core.images import check_images, check_labels
+from jaxdef.core.threats import Linf, clip_pixels
+from jaxdef.engine.predict import count_classes
+from jaxdef.models.glow import Glow, draw_latents, latent_shapes
+from jaxdef.models.layers import Variables, initialise
+from jaxdef.training.loop import Learner, fit
+from jaxdef.training.recipe import Recipe
+
+_ENOUGH_MARGIN = -20
+_DENSITY_WEIGHT = 0.01
+
+
+def untrained_flow(image_shape: tuple[int, ...], steps: int, width: int, seed: int) -> Flow:
+    latents = [jnp.zeros((1, *shape)) for shape in latent_shapes(image_shape)]
+    variables = initialise(Glow(steps, width), seed, latents, jnp.zeros((1, *image_shape)))
+    return Flow(variables["params"], image_shape, steps, width)
+
+
+class _Fooling(Learner):
+    untrained: Flow
+    surrogates: tuple[Defense, ...]
+    threat: Linf
+
+    def init(self, seed: int) -> Variables:
+        return {"params": self.untrained.params, "batch_stats": {}}
+
+    def loss(
+        self, variables: Variables, key: Array, inputs: Array, labels: Array
+    ) -> tuple[Array, Variables]:
+        latent_key, model_key = jax.random.split(key)
+        change, log_det = self.finish(variables)(draw_latents(latent_key, inputs), inputs)
+        # The search takes the sign, whose gradient is zero.
+        squashed = change / (1 + jnp.abs(change))
+        points = clip_pixels(inputs + self.threat.eps * squashed)
+        margin = jax.vmap(Untargeted.margin)
+        margins = [margin(Untargeted(labels), x(model_key, points).scores) for x in self.surrogates]
+        # The perturbations' log-density, less a constant. It keeps them from all being the same.
+        density = (2 * jnp.log1p(jnp.abs(change)).sum((1, 2, 3)) - log_det) / inputs[0].size
+        fooling = jnp.maximum(jnp.stack(margins), _ENOUGH_MARGIN).mean()
+        return fooling + _DENSITY_WEIGHT * density.mean(), {}
+
+    def finish(self, variables: Variables) -> Flow:
+        return self.untrained.replace(params=variables["params"])
+
+
+def train_flow(
+    surrogates: Sequence[Model],
+    images: ArrayLike,
+    labels: ArrayLike,
+    threat: Linf,
+    recipe: Recipe = Recipe(1, 16, "adam", 0.003),
+    *,
+    steps: int = 2,
+    width: int = 32,
+    seed: int = 0,
+) -> Flow:
+    """Train a flow whose samples lower the surrogates' margins, for `attacks.CGAttack`.
+
+    The paper's has 8 `steps` a level and couplings of `width` 256, and each step has its own
+    network of the image, where here they share one.
+    """
+    if not isinstance(threat, Linf) or not threat.eps <= 1 or not surrogates:
+        raise InputError("the flow needs at least one surrogate and a finite Linf radius")
+    images, models = check_images(images), tuple(map(as_defense, surrogates))
+    classes = min(count_classes(model, images.shape[1:]) for model in models)
+    learner = _Fooling(untrained_flow(images.shape[1:], steps, width, seed), models, threat)
+    return fit(learner, images, check_labels(labels, len(images), classes), recipe, seed)

@@ -1,0 +1,85 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef import Linf, Recipe, attacks, detectors
+from jaxdef.core.metrics import area_under_roc
+from jaxdef.detectors.heads import ADVERSARIAL, fit_head
+from jaxdef.detectors.learned import HEAD_RECIPE
+
+
+@pytest.fixture(scope="module")
+def triples(sample, network):
+    return [
+        detectors.make_triples(attacks.PGD(steps=5), network, x.pixels, x.labels, Linf(0.1))
+        for x in (sample.train[-500:], sample.test[:150])
+    ]
+
+
+def test_triples_keep_their_promises(sample, network, triples):
+    found = triples[1]
+    labels = sample.test.labels[found.source]
+    np.testing.assert_array_equal(found.clean, sample.test.pixels[found.source])
+    assert (jaxdef.predict(network, found.noisy).label == labels).all()
+    assert (jaxdef.predict(network, found.adversarial).label != labels).all()
+    noise, attack = (x.astype(int) - found.clean for x in (found.noisy, found.adversarial))
+    assert np.abs(noise).max() == np.abs(attack).max() == 25
+    assert 0.8 < noise.std() / attack.std() <= 1 and np.mean(noise == attack) < 0.5
+
+
+METHODS = {
+    "prd": lambda net, x: detectors.ActivationChange(
+        net, detectors.train_vae(x.pixels[:256], "pixel", latent=32)
+    ),
+    "lid": lambda net, x: detectors.LID.of(net, x.pixels[:500], neighbours=(5, 20)),
+    "mahalanobis": lambda net, x: detectors.Mahalanobis.of(net, x.pixels, x.labels, steps=(0.0,)),
+    "sid": lambda net, x: detectors.SID.of(net, x.pixels, x.labels, recipe=Recipe(epochs=2)),
+    "kd-bu": lambda net, x: detectors.KDBU.of(net, x.pixels, x.labels),
+    "magnet": lambda net, x: detectors.MagNet.of(net, x.pixels, Recipe(4, 32, "adam", 0.03)),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method_fits_scores_calibrates_and_restores(name, sample, network, triples, tmp_path):
+    lessons, exam = triples
+    method = METHODS[name](network, sample.train[:1000])
+    detector = detectors.fit(method, lessons.clean, lessons.adversarial, noisy=lessons.noisy)
+    scores = detector.score(exam.adversarial)
+    assert area_under_roc(detector.score(exam.clean), scores) > 0.6
+
+    guard = detector.calibrate(network, sample.train.pixels[-900:-500], 0.2)
+    assert np.mean(detector.score(sample.test.pixels[:400]) > guard.threshold) == pytest.approx(
+        0.2, abs=0.1
+    )
+    detector.save(tmp_path / "detector")
+    restored = detectors.FittedDetector.restore(tmp_path / "detector")
+    np.testing.assert_array_equal(restored.score(exam.adversarial), scores)
+
+
+class Pixels(detectors.Method):
+    head = "logistic"
+
+    def __call__(self, key, images):
+        return {"useful": images[:, 0, 0], "useless": images[:, 0, 1]}
+
+    def choices(self, names):
+        return [("useless",), ("useful",)]
+
+
+def test_validation_chooses_the_group_that_tells():
+    clean, adversarial = np.random.default_rng(0).random((2, 80, 1, 2, 1), np.float32) / 2
+    adversarial[:, 0, 0] += 0.4
+    assert detectors.fit(Pixels(), clean, adversarial).features.names == ("useful",)
+    with pytest.raises(jaxdef.InputError, match="one row for each source"):
+        detectors.fit(Pixels(), clean, adversarial[1:])
+
+
+def test_a_three_way_head_sets_both_normal_classes_against_the_adversarial():
+    labels = np.tile(np.int32([0, 1, ADVERSARIAL]), 400)
+    features = (
+        np.eye(3, 8, dtype=np.float32)[labels] + jax.random.normal(jax.random.key(0), (1200, 8)) / 8
+    )
+    head = fit_head("mlp", np.asarray(features), labels, HEAD_RECIPE, 0)
+    assert len(head.params["head"]["bias"]) == 3
+    assert np.mean((head.scores(np.asarray(features)) > 0) == (labels == ADVERSARIAL)) > 0.98

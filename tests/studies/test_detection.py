@@ -1,0 +1,179 @@
+import csv
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxdef
+from jaxdef.cli import main
+from jaxdef.store.stages import Stages
+from jaxdef.studies.detection import transfers
+from jaxdef.studies.detection.ablations import balanced_rows
+from jaxdef.studies.detection.bench import Bench
+from jaxdef.studies.detection.paper import printed_figures
+from jaxdef.studies.detection.patches import PatchEffects
+from jaxdef.studies.detection.plan import plan
+from jaxdef.studies.detection.presets import preset_for
+from jaxdef.studies.detection.selection import ANALYSES, BASELINES, PROPOSED, Selection
+from jaxdef.studies.detection.zoo import THREAT_MODELS, Zoo
+
+TINY = [
+    *(f"{x}_arch=small-cnn" for x in ("first", "second", "supervised", "simclr")),
+    *("train_images=512", "held_out=150", "test_images=32", "side_images=128", "radius=0.2"),
+    *("sign_radius=0.2", "latent=16", "cd_latent=16", "head_recipe.epochs=30", "flow_steps=1"),
+    *("flow_width=8", "queries=20", "real_images=16", "patch_images=1", "pgd_linf.steps=3"),
+]
+
+
+def command(folder, *arguments):
+    return [
+        "detection",
+        "--data",
+        str(folder / "data.npz"),
+        "--preset",
+        "quick",
+        *arguments,
+        "--set",
+        *TINY,
+    ]
+
+
+def read_rows(out):
+    rows = csv.DictReader((out / "results.csv").read_text().splitlines())
+    return {tuple(row.values())[:4]: float(row["value"]) for row in rows}
+
+
+@pytest.fixture(scope="module")
+def folder(sample, tmp_path_factory):
+    folder, train, test = (
+        tmp_path_factory.mktemp("detection"),
+        sample.train[:700],
+        sample.test[:100],
+    )
+    small = np.s_[:, 2:-2:2, 2:-2:2]
+    arrays = {"x_train": train.pixels[small], "x_test": test.pixels[small]}
+    np.savez(folder / "data.npz", y_train=train.labels, y_test=test.labels, **arrays)
+    return folder
+
+
+def test_a_whole_study(folder, capsys, monkeypatch):
+    # Compiling UMAP takes a minute; any map to the plane exercises our part.
+    monkeypatch.setattr(transfers, "can_embed", lambda: True)
+    monkeypatch.setattr(transfers, "_umap", lambda points, seed: points[:, :2])
+    out, subjects = folder / "run", ["lid", "frd-base-amp", "control-base"]
+    chosen = ["--attacks", "fgsm", "pgd-linf", "--threat-models", "white-box", "sm-nt", "em-at"]
+    analyses = [x for x in ANALYSES if x not in ("extractors", "cd-vae")]
+    main(
+        command(
+            folder, "--out", str(out), *chosen, "--detectors", *subjects, "--analyses", *analyses
+        )
+    )
+    rows = read_rows(out)
+
+    assert rows["frd-base-amp", "white-box", "pgd-linf", "auc"] > 0.7
+    cells = [
+        rows["lid", x, y, "auc"]
+        for x in ("white-box", "sm-nt", "em-at")
+        for y in ("fgsm", "pgd-linf")
+    ]
+    assert rows["lid", "all", "all", "auc"] == pytest.approx(np.mean(cells))
+    gain = rows["frd-base-amp", "all", "all", "auc"] - np.mean(cells)
+    assert rows["frd-base-amp", "all", "all", "gain_over_baselines"] == pytest.approx(
+        gain, abs=1e-6
+    )
+    parts = {path.stem for path in (out / "report").iterdir()}
+    assert {"detection", "real-attacks", "strengths", "similarity", "transfer-rate"} <= parts
+    assert {"probe", "readings", "gap", "settings", "patches", "layers", "umap"} <= parts
+
+    # The saved guard gives the false alarms that the study reports.
+    test, details = (
+        np.load(folder / "data.npz")["x_test"][:32],
+        json.loads((out / "run.json").read_text())["details"],
+    )
+    rejected = jaxdef.predict(jaxdef.load(out), test).label == jaxdef.ABSTAIN
+    attack = details["chosen"][details["model"]]["training_attack"]
+    assert rejected.mean() == rows[details["model"], "clean", attack, "false_alarm_rate"]
+    Image.fromarray(test[0, ..., 0]).save(folder / "image.png")
+    capsys.readouterr()
+    main(["predict", "--model", str(out / "guards" / "lid"), str(folder / "image.png")])
+    assert len(capsys.readouterr().out.split("\t")) == 3
+
+    # A narrower run reuses the networks and examples, takes the VAEs, and drops stale guards.
+    narrow = ["--detectors", "frd-base-amp", "--analyses", "none", "--vaes", str(out)]
+    main(command(folder, "--out", str(out), *chosen, *narrow))
+    stages = json.loads((out / "run.json").read_text())["stages"]
+    assert all(x["reused"] for name, x in stages.items() if name.startswith(("train", "examples")))
+    assert "train-vae-amplitude" not in stages and not (out / "guards" / "lid").exists()
+    key = "frd-base-amp", "all", "all", "auc"
+    assert read_rows(out)[key] == pytest.approx(rows[key], abs=0.01)
+
+
+def test_no_source_image_is_in_two_splits(sample, network, tmp_path, monkeypatch):
+    monkeypatch.setattr(Zoo, "network", lambda self, name: network)
+    zoo = Zoo(
+        Stages(tmp_path),
+        sample,
+        dataclasses.replace(preset_for("quick", 10), train_images=None),
+        0,
+        {},
+    )
+    splits = Bench(zoo, ()).splits
+    groups = [zoo.train, *(splits[x] for x in ("fitting", "validation", "calibration", "test"))]
+    distinct = [{image.tobytes() for image in group.pixels} for group in groups]
+    assert min(map(len, distinct)) > 30 and len(set.union(*distinct)) == sum(map(len, distinct))
+
+
+def test_patch_effects_on_a_linear_model():
+    generator = np.random.default_rng(0)
+    weights = generator.normal(size=(16, 16, 1)).astype(np.float32)
+    clean = 0.5 + 0.02 * weights
+    pair = np.stack([clean, clean - 0.1 * np.sign(weights)])
+    model = jaxdef.Classifier(lambda w, x: ((x - 0.5) * w).sum((1, 2)) * np.array([1, -2]), weights)
+    effects = jax.jit(PatchEffects.__call__)(PatchEffects(model), jax.random.key(0), pair[None])[0]
+    expected = 0.1 * np.abs(weights).reshape(8, 2, 8, 2).sum((1, 3))
+    np.testing.assert_allclose(effects[0], [expected, 2 * expected], atol=1e-4)
+
+    old, new = np.fft.fft2(pair[:, :2, :2, 0])
+    patch = np.fft.ifft2(np.abs(new) * np.exp(1j * np.angle(old))).real
+    lowered = ((clean[:2, :2, 0] - patch) * weights[:2, :2, 0]).sum()
+    assert effects[1, 0, 0, 0] == pytest.approx(max(lowered, 1e-3), abs=1e-4)
+
+
+def test_ctr_balance_evens_both_cases_at_each_strength():
+    strength = np.repeat(["weak", "strong"], 10)
+    changed = np.concatenate([np.arange(10) < 8, np.arange(10) < 3])
+    rows = balanced_rows(strength, changed, 0)
+    assert len(set(rows)) == 10
+    assert [changed[rows[strength[rows] == x]].sum() for x in ("weak", "strong")] == [2, 3]
+
+
+@pytest.mark.parametrize("data", ["cifar10", "cifar100"])
+def test_table_2_is_copied_whole(data):
+    figures = printed_figures(data)
+    for subject in (*BASELINES, *PROPOSED):
+        mean = np.mean([figures[subject, x, "all", "auc"] for x in THREAT_MODELS])
+        misprinted = (data, subject) == ("cifar10", "prd-base")
+        assert (abs(figures[subject, "all", "all", "auc"] - mean) > 2e-4) == misprinted
+
+
+def test_the_plan_follows_the_selection(folder):
+    data, preset = jaxdef.load_data(folder / "data.npz"), preset_for("quick", 10)
+    whole = plan(data, preset, Selection.checked(), has_vaes=False)
+    part = plan(
+        data, preset, Selection.checked(["prd-base"], [], ["sm-nt"], ["none"]), has_vaes=True
+    )
+    assert {"train-mae", "train-vae-pixel", "train-at-first"} <= whole.keys() - part.keys()
+    assert sum(part.values()) < sum(whole.values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["--detectors", "frd"], "no detector named 'frd'"), (["--vaes", "."], "holds no VAEs")],
+)
+def test_bad_input_is_refused_before_any_work(folder, arguments, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(command(folder, "--out", str(folder / "never"), *arguments))
+    assert not (folder / "never").exists()
