@@ -91,8 +91,8 @@ def _by_test_attack(run: Run) -> Table:
     return Table("test-attacks", "Each test attack", note, ["attack", "sources", *subjects], rows)
 
 
-def _variants(run: Run, name: str, title: str, note: str, beside: str) -> Table:
-    table = _by_setting(run, name, title, note, "auc", _lines(beside, *VARIANTS[name]))
+def _variants(run: Run, name: str, title: str, note: str, *beside: str) -> Table:
+    table = _by_setting(run, name, title, note, "auc", _lines(*beside, *VARIANTS[name]))
     return table if name in run.settings["analyses"] else table._replace(rows=[])
 
 
@@ -167,7 +167,7 @@ def details(run: Run) -> list[Table]:
         _listing(run, "transfer-rate", "Labels kept (Table 8)", moved, "label_consistency"),
         _listing(run, "probe", "The inner-class probe (Table 9)", moved, "probe_accuracy"),
         _variants(
-            run, "readings", "The authors' code's input and labels", "Mean AUCs.", "frd-base-amp"
+            run, "readings", "The inputs as published", "Mean AUCs.", "frd-online-pha", "sid"
         ),
         _by_test_attack(run),
         _by_training_attack(run),

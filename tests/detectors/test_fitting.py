@@ -34,7 +34,9 @@ METHODS = {
     ),
     "lid": lambda net, x: detectors.LID.of(net, x.pixels[:500], neighbours=(5, 20)),
     "mahalanobis": lambda net, x: detectors.Mahalanobis.of(net, x.pixels, x.labels, steps=(0.0,)),
-    "sid": lambda net, x: detectors.SID.of(net, x.pixels, x.labels, recipe=Recipe(epochs=2)),
+    "sid": lambda net, x: detectors.SID.of(
+        net, x.pixels, x.labels, recipe=Recipe(epochs=2), ranked=True
+    ),
     "kd-bu": lambda net, x: detectors.KDBU.of(net, x.pixels, x.labels),
     "magnet": lambda net, x: detectors.MagNet.of(net, x.pixels, Recipe(4, 32, "adam", 0.03)),
 }

@@ -95,8 +95,12 @@ def test_the_change_is_taken_before_pooling(sample, network):
     before, after = (layers(network, x)["stage1"] for x in (images, images / 2))
     found = map_images(detectors.ActivationChange(network, Dim()), images, KEY)
     np.testing.assert_allclose(found["stage1"], np.abs(after - before).mean((1, 2)), atol=1e-5)
+    found = map_images(detectors.ActivationChange(network, Dim(), "signed"), images, KEY)
+    np.testing.assert_allclose(found["stage1"][:, 24:], (after - before).mean((1, 2)), atol=1e-5)
 
-    found = map_images(detectors.ActivationChange(network, Dim(), True, True), images, KEY)
+    found = map_images(
+        detectors.ActivationChange(network, Dim(), "concatenated", True), images, KEY
+    )
     np.testing.assert_allclose(
         found["stage1"], np.concatenate([before, after], -1).mean((1, 2)), atol=1e-5
     )

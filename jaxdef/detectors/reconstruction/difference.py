@@ -1,6 +1,6 @@
 """PRD and FRD: how a network's activations move under reconstruction."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +10,12 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import RETIRED_CLASSES, static
 from jaxdef.detectors.layers import as_extractor, hidden_layers, pool
 from jaxdef.detectors.method import INCONSISTENT, Chosen, Groups, Method
+
+_COMPARISONS = {
+    "absolute": lambda before, after: [jnp.abs(after - before)],
+    "signed": lambda before, after: [jnp.abs(after - before), after - before],
+    "concatenated": lambda before, after: [before, after],
+}
 
 
 class ActivationChange(Method, saved_as="activation-change"):
@@ -21,21 +27,23 @@ class ActivationChange(Method, saved_as="activation-change"):
 
     extractor: Any
     reconstruction: Transform
-    concatenate: bool = static(default=False)
-    """Give M(x) and M(x̂) side by side, as the authors' code does."""
+    compare: Literal["absolute", "signed", "concatenated"] = static(default="absolute")
+    """`absolute` is the paper's Algorithm 1. `signed` adds the mean of M(x̂) − M(x), which the
+    paper lacks. `concatenated` gives M(x) and M(x̂) side by side, as the authors' code does."""
     three_way: bool = static(default=False)
     """As in their code, make a class of the normal images whose label reconstruction changes."""
 
     def __post_init__(self) -> None:
         require_kind(self.reconstruction, Transform)
         object.__setattr__(self, "extractor", as_extractor(self.extractor))
+        if self.compare not in _COMPARISONS:
+            raise InputError(f"compare is {self.compare!r}; use {', '.join(_COMPARISONS)}")
         if self.three_way and not isinstance(self.extractor, Defense):
             raise InputError("three_way needs labels; use a classifier as the extractor")
 
     def _compare(self, before: Array, after: Array) -> Array:
-        if self.concatenate:
-            return jnp.concatenate([pool(before), pool(after)], -1)
-        return pool(jnp.abs(after - before))
+        parts = _COMPARISONS[self.compare](before, after)
+        return jnp.concatenate([pool(part) for part in parts], -1)
 
     def __call__(self, key: Array, images: Array) -> Groups:
         both = images, self.reconstruction(key, images)

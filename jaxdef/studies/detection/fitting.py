@@ -10,6 +10,7 @@ from jaxdef.core.metrics import area_under_roc
 from jaxdef.detectors.heads import Head
 from jaxdef.detectors.learned import FittedDetector, choices_of, fit_choice, side_by_side
 from jaxdef.detectors.method import Choice, Chosen, Method
+from jaxdef.detectors.sid import SID
 from jaxdef.studies.detection.bench import Bench, Measured
 
 
@@ -43,7 +44,8 @@ def by_attack(measured: Measured, attacks: Sequence[str]) -> dict[str, Measured]
 def fit_each_choice(
     bench: Bench, name: str, method: Method, lessons: dict[str, Measured], validation: Measured
 ) -> list[Fitted]:
-    choices, recipe = choices_of(method, validation.clean), bench.preset.head_recipe
+    choices, preset = choices_of(method, validation.clean), bench.preset
+    recipe = preset.sid_head_recipe if isinstance(method, SID) else preset.head_recipe
     tables = {x: (lesson.normal, lesson.adversarial) for x, lesson in lessons.items()}
     exam = validation.normal, validation.adversarial
 

@@ -46,8 +46,8 @@ class _Planner:
         """What a detector trains first, and the seconds for its features of one image."""
         preset, parts, stages = self.preset, subject.split("-"), []
         forward = self.costs["victim"]
-        if "online" in parts or subject == "sid":
-            stages.append(self._network(name := "dual" if subject == "sid" else "extractor"))
+        if "online" in parts or "sid" in parts:
+            stages.append(self._network(name := "dual" if "sid" in parts else "extractor"))
             forward = self.costs[name]
         for name in {"supervised", "simclr", "mae"} & set(parts):
             forward = self.forward(getattr(preset, f"{name}_arch"))

@@ -37,6 +37,7 @@ class Preset:
     latent: int
     magnet_recipe: Recipe
     head_recipe: Recipe
+    sid_head_recipe: Recipe
 
     pgd_linf: PGD
     deepfool: DeepFool
@@ -61,6 +62,8 @@ class Preset:
     taig: TAIG
     patch_images: int
 
+    extended: bool = True
+    """Give PRD and FRD the signed change too, and rank SID's logits."""
     shortcut: bool = True
     kl_weight: float = 0.1
     bim: BIM = BIM(steps=5)
@@ -122,6 +125,7 @@ def _quick(many_classes: bool) -> Preset:
         latent=128,
         magnet_recipe=once.replace(learning_rate=0.03),
         head_recipe=HEAD_RECIPE,
+        sid_head_recipe=Recipe(15, 128, "adam", 0.01, weight_decay=1e-4),
         pgd_linf=PGD(steps=5),
         deepfool=DeepFool(steps=10, candidates=3),
         cw=CW(steps=10, searches=1, initial_constant=1.0, abort_early=False),
@@ -161,7 +165,7 @@ def _cpu(many_classes: bool) -> Preset:
         held_out=4000,
         test_images=1200,
         reference_images=10_000,
-        lid_images=1000,
+        lid_images=300,
         latent=512,
         magnet_recipe=quick.magnet_recipe.replace(epochs=3),
         pgd_linf=PGD(steps=20),
@@ -198,6 +202,8 @@ def _paper(many_classes: bool) -> Preset:
         shortcut=False,
         magnet_recipe=Recipe(100, 256, "adam", 0.001, "constant"),
         head_recipe=Recipe(100, 640, "sgd", 0.01, "constant", weight_decay=5e-3),
+        sid_head_recipe=Recipe(100, 100, "sgd", 0.005, "constant", weight_decay=5e-3),
+        extended=False,
         pgd_linf=PGD(steps=100),
         deepfool=DeepFool(),
         cw=cpu.cw.replace(steps=100),

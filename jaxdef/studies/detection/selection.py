@@ -18,7 +18,11 @@ ATTACKS = ("fgsm", "bim", "pgd-l2", "pgd-linf", "deepfool", "cw")
 VARIANTS = {
     "extractors": ("frd-supervised-amp", "frd-simclr-amp", "frd-mae-amp"),
     "cd-vae": ("cd-vae-online",),
-    "readings": ("frd-base-amp-concatenated", "frd-base-amp-concatenated-three-way"),
+    "readings": (
+        "frd-online-pha-absolute",
+        "frd-online-pha-concatenated-three-way",
+        "sid-unranked",
+    ),
 }
 ANALYSES = (*VARIANTS, "real-attacks", "patches", "layers", "strengths", "transfers", "umap")
 

@@ -51,7 +51,7 @@ class Moves(NamedTuple):
 
 def _measure(bench: Bench, examples: Examples) -> Measured:
     method = ActivationChange(
-        bench.zoo.network("victim"), bench.zoo.reconstruction("pha"), True, True
+        bench.zoo.network("victim"), bench.zoo.reconstruction("pha"), "concatenated", True
     )
     methods = {_SUBJECT: Chosen(method, ("features", INCONSISTENT))}
     return bench.measure("transfers", methods, examples)[_SUBJECT]

@@ -144,10 +144,12 @@ class Zoo:
         match subject:
             case "lid":
                 images = self.train.pixels[: preset.lid_images]
-                neighbours = tuple(k for k in (2, 5, *range(10, 91, 10)) if k <= len(images))
+                neighbours = tuple(
+                    max(2, len(images) * x // 100) for x in (2, 5, *range(10, 91, 10))
+                )
                 return LID.of(victim, images, neighbours=neighbours)
-            case "sid":
-                return SID(victim, self.classifier("dual"))
+            case "sid" | "sid-unranked":
+                return SID(victim, self.classifier("dual"), preset.extended and subject == "sid")
             case "magnet":
                 inputs = victim, reference.pixels, preset.magnet_recipe
                 magnet = self.once(subject, MagNet.of, *inputs, seed=self.seed)
@@ -167,5 +169,6 @@ class Zoo:
                 pass
             case _:
                 return self._rival(subject)
-        flags = "concatenated" in reading, "three" in reading
+        compare = reading[0] if reading else "signed" if self.preset.extended else "absolute"
+        flags: Any = compare, "three" in reading
         return ActivationChange(self._extractor(extractor), self.reconstruction(kind), *flags)
