@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import jaxdef
 from jaxdef.cli import COMMANDS, main
@@ -50,6 +51,13 @@ def test_a_version_1_checkpoint_opens_and_gives_the_same_verdicts():
     verdict = jaxdef.predict(jaxdef.load(FIXTURES / "checkpoint-v1"), expected["images"])
     np.testing.assert_array_equal(verdict.label, expected["label"])
     np.testing.assert_allclose(verdict.scores, expected["scores"], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["first-detector-v1", "detectors-v1"])
+def test_saved_detectors_open_and_give_the_same_scores(name):
+    expected = np.load(FIXTURES / f"{name}-verdicts.npz")
+    verdict = jaxdef.predict(jaxdef.load(FIXTURES / name), expected["images"])
+    np.testing.assert_allclose(verdict.margins, expected["margins"], rtol=1e-2, atol=1e-2)
 
 
 def test_a_version_1_run_folder_opens_whole(tmp_path, capsys):

@@ -19,7 +19,12 @@ def test_the_readme_example_is_short_and_buzz_abstains_in_it():
 
 
 @pytest.mark.parametrize(
-    ("page", "name"), [("docs/attacks.md", "RandomCorners"), ("docs/training.md", "zones")]
+    ("page", "name"),
+    [
+        ("docs/attacks.md", "RandomCorners"),
+        ("docs/training.md", "zones"),
+        ("docs/detectors.md", "guard"),
+    ],
 )
 def test_the_manuals_examples_run(page, name):
     (example,), names = python_blocks(page), {"__name__": "example"}

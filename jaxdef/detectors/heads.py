@@ -77,7 +77,9 @@ def fit_head(
         raise InputError("the detector's features are not all finite; check the model's outputs")
     if kind == "any":
         # At a score of 1, each feature alone rejects the same share of normal images.
-        median, high = np.quantile(features[labels != ADVERSARIAL], np.float32([0.5, 0.95]), 0)
+        median, high = np.quantile(
+            features[labels != ADVERSARIAL], np.array([0.5, 0.95], np.float32), 0
+        )
         return Head(median, high - median + np.float32(1e-12), {})
     mean, spread = features.mean(0), features.std(0)
     deviation = spread + np.float32(1e-3) * np.median(spread) + np.float32(1e-12)

@@ -26,7 +26,9 @@ def _with_noise(clean: np.ndarray, adversarial: np.ndarray, seed: int) -> np.nda
     """Each image plus its own perturbation, shuffled and with random signs: equal in every norm."""
     generator = np.random.default_rng(seed)
     changes = (adversarial.astype(np.int16) - clean).reshape(len(clean), -1)
-    noise = generator.permuted(changes, axis=1) * generator.choice(np.int16([-1, 1]), changes.shape)
+    noise = generator.permuted(changes, axis=1) * generator.choice(
+        np.array([-1, 1], np.int16), changes.shape
+    )
     return np.clip(clean + noise.reshape(clean.shape), 0, 255).astype(np.uint8)
 
 

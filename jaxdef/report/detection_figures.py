@@ -106,10 +106,8 @@ def umap_plot(run: Run) -> Plot | None:
         axes.add_collection(
             LineCollection(list(points.swapaxes(0, 1)), colors=GRAY, linewidths=0.3)
         )
-        for stage, marker in zip(points, "ox", strict=True):
-            axes.scatter(
-                *stage.T, s=9, c=labels, cmap="tab10", marker=marker, linewidths=0.7, zorder=2
-            )
+        for (x, y), marker in zip(points.swapaxes(1, 2), "ox", strict=True):
+            axes.scatter(x, y, s=9, c=labels, cmap="tab10", marker=marker, linewidths=0.7, zorder=2)
         axes.set(title=name, xticks=[], yticks=[])
     caption = (
         "Figure 6. UMAP of the victim's last hidden layer. A line runs from each image (dot) to "

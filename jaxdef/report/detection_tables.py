@@ -63,8 +63,8 @@ def _gains(run: Run) -> Table:
         if any(run.row(subject, "all", "all", x) for x in metrics)
     ]
     note = (
-        f"Differences of the mean AUC, with paired 95% intervals. The baselines are {', '.join(BASELINES)}; "
-        "the control has the same extractor and no reconstruction."
+        f"Differences of the mean AUC, with paired 95% intervals. The baselines are "
+        f"{', '.join(BASELINES)}; the control has the same extractor and no reconstruction."
     )
     return Table(
         "gains", "Gains", note, ["detector", "over the best baseline", "over the control"], rows

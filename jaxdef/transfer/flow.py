@@ -72,7 +72,7 @@ def train_flow(
     The paper's has 8 `steps` a level and couplings of `width` 256, and each step has its own
     network of the image, where here they share one.
     """
-    if not isinstance(threat, Linf) or not threat.eps <= 1 or not surrogates:
+    if not isinstance(threat, Linf) or jnp.isinf(threat.eps) or not surrogates:
         raise InputError("the flow needs at least one surrogate and a finite Linf radius")
     images, models = check_images(images), tuple(map(as_defense, surrogates))
     classes = min(count_classes(model, images.shape[1:]) for model in models)

@@ -155,3 +155,16 @@ def test_help_imports_no_jax():
     command = [sys.executable, "-X", "importtime", "-m", "jaxdef", "evaluate", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--eps" in result.stdout and "jaxlib" not in result.stderr
+
+
+def test_cg_trains_its_flow_on_the_sources_and_then_queries(tmp_path):
+    with pytest.raises(SystemExit, match="--sources"):
+        evaluate(attacks="cg")
+    data = np.load("data.npz")
+    np.savez("both.npz", x_train=data["x_test"], y_train=data["y_test"], **data)
+    rows = evaluate(
+        attacks="cg", sources="my model.py:build", data="both.npz", eps="0.2", queries="30"
+    )
+    assert rows["cg", "success_rate"]["threat_model"] == "boundary"
+    assert float(rows["cg", "success_rate"]["value"]) > 0.5
+    assert 1 <= np.load("out/adversarial/cg.npz")["queries"].max() <= 30

@@ -25,7 +25,7 @@ def _exams(bench: Bench, subject: str, settings: list[str]) -> Exams:
 
 def _narrowed(exams: Exams, fitted: Fitted) -> Exams:
     return {
-        setting: Measured(*(side_by_side(x, fitted.features.names) for x in exam[:3]), *exam[3:])  # type: ignore[call-arg, arg-type]
+        setting: Measured(*(side_by_side(x, fitted.features.names) for x in exam[:3]), *exam[3:])  # type: ignore[call-arg]
         for setting, exam in exams.items()
     }
 

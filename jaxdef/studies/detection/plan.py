@@ -102,8 +102,8 @@ class _Planner:
         for setting in self.selection.threat_models:
             yield from self._examples("test", setting)
         yield from self._comparison("main", self.selection.detectors)
-        if self.selection.variants:
-            yield from self._comparison("variants", self.selection.variants)
+        for name, subjects in self.selection.variants.items():
+            yield from self._comparison(name, subjects)
         yield from self._analyses()
 
 

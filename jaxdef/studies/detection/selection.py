@@ -58,5 +58,5 @@ class Selection:
         return cls(*chosen)
 
     @property
-    def variants(self) -> tuple[str, ...]:
-        return tuple(subject for name in self.analyses for subject in VARIANTS.get(name, ()))
+    def variants(self) -> dict[str, tuple[str, ...]]:
+        return {name: subjects for name, subjects in VARIANTS.items() if name in self.analyses}

@@ -89,8 +89,8 @@ def run_study(zoo: Zoo, selection: Selection, results: Results) -> dict[str, Gua
         best = max(rivals, key=lambda name: scorer.means[name][0])
         scorer.gains("gain_over_baselines", dict.fromkeys(PROPOSED, best))
     scorer.gains("gain_over_control", {x: f"control-{x.split('-')[1]}" for x in PROPOSED})
-    if selection.variants:
-        _compare("variants", selection.variants, settings, scorer)
+    for name, subjects in selection.variants.items():
+        _compare(name, subjects, settings, scorer)
 
     wanted = set(selection.analyses)
     if "real-attacks" in wanted:

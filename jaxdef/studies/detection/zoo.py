@@ -158,13 +158,14 @@ class Zoo:
         return kind.of(victim, reference.pixels, reference.labels)
 
     def method(self, subject: str) -> Method:
+        reading: list[str] = []
         match subject.split("-"):
             case ["control", extractor]:
                 return Activations(self._extractor(extractor))
             case ["prd", extractor]:
-                kind, reading = "pixel", []
+                kind = "pixel"
             case ["cd", "vae", extractor]:
-                kind, reading = "cd", []
+                kind = "cd"
             case ["frd", extractor, kind, *reading]:
                 pass
             case _:
