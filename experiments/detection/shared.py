@@ -8,6 +8,7 @@ from typing import Literal
 import tyro
 
 from jaxdef.cli.workspace import workspace
+from jaxdef.core.errors import InputError
 from jaxdef.data import load_data
 from jaxdef.report.canvas import Plot
 from jaxdef.report.folder import Run, hardware, versions
@@ -18,7 +19,7 @@ from jaxdef.studies.detection.presets import preset_for
 from jaxdef.studies.detection.products import read_vaes
 from jaxdef.studies.detection.selection import Selection
 from jaxdef.studies.detection.study import run_study
-from jaxdef.studies.detection.zoo import Zoo
+from jaxdef.studies.detection.zoo import Zoo, check_sizes
 from jaxdef.studies.results import Results
 
 
@@ -33,9 +34,16 @@ class Study:
     vaes: Path | None = None
 
     def run(self, analysis: str) -> Run:
+        try:
+            return self._run(analysis)
+        except InputError as error:
+            raise SystemExit(str(error)) from None
+
+    def _run(self, analysis: str) -> Run:
         data, results = load_data(self.data), Results()
         selection = Selection.checked(self.detectors, analyses=[analysis])
         preset = preset_for(self.preset, data.num_classes)
+        check_sizes(data, preset)
         vaes = read_vaes(self.vaes, data)[0] if self.vaes else {}
         with workspace(self.out) as space:
             run_study(Zoo(space.stages, data, preset, 0, vaes), selection, results)

@@ -35,7 +35,8 @@ def detection(
         threat_models: By default all: white-box sm-at sm-nt em-at em-nt.
         analyses: none, or by default all: extractors cd-vae readings real-attacks patches layers
             strengths transfers umap.
-        vaes: Use the VAEs of this finished run, as the paper does for CIFAR-100.
+        vaes: Use the VAEs of this finished run, as the paper does for CIFAR-100. The preset's
+            own VAE settings are then unused.
         set: Fields of the preset, such as test_images=2000 kl_weight=0 deepfool.overshoot=4.
         seed: Fixes every random draw.
         dry_run: List the stages with an estimate of their time, and write nothing.
@@ -59,7 +60,7 @@ def detection(
     check_sizes(dataset, sizes)
     given, origins = products.read_vaes(vaes, dataset) if vaes else ({}, {})
     if dry_run:
-        print(describe(plan(dataset, sizes, selection, has_vaes=bool(given))))
+        print(describe(plan(dataset, sizes, selection, has_vaes=len(given) == 3)))
         return
     products.check_folder(out)
     with workspace(out) as space:

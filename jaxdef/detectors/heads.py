@@ -82,7 +82,8 @@ def fit_head(
         )
         return Head(median, high - median + np.float32(1e-12), {})
     mean, spread = features.mean(0), features.std(0)
-    deviation = spread + np.float32(1e-3) * np.median(spread) + np.float32(1e-12)
+    # A unit that was dead while fitting must not swamp the score when it wakes.
+    deviation = np.where(spread > 0, spread + np.float32(1e-3) * np.median(spread), np.float32(1))
     inputs = (features - mean) / deviation
     if kind == "logistic":
         from sklearn.linear_model import LogisticRegression
@@ -93,5 +94,7 @@ def fit_head(
         return Head(mean, deviation, {"weights": weights, "bias": bias})
     if kind != "mlp":
         raise InputError(f"no head is named {kind!r}; use mlp, logistic or any")
+    if recipe.flip or recipe.shift:
+        raise InputError("a head learns from features, not images; leave flip and shift unset")
     learner = _Separating(inputs.shape[1], 3 if INCONSISTENT_NORMAL in labels else 1)
     return Head(mean, deviation, fit(learner, inputs, labels, recipe, seed))

@@ -12,6 +12,7 @@ from jaxdef.core.defense import Detector, Model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.metrics import area_under_roc
+from jaxdef.core.pytree import RETIRED_CLASSES
 from jaxdef.defenses.guard import Guard
 from jaxdef.detectors.heads import ADVERSARIAL, Head, fit_head
 from jaxdef.detectors.method import INCONSISTENT, Choice, Chosen, Method
@@ -26,24 +27,31 @@ Table = dict[str, np.ndarray]
 HEAD_RECIPE = Recipe(15, 128, "adam", 0.003, weight_decay=5e-3)
 
 
-class FittedDetector(Detector, saved_as="learned-detector"):
+class FittedDetector(Detector, saved_as="fitted-detector"):
     """What `fit` returns, for every method."""
 
-    features: Chosen
-    mean: np.ndarray
-    deviation: np.ndarray
-    params: Variables
+    _features: Chosen
+    _mean: np.ndarray
+    _deviation: np.ndarray
+    _params: Variables
+
+    @property
+    def chosen(self) -> tuple[str, ...]:
+        """The names of the method's groups that it uses."""
+        return self._features.names
 
     def __call__(self, key: Array, images: Array) -> Array:
-        return Head(self.mean, self.deviation, self.params)(self.features(key, images))
+        return Head(self._mean, self._deviation, self._params)(self._features(key, images))
 
     def score(self, images: ArrayLike, *, seed: int = 0) -> np.ndarray:
         """A number for each image, higher if it looks adversarial."""
         return map_images(self, check_images(images), jax.random.key(seed))
 
-    def calibrate(self, model: Model, clean_images: ArrayLike, false_alarms: float = 0.05) -> Guard:
+    def calibrate(
+        self, model: Model, clean_images: ArrayLike, false_alarms: float = 0.05, *, seed: int = 0
+    ) -> Guard:
         """Guard `model`, rejecting this share of clean images that fitting never saw."""
-        return Guard.calibrated(model, self, clean_images, false_alarms)
+        return Guard.calibrated(model, self, clean_images, false_alarms, seed=seed)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the detector, with its networks, to a new folder."""
@@ -55,6 +63,11 @@ class FittedDetector(Detector, saved_as="learned-detector"):
         if not isinstance(detector, cls):
             raise InputError(f"{folder} holds a {type(detector).__name__}, not a fitted detector")
         return detector
+
+
+RETIRED_CLASSES["learned-detector"] = lambda features, mean, deviation, params: FittedDetector(
+    features, mean, deviation, params
+)
 
 
 def side_by_side(table: Table, choice: Choice) -> np.ndarray:
@@ -108,7 +121,7 @@ def fit(
     """
     if not isinstance(method, Method):
         raise InputError(f"the method is a {type(method).__name__}; pass a detectors.Method")
-    sets = [check_images(x) for x in (adversarial, clean, noisy) if x is not None]
+    sets = [check_images(x) for x in (adversarial, clean, *([] if noisy is None else [noisy]))]
     if len({x.shape for x in sets}) > 1 or len(sets[0]) < 8:
         raise InputError(
             f"the sets of images have shapes {', '.join(str(x.shape) for x in sets)}; give each "

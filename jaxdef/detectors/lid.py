@@ -1,5 +1,6 @@
 """Local intrinsic dimensionality (Ma et al., 2018)."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -36,16 +37,17 @@ class LID(Method, saved_as="lid"):
         model: Any,
         clean_images: ArrayLike,
         *,
-        neighbours: tuple[int, ...] = (*range(10, 91, 10),),
+        neighbours: int | Sequence[int] = range(10, 91, 10),
     ) -> Self:
         """`clean_images` are the reference. Each k in `neighbours` is tried in fitting."""
         layers, images = Activations(model), check_images(clean_images)
-        if not 2 <= min(neighbours) <= max(neighbours) <= len(images):
+        neighbours = tuple(np.atleast_1d(neighbours).tolist())
+        if not 2 <= min(neighbours, default=0) <= max(neighbours) <= len(images):
             raise InputError(
                 f"LID's neighbours are {neighbours} and it has {len(images)} reference images; "
                 "each k must be from 2 to their number"
             )
-        return cls(layers, map_images(layers, images, jax.random.key(0)), tuple(neighbours))
+        return cls(layers, map_images(layers, images, jax.random.key(0)), neighbours)
 
     def __call__(self, key: Array, images: Array) -> Groups:
         pooled, most = self._layers(key, images), max(self._neighbours)

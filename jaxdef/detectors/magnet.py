@@ -1,4 +1,4 @@
-"""MagNet (Meng and Chen, 2017), which never sees an adversarial image."""
+"""MagNet (Meng and Chen, 2017), whose autoencoders and scales come from normal images alone."""
 
 from typing import Self
 

@@ -1,5 +1,6 @@
 """The Mahalanobis detector (Lee et al., 2018)."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.pytree import static
 from jaxdef.detectors.control import Activations
@@ -42,15 +44,21 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
 
     @classmethod
     def of(
-        cls, model: Any, images: ArrayLike, labels: ArrayLike, *, steps: tuple[float, ...] = _STEPS
+        cls,
+        model: Any,
+        images: ArrayLike,
+        labels: ArrayLike,
+        *,
+        eps: float | Sequence[float] = _STEPS,
     ) -> Self:
-        """Fit the classes' Gaussians to training images. Each ε in `steps` is tried in fitting."""
+        """Fit the classes' Gaussians to training images. Each step in `eps` is tried in fitting."""
         layers, images = Activations(model), check_images(images)
         labels = check_labels(labels, len(images), int(np.max(labels)) + 1)
+        steps = tuple(np.atleast_1d(eps).tolist())
+        if min(steps, default=-1) < 0:
+            raise InputError(f"eps is {eps}; pass one or more steps of at least 0")
         pooled = map_images(layers, images, jax.random.key(0))
-        return cls(
-            layers, {name: _gaussians(x, labels) for name, x in pooled.items()}, tuple(steps)
-        )
+        return cls(layers, {name: _gaussians(x, labels) for name, x in pooled.items()}, steps)
 
     def _over_steps(self, layer: str, key: Array, images: Array) -> list[Array]:
         whitening, means = self._gaussians[layer]

@@ -11,7 +11,6 @@ from jaxdef.core.pytree import Pytree, static
 Groups = dict[str, Array]
 Choice = tuple[str, ...]
 
-# Not a feature: a group of this name splits the normal images in two for a three-way head.
 INCONSISTENT = "inconsistent"
 
 
@@ -19,10 +18,13 @@ class Method(Pytree):
     """Subclass this and define `__call__`; `jaxdef.detectors.fit` makes a detector of it."""
 
     head: ClassVar[str] = "mlp"
-    """`mlp`, `logistic`, or `any`, which needs no adversarial images and flags any high feature."""
+    """`mlp`, `logistic`, or `any`, which flags any feature that is high for a normal image."""
 
     def __call__(self, key: Array, images: Array) -> Groups:
-        """Named groups of features, each of shape (images, width)."""
+        """Named groups of features, each of shape (images, width).
+
+        A boolean group named `inconsistent` is no feature: it gives an MLP a second normal class.
+        """
         raise NotImplementedError
 
     def choices(self, names: Choice) -> list[Choice]:

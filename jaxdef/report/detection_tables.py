@@ -41,12 +41,18 @@ def comparison(run: Run) -> Table:
         "Each figure is the mean AUC of one detector for each white-box training attack. An AUC "
         f"pools a setting's attacks, which fooled the victim on {counts(sources)} source images."
     )
+    if run.settings["detection"]["shortcut"]:
+        note += " Unlike the paper's, the VAEs have a linear shortcut, which does most of the work."
+    if run.settings["detection"]["extended"]:
+        note += (
+            " Unlike in the paper, PRD and FRD also see the signed change, and SID ranks logits."
+        )
     return _by_setting(run, "detection", "Detectors (Table 2)", note, "auc", _lines(*DETECTORS))
 
 
 def _rates(run: Run) -> Table:
     share = run.settings["detection"]["false_alarms"]
-    note = f"Thresholds reject {share:.0%} of held-out clean images."
+    note = f"Thresholds reject {100 * share:g}% of held-out clean images."
     table = _by_setting(run, "rates", "Examples caught", note, "detection_rate", _lines(*DETECTORS))
     rows = [[*row, cell(run.row(row[0], "clean", "all", "false_alarm_rate"))] for row in table.rows]
     return table._replace(header=[*table.header, "false alarms"], rows=rows)
@@ -148,6 +154,10 @@ def _listing(run: Run, name: str, title: str, note: str, *metrics: str) -> Table
 def details(run: Run) -> list[Table]:
     moved = "In the victim, before and after the phase is reconstructed."
     kept = "A triple is kept if the victim is right on its clean and noisy images, and is fooled."
+    published = (
+        "Mean AUCs. absolute is the paper's Algorithm 1, concatenated-three-way is the authors' "
+        "code, and unranked is SID as published. The other rows repeat Table 2's."
+    )
     tables = [
         _rates(run),
         _gains(run),
@@ -167,7 +177,7 @@ def details(run: Run) -> list[Table]:
         _listing(run, "transfer-rate", "Labels kept (Table 8)", moved, "label_consistency"),
         _listing(run, "probe", "The inner-class probe (Table 9)", moved, "probe_accuracy"),
         _variants(
-            run, "readings", "The inputs as published", "Mean AUCs.", "frd-online-pha", "sid"
+            run, "readings", "Other inputs", published, "frd-online-amp", "frd-online-pha", "sid"
         ),
         _by_test_attack(run),
         _by_training_attack(run),

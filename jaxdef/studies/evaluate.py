@@ -105,8 +105,8 @@ class Evaluation:
         }
 
     def _threat_model(self, attacks: Sequence[Attack]) -> str:
-        if any(map(self._transfers, attacks)):
-            return "pure"
+        if any(transfers := [self._transfers(attack) for attack in attacks]):
+            return "pure" if all(transfers) else "mixed"
         return "boundary" if all(isinstance(a, QueryAttack) for a in attacks) else "white-box"
 
     def summarise(self, outcomes: dict[str, Outcome]) -> Results:

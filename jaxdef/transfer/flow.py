@@ -20,7 +20,8 @@ from jaxdef.training.loop import Learner, fit
 from jaxdef.training.recipe import Recipe
 
 _ENOUGH_MARGIN = -20
-_DENSITY_WEIGHT = 0.01
+# At 0.01 the flow learns to ignore its latent, and is then worse than an untrained one.
+_DENSITY_WEIGHT = 1.0
 
 
 def untrained_flow(image_shape: tuple[int, ...], steps: int, width: int, seed: int) -> Flow:
@@ -61,7 +62,7 @@ def train_flow(
     images: ArrayLike,
     labels: ArrayLike,
     threat: Linf,
-    recipe: Recipe = Recipe(1, 16, "adam", 0.003),
+    recipe: Recipe = Recipe(1, 16, "adam", 0.001),
     *,
     steps: int = 2,
     width: int = 32,
@@ -72,8 +73,10 @@ def train_flow(
     The paper's has 8 `steps` a level and couplings of `width` 256, and each step has its own
     network of the image, where here they share one.
     """
-    if not isinstance(threat, Linf) or jnp.isinf(threat.eps) or not surrogates:
-        raise InputError("the flow needs at least one surrogate and a finite Linf radius")
+    if not isinstance(threat, Linf) or jnp.isinf(threat.eps) or min(steps, width) < 1:
+        raise InputError("the flow needs a finite Linf radius, and steps and width of at least 1")
+    if not isinstance(surrogates, Sequence) or not surrogates:
+        raise InputError("pass the surrogates as a list of one or more models")
     images, models = check_images(images), tuple(map(as_defense, surrogates))
     classes = min(count_classes(model, images.shape[1:]) for model in models)
     learner = _Fooling(untrained_flow(images.shape[1:], steps, width, seed), models, threat)

@@ -38,15 +38,16 @@ def test_the_flow_knows_its_own_determinant():
 
 
 def test_a_trained_flow_saves_queries(sample, network, right):
-    train, threat = sample.train[2000:3600], Linf(0.1)
+    train, threat = sample.train[2000:3600], Linf(0.15)
     surrogate = jaxdef.train(train.pixels, train.labels, recipe=Recipe(epochs=2), seed=1)
-    trained = jaxdef.train_flow([surrogate], train.pixels, train.labels, threat, steps=1, width=16)
+    lessons = [surrogate], train.pixels, train.labels, threat, Recipe(2, 16, "adam", 0.003)
+    trained = jaxdef.train_flow(*lessons, steps=1, width=16)
     outcomes = [
         jaxdef.run(CGAttack(flow=x, queries=100), network, right.pixels, right.labels, threat)
         for x in (trained, untrained_flow((28, 28, 1), 1, 16, 0))
     ]
     assert outcomes[0].queries.mean() < 0.9 * outcomes[1].queries.mean()
-    assert outcomes[0].queries.max() <= 100 and outcomes[0].distance.max() <= 0.1 + 1e-6
+    assert outcomes[0].queries.max() <= 100 and outcomes[0].distance.max() <= 0.15 + 1e-6
 
 
 def test_it_needs_a_flow(network, right):

@@ -33,7 +33,7 @@ METHODS = {
         net, detectors.train_vae(x.pixels[:256], "pixel", latent=32)
     ),
     "lid": lambda net, x: detectors.LID.of(net, x.pixels[:500], neighbours=(5, 20)),
-    "mahalanobis": lambda net, x: detectors.Mahalanobis.of(net, x.pixels, x.labels, steps=(0.0,)),
+    "mahalanobis": lambda net, x: detectors.Mahalanobis.of(net, x.pixels, x.labels, eps=0),
     "sid": lambda net, x: detectors.SID.of(
         net, x.pixels, x.labels, recipe=Recipe(epochs=2), ranked=True
     ),
@@ -72,9 +72,16 @@ class Pixels(detectors.Method):
 def test_validation_chooses_the_group_that_tells():
     clean, adversarial = np.random.default_rng(0).random((2, 80, 1, 2, 1), np.float32) / 2
     adversarial[:, 0, 0] += 0.4
-    assert detectors.fit(Pixels(), clean, adversarial).features.names == ("useful",)
+    assert detectors.fit(Pixels(), clean, adversarial).chosen == ("useful",)
     with pytest.raises(jaxdef.InputError, match="one row for each source"):
         detectors.fit(Pixels(), clean, adversarial[1:])
+
+
+def test_a_unit_that_was_dead_does_not_swamp_the_score():
+    labels = np.tile(np.int32([0, ADVERSARIAL]), 64)
+    features = np.pad(labels[:, None], ((0, 0), (0, 7))).astype(np.float32)
+    head = fit_head("mlp", features, labels, HEAD_RECIPE, 0)
+    np.testing.assert_allclose(head.scores(features + 1e-3), head.scores(features), atol=0.1)
 
 
 def test_a_three_way_head_sets_both_normal_classes_against_the_adversarial():

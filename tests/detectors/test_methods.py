@@ -57,7 +57,7 @@ def test_lid_matches_its_formula(sample, network):
 
 def test_mahalanobis_matches_scikit_learn(sample, network):
     train, images = sample.train[:1000], sample.test[:8].images
-    method = detectors.Mahalanobis.of(network, train.pixels, train.labels, steps=(0.0, 1e-4))
+    method = detectors.Mahalanobis.of(network, train.pixels, train.labels, eps=(0.0, 1e-4))
     found = map_images(method, images, KEY)
     for column, (known, new) in enumerate(
         zip(pooled(network, train.images), pooled(network, images), strict=True)
@@ -67,6 +67,15 @@ def test_mahalanobis_matches_scikit_learn(sample, network):
         expected = -np.min([gaussian.mahalanobis(new - mean) for mean in means], 0) / 2
         np.testing.assert_allclose(found["step=0"][:, column], expected, rtol=5e-3)
     assert (found["step=0.0001"] > found["step=0"]).all()
+
+
+def test_mahalanobis_ignores_a_constant_feature():
+    images = np.random.default_rng(0).random((40, 1, 3, 1), np.float32)
+    images[:, 0, 2] = 0.5
+    method = detectors.Mahalanobis.of(lambda x: x[:, 0, :, 0], images, np.zeros(40, int), eps=0)
+    live = images[:, 0, :2, 0].astype(float)
+    expected = -EmpiricalCovariance().fit(live).mahalanobis(live) / 2
+    np.testing.assert_allclose(map_images(method, images, KEY)["step=0"][:, 0], expected, atol=1e-4)
 
 
 def test_kernel_density_matches_scikit_learn(sample, network):

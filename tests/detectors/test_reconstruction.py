@@ -5,7 +5,7 @@ import pytest
 
 import jaxdef
 from jaxdef import detectors
-from jaxdef.detectors.reconstruction.autoencoder import _Coding
+from jaxdef.detectors.reconstruction.autoencoder import coding_for
 from jaxdef.detectors.reconstruction.spectrum import join, split
 from jaxdef.engine.predict import map_images
 
@@ -30,8 +30,8 @@ def test_gradients_are_finite_on_a_constant_image(level):
 
 @pytest.mark.parametrize("domain", ["pixel", "amplitude", "phase"])
 def test_a_perfect_autoencoder_would_return_the_image(domain):
-    coding = _Coding(domain, 1, np.float32(-2))
-    np.testing.assert_allclose(coding.decode(coding.encode(IMAGES), IMAGES), IMAGES, atol=0.06)
+    coding = coding_for(IMAGES, domain, 1, shortcut=False, seed=0)
+    np.testing.assert_allclose(coding.decode(coding.encode(IMAGES), IMAGES), IMAGES, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,9 @@ def test_each_frequency_vae_replaces_only_its_own_part(sample, vaes):
         jax.jit(type(vaes[x])._unclipped)(vaes[x], images) for x in ("amplitude", "phase")
     )
     spectra = [np.fft.fft2(x, axes=(1, 2)) for x in (images, amplitude, phase)]
-    np.testing.assert_allclose(np.angle(spectra[1] / spectra[0]), 0, atol=0.05)
+    np.testing.assert_allclose(
+        np.angle(spectra[1] / spectra[0])[np.abs(spectra[1]) > 1e-3], 0, atol=0.05
+    )
     assert np.abs(np.abs(spectra[2] / spectra[0]) - 1).mean() < 0.05
 
     joint = detectors.JointReconstruction(vaes["amplitude"], vaes["phase"])

@@ -111,6 +111,12 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     assert read_rows(out)[key] == pytest.approx(rows[key], abs=0.01)
 
 
+def test_an_attack_that_never_succeeds_is_named(folder):
+    chosen = ["--attacks", "fgsm", "--threat-models", "em-at", "--detectors", "lid"]
+    with pytest.raises(SystemExit, match="no example of fitting-white-box fooled"):
+        main([*command(folder, "--out", str(folder / "run"), *chosen), "sign_radius=0.001"])
+
+
 def test_no_source_image_is_in_two_splits(sample, network, tmp_path, monkeypatch):
     monkeypatch.setattr(Zoo, "network", lambda self, name: network)
     zoo = Zoo(

@@ -34,6 +34,8 @@ class _Coding(Pytree, saved_as="vae-coding"):
     mean: Any
     """Over the training images: of each pixel, or of the log amplitude at each frequency."""
     shortcut: Shortcut | None = None
+    floor: float = 0.0
+    """Taken off a decoded amplitude. The VAEs of older checkpoints learnt without that."""
 
     def encode(self, images: Array) -> Array:
         if self.domain == "pixel":
@@ -53,7 +55,7 @@ class _Coding(Pytree, saved_as="vae-coding"):
             return output / 4 + self.mean
         (amplitude, phase), output = split(images), jnp.fft.ifftshift(output, (1, 2))
         if self.domain == "amplitude":
-            return join(jnp.exp(output + self.mean), phase)
+            return join(jax.nn.relu(jnp.exp(output + self.mean) - self.floor), phase)
         cosine, sine = jnp.split(output, 2, -1)
         return join(amplitude, jnp.arctan2(sine, cosine + 1e-6))
 
@@ -144,6 +146,8 @@ def coding_for(
     coding = _Coding(
         domain, latent, np.asarray((sample if domain == "pixel" else _log(amplitude)).mean(0))
     )
+    if domain == "amplitude":
+        coding = coding.replace(floor=_AMPLITUDE_FLOOR)
     if not shortcut:
         return coding
     coded = map_images(coding, sample, jax.random.key(0))

@@ -133,6 +133,11 @@ class Bench:
         self, bank: str, methods: dict[str, Any], examples: Examples
     ) -> dict[str, Measured]:
         triples, clean = examples.triples, self.of_clean(bank, methods, examples.split)
+        if not len(triples.source):
+            raise InputError(
+                f"no example of {examples.name} fooled the victim; raise the radii or held_out "
+                "with --set"
+            )
         images = np.concatenate([triples.noisy, triples.adversarial])
         found = self._run(f"{bank}-{examples.name}", methods, images)
         count = len(triples.source)

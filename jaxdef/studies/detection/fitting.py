@@ -36,7 +36,7 @@ def by_attack(measured: Measured, attacks: Sequence[str]) -> dict[str, Measured]
         if len(lesson.source) < 2:
             raise InputError(
                 f"{name} fooled the victim on {len(lesson.source)} held-out images, too few to fit "
-                "a detector; raise its radius or held_out with --set, or leave it out of --attacks"
+                "a detector; raise its radius or held_out with --set"
             )
     return lessons
 

@@ -65,7 +65,8 @@ def _effects(model: Defense, pairs: np.ndarray) -> np.ndarray:
 def run(bench: Bench, settings: list[str], results: Results) -> None:
     for setting in settings:
         triples = bench.pgd_examples(setting).triples
-        pairs = np.stack([triples.clean, triples.adversarial], 1)[: bench.preset.patch_images]
+        rows = np.argsort(triples.source, kind="stable")[: bench.preset.patch_images]
+        pairs = np.stack([triples.clean[rows], triples.adversarial[rows]], 1)
         if not len(pairs):
             continue
         effects = bench.stages.run(

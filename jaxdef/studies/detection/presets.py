@@ -7,6 +7,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.learned import HEAD_RECIPE
+from jaxdef.engine.problem import check_pairing
 from jaxdef.models.network import Blueprint
 from jaxdef.training.recipe import Recipe
 
@@ -86,7 +87,10 @@ class Preset:
                 raise InputError(f"the preset's {name} is {value}; it must be at least 1")
             elif isinstance(value, float) and value < 0:
                 raise InputError(f"the preset's {name} is {value}; it cannot be negative")
-        self.attacks()
+        for attack, threat in self.attacks().values():
+            check_pairing(attack, threat)
+        if self.lid_images < 2:
+            raise InputError("lid_images is 1; it must be at least 2")
         if self.false_alarms >= 1:
             raise InputError("false_alarms is a share; keep it below 1")
         if "vit" not in self.mae_arch:
@@ -138,7 +142,7 @@ def _quick(many_classes: bool) -> Preset:
         cd_recipe=once,
         cd_arch="small-cnn",
         cd_latent=128,
-        flow_recipe=Recipe(2, 16, "adam", 0.003),
+        flow_recipe=Recipe(3, 16, "adam", 0.001),
         flow_steps=2,
         flow_width=32,
         real_images=32,

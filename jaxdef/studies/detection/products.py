@@ -47,6 +47,8 @@ def write_products(
             shutil.rmtree(out / _GUARDS / subject)
     best = results.details["model"] = max(guards, key=lambda x: chosen[x]["validation_auc"])
     write_checkpoint(out / MODEL_FOLDER, guards[best], notes, replace=True)
+    if borrowed and (missing := sorted(zoo.vaes.keys() - borrowed.keys())):
+        results.warnings.append(f"--vaes lacks the {missing[0]} VAE, so one was trained here.")
     if zoo.vaes:
         own = {"data": zoo.data.name, "images": len(zoo.train)}
         origins = results.details["vaes"] = dict.fromkeys(zoo.vaes, own) | borrowed

@@ -19,6 +19,7 @@ VARIANTS = {
     "extractors": ("frd-supervised-amp", "frd-simclr-amp", "frd-mae-amp"),
     "cd-vae": ("cd-vae-online",),
     "readings": (
+        "frd-online-amp-absolute",
         "frd-online-pha-absolute",
         "frd-online-pha-concatenated-three-way",
         "sid-unranked",

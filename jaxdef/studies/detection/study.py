@@ -12,7 +12,7 @@ from jaxdef.engine.predict import map_images, predict
 from jaxdef.studies.detection import ablations, patches, real_attacks, transfers
 from jaxdef.studies.detection.bench import Bench
 from jaxdef.studies.detection.fitting import Fitted, best_choice, fit_methods
-from jaxdef.studies.detection.scoring import Scorer
+from jaxdef.studies.detection.scoring import Scorer, mean_of
 from jaxdef.studies.detection.selection import BASELINES, PROPOSED, Selection
 from jaxdef.studies.detection.zoo import THREAT_MODELS, Zoo
 from jaxdef.studies.results import Results
@@ -29,10 +29,9 @@ def _settings_with_examples(bench: Bench, wanted: Sequence[str], results: Result
             continue
         settings.append(setting)
         for attack in ["pgd-linf"] if setting.startswith("em") else bench.attacks:
-            kept = (
-                np.arange(sources * len(THREAT_MODELS[setting])) < (examples.attack == attack).sum()
-            )
-            results.add("victim", setting, attack, "triples_kept", proportion(kept))
+            kept = np.bincount(examples.triples.source[examples.attack == attack], None, sources)
+            share = mean_of(kept / len(THREAT_MODELS[setting]))
+            results.add("victim", setting, attack, "triples_kept", share)
     return settings
 
 

@@ -96,10 +96,10 @@ def embed(bench: Bench, results: Results) -> None:
     if not can_embed():
         results.warnings.append("The UMAP figure is left out; it needs pip install umap-learn.")
         return
-    measured = _measure(bench, bench.pgd_examples("white-box")).rows(np.s_[:_EMBEDDED_IMAGES])
-    if len(measured.source) < 4:
+    if len((examples := bench.pgd_examples("white-box")).attack) < 4:
         results.warnings.append("The UMAP figure is left out: too few examples fooled the victim.")
         return
+    measured = _measure(bench, examples).rows(np.s_[:_EMBEDDED_IMAGES])
     moves = [Moves.of(features) for features in (measured.clean, measured.adversarial)]
     points = np.concatenate([x for move in moves for x in (move.before, move.after)])
     normal, adversarial = bench.stages.run("umap", _umap, points, bench.seed).reshape(2, 2, -1, 2)
