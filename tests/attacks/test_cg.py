@@ -37,17 +37,22 @@ def test_the_flow_knows_its_own_determinant():
     assert found == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2) and abs(found) > 0.1
 
 
-def test_a_trained_flow_saves_queries(sample, network, right):
-    train, threat = sample.train[2000:3600], Linf(0.15)
-    surrogate = jaxdef.train(train.pixels, train.labels, recipe=Recipe(epochs=2), seed=1)
-    lessons = [surrogate], train.pixels, train.labels, threat, Recipe(2, 16, "adam", 0.003)
-    trained = jaxdef.train_flow(*lessons, steps=1, width=16)
-    outcomes = [
-        jaxdef.run(CGAttack(flow=x, queries=100), network, right.pixels, right.labels, threat)
-        for x in (trained, untrained_flow((28, 28, 1), 1, 16, 0))
-    ]
-    assert outcomes[0].queries.mean() < 0.9 * outcomes[1].queries.mean()
-    assert outcomes[0].queries.max() <= 100 and outcomes[0].distance.max() <= 0.15 + 1e-6
+def test_a_trained_flow_saves_queries():
+    generator, threat = np.random.default_rng(0), Linf(0.1)
+    weights = generator.choice([-1.0, 1.0], (8, 8, 1)).astype(np.float32)
+
+    def model(x):  # Fooled only where about three quarters of the signs oppose the weights.
+        return (((x - 0.5) * weights).sum((1, 2)) + 3) * np.array([1, -1])
+
+    images, labels = generator.uniform(0.49, 0.51, (1600, 8, 8, 1)), np.zeros(1600, int)
+    recipe = Recipe(2, 16, "adam", 0.01)
+    trained = jaxdef.train_flow([model], images, labels, threat, recipe, steps=1, width=16)
+    helped, alone = (
+        jaxdef.run(CGAttack(flow=x, queries=100), model, images[:16], labels[:16], threat)
+        for x in (trained, untrained_flow((8, 8, 1), 1, 16, 0))
+    )
+    assert helped.success.all() and helped.queries.mean() < 5 and alone.queries.mean() > 20
+    assert alone.queries.max() <= 100 and helped.distance.max() <= 0.1 + 1e-6
 
 
 def test_it_needs_a_flow(network, right):
