@@ -54,8 +54,11 @@ def _rates(run: Run) -> Table:
     share = run.settings["detection"]["false_alarms"]
     note = f"Thresholds reject {100 * share:g}% of held-out clean images."
     table = _by_setting(run, "rates", "Examples caught", note, "detection_rate", _lines(*DETECTORS))
-    rows = [[*row, cell(run.row(row[0], "clean", "all", "false_alarm_rate"))] for row in table.rows]
-    return table._replace(header=[*table.header, "false alarms"], rows=rows)
+    setting = settings_of(run)[0]
+    alarms = ("clean", "all", "false_alarm_rate"), (setting, "all", "noise_alarm_rate")
+    rows = [[*row, *(cell(run.row(row[0], *x)) for x in alarms)] for row in table.rows]
+    header = [*table.header, "alarms, clean", f"alarms, {setting}'s noise"]
+    return table._replace(header=header, rows=rows)
 
 
 def _gains(run: Run) -> Table:

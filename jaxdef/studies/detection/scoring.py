@@ -82,6 +82,12 @@ class Scorer:
             subject, "clean", "all", "false_alarm_rate", mean_of(np.mean([*alarms.values()], 0))
         )
         for setting, exam in exams.items():
+            # A detector that rejects all noise catches many examples, whatever its AUC.
+            noise = [
+                self._caught(x._replace(adversarial=x.noisy), limits[name])
+                for name, x in scores[setting].items()
+            ]
+            self._add((subject, setting, "all", "noise_alarm_rate"), np.mean(noise, 0), exam.source)
             for attack in dict.fromkeys(exam.attack.tolist()):
                 rows = exam.attack == attack
                 draws = np.mean([self._areas(x.rows(rows)) for x in scores[setting].values()], 0)
