@@ -67,6 +67,9 @@ class Preset:
     """Give PRD and FRD the signed change too, and rank SID's logits."""
     shortcut: bool = True
     kl_weight: float = 0.1
+    """For the frequency VAEs."""
+    pixel_kl_weight: float = 0.0
+    """At 0.1, a pixel VAE with the shortcut blurs away over a quarter of the predictions."""
     bim: BIM = BIM(steps=5)
     pgd_l2: PGD = PGD(steps=5, step_size=0.5)
     radius: float = 8 / 255
@@ -204,6 +207,7 @@ def _paper(many_classes: bool) -> Preset:
         reference_images=50_000,
         vae_recipe=Recipe(50, 128, "sgd", 0.01, "steps", weight_decay=1e-4),
         shortcut=False,
+        pixel_kl_weight=0.1,
         magnet_recipe=Recipe(100, 256, "adam", 0.001, "constant"),
         head_recipe=Recipe(100, 640, "sgd", 0.01, "constant", weight_decay=5e-3),
         sid_head_recipe=Recipe(100, 100, "sgd", 0.005, "constant", weight_decay=5e-3),

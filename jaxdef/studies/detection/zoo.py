@@ -120,7 +120,8 @@ class Zoo:
             arguments = self.side.pixels, self.side.labels, preset.cd_arch, preset.cd_recipe
             return self.once("cd-vae", train_cd_vae, *arguments, latent=preset.cd_latent, **options)
         if (domain := DOMAINS[kind]) not in self.vaes:
-            options |= {"latent": preset.latent, "kl_weight": preset.kl_weight}  # type: ignore[dict-item]
+            weight = preset.pixel_kl_weight if kind == "pixel" else preset.kl_weight
+            options |= {"latent": preset.latent, "kl_weight": weight}  # type: ignore[dict-item]
             inputs = self.train.pixels, domain, preset.vae_recipe
             self.vaes[domain] = self.once(f"vae-{domain}", train_vae, *inputs, **options)
         return self.vaes[domain]
