@@ -33,7 +33,8 @@ def test_every_architecture_names_its_activations(arch):
     variables = {"batch_stats": {}, **jax.eval_shape(blueprint.module(True).init, KEY, images)}
     seen = jax.eval_shape(lambda v: blueprint.fold(v).activations(images), variables)
     assert seen["logits"].shape == (2, 7) and seen["features"].ndim == 2
-    assert seen["stage1"].shape[1] > seen["stage2"].shape[1]
+    shrinks = seen["stage1"].shape[1] > seen["stage2"].shape[1]
+    assert shrinks == ("vit" not in arch)  # A transformer keeps all of its patches.
 
 
 @pytest.mark.parametrize("arch", ["medium-cnn", "resnet20"])
