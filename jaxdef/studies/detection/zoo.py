@@ -140,6 +140,7 @@ class Zoo:
         return self.network("victim" if name == "base" else "extractor")
 
     def _rival(self, subject: str) -> Method:
+        """A stored method holds a copy of the victim, so it is given back the shared one."""
         victim, preset = self.network("victim"), self.preset
         reference = self.train[: preset.reference_images]
         match subject:
@@ -148,15 +149,18 @@ class Zoo:
                 neighbours = tuple(
                     max(2, len(images) * x // 100) for x in (2, 5, *range(10, 91, 10))
                 )
-                return LID.of(victim, images, neighbours=neighbours)
+                lid = self.once(subject, LID.of, victim, images, neighbours=neighbours)
+                return lid.replace(_layers=Activations(victim))
             case "sid" | "sid-unranked":
                 return SID(victim, self.classifier("dual"), preset.extended and subject == "sid")
             case "magnet":
                 inputs = victim, reference.pixels, preset.magnet_recipe
                 magnet = self.once(subject, MagNet.of, *inputs, seed=self.seed)
                 return magnet.replace(_model=victim)
-        kind = Mahalanobis if subject == "mahalanobis" else KDBU
-        return kind.of(victim, reference.pixels, reference.labels)
+        labelled = victim, reference.pixels, reference.labels
+        if subject == "kd-bu":
+            return self.once(subject, KDBU.of, *labelled).replace(_network=victim)
+        return self.once(subject, Mahalanobis.of, *labelled).replace(_layers=Activations(victim))
 
     def method(self, subject: str) -> Method:
         reading: list[str] = []
