@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.images import to_float
 from jaxdef.core.metrics import proportion
 from jaxdef.defenses import Guard
 from jaxdef.engine.predict import map_images, predict
@@ -65,10 +66,11 @@ def _describe_networks(bench: Bench, settings: list[str], results: Results) -> N
     clean = bench.splits["unfiltered"].pixels
     triples = bench.examples("test", settings[0]).triples
     shown = triples.adversarial[:_SHOWN_IMAGES]
-    results.arrays["images/clean"] = triples.clean[:_SHOWN_IMAGES] / np.float32(255)
-    results.arrays[f"images/adversarial ({settings[0]})"] = shown / np.float32(255)
+    results.arrays["images/clean"] = to_float(triples.clean[:_SHOWN_IMAGES])
+    results.arrays[f"images/adversarial ({settings[0]})"] = to_float(shown)
+    before = predict(victim, clean).label
     for name, vae in zoo.reconstructions().items():
-        kept = predict(victim, map_images(vae, clean, key)).label == predict(victim, clean).label
+        kept = predict(victim, map_images(vae, clean, key)).label == before
         results.add(f"vae-{name}", "clean", "none", "predictions_kept", proportion(kept))
         results.arrays[f"images/its {name} reconstruction"] = map_images(vae, shown, key)
     results.details["images"] = {"training": len(zoo.train)} | {
