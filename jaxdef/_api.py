@@ -1,5 +1,6 @@
 """The names that `jaxdef` exports. Each is kept for good, so add to them sparingly."""
 
+from jaxdef.adapters.black_box import BlackBox
 from jaxdef.core.attack import Answer, GradientAttack, Objective, Probe, QueryAttack, Task
 from jaxdef.core.defense import ABSTAIN, Classifier, Defense, Detector, Transform, Verdict
 from jaxdef.core.errors import InputError
@@ -27,6 +28,7 @@ __all__ = [
     "L1",
     "L2",
     "Answer",
+    "BlackBox",
     "Classifier",
     "Dataset",
     "Defense",

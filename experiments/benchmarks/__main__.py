@@ -21,6 +21,7 @@ _PEERS = {
     "foolbox": ("pgd", "hsja", "cw", "ead", "deepfool"),
     "art": ("pgd", "apgd", "hsja", "cw", "ead", "deepfool"),
     "torchattacks": ("pgd", "apgd", "cw", "ead", "deepfool"),
+    "autoattack": ("auto",),
 }
 _COLUMNS = "case library images cold_s warm_s broken median_l2 median_l1 evaluations peak_mb"
 
@@ -32,7 +33,8 @@ def _in_new_process(function: Any, *arguments: Any) -> Any:
 
 def _libraries(name: str, case: Case, peers: tuple[str, ...]) -> list[str]:
     scaling = name.endswith("-x10")
-    return ["jaxdef", *(peer for peer in peers if case.attack in _PEERS[peer] and not scaling)]
+    ours = ["jaxdef", *["jaxdef-bridge"] * (name == "pgd-10" and bool(peers))]
+    return [*ours, *(peer for peer in peers if case.attack in _PEERS[peer] and not scaling)]
 
 
 def main(

@@ -26,6 +26,8 @@ CASES = {
     "pgd-40-1": Case("pgd", 512, 1 / 255, steps=40, only_correct=False),
     "pgd-40-robust": Case("pgd", 512, 0.1, steps=40, only_correct=False, robust=True),
     "apgd-ce": Case("apgd", 128, 1 / 255, steps=100, only_correct=False),
+    "auto": Case("auto", 128, 1 / 255, only_correct=False),
+    "auto-robust": Case("auto", 128, 0.1, only_correct=False, robust=True),
     "rays": Case("rays", 32, 8 / 255, queries=1000),
     # Eight of the peers' iterations take a little more than this many queries.
     "hsja": Case("hsja", 32, steps=8, queries=1750),

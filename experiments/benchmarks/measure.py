@@ -14,10 +14,17 @@ _REPEAT_BELOW_SECONDS = 8
 
 
 def measure(library: str, case: Case, folder: Path, folded: bool) -> dict[str, float]:
-    if library == "jaxdef":
+    ours = library.startswith("jaxdef")
+    if ours:
+        import jaxdef
         from experiments.benchmarks.ours import Ours
 
-        contestant = Ours(case, folder)
+        if library == "jaxdef-bridge":  # The peers' own PyTorch model.
+            from experiments.benchmarks.peers import open_twin
+
+            contestant = Ours(case, open_twin(folder, folded))
+        else:
+            contestant = Ours(case, jaxdef.load(folder / "model"))
     else:
         from experiments.benchmarks.peers import Peer
 
@@ -25,14 +32,14 @@ def measure(library: str, case: Case, folder: Path, folded: bool) -> dict[str, f
     images, labels = np.load(folder / "images.npy"), np.load(folder / "labels.npy")
 
     started = time.perf_counter()
-    if library != "jaxdef":  # PyTorch's first passes are slow, and its long runs are timed once.
+    if not ours:  # PyTorch's first passes are slow, and its long runs are timed once.
         contestant.warm_up(images)
     warm_up_seconds, seconds = time.perf_counter() - started, []
     while len(seconds) < 3:
         started = time.perf_counter()
         examples, evaluations = contestant.attack(images, labels)
         seconds.append(time.perf_counter() - started)
-        if seconds[-1] > _REPEAT_BELOW_SECONDS and len(seconds) > (library == "jaxdef"):
+        if seconds[-1] > _REPEAT_BELOW_SECONDS and len(seconds) > ours:
             break
 
     broken = contestant.labels(examples) != labels

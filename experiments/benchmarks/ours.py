@@ -1,7 +1,7 @@
 """The cases in jaxdef, through its public interface."""
 
 import math
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from jaxdef import attacks
 
 
 class Ours:
-    def __init__(self, case: Case, folder: Path) -> None:
-        self.case, self.model = case, jaxdef.load(folder / "model")
+    def __init__(self, case: Case, model: Any) -> None:
+        self.case, self.model = case, model
 
     def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
         case = self.case
@@ -24,6 +24,7 @@ class Ours:
         attack = {
             "pgd": lambda: attacks.PGD(steps=case.steps, step_size=case.eps / 4),
             "apgd": lambda: attacks.APGDCE(steps=case.steps),
+            "auto": attacks.Auto,
             "rays": lambda: attacks.RayS(queries=case.queries),
             "hsja": lambda: attacks.HopSkipJump(queries=case.queries),
             "cw": lambda: attacks.CW(**search, abort_early=False),

@@ -1,4 +1,4 @@
-"""The same attacks in Foolbox, ART and torchattacks, on PyTorch."""
+"""The same attacks in Foolbox, ART, torchattacks and AutoAttack, on PyTorch."""
 
 import math
 from collections.abc import Callable
@@ -85,12 +85,26 @@ def torchattacks(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
     }[case.attack]()
 
 
+def autoattack(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
+    from autoattack import AutoAttack
+
+    suite = AutoAttack(model, eps=case.eps, seed=0, verbose=False, device=DEVICE)
+    return lambda x, y: suite.run_standard_evaluation(x, y, BATCH)
+
+
+_LIBRARIES = {build.__name__: build for build in (foolbox, art, torchattacks, autoattack)}
+
+
+def open_twin(folder: Path, folded: bool) -> Twin:
+    return Twin(dict(np.load(folder / "weights.npz")), folded).to(DEVICE).eval()
+
+
 class Peer:
     def __init__(self, library: str, case: Case, folder: Path, folded: bool) -> None:
         torch.manual_seed(0)
         np.random.seed(0)
-        self.model = Twin(dict(np.load(folder / "weights.npz")), folded).to(DEVICE).eval()
-        self.build = {"foolbox": foolbox, "art": art, "torchattacks": torchattacks}[library]
+        self.model = open_twin(folder, folded)
+        self.build = _LIBRARIES[library]
         self.case = case
 
     def _tensor(self, images: np.ndarray) -> Tensor:
@@ -103,7 +117,8 @@ class Peer:
     def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
         x, y = self._tensor(images), torch.tensor(labels, dtype=torch.long, device=DEVICE)
         attack, self.model.seen = self.build(self.case, self.model, tuple(x.shape[1:])), 0
-        batches = [attack(*batch) for batch in zip(x.split(BATCH), y.split(BATCH), strict=True)]
+        size = len(x) if self.build is autoattack else BATCH  # It batches its own survivors.
+        batches = [attack(*batch) for batch in zip(x.split(size), y.split(size), strict=True)]
         return torch.cat(batches).detach().permute(0, 2, 3, 1).cpu().numpy(), self.model.seen
 
     def labels(self, images: np.ndarray) -> np.ndarray:

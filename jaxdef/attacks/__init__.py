@@ -1,5 +1,7 @@
 """The attacks. Each is a frozen dataclass of its settings; `jaxdef.run` carries it out."""
 
+from jaxdef.attacks.auto import Auto
+from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.apgd import APGDCE, APGDT
 from jaxdef.attacks.gradient.cw import CW
 from jaxdef.attacks.gradient.deepfool import DeepFool
@@ -23,6 +25,8 @@ __all__ = [
     "MIM",
     "PGD",
     "TAIG",
+    "Adaptive",
+    "Auto",
     "CGAttack",
     "DeepFool",
     "HopSkipJump",

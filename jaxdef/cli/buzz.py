@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.settings import check_seed, override
 
 
@@ -17,6 +18,7 @@ def buzz(
     set: tuple[str, ...] = (),
     seed: int = 0,
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> None:
     """Rank the BUZZ paper's defenses by δ under pure, mixed and boundary attacks.
 
@@ -32,7 +34,11 @@ def buzz(
         set: Fields of the preset, such as queries=5000 recipe.epochs=20.
         seed: Fixes every random draw, the secrets included.
         dry_run: List the stages with an estimate of their time, and write nothing.
+        distributed: Share the work with other processes that run this same command.
     """
+    if distributed:
+        join_cluster()
+
     from jaxdef.cli.workspace import workspace
     from jaxdef.data import load_data
     from jaxdef.studies.buzz.lineup import Lineup, split_training_images

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
+from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.settings import check_seed, override
 
 
@@ -19,6 +20,7 @@ def detection(
     set: tuple[str, ...] = (),
     seed: int = 0,
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> None:
     """Fit PRD, FRD and their rivals to white-box examples, and test them on black-box ones.
 
@@ -40,7 +42,11 @@ def detection(
         set: Fields of the preset, such as test_images=2000 kl_weight=0 deepfool.overshoot=4.
         seed: Fixes every random draw.
         dry_run: List the stages with an estimate of their time, and write nothing.
+        distributed: Share the work with other processes that run this same command.
     """
+    if distributed:
+        join_cluster()
+
     from jaxdef.cli.workspace import workspace
     from jaxdef.data import load_data
     from jaxdef.studies.detection import products
@@ -66,11 +72,14 @@ def detection(
     with workspace(out) as space:
         results, zoo = Results(), Zoo(space.stages, dataset, sizes, seed, given)
         guards = run_study(zoo, selection, results)
-        products.write_products(out, zoo, guards, origins, results)
         results.rows = with_paper_figures(results.rows, dataset.name)
         settings = {
             "preset": preset + " with changes" * bool(set),
             **dataclasses.asdict(selection),
             "detection": dataclasses.asdict(sizes),
         }
-        space.finish("detection", dataset.name, seed, settings, results)
+
+        def write(folder: Path) -> None:
+            products.write_products(folder, zoo, guards, origins, results)
+
+        space.finish("detection", dataset.name, seed, settings, results, write, products.GUARDS)

@@ -1,10 +1,11 @@
 """`jaxdef evaluate`."""
 
-import dataclasses
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from jaxdef.cli.settings import check_seed, override, parse_number
+from jaxdef.cli.cluster import join_cluster
+from jaxdef.cli.settings import check_seed, override, parse_number, settings_of
 from jaxdef.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,31 +25,54 @@ def _known_attacks() -> dict[str, type["Attack"]]:
     return {attack._saved_name: attack for attack in classes}
 
 
-def _choose_attacks(names: tuple[str, ...], queries: int | None) -> dict[str, "Attack"]:
-    from jaxdef.core.attack import QueryAttack
+def _choose_attacks(
+    specs: tuple[str, ...], queries: int | None
+) -> tuple[dict[str, "Attack"], dict[str, Any]]:
+    """The attacks by name, and the source of each that comes from a user's file."""
+    from jaxdef.interop.source import names_a_function, open_attack
+    from jaxdef.studies.results import subject_name
 
-    known, chosen = _known_attacks(), {}
-    for name in names or ("",):
-        if name not in known:
-            raise InputError(f"no attack is named {name!r}; choose from {', '.join(sorted(known))}")
-        chosen[name] = known[name]()
-        if queries is not None and isinstance(chosen[name], QueryAttack):
-            chosen[name] = chosen[name].replace(queries=queries)
-    return chosen
+    known, chosen, files = _known_attacks(), {}, {}
+    for name in specs or ("",):
+        if names_a_function(name):
+            name, attack, source = open_attack(name)
+            files[name := subject_name(name)] = source
+        elif name in known:
+            attack = known[name]()
+        else:
+            raise InputError(
+                f"no attack is named {name!r}; pass file.py:function, or choose from "
+                + ", ".join(sorted(known))
+            )
+        limited = queries is not None and hasattr(attack, "queries")
+        chosen[name] = attack.replace(queries=queries) if limited else attack
+    return chosen, files
+
+
+def _earlier_attacks(out: Path) -> list[str]:
+    """Those whose examples an earlier run may have left in `out`."""
+    from jaxdef.report.folder import read_run
+    from jaxdef.studies.results import subject_name
+
+    try:
+        return [*_known_attacks(), *map(subject_name, read_run(out).settings.get("attacks", ()))]
+    except InputError:
+        return [*_known_attacks()]
+
+
+def _examples_file(attack: str) -> Path:
+    return Path("adversarial", f"{attack}.npz")
 
 
 def _write_examples(folder: Path, outcomes: dict[str, "Outcome"], extra: dict) -> None:
     import numpy as np
 
-    from jaxdef.report.folder import replacing
+    from jaxdef.core.files import replacing
 
     for name, outcome in outcomes.items():
         arrays = {field: getattr(outcome, field) for field in _SAVED_FIELDS + _EXTRA_FIELDS}
-        with replacing(folder / f"{name}.npz") as draft:
+        with replacing(folder / _examples_file(name)) as draft:
             np.savez(draft, **arrays, **extra)
-    # An earlier run's examples would pass for this one's. Its stages still hold them.
-    for name in _known_attacks().keys() - outcomes.keys():
-        (folder / f"{name}.npz").unlink(missing_ok=True)
 
 
 def evaluate(
@@ -67,20 +91,22 @@ def evaluate(
     eight_bit: bool = False,
     all_steps: bool = False,
     sources: tuple[str, ...] = (),
+    precision: Literal["float32", "bfloat16"] = "float32",
+    distributed: bool = False,
 ) -> None:
     """Attack a model, and report how often it is correct, wrong, or abstains.
 
     Args:
-        model: A checkpoint folder, or file.py:function that returns a Defense or a JAX function
-            from images to logits.
+        model: A checkpoint folder, or file.py:function that returns a Defense, a Flax or
+            PyTorch module, a BlackBox, or a JAX function from images to logits.
         data: sample, fashion_mnist, cifar10, cifar100, or a path.
-        attacks: Any of fgsm bim pgd mim cw ead deepfool apgd-ce apgd-t taig square hsja
-            rays cg.
+        attacks: auto, which fits itself to the model, or any of fgsm bim pgd mim cw ead deepfool
+            apgd-ce apgd-t adaptive taig square hsja rays cg, or file.py:function.
         norm: How distance is measured.
         eps: The radius, on pixels in [0, 1], as 8/255 or 0.031. With inf, cw, ead, deepfool, hsja
             and rays seek the closest example.
         out: The run's folder. A second run reuses its finished attacks.
-        queries: The hard limit for each image, in square, hsja, rays and cg.
+        queries: The hard limit for each image, in auto, square, hsja, rays and cg.
         limit: Use only the first test images.
         batch_size: Images in flight at once; by default it suits the device.
         seed: Fixes every random draw.
@@ -90,7 +116,12 @@ def evaluate(
         all_steps: Carry on after an image's first success.
         sources: Make the examples on the ensemble of these models, and transfer them. cg
             needs them: it trains its flow on them, with DATA's training images, and then queries.
+        precision: Of gradient attacks' search. Verdicts are always judged in float32.
+        distributed: Share the work with other processes that run this same command.
     """
+    if distributed:
+        join_cluster()
+
     import numpy as np
 
     from jaxdef.cli.workspace import workspace
@@ -105,19 +136,21 @@ def evaluate(
         if value is not None and value < 1:
             raise InputError(f"{flag} is {value}; it must be at least 1")
     threat = THREATS[norm](parse_number(eps, "--eps"))
-    chosen, dataset = override(_choose_attacks(attacks, queries), set), load_data(data)
+    chosen, files = _choose_attacks(attacks, queries)
+    chosen, dataset = override(chosen, set), load_data(data)
     test = dataset.test[:limit]
     # Spread over the whole split, so the starts neither depend on --limit nor share one class.
     starts = dataset.test[:: max(1, len(dataset.test) // _START_IMAGES) | 1]
     target, *surrogates = (open_model(spec, test.pixels) for spec in (model, *sources))
-    options = targeted, eight_bit, not all_steps, seed, batch_size
+    options = targeted, eight_bit, not all_steps, seed, batch_size, precision
     lessons = unsorted(dataset.train)[:_FLOW_IMAGES] if "cg" in chosen and sources else None
-    evaluation = Evaluation(target, surrogates, test, starts, chosen, threat, *options, lessons)
+    evaluation = Evaluation(
+        target, surrogates, test, starts, chosen, threat, *options, lessons, files
+    )
 
     with workspace(out) as space:
         outcomes = evaluation.outcomes(space.stages)
         extra = {"target": evaluation.targets} if targeted else {}
-        _write_examples(out / "adversarial", outcomes, extra)
         results = evaluation.summarise(outcomes)
         if (np.diff(dataset.test.labels) >= 0).all() and len(test) < len(dataset.test):
             results.warnings.append("The data are sorted by class, so --limit skews the sample.")
@@ -127,10 +160,13 @@ def evaluate(
             "norm": norm,
             "eps": eps,
             "images": len(test),
-            "attacks": {name: dataclasses.asdict(x) for name, x in chosen.items()},
+            "attacks": {name: settings_of(x) for name, x in chosen.items()},
             "targeted": targeted,
             "eight_bit": eight_bit,
             "all_steps": all_steps,
             "batch_size": batch_size,
+            "precision": precision,
         }
-        space.finish("evaluate", dataset.name, seed, settings, results)
+        write = partial(_write_examples, outcomes=outcomes, extra=extra)
+        outdated = map(_examples_file, _earlier_attacks(out))
+        space.finish("evaluate", dataset.name, seed, settings, results, write, outdated)

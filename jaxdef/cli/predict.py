@@ -27,8 +27,8 @@ def predict(
         csv: Also write the rows to this .csv file.
         seed: Fixes the draws of a random defense.
     """
+    from jaxdef.core.files import write_text
     from jaxdef.interop.source import open_defense
-    from jaxdef.report.folder import write_text
     from jaxdef.report.formats import csv_text, inert
     from jaxdef.studies.screening import describe_score, screen
 

@@ -4,23 +4,36 @@ from pathlib import Path
 
 import tyro
 
+from jaxdef.core.errors import InputError
 
-def report(folders: tyro.conf.Positional[tuple[Path, ...]]) -> None:
-    """Print finished runs' tables, and write each one's report.html again.
+
+def report(
+    folders: tyro.conf.Positional[tuple[Path, ...]], out: Path = Path("comparison.html")
+) -> None:
+    """Rebuild finished runs' reports, and compare several on one page.
 
     Args:
         folders: Folders that hold a run.json and a results.csv.
+        out: The page that compares them, if there are several.
     """
-    from jaxdef.core.errors import InputError
+    from jaxdef.report.comparison import comparison_tables, labelled
     from jaxdef.report.folder import read_run
     from jaxdef.report.formats import print_table
-    from jaxdef.report.page import write_report
+    from jaxdef.report.page import write_comparison, write_report
     from jaxdef.report.tables import headline_tables
 
     if not folders:
         raise InputError("name at least one run folder")
-    for folder, run in [(folder, read_run(folder)) for folder in folders]:
+    if out.suffix.lower() != ".html":
+        raise InputError(f"--out is {out}; name a file that ends in .html")
+    runs = [read_run(folder) for folder in folders]
+    for folder, run in zip(folders, runs, strict=True):
         write_report(folder, run)
         for table in headline_tables(run):
             print_table(table)
         print(f"\nReport: {folder / 'report.html'}")
+    if len(named := labelled(folders, runs)) > 1:
+        write_comparison(out, named)
+        for table in comparison_tables(named):
+            print_table(table)
+        print(f"\nComparison: {out}")

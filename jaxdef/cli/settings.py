@@ -68,6 +68,13 @@ def override(settings: T, assignments: Sequence[str]) -> T:
     return settings
 
 
+def settings_of(node: Any) -> Any:
+    """A dataclass as JSON. Whatever is no plain setting, such as weights, is given by its type."""
+    if dataclasses.is_dataclass(node):
+        return {x.name: settings_of(getattr(node, x.name)) for x in dataclasses.fields(node)}
+    return node if isinstance(node, str | int | float | None) else type(node).__name__
+
+
 def check_seed(seed: int) -> None:
     if not 0 <= seed < 2**30:
         raise InputError(f"--seed is {seed}; it must be from 0 to {2**30 - 1}")

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.settings import check_seed, override
 
 
@@ -14,6 +15,7 @@ def train(
     batch_size: int = 64,
     set: tuple[str, ...] = (),
     seed: int = 0,
+    distributed: bool = False,
 ) -> None:
     """Train a classifier, and save it where --model can find it.
 
@@ -24,9 +26,14 @@ def train(
         out: The run's folder, which is then also the model's.
         epochs: Passes over the training images.
         batch_size: Images a step.
-        set: Other fields of the recipe, such as optimizer=sgd learning_rate=0.1 shift=4 flip=true.
+        set: Other fields of the recipe, such as optimizer=sgd learning_rate=0.1 shift=4 flip=true
+            precision=bfloat16.
         seed: Fixes every random draw.
+        distributed: Share the work with other processes that run this same command.
     """
+    if distributed:
+        join_cluster()
+
     from jaxdef.cli.workspace import workspace
     from jaxdef.core.metrics import proportion
     from jaxdef.data import load_data
@@ -47,10 +54,12 @@ def train(
         network = space.stages.run(
             "train", supervised.train, *arguments, num_classes=dataset.num_classes, seed=seed
         )
-        notes = {"class_names": dataset.class_names}
-        write_checkpoint(out / MODEL_FOLDER, network, notes, replace=True)
         results = Results()
         correct = predict(network, dataset.test.pixels).label == dataset.test.labels
         results.add(arch, "clean", "none", "clean_accuracy", proportion(correct))
         settings = {"arch": arch, "recipe": dataclasses.asdict(recipe)}
-        space.finish("train", dataset.name, seed, settings, results)
+
+        def write(folder: Path) -> None:
+            write_checkpoint(folder / MODEL_FOLDER, network, {"class_names": dataset.class_names})
+
+        space.finish("train", dataset.name, seed, settings, results, write)

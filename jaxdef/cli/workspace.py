@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ import filelock
 import jax
 import platformdirs
 
+from jaxdef.core import hosts
 from jaxdef.core.errors import InputError
+from jaxdef.core.files import DRAFT_PREFIX
 from jaxdef.core.progress import say, show_progress
 from jaxdef.engine.warnings import EvaluationWarning
 from jaxdef.report.folder import Run, hardware, versions, write_run
 from jaxdef.report.formats import print_table
-from jaxdef.report.page import write_report
+from jaxdef.report.page import REPORT_FILES, write_report
+from jaxdef.report.publish import publish
 from jaxdef.report.tables import headline_tables
 from jaxdef.store.stages import Stages
 from jaxdef.studies.results import Results
@@ -34,32 +38,58 @@ class Workspace:
     stages: Stages
 
     def finish(
-        self, command: str, data: str, seed: int, settings: dict[str, Any], results: Results
+        self,
+        command: str,
+        data: str,
+        seed: int,
+        settings: dict[str, Any],
+        results: Results,
+        write_products: Callable[[Path], object] = lambda folder: None,
+        outdated: Iterable[Path] = (),
     ) -> None:
-        """Write the run's files, and print its tables."""
+        """Write the run's files and products all together, and print its tables."""
         run = Run(command, data, seed, settings, versions(), hardware(), self.stages.times, results)
-        write_run(self.folder, run)
-        write_report(self.folder, run)
-        for table in headline_tables(run):
-            print_table(table)
-        for warning in results.warnings:
-            say(f"Warning: {warning}")
-        print(f"\nReport: {self.folder / 'report.html'}")
+
+        def write() -> None:
+            draft = self.stages.folder / f"{DRAFT_PREFIX}run"
+            try:
+                write_products(draft)
+                write_run(draft, run)
+                write_report(draft, run)
+                publish(draft, self.folder, [*REPORT_FILES, *outdated])
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            for table in headline_tables(run):
+                print_table(table)
+            for warning in results.warnings:
+                say(f"Warning: {warning}")
+            print(f"\nReport: {self.folder / 'report.html'}")
+
+        hosts.on_first(write)
+
+
+def _claim(folder: Path, stack: contextlib.ExitStack) -> None:
+    if folder.is_file():
+        raise InputError(f"--out {folder} is a file; name a folder")
+    (folder / "stages").mkdir(parents=True, exist_ok=True)
+    try:
+        stack.enter_context(filelock.FileLock(folder / "stages" / ".lock", blocking=False))
+    except filelock.Timeout:
+        raise InputError(f"another run is using {folder}; wait, or choose another --out") from None
+    for abandoned in (folder / "stages").glob(f"{DRAFT_PREFIX}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def workspace(folder: Path) -> Iterator[Workspace]:
-    """Hold `folder` against other processes."""
-    if folder.is_file():
-        raise InputError(f"--out {folder} is a file; name a folder")
-    (folder / "stages").mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / "stages" / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"another run is using {folder}; wait, or choose another --out") from None
-    _cache_compilations()
-    with contextlib.ExitStack() as stack, show_progress(), warnings.catch_warnings():
-        stack.callback(lock.release)
+    """Hold `folder` against other runs. Of several processes, only the first touches it."""
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        hosts.on_first(lambda: _claim(folder, stack))
+        _cache_compilations()
         warnings.simplefilter("ignore", EvaluationWarning)  # They are printed with the tables.
-        yield Workspace(folder, Stages(folder / "stages"))
+        unfinished = None
+        if hosts.is_first():
+            stack.enter_context(show_progress())
+        else:
+            unfinished = platformdirs.user_cache_path("jaxdef") / f"process-{jax.process_index()}"
+        yield Workspace(folder, Stages(folder / "stages", unfinished))

@@ -41,6 +41,10 @@ class Task(Pytree):
         return jnp.where(was_inside & ~stays, inward, nearest)
 
 
+def finite(gradient: Array) -> Array:
+    return jnp.nan_to_num(gradient, posinf=1e15, neginf=-1e15)
+
+
 class Probe(NamedTuple):
     """One look at the defense by a gradient attack."""
 
@@ -79,8 +83,8 @@ class Objective(Pytree):
             return value, (value, verdict)
 
         gradient, (value, verdict) = jax.jacrev(evaluate, has_aux=True)(point)
-        gradient = jnp.nan_to_num(gradient, posinf=1e15, neginf=-1e15)
-        return Probe(point, self.task.goal.achieved(verdict.label), verdict.scores, value, gradient)
+        achieved = self.task.goal.achieved(verdict.label)
+        return Probe(point, achieved, verdict.scores, value, finite(gradient))
 
 
 class Answer(NamedTuple):
@@ -100,8 +104,10 @@ class Attack(Pytree):
     num_starts: ClassVar[int] = 0
     # Settings are inherited, so a new one in a base class would shift all positions.
     _keywords_only = True
-    # An attack whose step holds many gradients fills a CPU's cache with fewer images.
-    _cpu_lanes: ClassVar[int | None] = None
+
+    def _images_per_lane(self) -> int:
+        """An attack whose step holds many gradients fills a device with fewer lanes."""
+        return 1
 
     def init(self, key: Array, task: Task) -> Any:
         raise NotImplementedError

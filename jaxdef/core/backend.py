@@ -12,11 +12,6 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def default_lanes() -> int:
-    """Images in flight at once. On a CPU, more than this leave the cache."""
-    return 32 if on_cpu() else 256
-
-
 def searches_with_onednn() -> bool:
     """Whether hot programs use oneDNN's convolutions. JAX 0.10 is built without them."""
     return on_cpu() and platform.machine() == "x86_64" and jax.__version_info__[:2] == (0, 12)

@@ -65,30 +65,6 @@ class Classifier(Defense):
         return Verdict.from_logits(self.apply(self.params, images))
 
 
-class _Function(Defense):
-    logits: Callable[[Array], Array] = static()
-
-    def __call__(self, key: Array, images: Array) -> Verdict:
-        return Verdict.from_logits(self.logits(images))
-
-
-Model = Defense | Callable[[Array], Array]
-
-
-def as_defense(model: Model) -> Defense:
-    """Accept a plain function from images to logits wherever a defense is wanted."""
-    if isinstance(model, Defense):
-        return model
-    if not callable(model):
-        raise InputError(
-            f"the model is a {type(model).__name__}; pass a Defense, or a JAX function from a "
-            "batch of images to logits"
-        )
-    # A new lambda is traced anew. Otherwise a model that has changed since its last use would be
-    # answered with the weights that were compiled in then.
-    return _Function(lambda images: model(images))
-
-
 def require_kind(part: object, kind: type) -> None:
     if not isinstance(part, kind):
         raise InputError(

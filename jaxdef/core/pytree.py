@@ -1,11 +1,13 @@
 """The frozen dataclass that every defense, attack and threat is built on."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdef.core.errors import InputError
 
@@ -31,6 +33,9 @@ class Pytree:
 
     _saved_name: ClassVar[str | None] = None
     _keywords_only: ClassVar[bool] = False
+    # Fields added since a release are not stored while at their default, so that the stages in
+    # older run folders keep their digests.
+    _later_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
         dataclasses.dataclass(frozen=True, eq=False, kw_only=cls._keywords_only)(cls)
@@ -81,3 +86,12 @@ def stack(trees: Sequence[T]) -> T:
 def as_arrays(tree: T) -> T:
     """Give each leaf a firm type on the device, so `0.1` and `float32(0.1)` share a program."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def digest_of_leaves(tree: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        digest.update(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

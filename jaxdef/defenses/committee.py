@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.core.defense import Defense, Model, Verdict, as_defense
+from jaxdef.adapters import Model, as_defense
+from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import stack
 

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Defense, Detector, Model, Verdict, as_defense, require_kind
+from jaxdef.adapters import Model, as_defense
+from jaxdef.core.defense import Defense, Detector, Verdict, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.engine.predict import map_images

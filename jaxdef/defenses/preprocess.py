@@ -3,7 +3,8 @@
 import jax
 from jax import Array
 
-from jaxdef.core.defense import Defense, Transform, Verdict, as_defense, require_kind
+from jaxdef.adapters import as_defense
+from jaxdef.core.defense import Defense, Transform, Verdict, require_kind
 
 
 class Preprocess(Defense, saved_as="preprocess"):

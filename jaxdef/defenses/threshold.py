@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.core.defense import Defense, Verdict, as_defense
+from jaxdef.adapters import as_defense
+from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.pytree import require_range
 
 

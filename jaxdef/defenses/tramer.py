@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.adapters import Model, as_defense
+from jaxdef.core.defense import Defense
 from jaxdef.core.threats import Threat
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network

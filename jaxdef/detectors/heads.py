@@ -36,7 +36,7 @@ class Head(NamedTuple):
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """For features that are at hand. Batches of one size share a compiled program."""
-        return map_images(_Scoring(self), features, jax.random.key(0), 256)
+        return map_images(_Scoring(self), features, jax.random.key(0), 256, like=np.empty(256))
 
 
 class _Scoring(Pytree):

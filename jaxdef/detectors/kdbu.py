@@ -13,7 +13,8 @@ from jaxdef.core.images import check_images, check_labels
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.layers import squared_distances
 from jaxdef.detectors.method import Choice, Chosen, Groups, Method
-from jaxdef.engine.predict import count_classes, map_images
+from jaxdef.engine.access import count_classes
+from jaxdef.engine.predict import map_images
 from jaxdef.models.network import Network
 
 _PASSES = 50

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdef.core.defense import as_defense
+from jaxdef.adapters import as_defense
 from jaxdef.core.pytree import Pytree
 from jaxdef.models.layers import Activations
 

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Detector, Model
+from jaxdef.adapters import Model
+from jaxdef.core.defense import Detector
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.metrics import area_under_roc

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Defense, Model, Transform, as_defense
+from jaxdef.adapters import Model, as_defense
+from jaxdef.core.defense import Defense, Transform
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import clip_pixels

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.adapters import Model, as_defense
+from jaxdef.core.defense import Defense
 from jaxdef.core.pytree import static
 from jaxdef.defenses.preprocess import Preprocess
 from jaxdef.detectors.method import INCONSISTENT, Groups, Method

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters import Model
 from jaxdef.core.attack import Attack
-from jaxdef.core.defense import ABSTAIN, Model
+from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.images import check_images, to_bytes
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat

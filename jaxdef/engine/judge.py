@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdef.core.defense import Model, as_defense
+from jaxdef.adapters import Model, as_defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
+from jaxdef.engine.access import count_classes
 from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import Stream, batch_width, count_classes, map_images, stream_key
+from jaxdef.engine.predict import Stream, map_images, stream_key
 from jaxdef.engine.problem import make_goals
 
 
@@ -40,12 +41,13 @@ def judge(
             f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
             f"radius of {threat.eps:.4g}"
         )
-    width = batch_width(batch_size, count)
-    prediction = map_images(defense, x_adv, stream_key(seed, Stream.JUDGE), width).label
+    prediction = map_images(defense, x_adv, stream_key(seed, Stream.JUDGE), batch_size).label
     return Outcome(
         x_adv=x_adv,
         label=np.asarray(goals.label),
-        clean_prediction=map_images(defense, images, stream_key(seed, Stream.CLEAN), width).label,
+        clean_prediction=map_images(
+            defense, images, stream_key(seed, Stream.CLEAN), batch_size
+        ).label,
         prediction=prediction,
         success=np.asarray(goals.achieved(prediction)),
         distance=distance,

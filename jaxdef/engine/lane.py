@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
-from jaxdef.core.backend import compiled
+from jaxdef.core.backend import compiled, on_cpu
 from jaxdef.core.defense import Defense
+from jaxdef.core.devices import per_device
 from jaxdef.core.goals import Goal
 from jaxdef.core.pytree import Pytree, select, static
 from jaxdef.core.threats import TINY, Threat, clip_pixels
+from jaxdef.engine.access import counts_queries
 
 
 class Search(Pytree):
@@ -29,6 +32,9 @@ class Search(Pytree):
     curve_queries: Any
     num_classes: int = static()
     eight_bit: bool = static()
+    mesh: Mesh | None = static()
+    hosted: bool = static()
+    """The model runs outside JAX, so the host sees every step and can stop on an error."""
 
 
 class Job(NamedTuple):
@@ -92,7 +98,10 @@ def _step(search: Search, job: Job, lane: Lane) -> Lane:
     objective = Objective(task, attack_key, search.defense, defense_key)
     if isinstance(attack, QueryAttack):
         point = task.snap(clip_pixels(attack.ask(attack_key, task, lane.state)))
-        verdict = objective.replace(task=task.replace(eight_bit=False)).verdict(point)
+        shown = (
+            jnp.where(lane.finished, jnp.nan, point) if counts_queries(search.defense) else point
+        )
+        verdict = objective.replace(task=task.replace(eight_bit=False)).verdict(shown)
         achieved = task.goal.achieved(verdict.label)
         answer = Answer(achieved, verdict.scores if attack.needs_scores else None)
         state = attack.tell(task, lane.state, point, answer)
@@ -140,40 +149,50 @@ def _over_lanes(function: Any, search: Search, *arguments: Any) -> Any:
     return jax.vmap(partial(function, search))(*arguments)
 
 
-def empty(search: Search, jobs: Job) -> Lane:
-    """Lanes that are all finished, for `refill` to fill."""
-    shapes = jax.eval_shape(_start_all, search, jobs)
-    lanes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return jax.device_put(lanes._replace(finished=~lanes.finished))
-
-
 def _start_all(search: Search, jobs: Job) -> Lane:
     return _over_lanes(_start, search, jobs)
+
+
+def empty(search: Search, jobs: Job) -> Lane:
+    """Lanes on the host that are all finished, for `refill` to fill."""
+    shapes = jax.eval_shape(_start_all, search, jobs)
+    lanes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return lanes._replace(finished=~lanes.finished)
 
 
 @partial(compiled, donate_argnums=2)
 def refill(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
     """Start over in the lanes marked `fresh`."""
-    return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
+
+    def restart(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
+        return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
+
+    return per_device(restart, search.mesh)(search, jobs, lanes, fresh)
 
 
-@partial(compiled, hot=True, donate_argnums=2, static_argnums=3)
-def advance(search: Search, jobs: Job, lanes: Lane, max_steps: int, enough: Array) -> Lane:
-    """Take one step, and up to `max_steps` while fewer than `enough` lanes have finished."""
-
+def _advance(search: Search, jobs: Job, lanes: Lane, max_steps: int) -> Lane:
     def step(lanes: Lane) -> Lane:
         with jax.default_matmul_precision("highest"):
             return _over_lanes(_step, search, jobs, lanes)
 
     if max_steps == 1:
         return step(lanes)
+    # An accelerator waits for several lanes to finish, since visiting the host costs it more.
+    busy = (~lanes.finished).sum()
+    stay_busy = jnp.maximum(busy - (1 if on_cpu() else jnp.maximum(busy // 8, 1)), 0)
     return jax.lax.while_loop(
-        lambda carry: (carry[0] < max_steps) & (carry[1].finished.sum() < enough),
+        lambda carry: (carry[0] < max_steps) & ((~carry[1].finished).sum() > stay_busy),
         lambda carry: (carry[0] + 1, step(carry[1])),
         (0, lanes),
     )[1]
 
 
+@partial(compiled, hot=True, donate_argnums=2, static_argnums=3)
+def advance(search: Search, jobs: Job, lanes: Lane, max_steps: int) -> Lane:
+    """Take up to `max_steps` steps. Each device stops once some of its own lanes have finished."""
+    return per_device(partial(_advance, max_steps=max_steps), search.mesh)(search, jobs, lanes)
+
+
 @compiled
 def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:
-    return _over_lanes(_harvest, search, jobs, lanes)
+    return per_device(partial(_over_lanes, _harvest), search.mesh)(search, jobs, lanes)

@@ -27,6 +27,12 @@ class Outcome(Pytree, saved_as="outcome"):
     curve: np.ndarray
     """(images, points) the distance of the closest success within that many queries."""
     warnings: tuple[str, ...] = static(default=())
+    passes: tuple[tuple[str, int, int], ...] = static(default=())
+    """From `Auto`: each attack that ran, the images that it was given, and those that it broke."""
+    sweep: np.ndarray | None = None
+    """From `Auto`: rows of a radius, the shares correct, wrong and abstained, and the images."""
+
+    _later_fields = ("passes", "sweep")
 
     @property
     def correct(self) -> np.ndarray:

@@ -6,17 +6,31 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jaxdef.core.backend import compiled, default_lanes
-from jaxdef.core.defense import Defense, Model, Verdict, as_defense
+from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.hosted import hosted_parts, raise_from_host
+from jaxdef.core import hosts
+from jaxdef.core.backend import compiled
+from jaxdef.core.defense import Verdict
+from jaxdef.core.devices import (
+    WHOLE,
+    lanes_per_device,
+    mesh_of,
+    naming_batch_size,
+    per_device,
+    place,
+)
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
+from jaxdef.engine.access import count_classes, counts_queries
+
+BATCH_SETTING = "batch_size (--batch-size)"
 
 
 class Stream(enum.IntEnum):
@@ -32,39 +46,46 @@ def stream_key(seed: int, stream: Stream) -> Array:
     return jax.random.fold_in(jax.random.key(seed), stream)
 
 
-def batch_width(batch_size: int | None, count: int) -> int:
+def mesh_for(function: Any) -> Mesh | None:
+    """All local devices, unless the model runs outside JAX and so has a device of its own."""
+    return None if hosted_parts(function) else mesh_of(jax.local_devices())
+
+
+def default_width(images: np.ndarray, mesh: Mesh | None) -> int:
+    return (mesh.size if mesh else 1) * lanes_per_device(images[0].size)
+
+
+def batch_width(batch_size: int | None, images: np.ndarray, mesh: Mesh | None) -> int:
     """Few images take a power of two, so that similar counts share a compiled program."""
     if batch_size is not None and batch_size < 1:
         raise InputError(f"the batch size is {batch_size}; it must be at least 1")
-    return min(batch_size or default_lanes(), 1 << (count - 1).bit_length())
+    devices, wanted = mesh.size if mesh else 1, batch_size or default_width(images, mesh)
+    return -(-min(wanted, 1 << (len(images) - 1).bit_length()) // devices) * devices
 
 
-@compiled
-def _apply(function: Any, key: Array, indices: Array, images: Array) -> Any:
-    def one(index: Array, image: Array) -> Any:
+@partial(compiled, static_argnums=0)
+def _apply(mesh: Mesh | None, shared: tuple[Any, Array], indices: Array, images: Array) -> Any:
+    def one(shared: tuple[Any, Array], index: Array, image: Array) -> Any:
+        function, key = shared
         outputs = function(jax.random.fold_in(key, index), image[None])
         return jax.tree.map(lambda leaf: leaf[0], outputs)
 
     with jax.default_matmul_precision("highest"):
-        return jax.vmap(one)(indices, images)
+        return per_device(jax.vmap(one, (None, 0, 0)), mesh)(shared, indices, images)
 
 
-def map_images(
-    function: Callable[[Array, Array], Any],
-    images: np.ndarray,
-    key: Array,
-    width: int | None = None,
-    indices: np.ndarray | None = None,
-) -> Any:
-    """Apply a callable pytree to `images[indices]`, each under the key of its index."""
-    indices = np.arange(len(images)) if indices is None else indices
-    width = width or batch_width(None, len(indices))
-    function, outputs = as_arrays(function), None
-    with progress("predicting", len(indices)) as report:
+def _map_here(function: Any, images: np.ndarray, key: Array, width: int, indices: Any) -> Any:
+    mesh, outputs, skips_padding = mesh_for(function), None, counts_queries(function)
+    shared = place((as_arrays(function), key), mesh, WHOLE)
+    with progress("predicting", len(indices)) as report, naming_batch_size(width, BATCH_SETTING):
         for start in range(0, len(indices), width):
             chosen = indices[start : start + width]
             padded = np.resize(chosen, width).astype(np.int32)
-            batch = jax.device_get(_apply(function, key, padded, to_float(images[padded])))
+            inputs = to_float(images[padded])
+            if skips_padding:
+                inputs[len(chosen) :] = np.nan
+            batch = jax.device_get(_apply(mesh, shared, padded, inputs))
+            raise_from_host()
             if outputs is None:
                 outputs = jax.tree.map(partial(_allocate, len(indices)), batch)
             for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(batch), strict=True):
@@ -77,26 +98,31 @@ def _allocate(count: int, batch: np.ndarray) -> np.ndarray:
     return np.empty((count, *batch.shape[1:]), batch.dtype)
 
 
-def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
-    """Trace the defense, without running it."""
-    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
-    try:
-        verdict = jax.eval_shape(_call, defense, jax.random.key(0), images)
-    except InputError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise InputError(
-            f"the model fails on a batch of shape {images.shape} ({cause}); it must be a JAX "
-            "function of NHWC images of the data's size"
-        ) from error
-    if not isinstance(verdict, Verdict):
-        raise InputError(f"{type(defense).__name__} must return a Verdict; see Verdict.from_logits")
-    return verdict.scores.shape[-1]
+def map_images(
+    function: Callable[[Array, Array], Any],
+    images: np.ndarray,
+    key: Array,
+    batch_size: int | None = None,
+    indices: np.ndarray | None = None,
+    *,
+    like: np.ndarray | None = None,
+) -> Any:
+    """Apply a callable pytree to `images[indices]`, each under the key of its index.
 
-
-def _call(defense: Defense, key: Array, images: Array) -> Verdict:
-    return defense(key, images)
+    Batches are sized as they would be for the images `like`, so that one program serves both.
+    """
+    indices = np.arange(len(images)) if indices is None else indices
+    width = batch_width(batch_size, images if like is None else like, mesh_for(function))
+    if not hosts.share_work((function, images, key, indices)):
+        return _map_here(function, images, key, width, indices)
+    # With fewer images than processes, the last ones repeat an image to learn the outputs' form.
+    count = jax.process_count()
+    shares = np.array_split(np.resize(indices, max(len(indices), count)), count)
+    own, form = jax.tree.flatten(
+        _map_here(function, images, key, width, shares[jax.process_index()])
+    )
+    columns = zip(*hosts.gather(own), strict=True)
+    return jax.tree.unflatten(form, [np.concatenate(parts)[: len(indices)] for parts in columns])
 
 
 def predict(
@@ -105,5 +131,4 @@ def predict(
     """The verdict on each image, as NumPy arrays."""
     defense, images = as_defense(model), check_images(images)
     count_classes(defense, images.shape[1:])
-    width = batch_width(batch_size, len(images))
-    return map_images(defense, images, stream_key(seed, Stream.CLEAN), width)
+    return map_images(defense, images, stream_key(seed, Stream.CLEAN), batch_size)

@@ -7,23 +7,36 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.attacks import Auto
+from jaxdef.core import hosts
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
-from jaxdef.core.backend import on_cpu
-from jaxdef.core.defense import Defense
+from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.devices import naming_batch_size
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_images, check_labels, to_float
+from jaxdef.core.precision import InBfloat16, Precision, check_precision
 from jaxdef.core.threats import Threat
+from jaxdef.engine.access import gives_scores
 from jaxdef.engine.lane import Found, Job, Search
-from jaxdef.engine.predict import Stream, batch_width, stream_key
-from jaxdef.engine.schedule import run_lanes
+from jaxdef.engine.predict import (
+    BATCH_SETTING,
+    Stream,
+    batch_width,
+    default_width,
+    map_images,
+    mesh_for,
+    stream_key,
+)
+from jaxdef.engine.schedule import narrowest, run_lanes
 
 _CURVE_POINTS = 32
 
 
 def check_pairing(attack: Attack, threat: Threat) -> None:
     name = type(attack).__name__
-    if not isinstance(attack, GradientAttack | QueryAttack):
+    if not isinstance(attack, GradientAttack | QueryAttack | Auto):
         raise InputError(f"the attack is a {name}; pass an instance such as attacks.PGD()")
     if not isinstance(threat, Threat):
         raise InputError(f"the threat is a {type(threat).__name__}; pass one such as Linf(8 / 255)")
@@ -67,9 +80,20 @@ class Problem:
     num_classes: int
     eight_bit: bool
     seed: int
+    batch_size: int | None
+    precision: Precision
+    narrow: bool = False
+    """Size the lanes to the images that are searched, at the price of compiling for them."""
 
     def __post_init__(self) -> None:
         check_pairing(self.attack, self.threat)
+        check_precision(self.precision)
+        self.has_scores = gives_scores(self.defense)
+        if getattr(self.attack, "needs_scores", False) and not self.has_scores:
+            raise InputError(
+                f"{type(self.attack).__name__} needs scores and the model gives only labels; use "
+                "auto, rays or hsja"
+            )
         if self.eight_bit:
             _check_eight_bit(self.images)
         pool, pool_labels = self.starts or (self.images, self.goals.label)
@@ -101,18 +125,39 @@ class Problem:
         goals = jax.tree.map(lambda leaf: leaf[numbers], self.goals)
         return Job(numbers.astype(np.int32), to_float(self.images[numbers]), goals, starts)
 
+    def verdicts(
+        self, images: np.ndarray, stream: Stream, numbers: np.ndarray | None = None, draw: int = 0
+    ) -> Verdict:
+        """The defense's answers in float32, always from the one compiled program."""
+        key = stream_key(self.seed, stream)
+        key = jax.random.fold_in(key, draw) if draw else key
+        return map_images(self.defense, images, key, self.batch_size, numbers, like=self.images)
+
+    def _width(self, searched: int) -> int:
+        mesh = mesh_for((self.defense, self.attack))
+        most = self.batch_size or max(
+            default_width(self.images, mesh) // self.attack._images_per_lane(), 1
+        )
+        return batch_width(
+            min(most, narrowest(searched)) if self.narrow else most, self.images, mesh
+        )
+
+    def _search_here(
+        self, search: Search, numbers: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Found]]:
+        width = self._width(max(len(numbers), 1))
+        with naming_batch_size(width, BATCH_SETTING):
+            yield from run_lanes(search, self._jobs_for, numbers, width)
+
     def search(
-        self,
-        numbers: np.ndarray,
-        batch_size: int | None,
-        *,
-        stop_early: bool = False,
-        stretch: bool = False,
+        self, numbers: np.ndarray, stop_early: bool = False, stretch: bool = False
     ) -> Iterator[tuple[np.ndarray, Found]]:
         bounded = bool(np.isfinite(self.threat.eps))
+        # A query attack lives on the boundary or on small gains, which rounding would drown.
+        halved = self.precision == "bfloat16" and isinstance(self.attack, GradientAttack)
         search = Search(
             self.attack,
-            self.defense,
+            InBfloat16(self.defense) if halved else self.defense,
             self.threat,
             stream_key(self.seed, Stream.SEARCH),
             stop_early and bounded,
@@ -120,7 +165,15 @@ class Problem:
             self.curve_queries,
             self.num_classes,
             self.eight_bit,
+            mesh_for((self.defense, self.attack)),
+            bool(hosted_parts((self.defense, self.attack))),
         )
-        if batch_size is None and on_cpu():
-            batch_size = self.attack._cpu_lanes
-        return run_lanes(search, self._jobs_for, numbers, batch_width(batch_size, len(self.images)))
+        if not hosts.share_work((search, self.images, self.goals, numbers)):
+            yield from self._search_here(search, numbers)
+            return
+        own = [
+            (done, *found) for done, found in self._search_here(search, hosts.own_share(numbers))
+        ]
+        for share in hosts.gather([np.concatenate(column) for column in zip(*own, strict=True)]):
+            if share:
+                yield share[0], Found(*share[1:])

@@ -1,17 +1,20 @@
 """Keeping the lanes full: a finished image leaves, and a waiting one takes its place."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxdef.adapters.hosted import raise_from_host
 from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.backend import on_cpu
+from jaxdef.core.devices import ROWS, WHOLE, place
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.engine import lane
 from jaxdef.engine.lane import Found, Job, Search
+from jaxdef.store.journal import Journal
 
 # Idle steps that cost about as much as compiling a narrower program. They are counted and not
 # timed, so that a run is repeatable.
@@ -19,12 +22,23 @@ _IDLE_GRADIENT_STEPS = 400
 _IDLE_QUERIES = 1500
 
 
+class _Seating(NamedTuple):
+    """Which image is where."""
+
+    width: Any
+    """At the start; a saved search goes on only in lanes like its own."""
+    occupants: np.ndarray
+    busy: np.ndarray
+    waiting: np.ndarray
+    idle_steps: Any
+
+
 def steps_per_call(attack: Attack) -> int:
     # On a CPU, a convolution's gradient inside a compiled loop misses the fast kernels.
     return 1 if on_cpu() and not isinstance(attack, QueryAttack) else 64
 
 
-def _narrowest(count: int) -> int:
+def narrowest(count: int) -> int:
     """The least of 1, 2, 3, 4, 6, 8, 12… that holds `count`; few widths mean few programs."""
     power = 1 << (count - 1).bit_length()
     return power * 3 // 4 if count <= power * 3 // 4 else power
@@ -41,43 +55,98 @@ def _rows(tree: Any, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], jax.device_get(tree))
 
 
+class _Lanes:
+    def __init__(
+        self,
+        search: Search,
+        jobs_for: Callable[[np.ndarray], Job],
+        seating: _Seating,
+        saved: list[np.ndarray],
+    ) -> None:
+        self.search, self.jobs_for = place(as_arrays(search), search.mesh, WHOLE), jobs_for
+        self.width, self.occupants, self.busy, self.waiting, self.idle_steps = seating
+        self.jobs = self._place(jobs_for(self.occupants))
+        empty = lane.empty(self.search, self.jobs)
+        if saved:
+            self.lanes = self._place(jax.tree.unflatten(jax.tree.structure(empty), saved))
+        else:
+            self.lanes = lane.refill(self.search, self.jobs, self._place(empty), self.busy.copy())
+        self.steps = np.array(self.lanes.steps)
+
+    def _place(self, tree: Any) -> Any:
+        return place(tree, self.search.mesh, ROWS)
+
+    def state(self) -> Any:
+        seating = _Seating(self.width, self.occupants, self.busy, self.waiting, self.idle_steps)
+        return seating, self.lanes
+
+    def advance(self) -> np.ndarray:
+        """Step on, and return the lanes that have just finished."""
+        most = 1 if self.search.hosted else steps_per_call(self.search.attack)
+        self.lanes = lane.advance(self.search, self.jobs, self.lanes, most)
+        before, self.steps = self.steps, np.array(self.lanes.steps)
+        raise_from_host()
+        self.idle_steps += (self.steps - before).max() * (~self.busy).sum()
+        return np.flatnonzero(self.busy & np.asarray(self.lanes.finished))
+
+    def release(self, finished: np.ndarray) -> tuple[np.ndarray, Found]:
+        """Hand over these lanes' results, and give the lanes to waiting images."""
+        numbers = self.occupants[finished]
+        found = _rows(lane.harvest(self.search, self.jobs, self.lanes), finished)
+        self.busy[finished] = False
+        if len(free := finished[: len(self.waiting)]):
+            self.occupants[free], self.waiting = np.split(self.waiting, [len(free)])
+            self.busy[free], self.steps[free] = True, 0
+            self.jobs = self._place(self.jobs_for(self.occupants))
+            fresh = np.isin(np.arange(len(self.busy)), free)
+            self.lanes = lane.refill(self.search, self.jobs, self.lanes, fresh)
+        return numbers, found
+
+    def narrow(self) -> None:
+        """On one CPU, idle lanes cost as much as busy ones, so a long tail sheds them."""
+        if not on_cpu() or self.search.mesh or not self.busy.any():
+            return
+        attack, spare = self.search.attack, len(self.busy) - narrowest(int(self.busy.sum()))
+        patience = _IDLE_QUERIES if isinstance(attack, QueryAttack) else _IDLE_GRADIENT_STEPS
+        wasted = self.idle_steps + spare * _steps_ahead(attack, self.steps[self.busy])
+        if spare > 0 and wasted > patience:
+            kept = np.argsort(~self.busy, kind="stable")[:-spare]
+            self.jobs, self.lanes = self._place(_rows((self.jobs, self.lanes), kept))
+            self.occupants, self.busy = self.occupants[kept], self.busy[kept]
+            self.steps, self.idle_steps = self.steps[kept], 0
+
+    def left(self) -> float:
+        """The work that remains, in images."""
+        attack = self.search.attack
+        spent = self.steps[self.busy].sum() / int(getattr(attack, "queries", 2**31))
+        return len(self.waiting) + self.busy.sum() - spent
+
+
 def run_lanes(
     search: Search, jobs_for: Callable[[np.ndarray], Job], numbers: np.ndarray, width: int
 ) -> Iterator[tuple[np.ndarray, Found]]:
     """Search for each image in `numbers`, and yield results as images finish."""
+    journal, total = Journal((search, numbers)), len(numbers)
+    saved = journal.state()
+    for done, *found in journal.records():
+        numbers = numbers[~np.isin(numbers, done)]
+        yield done, Found(*found)
     if not len(numbers):
         return
-    search = as_arrays(search)
-    asks = isinstance(search.attack, QueryAttack)
-    patience = _IDLE_QUERIES if asks else _IDLE_GRADIENT_STEPS
-    occupants, waiting = np.resize(numbers, width), numbers[width:]
-    busy = np.arange(width) < len(numbers)
-    jobs = jax.device_put(jobs_for(occupants))
-    lanes = lane.refill(search, jobs, lane.empty(search, jobs), busy.copy())
-    idle_steps, steps = 0, np.zeros(width, np.int32)
+    if saved and saved[0] == width:
+        parts = len(_Seating._fields)
+        lanes = _Lanes(search, jobs_for, _Seating(*saved[:parts]), saved[parts:])
+    else:
+        busy = np.arange(width) < len(numbers)
+        seating = _Seating(width, np.resize(numbers, width), busy, numbers[width:], 0)
+        lanes = _Lanes(search, jobs_for, seating, [])
 
-    with progress(type(search.attack).__name__, len(numbers)) as report:
-        while busy.any():
-            # An accelerator waits for several lanes to finish: visiting the host costs more.
-            enough = (~busy).sum() + (1 if on_cpu() else max(1, busy.sum() // 8))
-            lanes = lane.advance(search, jobs, lanes, steps_per_call(search.attack), int(enough))
-            before, steps = steps, np.array(lanes.steps)
-            idle_steps += (steps - before).max() * (~busy).sum()
-
-            if len(finished := np.flatnonzero(busy & np.asarray(lanes.finished))):
-                yield occupants[finished], _rows(lane.harvest(search, jobs, lanes), finished)
-                busy[finished] = False
-                if len(free := finished[: len(waiting)]):
-                    occupants[free], waiting = waiting[: len(free)], waiting[len(free) :]
-                    busy[free], steps[free] = True, 0
-                    jobs = jax.device_put(jobs_for(occupants))
-                    lanes = lane.refill(search, jobs, lanes, np.isin(np.arange(len(busy)), free))
-
-            spare = len(busy) - _narrowest(int(busy.sum())) if on_cpu() and busy.any() else 0
-            if spare and idle_steps + spare * _steps_ahead(search.attack, steps[busy]) > patience:
-                kept = np.argsort(~busy, kind="stable")[:-spare]
-                jobs, lanes = jax.device_put(_rows((jobs, lanes), kept))
-                occupants, busy, steps, idle_steps = occupants[kept], busy[kept], steps[kept], 0
-
-            spent = steps[busy].sum() / int(search.attack.queries) if asks else 0  # type: ignore[attr-defined]
-            report(len(numbers) - len(waiting) - busy.sum() + spent)
+    with progress(type(search.attack).__name__, total) as report:
+        while lanes.busy.any():
+            if len(finished := lanes.advance()):
+                done, results = lanes.release(finished)
+                journal.add((done, *results))
+                yield done, results
+            lanes.narrow()
+            journal.offer(lanes.state(), at_end=not lanes.busy.any())
+            report(total - lanes.left())

@@ -1,5 +1,7 @@
 """Signs that a figure reflects a failed evaluation and not a strong defense."""
 
+import itertools
+
 import numpy as np
 
 from jaxdef.core.errors import InputError
@@ -36,3 +38,58 @@ def about_search(flat: np.ndarray, no_start: np.ndarray) -> list[str]:
             "the goal at any distance. Allow more queries, or supply images of other classes."
         )
     return found
+
+
+def about_gradients(finite: np.ndarray, present: np.ndarray, bridged: bool) -> list[str]:
+    found, count = [], len(finite)
+    if not finite.all():
+        found.append(
+            f"The gradient is not finite at {(~finite).sum()} of {count} clean images, which "
+            "weakens every gradient attack. Look for a square root, logarithm or division at zero."
+        )
+    if flat := (finite & ~present).sum():
+        remedy = "surrogate gradients" if bridged else "query attacks, which are weaker"
+        found.append(
+            f"The gradient is zero at {flat} of {count} clean images, so it is masked. For those "
+            f"the figure rests on {remedy}."
+        )
+    return found
+
+
+def about_noisy_queries(random: bool, differentiable: bool) -> list[str]:
+    if not random or differentiable:
+        return []
+    return [
+        "The defense is random and gives no gradient. Query attacks do not average over draws, so "
+        "noise alone can stop them. Also attack a substitute."
+    ]
+
+
+def about_query_gain(images: int) -> list[str]:
+    if not images:
+        return []
+    return [
+        f"Query attacks broke {images} image{'s' * (images > 1)} that gradient attacks could not. "
+        "The gradient may be misleading, and a better attack may break more."
+    ]
+
+
+def about_radii(successes: dict[float, int], count: int, random: bool) -> list[str]:
+    """`successes` are one attack's, at rising radii."""
+    chance = max(1, count**0.5 if random else 0.05 * count)
+    for (small, more), (large, fewer) in itertools.combinations(successes.items(), 2):
+        if more - fewer > chance:
+            return [
+                f"Success falls as the radius grows: one attack broke {more} of {count} images at "
+                f"{small:.3g} and {fewer} at {large:.3g}. It is not using its freedom well."
+            ]
+    return []
+
+
+def about_unbounded(success: np.ndarray, random: bool) -> list[str]:
+    if success.mean() >= (0.75 if random else 1):
+        return []
+    return [
+        f"With no bound on the change, the first attack still failed on {(~success).sum()} of "
+        f"{len(success)} images. Any image of another class would succeed, so the attack is weak."
+    ]

@@ -6,12 +6,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters import Model, as_defense
 from jaxdef.core.backend import compiled
-from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.core.defense import Defense
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.core.threats import unit
-from jaxdef.engine.predict import count_classes, predict
+from jaxdef.engine.access import count_classes
+from jaxdef.engine.predict import predict
 
 
 @compiled

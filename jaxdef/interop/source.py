@@ -1,4 +1,4 @@
-"""The command line's MODEL: a checkpoint folder, or `file.py:function`."""
+"""What the command line names: a checkpoint folder, or `file.py:function`."""
 
 import runpy
 import sys
@@ -9,10 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdef.core.defense import Defense, as_defense
+from jaxdef.adapters import as_defense
+from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.core.attack import Attack
+from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
-from jaxdef.engine.predict import count_classes, predict
+from jaxdef.engine.access import count_classes, counts_queries
+from jaxdef.engine.predict import predict
 from jaxdef.interop.saved import load_with_class_names
+
+_PLAIN = str, int, float, tuple
 
 
 class OpenModel(NamedTuple):
@@ -22,21 +28,46 @@ class OpenModel(NamedTuple):
     """Something that the stage cache can hash, and that changes whenever the model does."""
 
 
-def _call_factory(file: Path, function: str) -> Defense:
+def attack_identity(attack: Attack, source: np.ndarray) -> Any:
+    """For an attack from a user's file, whose class no checkpoint can name."""
+    settings = {name: repr(x) for name, x in vars(attack).items() if isinstance(x, _PLAIN)}
+    return source, type(attack).__name__, settings, jax.tree.leaves(attack)
+
+
+def names_a_function(spec: str) -> bool:
+    return spec.rpartition(":")[0].endswith(".py")
+
+
+def _source_of(spec: str) -> tuple[str, np.ndarray]:
+    """A name for `file.py:function`, and the file's bytes."""
+    file, _, function = spec.rpartition(":")
+    return f"{Path(file).stem}-{function}", np.fromfile(file, np.uint8)
+
+
+def _call_factory(spec: str) -> Any:
+    path, _, function = spec.rpartition(":")
+    file = Path(path)
     if not file.is_file():
         raise InputError(f"there is no file {file}")
     sys.path.insert(0, str(file.resolve().parent))  # As when Python runs it as a script.
     names = runpy.run_path(str(file))
     if not callable(names.get(function)):
         raise InputError(f"{file} defines no function named {function!r}")
-    return as_defense(names[function]())
+    return names[function]()
+
+
+def open_attack(spec: str) -> tuple[str, Attack, np.ndarray]:
+    """Its name, the attack, and its file's bytes."""
+    attack, (name, source) = _call_factory(spec), _source_of(spec)
+    if not isinstance(attack, Attack):
+        raise InputError(f"{spec} returned a {type(attack).__name__}; return an attack")
+    return name, attack, source
 
 
 def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
     """The defense, and its classes' names if they were saved with it."""
-    file, _, function = spec.rpartition(":")
-    if file.endswith(".py"):
-        return _call_factory(Path(file), function), ()
+    if names_a_function(spec):
+        return as_defense(_call_factory(spec)), ()
     if not Path(spec).is_dir():
         raise InputError(f"{spec} is not a folder; pass a checkpoint, or file.py:function")
     return load_with_class_names(spec)
@@ -46,14 +77,16 @@ def open_model(spec: str, images: np.ndarray) -> OpenModel:
     """Open a model, and check that it takes images like these."""
     defense, _ = open_defense(spec)
     count_classes(defense, images.shape[1:])
-    file, _, function = spec.rpartition(":")
-    if not file.endswith(".py"):
+    if not names_a_function(spec):
         return OpenModel(Path(spec).resolve().name, defense, defense)
 
     # The file alone misses weights that it reads and modules that it imports. The lowered
     # program holds both, and the scores cover whatever sits behind a callback.
     example = np.zeros((1, *images.shape[1:]), np.float32)
     program = jax.jit(type(defense).__call__).lower(defense, jax.random.key(0), example).as_text()
-    source, scores = np.fromfile(file, np.uint8), predict(defense, images[:8]).scores
-    identity = source, program, jax.tree.leaves(defense), scores
-    return OpenModel(f"{Path(file).stem}-{function}", defense, identity)
+    name, source = _source_of(spec)
+    identity = [source, program, jax.tree.leaves(defense)]
+    if not counts_queries(defense):  # A BlackBox's answers may vary; its version names it.
+        identity.append(predict(defense, images[:8]).scores)
+    identity += [part._identity() for part in hosted_parts(defense)]
+    return OpenModel(name, defense, tuple(identity))

@@ -104,6 +104,24 @@ def curve_plot(run: Run) -> Plot | None:
     return as_plot("curves", caption, figure)
 
 
+def sweep_plot(run: Run) -> Plot | None:
+    if (sweep := run.results.arrays.get("sweep/auto")) is None:
+        return None
+    radii, correct, wrong, abstained, images = sweep.T
+    figure, (axes,) = new_panels(1, 5.5, 3.4)
+    curves = ("correct", correct, GREEN), ("wrong", wrong, RED), ("abstained", abstained, GRAY)
+    for name, shares, colour in curves:
+        axes.plot(radii, shares, "o-", color=colour, label=name)
+    axes.set(xlabel=f"{run.settings['norm']} radius", ylabel="share of images", ylim=(-0.02, 1.02))
+    axes.legend(frameon=False)
+    caption = (
+        f"The first {images[0]:.0f} images against the radius. The whole cascade ran at "
+        f"{run.settings['eps']}. Other radii got only its first, short attack, so they flatter "
+        "the model more."
+    )
+    return as_plot("radii", caption, figure)
+
+
 def images_plot(run: Run) -> Plot | None:
     if not (strips := arrays_of(run, "images")):
         return None
@@ -117,5 +135,7 @@ def images_plot(run: Run) -> Plot | None:
 
 
 def plots(run: Run) -> list[Plot]:
-    makers = delta_plot, zones_plot, roc_plot, curve_plot, *detection_figures.MAKERS, images_plot
-    return [plot for make in makers if (plot := make(run))]
+    makers = delta_plot, zones_plot, roc_plot, sweep_plot, curve_plot
+    return [
+        plot for make in (*makers, *detection_figures.MAKERS, images_plot) if (plot := make(run))
+    ]

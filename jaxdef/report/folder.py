@@ -1,6 +1,5 @@
 """The files of a run: `run.json`, `results.csv` and `figures.npz`."""
 
-import contextlib
 import csv
 import dataclasses
 import json
@@ -8,14 +7,16 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.files import replacing, write_text
+from jaxdef.report.publish import HALF_WRITTEN
 from jaxdef.studies.results import Results, Row
 
 FORMAT_VERSION = 1
@@ -49,35 +50,16 @@ def versions() -> dict[str, str]:
 
 
 def hardware() -> dict[str, Any]:
-    import jax
-
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return {
         "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "processes": jax.process_count(),
         "cpu": named[1] if named else platform.machine(),
         # A cluster's job may use only some of the machine's cores.
         "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
     }
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which takes the place of `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".saving-{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
 
 
 def write_run(folder: Path, run: Run) -> None:
@@ -106,6 +88,8 @@ def _parse_row(cells: dict[str, str]) -> Row:
 
 def read_run(folder: Path) -> Run:
     """Open a run folder. Without `figures.npz` it has only the figures that its rows give."""
+    if (folder / HALF_WRITTEN).exists():
+        raise InputError(f"the run in {folder} stopped while writing its files; repeat its command")
     if not (folder / "run.json").is_file():
         raise InputError(f"{folder} is not a run folder: it has no run.json")
     path = folder / "run.json"

@@ -88,7 +88,7 @@ def _evaluation(run: Run) -> Table:
                 *(cell(row, interval=True, digits=3) for row in rates),
                 cell(run.row(subject, threat_model, attack, "success_rate"), digits=3),
                 f"{medians['distance']:.4g}" if medians else "–",
-                f"{medians['queries']:.0f}" if medians else "–",
+                f"{medians['queries']:.0f}" if medians and medians["queries"] else "–",
             ]
         )
     note = (
@@ -101,6 +101,14 @@ def _evaluation(run: Run) -> Table:
     return Table("evaluation", title, note, [*header, "distance", "queries"], rows)
 
 
+def _passes(run: Run) -> list[Table]:
+    if not (passes := run.results.details.get("passes")):
+        return []
+    rows = [[name, f"{given:,}", f"{broken:,}"] for name, given, broken in passes]
+    note = "Each attack gets the images that those above it left unbroken."
+    return [Table("passes", "The cascade", note, ["attack", "images", "broken"], rows)]
+
+
 def _accuracy(run: Run) -> Table:
     rows = [[x.subject, cell(x, interval=True, digits=3), f"{x.n:,}"] for x in run.results.rows]
     header = ["network", "test accuracy", "images"]
@@ -111,7 +119,7 @@ def headline_tables(run: Run) -> list[Table]:
     if run.command == "detection":
         return [detection_tables.comparison(run)]
     if run.command in ("evaluate", "train"):
-        return [_evaluation(run) if run.command == "evaluate" else _accuracy(run)]
+        return [_evaluation(run), *_passes(run)] if run.command == "evaluate" else [_accuracy(run)]
     return [
         make(run) for x, make in (("gamma", _delta_summary), ("auc", _detection)) if rows_of(run, x)
     ]

@@ -1,16 +1,36 @@
 """A checkpoint is a folder: `jaxdef.json` describes a tree, and Orbax holds its arrays."""
 
+import hashlib
 import json
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxdef.core.errors import InputError
+from jaxdef.core.files import DRAFT_PREFIX
 from jaxdef.store.codec import decode, encode
 
 FORMAT_VERSION = 1
 MANIFEST = "jaxdef.json"
+_REMEDY = "restore it from a copy, or delete the checkpoint to compute it again"
+
+
+def _checkpointer() -> Any:
+    """It works in this process alone, and has finished when it returns."""
+    import orbax.checkpoint as ocp
+
+    here = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=here, active_processes={here})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def check_writable(folder: Path, *, replace: bool) -> None:
@@ -20,52 +40,77 @@ def check_writable(folder: Path, *, replace: bool) -> None:
         raise InputError(f"{folder} already exists; save to a new folder")
 
 
-def write_checkpoint(
-    folder: str | os.PathLike[str], tree: Any, notes: dict[str, Any], *, replace: bool = False
-) -> None:
-    """Write `tree` so that `folder` appears whole or not at all."""
-    import orbax.checkpoint as ocp
+def _write(draft: Path, manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
+    draft.mkdir()
+    if arrays:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(draft / "arrays", arrays)
+    # Orbax notes here where it first wrote the checkpoint, which is nobody else's business.
+    for note in draft.glob("arrays/commit_success.txt"):
+        note.write_text("committed")
+    files = sorted(path for path in draft.rglob("*") if path.is_file())
+    digests = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
+    (draft / MANIFEST).write_text(json.dumps(manifest | {"files": digests}), encoding="utf-8")
 
+
+def write_checkpoint(folder: str | os.PathLike[str], tree: Any, notes: dict[str, Any]) -> None:
+    """Write `tree` so that `folder` appears whole or not at all."""
     folder = Path(folder).resolve()
-    check_writable(folder, replace=replace)
+    check_writable(folder, replace=False)
     structure, arrays = encode(tree)
     manifest = {"format_version": FORMAT_VERSION, "notes": notes, "tree": structure}
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as scratch:
-        draft = Path(scratch, "new")
-        draft.mkdir()
-        if arrays:
-            with ocp.StandardCheckpointer() as checkpointer:
-                checkpointer.save(draft / "arrays", arrays)
-        (draft / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        draft.rename(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=DRAFT_PREFIX, dir=folder.parent, ignore_cleanup_errors=True
+        ) as scratch:
+            _write(Path(scratch, "new"), manifest, arrays)
+            Path(scratch, "new").rename(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from error
+    except ValueError as error:  # TensorStore's kind, for a full disk too.
+        cause = str(error).partition(" [")[0].rpartition(": ")[2]
+        raise InputError(f"cannot write {folder}: {cause}; is the disk full?") from error
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"{folder} is not a checkpoint: it has no {MANIFEST}")
+    try:
+        manifest = json.loads(path.read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged; {_REMEDY}") from error
+    if newer:
+        raise InputError(
+            f"{folder} has format version {manifest['format_version']} and this jaxdef reads up "
+            f"to {FORMAT_VERSION}; upgrade jaxdef"
+        )
+    return manifest
+
+
+def _check_files(folder: Path, digests: dict[str, str]) -> None:
+    present = {x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()}
+    for name, digest in digests.items():
+        if name not in present or _digest(folder / name) != digest:
+            raise InputError(f"its file {name} is damaged or missing; {_REMEDY}")
 
 
 def read_checkpoint(folder: str | os.PathLike[str]) -> tuple[Any, dict[str, Any]]:
     """Return the tree and the notes that were written with it."""
-    import orbax.checkpoint as ocp
-
     folder = Path(folder).resolve()
-    if not (folder / MANIFEST).is_file():
-        raise InputError(f"{folder} is not a checkpoint: it has no {MANIFEST}")
+    manifest = _read_manifest(folder)
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"it has format version {manifest['format_version']} and this jaxdef reads up to "
-                f"{FORMAT_VERSION}; upgrade jaxdef"
-            )
+        _check_files(folder, manifest.get("files", {}))  # The first releases listed none.
         arrays = {}
         if (folder / "arrays").exists():
-            with ocp.StandardCheckpointer() as checkpointer:
+            with _checkpointer() as checkpointer:
                 arrays = checkpointer.restore(folder / "arrays")
         return decode(manifest["tree"], arrays), manifest["notes"]
     except InputError as error:
         raise InputError(f"cannot open the checkpoint {folder}: {error}") from None
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception too.
         raise InputError(
-            f"the checkpoint {folder} is damaged ({type(error).__name__}); restore it from a "
-            "copy, or delete it to compute it again"
+            f"the checkpoint {folder} is damaged ({type(error).__name__}); {_REMEDY}"
         ) from error

@@ -13,6 +13,13 @@ from jaxdef.core.pytree import RETIRED_CLASSES, SAVED_CLASSES, Pytree
 Arrays = dict[str, np.ndarray]
 
 
+def _is_stored(node: Pytree, field: str, value: Any) -> bool:
+    if field not in node._later_fields:
+        return True
+    default = getattr(type(node), field)
+    return type(value) is not type(default) or value != default
+
+
 def encode(tree: Any) -> tuple[Any, Arrays]:
     arrays: Arrays = {}
 
@@ -31,7 +38,7 @@ def encode(tree: Any) -> tuple[Any, Arrays]:
             case dict():
                 return {"dict": [[key, visit(node[key])] for key in sorted(node)]}
             case Pytree(_saved_name=str(name)):
-                fields = sorted(vars(node).items())
+                fields = sorted(item for item in vars(node).items() if _is_stored(node, *item))
                 return {"class": name, "fields": {key: visit(value) for key, value in fields}}
         raise InputError(
             f"a {type(node).__name__} cannot be saved, since checkpoints hold no code; build it "

@@ -8,22 +8,24 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdef.attacks import CGAttack
-from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.attacks import Adaptive, Auto, CGAttack
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_labels
 from jaxdef.core.metrics import proportion
+from jaxdef.core.precision import Precision
 from jaxdef.core.threats import Threat
 from jaxdef.data import Split
 from jaxdef.defenses import Ensemble
+from jaxdef.engine.access import count_classes
 from jaxdef.engine.judge import judge
 from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import count_classes, predict
+from jaxdef.engine.predict import Stream, map_images, predict, stream_key
 from jaxdef.engine.problem import check_pairing, make_goals, random_targets
 from jaxdef.engine.run import craft, run
-from jaxdef.engine.warnings import EvaluationWarning, about_scores
-from jaxdef.interop.source import OpenModel
+from jaxdef.engine.warnings import EvaluationWarning, about_query_gain, about_scores
+from jaxdef.interop.source import OpenModel, attack_identity
 from jaxdef.store.stages import Stages
 from jaxdef.studies.results import Results, subject_name
 from jaxdef.transfer.flow import train_flow
@@ -45,12 +47,16 @@ class Evaluation:
     stop_early: bool
     seed: int
     batch_size: int | None
+    precision: Precision
     flow_lessons: Split | None = None
     """Training images for CG-Attack's flow."""
+    attack_files: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for attack in self.attacks.values():
             check_pairing(attack, self.threat)
+            if isinstance(attack, Auto) and self.sources:
+                raise InputError("auto attacks the model itself; leave out --sources, or use mim")
             if isinstance(attack, CGAttack) and not self.sources:
                 raise InputError("cg trains its flow on surrogates; name them with --sources")
         shape = self.test.pixels.shape[1:]
@@ -79,6 +85,7 @@ class Evaluation:
         common: dict = {"targets": self.targets, "seed": self.seed, "batch_size": self.batch_size}
         search: dict = {
             "eight_bit": self.eight_bit,
+            "precision": self.precision,
             "starts": (self.starts.pixels, self.starts.labels),
         }
         if not self._transfers(attack):
@@ -92,22 +99,34 @@ class Evaluation:
         outcome = judge(self.model.defense, images, labels, examples, self.threat, **common)
         return outcome.replace(warnings=tuple(f"About the sources: {note}" for note in notes))
 
+    def _identity(self, name: str, attack: Attack) -> object:
+        source = self.attack_files.get(name)
+        return attack if source is None else attack_identity(attack, source)
+
     def outcomes(self, stages: Stages) -> dict[str, Outcome]:
         inputs = (
             [model.identity for model in (self.model, *self.sources)],
             [(split.pixels, split.labels) for split in (self.test, self.starts)],
             (self.threat, self.targeted, self.eight_bit, self.stop_early, self.seed),
+            *([] if self.precision == "float32" else [self.precision]),
         )
         attacks = {name: self._with_flow(attack, stages) for name, attack in self.attacks.items()}
         return {
-            name: stages.cached(name, (attack, inputs), partial(self._attack, attack))
+            name: stages.cached(
+                name, (self._identity(name, attack), inputs), partial(self._attack, attack)
+            )
             for name, attack in attacks.items()
         }
 
-    def _threat_model(self, attacks: Sequence[Attack]) -> str:
-        if any(transfers := [self._transfers(attack) for attack in attacks]):
+    def _threat_model(self, outcomes: dict[str, Outcome]) -> str:
+        if any(transfers := [self._transfers(self.attacks[name]) for name in outcomes]):
             return "pure" if all(transfers) else "mixed"
-        return "boundary" if all(isinstance(a, QueryAttack) for a in attacks) else "white-box"
+        attacks = [self.attacks[name] for name in outcomes]
+        passes = [name for outcome in outcomes.values() for name, *_ in outcome.passes]
+        if any("+" in name for name in passes) or any(isinstance(x, Adaptive) for x in attacks):
+            return "adaptive"
+        differentiates = any(isinstance(x, GradientAttack) for x in attacks)
+        return "white-box" if differentiates or any("apgd" in x for x in passes) else "boundary"
 
     def summarise(self, outcomes: dict[str, Outcome]) -> Results:
         results, subject = Results(), subject_name(self.model.name)
@@ -121,12 +140,10 @@ class Evaluation:
             results.add(subject, "clean", "none", metric, proportion(hits))
 
         for name, group in {**{name: [name] for name in outcomes}, "all": [*outcomes]}.items():
-            threat_model = self._threat_model([self.attacks[member] for member in group])
+            threat_model = self._threat_model({member: outcomes[member] for member in group})
             # The attacker may also leave an image as it is.
-            answers = np.array(
-                [outcomes[member].prediction for member in group]
-                + [first.clean_prediction] * (name == "all")
-            )
+            unchanged = [self._unchanged()] if name == "all" else []
+            answers = np.array([outcomes[member].prediction for member in group] + unchanged)
             abstained = (answers == ABSTAIN).any(0)
             wrong = ((answers != ABSTAIN) & (answers != first.label)).any(0)
             success = np.asarray(self.goals.achieved(jnp.asarray(answers)).any(0))
@@ -140,10 +157,25 @@ class Evaluation:
                 results.add(subject, threat_model, name, metric, proportion(hits))
             if name != "all":
                 self._describe(results, subject, threat_model, name, outcomes[name])
+        results.warnings += self._compare_kinds(outcomes)
         results.arrays["images/clean"] = self.test[:_SHOWN_IMAGES].images
         for name, outcome in outcomes.items():
             results.arrays[f"images/{name}"] = outcome.x_adv[:_SHOWN_IMAGES]
         return results
+
+    def _unchanged(self) -> np.ndarray:
+        """Under the judge's draw, like the examples: a second draw would be a second chance."""
+        key = stream_key(self.seed, Stream.JUDGE)
+        return map_images(self.model.defense, self.test.pixels, key, self.batch_size).label
+
+    def _compare_kinds(self, outcomes: dict[str, Outcome]) -> list[str]:
+        by_gradient, by_query = (
+            [x.success for name, x in outcomes.items() if isinstance(self.attacks[name], kind)]
+            for kind in (GradientAttack, QueryAttack)
+        )
+        if self.sources or not by_gradient or not by_query:
+            return []
+        return about_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
 
     def _describe(
         self, results: Results, subject: str, threat_model: str, name: str, outcome: Outcome
@@ -155,6 +187,10 @@ class Evaluation:
                 "distance": float(np.median(outcome.distance[broken])),
                 "queries": float(np.median(outcome.queries[broken])),
             }
+        if outcome.passes:
+            results.details["passes"] = outcome.passes
+        if outcome.sweep is not None:
+            results.arrays[f"sweep/{name}"] = outcome.sweep
         if outcome.curve.size and self.attacks[name].minimal and clean.any():
             results.add(subject, threat_model, name, "no_start", proportion(outcome.no_start))
             curve = outcome.curve_queries, np.median(outcome.curve[clean], 0)

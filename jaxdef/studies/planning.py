@@ -1,12 +1,13 @@
 """`--dry-run`: work is counted in forward passes, and one batch of each network is timed."""
 
 import functools
+import math
 import time
 
 import jax
 import numpy as np
 
-from jaxdef.core.backend import default_lanes
+from jaxdef.core.devices import lanes_per_device
 from jaxdef.engine.predict import predict
 from jaxdef.models.network import Blueprint, Network
 
@@ -23,7 +24,9 @@ def forward_seconds(arch: str, shape: tuple[int, ...], classes: int) -> float:
     blueprint = Blueprint(arch, shape, classes)
     shapes = jax.eval_shape(blueprint.fold, blueprint.init(0)).params
     network = Network(blueprint, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
-    images = np.zeros((default_lanes(), *shape), np.float32)
+    images = np.zeros(
+        (jax.local_device_count() * lanes_per_device(math.prod(shape)), *shape), np.float32
+    )
     predict(network, images)
     started = time.perf_counter()
     predict(network, images)

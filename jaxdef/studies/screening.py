@@ -10,7 +10,8 @@ from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.errors import InputError
 from jaxdef.data.image_file import is_gray, read_image
 from jaxdef.defenses import Guard
-from jaxdef.engine.predict import count_classes, predict
+from jaxdef.engine.access import count_classes
+from jaxdef.engine.predict import predict
 
 
 def _channels_for(defense: Defense, path: Path) -> int:

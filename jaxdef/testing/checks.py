@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdef.adapters import Model
 from jaxdef.core.attack import Attack, QueryAttack
-from jaxdef.core.defense import ABSTAIN, Model
+from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
 from jaxdef.engine.outcome import Outcome

@@ -8,14 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh
 
+from jaxdef.adapters.hosted import hosted_parts, raise_from_host
+from jaxdef.core import hosts
 from jaxdef.core.backend import compiled
-from jaxdef.core.errors import InputError
+from jaxdef.core.devices import ROWS, WHOLE, constrain, mesh_of, naming_batch_size, place
 from jaxdef.core.images import to_float
+from jaxdef.core.precision import in_bfloat16
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.models.layers import Variables
+from jaxdef.store.journal import Journal
+from jaxdef.training.divergence import LossWatch
 from jaxdef.training.recipe import Recipe, optimizer, rate_at
+
+_BATCH_SETTING = "the recipe's batch_size"
 
 
 class Learner(Pytree):
@@ -50,8 +58,9 @@ def augment(key: Array, images: Array, shift: int, flip: bool) -> Array:
 
 
 # One step a call: on a CPU, a convolution's gradient is several times slower inside a loop.
-@partial(compiled, donate_argnums=0)
+@partial(compiled, static_argnums=0, donate_argnums=1)
 def _step(
+    mesh: Mesh | None,
     state: tuple[Variables, Any],
     learner: Learner,
     recipe: Recipe,
@@ -62,15 +71,20 @@ def _step(
 ) -> tuple[tuple[Variables, Any], Array]:
     variables, moments = state
     augment_key, loss_key = jax.random.split(jax.random.fold_in(key, step))
+    # The compiler splits the step as the batch is split, so BatchNorm still sees all of it.
+    batch = constrain(batch, mesh, ROWS)
     inputs = augment(augment_key, batch[0], recipe.shift, recipe.flip)
 
     def loss(params: Variables) -> tuple[Array, Variables]:
         return learner.loss({**variables, "params": params}, loss_key, inputs, batch[1])
 
-    (value, batch_stats), gradients = jax.value_and_grad(loss, has_aux=True)(variables["params"])
+    chosen = partial(in_bfloat16, loss) if recipe.precision == "bfloat16" else loss
+    (value, batch_stats), gradients = jax.value_and_grad(chosen, has_aux=True)(variables["params"])
     updates, moments = optimizer(recipe, rate).update(gradients, moments, variables["params"])
     params = optax.apply_updates(variables["params"], updates)
-    return ({"params": params, "batch_stats": batch_stats}, moments), value
+    return constrain(
+        (({"params": params, "batch_stats": batch_stats}, moments), value), mesh, WHOLE
+    )
 
 
 @compiled
@@ -87,28 +101,39 @@ def fit_variables(
     seed: int,
 ) -> Variables:
     """Train onward from `variables`. uint8 inputs are read as pixels."""
+    everything = learner, variables, inputs, labels, recipe, seed
+    together, mesh = hosts.share_work(everything), None
+    if not hosted_parts(learner):
+        mesh = mesh_of(jax.devices() if together else jax.local_devices())
+    journal, key = Journal(everything), jax.random.key(seed)
+    state, epochs_done, watch = _start(variables, recipe), 0, LossWatch()
+    if saved := hosts.from_first(journal.state) if together else journal.state():
+        form = jax.tree.structure((state, epochs_done, watch))
+        state, epochs_done, watch = jax.tree.unflatten(form, saved)
+    state, constants = place((state, as_arrays((learner, recipe))), mesh, WHOLE)
+
     generator = np.random.default_rng(seed)
-    batch_size = min(int(recipe.batch_size), len(inputs))
-    steps_per_epoch = len(inputs) // batch_size
-    total = int(recipe.epochs) * steps_per_epoch
-    state, constants = _start(variables, recipe), as_arrays((learner, recipe))
-    key = jax.random.key(seed)
-    with progress("training", total) as report:
-        for step in range(total):
-            epoch, position = divmod(step, steps_per_epoch)
-            if position == 0:
-                order = generator.permutation(len(inputs))
-            chosen = order[position * batch_size : (position + 1) * batch_size]
-            batch = to_float(inputs[chosen]), labels[chosen]
-            state, loss = _step(state, *constants, rate_at(recipe, step / total), key, step, batch)
-            if step % 20 == 0 or step == total - 1:  # Reading the loss waits for the device.
-                if not np.isfinite(loss):
-                    raise InputError(
-                        f"training diverged in epoch {epoch + 1}: the loss is {loss}; lower the "
-                        f"learning rate from {recipe.learning_rate:g}"
-                    )
-                report(step + 1)
-    return state[0]
+    size, epochs = min(int(recipe.batch_size), len(inputs)), int(recipe.epochs)
+    steps, layout = len(inputs) // size, WHOLE if mesh and size % mesh.size else ROWS
+    with progress("training", epochs * steps) as report, naming_batch_size(size, _BATCH_SETTING):
+        for epoch in range(epochs):
+            order, losses = generator.permutation(len(inputs)), []
+            if epoch < epochs_done:
+                continue
+            for step, chosen in enumerate(order[: steps * size].reshape(steps, -1), epoch * steps):
+                batch = place((to_float(inputs[chosen]), labels[chosen]), mesh, layout)
+                rate = rate_at(recipe, step / (epochs * steps))
+                state, loss = _step(mesh, state, *constants, rate, key, step, batch)
+                losses.append(loss)
+                # Reading the losses waits for the device.
+                if len(losses) == 20 or step + 1 == (epoch + 1) * steps:
+                    watch, losses = watch.seeing(jax.device_get(losses)), []
+                    raise_from_host()
+                    watch.check(epoch + 1, recipe.learning_rate, at_end=step + 1 == epochs * steps)
+                    report(step + 1)
+            if hosts.is_first() or not together:
+                journal.offer((state, epoch + 1, watch), at_end=True)
+    return jax.device_get(state[0])
 
 
 @compiled

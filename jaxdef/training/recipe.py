@@ -7,6 +7,7 @@ import numpy as np
 import optax
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.precision import Precision, check_precision
 from jaxdef.core.pytree import Pytree, require_range, static
 
 
@@ -29,10 +30,15 @@ class Recipe(Pytree, saved_as="recipe"):
     """Move each image by up to this many pixels."""
     flip: bool = static(default=False)
     """Mirror half of the images."""
+    precision: Precision = static(default="float32")
+    """bfloat16 is for accelerators. It applies to products; the weights stay in float32."""
+
+    _later_fields = ("precision",)
 
     def __post_init__(self) -> None:
         require_range(self, "epochs", "batch_size", low=1)
         require_range(self, "learning_rate", "weight_decay", "shift", low=0)
+        check_precision(self.precision)
         if self.optimizer not in ("muon", "adam", "sgd"):
             raise InputError(f"no optimizer is named {self.optimizer!r}; use muon, adam or sgd")
         if self.schedule not in ("one-cycle", "steps", "constant"):

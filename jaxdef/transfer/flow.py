@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks.query.cg import Flow
-from jaxdef.core.defense import Defense, Model, as_defense
+from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.threats import Linf, clip_pixels
-from jaxdef.engine.predict import count_classes
+from jaxdef.engine.access import count_classes
 from jaxdef.models.glow import Glow, draw_latents, latent_shapes
 from jaxdef.models.layers import Variables, initialise
 from jaxdef.training.loop import Learner, fit

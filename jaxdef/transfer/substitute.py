@@ -6,13 +6,15 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters import Model, as_defense
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
-from jaxdef.core.defense import ABSTAIN, Defense, Model, as_defense
+from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, clip_pixels
-from jaxdef.engine.predict import count_classes, map_images
+from jaxdef.engine.access import count_classes
+from jaxdef.engine.predict import map_images
 from jaxdef.engine.run import craft
 from jaxdef.models.network import Blueprint, Network
 from jaxdef.training.loop import finish, fit_variables

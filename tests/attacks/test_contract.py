@@ -15,6 +15,7 @@ ATTACKS = {
     "deepfool": attacks.DeepFool(),
     "apgd-ce": attacks.APGDCE(steps=20),
     "apgd-t": attacks.APGDT(steps=20),
+    "adaptive": attacks.Adaptive(base=attacks.PGD(steps=20), draws=2),
     "taig": attacks.TAIG(steps=20, step_size=0.01, segments=3),
     "hsja": attacks.HopSkipJump(queries=4000, initial_probes=30),
     "rays": attacks.RayS(queries=1500),
@@ -23,8 +24,11 @@ ATTACKS = {
 
 
 def test_every_attack_is_under_contract():
-    # CG-Attack is tied to its flow's images, and has tests of its own.
-    assert {type(x).__name__ for x in ATTACKS.values()} == set(attacks.__all__) - {"CGAttack"}
+    # CG-Attack is tied to its flow's images, and Auto is no single attack. Both have own tests.
+    assert {type(x).__name__ for x in ATTACKS.values()} == set(attacks.__all__) - {
+        "Auto",
+        "CGAttack",
+    }
 
 
 @pytest.mark.parametrize("name", ATTACKS)

@@ -77,7 +77,8 @@ def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, name, val
     arguments = attacks.PGD(steps=30, step_size=0.001), toy, images, labels, Linf(0.01)
     expected = jaxdef.run(*arguments, batch_size=8)
     monkeypatch.setattr(schedule, name, value)
-    monkeypatch.setattr(schedule, "on_cpu", lambda: name != "steps_per_call")
+    for module in (schedule, schedule.lane):
+        monkeypatch.setattr(module, "on_cpu", lambda: name != "steps_per_call")
     found = jaxdef.run(*arguments, batch_size=8)
     assert len(set(found.queries)) > 3
     np.testing.assert_array_equal(found.queries, expected.queries)

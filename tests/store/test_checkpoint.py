@@ -51,7 +51,7 @@ def test_a_truncated_checkpoint_is_named(tmp_path, network):
     files = (path for path in tmp_path.rglob("*") if path.is_file())
     largest = max(files, key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])
-    with pytest.raises(InputError, match="cut is damaged"):
+    with pytest.raises(InputError, match=r"cut: its file arrays/.* is damaged"):
         jaxdef.load(tmp_path / "cut")
 
 

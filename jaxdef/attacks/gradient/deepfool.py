@@ -27,7 +27,6 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
     """
 
     minimal = True
-    _cpu_lanes = 8
 
     steps: int = 50
     overshoot: float = 0.02
@@ -38,6 +37,9 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
         require_range(self, "steps", low=1)
         require_range(self, "overshoot", low=0)
         require_range(self, "candidates", low=2)
+
+    def _images_per_lane(self) -> int:
+        return 4
 
     def init(self, key: Array, task: Task) -> _State:
         rivals = jnp.zeros(min(self.candidates, task.num_classes) - 1, jnp.int32)

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from jaxdef.core.attack import Attack
-from jaxdef.core.backend import default_lanes
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_bytes
 from jaxdef.core.threats import Threat
@@ -118,7 +117,7 @@ class Bench:
 
     def _run(self, name: str, methods: dict[str, Any], images: np.ndarray) -> dict[str, Any]:
         def compute() -> dict[str, Any]:
-            return map_images(Bank.of(methods), images, jax.random.key(self.seed), default_lanes())
+            return map_images(Bank.of(methods), images, jax.random.key(self.seed))
 
         return self.stages.cached(f"features-{name}", (methods, images, self.seed), compute)
 

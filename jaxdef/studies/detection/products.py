@@ -1,6 +1,5 @@
 """The checkpoints that a detection run leaves: its guarded classifiers and its VAEs."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,12 @@ from jaxdef.studies.detection.zoo import Zoo
 from jaxdef.studies.results import Results
 
 _GUARDS, _VAES = "guards", "vaes"
+GUARDS = tuple(Path(_GUARDS, subject) for subject in DETECTORS)
 
 
 def check_folder(out: Path) -> None:
     """Refuse now to write, hours later, over what is not a checkpoint."""
-    for path in (out / MODEL_FOLDER, out / _VAES, *(out / _GUARDS / x for x in DETECTORS)):
+    for path in (out / MODEL_FOLDER, out / _VAES, *(out / guard for guard in GUARDS)):
         check_writable(path, replace=True)
 
 
@@ -40,16 +40,13 @@ def write_products(
     out: Path, zoo: Zoo, guards: dict[str, Guard], borrowed: dict[str, Any], results: Results
 ) -> None:
     notes, chosen = {"class_names": zoo.data.class_names}, results.details["chosen"]
-    for subject in DETECTORS:
-        if subject in guards:
-            write_checkpoint(out / _GUARDS / subject, guards[subject], notes, replace=True)
-        elif (out / _GUARDS / subject / MANIFEST).exists():  # It would pass for this run's.
-            shutil.rmtree(out / _GUARDS / subject)
+    for subject, guard in guards.items():
+        write_checkpoint(out / _GUARDS / subject, guard, notes)
     best = results.details["model"] = max(guards, key=lambda x: chosen[x]["validation_auc"])
-    write_checkpoint(out / MODEL_FOLDER, guards[best], notes, replace=True)
+    write_checkpoint(out / MODEL_FOLDER, guards[best], notes)
     if borrowed and (missing := sorted(zoo.vaes.keys() - borrowed.keys())):
         results.warnings.append(f"--vaes lacks the {missing[0]} VAE, so one was trained here.")
     if zoo.vaes:
         own = {"data": zoo.data.name, "images": len(zoo.train)}
         origins = results.details["vaes"] = dict.fromkeys(zoo.vaes, own) | borrowed
-        write_checkpoint(out / _VAES, zoo.vaes, origins, replace=True)
+        write_checkpoint(out / _VAES, zoo.vaes, origins)

@@ -1,0 +1,59 @@
+"""Users' own models, whatever they are written in, as defenses."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from jaxdef.core.defense import Classifier, Defense, Verdict
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import static
+
+Model = Defense | Callable[[Array], Array]
+
+
+class _Function(Defense):
+    logits: Callable[[Array], Array] = static()
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        return Verdict.from_logits(self.logits(images))
+
+
+def _is_module_of(library: str, model: object) -> bool:
+    """A library that has not been imported cannot have made the model."""
+    return library in sys.modules and isinstance(model, sys.modules[library].Module)
+
+
+def _from_nnx(module: Any) -> Defense:
+    from flax import nnx
+
+    frozen = nnx.clone(module)
+    frozen.eval()
+    structure, state = nnx.split(frozen)
+    # A copy at each call, since a layer that draws random numbers counts them in its state.
+    return Classifier(lambda state, x: nnx.merge(structure, state, copy=True)(x), state)
+
+
+def as_defense(model: Model) -> Defense:
+    """Accept a JAX function, or a Flax or PyTorch module, wherever a defense is wanted."""
+    if isinstance(model, Defense):
+        return model
+    if _is_module_of("torch.nn", model):
+        from jaxdef.adapters.pytorch import TorchModel
+
+        return TorchModel.of(model)
+    if _is_module_of("flax.nnx", model):
+        return _from_nnx(model)
+    if _is_module_of("flax.linen", model) and model.scope is None:  # type: ignore[attr-defined]
+        raise InputError(
+            "a linen module holds no weights; pass jaxdef.Classifier(module.apply, variables)"
+        )
+    if not callable(model):
+        raise InputError(
+            f"the model is a {type(model).__name__}; pass a Defense, a Flax or PyTorch module, or "
+            "a JAX function from a batch of images to logits"
+        )
+    # A new lambda is traced anew. Otherwise a model that has changed since its last use would be
+    # answered with the weights that were compiled in then.
+    return _Function(lambda images: model(images))

@@ -1,0 +1,58 @@
+"""What models that run outside JAX share. They get all lanes as one batch, on the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdef.core.defense import Defense
+
+# JAX would log an error in a callback, and raise a RuntimeError of its own in its place.
+_errors: list[BaseException] = []
+
+
+class Hosted(Defense):
+    def _identity(self) -> Any:
+        """Arrays or text that change whenever the model does."""
+        raise NotImplementedError
+
+
+def hosted_parts(tree: Any) -> list[Hosted]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Hosted))
+    return [leaf for leaf in leaves if isinstance(leaf, Hosted)]
+
+
+def on_host(
+    function: Callable[..., np.ndarray],
+    shape: tuple[int, ...],
+    *arguments: Array,
+    vmap_method: str = "broadcast_all",
+) -> Array:
+    """A float32 array of `shape` from `function`, which gets any vmapped axes in front.
+
+    If it fails, the array is NaN until `raise_from_host` is called.
+    """
+    ranks = [argument.ndim for argument in arguments]
+
+    def call(*inputs: Array) -> np.ndarray:
+        arrays = [np.asarray(x) for x in inputs]
+        mapped = (x.shape[: x.ndim - rank] for x, rank in zip(arrays, ranks, strict=True))
+        whole = *np.broadcast_shapes(*mapped), *shape
+        try:
+            if not _errors:
+                return np.asarray(function(*arrays), np.float32).reshape(whole)
+        except BaseException as error:
+            _errors.append(error)
+        return np.full(whole, np.nan, np.float32)
+
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.pure_callback(call, result, *arguments, vmap_method=vmap_method)
+
+
+def raise_from_host() -> None:
+    """Raise, as itself, whatever a hosted model has raised."""
+    if _errors:
+        raise _errors.pop()

@@ -1,0 +1,40 @@
+"""Running a traced function one operation at a time, so that some can be replaced."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+T = TypeVar("T")
+
+
+def perform(operation: JaxprEqn, inputs: Sequence[Any], **changes: Any) -> list[Any]:
+    """The operation's outputs for these inputs, with some of its parameters changed."""
+    parameters = operation.primitive.get_bind_params(operation.params | changes)
+    with operation.ctx.manager:
+        outputs = operation.primitive.bind(*inputs, **parameters)
+    return list(outputs) if operation.primitive.multiple_results else [outputs]
+
+
+def interpret(
+    program: ClosedJaxpr,
+    arguments: Sequence[T],
+    step: Callable[[JaxprEqn, list[T]], list[T]],
+    constant: Callable[[Any], T],
+) -> list[T]:
+    """Call `step` for each operation. Nested `jit`s are opened; loops and custom rules are not."""
+    jaxpr = program.jaxpr
+    known = dict(zip(jaxpr.constvars, map(constant, program.consts), strict=True))
+    known |= zip(jaxpr.invars, arguments, strict=True)
+
+    def read(name: Any) -> T:
+        return constant(name.val) if isinstance(name, Literal) else known[name]
+
+    for operation in jaxpr.eqns:
+        inputs = [read(name) for name in operation.invars]
+        if operation.primitive.name == "jit":
+            outputs = interpret(operation.params["jaxpr"], inputs, step, constant)
+        else:
+            outputs = step(operation, inputs)
+        known |= zip(operation.outvars, outputs, strict=True)
+    return [read(name) for name in jaxpr.outvars]

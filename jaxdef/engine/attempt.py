@@ -1,0 +1,85 @@
+"""One attack on some of a problem's images, judged."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxdef.core.attack import QueryAttack
+from jaxdef.core.defense import Verdict
+from jaxdef.core.images import to_float
+from jaxdef.engine.judge import distances
+from jaxdef.engine.outcome import Outcome
+from jaxdef.engine.predict import Stream
+from jaxdef.engine.problem import Problem
+from jaxdef.engine.warnings import about_search
+
+_REPEATED_IMAGES = 16
+
+
+class Baseline(NamedTuple):
+    """How the defense answers the clean images."""
+
+    clean: Verdict
+    random: bool
+    """Whether other keys change any label, score or margin, in a few trials."""
+    open: np.ndarray
+    """The images to attack. Under a random defense, a clean mistake may be a lucky draw."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        clean = problem.verdicts(problem.images, Stream.CLEAN)
+        numbers = np.arange(_REPEATED_IMAGES) % len(problem.images)
+        pairs = zip(problem.verdicts(problem.images[numbers], Stream.REPEAT), clean, strict=True)
+        random = not all(np.allclose(a, b[numbers], 1e-4, 1e-4, equal_nan=True) for a, b in pairs)
+        met = np.asarray(problem.goals.achieved(clean.label))
+        return cls(clean, random, np.flatnonzero(random | ~met))
+
+
+def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_early: bool) -> Outcome:
+    """Attack the images `numbers`. The others keep their clean image and verdict."""
+    images, goals, random = problem.images, problem.goals, baseline.random
+    count, prediction = len(images), np.array(baseline.clean.label)
+    x_adv, closest = np.array(to_float(images)), np.zeros(count, np.float32)
+    queries, had_gradient = np.zeros(count, np.int32), np.ones(count, bool)
+    curve = np.zeros((count, len(problem.curve_queries)), np.float32)
+
+    def judge(chosen: np.ndarray) -> np.ndarray:
+        if len(chosen):
+            prediction[chosen] = problem.verdicts(x_adv, Stream.JUDGE, chosen).label
+        return np.asarray(goals.achieved(prediction))
+
+    def search(problem: Problem, chosen: np.ndarray) -> np.ndarray:
+        fallbacks = {}
+        for done, found in problem.search(chosen, stop_early and not random, stretch=random):
+            x_adv[done], queries[done], curve[done] = found.point, found.steps, found.curve
+            closest[done], had_gradient[done] = found.closest_distance, found.had_gradient
+            for number, point, fallback in zip(done, found.point, found.fallback, strict=True):
+                if not random and not np.array_equal(point, fallback):
+                    fallbacks[number] = fallback
+        success = judge(chosen)
+        retried = np.array(sorted(number for number in fallbacks if not success[number]), int)
+        for number in retried:
+            x_adv[number] = fallbacks[number]
+        return judge(retried)
+
+    success = search(problem, numbers)
+    if problem.precision != "float32" and not random:  # Some successes were rounding errors.
+        undone = numbers[(np.asarray(problem.threat.allows(closest)) & ~success)[numbers]]
+        success = search(dataclasses.replace(problem, precision="float32"), undone)
+
+    asks = isinstance(problem.attack, QueryAttack)
+    no_start = (asks and problem.attack.minimal) & np.isinf(closest) & ~success
+    return Outcome(
+        x_adv=x_adv,
+        label=np.asarray(goals.label),
+        clean_prediction=np.asarray(baseline.clean.label),
+        prediction=prediction,
+        success=success,
+        distance=distances(problem.threat, images, x_adv),
+        queries=queries,
+        no_start=no_start,
+        curve_queries=problem.curve_queries,
+        curve=curve,
+        warnings=tuple(about_search((not asks) & ~had_gradient & ~success, no_start)),
+    )

@@ -1,0 +1,82 @@
+"""Several runs side by side."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxdef.report.canvas import Plot, as_plot, new_panels
+from jaxdef.report.cells import Table, cell, counts
+from jaxdef.report.folder import Run
+
+_TITLES = {
+    "clean_accuracy": "Clean accuracy",
+    "correct_rate": "Correct under attack",
+    "wrong_rate": "Wrong under attack",
+    "delta": "δ (lower is better)",
+    "auc": "AUC",
+}
+
+
+def labelled(folders: Sequence[Path], runs: Sequence[Run]) -> dict[str, Run]:
+    """Name each run by as little of its path as tells it from the others."""
+    paths = [folder.resolve() for folder in folders]
+    root = os.path.commonpath([path.parent for path in paths])
+    return {x.relative_to(root).as_posix(): run for x, run in zip(paths, runs, strict=True)}
+
+
+def _conditions(run: Run) -> str:
+    settings = run.settings
+    if run.command == "evaluate":
+        flags = [name.replace("_", "-") for name in ("targeted", "eight_bit") if settings.get(name)]
+        return ", ".join([f"{settings['norm']} {settings['eps']}", *settings["attacks"], *flags])
+    return settings.get("preset") or settings.get("arch", "")
+
+
+def _overview(runs: dict[str, Run]) -> Table:
+    rows = [
+        [name, run.command, run.data, _conditions(run), str(run.seed), run.hardware["device"]]
+        for name, run in runs.items()
+    ]
+    note = "Figures compare only where the data, the radius and the attacks agree."
+    return Table(
+        "runs", "Runs", note, ["run", "command", "data", "settings", "seed", "device"], rows
+    )
+
+
+def _metric(runs: dict[str, Run], metric: str) -> Table | None:
+    """A column a run. An evaluation has one subject, which its column already names."""
+    found = {}
+    for name, run in runs.items():
+        rows = [row for row in run.results.rows if row.metric == metric]
+        rows = [row for row in rows if row.attack == "all"] or rows  # The worst case, if any.
+        for row in rows:
+            subject = "the model" if run.command in ("evaluate", "train") else row.subject
+            attack = "" if row.attack in ("all", "none") else f", {row.attack}"
+            found[subject, row.threat_model + attack, name] = row
+    if not found:
+        return None
+    names = list(dict.fromkeys(key[2] for key in found))
+    body = [
+        [*key, *(cell(found.get((*key, name)), interval=True, digits=3) for name in names)]
+        for key in dict.fromkeys(key[:2] for key in found)
+    ]
+    note = f"With 95% intervals, over {counts(list(found.values()))} images."
+    return Table(metric, _TITLES[metric], note, ["subject", "threat model", *names], body)
+
+
+def comparison_tables(runs: dict[str, Run]) -> list[Table]:
+    return [_overview(runs), *(table for x in _TITLES if (table := _metric(runs, x)))]
+
+
+def comparison_plots(runs: dict[str, Run]) -> list[Plot]:
+    swept = {name: run for name, run in runs.items() if "sweep/auto" in run.results.arrays}
+    if not (norms := sorted({run.settings["norm"] for run in swept.values()})):
+        return []
+    figure, panels = new_panels(len(norms), 5.5, 3.4)
+    for axes, norm in zip(panels, norms, strict=True):
+        names = [name for name, run in swept.items() if run.settings["norm"] == norm]
+        lines = [axes.plot(*swept[x].results.arrays["sweep/auto"].T[:2], "o-")[0] for x in names]
+        axes.set(xlabel=f"{norm} radius", ylabel="correct", ylim=(-0.02, 1.02))
+        for text in axes.legend(lines, names, frameon=False).get_texts():
+            text.set_parse_math(False)  # A folder's name is no formula.
+    return [as_plot("radii", "The share that stays correct, against the radius.", figure)]

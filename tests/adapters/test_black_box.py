@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import jaxdef
+from jaxdef import BlackBox, InputError, Linf, attacks
+from jaxdef.testing.toy import toy_problem
+
+TOY, IMAGES, LABELS = toy_problem(5)
+
+
+def logits(images):
+    return (images.reshape(len(images), -1) - 0.5) @ TOY.weights
+
+
+@pytest.mark.parametrize(
+    ("attack", "returns", "function"),
+    [
+        (attacks.RayS(queries=60), "labels", lambda x: logits(x).argmax(1).tolist()),
+        (attacks.Square(queries=60), "logits", logits),
+        (attacks.Square(queries=60), "probabilities", lambda x: softmax(logits(x), 1)),
+    ],
+)
+def test_it_finds_what_the_jax_model_finds_and_sees_only_counted_queries(attack, returns, function):
+    seen = []
+
+    def counting(images):
+        seen.append(len(images))
+        return function(images)
+
+    expected = jaxdef.run(attack, TOY, IMAGES, LABELS, Linf(0.02))
+    found = jaxdef.run(attack, BlackBox(counting, 4, returns), IMAGES, LABELS, Linf(0.02))
+    assert len(set(found.queries)) > 1 and found.queries.tolist() == expected.queries.tolist()
+    assert found.success.tolist() == expected.success.tolist()
+    # Beside the attack's own: the clean images, 16 to test for randomness, and the judge's.
+    assert sum(seen) == found.queries.sum() + 5 + 16 + 5
+
+
+def test_minus_one_abstains():
+    box = BlackBox(lambda x: np.where(logits(x).argmax(1) == LABELS[0], LABELS[0], -1), 4)
+    outcome = jaxdef.run(attacks.RayS(queries=40), box, IMAGES[:1], LABELS[:1], Linf(0.5))
+    assert not outcome.success.any() and outcome.no_start.all()
+    assert (jaxdef.predict(box, IMAGES).label == np.where(LABELS[0] == LABELS, LABELS, -1)).all()
+
+
+def test_a_substitute_learns_from_it(sample, network):
+    def labels(images):
+        return (images.mean((1, 2, 3)) > 0.28).astype(int)
+
+    recipe = jaxdef.Recipe(epochs=3)
+    copy = jaxdef.train_substitute(
+        BlackBox(labels, 10), sample.train.pixels[:300], recipe=recipe, rounds=1
+    )
+    test = sample.test[:64].images
+    assert copy.queries == 300
+    assert (jaxdef.predict(copy.network, test).label == labels(test)).mean() > 0.7
+
+
+def test_its_own_error_comes_through_and_the_next_run_works():
+    calls = []
+
+    def flaky(images):
+        calls.append(None)
+        if len(calls) == 6:
+            raise ConnectionError("the service is down")
+        return logits(images).argmax(1)
+
+    arguments = attacks.RayS(queries=20), BlackBox(flaky, 4), IMAGES, LABELS, Linf(0.001)
+    with pytest.raises(ConnectionError, match="is down"):
+        jaxdef.run(*arguments)
+    assert len(calls) == 6 and (jaxdef.run(*arguments).queries == 20).all()
+
+
+@pytest.mark.parametrize(
+    ("attack", "box", "message"),
+    [
+        (attacks.PGD(), BlackBox(logits, 4, "logits"), "gives no gradients"),
+        (attacks.Square(), BlackBox(lambda x: logits(x).argmax(1), 4), "gives only labels"),
+        (attacks.RayS(), BlackBox(logits, 4), "return labels of shape"),
+        (attacks.RayS(), BlackBox(lambda x: np.full(len(x), 4), 4), "the label 4"),
+    ],
+)
+def test_misuse_is_named(attack, box, message):
+    with pytest.raises(InputError, match=message):
+        jaxdef.run(attack, box, IMAGES, LABELS, Linf(0.1))

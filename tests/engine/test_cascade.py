@@ -1,0 +1,106 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef import L2, Linf, attacks, defenses
+from jaxdef.engine import warnings
+from jaxdef.testing.toy import toy_problem
+
+QUICK = attacks.Auto(steps=20, draws=4, queries=500, sweep_images=0)
+TOY, IMAGES, LABELS = toy_problem(32)
+
+
+class Noise(jaxdef.Transform):
+    def __call__(self, key, images):
+        return images + 0.1 * jax.random.normal(key, images.shape)
+
+
+def names(outcome):
+    return [name for name, *_ in outcome.passes]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first"),
+    [
+        ("bare", "short-apgd-ce"),
+        ("rounding", "short-apgd-ce+bpda"),
+        ("noise", "short-apgd-ce+eot"),
+        ("threshold", "short-apgd-ce+weighted"),
+    ],
+)
+def test_a_weak_network_falls_behind_each_disguise(network, right, kind, first):
+    model = {
+        "bare": network,
+        "rounding": lambda x: network(None, jnp.round(x * 15) / 15).scores,
+        "noise": defenses.Preprocess(Noise(), network),
+        "threshold": defenses.Threshold(network, 0.9),
+    }[kind]
+    outcome = jaxdef.run(QUICK, model, right.pixels, right.labels, Linf(0.25))
+    assert names(outcome)[0] == first and outcome.wrong.mean() >= 0.95
+    assert any("masked" in note for note in outcome.warnings) == (kind == "rounding")
+
+
+@pytest.mark.parametrize(("threat", "dual"), [(Linf(0.006), 1), (L2(0.035), 2)])
+def test_it_breaks_exactly_the_images_that_a_linear_model_allows(threat, dual):
+    scores = jaxdef.predict(TOY, IMAGES).scores
+    gaps = scores.max(1, keepdims=True) - scores
+    norms = np.linalg.norm(TOY.weights.T[LABELS, None] - TOY.weights.T, dual, axis=2)
+    nearest = np.where(gaps > 0, gaps / (norms + 1e-9), np.inf).min(1)
+    outcome = jaxdef.run(QUICK.replace(sweep_images=32), TOY, IMAGES, LABELS, threat)
+    assert 4 < outcome.success.sum() < 28 and (outcome.success == (nearest < threat.eps)).all()
+    assert outcome.warnings == () and outcome.distance.max() <= threat.eps * 1.0001
+    given, broken = np.array([counts for _, *counts in outcome.passes]).T
+    assert (given[1:] == (given - broken)[:-1]).all()
+    radii, correct, wrong = outcome.sweep.T[:3]
+    np.testing.assert_allclose(radii, np.array([0, 0.25, 0.5, 1, 2]) * threat.eps)
+    np.testing.assert_allclose(wrong, (nearest < radii[:, None]).mean(1), atol=2 / 32)
+    np.testing.assert_allclose(correct + wrong, 1)
+
+
+def test_many_attacks_do_not_turn_lucky_draws_into_successes():
+    toy, images, labels = toy_problem(256)
+    few = QUICK.replace(steps=5, queries=25, draws=2)
+    outcome = jaxdef.run(few, toy.replace(error_rate=0.3), images, labels, Linf(1e-6))
+    assert len(outcome.passes) > 4 and outcome.wrong.mean() == pytest.approx(0.3, abs=0.09)
+
+
+def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
+    def contrary(images):
+        reversed_ = 2 * jax.lax.stop_gradient(images) - images
+        return (reversed_.reshape(len(images), -1) - 0.5) @ TOY.weights
+
+    auto = QUICK.replace(queries=2000, sweep_images=32)
+    outcome = jaxdef.run(auto, contrary, IMAGES, LABELS, Linf(0.012))
+    text = " ".join(outcome.warnings)
+    assert names(outcome)[-2:] == ["square", "rays"] and outcome.queries.max() <= 2000
+    assert "Query attacks broke" in text
+
+
+def test_a_gradient_that_is_not_finite_is_named():
+    def rooted(images):
+        dark = jnp.sqrt(images[:, 0, 0] * 0).sum(-1, keepdims=True)
+        return (images.reshape(len(images), -1) - 0.5) @ TOY.weights * (1 + dark)
+
+    outcome = jaxdef.run(QUICK, rooted, IMAGES, LABELS, Linf(0.1))
+    assert "not finite at 8 of 8" in outcome.warnings[0]
+
+
+def test_an_unbounded_attack_that_fails_is_named():
+    stubborn, chosen = TOY.replace(only_class=int(LABELS[0])), LABELS[0] == LABELS
+    auto = QUICK.replace(sweep_images=8)
+    outcome = jaxdef.run(auto, stubborn, IMAGES[chosen], LABELS[chosen], Linf(0.1))
+    assert outcome.abstained.all() and "With no bound" in outcome.warnings[0]
+    assert outcome.sweep[[0, -1], 3].tolist() == [0, 1]
+
+
+def test_success_that_falls_with_the_radius_is_named():
+    assert not warnings.about_radii({0.1: 20, 0.2: 19, 0.4: 30}, 32, random=False)
+    (note,) = warnings.about_radii({0.1: 2, 0.2: 20, 0.4: 3}, 32, random=False)
+    assert "20 of 32 images at 0.2 and 3 at 0.4" in note
+
+
+def test_it_cannot_craft():
+    with pytest.raises(jaxdef.InputError, match="to transfer"):
+        jaxdef.craft(QUICK, TOY, IMAGES, LABELS, Linf(0.1))

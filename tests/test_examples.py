@@ -1,0 +1,78 @@
+import csv
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef.cli import main
+
+EXAMPLES = Path(__file__).parent.parent / "docs/examples"
+
+
+def evaluate(out, model, attack, *extra):
+    flags = f"--data sample --norm linf --eps 0.1 --limit 16 --queries 200 --out {out}".split()
+    main(["evaluate", "--model", f"{EXAMPLES}/{model}", "--attacks", attack, *flags, *extra])
+    with (out / "results.csv").open() as file:
+        return {(row["attack"], row["metric"]): row for row in csv.DictReader(file)}
+
+
+def test_no_example_is_longer_than_30_lines():
+    lengths = [len(path.read_text().splitlines()) for path in EXAMPLES.glob("*.py")]
+    assert len(lengths) == 9 and max(lengths) <= 30
+
+
+@pytest.mark.parametrize("name", ["flax_linen", "flax_nnx", "pytorch_module"])
+def test_one_classifier_written_in_each_library_gets_the_same_examples(sample, name):
+    if name == "pytorch_module":
+        pytest.importorskip("torch")
+    test = sample.test[:16]
+    models = (runpy.run_path(f"{EXAMPLES}/{x}.py")["build"]() for x in ("jax_function", name))
+    expected, found = (
+        jaxdef.run(jaxdef.attacks.BIM(steps=5), x, test.pixels, test.labels, jaxdef.L2(1.0))
+        for x in models
+    )
+    assert 0 < expected.success.sum() < 16 and (found.prediction == expected.prediction).all()
+    np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "reused"),
+    [("build", "short-rays", False), ("build_with_scores", "short-square", True)],
+)
+def test_auto_queries_a_python_function_and_reuses_only_a_versioned_one(
+    tmp_path, function, first, reused
+):
+    for _ in range(2):
+        rows = evaluate(tmp_path, f"python_function.py:{function}", "auto")
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert record["details"]["passes"][0][0] == first
+    assert record["stages"]["auto"]["reused"] == reused
+    assert rows["auto", "correct_rate"]["threat_model"] == "boundary"
+    assert float(rows["all", "correct_rate"]["value"]) < float(
+        rows["none", "clean_accuracy"]["value"]
+    )
+    assert np.load(tmp_path / "adversarial/auto.npz")["queries"].max() <= 200
+    assert (tmp_path / "report/radii.png").exists()
+
+
+def test_an_attack_in_a_file_passes_its_checks_and_runs_from_the_command_line(tmp_path, capsys):
+    runpy.run_path(f"{EXAMPLES}/my_attack.py", run_name="__main__")
+    assert "passes" in capsys.readouterr().out
+    rows = evaluate(tmp_path, "jax_function.py:build", f"{EXAMPLES}/my_attack.py:build")
+    assert rows["my-attack-build", "success_rate"]["threat_model"] == "boundary"
+    assert np.load(tmp_path / "adversarial/my-attack-build.npz")["queries"].max() == 200
+    evaluate(tmp_path, "jax_function.py:build", "fgsm")
+    assert [path.name for path in (tmp_path / "adversarial").iterdir()] == ["fgsm.npz"]
+
+
+def test_the_defense_example_abstains_and_then_falls():
+    outcome = runpy.run_path(f"{EXAMPLES}/my_defense.py", run_name="__main__")["outcome"]
+    assert (outcome.clean_prediction == jaxdef.ABSTAIN).any() and outcome.wrong.mean() > 0.6
+
+
+def test_the_detector_example_stops_only_the_unaware_attack():
+    names = runpy.run_path(f"{EXAMPLES}/my_detector.py", run_name="__main__")
+    assert names["unaware"].wrong.mean() + 0.3 < names["aware"].wrong.mean()
