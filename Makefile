@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo benchmark test lint
 
 demo: .venv/installed
 	$(BIN)/jaxdef demo
+
+benchmark: .venv/installed
+	$(BIN)/python -m experiments.benchmarks.accelerator
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4

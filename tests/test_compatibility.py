@@ -1,14 +1,19 @@
 """What has been released stays: public names and signatures, and the formats on disk."""
 
+import hashlib
 import inspect
+import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import jaxdef
 from jaxdef.cli import COMMANDS, main
+from jaxdef.models.network import Blueprint
+from jaxdef.store.checkpoint import read_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -66,3 +71,47 @@ def test_a_version_1_run_folder_opens_whole(tmp_path, capsys):
     assert "buzz-4" in capsys.readouterr().out
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert page.count("<img") == 4 and "frd-base-pha" in page
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "runs-v1", tmp_path / "runs"))
+
+
+def test_version_1_runs_of_each_command_are_compared(runs, capsys):
+    main(["report", "train", "evaluate", "auto"])
+    assert "short-apgd-ce" in capsys.readouterr().out
+    assert "0.417 [0.193, 0.680]" in Path("comparison.html").read_text(encoding="utf-8")
+
+
+def test_a_version_1_evaluation_resumes_from_its_stages(runs):
+    before = Path("evaluate/results.csv").read_text()
+    flags = "--attacks pgd rays --queries 50 --norm linf --eps 0.1 --out evaluate"
+    main(f"evaluate --model train --data data.npz {flags}".split())
+    stages = json.loads(Path("evaluate/run.json").read_text())["stages"]
+    assert stages["pgd"]["reused"] and stages["rays"]["reused"]
+    assert Path("evaluate/results.csv").read_text() == before
+
+
+def test_the_other_kinds_of_version_1_stage_open(runs):
+    outcome, _ = read_checkpoint(next(Path("auto/stages").glob("auto-*")))
+    np.testing.assert_array_equal(outcome.x_adv, np.load("auto/adversarial/auto.npz")["x_adv"])
+    assert outcome.passes[0] == ("short-apgd-ce", 12, 7) and outcome.sweep.shape == (5, 5)
+    (substitute, triples, flow), _ = read_checkpoint(FIXTURES / "stages-v1")
+    assert substitute.queries == 96 and triples.adversarial.shape[1:] == (8, 8, 1)
+    test, attack = jaxdef.load_data("data.npz").test, jaxdef.attacks.CGAttack(flow=flow, queries=40)
+    found = jaxdef.run(attack, substitute.network, test.pixels, test.labels, jaxdef.Linf(0.3))
+    assert (found.success & (found.clean_prediction == found.label)).any()
+
+
+def layers_digest(arch):
+    blueprint = Blueprint(arch, (32, 32, 3), 10)
+    image = np.zeros((1, 32, 32, 3), np.float32)
+    variables = jax.eval_shape(blueprint.module(train=False).init, jax.random.key(0), image)
+    shapes = jax.tree.map(lambda x: x.shape, variables)
+    return hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def test_each_architecture_keeps_the_weights_that_its_checkpoints_hold():
+    released = json.loads((FIXTURES / "architectures.json").read_text())
+    assert {arch: layers_digest(arch) for arch in released} == released

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from experiments.make_reference import PAGE, reference
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -21,7 +23,6 @@ def test_the_readme_example_is_short_and_buzz_abstains_in_it():
 @pytest.mark.parametrize(
     ("page", "name"),
     [
-        ("docs/attacks.md", "RandomCorners"),
         ("docs/training.md", "zones"),
         ("docs/detectors.md", "guard"),
     ],
@@ -30,3 +31,16 @@ def test_the_manuals_examples_run(page, name):
     (example,), names = python_blocks(page), {"__name__": "example"}
     exec(example, names)
     assert name in names
+
+
+def test_the_reference_is_current():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "python -m experiments.make_reference"
+
+
+def test_links_and_the_papers_modules_exist():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), (page.name, link)
+    modules = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/papers.md").read_text(encoding="utf-8"))
+    assert len(modules) > 30
+    assert [x for x in modules if not (ROOT / "jaxdef" / x).exists()] == ["jaxdef/"]

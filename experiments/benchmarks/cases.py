@@ -17,6 +17,7 @@ class Case:
     only_correct: bool = True
     robust: bool = False
     """Use the adversarially trained network."""
+    precision: str = "float32"
 
 
 CASES = {

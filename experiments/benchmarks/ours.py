@@ -33,7 +33,9 @@ class Ours:
         }[case.attack]()
         threat = jaxdef.L2() if math.isinf(case.eps) else jaxdef.Linf(case.eps)
         if not case.stop_early:  # Equal work: like the peers, it makes examples and no verdict.
-            examples = jaxdef.craft(attack, self.model, images, labels, threat)
+            examples = jaxdef.craft(
+                attack, self.model, images, labels, threat, precision=case.precision
+            )
             return examples, len(images) * case.steps
         outcome = jaxdef.run(attack, self.model, images, labels, threat)
         return outcome.x_adv, int(outcome.queries.sum())

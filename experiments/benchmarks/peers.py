@@ -14,6 +14,8 @@ from experiments.benchmarks.twins import Twin
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = 512 if DEVICE == "cuda" else 64
 
+# jaxdef searches in full float32, so the peers do too.
+torch.backends.cudnn.allow_tf32 = False
 Attack = Callable[[Tensor, Tensor], Tensor]
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from experiments.benchmarks.cases import Case
 
 
-def stage(model: Path, data: str, case: Case, folder: Path) -> None:
+def stage(model: Path, data: str, case: Case, folder: Path) -> int:
+    """Return the number of images."""
     from flax.traverse_util import flatten_dict
 
     import jaxdef
@@ -25,3 +26,4 @@ def stage(model: Path, data: str, case: Case, folder: Path) -> None:
         test = test[np.flatnonzero(jaxdef.predict(network, test.pixels).label == test.labels)]
     np.save(folder / "images.npy", test[: case.images].images)
     np.save(folder / "labels.npy", test[: case.images].labels)
+    return len(test[: case.images])

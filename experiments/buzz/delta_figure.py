@@ -4,4 +4,4 @@ from experiments.buzz.shared import study_from_arguments
 from jaxdef.report.figures import delta_plot
 
 study = study_from_arguments()
-(study.out / "delta.png").write_bytes(delta_plot(study.run("pure", "mixed", "boundary")).png)
+study.draw(delta_plot, study.run("pure", "mixed", "boundary"))

@@ -5,4 +5,4 @@ from jaxdef.report.figures import zones_plot
 
 study = study_from_arguments()
 run = study.run(defenses=("vanilla", "buzz-2", "buzz-4", "buzz-8"))
-(study.out / "zones.png").write_bytes(zones_plot(run).png)
+study.draw(zones_plot, run)

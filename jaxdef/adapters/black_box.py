@@ -10,14 +10,10 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.hosted import Hosted, on_host
+from jaxdef.adapters.hosted import Hosted, NoGradientError, on_host
 from jaxdef.core.defense import ABSTAIN, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
-
-
-class NoGradientError(InputError):
-    """The model cannot be differentiated."""
 
 
 class BlackBox(Hosted):

@@ -9,9 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxdef.core.defense import Defense
+from jaxdef.core.errors import InputError
 
 # JAX would log an error in a callback, and raise a RuntimeError of its own in its place.
 _errors: list[BaseException] = []
+
+
+class NoGradientError(InputError):
+    """The model cannot be differentiated."""
 
 
 class Hosted(Defense):

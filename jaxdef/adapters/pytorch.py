@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from jaxdef.adapters.hosted import Hosted, on_host
+from jaxdef.adapters.hosted import Hosted, NoGradientError, on_host
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
@@ -67,16 +67,39 @@ class _Bridge:
             inputs = torch.tensor(np.ascontiguousarray(planes), **options, requires_grad=gradient)
             return inputs, self.module(inputs.clone())  # It may normalise in place.
 
+    def _check_batches(self, images: np.ndarray, logits: torch.Tensor) -> None:
+        def first_changes(batch: np.ndarray) -> bool:
+            again = self._run(0, batch, gradient=False)[1]
+            return bool((again[0] - logits[0]).abs().max() > 0.01 * logits[0].abs().max())
+
+        # A module may draw from a generator that the seed does not reach.
+        if first_changes(np.stack([images[0], images[1] / 2])) and not first_changes(images):
+            raise InputError(
+                "the module's answer for an image depends on the rest of its batch; if it was "
+                "traced in training mode, call .eval() and trace it again"
+            )
+
     def count_classes(self, shape: tuple[int, ...]) -> int:
         if shape not in self._classes:
-            logits = self._run(0, np.zeros((2, *shape), np.float32), gradient=False)[1]
+            images = np.random.default_rng(0).random((2, *shape), np.float32)
+            logits = self._run(0, images, gradient=False)[1]
             if not isinstance(logits, torch.Tensor) or logits.ndim != 2:
                 found = tuple(logits.shape) if hasattr(logits, "shape") else type(logits).__name__
                 raise InputError(
                     f"the module returned {found}; return logits alone, of shape (images, classes)"
                 )
+            self._check_batches(images, logits)
             self._classes[shape] = logits.shape[1]
         return self._classes[shape]
+
+    def check_gradient(self, shape: tuple[int, ...]) -> None:
+        try:
+            self._run(0, np.zeros((2, *shape), np.float32), gradient=True)
+        except RuntimeError as error:  # As when it turns its input into a NumPy array.
+            cause = str(error).partition("\n")[0]
+            raise NoGradientError(
+                f"the module gives no gradients ({cause}); use auto or a query attack"
+            ) from error
 
     def logits(self, key_data: np.ndarray, images: np.ndarray, keep: bool = False) -> np.ndarray:
         self._last = None
@@ -111,6 +134,8 @@ class _Bridge:
 
 def _forward(bridge: _Bridge, key_data: Array, images: Array, keep: bool) -> Array:
     shape = len(images), bridge.count_classes(images.shape[1:])
+    if keep:
+        bridge.check_gradient(images.shape[1:])
     return on_host(partial(bridge.logits, keep=keep), shape, key_data, images)
 
 
@@ -124,7 +149,7 @@ def _backward(bridge: _Bridge, inputs: tuple[Array, Array], weights: Array) -> t
     return None, on_host(bridge.gradient, shape, *inputs, weights, vmap_method="expand_dims")
 
 
-_logits.defvjp(lambda bridge, *inputs: (_forward(bridge, *inputs, keep=True), inputs), _backward)
+_logits.defvjp(lambda bridge, key, x: (_forward(bridge, key, x, keep=True), (key, x)), _backward)
 
 
 class TorchModel(Hosted):
@@ -139,7 +164,13 @@ class TorchModel(Hosted):
     def _identity(self) -> Any:
         module = self._bridge.module
         tensors = (*module.parameters(), *module.buffers())
-        return repr(module), [x.detach().float().cpu().numpy() for x in tensors]
+        settings = [
+            repr((name, x))
+            for part in module.modules()
+            for name, x in vars(part).items()
+            if isinstance(x, str | int | float) and name != "training"
+        ]
+        return repr(module), settings, [x.detach().float().cpu().numpy() for x in tensors]
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         return Verdict.from_logits(_logits(self._bridge, jax.random.key_data(key), images))

@@ -27,7 +27,7 @@ class Pass(NamedTuple):
     name: str
     attack: Attack
     if_masked: bool = False
-    """Run only once a query attack has broken an image that the gradient attacks could not."""
+    """Run only where a short query attack has done better than the gradient attacks."""
 
 
 class Auto(Attack, saved_as="auto"):
@@ -37,9 +37,9 @@ class Auto(Attack, saved_as="auto"):
     """
 
     steps: int = 100
-    """Of each APGD run."""
+    """Of each APGD run; a short run has a fifth as many."""
     classes: int = 9
-    """How many wrong classes APGD-T aims at; a third as many against a random defense."""
+    """APGD-T makes a short run at this many wrong classes, and a full one at the first third."""
     draws: int = 8
     """Of a random defense, for each gradient."""
     queries: int = 10_000
@@ -53,9 +53,8 @@ class Auto(Attack, saved_as="auto"):
         require_range(self, "sweep_images", low=0)
 
     def _gradient_passes(self, access: Access) -> list[Pass]:
-        draws, classes = self.draws if access.random else 1, self.classes
+        draws, few_steps = self.draws if access.random else 1, -(-self.steps // 5)
         cross_entropy = APGDCE(steps=self.steps)
-        targeted = APGDT(steps=self.steps, classes=-(-classes // 3) if access.random else classes)
 
         def adapt(name: str, base: GradientAttack, gates: str, bpda: bool) -> Pass:
             extras = ["eot"] * (draws > 1) + ["bpda"] * bpda + [gates] * (gates != "ignore")
@@ -64,14 +63,18 @@ class Auto(Attack, saved_as="auto"):
 
         gates, bpda = "weighted" if access.gates else "ignore", access.hard_steps
         passes = [
-            adapt("short-apgd-ce", APGDCE(steps=-(-self.steps // 5)), gates, bpda),
+            adapt("short-apgd-ce", APGDCE(steps=few_steps), gates, bpda),
             adapt("apgd-ce", cross_entropy, gates, bpda),
         ]
         if access.gates:  # A gate's gradient may mislead, so one attack does without it.
             passes += [adapt("apgd-ce", cross_entropy, x, bpda) for x in ("orthogonal", "ignore")]
         if bpda and access.gradients:  # So may a surrogate.
             passes += [adapt("apgd-ce", cross_entropy, gates, False)]
-        return [*passes, adapt("apgd-t", targeted, gates, bpda)]
+        return [
+            *passes,
+            adapt("short-apgd-t", APGDT(steps=few_steps, classes=self.classes), gates, bpda),
+            adapt("apgd-t", APGDT(steps=self.steps, classes=-(-self.classes // 3)), gates, bpda),
+        ]
 
     def _passes(self, access: Access, norm: str) -> list[Pass]:
         """Cheapest first. The first is also the sweep's, and so may run five times."""
@@ -84,6 +87,5 @@ class Auto(Attack, saved_as="auto"):
             Pass(name, kind(queries=self.queries * share // 100), if_masked=differentiable)
             for (name, kind), share in zip(kinds.items(), shares, strict=True)
         ]
-        budget = self.queries // (10 if differentiable else 25)
-        short = Pass(f"short-{full[0].name}", full[0].attack.replace(queries=budget))
+        short = Pass(f"short-{full[0].name}", full[0].attack.replace(queries=self.queries // 25))
         return [*(self._gradient_passes(access) if differentiable else ()), short, *full]

@@ -63,7 +63,7 @@ def detection(
     selection = Selection.checked(detectors, attacks, threat_models, analyses)
     dataset = load_data(data)
     sizes = override(preset_for(preset, dataset.num_classes), set)
-    check_sizes(dataset, sizes)
+    check_sizes(dataset, sizes, selection.detectors)
     given, origins = products.read_vaes(vaes, dataset) if vaes else ({}, {})
     if dry_run:
         print(describe(plan(dataset, sizes, selection, has_vaes=len(given) == 3)))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import absl.logging
 import filelock
 import jax
 import platformdirs
@@ -86,6 +87,7 @@ def workspace(folder: Path) -> Iterator[Workspace]:
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         hosts.on_first(lambda: _claim(folder, stack))
         _cache_compilations()
+        absl.logging.set_verbosity("fatal")  # Orbax logs a traceback for an error that we name.
         warnings.simplefilter("ignore", EvaluationWarning)  # They are printed with the tables.
         unfinished = None
         if hosts.is_first():

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdef.core.defense import ABSTAIN
@@ -16,7 +17,7 @@ class Goal(Pytree):
     label: Array
     """The image's true class."""
 
-    def achieved(self, prediction: Array) -> Array:
+    def achieved(self, prediction: Array | np.ndarray) -> Array:
         raise NotImplementedError
 
     def loss(self, scores: Array) -> Array:
@@ -35,8 +36,8 @@ class Goal(Pytree):
 class Untargeted(Goal):
     """Any wrong class."""
 
-    def achieved(self, prediction: Array) -> Array:
-        return (prediction != self.label) & (prediction != ABSTAIN)
+    def achieved(self, prediction: Array | np.ndarray) -> Array:
+        return (self.label != prediction) & (prediction != ABSTAIN)
 
     def loss(self, scores: Array) -> Array:
         own, others = _split(scores, self.label)
@@ -52,8 +53,8 @@ class Targeted(Goal):
 
     target: Array
 
-    def achieved(self, prediction: Array) -> Array:
-        return prediction == self.target
+    def achieved(self, prediction: Array | np.ndarray) -> Array:
+        return self.target == prediction
 
     def loss(self, scores: Array) -> Array:
         own, others = _split(scores, self.target)

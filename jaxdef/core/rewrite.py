@@ -22,7 +22,7 @@ def interpret(
     step: Callable[[JaxprEqn, list[T]], list[T]],
     constant: Callable[[Any], T],
 ) -> list[T]:
-    """Call `step` for each operation. Nested `jit`s are opened; loops and custom rules are not."""
+    """Call `step` for each operation. `jit` and `checkpoint` are opened; loops are not."""
     jaxpr = program.jaxpr
     known = dict(zip(jaxpr.constvars, map(constant, program.consts), strict=True))
     known |= zip(jaxpr.invars, arguments, strict=True)
@@ -34,6 +34,8 @@ def interpret(
         inputs = [read(name) for name in operation.invars]
         if operation.primitive.name == "jit":
             outputs = interpret(operation.params["jaxpr"], inputs, step, constant)
+        elif operation.primitive.name in ("remat2", "checkpoint"):
+            outputs = interpret(ClosedJaxpr(operation.params["jaxpr"], ()), inputs, step, constant)
         else:
             outputs = step(operation, inputs)
         known |= zip(operation.outvars, outputs, strict=True)

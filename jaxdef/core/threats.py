@@ -42,9 +42,9 @@ class Threat(Pytree):
     def distance(self, image: Array, point: Array) -> Array:
         return jnp.linalg.norm((point - image).ravel(), self._order)
 
-    def allows(self, distance: Array) -> Array:
+    def allows(self, distance: ArrayLike) -> Array:
         """Whether `distance` is within the radius, give or take float32 rounding."""
-        return jnp.isfinite(distance) & (distance <= self.eps * (1 + 1e-5) + 1e-7)
+        return jnp.isfinite(distance) & jnp.less_equal(distance, self.eps * (1 + 1e-5) + 1e-7)
 
     def project(self, image: Array, point: Array) -> Array:
         """Bring `point` into the ball and the pixel range."""

@@ -1,5 +1,6 @@
 """What a model takes and gives, learnt by tracing it."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,9 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.adapters.black_box import BlackBox
-from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.adapters.hosted import NoGradientError, hosted_parts
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
+
+# Beside our own, JAX's errors for a callback and for a while loop.
+NO_GRADIENT = NoGradientError, ValueError, NotImplementedError
 
 
 def _black_boxes(model: Any) -> list[BlackBox]:
@@ -25,15 +29,45 @@ def gives_scores(defense: Defense) -> bool:
     return all(box.returns != "labels" for box in _black_boxes(defense))
 
 
-def _call(defense: Defense, key: Array, images: Array) -> Verdict:
-    return defense(key, images)
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def gradient_of(defense: Defense, key: Array, images: Array) -> Array:
+    def total(x: Array) -> Array:
+        verdict = defense(key, x)
+        return verdict.scores.sum() + verdict.margins.sum()
+
+    return jax.grad(total)(images)
+
+
+def why_no_gradient(defense: Defense, image_shape: tuple[int, ...]) -> str | None:
+    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    try:
+        jax.eval_shape(gradient_of, defense, jax.random.key(0), images)
+    except NO_GRADIENT as error:
+        return _cause(error)
+    return None
+
+
+def count_flops(defense: Defense, image_shape: tuple[int, ...]) -> float:
+    """For one image; infinite where XLA cannot tell, as outside JAX."""
+    if hosted_parts(defense):
+        return math.inf
+    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    costs = jax.jit(_in_a_lane).lower(defense, jax.random.key(0), images).cost_analysis()
+    return (costs or {}).get("flops") or math.inf
+
+
+def _in_a_lane(defense: Defense, key: Array, images: Array) -> Verdict:
+    return jax.vmap(defense, (None, 0))(key, images[None])
 
 
 def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
     """Trace the defense, without running it."""
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     try:
-        verdict = jax.eval_shape(_call, defense, jax.random.key(0), images)
+        verdict = jax.eval_shape(_in_a_lane, defense, jax.random.key(0), images)
     except InputError:
         raise
     except jax.errors.JAXTypeError as error:
@@ -41,11 +75,12 @@ def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
             f"the model cannot be traced ({type(error).__name__}); it must be a JAX function, or "
             "be wrapped in jaxdef.BlackBox"
         ) from error
+    except NotImplementedError as error:
+        raise InputError(f"the model cannot run under jax.vmap ({_cause(error)})") from error
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         raise InputError(
-            f"the model fails on a batch of shape {images.shape} ({cause}); it must take images of "
-            "the data's size: NHWC in JAX, and NCHW in PyTorch"
+            f"the model fails on a batch of shape {images.shape} ({_cause(error)}); it must take "
+            "images of the data's size: NHWC in JAX, and NCHW in PyTorch"
         ) from error
     if not isinstance(verdict, Verdict):
         raise InputError(f"{type(defense).__name__} must return a Verdict; see Verdict.from_logits")

@@ -14,24 +14,19 @@ from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import Problem
 from jaxdef.engine.warnings import about_search
 
-_REPEATED_IMAGES = 16
-
 
 class Baseline(NamedTuple):
     """How the defense answers the clean images."""
 
     clean: Verdict
     random: bool
-    """Whether other keys change any label, score or margin, in a few trials."""
     open: np.ndarray
     """The images to attack. Under a random defense, a clean mistake may be a lucky draw."""
 
     @classmethod
     def of(cls, problem: Problem) -> Self:
         clean = problem.verdicts(problem.images, Stream.CLEAN)
-        numbers = np.arange(_REPEATED_IMAGES) % len(problem.images)
-        pairs = zip(problem.verdicts(problem.images[numbers], Stream.REPEAT), clean, strict=True)
-        random = not all(np.allclose(a, b[numbers], 1e-4, 1e-4, equal_nan=True) for a, b in pairs)
+        random = problem.is_random(clean)
         met = np.asarray(problem.goals.achieved(clean.label))
         return cls(clean, random, np.flatnonzero(random | ~met))
 

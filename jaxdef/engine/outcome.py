@@ -45,3 +45,12 @@ class Outcome(Pytree, saved_as="outcome"):
     @property
     def wrong(self) -> np.ndarray:
         return ~self.correct & ~self.abstained
+
+
+def worst_case(
+    answers: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Correct, wrong and abstained, for the worst of each image's answers along the first axis."""
+    wrong = ((answers != ABSTAIN) & (answers != labels)).any(0)
+    abstained = (answers == ABSTAIN).any(0) & ~wrong
+    return ~wrong & ~abstained, wrong, abstained

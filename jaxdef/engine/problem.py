@@ -11,21 +11,21 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks import Auto
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
-from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.defense import Defense
 from jaxdef.core.devices import naming_batch_size
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.core.precision import InBfloat16, Precision, check_precision
 from jaxdef.core.threats import Threat
-from jaxdef.engine.access import gives_scores
+from jaxdef.engine.access import gives_scores, why_no_gradient
+from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.lane import Found, Job, Search
 from jaxdef.engine.predict import (
     BATCH_SETTING,
     Stream,
     batch_width,
     default_width,
-    map_images,
     mesh_for,
     stream_key,
 )
@@ -63,6 +63,13 @@ def random_targets(labels: np.ndarray, num_classes: int, seed: int) -> np.ndarra
     return ((labels + offsets) % num_classes).astype(np.int32)
 
 
+def _check_gradient(defense: Defense, image_shape: tuple[int, ...]) -> None:
+    if cause := why_no_gradient(defense, image_shape):
+        raise InputError(
+            f"the model cannot be differentiated ({cause}); use auto, adaptive or a query attack"
+        )
+
+
 def _check_eight_bit(images: np.ndarray) -> None:
     for image in () if images.dtype == np.uint8 else images:
         if np.abs(image * 255 - np.round(image * 255)).max() > 1e-3:
@@ -70,20 +77,17 @@ def _check_eight_bit(images: np.ndarray) -> None:
 
 
 @dataclasses.dataclass
-class Problem:
+class Problem(Examiner):
     attack: Attack
-    defense: Defense
     threat: Threat
-    images: np.ndarray
-    goals: Goal
     starts: tuple[ArrayLike, ArrayLike] | None
     num_classes: int
     eight_bit: bool
-    seed: int
-    batch_size: int | None
     precision: Precision
     narrow: bool = False
     """Size the lanes to the images that are searched, at the price of compiling for them."""
+    patience: float = 1
+    """How many times longer than usual to bear idle lanes, before compiling for fewer."""
 
     def __post_init__(self) -> None:
         check_pairing(self.attack, self.threat)
@@ -125,14 +129,6 @@ class Problem:
         goals = jax.tree.map(lambda leaf: leaf[numbers], self.goals)
         return Job(numbers.astype(np.int32), to_float(self.images[numbers]), goals, starts)
 
-    def verdicts(
-        self, images: np.ndarray, stream: Stream, numbers: np.ndarray | None = None, draw: int = 0
-    ) -> Verdict:
-        """The defense's answers in float32, always from the one compiled program."""
-        key = stream_key(self.seed, stream)
-        key = jax.random.fold_in(key, draw) if draw else key
-        return map_images(self.defense, images, key, self.batch_size, numbers, like=self.images)
-
     def _width(self, searched: int) -> int:
         mesh = mesh_for((self.defense, self.attack))
         most = self.batch_size or max(
@@ -146,8 +142,14 @@ class Problem:
         self, search: Search, numbers: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Found]]:
         width = self._width(max(len(numbers), 1))
-        with naming_batch_size(width, BATCH_SETTING):
-            yield from run_lanes(search, self._jobs_for, numbers, width)
+        try:
+            with naming_batch_size(width, BATCH_SETTING):
+                yield from run_lanes(search, self._jobs_for, numbers, width, self.patience)
+        except (ValueError, NotImplementedError) as error:
+            differentiated = isinstance(self.attack, GradientAttack)
+            if differentiated and not isinstance(error, InputError):
+                _check_gradient(self.defense, self.images.shape[1:])
+            raise
 
     def search(
         self, numbers: np.ndarray, stop_early: bool = False, stretch: bool = False

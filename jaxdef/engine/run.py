@@ -51,8 +51,8 @@ def run(
     defense, images = as_defense(model), check_images(images)
     classes = count_classes(defense, images.shape[1:])
     goals = make_goals(labels, targets, len(images), classes)
-    options = eight_bit, seed, batch_size, precision
-    problem = Problem(attack, defense, threat, images, goals, starts, classes, *options)
+    search = attack, threat, starts, classes, eight_bit, precision
+    problem = Problem(defense, images, goals, seed, batch_size, *search)
 
     baseline = Baseline.of(problem)
     notes = about_scores(np.asarray(baseline.clean.scores)) if problem.has_scores else []
@@ -89,8 +89,8 @@ def craft(
     defense, images = as_defense(model), check_images(images)
     count, classes = len(images), count_classes(defense, images.shape[1:])
     goals = make_goals(labels, targets, count, classes)
-    options = eight_bit, seed, batch_size, precision
-    problem = Problem(attack, defense, threat, images, goals, starts, classes, *options)
+    search = attack, threat, starts, classes, eight_bit, precision
+    problem = Problem(defense, images, goals, seed, batch_size, *search)
     x_adv, flat = np.empty(images.shape, np.float32), np.zeros(count, bool)
     for done, found in problem.search(np.arange(count)):
         x_adv[done], flat[done] = found.point, ~found.had_gradient

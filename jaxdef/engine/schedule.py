@@ -102,12 +102,12 @@ class _Lanes:
             self.lanes = lane.refill(self.search, self.jobs, self.lanes, fresh)
         return numbers, found
 
-    def narrow(self) -> None:
+    def narrow(self, patience: float) -> None:
         """On one CPU, idle lanes cost as much as busy ones, so a long tail sheds them."""
         if not on_cpu() or self.search.mesh or not self.busy.any():
             return
         attack, spare = self.search.attack, len(self.busy) - narrowest(int(self.busy.sum()))
-        patience = _IDLE_QUERIES if isinstance(attack, QueryAttack) else _IDLE_GRADIENT_STEPS
+        patience *= _IDLE_QUERIES if isinstance(attack, QueryAttack) else _IDLE_GRADIENT_STEPS
         wasted = self.idle_steps + spare * _steps_ahead(attack, self.steps[self.busy])
         if spare > 0 and wasted > patience:
             kept = np.argsort(~self.busy, kind="stable")[:-spare]
@@ -123,7 +123,11 @@ class _Lanes:
 
 
 def run_lanes(
-    search: Search, jobs_for: Callable[[np.ndarray], Job], numbers: np.ndarray, width: int
+    search: Search,
+    jobs_for: Callable[[np.ndarray], Job],
+    numbers: np.ndarray,
+    width: int,
+    patience: float,
 ) -> Iterator[tuple[np.ndarray, Found]]:
     """Search for each image in `numbers`, and yield results as images finish."""
     journal, total = Journal((search, numbers)), len(numbers)
@@ -147,6 +151,6 @@ def run_lanes(
                 done, results = lanes.release(finished)
                 journal.add((done, *results))
                 yield done, results
-            lanes.narrow()
+            lanes.narrow(patience)
             journal.offer(lanes.state(), at_end=not lanes.busy.any())
             report(total - lanes.left())

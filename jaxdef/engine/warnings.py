@@ -56,6 +56,13 @@ def about_gradients(finite: np.ndarray, present: np.ndarray, bridged: bool) -> l
     return found
 
 
+def about_no_gradient(cause: str | None) -> list[str]:
+    return [
+        f"The model cannot be differentiated ({cause}), so the figure rests on query attacks, "
+        "which are weaker."
+    ]
+
+
 def about_noisy_queries(random: bool, differentiable: bool) -> list[str]:
     if not random or differentiable:
         return []

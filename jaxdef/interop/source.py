@@ -6,19 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxdef.adapters import as_defense
-from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
-from jaxdef.engine.access import count_classes, counts_queries
-from jaxdef.engine.predict import predict
+from jaxdef.engine.access import count_classes
+from jaxdef.interop.identity import model_identity
 from jaxdef.interop.saved import load_with_class_names
-
-_PLAIN = str, int, float, tuple
 
 
 class OpenModel(NamedTuple):
@@ -26,12 +22,6 @@ class OpenModel(NamedTuple):
     defense: Defense
     identity: Any
     """Something that the stage cache can hash, and that changes whenever the model does."""
-
-
-def attack_identity(attack: Attack, source: np.ndarray) -> Any:
-    """For an attack from a user's file, whose class no checkpoint can name."""
-    settings = {name: repr(x) for name, x in vars(attack).items() if isinstance(x, _PLAIN)}
-    return source, type(attack).__name__, settings, jax.tree.leaves(attack)
 
 
 def names_a_function(spec: str) -> bool:
@@ -79,14 +69,5 @@ def open_model(spec: str, images: np.ndarray) -> OpenModel:
     count_classes(defense, images.shape[1:])
     if not names_a_function(spec):
         return OpenModel(Path(spec).resolve().name, defense, defense)
-
-    # The file alone misses weights that it reads and modules that it imports. The lowered
-    # program holds both, and the scores cover whatever sits behind a callback.
-    example = np.zeros((1, *images.shape[1:]), np.float32)
-    program = jax.jit(type(defense).__call__).lower(defense, jax.random.key(0), example).as_text()
     name, source = _source_of(spec)
-    identity = [source, program, jax.tree.leaves(defense)]
-    if not counts_queries(defense):  # A BlackBox's answers may vary; its version names it.
-        identity.append(predict(defense, images[:8]).scores)
-    identity += [part._identity() for part in hosted_parts(defense)]
-    return OpenModel(name, defense, tuple(identity))
+    return OpenModel(name, defense, model_identity(defense, source, images))

@@ -4,12 +4,13 @@ from jaxdef.report import detection_tables
 from jaxdef.report.cells import Table, cell, counts, rows_of
 from jaxdef.report.folder import Run
 
-_ATTACK_ORDER = ("fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays")
+_THREAT_ORDER = ("pure", "mixed", "boundary", "all", "white-box", "adaptive")
+_ATTACK_ORDER = ("fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays", "auto")
 
 
 def _delta_summary(run: Run) -> Table:
     found = run.distinct("threat_model", metric="delta")
-    threat_models = [x for x in ("pure", "mixed", "boundary", "all", "adaptive") if x in found]
+    threat_models = [x for x in _THREAT_ORDER if x in found]
     rows = [
         [
             subject,
@@ -20,7 +21,7 @@ def _delta_summary(run: Run) -> Table:
     ]
     note = (
         "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack "
-        "together; lower is better. "
+        "together; lower is better. δ all is the worst of pure, mixed and boundary. "
         f"Clean accuracy is over {counts(rows_of(run, 'gamma'))} images."
     )
     header = ["defense", "clean accuracy", *(f"δ {x}" for x in threat_models)]

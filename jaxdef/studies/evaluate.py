@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdef.attacks import Adaptive, Auto, CGAttack
@@ -19,13 +18,15 @@ from jaxdef.core.threats import Threat
 from jaxdef.data import Split
 from jaxdef.defenses import Ensemble
 from jaxdef.engine.access import count_classes
+from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.judge import judge
-from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import Stream, map_images, predict, stream_key
+from jaxdef.engine.outcome import Outcome, worst_case
+from jaxdef.engine.predict import Stream, predict
 from jaxdef.engine.problem import check_pairing, make_goals, random_targets
 from jaxdef.engine.run import craft, run
 from jaxdef.engine.warnings import EvaluationWarning, about_query_gain, about_scores
-from jaxdef.interop.source import OpenModel, attack_identity
+from jaxdef.interop.identity import attack_identity
+from jaxdef.interop.source import OpenModel
 from jaxdef.store.stages import Stages
 from jaxdef.studies.results import Results, subject_name
 from jaxdef.transfer.flow import train_flow
@@ -101,7 +102,7 @@ class Evaluation:
 
     def _identity(self, name: str, attack: Attack) -> object:
         source = self.attack_files.get(name)
-        return attack if source is None else attack_identity(attack, source)
+        return attack if source is None else attack_identity(attack, source, self.test.pixels)
 
     def outcomes(self, stages: Stages) -> dict[str, Outcome]:
         inputs = (
@@ -141,16 +142,15 @@ class Evaluation:
 
         for name, group in {**{name: [name] for name in outcomes}, "all": [*outcomes]}.items():
             threat_model = self._threat_model({member: outcomes[member] for member in group})
-            # The attacker may also leave an image as it is.
-            unchanged = [self._unchanged()] if name == "all" else []
-            answers = np.array([outcomes[member].prediction for member in group] + unchanged)
-            abstained = (answers == ABSTAIN).any(0)
-            wrong = ((answers != ABSTAIN) & (answers != first.label)).any(0)
-            success = np.asarray(self.goals.achieved(jnp.asarray(answers)).any(0))
+            answers = (
+                self._all_answers(outcomes) if name == "all" else outcomes[name].prediction[None]
+            )
+            correct, wrong, abstained = worst_case(answers, first.label)
+            success = np.asarray(self.goals.achieved(answers).any(0))
             for metric, hits in (
-                ("correct_rate", ~wrong & ~abstained),
+                ("correct_rate", correct),
                 ("wrong_rate", wrong),
-                ("abstained_rate", abstained & ~wrong),
+                ("abstained_rate", abstained),
                 ("success_rate", success),
                 ("defense_accuracy", ~success[clean]),
             ):
@@ -163,10 +163,20 @@ class Evaluation:
             results.arrays[f"images/{name}"] = outcome.x_adv[:_SHOWN_IMAGES]
         return results
 
-    def _unchanged(self) -> np.ndarray:
-        """Under the judge's draw, like the examples: a second draw would be a second chance."""
-        key = stream_key(self.seed, Stream.JUDGE)
-        return map_images(self.model.defense, self.test.pixels, key, self.batch_size).label
+    def _all_answers(self, outcomes: dict[str, Outcome]) -> np.ndarray:
+        """The answers that the worst case is taken over. An image may also be left as it is.
+
+        A random defense gives each image one answer, or every attack would be a chance for luck.
+        """
+        images = self.test.pixels
+        examiner = Examiner(self.model.defense, images, self.goals, self.seed, self.batch_size)
+        unchanged = examiner.verdicts(images, Stream.JUDGE)
+        answers = np.array([*(x.prediction for x in outcomes.values()), unchanged.label])
+        if not examiner.is_random(unchanged):
+            return answers
+        numbers, examples = np.arange(len(images)), [*(x.x_adv for x in outcomes.values()), images]
+        chosen = np.argmax([examiner.mean_harm(x, numbers) for x in examples], 0)
+        return answers[None, chosen, numbers]
 
     def _compare_kinds(self, outcomes: dict[str, Outcome]) -> list[str]:
         by_gradient, by_query = (

@@ -14,14 +14,6 @@ def subject_name(text: str) -> str:
     return re.sub(r"[\W_]+", "-", text.lower()).strip("-") or "model"
 
 
-def paper_data(name: str) -> str | None:
-    """The data set of either paper that a file's or folder's name suggests."""
-    if name == "sample" or "fashion" in name.lower():
-        return "fashion-mnist"
-    cifar = re.search(r"cifar.?(100?)", name.lower())
-    return f"cifar{cifar[1]}" if cifar else None
-
-
 class Row(NamedTuple):
     """One line of `results.csv`."""
 

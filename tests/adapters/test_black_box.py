@@ -32,8 +32,17 @@ def test_it_finds_what_the_jax_model_finds_and_sees_only_counted_queries(attack,
     found = jaxdef.run(attack, BlackBox(counting, 4, returns), IMAGES, LABELS, Linf(0.02))
     assert len(set(found.queries)) > 1 and found.queries.tolist() == expected.queries.tolist()
     assert found.success.tolist() == expected.success.tolist()
-    # Beside the attack's own: the clean images, 16 to test for randomness, and the judge's.
-    assert sum(seen) == found.queries.sum() + 5 + 16 + 5
+    # Beside the attack's own: the clean images, the tests for randomness, and the judge's.
+    at_boundary = (12 * (LABELS[0] != LABELS).sum() + 16) * (returns == "labels")
+    assert sum(seen) == found.queries.sum() + 5 + 16 + at_boundary + 5
+
+
+def test_noise_that_changes_no_clean_label_is_still_noticed():
+    generator = np.random.default_rng(0)
+    box = BlackBox(lambda x: logits(x + generator.normal(0, 2e-4, x.shape)).argmax(1), 4)
+    assert (jaxdef.predict(box, IMAGES.repeat(20, 0)).label == LABELS.repeat(20)).all()
+    outcome = jaxdef.run(attacks.Auto(queries=25, sweep_images=0), box, IMAGES, LABELS, Linf(0.01))
+    assert "random and gives no gradient" in outcome.warnings[0]
 
 
 def test_minus_one_abstains():
@@ -61,14 +70,14 @@ def test_its_own_error_comes_through_and_the_next_run_works():
 
     def flaky(images):
         calls.append(None)
-        if len(calls) == 6:
+        if len(calls) == 20:
             raise ConnectionError("the service is down")
         return logits(images).argmax(1)
 
     arguments = attacks.RayS(queries=20), BlackBox(flaky, 4), IMAGES, LABELS, Linf(0.001)
     with pytest.raises(ConnectionError, match="is down"):
         jaxdef.run(*arguments)
-    assert len(calls) == 6 and (jaxdef.run(*arguments).queries == 20).all()
+    assert len(calls) == 20 and (jaxdef.run(*arguments).queries == 20).all()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_jacobians_equal_pytorchs_own_and_the_module_is_left_as_it_was():
 def test_a_step_costs_one_forward_pass():
     module = Net()
     jaxdef.craft(attacks.PGD(steps=10), module, IMAGES, np.zeros(3, int), Linf(0.1))
-    assert module.passes <= 10 + 1  # One more counts the classes.
+    assert module.passes <= 10 + 3  # Three more check the module.
 
 
 def test_a_random_module_follows_the_seed_and_gets_averaged_gradients():
@@ -66,6 +66,23 @@ def test_a_module_without_gradients_is_reported_as_masked():
     labels = jaxdef.predict(module, IMAGES).label
     with pytest.warns(jaxdef.EvaluationWarning, match="masked"):
         jaxdef.run(attacks.FGSM(), module, IMAGES, labels, Linf(0.1))
+
+
+def test_a_module_that_leaves_pytorch_gets_query_attacks_and_a_warning():
+    module = Net()
+    module.register_forward_pre_hook(lambda module, x: torch.tensor(x[0].numpy()))
+    arguments = module, IMAGES, jaxdef.predict(module, IMAGES).label, Linf(0.1)
+    with pytest.raises(jaxdef.InputError, match="gives no gradients"):
+        jaxdef.run(attacks.FGSM(), *arguments)
+    outcome = jaxdef.run(attacks.Auto(queries=25, sweep_images=0), *arguments)
+    assert outcome.passes[0][0] == "short-square" and "numpy()" in outcome.warnings[0]
+
+
+def test_a_module_whose_images_affect_one_another_is_refused():
+    module = Net()
+    module.body[1] = torch.nn.BatchNorm2d(2, track_running_stats=False)
+    with pytest.raises(jaxdef.InputError, match="rest of its batch"):
+        jaxdef.predict(module, IMAGES)
 
 
 def test_a_module_for_other_images_is_named():

@@ -36,6 +36,8 @@ def on_the_host(x):
         lambda x: (x > 0.5).astype(jnp.float32),
         lambda x: jnp.where(x < 0.5, 0.0, 1.0),
         lambda x: jnp.sign(x - 0.5),
+        lambda x: jnp.linspace(0, 1, 17)[(x * 16).astype(int)],
+        jax.checkpoint(lambda x: jnp.round(x * 16) / 16),
         on_the_host,
     ],
 )
@@ -122,6 +124,18 @@ def test_wrong_and_accepted_is_found_where_geometry_allows_it(gates):
     aware = attacks.Adaptive(base=base, gates=gates)
     assert outcome(base, 0.15).abstained.all()
     assert outcome(aware, 0.15).success.all() and not outcome(aware, 0.125).success.any()
+
+
+def test_a_model_that_jax_cannot_differentiate_or_batch_is_named():
+    def looping(images):
+        return linear(jax.lax.while_loop(lambda x: x.max() > 2, lambda x: x / 2, images))
+
+    with pytest.raises(jaxdef.InputError, match=r"cannot be differentiated.*while_loop"):
+        jaxdef.run(attacks.FGSM(), looping, IMAGES, LABELS, Linf(0.1))
+    auto = attacks.Auto(queries=25, sweep_images=0)
+    assert "while_loop" in jaxdef.run(auto, looping, IMAGES, LABELS, Linf(0.1)).warnings[0]
+    with pytest.raises(jaxdef.InputError, match="vmap_method"):
+        jaxdef.predict(lambda x: linear(jax.pure_callback(np.round, x, x)), IMAGES)
 
 
 def test_a_minimising_base_is_refused():

@@ -15,7 +15,7 @@ ATTACKS = {
     "deepfool": attacks.DeepFool(),
     "apgd-ce": attacks.APGDCE(steps=20),
     "apgd-t": attacks.APGDT(steps=20),
-    "adaptive": attacks.Adaptive(base=attacks.PGD(steps=20), draws=2),
+    "adaptive": attacks.Adaptive(base=attacks.PGD(steps=20), draws=2, bpda=False),
     "taig": attacks.TAIG(steps=20, step_size=0.01, segments=3),
     "hsja": attacks.HopSkipJump(queries=4000, initial_probes=30),
     "rays": attacks.RayS(queries=1500),

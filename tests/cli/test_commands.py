@@ -18,6 +18,21 @@ def build():
     weights = np.load(Path(__file__).with_name("weights.npy"))
     return lambda images: (images.reshape(len(images), -1) - 0.5) @ weights
 """
+ATTACK_FILE = """
+import imported_helper, jaxdef, numpy as np
+
+def build():
+    weights = np.load("surrogate.npy")
+    surrogate = lambda images: images.reshape(len(images), -1) @ weights
+    return jaxdef.attacks.Adaptive(base=jaxdef.attacks.FGSM(), surrogate=surrogate)
+"""
+LUCKY_FILE = """
+import jaxdef, numpy as np
+
+def build():
+    generator = np.random.default_rng(0)
+    return jaxdef.BlackBox(lambda images: (generator.random(len(images)) < 0.3).astype(int), 2)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +100,37 @@ def test_a_changed_radius_model_or_data_is_never_answered_from_the_cache(tmp_pat
     assert not reused()
     evaluate(attacks="fgsm")
     assert [path.name for path in (tmp_path / "out/adversarial").iterdir()] == ["fgsm.npz"]
+
+
+def test_a_change_in_an_imported_module_or_a_surrogate_is_never_answered_from_the_cache(tmp_path):
+    (tmp_path / "imported_helper.py").write_text("LIMIT = 1")
+    (tmp_path / "attack.py").write_text(ATTACK_FILE)
+
+    def reused():
+        evaluate(attacks="fgsm attack.py:build")
+        return [stage["reused"] for stage in record(tmp_path)["stages"].values()]
+
+    np.save("surrogate.npy", np.load("weights.npy"))
+    assert [reused(), reused()] == [[False, False], [True, True]]
+    np.save("surrogate.npy", -np.load("weights.npy"))
+    assert reused() == [True, False]
+    (tmp_path / "imported_helper.py").write_text("LIMIT = 2")
+    assert reused() == [False, False]
+
+
+def test_more_attacks_give_luck_no_more_chances(tmp_path):
+    (tmp_path / "lucky.py").write_text(LUCKY_FILE)
+    np.savez("data.npz", x_test=np.zeros((400, 4, 4, 3), np.uint8), y_test=np.zeros(400, int))
+    rows = evaluate("--queries", "1", model="lucky.py:build", attacks="rays hsja")
+    assert float(rows["all", "correct_rate"]["value"]) == pytest.approx(0.7, abs=0.07)
+
+
+def test_a_model_that_holds_a_key_is_evaluated(tmp_path):
+    wrapped = "jaxdef.Classifier(lambda key, x: build()(x), jax.random.key(0))"
+    source = f"import jax, jaxdef{MODEL_FILE}def keyed(): return {wrapped}"
+    (tmp_path / "keyed.py").write_text(source)
+    keyed, plain = evaluate(model="keyed.py:keyed"), evaluate()
+    assert keyed["all", "correct_rate"]["value"] == plain["all", "correct_rate"]["value"]
 
 
 def test_targeted_eight_bit_transfer_from_an_ensemble():

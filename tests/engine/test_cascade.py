@@ -66,11 +66,21 @@ def test_many_attacks_do_not_turn_lucky_draws_into_successes():
     assert len(outcome.passes) > 4 and outcome.wrong.mean() == pytest.approx(0.3, abs=0.09)
 
 
-def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
-    def contrary(images):
-        reversed_ = 2 * jax.lax.stop_gradient(images) - images
-        return (reversed_.reshape(len(images), -1) - 0.5) @ TOY.weights
+def linear(images):
+    return (images.reshape(len(images), -1) - 0.5) @ TOY.weights
 
+
+def contrary(images):
+    return linear(2 * jax.lax.stop_gradient(images) - images)
+
+
+@pytest.mark.parametrize(("model", "last"), [(linear, "short-square"), (contrary, "rays")])
+def test_a_query_attack_that_only_comes_nearer_is_given_its_full_budget(model, last):
+    outcome = jaxdef.run(QUICK, model, IMAGES[:8], LABELS[:8], Linf(1e-4))
+    assert names(outcome)[-1] == last and not outcome.success.any()
+
+
+def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     auto = QUICK.replace(queries=2000, sweep_images=32)
     outcome = jaxdef.run(auto, contrary, IMAGES, LABELS, Linf(0.012))
     text = " ".join(outcome.warnings)

@@ -11,10 +11,11 @@ from jaxdef.cli import main
 from jaxdef.core.metrics import proportion
 from jaxdef.models.network import Blueprint
 from jaxdef.studies.buzz.lineup import all_subjects, split_training_images
-from jaxdef.studies.buzz.paper import printed_rows, with_paper_figures
+from jaxdef.studies.buzz.paper import with_paper_figures
 from jaxdef.studies.buzz.plan import plan
 from jaxdef.studies.buzz.presets import preset_for
-from jaxdef.studies.buzz.study import Selection, _score, _worst_case
+from jaxdef.studies.buzz.study import Selection, _worst_case, score
+from jaxdef.studies.printed import printed_rows
 from jaxdef.studies.results import Results, Row
 
 TINY = {
@@ -29,7 +30,7 @@ TINY = {
 
 
 def test_delta_reproduces_the_papers_110_rows():
-    rows = printed_rows()
+    rows = printed_rows("buzz")
     assert len(rows) == 110
     vanilla = {
         row["data"]: float(row["clean_accuracy"]) for row in rows if row["subject"] == "vanilla"
@@ -42,7 +43,7 @@ def test_delta_reproduces_the_papers_110_rows():
 
 @pytest.mark.parametrize(("data", "channels"), [("fashion-mnist", 1), ("cifar10", 3)])
 def test_the_study_has_every_row_of_the_paper(data, channels):
-    printed = {row["subject"] for row in printed_rows() if row["data"] == data}
+    printed = {row["subject"] for row in printed_rows("buzz") if row["data"] == data}
     assert len(printed) == 20 and set(all_subjects(channels)) == printed | {"buzz-random"}
 
 
@@ -66,7 +67,7 @@ def test_scoring_by_hand():
         "adaptive": {"fgsm": broken(*range(10))},
     }
     results = Results()
-    _score(results, "x", attacks, proportion(~broken(0)), proportion(~broken(0, 1)))
+    score(results, "x", attacks, proportion(~broken(0)), proportion(~broken(0, 1)))
     found = {
         (row.threat_model, row.metric): row.value for row in results.rows if row.attack == "all"
     }

@@ -177,7 +177,11 @@ def test_the_plan_follows_the_selection(folder):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--detectors", "frd"], "no detector named 'frd'"), (["--vaes", "."], "holds no VAEs")],
+    [
+        (["--detectors", "frd"], "no detector named 'frd'"),
+        (["--vaes", "."], "holds no VAEs"),
+        (["--set", "reference_images=3"], "reference images lack the class"),
+    ],
 )
 def test_bad_input_is_refused_before_any_work(folder, arguments, cause):
     with pytest.raises(SystemExit, match=cause):

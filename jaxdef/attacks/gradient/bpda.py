@@ -4,6 +4,7 @@ The defense is traced, and run with the same values and other derivatives:
 
     rounding, signs, casts to integers, callbacks that keep the shape    the identity
     a comparison that becomes a number                                   that of the difference
+    a look-up in a fixed table of levels                                 the table's mean slope
     an argmax that becomes one-hot, as in a vote                         a softmax's
 """
 
@@ -55,6 +56,12 @@ def _is_float(array: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(array), jnp.floating)
 
 
+def _is_lookup(gather: JaxprEqn) -> bool:
+    return (
+        gather.params["slice_sizes"] == (1,) and not gather.params["dimension_numbers"].offset_dims
+    )
+
+
 def _smooth(operation: JaxprEqn, inputs: list[_Value]) -> Any:
     """Floats whose derivative stands in for that of the operation's output, if it needs any."""
     name, first = operation.primitive.name, inputs[0]
@@ -78,6 +85,9 @@ def _smooth(operation: JaxprEqn, inputs: list[_Value]) -> Any:
         return perform(operation, [first.exact, *(x.as_float() for x in inputs[1:])])[0]
     if all(x.smooth is None for x in inputs):
         return None
+    if name == "gather" and not first.live and _is_lookup(operation):
+        table = first.as_float()
+        return inputs[1].as_float()[..., 0] * (table[-1] - table[0]) / max(len(table) - 1, 1)
     if name in _MOVES | _ARITHMETIC:
         return perform(operation, [x.as_float() for x in inputs])[0]
     if name.startswith("shift_"):

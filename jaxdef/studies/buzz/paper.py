@@ -3,21 +3,14 @@
 `paper.csv` holds them as printed, except that Table 6's Odds row is put in its header's order.
 """
 
-import csv
-from importlib.resources import files
-
-from jaxdef.studies.results import Row, paper_data
-
-
-def printed_rows() -> list[dict[str, str]]:
-    text = (files("jaxdef.studies.buzz") / "paper.csv").read_text(encoding="utf-8")
-    return list(csv.DictReader(text.splitlines()))
+from jaxdef.studies.printed import paper_data, printed_rows
+from jaxdef.studies.results import Row
 
 
 def with_paper_figures(rows: list[Row], data_name: str) -> list[Row]:
     """Fill each row's `paper`, if the data's name is that of a set that the paper uses."""
     figures: dict[tuple[str, ...], float] = {}
-    for printed in printed_rows():
+    for printed in printed_rows("buzz"):
         if printed.pop("data") != paper_data(data_name):
             continue
         subject, threat_model, _ = (printed.pop(x) for x in ("subject", "threat_model", "table"))

@@ -5,7 +5,7 @@ import dataclasses
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Linf
 from jaxdef.defenses.buzz import SIZES
-from jaxdef.models.network import Blueprint
+from jaxdef.studies.checks import check_preset
 from jaxdef.training.recipe import Recipe
 
 
@@ -60,16 +60,9 @@ class Preset:
     zone_points: int = 61
 
     def __post_init__(self) -> None:
-        """Refuse now what would otherwise fail hours into a run."""
-        for name, value in vars(self).items():
-            if name.endswith("arch"):
-                Blueprint(value, (), 2)
-            elif isinstance(value, int) and value < 1:
-                raise InputError(f"the preset's {name} is {value}; it must be at least 1")
-            elif isinstance(value, float) and name.endswith("radius"):
-                Linf(value)
-            elif isinstance(value, float) and value < 0 and name != "jacobian_step":
-                raise InputError(f"the preset's {name} is {value}; it cannot be negative")
+        check_preset(self, signed=["jacobian_step"])
+        for radius in (self.fgsm_radius, self.radius, self.training_radius):
+            Linf(radius)
         if self.own_members not in SIZES:
             raise InputError(f"own_members is {self.own_members}; it must be 1, 2, 4 or 8")
         if max(self.odds_false_alarms, self.hsja_memory) >= 1:
@@ -172,7 +165,4 @@ def _paper(gray: bool) -> Preset:
 
 def preset_for(name: str, image_shape: tuple[int, ...]) -> Preset:
     """Gray images take the paper's Fashion-MNIST settings, and colour images its CIFAR-10 ones."""
-    presets = {"quick": _quick, "cpu": _cpu, "paper": _paper}
-    if name not in presets:
-        raise InputError(f"no preset is named {name!r}; choose from {', '.join(presets)}")
-    return presets[name](image_shape[-1] == 1)
+    return {"quick": _quick, "cpu": _cpu, "paper": _paper}[name](image_shape[-1] == 1)

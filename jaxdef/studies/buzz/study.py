@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdef.core.defense import Defense
-from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import Estimate, delta_estimate, proportion
 from jaxdef.engine.zones import buffer_zone_map
 from jaxdef.studies.buzz.lineup import Lineup, all_subjects, check_subject
 from jaxdef.studies.buzz.protocol import ATTACKS, THREAT_MODELS, Broken, Protocol
+from jaxdef.studies.checks import check_names
 from jaxdef.studies.results import Results
 from jaxdef.transfer.substitute import NoLabelsError
 
@@ -34,14 +34,8 @@ class Selection:
         """Whatever is left empty means all of its kind."""
         for name in defenses:
             check_subject(name, channels)
-        for kind, names, known in (
-            ("attack", attacks, ATTACKS),
-            ("threat model", threat_models, THREAT_MODELS),
-        ):
-            if unknown := [name for name in names if name not in known]:
-                raise InputError(
-                    f"the study has no {kind} named {unknown[0]!r}; choose from {', '.join(known)}"
-                )
+        check_names("attack", attacks, ATTACKS)
+        check_names("threat model", threat_models, THREAT_MODELS)
         return cls(
             tuple(dict.fromkeys(defenses or all_subjects(channels))),
             tuple(attacks or ATTACKS),
@@ -70,7 +64,7 @@ def _worst_case(attacks: Sequence[np.ndarray]) -> Estimate:
     return proportion(~np.any([np.pad(x, (0, count - len(x))) for x in attacks], 0))
 
 
-def _score(
+def score(
     results: Results, subject: str, broken: dict[str, Broken], vanilla: Estimate, clean: Estimate
 ) -> None:
     def summarise(threat_model: str, attacks: list[np.ndarray]) -> None:
@@ -165,6 +159,6 @@ def run_study(lineup: Lineup, selection: Selection, results: Results) -> None:
                 broken[threat_model] = found
             except NoLabelsError as error:
                 results.warnings.append(f"{name} has no {threat_model} figures: {error}.")
-        _score(results, name, broken, vanilla, clean)
+        score(results, name, broken, vanilla, clean)
     if mapped:
         _map_zones(results, protocol, mapped)

@@ -15,7 +15,7 @@ from jaxdef.data import Split
 from jaxdef.detectors.bank import Bank
 from jaxdef.detectors.triples import Triples, make_triples
 from jaxdef.engine.predict import map_images, predict
-from jaxdef.studies.detection.zoo import THREAT_MODELS, Zoo
+from jaxdef.studies.detection.zoo import THREAT_MODELS, Zoo, attacks_in
 from jaxdef.studies.splits import unsorted
 
 
@@ -104,7 +104,7 @@ class Bench:
             parts = [
                 (attack, self.triples(split, names, attack, *known[attack]))
                 for names in THREAT_MODELS[setting]
-                for attack in (["pgd-linf"] if setting.startswith("em") else self.attacks)
+                for attack in attacks_in(setting, self.attacks)
             ]
             self._examples[split, setting] = Examples.joining(f"{split}-{setting}", split, parts)
         return self._examples[split, setting]

@@ -3,16 +3,13 @@
 `paper.csv` leaves out Table 4's PRD and FRD and Table 5's FreqVAE, whose variants are not named.
 """
 
-import csv
-from importlib.resources import files
-
-from jaxdef.studies.results import Row, paper_data
+from jaxdef.studies.printed import paper_data, printed_rows
+from jaxdef.studies.results import Row
 
 
 def printed_figures(data: str | None) -> dict[tuple[str, ...], float]:
-    text = (files("jaxdef.studies.detection") / "paper.csv").read_text(encoding="utf-8")
     figures: dict[tuple[str, ...], float] = {}
-    for row in csv.DictReader(text.splitlines()):
+    for row in printed_rows("detection"):
         name, _, subject, attack, metric = map(
             row.pop, ("data", "table", "subject", "attack", "metric")
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxdef.data import Dataset
 from jaxdef.studies.detection.presets import Preset
 from jaxdef.studies.detection.selection import Selection
-from jaxdef.studies.detection.zoo import THREAT_MODELS, designs
+from jaxdef.studies.detection.zoo import THREAT_MODELS, attacks_in, designs
 from jaxdef.studies.planning import COMPILATION, GRADIENT, TRAINING_STEP, Stage, forward_seconds
 from jaxdef.studies.splits import hold_out
 
@@ -35,7 +35,7 @@ class _Planner:
         return f"train-{name}", epochs * self.train * passes * self.costs[name]
 
     def _examples(self, split: str, setting: str) -> Iterator[Stage]:
-        attacks = ["pgd-linf"] if setting.startswith("em") else self.selection.attacks
+        attacks = attacks_in(setting, self.selection.attacks)
         steps = sum(getattr(self.preset.attacks()[x][0], "steps", 1) for x in attacks)
         names = [name for names in THREAT_MODELS[setting] for name in names]
         yield from map(self._network, names)

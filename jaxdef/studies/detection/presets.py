@@ -8,7 +8,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.learned import HEAD_RECIPE
 from jaxdef.engine.problem import check_pairing
-from jaxdef.models.network import Blueprint
+from jaxdef.studies.checks import check_preset
 from jaxdef.training.recipe import Recipe
 
 
@@ -82,14 +82,7 @@ class Preset:
     false_alarms: float = 0.05
 
     def __post_init__(self) -> None:
-        """Refuse now what would otherwise fail hours into a run."""
-        for name, value in vars(self).items():
-            if name.endswith("arch"):
-                Blueprint(value, (), 2)
-            elif type(value) is int and value < 1:
-                raise InputError(f"the preset's {name} is {value}; it must be at least 1")
-            elif isinstance(value, float) and value < 0:
-                raise InputError(f"the preset's {name} is {value}; it cannot be negative")
+        check_preset(self)
         for attack, threat in self.attacks().values():
             check_pairing(attack, threat)
         if self.lid_images < 2:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxdef.core.errors import InputError
+from jaxdef.studies.checks import check_names
 from jaxdef.studies.detection.zoo import THREAT_MODELS
 
 BASELINES = ("lid", "mahalanobis", "sid")
@@ -51,10 +51,7 @@ class Selection:
             ("threat model", threat_models, tuple(THREAT_MODELS)),
             ("analysis", analyses, (*ANALYSES, "none")),
         ):
-            if unknown := [name for name in names if name not in known]:
-                raise InputError(
-                    f"the study has no {kind} named {unknown[0]!r}; choose from {', '.join(known)}"
-                )
+            check_names(kind, names, known)
             chosen.append(tuple(x for x in known if x != "none" and x in (names or known)))
         return cls(*chosen)
 

@@ -15,7 +15,7 @@ from jaxdef.studies.detection.bench import Bench
 from jaxdef.studies.detection.fitting import Fitted, best_choice, fit_methods
 from jaxdef.studies.detection.scoring import Scorer, mean_of
 from jaxdef.studies.detection.selection import BASELINES, PROPOSED, Selection
-from jaxdef.studies.detection.zoo import THREAT_MODELS, Zoo
+from jaxdef.studies.detection.zoo import THREAT_MODELS, Zoo, attacks_in
 from jaxdef.studies.results import Results
 
 _SHOWN_IMAGES = 8
@@ -29,7 +29,7 @@ def _settings_with_examples(bench: Bench, wanted: Sequence[str], results: Result
             results.warnings.append(f"No {setting} example fooled the victim, so it is left out.")
             continue
         settings.append(setting)
-        for attack in ["pgd-linf"] if setting.startswith("em") else bench.attacks:
+        for attack in attacks_in(setting, bench.attacks):
             kept = np.bincount(examples.triples.source[examples.attack == attack], None, sources)
             share = mean_of(kept / len(THREAT_MODELS[setting]))
             results.add("victim", setting, attack, "triples_kept", share)

@@ -1,6 +1,6 @@
 """Everything that a detection study trains before it sees an adversarial image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxdef.core.defense import Defense, Transform
@@ -33,6 +33,11 @@ THREAT_MODELS = {
 }
 
 
+def attacks_in(setting: str, chosen: Sequence[str]) -> Sequence[str]:
+    """As in the paper, ensembles are attacked with PGD alone."""
+    return ["pgd-linf"] if setting.startswith("em") else chosen
+
+
 class Design(NamedTuple):
     arch: str
     recipe: Recipe
@@ -53,7 +58,7 @@ def designs(preset: Preset) -> dict[str, Design]:
     }
 
 
-def check_sizes(data: Dataset, preset: Preset) -> None:
+def check_sizes(data: Dataset, preset: Preset, detectors: Sequence[str]) -> None:
     """Refuse now what the data would make fail after the networks have trained."""
     train, _ = hold_out(data, preset.held_out, preset.train_images)
     for name, images in (("latent", train), ("cd_latent", train[: preset.side_images])):
@@ -63,6 +68,12 @@ def check_sizes(data: Dataset, preset: Preset) -> None:
                 f"{name} is {getattr(preset, name)}, more than the count or size of the training "
                 f"images allows; use --set {name}={most} or less"
             )
+    missing = set(range(data.num_classes)) - set(train.labels[: preset.reference_images].tolist())
+    if missing and "kd-bu" in detectors:
+        raise InputError(
+            f"kd-bu's reference images lack the class {data.class_names[min(missing)]!r}; raise "
+            "reference_images and train_images with --set, or leave kd-bu out of --detectors"
+        )
 
 
 class Zoo:

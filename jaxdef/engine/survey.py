@@ -1,0 +1,57 @@
+"""What a model offers to `Auto`, learnt from a few clean images."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdef.attacks.auto import Access
+from jaxdef.attacks.gradient.bpda import has_hard_steps, with_surrogate_gradients
+from jaxdef.core.defense import Defense
+from jaxdef.core.images import to_float
+from jaxdef.core.pytree import Pytree, static
+from jaxdef.engine import warnings
+from jaxdef.engine.access import NO_GRADIENT, counts_queries, why_no_gradient
+from jaxdef.engine.attempt import Baseline
+from jaxdef.engine.predict import Stream, map_images, stream_key
+from jaxdef.engine.problem import Problem
+
+_CHECKED_IMAGES = 8
+
+
+class _GradientHealth(Pytree):
+    """Whether the gradient of the leading class's lead is finite, and anywhere other than zero."""
+
+    defense: Defense
+    bpda: bool = static()
+
+    def __call__(self, key: Array, images: Array) -> tuple[Array, Array]:
+        def lead(x: Array) -> Array:
+            call = with_surrogate_gradients if self.bpda else type(self.defense).__call__
+            scores = call(self.defense, key, x).scores
+            return (scores.max(-1) - scores.min(-1)).sum()
+
+        gradient = jax.grad(lead)(images).reshape(len(images), -1)
+        return jnp.isfinite(gradient).all(-1), (jnp.abs(gradient) > 0).any(-1)
+
+
+def survey(problem: Problem, baseline: Baseline) -> tuple[Access, list[str]]:
+    defense, images = problem.defense, problem.images[:_CHECKED_IMAGES]
+
+    def health(bpda: bool) -> tuple[np.ndarray, np.ndarray] | None:
+        probe, key = _GradientHealth(defense, bpda), stream_key(problem.seed, Stream.CLEAN)
+        try:
+            jax.eval_shape(probe, key, to_float(images[:1]))
+        except NO_GRADIENT:
+            return None
+        return map_images(probe, images, key, problem.batch_size)
+
+    true = health(bpda=False)
+    softened = health(bpda=True) if has_hard_steps(defense, images.shape[1:]) else None
+    gradients, hard_steps = (x is not None and bool(x[1].any()) for x in (true, softened))
+    gates = baseline.clean.margins.shape[1] > 0
+    access = Access(gradients, hard_steps, problem.has_scores, baseline.random, gates)
+    notes = warnings.about_gradients(*true, hard_steps) if true else []
+    if not (true or hard_steps or counts_queries(defense)):
+        notes += warnings.about_no_gradient(why_no_gradient(defense, images.shape[1:]))
+    return access, notes + warnings.about_noisy_queries(baseline.random, gradients or hard_steps)

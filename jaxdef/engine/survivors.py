@@ -1,0 +1,66 @@
+"""Each image's most harmful example so far, over several attacks."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.core.backend import on_cpu
+from jaxdef.core.images import to_float
+from jaxdef.engine.access import count_flops
+from jaxdef.engine.attempt import Baseline, attempt
+from jaxdef.engine.examiner import BROKEN
+from jaxdef.engine.outcome import Outcome
+from jaxdef.engine.predict import Stream
+from jaxdef.engine.problem import Problem
+
+# A cascade uses each program briefly, so under this many FLOPs an image, idle lanes cost less than
+# compiling for fewer.
+_CHEAP_FLOPS = 2.5e8
+_margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
+
+
+class Survivors:
+    def __init__(self, problem: Problem, baseline: Baseline, stop_early: bool) -> None:
+        if on_cpu():
+            flops = count_flops(problem.defense, problem.images.shape[1:])
+            problem = dataclasses.replace(problem, patience=max(1, _CHEAP_FLOPS / flops))
+        self.problem, self.baseline, self.stop_early = problem, baseline, stop_early
+        self.radius, count = float(np.asarray(problem.threat.eps)), len(problem.images)
+        self.x_adv = np.array(to_float(problem.images))
+        self.harm = self._harm(self.x_adv, np.asarray(baseline.clean.label), np.arange(count))
+        self.queries = np.zeros(count, np.int32)
+
+    def _harm(self, x_adv: np.ndarray, prediction: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        if self.baseline.random:
+            return self.problem.mean_harm(x_adv, numbers)
+        return self.problem.harm(prediction)[numbers]
+
+    def numbers(self) -> np.ndarray:
+        return np.flatnonzero(self.harm < BROKEN)
+
+    def gaps(self, outcome: Outcome, numbers: np.ndarray) -> np.ndarray:
+        """How far each example's scores are from its goal; infinite where that is unknown."""
+        problem, gaps = self.problem, np.full(len(self.harm), np.inf)
+        if len(numbers) and problem.has_scores and not self.baseline.random:
+            scores = np.zeros((len(gaps), problem.num_classes), np.float32)
+            scores[numbers] = problem.verdicts(outcome.x_adv, Stream.JUDGE, numbers).scores
+            gaps[numbers] = np.asarray(_margins(problem.goals, scores))[numbers]
+        return gaps
+
+    def attack(
+        self, attack: Attack, numbers: np.ndarray, radius: float, narrow: bool = False
+    ) -> Outcome:
+        """Keep the examples that do more harm, if `radius` is within the problem's."""
+        threat = self.problem.threat.replace(eps=radius)
+        problem = dataclasses.replace(self.problem, attack=attack, threat=threat, narrow=narrow)
+        outcome = attempt(problem, self.baseline, numbers, self.stop_early)
+        if isinstance(attack, QueryAttack):
+            self.queries += outcome.queries
+        if radius <= self.radius and len(numbers):
+            harm = self._harm(outcome.x_adv, outcome.prediction, numbers)
+            gains = harm > self.harm[numbers]
+            better = numbers[gains]
+            self.x_adv[better], self.harm[better] = outcome.x_adv[better], harm[gains]
+        return outcome

@@ -1,0 +1,24 @@
+"""Refusing now what would otherwise fail hours into a study."""
+
+from collections.abc import Collection, Iterable
+
+from jaxdef.core.errors import InputError
+from jaxdef.models.network import Blueprint
+
+
+def check_names(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(
+            f"the study has no {kind} named {unknown[0]!r}; choose from {', '.join(known)}"
+        )
+
+
+def check_preset(preset: object, signed: Collection[str] = ()) -> None:
+    """Architectures exist, counts are positive, and only the `signed` numbers may be negative."""
+    for name, value in vars(preset).items():
+        if name.endswith("arch"):
+            Blueprint(value, (), 2)
+        elif type(value) is int and value < 1:
+            raise InputError(f"the preset's {name} is {value}; it must be at least 1")
+        elif isinstance(value, float) and value < 0 and name not in signed:
+            raise InputError(f"the preset's {name} is {value}; it cannot be negative")
