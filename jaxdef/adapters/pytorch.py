@@ -1,11 +1,11 @@
 """A `torch.nn.Module` as a defense, with gradients. Only this file imports PyTorch."""
 
 import contextlib
-import threading
 import zlib
-from collections.abc import Iterator
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -17,7 +17,16 @@ from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
 
-_ONE_AT_A_TIME = threading.RLock()  # PyTorch's seed and flags are global.
+T = TypeVar("T")
+
+# PyTorch's seed and flags are global, and each of JAX's threads would start its own OpenMP team.
+_WORKER = ThreadPoolExecutor(1, "jaxdef-pytorch")
+# Once a block this large has been freed, glibc keeps the activations' pages between steps.
+np.empty(31 << 20, np.uint8)
+
+
+def _in_worker(function: Callable[..., T]) -> Callable[..., T]:
+    return wraps(function)(lambda *a, **options: _WORKER.submit(function, *a, **options).result())
 
 
 def _seed(key_data: np.ndarray) -> int:
@@ -46,7 +55,6 @@ class _Bridge:
         training = [part for part in self.module.modules() if part.training]
         cudnn = torch.backends.cudnn
         with (
-            _ONE_AT_A_TIME,
             torch.random.fork_rng([like.device] if like.is_cuda else []),
             cudnn.flags(enabled=cudnn.enabled, benchmark=cudnn.benchmark, allow_tf32=False),
         ):
@@ -79,6 +87,7 @@ class _Bridge:
                 "traced in training mode, call .eval() and trace it again"
             )
 
+    @_in_worker
     def count_classes(self, shape: tuple[int, ...]) -> int:
         if shape not in self._classes:
             images = np.random.default_rng(0).random((2, *shape), np.float32)
@@ -92,6 +101,7 @@ class _Bridge:
             self._classes[shape] = logits.shape[1]
         return self._classes[shape]
 
+    @_in_worker
     def check_gradient(self, shape: tuple[int, ...]) -> None:
         try:
             self._run(0, np.zeros((2, *shape), np.float32), gradient=True)
@@ -101,6 +111,7 @@ class _Bridge:
                 f"the module gives no gradients ({cause}); use auto or a query attack"
             ) from error
 
+    @_in_worker
     def logits(self, key_data: np.ndarray, images: np.ndarray, keep: bool = False) -> np.ndarray:
         self._last = None
         inputs, logits = self._run(_seed(key_data), images, keep)
@@ -108,6 +119,7 @@ class _Bridge:
             self._last = _seed(key_data), images.flatten(), inputs, logits
         return logits.detach().float().cpu().numpy()
 
+    @_in_worker
     def gradient(self, key_data: np.ndarray, images: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """A Jacobian gives `weights` axes that the images lack; each entry is a backward pass."""
         mapped = np.broadcast_shapes(key_data.shape[:-1], images.shape[:-4])
