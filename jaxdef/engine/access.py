@@ -78,6 +78,11 @@ def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
     except NotImplementedError as error:
         raise InputError(f"the model cannot run under jax.vmap ({_cause(error)})") from error
     except Exception as error:
+        if isinstance(error, TypeError) and "Tracer" in str(error):
+            raise InputError(
+                f"the model is no JAX function ({_cause(error)}); pass a torch.nn.Module itself, "
+                "or wrap the function in jaxdef.BlackBox"
+            ) from error
         raise InputError(
             f"the model fails on a batch of shape {images.shape} ({_cause(error)}); it must take "
             "images of the data's size: NHWC in JAX, and NCHW in PyTorch"

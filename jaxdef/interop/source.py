@@ -1,5 +1,6 @@
 """What the command line names: a checkpoint folder, or `file.py:function`."""
 
+import inspect
 import runpy
 import sys
 from collections.abc import Sequence
@@ -43,6 +44,10 @@ def _call_factory(spec: str) -> Any:
     names = runpy.run_path(str(file))
     if not callable(names.get(function)):
         raise InputError(f"{file} defines no function named {function!r}")
+    try:
+        inspect.signature(names[function]).bind()
+    except TypeError as error:
+        raise InputError(f"{spec} must take no arguments ({error}); give them defaults") from None
     return names[function]()
 
 
@@ -58,8 +63,13 @@ def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
     """The defense, and its classes' names if they were saved with it."""
     if names_a_function(spec):
         return as_defense(_call_factory(spec)), ()
+    if spec.endswith(".py"):
+        raise InputError(f"name the function that returns the model, as in {spec}:build")
     if not Path(spec).is_dir():
-        raise InputError(f"{spec} is not a folder; pass a checkpoint, or file.py:function")
+        raise InputError(
+            f"{spec} is not a folder; pass a jaxdef checkpoint, or a file.py:function that loads "
+            "your model"
+        )
     return load_with_class_names(spec)
 
 

@@ -85,6 +85,11 @@ def test_a_module_whose_images_affect_one_another_is_refused():
         jaxdef.predict(module, IMAGES)
 
 
+def test_a_function_that_calls_pytorch_is_named():
+    with pytest.raises(jaxdef.InputError, match="Module itself"):
+        jaxdef.predict(lambda images: torch.relu(images), IMAGES)
+
+
 def test_a_module_for_other_images_is_named():
     with pytest.raises(jaxdef.InputError, match="NCHW in PyTorch"):
         jaxdef.predict(Net(), IMAGES[..., :1])

@@ -17,6 +17,8 @@ import numpy as np
 def build():
     weights = np.load(Path(__file__).with_name("weights.npy"))
     return lambda images: (images.reshape(len(images), -1) - 0.5) @ weights
+
+def resized(side): ...
 """
 ATTACK_FILE = """
 import imported_helper, jaxdef, numpy as np
@@ -176,6 +178,8 @@ def test_train_then_evaluate(sample):
         ((), {"attacks": "pgd nope"}, "no attack is named 'nope'"),
         ((), {"attacks": "cw"}, "use l2"),
         ((), {"model": "my model.py:missing"}, "no function named 'missing'"),
+        ((), {"model": "my model.py"}, "as in my model.py:build"),
+        ((), {"model": "my model.py:resized"}, "must take no arguments"),
         ((), {"model": "gone"}, "gone is not a folder"),
         ((), {"data": "sample"}, r"fails on a batch of shape \(1, 28, 28, 1\)"),
         ((), {"out": "data.npz"}, "is a file"),
