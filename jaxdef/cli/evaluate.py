@@ -33,11 +33,13 @@ def _choose_attacks(
     from jaxdef.studies.results import subject_name
 
     known, chosen, files = _known_attacks(), {}, {}
-    for name in specs or ("",):
-        if names_a_function(name):
-            name, attack, source = open_attack(name)
-            files[name := subject_name(name)] = source
-        elif name in known:
+    for spec in dict.fromkeys(specs or ("",)):
+        if names_a_function(spec):
+            name, attack, source = open_attack(spec)
+            if (name := subject_name(name)) in files or name in known:
+                raise InputError(f"two attacks would both be saved as {name}; rename {spec}")
+            files[name] = source
+        elif (name := spec) in known:
             attack = known[name]()
         else:
             raise InputError(
@@ -128,7 +130,7 @@ def evaluate(
     from jaxdef.core.threats import THREATS
     from jaxdef.data import load_data
     from jaxdef.interop.source import open_model
-    from jaxdef.studies.evaluate import Evaluation
+    from jaxdef.studies.evaluate import Evaluation, needs_flow
     from jaxdef.studies.splits import unsorted
 
     check_seed(seed)
@@ -143,7 +145,8 @@ def evaluate(
     starts = dataset.test[:: max(1, len(dataset.test) // _START_IMAGES) | 1]
     target, *surrogates = (open_model(spec, test.pixels) for spec in (model, *sources))
     options = targeted, eight_bit, not all_steps, seed, batch_size, precision
-    lessons = unsorted(dataset.train)[:_FLOW_IMAGES] if "cg" in chosen and sources else None
+    trains_flow = sources and any(map(needs_flow, chosen.values()))
+    lessons = unsorted(dataset.train)[:_FLOW_IMAGES] if trains_flow else None
     evaluation = Evaluation(
         target, surrogates, test, starts, chosen, threat, *options, lessons, files
     )

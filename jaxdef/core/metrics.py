@@ -91,10 +91,10 @@ def from_draws(values: np.ndarray, n: int) -> Estimate:
     return Estimate(float(values[0]), float(low), float(high), n)
 
 
-def auc(normal: np.ndarray, adversarial: np.ndarray, seed: int = 0) -> Estimate:
+def auc(normal: np.ndarray, adversarial: np.ndarray) -> Estimate:
     """The pooled area under the ROC curve, with a bootstrap interval.
 
     Row i of both arrays holds the scores of images made from source image i. They are not
     independent, so the bootstrap resamples whole rows, and `n` counts rows.
     """
-    return from_draws(resampled_auc(normal, adversarial, resample(len(normal), seed)), len(normal))
+    return from_draws(resampled_auc(normal, adversarial, resample(len(normal), 0)), len(normal))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 T = TypeVar("T")
 
@@ -17,14 +17,16 @@ def perform(operation: JaxprEqn, inputs: Sequence[Any], **changes: Any) -> list[
 
 
 def interpret(
-    program: ClosedJaxpr,
+    program: ClosedJaxpr | Jaxpr,
     arguments: Sequence[T],
     step: Callable[[JaxprEqn, list[T]], list[T]],
     constant: Callable[[Any], T],
 ) -> list[T]:
     """Call `step` for each operation. `jit` and `checkpoint` are opened; loops are not."""
-    jaxpr = program.jaxpr
-    known = dict(zip(jaxpr.constvars, map(constant, program.consts), strict=True))
+    jaxpr, consts = (
+        (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, ())
+    )
+    known = dict(zip(jaxpr.constvars, map(constant, consts), strict=True))
     known |= zip(jaxpr.invars, arguments, strict=True)
 
     def read(name: Any) -> T:
@@ -32,10 +34,8 @@ def interpret(
 
     for operation in jaxpr.eqns:
         inputs = [read(name) for name in operation.invars]
-        if operation.primitive.name == "jit":
+        if operation.primitive.name in ("jit", "remat2", "checkpoint"):
             outputs = interpret(operation.params["jaxpr"], inputs, step, constant)
-        elif operation.primitive.name in ("remat2", "checkpoint"):
-            outputs = interpret(ClosedJaxpr(operation.params["jaxpr"], ()), inputs, step, constant)
         else:
             outputs = step(operation, inputs)
         known |= zip(operation.outvars, outputs, strict=True)

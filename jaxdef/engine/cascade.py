@@ -8,7 +8,7 @@ from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.progress import say
 from jaxdef.engine import warnings
 from jaxdef.engine.attempt import Baseline
-from jaxdef.engine.examiner import BROKEN, OTHER
+from jaxdef.engine.examiner import BROKEN
 from jaxdef.engine.judge import distances
 from jaxdef.engine.outcome import Outcome, worst_case
 from jaxdef.engine.predict import Stream
@@ -43,7 +43,7 @@ def _run_passes(survivors: Survivors, passes: list[Pass]) -> Outcome:
             nearest = np.minimum(nearest, survivors.gaps(outcome, numbers))
         elif not isinstance(lead, QueryAttack):
             # Under a random defense, a little more harm may be luck.
-            gained += int(((survivors.harm == BROKEN) & (before <= OTHER)).sum())
+            gained += int(((survivors.harm == BROKEN) & (before <= BROKEN / 2)).sum())
             masked |= survivors.gaps(outcome, numbers) < nearest - _TIE
             masked |= bool(gained or masked.sum() > _NEARER_BY_CHANCE * left)
         no_start &= outcome.no_start
@@ -85,9 +85,12 @@ def cascade(auto: Auto, problem: Problem, baseline: Baseline, stop_early: bool) 
     first = _run_passes(survivors, passes)
     predictions: dict[float, np.ndarray] = {}
     notes += first.warnings
+    record, left = first.passes, len(survivors.numbers())
     if len(swept) and survivors.radius > 0:
         predictions, more = _sweep(survivors, passes[0].attack, first, swept)
         notes += more
+        if broken := left - len(survivors.numbers()):
+            record += (("smaller radii", len(swept), broken),)
 
     prediction = np.asarray(problem.verdicts(survivors.x_adv, Stream.JUDGE).label)
     success, sweep = np.asarray(problem.goals.achieved(prediction)), None
@@ -105,5 +108,6 @@ def cascade(auto: Auto, problem: Problem, baseline: Baseline, stop_early: bool) 
         curve_queries=np.zeros(0, np.int32),
         curve=np.zeros((len(success), 0), np.float32),
         warnings=(*notes, *warnings.about_search(np.zeros(0, bool), no_start)),
+        passes=record,
         sweep=sweep,
     )

@@ -11,8 +11,9 @@ from jaxdef.core.images import to_float
 from jaxdef.engine.access import gives_scores
 from jaxdef.engine.predict import Stream, map_images, stream_key
 
-CORRECT, OTHER, BROKEN = range(3)
 _REPEATS, _TRIAL_DRAWS = 16, 16
+# In a mean over the draws, one success outweighs any number of abstentions.
+CORRECT, OTHER, BROKEN = 0.0, 0.5 / _TRIAL_DRAWS, 1.0
 # This leaves a point within a little noise of the boundary, and far from rounding errors.
 _BOUNDARY_POINTS, _HALVINGS = 4, 12
 
@@ -69,7 +70,7 @@ class Examiner:
 
     def harm(self, prediction: np.ndarray) -> np.ndarray:
         other = np.where(prediction == self.goals.label, CORRECT, OTHER)
-        return np.where(self.goals.achieved(prediction), BROKEN, other).astype(float)
+        return np.where(self.goals.achieved(prediction), BROKEN, other)
 
     def mean_harm(self, examples: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         """For a random defense, over draws that are neither the attack's nor the judge's.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxdef.report.canvas import Plot, as_plot, new_panels
 from jaxdef.report.cells import Table, cell, counts
+from jaxdef.report.figures import sweep_of
 from jaxdef.report.folder import Run
 
 _TITLES = {
@@ -69,13 +70,13 @@ def comparison_tables(runs: dict[str, Run]) -> list[Table]:
 
 
 def comparison_plots(runs: dict[str, Run]) -> list[Plot]:
-    swept = {name: run for name, run in runs.items() if "sweep/auto" in run.results.arrays}
-    if not (norms := sorted({run.settings["norm"] for run in swept.values()})):
+    swept = {name: x for name, run in runs.items() if (x := sweep_of(run)) is not None}
+    if not (norms := sorted({runs[name].settings["norm"] for name in swept})):
         return []
     figure, panels = new_panels(len(norms), 5.5, 3.4)
     for axes, norm in zip(panels, norms, strict=True):
-        names = [name for name, run in swept.items() if run.settings["norm"] == norm]
-        lines = [axes.plot(*swept[x].results.arrays["sweep/auto"].T[:2], "o-")[0] for x in names]
+        names = [name for name in swept if runs[name].settings["norm"] == norm]
+        lines = [axes.plot(*swept[x].T[:2], "o-")[0] for x in names]
         axes.set(xlabel=f"{norm} radius", ylabel="correct", ylim=(-0.02, 1.02))
         for text in axes.legend(lines, names, frameon=False).get_texts():
             text.set_parse_math(False)  # A folder's name is no formula.

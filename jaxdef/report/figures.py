@@ -104,8 +104,13 @@ def curve_plot(run: Run) -> Plot | None:
     return as_plot("curves", caption, figure)
 
 
+def sweep_of(run: Run) -> np.ndarray | None:
+    """That of the run's last cascade, whose passes it records too."""
+    return next(reversed(arrays_of(run, "sweep").values()), None)
+
+
 def sweep_plot(run: Run) -> Plot | None:
-    if (sweep := run.results.arrays.get("sweep/auto")) is None:
+    if (sweep := sweep_of(run)) is None:
         return None
     radii, correct, wrong, abstained, images = sweep.T
     figure, (axes,) = new_panels(1, 5.5, 3.4)

@@ -34,6 +34,10 @@ from jaxdef.transfer.flow import train_flow
 _SHOWN_IMAGES = 8
 
 
+def needs_flow(attack: Attack) -> bool:
+    return isinstance(attack, CGAttack) and attack.flow is None
+
+
 @dataclasses.dataclass
 class Evaluation:
     model: OpenModel
@@ -58,7 +62,7 @@ class Evaluation:
             check_pairing(attack, self.threat)
             if isinstance(attack, Auto) and self.sources:
                 raise InputError("auto attacks the model itself; leave out --sources, or use mim")
-            if isinstance(attack, CGAttack) and not self.sources:
+            if needs_flow(attack) and not self.sources:
                 raise InputError("cg trains its flow on surrogates; name them with --sources")
         shape = self.test.pixels.shape[1:]
         classes = count_classes(self.model.defense, shape)
@@ -74,7 +78,7 @@ class Evaluation:
         return bool(self.sources) and not isinstance(attack, CGAttack)
 
     def _with_flow(self, attack: Attack, stages: Stages) -> Attack:
-        if not isinstance(attack, CGAttack) or self.flow_lessons is None:
+        if not needs_flow(attack) or self.flow_lessons is None:
             return attack
         inputs = self.flow_lessons.pixels, self.flow_lessons.labels, self.threat
         train = partial(train_flow, [x.defense for x in self.sources], *inputs, seed=self.seed)  # type: ignore[arg-type]

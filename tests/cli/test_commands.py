@@ -28,6 +28,12 @@ def build():
     surrogate = lambda images: images.reshape(len(images), -1) @ weights
     return jaxdef.attacks.Adaptive(base=jaxdef.attacks.FGSM(), surrogate=surrogate)
 """
+FLOW_FILE = """
+import jaxdef.store.checkpoint
+
+def build():
+    return jaxdef.attacks.CGAttack(flow=jaxdef.store.checkpoint.read_checkpoint({!r})[0])
+"""
 LUCKY_FILE = """
 import jaxdef, numpy as np
 
@@ -118,6 +124,20 @@ def test_a_change_in_an_imported_module_or_a_surrogate_is_never_answered_from_th
     assert reused() == [True, False]
     (tmp_path / "imported_helper.py").write_text("LIMIT = 2")
     assert reused() == [False, False]
+
+
+def test_two_attack_files_of_one_name_are_refused(tmp_path):
+    for folder in ("a", "b"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mine.py").write_text("from jaxdef.attacks import FGSM as build")
+    with pytest.raises(SystemExit, match="both be saved as mine-build"):
+        evaluate(attacks="a/mine.py:build b/mine.py:build")
+
+
+def test_auto_from_a_file_is_plotted(tmp_path):
+    (tmp_path / "mine.py").write_text("import jaxdef\nbuild = lambda: jaxdef.attacks.Auto(steps=5)")
+    evaluate("--queries", "25", "--limit", "4", attacks="mine.py:build")
+    assert (tmp_path / "out/report/radii.png").exists()
 
 
 def test_more_attacks_give_luck_no_more_chances(tmp_path):
@@ -218,3 +238,8 @@ def test_cg_trains_its_flow_on_the_sources_and_then_queries(tmp_path):
     assert rows["cg", "success_rate"]["threat_model"] == "boundary"
     assert float(rows["cg", "success_rate"]["value"]) > 0.5
     assert 1 <= np.load("out/adversarial/cg.npz")["queries"].max() <= 30
+
+    (flow,) = tmp_path.glob("out/stages/train-flow*")
+    (tmp_path / "mine.py").write_text(FLOW_FILE.format(str(flow)))
+    again = evaluate(attacks="mine.py:build", eps="0.2", queries="30")
+    assert again["mine-build", "success_rate"]["value"] == rows["cg", "success_rate"]["value"]

@@ -6,6 +6,8 @@ import pytest
 import jaxdef
 from jaxdef import L2, Linf, attacks, defenses
 from jaxdef.engine import warnings
+from jaxdef.engine.examiner import Examiner
+from jaxdef.engine.problem import make_goals
 from jaxdef.testing.toy import toy_problem
 
 QUICK = attacks.Auto(steps=20, draws=4, queries=500, sweep_images=0)
@@ -64,6 +66,30 @@ def test_many_attacks_do_not_turn_lucky_draws_into_successes():
     few = QUICK.replace(steps=5, queries=25, draws=2)
     outcome = jaxdef.run(few, toy.replace(error_rate=0.3), images, labels, Linf(1e-6))
     assert len(outcome.passes) > 4 and outcome.wrong.mean() == pytest.approx(0.3, abs=0.09)
+
+
+def test_an_example_that_often_succeeds_outranks_one_that_is_always_rejected():
+    def oracle(images):
+        lucky = generator.random(len(images)) < 0.4
+        return np.where(images[:, 0, 0, 0] > 0.5, jaxdef.ABSTAIN, lucky)
+
+    generator, dark = np.random.default_rng(0), np.zeros((8, 4, 4, 3), np.float32)
+    goals, numbers = make_goals(np.zeros(8, int), None, 8, 2), np.arange(8)
+    examiner = Examiner(jaxdef.BlackBox(oracle, 2), dark, goals, 0, None)
+    assert (examiner.mean_harm(dark, numbers) > examiner.mean_harm(dark + 1, numbers)).all()
+
+
+def test_a_break_that_only_a_smaller_radius_finds_is_in_the_record():
+    def blind_when_far(images):
+        far = jnp.abs(images - 0.5).max((1, 2, 3)) > 0.06
+        return jnp.where(far[:, None], jnp.float32([9, 0]), near(images))
+
+    def near(images):
+        return jnp.stack([jnp.full(len(images), 0.001), (images - 0.5).mean((1, 2, 3))], 1)
+
+    grey, auto = np.full((4, 4, 4, 3), 0.5, np.float32), QUICK.replace(sweep_images=4, queries=2)
+    outcome = jaxdef.run(auto, blind_when_far, grey, np.zeros(4, int), Linf(0.2))
+    assert outcome.success.all() and outcome.passes[-1] == ("smaller radii", 4, 4)
 
 
 def linear(images):

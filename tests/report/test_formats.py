@@ -2,16 +2,18 @@ import numpy as np
 
 from jaxdef.report.folder import Run, hardware, read_run, versions, write_run
 from jaxdef.report.formats import as_latex, as_markdown
-from jaxdef.report.page import render
+from jaxdef.report.page import write_report
 from jaxdef.report.tables import Table
 from jaxdef.studies.results import Results, Row, subject_name
 
 NASTY = "<script>a|b & 50%_{x}</script>"
 
 
-def test_users_text_stays_text():
+def test_users_text_stays_text(tmp_path):
     results = Results([Row(NASTY, "clean", "none", "clean_accuracy", 0.5, 2, 0, 1)], {}, [NASTY])
-    page = render(Run("train", NASTY, 0, {"arch": NASTY}, versions(), hardware(), {}, results), [])
+    run = Run("train", NASTY, 0, {"arch": NASTY}, versions(), hardware(), {}, results)
+    write_report(tmp_path, run)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script>" not in page and page.count("&lt;script&gt;") == 5
     table = Table("t", "Title", "Note", ["name"], [[NASTY]])
     assert r"\& 50\%\_\{x\}" in as_latex(table) and r"\<script>a\|b" in as_markdown(table)

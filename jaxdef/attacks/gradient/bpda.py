@@ -21,7 +21,11 @@ from jaxdef.core.threats import TINY
 
 _STEPS = {"round", "floor", "ceil", "sign"}
 _ORDERS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
-_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "stack"}
+_MOVES = {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
+    *("slice", "concatenate", "stack", "rev", "pad"),
+}
+_PICKS = {"gather", "dynamic_slice"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "max", "min", "clamp", "reduce_sum"}
 
 
@@ -88,6 +92,13 @@ def _smooth(operation: JaxprEqn, inputs: list[_Value]) -> Any:
     if name == "gather" and not first.live and _is_lookup(operation):
         table = first.as_float()
         return inputs[1].as_float()[..., 0] * (table[-1] - table[0]) / max(len(table) - 1, 1)
+    if name in _PICKS and first.smooth is not None:
+        return perform(operation, [first.as_float(), *(x.exact for x in inputs[1:])])[0]
+    if name == "not":
+        return -first.smooth
+    if name in ("and", "or") and jnp.result_type(first.exact) == jnp.bool_:
+        left, right = (x.as_float() for x in inputs)
+        return left * right if name == "and" else left + right - left * right
     if name in _MOVES | _ARITHMETIC:
         return perform(operation, [x.as_float() for x in inputs])[0]
     if name.startswith("shift_"):
@@ -131,6 +142,8 @@ def _step(operation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
     outputs = perform(operation, [x.exact for x in inputs])
     if name == "stop_gradient" or not any(x.live for x in inputs):
         return [_Value(exact) for exact in outputs]
+    if name == "split" and inputs[0].smooth is not None:
+        return [*map(_soften, outputs, perform(operation, [inputs[0].as_float()]))]
     if len(outputs) == 1 and (smooth := _smooth(operation, inputs)) is not None:
         return [_soften(outputs[0], smooth)]
     softened, odds = any(x.softened for x in inputs), _odds(operation, inputs)
