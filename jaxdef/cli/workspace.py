@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -31,6 +32,17 @@ def _cache_compilations() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdef"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _quiet_failed_saves() -> None:
+    """We name the error in one line; Orbax, and its writes still under way, add tracebacks."""
+
+    def report(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(event)
+
+    absl.logging.set_verbosity("fatal")
+    sys.unraisablehook = report
 
 
 @dataclasses.dataclass
@@ -87,7 +99,7 @@ def workspace(folder: Path) -> Iterator[Workspace]:
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         hosts.on_first(lambda: _claim(folder, stack))
         _cache_compilations()
-        absl.logging.set_verbosity("fatal")  # Orbax logs a traceback for an error that we name.
+        _quiet_failed_saves()
         warnings.simplefilter("ignore", EvaluationWarning)  # They are printed with the tables.
         unfinished = None
         if hosts.is_first():
