@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 import jaxdef
+from jaxdef.core.backend import make_room_for_programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -25,6 +26,11 @@ def _private_compilation_cache(tmp_path_factory):
         folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
         jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    make_room_for_programs()
 
 
 @pytest.fixture(scope="session")

@@ -3,9 +3,12 @@
 import functools
 import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
 
 def on_cpu() -> bool:
@@ -27,6 +30,14 @@ def _compiler_options(hot: bool) -> dict[str, Any]:
     if hot and searches_with_onednn():
         options |= {"xla_cpu_use_onednn": True, "xla_cpu_experimental_onednn_custom_call": True}
     return options
+
+
+def make_room_for_programs() -> None:
+    """A CPU program takes up to thousands of memory mappings, and XLA crashes at Linux's limit."""
+    if _MOST_MAPPINGS.exists():
+        used = _MAPPINGS.read_bytes().count(b"\n")
+        if used > int(_MOST_MAPPINGS.read_bytes()) // 2:
+            jax.clear_caches()
 
 
 def compiled(

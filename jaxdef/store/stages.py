@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxdef.core import hosts
+from jaxdef.core.backend import make_room_for_programs
 from jaxdef.core.progress import say
 from jaxdef.store.checkpoint import read_checkpoint, write_checkpoint
 from jaxdef.store.codec import decode, encode, fingerprint
@@ -54,6 +55,7 @@ class Stages:
         if stored := _stored(path):
             result, notes = stored
         else:
+            make_room_for_programs()
             started, resumed = time.perf_counter(), journals.exists()
             if resumed:
                 say(f"{name}: resuming")
