@@ -69,7 +69,7 @@ def require_range(node: Pytree, *names: str, low: float, high: float = float("in
         value = getattr(node, name)
         if value is None or isinstance(value, jax.core.Tracer) or low <= value <= high:
             continue
-        wanted = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:g}"
+        wanted = f"at least {low:g}" if high == float("inf") else f"from {low:g} to {high:.10g}"
         raise InputError(f"{type(node).__name__}'s {name} is {value}; it must be {wanted}")
 
 

@@ -87,7 +87,7 @@ def test_a_break_that_only_a_smaller_radius_finds_is_in_the_record():
     def near(images):
         return jnp.stack([jnp.full(len(images), 0.001), (images - 0.5).mean((1, 2, 3))], 1)
 
-    grey, auto = np.full((4, 4, 4, 3), 0.5, np.float32), QUICK.replace(sweep_images=4, queries=2)
+    grey, auto = np.full((4, 4, 4, 3), 0.5, np.float32), QUICK.replace(sweep_images=4, queries=25)
     outcome = jaxdef.run(auto, blind_when_far, grey, np.zeros(4, int), Linf(0.2))
     assert outcome.success.all() and outcome.passes[-1] == ("smaller radii", 4, 4)
 
