@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -57,7 +58,14 @@ def _stop(command: list[str], out: Path, delay: float, how: int, in_save: bool) 
         time.sleep(0.0002)
     process.send_signal(how)
     stopped = time.time()
-    return max(0, stopped - max(started, _last_save(out))) if process.wait() else None
+    process.wait()
+    if (out / "run.json").exists():
+        return None
+    return max(0, stopped - max(started, _last_save(out)))
+
+
+def _same_figures(first: Path, second: Path) -> bool:
+    return (first / "results.csv").read_bytes() == (second / "results.csv").read_bytes()
 
 
 def main(out: Path, seed: int = 0, commands: tuple[str, ...] = tuple(_COMMANDS)) -> None:
@@ -69,14 +77,17 @@ def main(out: Path, seed: int = 0, commands: tuple[str, ...] = tuple(_COMMANDS))
         whole, broken, started = out / f"{name}-whole", out / f"{name}-broken", time.time()
         if _start(command, whole).wait():
             sys.exit(f"{name} failed; see {whole.with_suffix('.log')}")
-        seconds = time.time() - started
+        seconds, matches = time.time() - started, []
         for how, in_save in generator.sample(_STOPS, len(_STOPS)):
             delay = 3 + generator.uniform(0, 0.1 if in_save else 0.22) * seconds
-            lost = _stop(command, broken, delay, how, in_save)
-            ending = "it had finished" if lost is None else f"{lost:.1f} s lost"
-            print(f"{name}: {how.name}{' in a save' * in_save}, {ending}", flush=True)
+            while (lost := _stop(command, broken, delay, how, in_save)) is None:
+                # Stopping a finished run shows nothing, so check this one and begin another.
+                matches.append(_same_figures(whole, broken))
+                shutil.rmtree(broken)
+                delay *= 0.8
+            print(f"{name}: {how.name}{' in a save' * in_save}, {lost:.1f} s lost", flush=True)
         _start(command, broken).wait()
-        same = (whole / "results.csv").read_bytes() == (broken / "results.csv").read_bytes()
+        same = all([*matches, _same_figures(whole, broken)])
         differing += [name] * (not same)
         verdict = "the same" if same else "other"
         print(f"{name}: {verdict} figures ({seconds:.0f} s unbroken)", flush=True)

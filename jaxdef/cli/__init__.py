@@ -1,7 +1,10 @@
 """The `jaxdef` command. Commands import JAX only when they run, so that --help is quick."""
 
+import _thread
+import contextlib
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 import tyro
 
@@ -17,6 +20,25 @@ from jaxdef.core.errors import InputError
 COMMANDS = demo, train, evaluate, predict, buzz, detection, report
 
 
+@contextlib.contextmanager
+def _repeating_lost_interrupts() -> Iterator[None]:
+    """Python discards a Ctrl-C that lands in JAX's callback for garbage collection."""
+    report_error = sys.unraisablehook
+
+    def repeat(lost: "sys.UnraisableHookArgs") -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            threading.Timer(0.1, _thread.interrupt_main).start()
+        else:
+            report_error(lost)
+
+    sys.unraisablehook = repeat
+    try:
+        yield
+    finally:
+        sys.unraisablehook = report_error
+
+
+@_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         tyro.extras.subcommand_cli_from_dict(

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -70,6 +71,25 @@ def test_stops_inside_saves_lose_nothing_and_never_mix_two_runs():
     assert Path("out/results.csv").read_text() == Path("unbroken/results.csv").read_text()
     assert products().keys() == products("unbroken").keys()
     assert not list(Path("out").rglob(".saving-*"))
+
+
+def test_ctrl_c_during_garbage_collection_is_not_lost(monkeypatch):
+    class Garbage:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def train():
+        Garbage()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("jaxdef.cli.COMMANDS", (train,))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(SystemExit, match="130"):
+            main(["train"])
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def test_a_checkpoint_that_cannot_be_written_is_named():
