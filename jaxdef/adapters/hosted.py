@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdef.core.backend import on_cpu
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 
@@ -28,6 +29,18 @@ class Hosted(Defense):
 def hosted_parts(tree: Any) -> list[Hosted]:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Hosted))
     return [leaf for leaf in leaves if isinstance(leaf, Hosted)]
+
+
+def _with_buffers(
+    call: Callable[..., np.ndarray], result: Any, *arguments: Array, vmap_method: str
+) -> Array:
+    """On one core, JAX 0.10's `pure_callback` waits for ever for a thread to copy large inputs."""
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def fill(_: Any, output: Any, *inputs: Any) -> None:
+        np.asarray(output)[...] = call(*(np.asarray(x).copy() for x in inputs))
+
+    return buffer_callback(fill, result, vmap_method=vmap_method)(*arguments)
 
 
 def on_host(
@@ -54,7 +67,8 @@ def on_host(
         return np.full(whole, np.nan, np.float32)
 
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return jax.pure_callback(call, result, *arguments, vmap_method=vmap_method)
+    callback = _with_buffers if on_cpu() and jax.__version_info__ < (0, 12) else jax.pure_callback
+    return callback(call, result, *arguments, vmap_method=vmap_method)
 
 
 def raise_from_host() -> None:

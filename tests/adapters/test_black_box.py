@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -92,3 +95,19 @@ def test_its_own_error_comes_through_and_the_next_run_works():
 def test_misuse_is_named(attack, box, message):
     with pytest.raises(InputError, match=message):
         jaxdef.run(attack, box, IMAGES, LABELS, Linf(0.1))
+
+
+ONE_CORE = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jaxdef, numpy as np
+box = jaxdef.BlackBox(lambda images: images.mean((1, 2)), 3, "logits")
+images, labels = np.full((24, 224, 224, 3), (0, 1, 0), np.float32), np.ones(24, int)
+outcome = jaxdef.run(jaxdef.attacks.RayS(queries=4), box, images, labels, jaxdef.Linf(0.1))
+print(outcome.correct.sum())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins the process to a core")
+def test_large_images_do_not_deadlock_on_one_core():
+    assert subprocess.check_output([sys.executable, "-c", ONE_CORE], timeout=200) == b"24\n"
