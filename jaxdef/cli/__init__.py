@@ -13,6 +13,7 @@ from jaxdef.cli.demo import demo
 from jaxdef.cli.detection import detection
 from jaxdef.cli.evaluate import evaluate
 from jaxdef.cli.predict import predict
+from jaxdef.cli.repeats import join_repeated_lists
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
@@ -40,9 +41,13 @@ def _repeating_lost_interrupts() -> Iterator[None]:
 
 @_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
+    commands = {command.__name__: command for command in COMMANDS}
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] in commands:
+        arguments = join_repeated_lists(commands[arguments[0]], arguments)
     try:
         tyro.extras.subcommand_cli_from_dict(
-            {command.__name__: command for command in COMMANDS},
+            commands,
             prog="jaxdef",
             description="Measure how well an image classifier's defense holds against attacks.",
             args=arguments,

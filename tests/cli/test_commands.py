@@ -92,6 +92,15 @@ def test_evaluate_writes_the_contracts_files(tmp_path, capsys):
     assert "data:image/png" in (tmp_path / "out/report.html").read_text()
 
 
+def test_repeated_lists_are_joined(tmp_path):
+    evaluate(
+        *("--set", "pgd.steps=3", "bim.steps=4", "--attacks=bim", "--limit", "5"),
+        *("--set", "pgd.step_size=0.5", "bim.steps=2"),
+    )
+    pgd, bim = record(tmp_path)["settings"]["attacks"].values()
+    assert (pgd["steps"], pgd["step_size"], bim["steps"]) == (3, 0.5, 2)
+
+
 def test_a_changed_radius_model_or_data_is_never_answered_from_the_cache(tmp_path):
     def reused(**changes):
         evaluate(**changes)
