@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode, each process that a test starts would compile JAX's sources again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo benchmark test lint
+.PHONY: demo benchmark test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/jaxdef demo
@@ -10,7 +12,10 @@ benchmark: .venv/installed
 	$(BIN)/python -m experiments.benchmarks.accelerator
 
 test: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

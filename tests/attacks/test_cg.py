@@ -37,6 +37,7 @@ def test_the_flow_knows_its_own_determinant():
     assert found == pytest.approx(np.linalg.slogdet(jacobian)[1], abs=1e-2) and abs(found) > 0.1
 
 
+@pytest.mark.slow
 def test_a_trained_flow_saves_queries():
     generator, threat = np.random.default_rng(0), Linf(0.1)
     weights = generator.choice([-1.0, 1.0], (8, 8, 1)).astype(np.float32)

@@ -28,6 +28,7 @@ def test_adp_loss_matches_its_definition_in_float64():
     assert found == pytest.approx(np.mean(losses), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_madry_training_buys_robustness(sample, network, right):
     train = sample.train[:2000]
     robust = defenses.train_madry(train.pixels, train.labels, Linf(0.1), recipe=RECIPE, steps=2)
@@ -37,6 +38,7 @@ def test_madry_training_buys_robustness(sample, network, right):
     )
 
 
+@pytest.mark.slow
 def test_tramer_and_muldef_resist_their_sources_examples(sample, network):
     train, test = sample.train[:2000], sample.test[:200]
     data = train.pixels, train.labels, Linf(0.1)

@@ -42,6 +42,7 @@ def test_secrets_are_fresh_without_a_seed_and_never_printed():
     assert repr(one) == repr(other)
 
 
+@pytest.mark.slow
 def test_buzz_resists_a_transfer_that_breaks_a_plain_network(sample):
     train, recipe = sample.train[:2000], jaxdef.Recipe(3, 64, "muon", 0.03, weight_decay=0.5)
     buzz = train_buzz(train.pixels, train.labels, 2, recipe=recipe, secret_seed=0)

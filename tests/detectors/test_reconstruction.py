@@ -48,6 +48,7 @@ def test_with_its_shortcut_a_vae_is_as_good_as_principal_components(sample, vaes
     assert np.mean((map_images(vaes["pixel"], test, KEY) - test) ** 2) < 1.05 * best
 
 
+@pytest.mark.slow
 def test_without_it_the_vae_learns(sample):
     train, test = sample.train[:2000], sample.test[:64]
     recipe = jaxdef.Recipe(2, 64, "adam", 0.003)

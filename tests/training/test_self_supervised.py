@@ -27,6 +27,7 @@ def test_the_contrastive_loss_is_nt_xent():
     ],
     ids=["simclr", "mae"],
 )
+@pytest.mark.slow
 def test_the_loss_falls_on_unseen_images(learner, sample):
     train, test = sample.train.pixels[:640, ::2, ::2], sample.test[:64].images[:, ::2, ::2]
     before = learner.init(0)
