@@ -29,6 +29,8 @@ def _compiler_options(hot: bool) -> dict[str, Any]:
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
     if hot and searches_with_onednn():
         options |= {"xla_cpu_use_onednn": True, "xla_cpu_experimental_onednn_custom_call": True}
+        # Or XLA drops casts to half precision here, and searches another model than is judged.
+        options["xla_allow_excess_precision"] = False
     return options
 
 
