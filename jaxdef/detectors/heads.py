@@ -88,8 +88,10 @@ def fit_head(
     if kind == "logistic":
         from sklearn.linear_model import LogisticRegression
 
-        # A few features and thousands of examples need next to no penalty.
-        model = LogisticRegression(C=100, max_iter=1000).fit(inputs, labels == ADVERSARIAL)
+        # A few features and thousands of examples need next to no penalty. Weighting the
+        # examples says so to every scikit-learn, while the penalty's own argument varies.
+        emphasis = np.full(len(inputs), 100.0)
+        model = LogisticRegression(max_iter=1000).fit(inputs, labels == ADVERSARIAL, emphasis)
         weights, bias = (np.float32(x[0]) for x in (model.coef_, model.intercept_))
         return Head(mean, deviation, {"weights": weights, "bias": bias})
     if kind != "mlp":
