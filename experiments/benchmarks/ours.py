@@ -1,18 +1,40 @@
 """The cases in jaxdef, through its public interface."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jaxdef
-from experiments.benchmarks.cases import INITIAL_CONSTANT, Case
+from experiments.benchmarks.cases import INITIAL_CONSTANT, Entry
+from experiments.benchmarks.models import open_module
+from experiments.benchmarks.stage import TWIN
 from jaxdef import attacks
 
 
+def _untraceable(module: Any) -> Any:
+    """The same function, with a branch on its input's values that keeps it on the bridge."""
+    import torch
+
+    class Branching(torch.nn.Sequential):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return super().forward(x if x.flatten()[0] >= -1 else -x)
+
+    return Branching(module).eval()
+
+
 class Ours:
-    def __init__(self, case: Case, model: Any) -> None:
-        self.case, self.model = case, model
+    def __init__(self, entry: Entry, folder: Path) -> None:
+        self.case, self.batch = entry.case, entry.batch
+        if entry.contestant == "jaxdef-flax":
+            from experiments.benchmarks.flax_networks import read_twin
+
+            self.model = read_twin(folder / TWIN)
+        elif entry.contestant == "jaxdef-bridge":
+            self.model = _untraceable(open_module(entry.model))
+        else:
+            self.model = open_module(entry.model)
 
     def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
         case = self.case
@@ -32,13 +54,9 @@ class Ours:
             "deepfool": lambda: attacks.DeepFool(steps=case.steps),
         }[case.attack]()
         threat = jaxdef.L2() if math.isinf(case.eps) else jaxdef.Linf(case.eps)
+        problem = attack, self.model, images, labels, threat
+        options = {"precision": case.precision, "batch_size": self.batch}
         if not case.stop_early:  # Equal work: like the peers, it makes examples and no verdict.
-            examples = jaxdef.craft(
-                attack, self.model, images, labels, threat, precision=case.precision
-            )
-            return examples, len(images) * case.steps
-        outcome = jaxdef.run(attack, self.model, images, labels, threat)
+            return jaxdef.craft(*problem, **options), len(images) * case.steps
+        outcome = jaxdef.run(*problem, **options)
         return outcome.x_adv, int(outcome.queries.sum())
-
-    def labels(self, images: np.ndarray) -> np.ndarray:
-        return jaxdef.predict(self.model, images).label

@@ -1,25 +1,23 @@
-"""The same attacks in Foolbox, ART, torchattacks and AutoAttack, on PyTorch."""
+"""The same attacks in Foolbox, ART, torchattacks, AutoAttack and RayS's authors' code."""
 
+import dataclasses
 import math
+import sys
+import types
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from experiments.benchmarks.cases import INITIAL_CONSTANT, Case
-from experiments.benchmarks.twins import Twin
+from experiments.benchmarks import tuning
+from experiments.benchmarks.cases import INITIAL_CONSTANT, Case, Entry
+from experiments.benchmarks.models import as_tensor, device, open_module
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BATCH = 512 if DEVICE == "cuda" else 64
-
-# jaxdef searches in full float32, so the peers do too.
-torch.backends.cudnn.allow_tf32 = False
 Attack = Callable[[Tensor, Tensor], Tensor]
 
 
-def foolbox(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
+def foolbox(case: Case, model: nn.Module, batch: Tensor) -> Attack:
     import foolbox as fb
 
     search = {
@@ -35,18 +33,19 @@ def foolbox(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
         "ead": lambda: fb.attacks.EADAttack(**search, regularization=1e-3),
         "deepfool": lambda: fb.attacks.L2DeepFoolAttack(steps=case.steps),
     }[case.attack]()
-    wrapped = fb.PyTorchModel(model, (0, 1), DEVICE)
+    wrapped = fb.PyTorchModel(model, (0, 1), device())
     eps = None if math.isinf(case.eps) else case.eps
     return lambda x, y: attack(wrapped, x, y, epsilons=eps)[1]
 
 
-def art(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
+def art(case: Case, model: nn.Module, batch: Tensor) -> Attack:
     from art.attacks import evasion
     from art.estimators.classification import PyTorchClassifier
 
     loss = torch.nn.CrossEntropyLoss()
-    wrapped = PyTorchClassifier(model, loss, shape, 10, clip_values=(0, 1))
-    common = {"max_iter": case.steps, "batch_size": BATCH, "verbose": False}
+    classes = model(batch[:1]).shape[1]
+    wrapped = PyTorchClassifier(model, loss, tuple(batch.shape[1:]), classes, clip_values=(0, 1))
+    common = {"max_iter": case.steps, "batch_size": len(batch), "verbose": False}
     search = {"binary_search_steps": case.searches, "initial_const": INITIAL_CONSTANT, **common}
     attack = {
         "pgd": lambda: evasion.ProjectedGradientDescent(
@@ -68,7 +67,7 @@ def art(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
     return lambda x, y: torch.tensor(attack.generate(x.cpu().numpy(), y.cpu().numpy())).to(x)
 
 
-def torchattacks(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
+def torchattacks(case: Case, model: nn.Module, batch: Tensor) -> Attack:
     import torchattacks as ta
 
     return {
@@ -87,43 +86,81 @@ def torchattacks(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
     }[case.attack]()
 
 
-def autoattack(case: Case, model: Twin, shape: tuple[int, ...]) -> Attack:
+def autoattack(case: Case, model: nn.Module, batch: Tensor) -> Attack:
     from autoattack import AutoAttack
 
-    suite = AutoAttack(model, eps=case.eps, seed=0, verbose=False, device=DEVICE)
-    return lambda x, y: suite.run_standard_evaluation(x, y, BATCH)
+    suite = AutoAttack(model, eps=case.eps, seed=0, verbose=False, device=device())
+    return lambda x, y: suite.run_standard_evaluation(x, y, len(batch))
 
 
-_LIBRARIES = {build.__name__: build for build in (foolbox, art, torchattacks, autoattack)}
+def _labels_only(model: nn.Module) -> types.SimpleNamespace:
+    """RayS's authors' code asks for this, and assumes a GPU and a terminal."""
+    if device() == "cpu":
+        Tensor.cuda = lambda tensor: tensor
+    sys.modules["pgbar"] = types.SimpleNamespace(progress_bar=lambda *_: None)
+    return types.SimpleNamespace(predict_label=torch.no_grad()(lambda x: model(x).argmax(1)))
 
 
-def open_twin(folder: Path, folded: bool) -> Twin:
-    return Twin(dict(np.load(folder / "weights.npz")), folded).to(DEVICE).eval()
+def rays(case: Case, model: nn.Module, batch: Tensor) -> Attack:
+    """A batch at a time, with no early stop."""
+    oracle = _labels_only(model)
+    from RayS import RayS
+
+    return lambda x, y: RayS(oracle, epsilon=case.eps)(x, y, query_limit=case.queries)[0]
+
+
+def rays_single(case: Case, model: nn.Module, batch: Tensor) -> Attack:
+    """An image at a time, stopping at its first success."""
+    oracle = _labels_only(model)
+    from RayS_Single import RayS
+
+    def one(x: Tensor, y: Tensor) -> Tensor:
+        found = RayS(oracle, epsilon=case.eps)(x[None], y[None], query_limit=case.queries)[0]
+        return x[None] if found is None else found
+
+    return lambda x, y: torch.cat([*map(one, x, y)])
+
+
+_LIBRARIES = {x.__name__: x for x in (foolbox, art, torchattacks, autoattack, rays, rays_single)}
+
+
+class _Counting(nn.Sequential):
+    seen = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.seen += len(x)
+        return super().forward(x.float())  # ART may pass float64.
 
 
 class Peer:
-    def __init__(self, library: str, case: Case, folder: Path, folded: bool) -> None:
+    def __init__(self, entry: Entry, images: np.ndarray) -> None:
         torch.manual_seed(0)
         np.random.seed(0)
-        self.model = open_twin(folder, folded)
-        self.build = _LIBRARIES[library]
-        self.case = case
+        library, _, variant = entry.contestant.partition("-")
+        module = open_module(entry.model)
+        if variant:
+            module = getattr(tuning, variant)(module, as_tensor(images[:1]))
+        self.model, self.build = _Counting(module).eval(), _LIBRARIES[library]
+        self.case, self.batch = entry.case, entry.batch
 
-    def _tensor(self, images: np.ndarray) -> Tensor:
-        return torch.tensor(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), device=DEVICE)
+    def _run(self, case: Case, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        x, y = as_tensor(images), torch.tensor(labels, dtype=torch.long, device=device())
+        attack, self.model.seen = self.build(case, self.model, x[: self.batch]), 0
+        size = len(x) if self.build is autoattack else self.batch  # It batches its own survivors.
+        batches = [attack(*batch) for batch in zip(x.split(size), y.split(size), strict=True)]
+        return torch.cat(batches).detach().permute(0, 2, 3, 1).cpu().numpy()
 
-    def warm_up(self, images: np.ndarray) -> None:
-        for _ in range(4):
-            self.model(self._tensor(images[:BATCH]).requires_grad_()).sum().backward()
+    def warm_up(self, images: np.ndarray, labels: np.ndarray) -> None:
+        """One step on each size of batch, so that `torch.compile` has nothing left to do."""
+        count = self.batch + len(images) % self.batch
+        if self.case.attack == "pgd":
+            self._run(dataclasses.replace(self.case, steps=1), images[:count], labels[:count])
+            return
+        for batch in as_tensor(images[:count]).split(self.batch):
+            if self.case.queries:
+                torch.no_grad()(self.model)(batch)
+            else:
+                self.model(batch.clone().requires_grad_()).sum().backward()
 
     def attack(self, images: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, int]:
-        x, y = self._tensor(images), torch.tensor(labels, dtype=torch.long, device=DEVICE)
-        attack, self.model.seen = self.build(self.case, self.model, tuple(x.shape[1:])), 0
-        size = len(x) if self.build is autoattack else BATCH  # It batches its own survivors.
-        batches = [attack(*batch) for batch in zip(x.split(size), y.split(size), strict=True)]
-        return torch.cat(batches).detach().permute(0, 2, 3, 1).cpu().numpy(), self.model.seen
-
-    def labels(self, images: np.ndarray) -> np.ndarray:
-        with torch.no_grad():
-            logits = [self.model(batch) for batch in self._tensor(images).split(BATCH)]
-        return torch.cat(logits).argmax(1).cpu().numpy()
+        return self._run(self.case, images, labels), self.model.seen

@@ -1,0 +1,54 @@
+"""The one PyTorch module that every contestant gets. Nothing here imports JAX."""
+
+import runpy
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+ARCHITECTURES = "wideresnet28_10", "resnet18", "preact_resnet18_silu"
+_JUDGED_PIXELS = 1 << 18
+
+
+def full_name(model: str) -> str:
+    """As `jaxdef evaluate --model` takes it."""
+    return f"{Path(__file__).with_name('networks.py')}:{model}" if model in ARCHITECTURES else model
+
+
+def device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def open_module(model: str) -> "torch.nn.Module":
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = False  # jaxdef searches in full float32, so all do.
+    file, _, function = full_name(model).rpartition(":")
+    if file.endswith(".py"):
+        sys.path.insert(0, str(Path(file).resolve().parent))
+        module = runpy.run_path(file)[function]()
+    else:
+        from jaxdef.interop.named import open_named
+
+        module = open_named(model).module
+    return module.to(device()).eval()
+
+
+def as_tensor(images: np.ndarray) -> "torch.Tensor":
+    import torch
+
+    return torch.tensor(np.ascontiguousarray(images.transpose(0, 3, 1, 2)), device=device())
+
+
+def logits_of(module: "torch.nn.Module", images: np.ndarray) -> np.ndarray:
+    import torch
+
+    batches = as_tensor(images).split(max(1, _JUDGED_PIXELS // images[0].size))
+    with torch.no_grad():
+        return torch.cat([module(batch) for batch in batches]).cpu().numpy()
