@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 from jax import Array
 
+from jaxdef.adapters.outputs import logits_in
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
 
+T = TypeVar("T")
 Model = Defense | Callable[[Array], Array]
 
 
@@ -17,7 +20,7 @@ class _Function(Defense):
     logits: Callable[[Array], Array] = static()
 
     def __call__(self, key: Array, images: Array) -> Verdict:
-        return Verdict.from_logits(self.logits(images))
+        return Verdict.from_logits(logits_in(self.logits(images)))
 
 
 def _is_module_of(library: str, model: object) -> bool:
@@ -35,10 +38,23 @@ def _from_nnx(module: Any) -> Defense:
     return Classifier(lambda state, x: nnx.merge(structure, state, copy=True)(x), state)
 
 
+def adopt_modules(tree: T) -> T:
+    """A copy in which each `torch.nn.Module` can be called from JAX, or the tree if it has none."""
+    if "torch.nn" not in sys.modules:
+        return tree
+    leaves, structure = jax.tree.flatten(tree)
+    if not any(_is_module_of("torch.nn", leaf) for leaf in leaves):
+        return tree
+    from jaxdef.adapters.pytorch import TorchModel
+
+    adopted = [TorchModel.of(x) if _is_module_of("torch.nn", x) else x for x in leaves]
+    return jax.tree.unflatten(structure, adopted)
+
+
 def as_defense(model: Model) -> Defense:
     """Accept a JAX function, or a Flax or PyTorch module, wherever a defense is wanted."""
     if isinstance(model, Defense):
-        return model
+        return adopt_modules(model)
     if _is_module_of("torch.nn", model):
         from jaxdef.adapters.pytorch import TorchModel
 

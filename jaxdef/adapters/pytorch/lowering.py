@@ -1,0 +1,90 @@
+"""ATen operators that the table does not take as they come: refused, restated or decomposed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jaxdef.adapters.pytorch.graph import UntraceableError
+
+_RESAMPLING = {
+    *("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d"),
+    *("_upsample_nearest_exact2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    *("_upsample_lanczos2d_aa", "_adaptive_avg_pool2d"),
+}
+# Operators that are tagged as random are so only if these arguments are set.
+_SWITCHES = "dropout_p", "train", "training"
+
+
+def _named(operator: Any, arguments: Any, options: dict[str, Any]) -> dict[str, Any]:
+    slots = operator._schema.arguments
+    given = {slot.name: x for slot, x in zip(slots, arguments, strict=False)}
+    return {slot.name: slot.default_value for slot in slots} | given | options
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def why_refused(
+    operator: Any, name: str, arguments: Any, options: dict[str, Any], live: bool
+) -> str | None:
+    """Why a trace would not stand for other calls. A `live` operator reads the input."""
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        named = _named(operator, arguments, options)
+        if all(named[x] or named[x] is None for x in _SWITCHES if x in named):
+            return f"it draws random numbers ({name})"
+    if not live:
+        return None
+    if torch.Tag.data_dependent_output in operator.tags:
+        return "it turns the image into a Python number or condition"
+    if torch.Tag.dynamic_output_shape in operator.tags and name not in ("index", "one_hot"):
+        return f"a shape in it depends on the image ({name})"
+    if name in ("set", "resize", "resize_as") or (name, operator._overloadname) == (
+        "view",
+        "dtype",
+    ):
+        return "it reinterprets a tensor's memory"
+    return None
+
+
+def _resampling_matrix(operator: Any, arguments: Any, axis: int) -> Tensor:
+    """PyTorch's own weights along one axis, found by resampling the identity."""
+    images, size, *rest = arguments
+    flags = [x for x in rest if isinstance(x, bool)]
+    scales = [*rest[len(flags) :], None, None][axis]
+    eye = torch.eye(images.shape[axis - 2], device=images.device)[None, :, :, None]
+    eye = eye.expand(-1, -1, -1, 2).contiguous()
+    return operator(eye, [size[axis], 2], *flags, *([] if scales is None else [scales]))[0, ..., 0]
+
+
+def lowered(
+    operator: Any, name: str, arguments: Any, is_live: Callable[[Tensor], bool]
+) -> tuple[str, Any]:
+    """The table's name for the operator, and the arguments that the rule takes."""
+    if name in _RESAMPLING and operator._overloadname == "default":
+        if not arguments[0].is_floating_point():
+            raise UntraceableError("it resizes an image of integers")
+        matrices = [_resampling_matrix(operator, arguments, axis) for axis in (0, 1)]
+        return "resample", (arguments[0], *matrices)
+    if name in ("index", "index_put") and any(map(_is_mask, arguments[1])):
+        array, indices, *rest = arguments
+        if not any(_is_mask(x) and is_live(x) for x in indices):
+            spread = [x.nonzero().unbind(1) if _is_mask(x) else [x] for x in indices]
+            return name, (array, [x for group in spread for x in group], *rest)
+        if name == "index_put" and len(indices) == 1 and rest[0].numel() == 1 and not any(rest[1:]):
+            return "fill_where", (array, indices[0], rest[0])
+        raise UntraceableError("a shape in it depends on the image (indexing by a mask)")
+    return name, arguments
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's own statement of the operator in simpler ones."""
+    if operator.namespace == "prims":
+        return getattr(operator, "impl_aten", None)
+    if operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return operator.decompose
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operator)

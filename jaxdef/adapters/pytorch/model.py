@@ -1,0 +1,93 @@
+"""The module as given, as a defense."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdef.adapters.hosted import Hosted
+from jaxdef.adapters.pytorch.bridge import Bridge, across
+from jaxdef.adapters.pytorch.compiled import CompiledModule
+from jaxdef.adapters.pytorch.compiler import compile_module
+from jaxdef.adapters.pytorch.graph import UntraceableError
+from jaxdef.adapters.pytorch.notes import notes_on
+from jaxdef.adapters.pytorch.state import digest_of, digest_of_module
+from jaxdef.adapters.pytorch.tracing import Trace, trace
+from jaxdef.adapters.pytorch.verification import trial_inputs
+from jaxdef.core.defense import Verdict
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import static
+
+
+def _digests(found: Trace) -> list[str]:
+    return [found.graph.digest, *map(digest_of, found.weights)]
+
+
+def _key_from(batch: Array) -> Array:
+    """Without a key, a random module still draws anew for each input."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(batch), jnp.uint32)
+    return bits.sum(dtype=jnp.uint32)[None]
+
+
+class TorchModel(Hosted):
+    """The module sees NCHW images in [0, 1], on its own device, and always in evaluation mode.
+
+    `model(key, images)` is a verdict. `model(images)` is the module's own output, with maps in NHWC.
+    """
+
+    _bridge: Bridge = static()
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        return cls(Bridge(module))
+
+    @property
+    def name(self) -> str:
+        return type(self._bridge.module).__name__
+
+    def _identity(self) -> Any:
+        module = self._bridge.module
+        shapes = sorted(notes_on(module).shapes)
+        try:
+            traces = [trace(self._bridge, trial_inputs(shape), _digests) for shape in shapes]
+        except (UntraceableError, RuntimeError):  # It may no longer take an earlier shape.
+            traces = []
+        return traces or digest_of_module(module)
+
+    def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
+        """The module as it is now, compiled and checked. It may be called during a JAX trace."""
+        try:
+            return compile_module(self._bridge, [tuple(image_shape)])
+        except UntraceableError as error:
+            raise InputError(
+                f"{self.name} cannot be compiled to JAX: {error}; rewrite that step with plain "
+                "tensor operations, or use only the module's output"
+            ) from error
+
+    def __call__(self, key: Array, images: Array | None = None) -> Any:
+        if images is None:
+            batch = jnp.asarray(key, jnp.float32)
+            return across(self._bridge, _key_from(batch), batch)
+        return Verdict.from_logits(across(self._bridge, jax.random.key_data(key), images))
+
+
+class Watcher:
+    """Equal only to itself, so that no cached trace hides a call from it."""
+
+    def __init__(self) -> None:
+        self.shapes: set[tuple[int, ...]] = set()
+
+
+class Watched(TorchModel):
+    """Notes the shapes of the inputs that a trace gives the module."""
+
+    _watcher: Watcher = static()
+
+    def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
+        self._watcher.shapes.add(tuple(image_shape))
+        return super().twin(image_shape)
+
+    def __call__(self, key: Array, images: Array | None = None) -> Any:
+        self._watcher.shapes.add((key if images is None else images).shape[1:])
+        return super().__call__(key, images)

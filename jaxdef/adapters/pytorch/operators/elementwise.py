@@ -1,0 +1,150 @@
+"""Arithmetic, comparisons and activations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def _times(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _divide(x: Array, y: Any, rounding_mode: str | None = None) -> Array:
+    if rounding_mode is None:
+        return jnp.true_divide(x, y)
+    if rounding_mode == "floor" and not jnp.issubdtype(jnp.result_type(x, y), jnp.floating):
+        return jnp.floor_divide(x, y)
+    return (jnp.floor if rounding_mode == "floor" else _truncate)(jnp.true_divide(x, y))
+
+
+def _truncate(x: Array) -> Array:
+    return jnp.where(x < 0, jnp.ceil(x), jnp.floor(x))
+
+
+def absolute(x: Array) -> Array:
+    """With no slope at 0, where JAX's has 1."""
+    return jax.nn.relu(x) + jax.nn.relu(-x) if x.dtype == jnp.float32 else jnp.abs(x)
+
+
+def _clamp(x: Array, low: Any = None, high: Any = None) -> Array:
+    """With the whole slope at the bounds, where `jnp.clip` has half."""
+    x = x if low is None else jnp.where(x < low, low, x)
+    return x if high is None else jnp.where(x > high, high, x)
+
+
+def _hardtanh(x: Array, low: float = -1, high: float = 1) -> Array:
+    """With no slope at the bounds."""
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+
+
+def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    below = _times(jnp.expm1(_times(jnp.where(x > 0, 0, x), input_scale)), alpha)
+    return _times(jnp.where(x > 0, x, below), scale)
+
+
+def _gelu(x: Array, approximate: str = "none") -> Array:
+    if approximate == "tanh":
+        return jax.nn.gelu(x, approximate=True)
+    return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
+
+
+def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    scaled = _times(x, beta)
+    return jnp.where(scaled > threshold, x, _times(jax.nn.softplus(scaled), 1 / beta))
+
+
+def _power(x: Any, exponent: Any) -> Array:
+    whole = isinstance(exponent, float) and exponent.is_integer()
+    return jnp.power(x, int(exponent) if whole and x.dtype == jnp.float32 else exponent)
+
+
+def _round(x: Array, decimals: int = 0) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    rounded = lax.round(_times(x, 10.0**decimals), lax.RoundingMethod.TO_NEAREST_EVEN)
+    return rounded / 10.0**decimals if decimals else rounded
+
+
+def _filled(x: Array, value: Any) -> Array:
+    return jnp.broadcast_to(jnp.asarray(value).astype(x.dtype), x.shape)
+
+
+def _fill_where(x: Array, mask: Array, value: Array) -> Array:
+    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value.reshape(()), x)
+
+
+_AS_IN_NUMPY = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh"),
+    *("tan", "tanh", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "logaddexp", "sqrt"),
+    *("ceil", "floor", "sign", "fmod", "remainder", "floor_divide", "maximum", "minimum", "hypot"),
+    *("isinf", "isnan", "logical_and", "logical_not", "logical_or", "logical_xor", "where"),
+    *("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bitwise_left_shift"),
+    *("bitwise_right_shift", "reciprocal", "angle"),
+)
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _AS_IN_NUMPY},
+    "add": lambda x, y, alpha=1: jnp.add(x, _times(y, alpha)),
+    "sub": lambda x, y, alpha=1: jnp.subtract(x, _times(y, alpha)),
+    "rsub": lambda x, y, alpha=1: jnp.subtract(y, _times(x, alpha)),
+    "mul": jnp.multiply,
+    "div": _divide,
+    "neg": jnp.negative,
+    "abs": absolute,
+    "sgn": jnp.sign,
+    "pow": _power,
+    "rsqrt": lambda x: lax.rsqrt(x.astype(jnp.float32)),
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
+    "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
+    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "round": _round,
+    "trunc": _truncate,
+    "frac": lambda x: x - _truncate(x),
+    "nan_to_num": lambda x, nan=None, high=None, low=None: jnp.nan_to_num(
+        x, nan=nan or 0.0, posinf=high, neginf=low
+    ),
+    "__lshift__": jnp.left_shift,
+    "__rshift__": jnp.right_shift,
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "masked_fill": lambda x, mask, value: jnp.where(mask, value, x),
+    "fill_where": _fill_where,
+    "fill": _filled,
+    "zero": jnp.zeros_like,
+    "copy": lambda x, source, non_blocking=False: _filled(x, source),
+    "_to_copy": lambda x, dtype=None: x,
+    "detach": lax.stop_gradient,
+    "complex": lax.complex,
+    "polar": lambda size, angle: lax.complex(size * jnp.cos(angle), size * jnp.sin(angle)),
+    "relu": jax.nn.relu,
+    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, x * slope),
+    "_prelu_kernel": lambda x, slope: jnp.where(x > 0, x, x * slope),
+    "threshold": lambda x, threshold, value: jnp.where(x <= threshold, value, x),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "hardshrink": lambda x, size=0.5: jnp.where(jnp.abs(x) <= size, 0, x),
+    "softshrink": lambda x, size=0.5: x - _clamp(x, -size, size),
+    "sigmoid": lax.logistic,
+    "log_sigmoid_forward": jax.nn.log_sigmoid,
+    "silu": lambda x: x * lax.logistic(x),
+    "gelu": _gelu,
+    "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "softplus": _softplus,
+    "mish": lambda x: x * jnp.tanh(jax.nn.softplus(x)),
+    "glu": lambda x, axis=-1: jax.nn.glu(x, axis),
+}

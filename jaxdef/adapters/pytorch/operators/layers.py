@@ -1,0 +1,233 @@
+"""Products, convolutions, pools, normalisation and attention."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Sizes = Sequence[int]
+
+
+def _each(sizes: Sizes | int, rank: int) -> tuple[int, ...]:
+    sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
+    return sizes * rank if len(sizes) == 1 else sizes
+
+
+def _by_channel(vector: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(vector, (1, len(vector)) + (1,) * (like.ndim - 2), (1,))
+
+
+def _convolution(
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    extra: Sizes,
+    groups: int,
+) -> Array:
+    size = kernel.shape[2:]
+    stride, padding, dilation, extra = (
+        _each(sizes, len(size)) for sizes in (stride, padding, dilation, extra)
+    )
+    edges, spread = [(p, p) for p in padding], None
+    if transposed:
+        kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
+        kernel = lax.rev(kernel.reshape(-1, *kernel.shape[2:]), range(2, x.ndim))
+        reach = [d * (k - 1) - p for d, k, p in zip(dilation, size, padding, strict=True)]
+        edges = [(r, r + e) for r, e in zip(reach, extra, strict=True)]
+        stride, spread = (1,) * len(size), stride
+    y = lax.conv_general_dilated(
+        x, kernel, stride, edges, spread, dilation, feature_group_count=groups
+    )
+    return y if bias is None else y + _by_channel(bias, y)
+
+
+def _edges(
+    shape: Sizes, reach: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool
+) -> list[tuple[int, int]]:
+    edges = []
+    for size, window, step, edge in zip(shape, reach, stride, padding, strict=True):
+        span = size + 2 * edge - window
+        # A window that is added by rounding up must start inside the image.
+        added = ceil_mode and span % step and (span // step + 1) * step < size + edge
+        edges.append((edge, edge + (-span % step if added else 0)))
+    return edges
+
+
+def _max_pool(
+    x: Array,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes | int = 0,
+    dilation: Sizes | int = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    size, stride, padding, dilation = (
+        _each(sizes, 2) for sizes in (size, stride or size, padding, dilation)
+    )
+    reach = [d * (k - 1) + 1 for d, k in zip(dilation, size, strict=True)]
+    ones = (1,) * (x.ndim - 2)
+    edges = [(0, 0)] * len(ones) + _edges(x.shape[-2:], reach, stride, padding, ceil_mode)
+    if dilation == (1, 1):
+        return lax.reduce_window(x, -np.inf, lax.max, ones + size, ones + stride, edges)
+    # JAX cannot differentiate a dilated window.
+    x = jnp.pad(x, edges, constant_values=-np.inf)
+    rows, columns = (
+        [slice(i * d, n - r + i * d + 1, s) for i in range(k)]
+        for n, r, k, s, d in zip(x.shape[-2:], reach, size, stride, dilation, strict=True)
+    )
+    return jnp.stack([x[..., i, j] for i in rows for j in columns]).max(0)
+
+
+def _average_pool(
+    x: Array,
+    size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes | int = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Array:
+    size, stride, padding = (_each(sizes, 2) for sizes in (size, stride or size, padding))
+    edges, ones = _edges(x.shape[-2:], size, stride, padding, ceil_mode), (1,) * (x.ndim - 2)
+    if size == x.shape[-2:] and edges == [(0, 0)] * 2:
+        return x.sum((-2, -1), keepdims=True) / (divisor or math.prod(size))
+    sums = lax.reduce_window(
+        x, 0.0, lax.add, ones + size, ones + stride, [(0, 0)] * len(ones) + edges
+    )
+    counts = []
+    for n, outputs, k, s, p in zip(
+        x.shape[-2:], sums.shape[-2:], size, stride, padding, strict=True
+    ):
+        starts, margin = np.arange(outputs) * s - p, p * count_padding
+        counts.append(np.minimum(starts + k, n + margin) - np.maximum(starts, -margin))
+    areas = np.outer(*counts).astype(np.float32)
+    return sums / (divisor or (float(areas[0, 0]) if np.ptp(areas) == 0 else areas))
+
+
+def _adaptive_max_pool(x: Array, size: Sizes) -> Array:
+    if all(n % k == 0 for n, k in zip(x.shape[-2:], size, strict=True)):
+        return _max_pool(x, [n // k for n, k in zip(x.shape[-2:], size, strict=True)])
+    for axis, count in zip((x.ndim - 2, x.ndim - 1), size, strict=True):
+        n = x.shape[axis]
+        bins = [(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
+        x = jnp.stack([lax.slice_in_dim(x, *ends, axis=axis).max(axis) for ends in bins], axis)
+    return x
+
+
+def _standardised(x: Array, axes: Sizes, eps: float) -> Array:
+    centred = x - x.mean(axes, keepdims=True)
+    return centred * lax.rsqrt((centred * centred).mean(axes, keepdims=True) + eps)
+
+
+def _affine(x: Array, scale: Array | None, shift: Array | None) -> Array:
+    x = x if scale is None else x * _by_channel(scale, x)
+    return x if shift is None else x + _by_channel(shift, x)
+
+
+def _batch_norm(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    mean: Array,
+    variance: Array,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Array:
+    if training:  # As instance norm calls it.
+        return _affine(_standardised(x, (0, *range(2, x.ndim)), eps), weight, bias)
+    scale = lax.rsqrt(variance + eps)
+    scale = scale if weight is None else scale * weight
+    return _affine(x, scale, -mean * scale if bias is None else bias - mean * scale)
+
+
+def _layer_norm(
+    x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
+) -> Array:
+    x = _standardised(x, tuple(range(x.ndim - len(shape), x.ndim)), eps)
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _group_norm(
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    count: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> Array:
+    grouped = x.reshape(count, groups, channels // groups, *x.shape[2:])
+    normal = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)
+    return _affine(normal.reshape(x.shape), weight, bias)
+
+
+def _safe_softmax(x: Array, axis: int, dtype: Any = None) -> Array:
+    """A row that is masked throughout gives zeros."""
+    masked = jnp.isneginf(x).all(axis, keepdims=True)
+    return jnp.where(masked, 0, jax.nn.softmax(jnp.where(masked, 0, x), axis))
+
+
+def _attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    dropout: float = 0,
+    causal: bool = False,
+    attn_mask: Array | None = None,
+    scale: float | None = None,
+) -> Array:
+    if (shared := query.shape[-3] // key.shape[-3]) > 1:
+        key, value = (jnp.repeat(x, shared, -3) for x in (key, value))
+    query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
+    heads, last = tuple(range(query.ndim - 2)), query.ndim - 1
+    scores = lax.dot_general(query, key, (((last,), (last,)), (heads, heads)))
+    if causal:
+        scores = jnp.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    if attn_mask is None:
+        return jax.nn.softmax(scores) @ value
+    masked = jnp.isneginf(attn_mask).all(-1, keepdims=True)
+    return jnp.where(masked, 0, jax.nn.softmax(scores + jnp.where(masked, 0, attn_mask)) @ value)
+
+
+def _add_product(bias: Array, x: Array, y: Array, beta: float = 1, alpha: float = 1) -> Array:
+    product = x @ y if alpha == 1 else alpha * (x @ y)
+    return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
+
+
+def _unfold(x: Array, size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Array:
+    edges = [(p, p) for p in padding]
+    patches = lax.conv_general_dilated_patches(x, size, stride, edges, rhs_dilation=dilation)
+    return patches.reshape(*patches.shape[:2], -1)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), jnp.matmul),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), _batch_norm),
+    "convolution": _convolution,
+    "im2col": _unfold,
+    "max_pool2d_with_indices": _max_pool,
+    "avg_pool2d": _average_pool,
+    "adaptive_max_pool2d": _adaptive_max_pool,
+    "resample": lambda x, rows, columns: jnp.einsum("...hw,hy,wx->...yx", x, rows, columns),
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "_softmax": lambda x, axis, widen: jax.nn.softmax(x, axis),
+    "_log_softmax": lambda x, axis, widen: jax.nn.log_softmax(x, axis),
+    "_safe_softmax": _safe_softmax,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_efficient_attention": lambda q, k, v, mask, _, *rest, scale=None: (
+        _attention(q, k, v, *rest, attn_mask=mask, scale=scale)
+    ),
+}

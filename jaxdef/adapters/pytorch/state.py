@@ -1,0 +1,203 @@
+"""A walk over all that a module can read: its attributes, and its code's globals and closures."""
+
+import collections
+import enum
+import functools
+import hashlib
+import logging
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+_PLAIN = (
+    *(type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype),
+    *(enum.Enum, PurePath, torch.dtype, torch.device),
+)
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+_STANDARD = sysconfig.get_path("stdlib")
+_Children = Iterable[tuple[str, Any]]
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return "-packages" in file or file.startswith((_STANDARD, "<frozen"))
+
+
+def _is_users(module_name: str | None) -> bool:
+    if (module_name or "").partition(".")[0] in (*sys.stdlib_module_names, "torch", "jaxdef"):
+        return False
+    return not _is_installed(getattr(sys.modules.get(module_name or ""), "__file__", None) or "")
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _function_parts(function: types.FunctionType) -> _Children:
+    code = function.__code__
+    yield "", function.__qualname__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield f".{name}", cell.cell_contents
+        except ValueError:  # Not yet assigned.
+            continue
+    if _is_installed(code.co_filename):
+        return
+    yield ".defaults", (function.__defaults__, function.__kwdefaults__, vars(function))
+    codes = list(_codes(code))
+    for part in codes:
+        constants = [x for x in part.co_consts if not isinstance(x, types.CodeType)]
+        yield ".code", (part.co_code, part.co_names, constants)
+    names = list(dict.fromkeys(name for part in codes for name in part.co_names))
+    for name in (name for name in names if name in function.__globals__):
+        found = function.__globals__[name]
+        yield f".{name}", found
+        if isinstance(found, types.ModuleType) and _is_users(found.__name__):
+            yield from ((f".{name}.{x}", vars(found)[x]) for x in names if x in vars(found))
+
+
+def _class_parts(kind: type) -> _Children:
+    yield "", kind.__qualname__
+    for base in kind.__mro__:
+        for name, member in vars(base).items() if _is_users(base.__module__) else ():
+            if callable(member) or not name.startswith(("__", "_abc")):
+                yield f".{name}", member
+
+
+def _object_parts(item: Any) -> _Children:
+    yield "", type(item)
+    if isinstance(item, torch.jit.ScriptModule):
+        yield ".code", getattr(item, "code", None)
+        yield ".state", (item.state_dict(), [*item.children()])
+        if hasattr(item, "code_with_constants"):
+            yield ".constants", item.code_with_constants[1].const_mapping
+        return
+    if isinstance(item, torch.ScriptObject):  # As a quantised layer's packed weights.
+        yield ".state", item.__getstate__() if item._has_method("__getstate__") else None
+        return
+    is_module = isinstance(item, torch.nn.Module)
+    slots = {name: getattr(item, name, None) for name in getattr(type(item), "__slots__", ())}
+    for name, member in [*getattr(item, "__dict__", {}).items(), *slots.items()]:
+        if not is_module:
+            yield f".{name}", member
+        elif name in ("_modules", "_parameters", "_buffers"):
+            yield from ((f".{key}", x) for key, x in member.items())
+        elif "_hooks" in name and isinstance(member, dict):
+            if member:  # The keys count all the hooks that the process has made.
+                yield f".{name}", list(member.values())
+        elif name != "training":
+            yield f".{name}", member
+
+
+def _parts(item: Any) -> _Children:
+    match item:
+        case dict() | types.MappingProxyType():
+            for place, (key, x) in enumerate(list(item.items())):
+                yield from (
+                    [(f"[{key!r}]", x)] if isinstance(key, _PLAIN) else [(f"[{place}]", (key, x))]
+                )
+        case list() | tuple() | collections.deque():
+            yield from ((f"[{place}]", x) for place, x in enumerate(list(item)))
+        case set() | frozenset():
+            yield "", repr(sorted(repr(x) for x in item if isinstance(x, (*_PLAIN, tuple))))
+        case np.ndarray():
+            yield "", item.tolist()
+        case types.FunctionType():
+            yield from _function_parts(item)
+        case types.MethodType():
+            yield "", (item.__func__, item.__self__)
+        case types.BuiltinFunctionType():
+            yield "", (item.__name__, item.__self__)
+        case staticmethod() | classmethod():
+            yield "", item.__func__
+        case property():
+            yield "", item.fget
+        case functools.partial():
+            yield "", (item.func, item.args, item.keywords)
+        case type():
+            yield from _class_parts(item)
+        case types.ModuleType():
+            yield "", item.__name__
+        case logging.Logger():
+            return
+        case _:
+            yield from _object_parts(item)
+
+
+def _leaves(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Plain values, arrays, tensors and generators, each with the path to it."""
+    seen: dict[int, tuple[str, Any]] = {}
+    waiting: list[tuple[str, Any]] = [(type(module).__name__, module)]
+    while waiting:
+        path, item = waiting.pop()
+        is_array = isinstance(item, np.ndarray) and item.dtype != object
+        if is_array or isinstance(item, (*_PLAIN, torch.Tensor, *_GENERATORS)):
+            yield path, item
+        elif id(item) in seen and not isinstance(item, tuple):
+            yield path, seen[id(item)][0]
+        else:
+            seen[id(item)] = path, item
+            waiting += [(path + step, part) for step, part in _parts(item)][::-1]
+
+
+def digest_of(array: np.ndarray) -> str:
+    if array.ndim == 2 and not array.flags.c_contiguous:  # A linear layer's transposed weight.
+        return "transposed " + digest_of(np.ascontiguousarray(array.T))
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return f"{array.dtype}{array.shape}{hashlib.sha256(content).hexdigest()}"
+
+
+def _generator_state(generator: Any) -> str:
+    match generator:
+        case random.SystemRandom():
+            return repr(generator.random())
+        case random.Random():
+            return repr(generator.getstate())
+        case np.random.Generator():
+            return repr(generator.bit_generator.state)
+        case torch.Generator():
+            return digest_of(generator.get_state().numpy())
+    return repr([x.tolist() if isinstance(x, np.ndarray) else x for x in generator.get_state()])
+
+
+def _text(item: Any) -> str:
+    if isinstance(item, torch.Tensor):
+        if torch.nn.parameter.is_lazy(item) or item.is_meta:
+            return "unset"
+        dense = item.dequantize() if item.is_quantized else item.detach().to_dense()
+        exact = dense.float() if dense.is_floating_point() and dense.element_size() < 4 else dense
+        return f"{item.dtype}{digest_of(exact.cpu().resolve_conj().numpy())}"
+    return digest_of(item) if isinstance(item, np.ndarray) else repr(item)
+
+
+def python_state(module: torch.nn.Module) -> dict[str, str]:
+    """What a trace would freeze unseen. Tensors are left out, since the recorder sees those."""
+    state = {
+        "the state of Python's random generator": repr(random.getstate()),
+        "the state of NumPy's random generator": _generator_state(np.random),
+    }
+    for path, item in _leaves(module):
+        if isinstance(item, _GENERATORS):
+            state[f"the state of the random generator {path}"] = _generator_state(item)
+        elif not isinstance(item, torch.Tensor):
+            state[path] = state.get(path, "") + _text(item)
+    return state
+
+
+def digest_of_module(module: torch.nn.Module) -> str:
+    """Equal between processes. A generator's state is left out, as it need not be seeded."""
+    digest = hashlib.sha256()
+    for path, item in _leaves(module):
+        text = type(item).__name__ if isinstance(item, _GENERATORS) else _text(item)
+        digest.update(f"{path}={text}\n".encode())
+    return digest.hexdigest()

@@ -1,0 +1,176 @@
+"""A module's graph and weights, if a trace can stand for every call of it."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from jaxdef.adapters.outputs import logits_in
+from jaxdef.adapters.pytorch.bridge import Bridge
+from jaxdef.adapters.pytorch.calling import evaluating, in_worker, parts_of, to_torch
+from jaxdef.adapters.pytorch.graph import Graph, UntraceableError, Value, needed_for
+from jaxdef.adapters.pytorch.recorder import DTYPES, Recorder, tensors_in
+from jaxdef.adapters.pytorch.state import python_state
+
+# What the recorder cannot see, since no ATen operator runs.
+_UNSEEN = {
+    **dict.fromkeys(
+        ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__"),
+        "it takes the image out of PyTorch, as .numpy() and .tolist() do",
+    ),
+    **dict.fromkeys(("backward", "grad"), "it takes gradients in its forward pass"),
+    "register_hook": "it has a backward hook",
+}
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    weights: list[np.ndarray]
+
+
+class _Guard(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        reason, watched = _UNSEEN.get(name), arguments
+        if name == "__set__" and function.__self__ is torch._C.TensorBase.data:
+            reason = "it assigns to a tensor's .data"
+        elif name in ("tensor", "as_tensor", "new_tensor"):
+            reason = "it turns the image into a Python number or condition"
+            watched = [x for x in arguments if isinstance(x, list | tuple)]
+        if reason and any(map(self.recorder.is_live, tensors_in(watched))):
+            self.recorder.refuse(reason)
+        return function(*arguments, **(options or {}))
+
+
+def _check_parts(module: torch.nn.Module, like: Tensor) -> None:
+    if like.dtype != torch.float32:
+        raise UntraceableError(f"it computes in {str(like.dtype).removeprefix('torch.')}")
+    for part in parts_of(module):
+        if isinstance(part, torch.jit.ScriptModule):
+            raise UntraceableError("it holds TorchScript")
+        if isinstance(part, torch.nn.DataParallel) and len(part.device_ids) > 1:
+            raise UntraceableError("it is split over devices by DataParallel")
+        if part._backward_hooks or part._backward_pre_hooks:
+            raise UntraceableError("it has a backward hook")
+
+
+def _upstream(start: Any) -> set[Any]:
+    found, waiting = set(), [start]
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in found:
+            found.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+    return found
+
+
+def _check_backward(output: Tensor, first_step: Any) -> None:
+    """A backward pass of the user's may differ from the true one on images that no check tries."""
+    for step in _upstream(output.grad_fn):
+        custom = isinstance(step, torch.autograd.function.BackwardCFunction)
+        if custom and first_step in _upstream(step):
+            name = type(step).__name__.removesuffix("Backward")
+            raise UntraceableError(f"{name} has a backward pass of its own")
+
+
+@contextlib.contextmanager
+def _watching_layers(module: torch.nn.Module, recorder: Recorder) -> Iterator[dict[str, Value]]:
+    names = {id(part): name for name, part in module.named_modules() if name}
+    layers, thread = dict[str, Value](), threading.get_ident()
+
+    def note(part: torch.nn.Module, _: Any, output: Any) -> None:
+        if id(part) in names and threading.get_ident() == thread:
+            for tensor in filter(recorder.is_live, tensors_in(logits_in(output))):
+                layers.pop(names[id(part)], None)
+                layers[names[id(part)]] = recorder.read(tensor)
+                return
+
+    # A global hook leaves the module itself untouched.
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        yield layers
+
+
+@contextlib.contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Fused kernels would run where the recorder cannot see."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+def _as_array(weight: Tensor) -> np.ndarray:
+    """It may share the tensor's memory."""
+    weight = weight.detach().cpu().resolve_conj().resolve_neg()
+    if weight.dtype not in DTYPES:
+        weight = weight.to(torch.complex64 if weight.is_complex() else torch.float32)
+    array = weight.numpy()
+    narrow = array.astype(DTYPES[weight.dtype], copy=False)
+    if narrow is not array and (narrow != array).any():
+        raise UntraceableError("it needs integers of 64 bits")
+    return narrow
+
+
+def _record(bridge: Bridge, image: np.ndarray, like: Tensor) -> Trace:
+    module, output_shape = bridge.module, bridge.form(image.shape).output
+    inputs = to_torch(image[None], like).requires_grad_()
+    inputs = inputs.clone(memory_format=torch.contiguous_format)
+    recorder, first_step = Recorder(inputs), inputs.grad_fn
+    try:
+        with _watching_layers(module, recorder) as layers, _Guard(recorder), recorder:
+            output = logits_in(module(inputs))
+            result = recorder.read(output)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UntraceableError(recorder.refusal or f"it fails on one image ({cause})") from error
+    if recorder.refusal:
+        raise UntraceableError(recorder.refusal)
+    _check_backward(output, first_step)
+    nodes, read = needed_for(recorder.nodes, [result, *layers.values()])
+    weights = {value: x for value, x in recorder.weights.items() if value in read}
+    graph = Graph(
+        image.shape, output_shape, tuple(nodes), tuple(weights), result, tuple(layers.items())
+    )
+    return Trace(graph.renumbered(), [_as_array(x) for x in weights.values()])
+
+
+def _same_array(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.__array_interface__ == other.__array_interface__:  # The same memory.
+        return True
+    return np.array_equal(one, other) or np.array_equal(one, other, equal_nan=True)
+
+
+def same_weights(ours: Any, theirs: Any) -> bool:
+    pairs = zip(ours, theirs, strict=True)
+    return all(_same_array(np.asarray(one), np.asarray(other)) for one, other in pairs)
+
+
+@in_worker
+def trace(bridge: Bridge, images: np.ndarray, use: Any) -> Any:
+    """`use(trace)`, called while the module, whose memory the weights share, is still evaluating.
+
+    Two images are traced, and anything that differs between them keeps the module on the bridge.
+    """
+    module = bridge.module
+    with evaluating(module, 0) as like, _uncompiled():
+        _check_parts(module, like)
+        # The first call may fill caches, so state is compared around the second.
+        first, before = _record(bridge, images[0], like), python_state(module)
+        second, after = _record(bridge, images[1], like), python_state(module)
+        if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+            raise UntraceableError(f"{changed[0]} changes as it runs")
+        if first.graph != second.graph or not same_weights(first.weights, second.weights):
+            raise UntraceableError("what it computes changes from one call to the next")
+        return use(second)
