@@ -24,7 +24,8 @@ class Verdict(NamedTuple):
 
     @classmethod
     def from_logits(cls, logits: Array) -> Self:
-        """The verdict of a classifier with no gate."""
+        """The verdict of a classifier with no gate. An output's `logits` field is read."""
+        logits = getattr(logits, "logits", logits)
         if not hasattr(logits, "shape"):
             raise InputError(f"the model returned a {type(logits).__name__}; return logits alone")
         if jnp.ndim(logits) != 2 or logits.shape[1] < 2:

@@ -1,6 +1,5 @@
 """What a model takes and gives, learnt by tracing it."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import NoGradientError, hosted_parts
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
+from jaxdef.optimiser.cost import Cost
 
 # Beside our own, JAX's errors for a callback and for a while loop.
 NO_GRADIENT = NoGradientError, ValueError, NotImplementedError
@@ -50,13 +50,12 @@ def why_no_gradient(defense: Defense, image_shape: tuple[int, ...]) -> str | Non
     return None
 
 
-def count_flops(defense: Defense, image_shape: tuple[int, ...]) -> float:
-    """For one image; infinite where XLA cannot tell, as outside JAX."""
+def cost_of(defense: Defense, image_shape: tuple[int, ...]) -> Cost | None:
+    """Of one image's forward pass. None if some of it runs outside JAX."""
     if hosted_parts(defense):
-        return math.inf
+        return None
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
-    costs = jax.jit(_in_a_lane).lower(defense, jax.random.key(0), images).cost_analysis()
-    return (costs or {}).get("flops") or math.inf
+    return Cost.of(jax.make_jaxpr(_in_a_lane)(defense, jax.random.key(0), images).jaxpr)
 
 
 def _in_a_lane(defense: Defense, key: Array, images: Array) -> Verdict:

@@ -8,11 +8,15 @@ import numpy as np
 from jaxdef.core.attack import QueryAttack
 from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
+from jaxdef.engine.access import counts_queries
 from jaxdef.engine.judge import distances
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import Problem
+from jaxdef.engine.searched import Searched
 from jaxdef.engine.warnings import about_search
+
+_NUDGES = 1e-4, 1e-3
 
 
 class Baseline(NamedTuple):
@@ -29,6 +33,15 @@ class Baseline(NamedTuple):
         random = problem.is_random(clean)
         met = np.asarray(problem.goals.achieved(clean.label))
         return cls(clean, random, np.flatnonzero(random | ~met))
+
+
+def _nudge(problem: Problem, x_adv: np.ndarray, numbers: np.ndarray, share: float) -> np.ndarray:
+    """Lengthen these examples' changes a little, where the radius allows. Return those that moved."""
+    clean = to_float(problem.images[numbers])
+    longer = np.clip(x_adv[numbers] + share * (x_adv[numbers] - clean), 0, 1)
+    allowed = np.asarray(problem.threat.allows(distances(problem.threat, clean, longer)))
+    x_adv[numbers[allowed]] = longer[allowed]
+    return numbers[allowed]
 
 
 def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_early: bool) -> Outcome:
@@ -58,10 +71,22 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
             x_adv[number] = fallbacks[number]
         return judge(retried)
 
+    def undone(success: np.ndarray) -> np.ndarray:
+        """Successes that the search saw and the judge did not: they lay within rounding error."""
+        seen = np.asarray(problem.threat.allows(closest)) & (not random)
+        return numbers[(seen & ~success)[numbers]]
+
     success = search(problem, numbers)
-    if problem.precision != "float32" and not random:  # Some successes were rounding errors.
-        undone = numbers[(np.asarray(problem.threat.allows(closest)) & ~success)[numbers]]
-        success = search(dataclasses.replace(problem, precision="float32"), undone)
+    if problem.precision != "float32":
+        problem = dataclasses.replace(problem, precision="float32")
+        success = search(problem, undone(success))
+    if not counts_queries(problem.defense):
+        for share in () if problem.eight_bit else _NUDGES:
+            if len(left := undone(success)):
+                success = judge(_nudge(problem, x_adv, left, share))
+        if len(left := undone(success)):
+            as_given = Searched.as_given(problem.defense, images)
+            success = search(dataclasses.replace(problem, searched=as_given, narrow=True), left)
 
     asks = isinstance(problem.attack, QueryAttack)
     no_start = (asks and problem.attack.minimal) & np.isinf(closest) & ~success

@@ -17,6 +17,7 @@ from jaxdef.core.goals import Goal
 from jaxdef.core.pytree import Pytree, select, static
 from jaxdef.core.threats import TINY, Threat, clip_pixels
 from jaxdef.engine.access import counts_queries
+from jaxdef.optimiser import Program, program_for
 
 
 class Search(Pytree):
@@ -33,8 +34,22 @@ class Search(Pytree):
     num_classes: int = static()
     eight_bit: bool = static()
     mesh: Mesh | None = static()
-    hosted: bool = static()
-    """The model runs outside JAX, so the host sees every step and can stop on an error."""
+    rewrite: bool = static()
+    """Whether the optimiser may rewrite the model."""
+
+    def split(self) -> tuple["Search", "Search"]:
+        """Its models, and all else. Each has None in the other's places."""
+
+        def keep(models: bool) -> Search:
+            return jax.tree.map(
+                lambda x: x if _is_model(x) == models else None, self, is_leaf=_is_model
+            )
+
+        return keep(True), keep(False)
+
+
+def _is_model(node: Any) -> bool:
+    return isinstance(node, Defense)
 
 
 class Job(NamedTuple):
@@ -170,27 +185,43 @@ def refill(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
     return per_device(restart, search.mesh)(search, jobs, lanes, fresh)
 
 
-def _advance(search: Search, jobs: Job, lanes: Lane, max_steps: int) -> Lane:
-    def step(lanes: Lane) -> Lane:
-        with jax.default_matmul_precision("highest"):
-            return _over_lanes(_step, search, jobs, lanes)
+def _step_all(models: Search, rest: Search, jobs: Job, lanes: Lane) -> Lane:
+    def either(model: Any, other: Any) -> Any:
+        return other if model is None else model
 
-    if max_steps == 1:
-        return step(lanes)
+    search = jax.tree.map(either, models, rest, is_leaf=lambda x: x is None or _is_model(x))
+    return _over_lanes(_step, search, jobs, lanes)
+
+
+def step_program(search: Search, jobs: Job, lanes: Lane) -> Program:
+    """One step of one device's lanes."""
+    devices = search.mesh.size if search.mesh else 1
+    own = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(x) // devices, *x.shape[1:]), x.dtype), (jobs, lanes)
+    )
+    return program_for(_step_all, *search.split(), *own, rewrite=search.rewrite)
+
+
+def _advance(step: Program, most: int, shared: Any, jobs: Job, lanes: Lane) -> Lane:
+    if most == 1:
+        return step(*shared, jobs, lanes)
     # An accelerator waits for several lanes to finish, since visiting the host costs it more.
     busy = (~lanes.finished).sum()
     stay_busy = jnp.maximum(busy - (1 if on_cpu() else jnp.maximum(busy // 8, 1)), 0)
     return jax.lax.while_loop(
-        lambda carry: (carry[0] < max_steps) & ((~carry[1].finished).sum() > stay_busy),
-        lambda carry: (carry[0] + 1, step(carry[1])),
+        lambda carry: (carry[0] < most) & ((~carry[1].finished).sum() > stay_busy),
+        lambda carry: (carry[0] + 1, step(*shared, jobs, carry[1])),
         (0, lanes),
     )[1]
 
 
-@partial(compiled, hot=True, donate_argnums=2, static_argnums=3)
-def advance(search: Search, jobs: Job, lanes: Lane, max_steps: int) -> Lane:
-    """Take up to `max_steps` steps. Each device stops once some of its own lanes have finished."""
-    return per_device(partial(_advance, max_steps=max_steps), search.mesh)(search, jobs, lanes)
+@partial(compiled, hot=True, static_argnums=(0, 1), donate_argnums=4)
+def advance(step: Program, most: int, shared: tuple[Any, Search], jobs: Job, lanes: Lane) -> Lane:
+    """Take up to `most` steps. Each device stops once some of its own lanes have finished.
+
+    `shared` is the step's prepared weights, and the search without its models.
+    """
+    return per_device(partial(_advance, step, most), shared[1].mesh)(shared, jobs, lanes)
 
 
 @compiled

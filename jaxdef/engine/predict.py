@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.hosted import hosted_parts, raise_from_host
 from jaxdef.core import hosts
 from jaxdef.core.backend import compiled
@@ -29,6 +29,7 @@ from jaxdef.core.images import check_images, to_float
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.engine.access import count_classes, counts_queries
+from jaxdef.optimiser import Program, program_for
 
 BATCH_SETTING = "batch_size (--batch-size)"
 
@@ -63,20 +64,30 @@ def batch_width(batch_size: int | None, images: np.ndarray, mesh: Mesh | None) -
     return -(-min(wanted, 1 << (len(images) - 1).bit_length()) // devices) * devices
 
 
-@partial(compiled, static_argnums=0)
-def _apply(mesh: Mesh | None, shared: tuple[Any, Array], indices: Array, images: Array) -> Any:
-    def one(shared: tuple[Any, Array], index: Array, image: Array) -> Any:
-        function, key = shared
+def _one_by_one(function: Any, key: Array, indices: Array, images: Array) -> Any:
+    def one(index: Array, image: Array) -> Any:
         outputs = function(jax.random.fold_in(key, index), image[None])
         return jax.tree.map(lambda leaf: leaf[0], outputs)
 
-    with jax.default_matmul_precision("highest"):
-        return per_device(jax.vmap(one, (None, 0, 0)), mesh)(shared, indices, images)
+    return jax.vmap(one)(indices, images)
 
 
-def _map_here(function: Any, images: np.ndarray, key: Array, width: int, indices: Any) -> Any:
+@partial(compiled, static_argnums=(0, 1))
+def _apply(program: Program, mesh: Mesh | None, shared: Any, indices: Array, images: Array) -> Any:
+    return per_device(lambda shared, *rows: program(*shared, *rows), mesh)(shared, indices, images)
+
+
+def _map_here(
+    function: Any, images: np.ndarray, key: Array, width: int, indices: Any, rewrite: bool
+) -> Any:
     mesh, outputs, skips_padding = mesh_for(function), None, counts_queries(function)
-    shared = place((as_arrays(function), key), mesh, WHOLE)
+    function, rows = as_arrays(function), width // (mesh.size if mesh else 1)
+    batch = (
+        jax.ShapeDtypeStruct((rows,), np.int32),
+        jax.ShapeDtypeStruct((rows, *images.shape[1:]), np.float32),
+    )
+    program = program_for(_one_by_one, function, key, *batch, rewrite=rewrite)
+    shared = place((program.prepare(function), key), mesh, WHOLE)
     with progress("predicting", len(indices)) as report, naming_batch_size(width, BATCH_SETTING):
         for start in range(0, len(indices), width):
             chosen = indices[start : start + width]
@@ -84,11 +95,11 @@ def _map_here(function: Any, images: np.ndarray, key: Array, width: int, indices
             inputs = to_float(images[padded])
             if skips_padding:
                 inputs[len(chosen) :] = np.nan
-            batch = jax.device_get(_apply(mesh, shared, padded, inputs))
+            found = jax.device_get(_apply(program, mesh, shared, padded, inputs))
             raise_from_host()
             if outputs is None:
-                outputs = jax.tree.map(partial(_allocate, len(indices)), batch)
-            for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(batch), strict=True):
+                outputs = jax.tree.map(partial(_allocate, len(indices)), found)
+            for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(found), strict=True):
                 whole[start : start + width] = part[: len(chosen)]
             report(start + len(chosen))
     return outputs
@@ -106,20 +117,23 @@ def map_images(
     indices: np.ndarray | None = None,
     *,
     like: np.ndarray | None = None,
+    rewrite: bool = False,
 ) -> Any:
     """Apply a callable pytree to `images[indices]`, each under the key of its index.
 
     Batches are sized as they would be for the images `like`, so that one program serves both.
+    Only what serves a search may let the optimiser `rewrite` the function.
     """
+    function = adopt_modules(function)
     indices = np.arange(len(images)) if indices is None else indices
     width = batch_width(batch_size, images if like is None else like, mesh_for(function))
     if not hosts.share_work((function, images, key, indices)):
-        return _map_here(function, images, key, width, indices)
+        return _map_here(function, images, key, width, indices, rewrite)
     # With fewer images than processes, the last ones repeat an image to learn the outputs' form.
     count = jax.process_count()
     shares = np.array_split(np.resize(indices, max(len(indices), count)), count)
     own, form = jax.tree.flatten(
-        _map_here(function, images, key, width, shares[jax.process_index()])
+        _map_here(function, images, key, width, shares[jax.process_index()], rewrite)
     )
     columns = zip(*hosts.gather(own), strict=True)
     return jax.tree.unflatten(form, [np.concatenate(parts)[: len(indices)] for parts in columns])

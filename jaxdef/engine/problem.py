@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks import Auto
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
@@ -30,6 +29,7 @@ from jaxdef.engine.predict import (
     stream_key,
 )
 from jaxdef.engine.schedule import narrowest, run_lanes
+from jaxdef.engine.searched import Searched, with_compiled_surrogate
 
 _CURVE_POINTS = 32
 
@@ -84,6 +84,8 @@ class Problem(Examiner):
     num_classes: int
     eight_bit: bool
     precision: Precision
+    searched: Searched = None  # type: ignore[assignment]
+    """By default the optimised twin, which is made once the settings have been checked."""
     narrow: bool = False
     """Size the lanes to the images that are searched, at the price of compiling for them."""
     patience: float = 1
@@ -111,6 +113,9 @@ class Problem(Examiner):
         budget = int(self.attack.queries) if isinstance(self.attack, QueryAttack) else 0
         points = np.geomspace(1, budget, _CURVE_POINTS) if budget else np.zeros(0)
         self.curve_queries = points.round().astype(np.int32)
+        if self.searched is None:
+            self.searched = Searched.optimised(self.defense, self.images)
+            self.attack = with_compiled_surrogate(self.attack, self.images)
 
     def _starts_for(self, number: int) -> np.ndarray:
         count = self.attack.num_starts
@@ -130,7 +135,7 @@ class Problem(Examiner):
         return Job(numbers.astype(np.int32), to_float(self.images[numbers]), goals, starts)
 
     def _width(self, searched: int) -> int:
-        mesh = mesh_for((self.defense, self.attack))
+        mesh = mesh_for((self.searched.defense, self.attack))
         most = self.batch_size or max(
             default_width(self.images, mesh) // self.attack._images_per_lane(), 1
         )
@@ -148,7 +153,7 @@ class Problem(Examiner):
         except (ValueError, NotImplementedError) as error:
             differentiated = isinstance(self.attack, GradientAttack)
             if differentiated and not isinstance(error, InputError):
-                _check_gradient(self.defense, self.images.shape[1:])
+                _check_gradient(self.searched.defense, self.images.shape[1:])
             raise
 
     def search(
@@ -157,9 +162,10 @@ class Problem(Examiner):
         bounded = bool(np.isfinite(self.threat.eps))
         # A query attack lives on the boundary or on small gains, which rounding would drown.
         halved = self.precision == "bfloat16" and isinstance(self.attack, GradientAttack)
+        defense = self.searched.defense
         search = Search(
             self.attack,
-            InBfloat16(self.defense) if halved else self.defense,
+            InBfloat16(defense) if halved else defense,
             self.threat,
             stream_key(self.seed, Stream.SEARCH),
             stop_early and bounded,
@@ -167,8 +173,8 @@ class Problem(Examiner):
             self.curve_queries,
             self.num_classes,
             self.eight_bit,
-            mesh_for((self.defense, self.attack)),
-            bool(hosted_parts((self.defense, self.attack))),
+            mesh_for((defense, self.attack)),
+            self.searched.rewrite,
         )
         if not hosts.share_work((search, self.images, self.goals, numbers)):
             yield from self._search_here(search, numbers)

@@ -1,25 +1,29 @@
 """Keeping the lanes full: a finished image leaves, and a waiting one takes its place."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdef.adapters.hosted import raise_from_host
+from jaxdef.adapters.hosted import hosted_parts, raise_from_host
 from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.backend import on_cpu
 from jaxdef.core.devices import ROWS, WHOLE, place
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.engine import lane
-from jaxdef.engine.lane import Found, Job, Search
+from jaxdef.engine.lane import Found, Job, Lane, Search
+from jaxdef.optimiser import Program
 from jaxdef.store.journal import Journal
 
 # Idle steps that cost about as much as compiling a narrower program. They are counted and not
 # timed, so that a run is repeatable.
 _IDLE_GRADIENT_STEPS = 400
 _IDLE_QUERIES = 1500
+# A call lasts a few seconds at most, so that Ctrl-C and the journal get their turn.
+_MOST_STEPS, _FLOPS_A_CALL = 64, 1e12
 
 
 class _Seating(NamedTuple):
@@ -33,9 +37,15 @@ class _Seating(NamedTuple):
     idle_steps: Any
 
 
-def steps_per_call(attack: Attack) -> int:
-    # On a CPU, a convolution's gradient inside a compiled loop misses the fast kernels.
-    return 1 if on_cpu() and not isinstance(attack, QueryAttack) else 64
+def steps_per_call(search: Search, step: Program) -> int:
+    if hosted_parts(search):  # The host sees every step, and can stop on an error.
+        return 1
+    if not on_cpu():
+        return _MOST_STEPS
+    # On a CPU, XLA's gradient of a convolution misses the fast kernels inside a compiled loop.
+    if step.leaves_convolutions_to_xla and not isinstance(search.attack, QueryAttack):
+        return 1
+    return int(np.clip(_FLOPS_A_CALL // max(step.flops, 1), 1, _MOST_STEPS))
 
 
 def narrowest(count: int) -> int:
@@ -63,15 +73,31 @@ class _Lanes:
         seating: _Seating,
         saved: list[np.ndarray],
     ) -> None:
-        self.search, self.jobs_for = place(as_arrays(search), search.mesh, WHOLE), jobs_for
+        self.whole, self.jobs_for = as_arrays(search), jobs_for
+        # Starting and ending need no model, so all models share those programs.
+        self.search = place(self.whole.replace(defense=None), search.mesh, WHOLE)
         self.width, self.occupants, self.busy, self.waiting, self.idle_steps = seating
         self.jobs = self._place(jobs_for(self.occupants))
         empty = lane.empty(self.search, self.jobs)
-        if saved:
-            self.lanes = self._place(jax.tree.unflatten(jax.tree.structure(empty), saved))
-        else:
-            self.lanes = lane.refill(self.search, self.jobs, self._place(empty), self.busy.copy())
+        with ThreadPoolExecutor(1) as pool:  # XLA compiles them while the step is traced.
+            started = pool.submit(self._start, empty, saved)
+            self._prepare_step(empty)
+        self.lanes = started.result()
         self.steps = np.array(self.lanes.steps)
+
+    def _start(self, empty: Lane, saved: list[np.ndarray]) -> Lane:
+        if saved:
+            lanes = self._place(jax.tree.unflatten(jax.tree.structure(empty), saved))
+        else:
+            lanes = lane.refill(self.search, self.jobs, self._place(empty), self.busy.copy())
+        lane.harvest(self.search, self.jobs, lanes)
+        return lanes
+
+    def _prepare_step(self, lanes: Lane) -> None:
+        self.step = lane.step_program(self.whole, self.jobs, lanes)
+        models, rest = self.whole.split()
+        self.shared = place((self.step.prepare(models), rest), rest.mesh, WHOLE)
+        self.most_steps = steps_per_call(self.whole, self.step)
 
     def _place(self, tree: Any) -> Any:
         return place(tree, self.search.mesh, ROWS)
@@ -82,8 +108,7 @@ class _Lanes:
 
     def advance(self) -> np.ndarray:
         """Step on, and return the lanes that have just finished."""
-        most = 1 if self.search.hosted else steps_per_call(self.search.attack)
-        self.lanes = lane.advance(self.search, self.jobs, self.lanes, most)
+        self.lanes = lane.advance(self.step, self.most_steps, self.shared, self.jobs, self.lanes)
         before, self.steps = self.steps, np.array(self.lanes.steps)
         raise_from_host()
         self.idle_steps += (self.steps - before).max() * (~self.busy).sum()
@@ -114,6 +139,7 @@ class _Lanes:
             self.jobs, self.lanes = self._place(_rows((self.jobs, self.lanes), kept))
             self.occupants, self.busy = self.occupants[kept], self.busy[kept]
             self.steps, self.idle_steps = self.steps[kept], 0
+            self._prepare_step(self.lanes)
 
     def left(self) -> float:
         """The work that remains, in images."""

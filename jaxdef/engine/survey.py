@@ -36,7 +36,7 @@ class _GradientHealth(Pytree):
 
 
 def survey(problem: Problem, baseline: Baseline) -> tuple[Access, list[str]]:
-    defense, images = problem.defense, problem.images[:_CHECKED_IMAGES]
+    defense, images = problem.searched.defense, problem.images[:_CHECKED_IMAGES]
 
     def health(bpda: bool) -> tuple[np.ndarray, np.ndarray] | None:
         probe, key = _GradientHealth(defense, bpda), stream_key(problem.seed, Stream.CLEAN)
@@ -44,7 +44,7 @@ def survey(problem: Problem, baseline: Baseline) -> tuple[Access, list[str]]:
             jax.eval_shape(probe, key, to_float(images[:1]))
         except NO_GRADIENT:
             return None
-        return map_images(probe, images, key, problem.batch_size)
+        return map_images(probe, images, key, problem.batch_size, rewrite=True)
 
     true = health(bpda=False)
     softened = health(bpda=True) if has_hard_steps(defense, images.shape[1:]) else None

@@ -8,7 +8,6 @@ import numpy as np
 from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.backend import on_cpu
 from jaxdef.core.images import to_float
-from jaxdef.engine.access import count_flops
 from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.examiner import BROKEN
 from jaxdef.engine.outcome import Outcome
@@ -23,9 +22,9 @@ _margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
 class Survivors:
     def __init__(self, problem: Problem, baseline: Baseline, stop_early: bool) -> None:
-        if on_cpu():
-            flops = count_flops(problem.defense, problem.images.shape[1:])
-            problem = dataclasses.replace(problem, patience=max(1, _CHEAP_FLOPS / flops))
+        if on_cpu() and (cost := problem.searched.cost):
+            patience = max(1, _CHEAP_FLOPS / max(cost.flops, 1))
+            problem = dataclasses.replace(problem, patience=patience)
         self.problem, self.baseline, self.stop_early = problem, baseline, stop_early
         self.radius, count = float(np.asarray(problem.threat.eps)), len(problem.images)
         self.x_adv = np.array(to_float(problem.images))

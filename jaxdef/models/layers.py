@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.models.blocked import convolve
-
 Variables = dict[str, Any]
 Activations = dict[str, Array]
 
@@ -18,9 +16,7 @@ _EPSILON = 1e-5
 
 def conv(features: int, size: int = 3, stride: int = 1, **options: Any) -> nn.Conv:
     # Padding is explicit because XLA's SAME is lopsided at stride 2, unlike PyTorch's.
-    return nn.Conv(
-        features, (size, size), stride, padding=size // 2, conv_general_dilated=convolve, **options
-    )
+    return nn.Conv(features, (size, size), stride, padding=size // 2, **options)
 
 
 def max_pool(x: Array) -> Array:

@@ -1,10 +1,5 @@
-"""One optimiser for every traced model."""
+"""One optimiser for every traced model. It rewrites a whole step, after `grad` and `vmap`."""
 
-from collections.abc import Callable
-from typing import Any
+from jaxdef.optimiser.program import Program, optimised, program_for
 
-from jaxdef.core.backend import compiled
-
-
-def optimised(function: Callable[..., Any], *, rewrite: bool = True) -> Callable[..., Any]:
-    return compiled(function)
+__all__ = ["Program", "optimised", "program_for"]

@@ -1,0 +1,120 @@
+"""Each layer becomes one kernel, together with the elementwise operations that follow it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdef.optimiser import graph
+from jaxdef.optimiser.folding import LAYERS
+from jaxdef.optimiser.graph import Node, unreshaped
+from jaxdef.optimiser.kernels.epilogue import OPERATIONS, Epilogue, Operand
+from jaxdef.optimiser.kernels.machine import Machine
+from jaxdef.optimiser.lowering import lower
+
+
+@dataclasses.dataclass(eq=False)
+class _Group:
+    members: list[Node]
+    """The layer, and then what follows it."""
+
+    @property
+    def layer(self) -> Node:
+        return self.members[0]
+
+
+def _starts_group(node: Node, width: int) -> bool:
+    if node.op != "concatenate":
+        return node.op in LAYERS
+    joins_channels = node.params == len(node.shape) - 1 and node.shape[-1] >= width
+    return joins_channels and node.dtype == np.float32 and math.prod(node.shape[:-1]) > 1
+
+
+def _is_supported(node: Node) -> bool:
+    kinds = [x.dtype for x in (*node.inputs, node)]
+    if node.op in ("and", "or", "not"):
+        return all(kind == np.bool_ for kind in kinds)
+    if node.op in ("select_n", "bool_to_float"):
+        return kinds[0] == np.bool_ and all(kind == np.float32 for kind in kinds[1:])
+    return node.op in OPERATIONS and all(kind == np.float32 for kind in kinds[:-1])
+
+
+def _find_groups(nodes: Sequence[Node], width: int) -> dict[Node, _Group]:
+    """An operation joins the last group that it waits for, if the rest is ready before that."""
+    groups: dict[Node, _Group] = {}
+    waits_for: dict[Node, int] = {}
+    for number, node in enumerate(nodes):
+        last = waits_for[node] = max((waits_for.get(x, -1) for x in node.inputs), default=-1)
+        if node.fixed:
+            continue
+        if _starts_group(node, width):
+            groups[node], waits_for[node] = _Group([node]), number
+        elif last >= 0 and (node.op == "reshape" or _is_supported(node)):
+            group = groups[nodes[last]]
+            outside = [x for x in node.inputs if groups.get(x) is not group]
+            # XLA would have to write out a broadcast that it otherwise never makes.
+            repeats = any(
+                unreshaped(x).op == "broadcast"
+                and not graph.channel_vector(x, group.layer.shape[-1])
+                for x in outside
+            )
+            if not repeats and all(waits_for[x] < last for x in outside):
+                groups[node] = group
+                group.members.append(node)
+    return groups
+
+
+def _as_kernel(group: _Group, written: list[Node], new: dict[Node, Node], machine: Machine) -> Node:
+    """`new` has the replacements of all that the group reads."""
+    layer, members = group.layer, set(group.members)
+    outside = dict.fromkeys(
+        x for node in group.members[1:] for x in node.inputs if x not in members
+    )
+    constants = {x: value for x in outside if (value := graph.constant_of(x)) is not None}
+    read = [x for x in outside if x not in constants]
+    vectors = [graph.channel_vector(x, layer.shape[-1]) for x in read]
+    numbers = {node: number for number, node in enumerate([layer, *read, *constants])}
+    steps: list[tuple] = [
+        ("constant", value, x.dtype == np.bool_) for x, value in constants.items()
+    ]
+    for node in group.members[1:]:
+        if node.op == "reshape":
+            numbers[node] = numbers[node.inputs[0]]
+        else:
+            numbers[node] = 1 + len(read) + len(steps)
+            steps.append((node.op, *(numbers[x] for x in node.inputs)))
+    operands = [Operand(x.dtype == np.bool_, not y) for x, y in zip(read, vectors, strict=True)]
+    results = {numbers[x]: x.dtype for x in written}
+    kernel = lower(
+        machine,
+        layer.on([new[x] for x in layer.inputs]),
+        Epilogue(tuple(operands), tuple(steps), tuple(results)),
+        [vector or new[x] for x, vector in zip(read, vectors, strict=True)],
+        list(results.values()),
+    )
+    for node in written:
+        result = graph.part(kernel, list(results).index(numbers[node]), layer.shape, node.dtype)
+        new[node] = graph.reshape(result, node.shape)
+    return kernel
+
+
+def fuse(outputs: Sequence[Node], machine: Machine) -> list[Node]:
+    nodes = graph.in_order(outputs, lambda node: node.fixed)
+    groups, users = _find_groups(nodes, machine.width), graph.users_of(nodes, outputs)
+    new: dict[Node, Node] = {}
+
+    def replace_up_to(node: Node) -> None:
+        for x in graph.in_order([node], lambda x: x.fixed or x in new):
+            if x not in new:
+                new[x] = x if x.fixed else x.on([new[y] for y in x.inputs])
+
+    for group in dict.fromkeys(groups.values()):
+        for source in (x for node in group.members for x in node.inputs):
+            if groups.get(source) is not group:
+                replace_up_to(source)
+        written = [x for x in group.members if any(groups.get(y) is not group for y in users[x])]  # type: ignore[arg-type]
+        _as_kernel(group, written, new, machine)
+    for output in outputs:
+        replace_up_to(output)
+    return [new[output] for output in outputs]

@@ -1,0 +1,123 @@
+"""Any convolution or dense layer, as a matrix product whose rows are found through a table.
+
+The table spares a copy of the patches. A strided layer's gradient is split into phases, each with
+only the taps that meet a pixel, so that nothing is multiplied by the zeros between pixels.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdef.optimiser.geometry import Window
+from jaxdef.optimiser.kernels.layer import Call, Layer, share_out
+from jaxdef.optimiser.kernels.machine import Machine
+from jaxdef.optimiser.kernels.product import Sums, Tile, aligned, ceil_div
+from jaxdef.optimiser.kernels.runtime import Driver, read
+
+# In floats: weights that stay in the cache between tasks, and the inputs of one task.
+_SMALL_WEIGHTS, _TASK_INPUTS = 1 << 16, 1 << 17
+
+
+class _Task(NamedTuple):
+    table: Any
+    tiles: Any
+    taps: Any
+    depth: Any
+    first_input: Any
+    weights: Any
+    first_output: Any
+    panels: Any
+    prefetch_step: Any
+
+
+@functools.cache
+def _compile(tile: Tile) -> int:
+    driver = Driver(tile.width)
+    code, task = driver.code, read(_Task, driver.task)
+    (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
+    inputs, depth = inputs + task.first_input, task.taps * task.depth
+    with code.loop(0, task.panels) as panel:
+        own = weights + task.weights + panel * depth * tile.columns
+        first = task.first_output + panel * tile.columns
+        columns = (driver.header.channels - first).intrinsic("smin", tile.columns)
+        with code.loop(0, task.tiles) as number:
+            table = driver.table + task.table + number * (task.taps + 1) * tile.rows
+            sums, ahead = (
+                Sums(code, tile),
+                own + depth * (number * task.prefetch_step + tile.columns),
+            )
+            with code.loop(0, task.taps) as tap:
+                pixels = [(table + (tap + 1) * tile.rows)[i] for i in range(tile.rows)]
+                rows = [(x < 0).where(driver.zeros, inputs + x * stride) for x in pixels]
+                done, step = tap * task.depth, task.prefetch_step
+                sums.add(rows, own + done * tile.columns, task.depth, ahead + done * step, step)
+            sums.store(driver.scratch, tile.columns)
+            driver.finish(driver.scratch, tile.columns, table, tile.rows, first, columns)
+    return code.compile()
+
+
+def _groups_of_panels(tile: Tile, outputs: int, groups: int) -> list[range]:
+    """The groups that each panel has a share of."""
+    size, starts = outputs // groups, range(0, outputs, tile.columns)
+    return [range(x // size, ceil_div(min(x + tile.columns, outputs), size)) for x in starts]
+
+
+def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: Any) -> np.ndarray:
+    inputs, outputs = kernel.shape[2:]
+    panels = tile.into_panels(kernel.reshape(-1, inputs, outputs))
+    spans = _groups_of_panels(tile, outputs, groups)
+    depth = sum(map(len, spans)) * inputs
+    packed, start = aligned(sum(map(len, phases)) * depth * tile.columns), 0
+    for taps in phases:
+        for number, span in enumerate(spans):
+            block = panels[list(taps), number]
+            if len(span) > 1:  # Each column is zero for the inputs of the other groups.
+                group = (np.arange(tile.columns) + number * tile.columns) // (outputs // groups)
+                block = np.concatenate([np.where(group == x, block, 0) for x in span], 1)
+            packed[start : start + block.size].reshape(block.shape)[...] = block
+            start += block.size
+    return packed
+
+
+def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: int = 1) -> Layer:
+    """`inputs` is the floats that an output reads at each tap."""
+    tile = Tile.for_channels(machine, outputs // groups)
+    spans, phases = _groups_of_panels(tile, outputs, groups), window.phases()
+    tasks, table, weights, work = [], 0, 0, 0
+    for phase in phases:
+        tiles, taps = ceil_div(phase.pixels, tile.rows), len(phase.taps)
+        starts = weights + np.cumsum([0, *map(len, spans)]) * taps * inputs * tile.columns
+        small = starts[-1] - weights <= _SMALL_WEIGHTS
+        most = 4 if small else int(np.clip(_TASK_INPUTS // (inputs * tile.rows), 8, 32))
+        for first_tile, count, first, panels in share_out(
+            machine, tiles, len(spans), most, 1 if small else 32
+        ):
+            runs = [(first, panels)] if groups == 1 else [(first + i, 1) for i in range(panels)]
+            for panel, length in runs:
+                span = spans[panel]
+                task = _Task(
+                    table=table + first_tile * (taps + 1) * tile.rows,
+                    tiles=count,
+                    taps=taps,
+                    depth=len(span) * inputs,
+                    first_input=span.start * inputs,
+                    weights=starts[panel],
+                    first_output=panel * tile.columns,
+                    panels=length,
+                    prefetch_step=0 if small else tile.prefetch_step(count),
+                )
+                tasks.append((first_tile / tiles + panel / len(spans) / tiles, task))
+        work += tiles * tile.rows * (int(starts[-1] - weights) + 4 * outputs) // tile.width
+        table, weights = table + tiles * (taps + 1) * tile.rows, int(starts[-1])
+    # The phases of one part of an image read the same pixels, so they run one after another.
+    tasks.sort(key=lambda entry: entry[0])
+    return Layer(
+        driver=Call(_compile, (tile,)),
+        table=Call(Window.tiled_reads, (window, tile.rows)),
+        pack=Call(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
+        tasks=np.array([task for _, task in tasks]),
+        scratch=tile.rows * tile.columns,
+        zeros=max(map(len, spans)) * inputs,
+        work=work,
+    )

@@ -1,0 +1,67 @@
+"""The host's processor, and compiling LLVM's intermediate code for it."""
+
+import functools
+import os
+import platform
+import sys
+import threading
+from typing import Any, NamedTuple
+
+import jax
+import llvmlite.binding as llvm
+
+from jaxdef.core.backend import on_cpu
+
+_COMPILING = threading.Lock()
+
+
+class Machine(NamedTuple):
+    width: int
+    """Floats in a vector register."""
+    registers: int
+    threads: int
+
+    def tiles(self) -> dict[int, int]:
+        """The rows of a product that fit in the registers, by the vectors in each row."""
+        return {4: 6, 3: 8, 2: 12, 1: 12} if self.registers >= 32 else {2: 6, 3: 4, 1: 12}
+
+
+@functools.cache
+def host() -> Machine | None:
+    """None where there are no kernels, and XLA runs every layer."""
+    # The call frame's layout in `runtime` has been checked against these versions of XLA.
+    known = jax.__version_info__ < (0, 13) and sys.platform == "linux"
+    if not (known and on_cpu() and platform.machine() == "x86_64"):
+        return None
+    features, threads = llvm.get_host_cpu_features(), len(os.sched_getaffinity(0))
+    if features["avx512f"] and features["avx512bw"] and features["avx512vl"]:
+        return Machine(16, 32, threads)
+    return Machine(8, 16, threads) if features["avx2"] and features["fma"] else None
+
+
+def processor_name() -> str:
+    return llvm.get_host_cpu_name()
+
+
+@functools.cache
+def _compiler() -> tuple[Any, Any]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_default_triple().create_target_machine(
+        processor_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
+    )
+    return target, llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+
+
+def compile_function(name: str, source: str) -> int:
+    """The address of the function `name`, which stays loaded for the rest of the process."""
+    with _COMPILING:
+        target, engine = _compiler()
+        module = llvm.parse_assembly(source)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()  # Variables become registers; the code is otherwise as written.
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+        engine.add_module(module)
+        engine.finalize_object()
+        return engine.get_function_address(name)

@@ -1,0 +1,80 @@
+"""The inner loop of every convolution: a tile of a matrix product, held in registers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxdef.optimiser.kernels.code import Code, Pointer, Value
+from jaxdef.optimiser.kernels.machine import Machine
+
+# A tile's share of the peak rate, by the vectors in a row: narrow ones load more for each product.
+_EFFICIENCY = {1: 0.8, 2: 0.96, 3: 0.98, 4: 1.0}
+_LINE_FLOATS = 16
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Tile(NamedTuple):
+    width: int
+    rows: int
+    vectors: int
+
+    @classmethod
+    def for_channels(cls, machine: Machine, channels: int) -> Self:
+        def cost(tile: Self) -> float:
+            return tile.panels(channels) * tile.vectors / _EFFICIENCY[tile.vectors]
+
+        return min((cls(machine.width, n, v) for v, n in machine.tiles().items()), key=cost)
+
+    @property
+    def columns(self) -> int:
+        return self.width * self.vectors
+
+    def panels(self, channels: int) -> int:
+        return ceil_div(channels, self.columns)
+
+    def into_panels(self, weights: np.ndarray) -> np.ndarray:
+        """(taps, inputs, outputs) as (taps, panels, inputs, columns), padded with zeros."""
+        if spare := -weights.shape[-1] % self.columns:
+            weights = np.pad(weights, ((0, 0), (0, 0), (0, spare)))
+        panels = weights.shape[-1] // self.columns
+        return weights.reshape(*weights.shape[:2], panels, self.columns).swapaxes(1, 2)
+
+    def prefetch_step(self, tiles: int) -> int:
+        """Floats a step, so that the next panel has arrived when `tiles` have used this one."""
+        return min(ceil_div(self.columns, tiles), _LINE_FLOATS)
+
+
+def aligned(size: int) -> np.ndarray:
+    """Floats that XLA can use where they lie, with no copy."""
+    memory = np.empty(size + _LINE_FLOATS, np.float32)
+    return memory[-memory.ctypes.data // 4 % _LINE_FLOATS :][:size]
+
+
+class Sums:
+    def __init__(self, code: Code, tile: Tile) -> None:
+        self._code, self._tile, zero = code, tile, code.constant(0, code.vector())
+        self._sums = [[code.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def add(
+        self, rows: Sequence[Pointer], weights: Pointer, depth: Any, ahead: Pointer, step: Value
+    ) -> None:
+        """Add the product of `depth` floats of each row with a panel, while fetching `ahead`."""
+        tile = self._tile
+        with self._code.loop(0, depth) as k:
+            here = weights + k * tile.columns
+            (ahead + k * step).prefetch(level=2)
+            vectors = [(here + i * tile.width).load() for i in range(tile.vectors)]
+            for row, sums in zip(rows, self._sums, strict=True):
+                value = row[k].spread()
+                for vector, total in zip(vectors, sums, strict=True):
+                    total[0] = value.times_plus(vector, total[0])
+
+    def store(self, target: Pointer, stride: Any) -> None:
+        for sums in self._sums:
+            for i, total in enumerate(sums):
+                (target + i * self._tile.width).store(total[0])
+            target += stride

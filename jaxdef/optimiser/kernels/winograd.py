@@ -1,0 +1,211 @@
+"""A 3×3 convolution at stride 1 with a quarter of the multiplications (Lavin and Gray, 2016).
+
+F(4×4, 3×3) turns each 6×6 patch into 36 independent products. A task transforms a block of
+patches, multiplies and transforms back, so the transformed values never leave the cache.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdef.optimiser.geometry import Axis, Window, pixel_numbers
+from jaxdef.optimiser.kernels.code import FLOAT, INT, POINTER, Code, Value
+from jaxdef.optimiser.kernels.layer import Call, Layer, share_out
+from jaxdef.optimiser.kernels.machine import Machine
+from jaxdef.optimiser.kernels.product import Sums, Tile, aligned, ceil_div
+from jaxdef.optimiser.kernels.runtime import Driver, read
+
+# The points are 0, ±A, ±B and infinity. These round about four times less than ±1 and ±2, and
+# they and their powers are exact in float32.
+_A, _B = 0.75, 1.5
+_INPUTS, _OUTPUTS = 36, 16
+# In floats: weights that stay in the cache between tasks.
+_SMALL_WEIGHTS = 1 << 16
+_MOST_PATCHES = 96
+
+
+def applies(window: Window) -> bool:
+    return all((x.taps, x.stride, x.spacing, x.dilation) == (3, 1, 1, 1) for x in window[1:])
+
+
+def _transform_input(d: Sequence[Value]) -> list[Value]:
+    def end(first: int) -> Value:
+        inner = d[first + 2].times_plus(-(_A**2) - _B**2, d[first + 4])
+        return d[first].times_plus((_A * _B) ** 2, inner)
+
+    middle = []
+    for point, other in ((_A, _B), (_B, _A)):
+        even, odd = (d[i].times_plus(-(other**2), d[i + 2]) for i in (2, 1))
+        middle += [odd.times_plus(point, even), odd.times_plus(-point, even)]
+    return [end(0), *middle, end(1)]
+
+
+def _transform_output(m: Sequence[Value]) -> list[Value]:
+    sums, differences = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    return [
+        m[0] + sums[0] + sums[1],
+        differences[0].times_plus(_A, differences[1] * _B),
+        sums[0].times_plus(_A**2, sums[1] * _B**2),
+        differences[0].times_plus(_A**3, differences[1].times_plus(_B**3, m[5])),
+    ]
+
+
+def _kernel_transform() -> np.ndarray:
+    points = np.array([0, _A, -_A, _B, -_B])
+    lagrange = (np.subtract.outer(points, points) + np.eye(5)).prod(1)
+    one_axis = np.vstack([np.vander(points, 3, increasing=True) / lagrange[:, None], [0, 0, 1]])
+    return np.kron(one_axis, one_axis).astype(np.float32)
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Value]], list[Value]],
+    load: Callable[[int], Value],
+    store: Callable[[int, Value], None],
+) -> None:
+    """Transform the rows of a 6×6 patch and then its columns."""
+    rows = [transform([load(6 * i + j) for j in range(6)]) for i in range(6)]
+    for j, column in enumerate(zip(*rows, strict=True)):
+        for i, value in enumerate(transform(column)):
+            store(len(rows[0]) * i + j, value)
+
+
+@functools.cache
+def _compile_input(width: int, whole: bool) -> int:
+    """Transforms one patch. Its vectors of channels go `spacing` floats apart, in 36 slots."""
+    code = Code(width, POINTER, INT, POINTER, POINTER, INT, POINTER, INT, INT)
+    inputs, stride, zeros, table, channels, target, spacing, slot = code.arguments
+    with code.loop(0, channels, width) as channel:
+        mask = None if whole else code.first_places(channels - channel)
+        source, place = inputs.at(FLOAT) + channel, target.at(FLOAT) + channel / width * spacing
+
+        def load(i: int) -> Value:
+            pixel = table.at("i32")[i]
+            return (pixel < 0).where(zeros.at(FLOAT), source + pixel * stride).load(mask)
+
+        _both_ways(_transform_input, load, lambda i, x: (place + slot * i).store(x))
+    return code.compile()
+
+
+@functools.cache
+def _compile_output(width: int) -> int:
+    code = Code(width, POINTER, INT, POINTER, INT)
+    products, slot, target, columns = code.arguments
+    with code.loop(0, columns, width) as column:
+        source, place = products.at(FLOAT) + column, target.at(FLOAT) + column
+        _both_ways(
+            _transform_output,
+            lambda i: (source + slot * i).load(),
+            lambda i, x: (place + columns * i).store(x),
+        )
+    return code.compile()
+
+
+class _Task(NamedTuple):
+    first_patch: Any
+    patches: Any
+    depth: Any
+    first_panel: Any
+    panels: Any
+    all_panels: Any
+    slot: Any
+    prefetch_step: Any
+
+
+def _multiply(driver: Driver, tile: Tile, task: _Task, tile_size: Value) -> None:
+    """Each position's products overwrite the inputs of the one before, which are still cached."""
+    code, (weights, _) = driver.code, driver.source(1)
+    panel_size, columns = task.depth * tile.columns, task.panels * tile.columns
+    with code.loop(0, _INPUTS) as position, code.loop(0, task.panels) as panel:
+        own = weights + (position * task.all_panels + task.first_panel + panel) * panel_size
+        skipped = (panel + 1 < task.panels).where(0, task.all_panels - task.panels)
+        products = driver.scratch + position * task.slot
+        with code.loop(0, task.patches, tile.rows) as patch:
+            number, sums, step = patch / tile.rows, Sums(code, tile), task.prefetch_step
+            inputs = products + task.slot + number * tile_size
+            ahead = own + (skipped + 1) * panel_size + number * task.depth * step
+            with code.loop(0, task.depth, tile.width) as done:
+                first, depth = inputs + done * tile.rows, task.depth - done
+                rows = [first + i * tile.width for i in range(tile.rows)]
+                depth = depth.intrinsic("smin", tile.width)
+                sums.add(rows, own + done * tile.columns, depth, ahead + done * step, step)
+            sums.store(products + patch * columns + panel * tile.columns, columns)
+
+
+@functools.cache
+def _compile(tile: Tile, whole: bool) -> int:
+    driver, width = Driver(tile.width), tile.width
+    code, task, (inputs, stride) = driver.code, read(_Task, driver.task), driver.source(0)
+    table = driver.table + task.first_patch * (_INPUTS + _OUTPUTS)
+    tile_size = (task.depth + (width - 1)) / width * (width * tile.rows)
+    with code.loop(0, task.patches) as patch:
+        place = patch / tile.rows * tile_size + patch.apply("srem", "", tile.rows) * width
+        source = inputs, stride, driver.zeros, table + patch * (_INPUTS + _OUTPUTS), task.depth
+        target = driver.scratch + task.slot + place, width * tile.rows, task.slot
+        code.call(_compile_input(width, whole), POINTER, *source, *target)
+    _multiply(driver, tile, task, tile_size)
+    first, columns = task.first_panel * tile.columns, task.panels * tile.columns
+    results = driver.scratch + task.slot * _INPUTS
+    channels = (driver.header.channels - first).intrinsic("smin", columns)
+    with code.loop(0, task.patches) as patch:
+        products = driver.scratch + patch * columns
+        code.call(_compile_output(width), POINTER, products, task.slot, results, columns)
+        pixels = table + patch * (_INPUTS + _OUTPUTS) + _INPUTS
+        driver.finish(results, columns, pixels, _OUTPUTS, first, channels)
+    return code.compile()
+
+
+def _table(window: Window) -> np.ndarray:
+    def places(axis: Axis, count: int, shift: int, size: int) -> np.ndarray:
+        index = np.add.outer(np.arange(0, axis.outputs, 4), np.arange(count)) - shift
+        return np.where((index >= 0) & (index < size), index, -1)
+
+    axes = window.down, window.across
+    input_shape = window.images, window.down.size, window.across.size
+    reads = pixel_numbers(input_shape, *(places(x, 6, x.padding[0], x.size) for x in axes))
+    writes = pixel_numbers(window.output_shape, *(places(x, 4, 0, x.outputs) for x in axes))
+    return np.concatenate([reads, writes], 1).ravel()
+
+
+def _pack(tile: Tile, kernel: np.ndarray) -> np.ndarray:
+    taps = tile.into_panels(kernel.reshape(9, *kernel.shape[2:])).reshape(9, -1)
+    packed = aligned(_INPUTS * taps.shape[1])
+    np.matmul(_kernel_transform(), taps, out=packed.reshape(_INPUTS, -1))
+    return packed
+
+
+def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Layer:
+    tile = Tile.for_channels(machine, outputs)
+    patches = window.images * ceil_div(window.down.outputs, 4) * ceil_div(window.across.outputs, 4)
+    tiles, panels = ceil_div(patches, tile.rows), tile.panels(outputs)
+    vectors, padded = ceil_div(inputs, tile.width), panels * tile.columns
+    small = _INPUTS * inputs * padded <= _SMALL_WEIGHTS
+    most = 1 if small else ceil_div(min(_MOST_PATCHES, max(inputs, outputs) // 2), tile.rows)
+    shares = share_out(machine, tiles, panels, most, most)
+    # An odd number of cache lines, or the 36 slots would compete for one set of the cache.
+    floats = max(x[1] for x in shares) * tile.rows * max(vectors * tile.width, padded)
+    slot = (ceil_div(floats, 16) | 1) * 16
+    tasks = [
+        _Task(
+            first_patch=first * tile.rows,
+            patches=min(count * tile.rows, patches - first * tile.rows),
+            depth=inputs,
+            first_panel=first_panel,
+            panels=own_panels,
+            all_panels=panels,
+            slot=slot,
+            prefetch_step=0 if small else tile.prefetch_step(count),
+        )
+        for first, count, first_panel, own_panels in shares
+    ]
+    products = tiles * tile.rows * _INPUTS * inputs * padded // tile.width
+    return Layer(
+        driver=Call(_compile, (tile, inputs % tile.width == 0)),
+        table=Call(_table, (window,)),
+        pack=Call(_pack, (tile,)),
+        tasks=np.array(tasks),
+        scratch=_INPUTS * slot + max(slot, _OUTPUTS * padded),
+        zeros=tile.width,
+        work=products + patches * 300 * (vectors + padded // tile.width),
+    )

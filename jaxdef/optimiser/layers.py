@@ -1,0 +1,136 @@
+"""Convolutions, dense layers and pools in one form: channels last, over a `Window`."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+from jaxdef.optimiser import graph
+from jaxdef.optimiser.geometry import Axis, Window
+from jaxdef.optimiser.graph import Node
+from jaxdef.optimiser.views import View
+
+POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "select_and_scatter_add": "unpool"}
+
+
+class Convolution(NamedTuple):
+    window: Window
+    groups: int = 1
+    precision: Any = None
+
+
+def _convolve(settings: Convolution, x: Array, kernel: Array) -> Array:
+    window, groups, precision = settings
+    if groups == 1 and all(axis == Axis(axis.size) for axis in window[1:]):
+        return jnp.matmul(x, kernel[0, 0], precision=precision)
+    _, _, *options = zip(window.down, window.across, strict=True)
+    return lax.conv_general_dilated(
+        x, kernel, *options, ("NHWC", "HWIO", "NHWC"), groups, precision=precision
+    )
+
+
+def convolution(x: Node, kernel: Node, settings: Convolution) -> Node:
+    shape = *settings.window.output_shape, kernel.shape[-1]
+    return graph.derive("convolution", [x, kernel], shape, partial(_convolve, settings), settings)
+
+
+def _without_padding(x: Node, window: Window) -> tuple[Node, Window]:
+    """Zeros that were put around or between the pixels become the window's own."""
+    padded, axes = graph.unreshaped(x), [window.down, window.across]
+    if padded.op != "pad" or graph.constant_of(padded.inputs[1]) != 0:
+        return x, window
+    if any(axis.spacing > 1 for axis in axes) or len(padded.shape) < 3:
+        return x, window
+    *before, down, across, last = padded.params
+    if padded.shape[-3:] != x.shape[1:] or any(any(edges) for edges in (*before, last)):
+        return x, window
+    for i, (low, high, inner) in enumerate((down, across)):
+        if min(low, high, *axes[i].padding) < 0:  # What is cut off must not be read.
+            return x, window
+        padding = axes[i].padding[0] + low, axes[i].padding[1] + high
+        size = padded.inputs[0].shape[i - 3]
+        axes[i] = axes[i]._replace(size=size, padding=padding, spacing=inner + 1)
+    shape = window.images, axes[0].size, axes[1].size, x.shape[-1]
+    return graph.reshape(padded.inputs[0], shape), Window(window.images, *axes)
+
+
+def _axis(size: Any, taps: Any, stride: Any, padding: Any, spacing: Any, dilation: Any) -> Axis:
+    edges = int(padding[0]), int(padding[1])
+    return Axis(int(size), int(taps), int(stride), edges, int(spacing), int(dilation))
+
+
+def read_convolution(operation: JaxprEqn, x: View, kernel: View) -> View | None:
+    params = operation.params
+    if len(x.shape) != 4 or params["batch_group_count"] != 1 or not kernel.node.fixed:
+        return None
+    (n, c, *sides), (o, i, *taps), (out_n, out_c, *out_sides) = params["dimension_numbers"]
+    images, weights = x.arranged([n, *sides, c]), kernel.arranged([*taps, i, o])
+    options = (params[x] for x in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
+    window = Window(x.shape[n], *map(_axis, images.shape[1:3], weights.shape[:2], *options))
+    images, window = _without_padding(images, window)
+    settings = Convolution(window, params["feature_group_count"], params["precision"])
+    return View.of(convolution(images, weights, settings), [out_n, *out_sides, out_c])
+
+
+def read_dense(operation: JaxprEqn, left: View, right: View) -> View | None:
+    summed, batch = operation.params["dimension_numbers"]
+    if len(batch[0]) or not len(summed[0]) or left.node.fixed == right.node.fixed:
+        return None
+    sides, own = (left, right), int(left.node.fixed)
+    x, kernel = sides[own], sides[1 - own]
+    pairs = sorted(
+        zip(summed[own], summed[1 - own], strict=True), key=lambda p: x.order().index(p[0])
+    )
+    inner, kernel_inner = ([int(axis) for axis in axes] for axes in zip(*pairs, strict=True))
+    rows = [axis for axis in x.order() if axis not in inner]
+    columns = [axis for axis in kernel.order() if axis not in kernel_inner]
+    row_sizes, column_sizes = [x.shape[i] for i in rows], [kernel.shape[i] for i in columns]
+    count, depth = math.prod(row_sizes), math.prod(x.shape[i] for i in inner)
+    product = convolution(
+        graph.reshape(x.arranged(rows + inner), (count, 1, 1, depth)),
+        graph.reshape(
+            kernel.arranged(kernel_inner + columns), (1, 1, depth, math.prod(column_sizes))
+        ),
+        Convolution(Window(count, Axis(1), Axis(1)), 1, operation.params["precision"]),
+    )
+    # The result has the left operand's free axes first.
+    row_start, column_start = (len(columns), 0) if own else (0, len(rows))
+    order = [row_start + sorted(rows).index(axis) for axis in rows]
+    order += [column_start + sorted(columns).index(axis) for axis in columns]
+    return View.of(graph.reshape(product, row_sizes + column_sizes), order)
+
+
+def _pool(how: str, sources: Sequence[Node], window: Window) -> Node:
+    shape = *window.output_shape, sources[0].shape[-1]
+    return Node("pool", tuple(sources), shape, sources[0].dtype, None, (how, window))
+
+
+def read_pool(operation: JaxprEqn, *inputs: View) -> View | None:
+    """Only a kernel can run the node that this makes."""
+    params, x, how = operation.params, inputs[-1], POOLS[operation.primitive.name]
+    ones = (1,) * len(x.shape)
+    options = [params[x] for x in ("window_dimensions", "window_strides", "padding")]
+    options += [params.get(x, ones) for x in ("base_dilation", "window_dilation")]
+    axes = [*map(_axis, x.shape, *options)]
+    sides = [i for i in x.order() if axes[i] != Axis(x.shape[i])]
+    others = [i for i in x.order() if i not in sides]
+    if len(sides) != 2 or not others or (how == "unpool" and params["select_prim"].name != "ge"):
+        return None
+    order = [*others[:-1], *sides, others[-1]]
+    window = Window(math.prod(x.shape[i] for i in others[:-1]), *(axes[i] for i in sides))
+    *gradient, images = (
+        graph.reshape(y.arranged(order), [window.images, *(y.shape[i] for i in order[-3:])])
+        for y in inputs
+    )
+    if how == "unpool":
+        backward = Window(window.images, window.down.transposed(), window.across.transposed())
+        node = _pool(how, [*gradient, _pool("argmax", [images], window)], backward)
+    else:
+        images, window = _without_padding(images, window) if how == "sum" else (images, window)
+        node = _pool(how, [images], window)
+    shape = [*(x.shape[i] for i in others[:-1]), *node.shape[1:]]
+    return View.of(graph.reshape(node, shape), order)

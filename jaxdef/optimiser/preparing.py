@@ -1,0 +1,102 @@
+"""Computing all that depends on the weights alone, once and on the host."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdef.optimiser.graph import Node, in_order
+
+
+def _broadcast(params: Any, x: np.ndarray) -> np.ndarray:
+    shape, axes = params
+    return np.broadcast_to(
+        np.expand_dims(x, [i for i in range(len(shape)) if i not in axes]), shape
+    )
+
+
+# JAX would compile a program for each operation and shape, which takes longer than the work.
+_MOVES: dict[str, Callable[..., Any]] = {
+    "broadcast": _broadcast,
+    "concatenate": lambda axis, *inputs: np.concatenate(inputs, axis),
+    "reshape": lambda shape, x: x.reshape(shape),
+    "rev": lambda axes, x: np.flip(x, axes),
+    "slice": lambda bounds, x: x[tuple(map(slice, *bounds))],
+    "transpose": lambda order, x: x.transpose(order),
+}
+_ON_FLOATS = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+
+# What has been made of the latest weights, with its sources: another attack on the model needs the same.
+_latest: dict[Any, tuple[jax.Array, list[Any]]] = {}
+_MOST_THREADS = 8
+
+Arrays = dict[str, Sequence[Any]]
+
+
+def _compute(node: Node, inputs: list[Any]) -> Any:
+    if node.op in _MOVES:
+        return _MOVES[node.op](node.params, *map(np.asarray, inputs))
+    if node.op in _ON_FLOATS and node.dtype == np.float32:
+        return _ON_FLOATS[node.op](*map(np.asarray, inputs))
+    return node.run(*(map(np.asarray, inputs) if node.op == "host" else inputs))
+
+
+def _describe(node: Node, arrays: Arrays) -> tuple[Any, list[Any]]:
+    """A key that is equal for equal values, and the arrays whose identities it holds."""
+    numbers: dict[Node, int] = {}
+    steps, sources = [], []
+    for x in in_order([node]):
+        numbers[x], params = len(numbers), x.params
+        if x.op in arrays:
+            sources.append(arrays[x.op][params])
+            params = id(sources[-1])
+        steps.append((x.op, params, *map(numbers.get, x.inputs)))
+    return tuple(steps), sources
+
+
+def _evaluate(node: Node, arrays: Arrays) -> jax.Array:
+    values: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for x in in_order([node]):
+            inputs = [values[y] for y in x.inputs]
+            values[x] = arrays[x.op][x.params] if x.op in arrays else _compute(x, inputs)
+    return jax.device_put(values[node])
+
+
+def _cached(nodes: Sequence[Node], arrays: Arrays) -> dict[Node, jax.Array]:
+    global _latest
+    present = {id(x) for group in arrays.values() for x in group}
+    described = {node: _describe(node, arrays) for node in nodes}
+    _latest = known = {
+        key: entry
+        for key, entry in _latest.items()
+        if entry[1] and present.issuperset(map(id, entry[1]))
+    }
+    missing = {key: node for node, (key, _) in described.items() if key not in known}
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        values = pool.map(partial(_evaluate, arrays=arrays), missing.values())
+        for (key, node), value in zip(missing.items(), values, strict=True):
+            known[key] = value, described[node][1]
+    # A NumPy array may be changed in place, and so its identity says nothing of its values.
+    _latest = {key: x for key, x in known.items() if all(isinstance(y, jax.Array) for y in x[1])}
+    return {node: known[key][0] for node, (key, _) in described.items()}
+
+
+def prepare(nodes: Sequence[Node], arrays: Arrays) -> list[jax.Array]:
+    """The values of fixed nodes, from the `weight` and `constant` arrays."""
+    computed = [node for node in nodes if node.op not in arrays]
+    values = _cached(computed, arrays) if computed else {}
+    return [values[x] if x in values else jnp.asarray(arrays[x.op][x.params]) for x in nodes]

@@ -1,0 +1,121 @@
+"""A function of weights and other arguments, split into work done once and work done each call."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, jaxprs_in_params
+
+from jaxdef.core.backend import compiled
+from jaxdef.optimiser import graph
+from jaxdef.optimiser.cost import Cost, operations
+from jaxdef.optimiser.folding import factor_gradients, fold_normalisation
+from jaxdef.optimiser.fusion import fuse
+from jaxdef.optimiser.graph import Node
+from jaxdef.optimiser.kernels import machine
+from jaxdef.optimiser.preparing import prepare
+from jaxdef.optimiser.reading import Reader
+from jaxdef.optimiser.thin import block_thin_outputs
+
+_SOURCES = "weight", "constant", "host"
+
+
+def _hoisted(outputs: Sequence[Node]) -> set[Node]:
+    """What to compute beforehand. Literals and broadcasts cost less inside the program."""
+    found: set[Node] = set()
+    from_arrays: set[Node] = set()
+    for node in graph.in_order(outputs):
+        if node.fixed and (node.op in _SOURCES or not from_arrays.isdisjoint(node.inputs)):
+            from_arrays.add(node)
+            if graph.unreshaped(node).op not in ("broadcast", "opaque"):
+                found.add(node)
+    return found
+
+
+def _convolves(node: Node) -> bool:
+    if node.op != "opaque":
+        return node.op == "convolution" and node.params.window.taps > 1
+    inner = (x for jaxpr in jaxprs_in_params(node.params.params) for x in operations(jaxpr))
+    return any(x.primitive.name == "conv_general_dilated" for x in (node.params, *inner))
+
+
+class Program:
+    """`function(weights, *arguments)`, as `prepare(weights)` and then `program(prepared, ...)`."""
+
+    def __init__(self, traced: ClosedJaxpr, weights: int, results: Any, rewrite: bool) -> None:
+        inputs = [
+            Node(
+                "weight" if i < weights else "argument", (), x.shape, x.dtype, None, i, i < weights
+            )
+            for i, x in enumerate(traced.in_avals)
+        ]
+        cost = Cost.of(traced.jaxpr)
+        self.flops, self.rewritten = cost.flops, rewrite and cost.is_worth_rewriting()
+        rewrite, host = self.rewritten, machine.host() if self.rewritten else None
+        reader = Reader(rewrite, kernels=bool(host))
+        outputs = [*reader.read(traced, inputs), *reader.effects]
+        if rewrite:
+            outputs = fold_normalisation(factor_gradients(outputs))
+        if host:
+            outputs = fuse(block_thin_outputs(outputs, host.width), host)
+        hoisted = _hoisted(outputs)
+        nodes = graph.in_order(outputs, hoisted.__contains__)
+        self._prepared = [node for node in nodes if node in hoisted]
+        self._steps = [node for node in nodes if node not in hoisted and node.op != "argument"]
+        self._arguments, self._constants = inputs[weights:], reader.constants
+        self._outputs, self._results = outputs[: results.num_leaves], results
+        self.leaves_convolutions_to_xla = any(map(_convolves, self._steps))
+
+    def prepare(self, weights: Any) -> list[jax.Array]:
+        """Call this from the host, with the weights' values."""
+        arrays = {"weight": jax.tree.leaves(weights), "constant": self._constants}
+        return prepare(self._prepared, arrays)  # type: ignore[arg-type]
+
+    def __call__(self, prepared: Sequence[jax.Array], *arguments: Any) -> Any:
+        """Call this inside `jit`. It cannot be differentiated or vmapped."""
+        values = dict(zip(self._prepared, prepared, strict=True))
+        values |= zip(self._arguments, jax.tree.leaves(arguments), strict=True)
+        for node in self._steps:
+            values[node] = node.run(*(values[x] for x in node.inputs))
+        return jax.tree.unflatten(self._results, [values[x] for x in self._outputs])
+
+
+@functools.lru_cache(64)
+def _program(function: Any, rewrite: bool, structure: Any, types: tuple[Any, ...]) -> Program:
+    arguments = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*x) for x in types])
+    with jax.default_matmul_precision("highest"):
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    weights = len(jax.tree.leaves(arguments[0]))
+    return Program(traced, weights, jax.tree.structure(results), rewrite)
+
+
+def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return aval.shape, aval.dtype
+
+
+def program_for(
+    function: Callable[..., Any], weights: Any, *arguments: Any, rewrite: bool = True
+) -> Program:
+    """The program for arguments of these shapes, in full float32.
+
+    With no `rewrite` the operations stay as they are, and only closed-over arrays are hoisted.
+    """
+    leaves, structure = jax.tree.flatten((weights, *arguments))
+    return _program(function, rewrite, structure, tuple(map(_type_of, leaves)))
+
+
+@functools.partial(compiled, static_argnums=0)
+def _run(program: Program, prepared: Sequence[jax.Array], arguments: Any) -> Any:
+    return program(prepared, *arguments)
+
+
+def optimised(function: Callable[..., Any], *, rewrite: bool = True) -> Callable[..., Any]:
+    """Like `jit`, for a `function(weights, *arguments)` that is called from the host."""
+
+    def call(weights: Any, *arguments: Any) -> Any:
+        program = program_for(function, weights, *arguments, rewrite=rewrite)
+        return _run(program, program.prepare(weights), arguments)
+
+    return call
