@@ -1,6 +1,7 @@
 """Users' own models, whatever they are written in, as defenses."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -49,6 +50,19 @@ def adopt_modules(tree: T) -> T:
 
     adopted = [TorchModel.of(x) if _is_module_of("torch.nn", x) else x for x in leaves]
     return jax.tree.unflatten(structure, adopted)
+
+
+def misplaced_module(error: BaseException) -> InputError | None:
+    """The error to raise in place of this one, if a trace gave JAX's arrays to a bare module."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module, arguments = frame.f_locals.get("self"), frame.f_locals.get("args")
+        traced = isinstance(arguments, tuple) and any(isinstance(x, Array) for x in arguments)
+        if traced and _is_module_of("torch.nn", module):
+            return InputError(
+                f"the PyTorch module {type(module).__name__} was called with JAX arrays; pass the "
+                "torch.nn.Module itself, or keep it in a field that is not static()"
+            )
+    return None
 
 
 def as_defense(model: Model) -> Defense:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def logits_in(output: Any) -> Any:
-    """The `logits` field or key of an output that has one, as Hugging Face's do; else the output."""
+    """The output's `logits` field or key if it has one, as Hugging Face's do; else the output."""
     if isinstance(output, Mapping) and "logits" in output:
         return output["logits"]
     return getattr(output, "logits", output)

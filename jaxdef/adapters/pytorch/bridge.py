@@ -41,6 +41,7 @@ class Bridge:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self._forms = module, dict[Shape, Form]()
+        self._random: dict[Shape, bool] = {}
         self._last: tuple[int, np.ndarray, torch.Tensor, torch.Tensor] | None = None
 
     # Equal bridges share a compiled program, which holds no weights.
@@ -114,6 +115,15 @@ class Bridge:
         return self._forms[shape]
 
     @in_worker
+    def is_random(self, shape: Shape) -> bool:
+        """Whether PyTorch's seed changes the module's output."""
+        if shape not in self._random:
+            batch = np.random.default_rng(0).random((2, *shape), np.float32)
+            one, other = (self._run(seed, batch, gradient=False)[1] for seed in (0, 1))
+            self._random[shape] = _gap(one, other) > 1e-5
+        return self._random[shape]
+
+    @in_worker
     def outputs(
         self, shape: Shape, key_data: np.ndarray, images: np.ndarray, keep: bool = False
     ) -> np.ndarray:
@@ -151,13 +161,11 @@ class Bridge:
         for entry in entries if outputs.requires_grad else ():
             rows = tuple(slice(i, i + size) for i, size in zip(entry, mapped, strict=True))
             weight = to_torch(weights[rows].reshape(-1, *self.form(shape).output), outputs)
-            with evaluating(self.module, seed):
+            with evaluating(self.module, seed), torch.enable_grad():
+                # Given the weights as `grad_outputs`, PyTorch would import SymPy.
+                total = (outputs * weight.reshape(outputs.shape)).sum()
                 (found,) = torch.autograd.grad(
-                    outputs,
-                    inputs,
-                    weight.reshape(outputs.shape),
-                    entry != entries[-1],
-                    materialize_grads=True,
+                    total, inputs, retain_graph=entry != entries[-1], materialize_grads=True
                 )
             gradient[rows] = to_numpy(found).reshape(images.shape)
         return gradient

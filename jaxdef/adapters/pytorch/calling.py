@@ -95,7 +95,7 @@ def evaluating(module: torch.nn.Module, seed: int) -> Iterator[torch.Tensor]:
 
 def to_torch(batch: np.ndarray, like: torch.Tensor) -> torch.Tensor:
     """Maps become NCHW. The memory may be the array's own, so only a clone is for the module."""
-    tensor = torch.from_numpy(np.require(batch, np.float32, "CW")).to(like.device, like.dtype)
+    tensor = torch.from_numpy(np.require(batch, np.float32, ("C", "W"))).to(like.device, like.dtype)
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.adapters.pytorch.graph import INPUT, Graph, Value, values_in
+from jaxdef.adapters.pytorch.graph import Graph, Value, values_in
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
@@ -21,7 +21,7 @@ def _with_channels_last(graph: Graph) -> set[Value]:
     for operator, arguments, _, results in graph.nodes:
         last = next((x in found for x in values_in(arguments) if x not in graph.weights), False)
         rank = len(results[0].shape)
-        if operator in ("addmm", "mm") or (
+        if operator in ("linear", "addmm", "mm") or (
             operator == "native_layer_norm" and len(arguments[1]) == 1
         ):
             last = True
@@ -45,7 +45,7 @@ def _for_one(graph: Graph, layers: bool, weights: Any, batch: Array) -> list[Arr
             output = output.reshape(1, channels, *size).transpose(0, 2, 3, 1)
         # A module that calls `squeeze()` drops the axis of a batch of one.
         return [output.reshape(1, *graph.output_shape).astype(jnp.float32)]
-    wanted, last = [value for _, value in graph.layers], _with_channels_last(graph) - {INPUT}
+    wanted, last = [value for _, value in graph.layers], _with_channels_last(graph)
     outputs = []
     for value, x in zip(wanted, graph.evaluate(weights, batch, wanted), strict=True):
         is_map = x.ndim == 4 and len(x) == 1 and value not in last
@@ -81,11 +81,11 @@ class CompiledModule(Defense):
         """Itself, so that code which asks a `TorchModel` for its twin also runs in the search."""
         return self
 
-    def __call__(self, key: Array, images: Array | None = None) -> Any:
+    def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         batch = key if images is None else images
         graph, weights = self._traced_for(batch)
         (output,) = _run(graph, False, weights, jnp.asarray(batch, jnp.float32))
-        return output if images is None else Verdict.from_logits(output)
+        return output if raw or images is None else Verdict.from_logits(output)
 
     def layer_outputs(self, images: Array) -> dict[str, Array]:
         """Each submodule's output by its `named_modules()` path, in the order that they finish.

@@ -98,7 +98,8 @@ class Graph:
         nodes = tuple(
             Node(
                 node.operator,
-                *_substituted((node.arguments, node.options), new),
+                _substituted(node.arguments, new),
+                _substituted(node.options, new),
                 tuple(result._replace(value=new[result.value]) for result in node.results),
             )
             for node in self.nodes

@@ -17,6 +17,16 @@ _RESAMPLING = {
 _SWITCHES = "dropout_p", "train", "training"
 
 
+def _slope_at_bounds(bound: Any) -> float:
+    with torch.inference_mode(False), torch.enable_grad():
+        pixel = torch.zeros((), device="cpu", requires_grad=True)
+        return float(torch.autograd.grad(pixel.clamp(bound(0.0), bound(1.0)), pixel)[0])
+
+
+# Pixels often lie on a clamp's bounds, and releases of PyTorch differ on the slope there.
+_CLAMP_SLOPES = {"default": _slope_at_bounds(float), "Tensor": _slope_at_bounds(torch.tensor)}
+
+
 def _named(operator: Any, arguments: Any, options: dict[str, Any]) -> dict[str, Any]:
     slots = operator._schema.arguments
     given = {slot.name: x for slot, x in zip(slots, arguments, strict=False)}
@@ -39,7 +49,7 @@ def why_refused(
         return None
     if torch.Tag.data_dependent_output in operator.tags:
         return "it turns the image into a Python number or condition"
-    if torch.Tag.dynamic_output_shape in operator.tags and name not in ("index", "one_hot"):
+    if torch.Tag.dynamic_output_shape in operator.tags and name != "index":
         return f"a shape in it depends on the image ({name})"
     if name in ("set", "resize", "resize_as") or (name, operator._overloadname) == (
         "view",
@@ -60,7 +70,7 @@ def _resampling_matrix(operator: Any, arguments: Any, axis: int) -> Tensor:
 
 
 def lowered(
-    operator: Any, name: str, arguments: Any, is_live: Callable[[Tensor], bool]
+    operator: Any, name: str, arguments: Any, options: Any, is_live: Callable[[Tensor], bool]
 ) -> tuple[str, Any]:
     """The table's name for the operator, and the arguments that the rule takes."""
     if name in _RESAMPLING and operator._overloadname == "default":
@@ -68,6 +78,15 @@ def lowered(
             raise UntraceableError("it resizes an image of integers")
         matrices = [_resampling_matrix(operator, arguments, axis) for axis in (0, 1)]
         return "resample", (arguments[0], *matrices)
+    if name in ("clamp", "clamp_min", "clamp_max"):
+        x, low, high = (*arguments, None, None)[:3]
+        bounds = (None, low) if name == "clamp_max" else (low, high)
+        slope = _CLAMP_SLOPES["Tensor" if "Tensor" in operator._overloadname else "default"]
+        return "clamp", (x, *bounds, slope)
+    if name in ("mm", "addmm") and not options:
+        *bias, x, weight = arguments
+        if not is_live(weight) and weight.t().is_contiguous():  # Saves a transposed copy.
+            return "linear", (x, weight.t(), *bias)
     if name in ("index", "index_put") and any(map(_is_mask, arguments[1])):
         array, indices, *rest = arguments
         if not any(_is_mask(x) and is_live(x) for x in indices):

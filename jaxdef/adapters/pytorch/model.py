@@ -24,16 +24,11 @@ def _digests(found: Trace) -> list[str]:
     return [found.graph.digest, *map(digest_of, found.weights)]
 
 
-def _key_from(batch: Array) -> Array:
-    """Without a key, a random module still draws anew for each input."""
-    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(batch), jnp.uint32)
-    return bits.sum(dtype=jnp.uint32)[None]
-
-
 class TorchModel(Hosted):
     """The module sees NCHW images in [0, 1], on its own device, and always in evaluation mode.
 
-    `model(key, images)` is a verdict. `model(images)` is the module's own output, with maps in NHWC.
+    `model(key, images)` is a verdict. `model(images)` is the module's own output, with maps in
+    NHWC; a random module needs a key for that, as `model(key, images, raw=True)`.
     """
 
     _bridge: Bridge = static()
@@ -65,11 +60,17 @@ class TorchModel(Hosted):
                 "tensor operations, or use only the module's output"
             ) from error
 
-    def __call__(self, key: Array, images: Array | None = None) -> Any:
+    def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         if images is None:
-            batch = jnp.asarray(key, jnp.float32)
-            return across(self._bridge, _key_from(batch), batch)
-        return Verdict.from_logits(across(self._bridge, jax.random.key_data(key), images))
+            key, images, raw = jax.random.key(0), key, True
+            # Under a fixed seed it would pass for a model that is not random.
+            if self._bridge.is_random(images.shape[1:]):
+                raise InputError(
+                    f"{self.name} draws random numbers, so it needs a key; call it as "
+                    "self.module(key, images, raw=True)"
+                )
+        output = across(self._bridge, jax.random.key_data(key), jnp.asarray(images, jnp.float32))
+        return output if raw else Verdict.from_logits(output)
 
 
 class Watcher:
@@ -88,6 +89,6 @@ class Watched(TorchModel):
         self._watcher.shapes.add(tuple(image_shape))
         return super().twin(image_shape)
 
-    def __call__(self, key: Array, images: Array | None = None) -> Any:
+    def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         self._watcher.shapes.add((key if images is None else images).shape[1:])
-        return super().__call__(key, images)
+        return super().__call__(key, images, raw=raw)

@@ -81,6 +81,7 @@ class Recorder(TorchDispatchMode):
         self.nodes: list[Node] = []
         self.weights: dict[Value, Tensor] = {}
         self.refusal: str | None = None
+        self._decomposing: list[Any] = []
         self._values = map(Value, itertools.count(1))
         self._memories = {inputs.untyped_storage(): _Memory(made_here=True, live=True)}
         self._known = {id(inputs): _Known(inputs, INPUT, 0, False)}
@@ -177,10 +178,15 @@ class Recorder(TorchDispatchMode):
         return outputs
 
     def _run_decomposed(self, operator: Any, arguments: Any, options: Any) -> Any:
-        decomposition = decomposition_of(operator) or self.refuse(f"{operator} has no rule")
-        with self:
-            outputs = decomposition(*arguments, **options)
-        return self.refuse(f"{operator} has no rule") if outputs is NotImplemented else outputs
+        decomposition, outputs = decomposition_of(operator), NotImplemented
+        if decomposition and operator not in self._decomposing:  # Some lead back to the operator.
+            self._decomposing.append(operator)
+            with self:
+                outputs = decomposition(*arguments, **options)
+            self._decomposing.pop()
+        if outputs is NotImplemented:
+            self.refuse(f"{(*self._decomposing, operator)[0]} has no rule")
+        return outputs
 
     def _run_live(
         self, operator: Any, name: str, arguments: Any, options: Any, target: Tensor | None
@@ -190,7 +196,7 @@ class Recorder(TorchDispatchMode):
             rule, given = name, (arguments[0], _layout(arguments[0]), *arguments[1:])
         else:
             try:
-                rule, given = lowered(operator, name, arguments, self.is_live)
+                rule, given = lowered(operator, name, arguments, options, self.is_live)
             except UntraceableError as error:
                 self.refuse(str(error))
         if rule not in OPERATORS:
@@ -232,7 +238,7 @@ class Recorder(TorchDispatchMode):
         live = name not in _FACTORIES and any(map(self.is_live, tensors_in((arguments, options))))
         if reason := why_refused(operator, name, arguments, options, live):
             self.refuse(reason)
-        targets = []
+        targets: list[Tensor] = []
         if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
             for place, slot in enumerate(operator._schema.arguments):
                 if slot.alias_info and slot.alias_info.is_write:

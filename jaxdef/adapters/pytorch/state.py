@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 
@@ -83,10 +84,10 @@ def _object_parts(item: Any) -> _Children:
             yield ".constants", item.code_with_constants[1].const_mapping
         return
     if isinstance(item, torch.ScriptObject):  # As a quantised layer's packed weights.
-        yield ".state", item.__getstate__() if item._has_method("__getstate__") else None
+        yield ".state", item.__getstate__()
         return
     is_module = isinstance(item, torch.nn.Module)
-    slots = {name: getattr(item, name, None) for name in getattr(type(item), "__slots__", ())}
+    slots: Any = {x: getattr(item, x, None) for x in getattr(type(item), "__slots__", ())}
     for name, member in [*getattr(item, "__dict__", {}).items(), *slots.items()]:
         if not is_module:
             yield f".{name}", member
@@ -112,6 +113,9 @@ def _parts(item: Any) -> _Children:
             yield "", repr(sorted(repr(x) for x in item if isinstance(x, (*_PLAIN, tuple))))
         case np.ndarray():
             yield "", item.tolist()
+        case jax.Array() if not isinstance(item, jax.core.Tracer):
+            is_key = jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
+            yield "", np.asarray(jax.random.key_data(item) if is_key else item)
         case types.FunctionType():
             yield from _function_parts(item)
         case types.MethodType():
@@ -151,8 +155,6 @@ def _leaves(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def digest_of(array: np.ndarray) -> str:
-    if array.ndim == 2 and not array.flags.c_contiguous:  # A linear layer's transposed weight.
-        return "transposed " + digest_of(np.ascontiguousarray(array.T))
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     return f"{array.dtype}{array.shape}{hashlib.sha256(content).hexdigest()}"
 

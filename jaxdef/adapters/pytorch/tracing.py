@@ -1,10 +1,11 @@
 """A module's graph and weights, if a trace can stand for every call of it."""
 
 import contextlib
+import os
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from jaxdef.adapters.pytorch.calling import evaluating, in_worker, parts_of, to_
 from jaxdef.adapters.pytorch.graph import Graph, UntraceableError, Value, needed_for
 from jaxdef.adapters.pytorch.recorder import DTYPES, Recorder, tensors_in
 from jaxdef.adapters.pytorch.state import python_state
+
+T = TypeVar("T")
 
 # What the recorder cannot see, since no ATen operator runs.
 _UNSEEN = {
@@ -111,6 +114,24 @@ def _uncompiled() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _without_entropy() -> Iterator[None]:
+    """A generator that is made anew in each call leaves no state to compare, but needs a seed."""
+    drawn, earlier = [], sys.getprofile()
+
+    def watch(_: Any, event: str, function: Any) -> None:
+        if function is os.urandom:
+            drawn.append(event)
+
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(earlier)
+    if drawn:
+        raise UntraceableError("it draws random numbers from the operating system")
+
+
 def _as_array(weight: Tensor) -> np.ndarray:
     """It may share the tensor's memory."""
     weight = weight.detach().cpu().resolve_conj().resolve_neg()
@@ -158,7 +179,7 @@ def same_weights(ours: Any, theirs: Any) -> bool:
 
 
 @in_worker
-def trace(bridge: Bridge, images: np.ndarray, use: Any) -> Any:
+def trace(bridge: Bridge, images: np.ndarray, use: Callable[[Trace], T]) -> T:
     """`use(trace)`, called while the module, whose memory the weights share, is still evaluating.
 
     Two images are traced, and anything that differs between them keeps the module on the bridge.
@@ -168,7 +189,9 @@ def trace(bridge: Bridge, images: np.ndarray, use: Any) -> Any:
         _check_parts(module, like)
         # The first call may fill caches, so state is compared around the second.
         first, before = _record(bridge, images[0], like), python_state(module)
-        second, after = _record(bridge, images[1], like), python_state(module)
+        with _without_entropy():
+            second = _record(bridge, images[1], like)
+        after = python_state(module)
         if changed := [name for name in before | after if before.get(name) != after.get(name)]:
             raise UntraceableError(f"{changed[0]} changes as it runs")
         if first.graph != second.graph or not same_weights(first.weights, second.weights):

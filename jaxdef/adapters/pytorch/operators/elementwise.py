@@ -30,15 +30,16 @@ def absolute(x: Array) -> Array:
     return jax.nn.relu(x) + jax.nn.relu(-x) if x.dtype == jnp.float32 else jnp.abs(x)
 
 
-def _clamp(x: Array, low: Any = None, high: Any = None) -> Array:
-    """With the whole slope at the bounds, where `jnp.clip` has half."""
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+def _clamp(x: Array, low: Any, high: Any, slope_at_bounds: float) -> Array:
+    if slope_at_bounds == 0.5:
+        return jnp.clip(x, low, high)
+    beyond = jnp.greater if slope_at_bounds else jnp.greater_equal
+    x = x if low is None else jnp.where(beyond(low, x), low, x)
+    return x if high is None else jnp.where(beyond(x, high), high, x)
 
 
 def _hardtanh(x: Array, low: float = -1, high: float = 1) -> Array:
-    """With no slope at the bounds."""
-    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
+    return _clamp(x, low, high, slope_at_bounds=0)
 
 
 def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
@@ -118,8 +119,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "gt": jnp.greater,
     "ge": jnp.greater_equal,
     "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
     "masked_fill": lambda x, mask, value: jnp.where(mask, value, x),
     "fill_where": _fill_where,
     "fill": _filled,
@@ -137,7 +136,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
     "hardshrink": lambda x, size=0.5: jnp.where(jnp.abs(x) <= size, 0, x),
-    "softshrink": lambda x, size=0.5: x - _clamp(x, -size, size),
+    "softshrink": lambda x, size=0.5: x - _clamp(x, -size, size, slope_at_bounds=1),
     "sigmoid": lax.logistic,
     "log_sigmoid_forward": jax.nn.log_sigmoid,
     "silu": lambda x: x * lax.logistic(x),

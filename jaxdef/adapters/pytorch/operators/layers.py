@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -83,10 +84,12 @@ def _max_pool(
         [slice(i * d, n - r + i * d + 1, s) for i in range(k)]
         for n, r, k, s, d in zip(x.shape[-2:], reach, size, stride, dilation, strict=True)
     )
-    return jnp.stack([x[..., i, j] for i in rows for j in columns]).max(0)
+    windows = jnp.stack([x[..., i, j] for i in rows for j in columns])
+    return jnp.take_along_axis(windows, windows.argmax(0, keepdims=True), 0)[0]
 
 
 def _average_pool(
+    rank: int,
     x: Array,
     size: Sizes,
     stride: Sizes = (),
@@ -95,30 +98,30 @@ def _average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Array:
-    size, stride, padding = (_each(sizes, 2) for sizes in (size, stride or size, padding))
-    edges, ones = _edges(x.shape[-2:], size, stride, padding, ceil_mode), (1,) * (x.ndim - 2)
-    if size == x.shape[-2:] and edges == [(0, 0)] * 2:
-        return x.sum((-2, -1), keepdims=True) / (divisor or math.prod(size))
-    sums = lax.reduce_window(
-        x, 0.0, lax.add, ones + size, ones + stride, [(0, 0)] * len(ones) + edges
-    )
-    counts = []
-    for n, outputs, k, s, p in zip(
-        x.shape[-2:], sums.shape[-2:], size, stride, padding, strict=True
-    ):
+    size, stride, padding = (_each(sizes, rank) for sizes in (size, stride or size, padding))
+    shape, ones = x.shape[-rank:], (1,) * (x.ndim - rank)
+    edges = [(0, 0)] * len(ones) + _edges(shape, size, stride, padding, ceil_mode)
+    if size == shape and not np.any(edges):
+        return x.sum(tuple(range(-rank, 0)), keepdims=True) / (divisor or math.prod(size))
+    sums = lax.reduce_window(x, 0.0, lax.add, ones + size, ones + stride, edges)
+    areas = np.ones((), np.float32)
+    for n, outputs, k, s, p in zip(shape, sums.shape[-rank:], size, stride, padding, strict=True):
         starts, margin = np.arange(outputs) * s - p, p * count_padding
-        counts.append(np.minimum(starts + k, n + margin) - np.maximum(starts, -margin))
-    areas = np.outer(*counts).astype(np.float32)
-    return sums / (divisor or (float(areas[0, 0]) if np.ptp(areas) == 0 else areas))
+        counts = np.minimum(starts + k, n + margin) - np.maximum(starts, -margin)
+        areas = areas[..., None] * counts.astype(np.float32)
+    return sums / (divisor or (float(areas.flat[0]) if np.ptp(areas) == 0 else areas))
 
 
 def _adaptive_max_pool(x: Array, size: Sizes) -> Array:
     if all(n % k == 0 for n, k in zip(x.shape[-2:], size, strict=True)):
         return _max_pool(x, [n // k for n, k in zip(x.shape[-2:], size, strict=True)])
-    for axis, count in zip((x.ndim - 2, x.ndim - 1), size, strict=True):
-        n = x.shape[axis]
-        bins = [(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
-        x = jnp.stack([lax.slice_in_dim(x, *ends, axis=axis).max(axis) for ends in bins], axis)
+    # Within rows first, so that a tie goes to the pixel that PyTorch meets first.
+    for axis in (-1, -2):
+        n, count, bins = x.shape[axis], size[axis], []
+        for i in range(count):
+            part = lax.slice_in_dim(x, i * n // count, -(-(i + 1) * n // count), axis=x.ndim + axis)
+            bins.append(_max_pool(part, (1, part.shape[-1]) if axis == -1 else (part.shape[-2], 1)))
+        x = jnp.concatenate(bins, axis)
     return x
 
 
@@ -193,16 +196,34 @@ def _attention(
     heads, last = tuple(range(query.ndim - 2)), query.ndim - 1
     scores = lax.dot_general(query, key, (((last,), (last,)), (heads, heads)))
     if causal:
-        scores = jnp.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = jnp.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     if attn_mask is None:
         return jax.nn.softmax(scores) @ value
     masked = jnp.isneginf(attn_mask).all(-1, keepdims=True)
     return jnp.where(masked, 0, jax.nn.softmax(scores + jnp.where(masked, 0, attn_mask)) @ value)
 
 
+def _attention_on_cuda(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Array | None,
+    keep_sums: bool,
+    dropout: float = 0,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    return _attention(query, key, value, dropout, causal, mask, scale)
+
+
 def _add_product(bias: Array, x: Array, y: Array, beta: float = 1, alpha: float = 1) -> Array:
     product = x @ y if alpha == 1 else alpha * (x @ y)
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
+
+
+def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    y = lax.dot_general(x, weight, (((x.ndim - 1,), (weight.ndim - 1,)), ((), ())))
+    return y if bias is None else y + bias
 
 
 def _unfold(x: Array, size: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Array:
@@ -215,10 +236,12 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), jnp.matmul),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), _batch_norm),
+    "linear": _linear,
     "convolution": _convolution,
     "im2col": _unfold,
     "max_pool2d_with_indices": _max_pool,
-    "avg_pool2d": _average_pool,
+    "avg_pool2d": partial(_average_pool, 2),
+    "avg_pool3d": partial(_average_pool, 3),
     "adaptive_max_pool2d": _adaptive_max_pool,
     "resample": lambda x, rows, columns: jnp.einsum("...hw,hy,wx->...yx", x, rows, columns),
     "native_layer_norm": _layer_norm,
@@ -227,7 +250,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, axis, widen: jax.nn.log_softmax(x, axis),
     "_safe_softmax": _safe_softmax,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_efficient_attention": lambda q, k, v, mask, _, *rest, scale=None: (
-        _attention(q, k, v, *rest, attn_mask=mask, scale=scale)
-    ),
+    "_scaled_dot_product_efficient_attention": _attention_on_cuda,
 }
