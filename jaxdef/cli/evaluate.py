@@ -99,8 +99,9 @@ def evaluate(
     """Attack a model, and report how often it is correct, wrong, or abstains.
 
     Args:
-        model: A checkpoint folder, or file.py:function that returns a Defense, a Flax or
-            PyTorch module, a BlackBox, or a JAX function from images to logits.
+        model: A checkpoint folder; timm:NAME, hf:NAME, or such a model's folder; or
+            file.py:function that returns a Defense, a Flax or PyTorch module, a BlackBox, or a
+            JAX function from images to logits.
         data: sample, fashion_mnist, cifar10, cifar100, or a path.
         attacks: auto, which fits itself to the model, or any of fgsm bim pgd mim cw ead deepfool
             apgd-ce apgd-t adaptive taig square hsja rays cg, or file.py:function.
@@ -155,6 +156,7 @@ def evaluate(
         outcomes = evaluation.outcomes(space.stages)
         extra = {"target": evaluation.targets} if targeted else {}
         results = evaluation.summarise(outcomes)
+        results.warnings += [note for x in (target, *surrogates) for note in x.warnings]
         if (np.diff(dataset.test.labels) >= 0).all() and len(test) < len(dataset.test):
             results.warnings.append("The data are sorted by class, so --limit skews the sample.")
         settings = {

@@ -21,13 +21,16 @@ def predict(
     images. Otherwise it is the probability of the leading class.
 
     Args:
-        images: Image files of the size that the model takes. They are never resized, since that
-            would change what a detector looks for.
-        model: A checkpoint folder, a run of train or detection, or file.py:function.
+        images: Image files of the size that the model takes. Resizing would change what a
+            detector looks for, so only timm and Hugging Face models do it, in their own way.
+        model: A checkpoint folder, a run of train or detection, file.py:function, timm:NAME,
+            hf:NAME, or such a model's folder.
         csv: Also write the rows to this .csv file.
         seed: Fixes the draws of a random defense.
     """
     from jaxdef.core.files import write_text
+    from jaxdef.interop.named import is_named
+    from jaxdef.interop.photos import classify_photos
     from jaxdef.interop.source import open_defense
     from jaxdef.report.formats import csv_text, inert
     from jaxdef.studies.screening import describe_score, screen
@@ -37,8 +40,11 @@ def predict(
         raise InputError("name at least one image file")
     if csv and csv.suffix.lower() != ".csv":  # `--csv *.png` would overwrite the first image.
         raise InputError(f"--csv is {csv}; name a file that ends in .csv")
-    defense, class_names = open_defense(model)
-    answers = screen(defense, class_names, images, seed)
+    if is_named(model):
+        defense, answers = classify_photos(model, images)
+    else:
+        defense, class_names = open_defense(model)
+        answers = screen(defense, class_names, images, seed)
     rows = [
         (str(path), label, f"{score:.4f}")
         for path, (label, score) in zip(images, answers, strict=True)

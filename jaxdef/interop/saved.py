@@ -7,8 +7,10 @@ from pathlib import Path
 # Importing a class is what lets a checkpoint name it.
 import jaxdef.defenses
 import jaxdef.detectors  # noqa: F401
+from jaxdef.adapters import as_defense
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
+from jaxdef.interop.named import is_named, open_named
 from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 
 MODEL_FOLDER = "model"
@@ -30,6 +32,21 @@ def load_with_class_names(folder: str | os.PathLike[str]) -> tuple[Defense, Sequ
     return defense, notes.get("class_names", ())
 
 
-def load(folder: str | os.PathLike[str]) -> Defense:
-    """Rebuild a defense from a checkpoint, or from the folder of `jaxdef train` or `detection`."""
+def load(folder: str | os.PathLike[str], *, features: bool = False) -> Defense:
+    """Open a saved defense, or a timm or Hugging Face classifier.
+
+    Args:
+        folder: a checkpoint, or the folder of `jaxdef train` or `detection`; or `timm:NAME`,
+            `hf:NAME`, or such a model's folder. These are read from safetensors alone.
+        features: also accept a timm or Hugging Face model that has no trained head. Its features
+            then stand for logits, which suits a detector's extractor and nothing else.
+
+    Returns:
+        A defense over pixels in [0, 1], with its normalisation inside. It resizes nothing.
+
+    Example:
+        `jaxdef.predict(jaxdef.load("timm:resnet18.a1_in1k"), photos).label`
+    """
+    if is_named(folder):
+        return as_defense(open_named(folder, needs_head=not features).module)
     return load_with_class_names(folder)[0]

@@ -1,9 +1,11 @@
-"""What the command line names: a checkpoint folder, or `file.py:function`."""
+"""What the command line names: a checkpoint folder, `file.py:function`, or a model by name."""
 
+import hashlib
 import inspect
 import runpy
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,8 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.engine.access import count_classes
 from jaxdef.interop.identity import model_identity
+from jaxdef.interop.named import NamedModel, is_named, open_named
+from jaxdef.interop.named.card import Card, describe_shape
 from jaxdef.interop.saved import load_with_class_names
 
 
@@ -23,6 +27,9 @@ class OpenModel(NamedTuple):
     defense: Defense
     identity: Any
     """Something that the stage cache can hash, and that changes whenever the model does."""
+    card: Card | None = None
+    """For a model by name: the images that it was made for, and its classes."""
+    warnings: tuple[str, ...] = ()
 
 
 def names_a_function(spec: str) -> bool:
@@ -67,14 +74,40 @@ def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
         raise InputError(f"name the function that returns the model, as in {spec}:build")
     if not Path(spec).is_dir():
         raise InputError(
-            f"{spec} is not a folder; pass a jaxdef checkpoint, or a file.py:function that loads "
-            "your model"
+            f"{spec} is not a folder; pass a jaxdef checkpoint, timm:NAME, hf:NAME, or a "
+            "file.py:function that loads your model"
         )
     return load_with_class_names(spec)
 
 
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _open_by_name(named: NamedModel, shape: tuple[int, ...]) -> OpenModel:
+    defense, notes = as_defense(named.module), []
+    mismatch = (
+        f"{named.name} was made for {describe_shape(named.card.shape)}, and the data are "
+        f"{describe_shape(shape)}"
+    )
+    try:
+        count_classes(defense, shape)
+    except InputError as error:
+        if shape == named.card.shape:
+            raise
+        raise InputError(f"{mismatch}; bring the data to that size") from error
+    if shape != named.card.shape:
+        notes.append(f"{mismatch}. They were not resized, so its accuracy may be lower.")
+    # The files hold the weights and the preprocessing; the library holds the code.
+    identity = [*map(_digest, named.files), version(named.package)]
+    return OpenModel(named.name, defense, identity, named.card, tuple(notes))
+
+
 def open_model(spec: str, images: np.ndarray) -> OpenModel:
     """Open a model, and check that it takes images like these."""
+    if is_named(spec):
+        return _open_by_name(open_named(spec), images.shape[1:])
     defense, _ = open_defense(spec)
     count_classes(defense, images.shape[1:])
     if not names_a_function(spec):

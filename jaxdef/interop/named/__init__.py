@@ -1,0 +1,90 @@
+"""Models by name: `timm:NAME`, `hf:NAME`, or such a model's folder. Nothing here imports JAX."""
+
+import importlib
+import importlib.util
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxdef.core.errors import InputError
+from jaxdef.interop.named import files
+from jaxdef.interop.named.card import Card
+
+if TYPE_CHECKING:
+    import torch
+
+# Each prefix is also the name of an extra, which installs these.
+_PACKAGES = {"timm": ("timm", "torch"), "hf": ("transformers", "torch", "torchvision")}
+
+
+class NamedModel(NamedTuple):
+    name: str
+    module: "torch.nn.Module"
+    """From NCHW pixels in [0, 1] to logits."""
+    card: Card
+    files: list[Path]
+    """All that was read: weights, architecture and preprocessing."""
+    package: str
+
+
+def _split(spec: str) -> tuple[str | None, str]:
+    prefix, colon, name = spec.partition(":")
+    return (prefix, name) if colon and prefix in _PACKAGES else (None, spec)
+
+
+def is_named(spec: str | os.PathLike[str]) -> bool:
+    prefix, name = _split(os.fspath(spec))
+    # A user may keep a config.json of their own beside a checkpoint of ours.
+    is_ours = any(Path(name, place, "jaxdef.json").is_file() for place in (".", "model"))
+    return prefix is not None or (Path(name, files.CONFIG).is_file() and not is_ours)
+
+
+def _require(library: str, spec: str) -> None:
+    if missing := [x for x in _PACKAGES[library] if importlib.util.find_spec(x) is None]:
+        raise InputError(
+            f"{spec} needs {missing[0]}; run pip install '.[{library}]' in jaxdef's clone, or "
+            f"pip install {' '.join(_PACKAGES[library])}"
+        )
+
+
+def _folder_of(spec: str) -> tuple[str, Path]:
+    """A short name, and a local folder. As in both libraries, a folder comes before the Hub."""
+    prefix, name = _split(spec)
+    folder = Path(name).expanduser()
+    if (folder / files.CONFIG).is_file():
+        return folder.resolve().name, folder
+    if prefix is None or not name or name.startswith((".", "/", "~")):
+        raise InputError(
+            f"{spec} names neither a model on the Hub nor a folder with {files.CONFIG}"
+        )
+    _require(prefix, spec)
+    if prefix == "timm" and "/" not in name:
+        from jaxdef.interop.named.from_timm import repository_of
+
+        name = repository_of(name)
+    return name.rpartition("/")[2], files.download(name)
+
+
+def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedModel:
+    """Without `needs_head`, a model that has no trained head gives its features as logits."""
+    spec = os.fspath(spec)
+    name, folder = _folder_of(spec)
+    library, read = files.library_of(folder), files.check(folder, spec)
+    _require(library, spec)
+    loader = importlib.import_module(f"{__name__}.from_{library}")
+    try:
+        module, card, has_head = loader.load(folder)
+    except InputError as error:
+        raise InputError(f"{spec}: {error}") from None
+    except Exception as error:  # Both libraries raise many kinds for files that they cannot use.
+        cause = " ".join(str(error).split("\n")[:2])[:200].strip()
+        raise InputError(
+            f"{_PACKAGES[library][0]} cannot load {spec} ({type(error).__name__}: {cause}); check "
+            "its files, or upgrade that package"
+        ) from error
+    if needs_head and not has_head:
+        raise InputError(
+            f"{spec} has no trained classification head, so its labels would be random; name a "
+            "fine-tuned model, or use it as an extractor with jaxdef.load(..., features=True)"
+        )
+    return NamedModel(name, module.eval(), card, read, _PACKAGES[library][0])

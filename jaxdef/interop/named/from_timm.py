@@ -1,0 +1,53 @@
+"""A timm model's folder, read by timm."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+import timm.data
+
+from jaxdef.core.errors import InputError
+from jaxdef.interop.named.card import Card
+from jaxdef.interop.named.normalised import Normalised
+
+
+def repository_of(name: str) -> str:
+    """Where timm keeps these weights. A name without a tag gets the architecture's default."""
+    try:
+        config = timm.models.get_pretrained_cfg(name)
+    except RuntimeError:  # An unknown tag.
+        config = None
+    if config is None or not config.hf_hub_id:
+        import difflib
+
+        near = difflib.get_close_matches(name, timm.list_pretrained(), 3)
+        remedy = f"try {', '.join(near)}" if near else "timm.list_pretrained() gives the names"
+        raise InputError(f"timm has no pretrained model {name!r} on the Hub; {remedy}")
+    return config.hf_hub_id
+
+
+def _class_names(model: Any) -> tuple[str, ...]:
+    if names := model.pretrained_cfg.get("label_names"):
+        if isinstance(names, dict):
+            return tuple(str(names.get(str(i), i)) for i in range(model.num_classes))
+        return tuple(map(str, names))
+    if subset := timm.data.infer_imagenet_subset(model):
+        return tuple(timm.data.ImageNetInfo(subset).label_descriptions())
+    return ()
+
+
+def load(folder: Path) -> tuple[Normalised, Card, bool]:
+    """The module, its card, and whether it has a trained head."""
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    settings = timm.data.resolve_model_data_config(model)
+    to_pixels = timm.data.create_transform(**settings, normalize=False)
+    channels, height, width = settings["input_size"]
+    card = Card(
+        (height, width, channels),
+        settings["crop_pct"],
+        settings["crop_mode"] != "squash",
+        settings["interpolation"],
+        _class_names(model),
+        lambda photo: to_pixels(photo).permute(1, 2, 0).numpy() / 255,
+    )
+    return Normalised(model, settings["mean"], settings["std"]), card, bool(model.num_classes)
