@@ -1,6 +1,7 @@
 """Detectors of adversarial images. Choose a method, and `fit` makes a detector of it."""
 
 from jaxdef.detectors.control import Activations
+from jaxdef.detectors.hidden.extractor import Layers
 from jaxdef.detectors.kdbu import KDBU
 from jaxdef.detectors.learned import FittedDetector, fit
 from jaxdef.detectors.lid import LID
@@ -23,6 +24,7 @@ __all__ = [
     "Activations",
     "FittedDetector",
     "JointReconstruction",
+    "Layers",
     "MagNet",
     "Mahalanobis",
     "Method",

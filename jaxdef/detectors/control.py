@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxdef.detectors.layers import as_extractor, pooled_layers
+from jaxdef.detectors.layers import checked_extractor, pooled_layers
 from jaxdef.detectors.method import Groups, Method
 
 
@@ -14,7 +14,7 @@ class Activations(Method, saved_as="activations"):
     extractor: Any
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "extractor", as_extractor(self.extractor))
+        object.__setattr__(self, "extractor", checked_extractor(self.extractor))
 
     def __call__(self, key: Array, images: Array) -> Groups:
         return pooled_layers(self.extractor, key, images)

@@ -1,6 +1,6 @@
 """Kernel density and Bayesian uncertainty (Feinman et al., 2017)."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters import as_defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.detectors.control import Activations
-from jaxdef.detectors.layers import squared_distances
+from jaxdef.detectors.hidden.extractor import Layers, NoLayersError
+from jaxdef.detectors.layers import model_of, squared_distances
 from jaxdef.detectors.method import Choice, Chosen, Groups, Method
 from jaxdef.engine.access import count_classes
 from jaxdef.engine.predict import map_images
@@ -20,6 +22,16 @@ from jaxdef.models.network import Network
 _PASSES = 50
 # Shares of the features' spread. The paper's absolute bandwidths suit only its own networks.
 _BANDWIDTHS = (0.03, 0.1, 0.3, 1.0)
+
+
+def _with_open_head(model: Any, image_shape: tuple[int, ...]) -> Layers:
+    try:
+        layers = Layers(model)
+        example = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+        jax.eval_shape(lambda x: layers._through_head(x, jnp.ones((1, 1, 1))), example)
+    except NoLayersError as cause:
+        raise InputError(f"KD+BU needs the last hidden layer, but {cause}") from None
+    return layers
 
 
 class KDBU(Method, saved_as="kd-bu"):
@@ -31,38 +43,39 @@ class KDBU(Method, saved_as="kd-bu"):
 
     head = "logistic"
 
-    _network: Network
+    _network: Network | Layers
     _reference: np.ndarray
     _labels: np.ndarray
 
     @classmethod
-    def of(cls, network: Network, images: ArrayLike, labels: ArrayLike) -> Self:
+    def of(cls, network: Any, images: ArrayLike, labels: ArrayLike) -> Self:
         """The density is that of these training images, which must cover every class."""
-        if not isinstance(network, Network):
-            raise InputError("KD+BU needs the weights of the last layer; pass a jaxdef.Network")
-        images = check_images(images)
+        network, images = as_defense(model_of(network)), check_images(images)
         classes = count_classes(network, images.shape[1:])
+        if not isinstance(network, Network):
+            network = _with_open_head(network, images.shape[1:])
         labels = check_labels(labels, len(images), classes)
         if missing := set(range(classes)) - set(labels.tolist()):
             raise InputError(f"KD+BU has no image of class {min(missing)}; give it more images")
         last_hidden = Chosen(Activations(network), ("features",))
         return cls(network, map_images(last_hidden, images, jax.random.key(0)), labels)
 
-    def _uncertainty(self, key: Array, features: Array) -> Array:
-        head = self._network.params["head"]
-        kept = jax.random.bernoulli(key, 0.5, (_PASSES, *features.shape))
-        return jax.nn.softmax(2 * kept * features @ head["kernel"] + head["bias"]).var(0).mean(-1)
-
     def __call__(self, key: Array, images: Array) -> Groups:
         seen = self._network.activations(images)
+        masks = 2 * jax.random.bernoulli(key, 0.5, (_PASSES, *seen["features"].shape))
+        if isinstance(self._network, Layers):
+            logits, dropped = self._network._through_head(images, masks)
+        else:
+            head, logits = self._network.params["head"], seen["logits"]
+            dropped = masks * seen["features"] @ head["kernel"] + head["bias"]
+        uncertainty = jax.nn.softmax(dropped).var(0).mean(-1)
         squares = squared_distances(seen["features"], self._reference)
-        same_class = self._labels == seen["logits"].argmax(-1)[:, None]
+        same_class = self._labels == logits.argmax(-1)[:, None]
         variance, groups = jnp.var(self._reference, 0).sum(), {}
         for share in _BANDWIDTHS:
             total = jax.nn.logsumexp(-squares / (2 * share**2 * variance), -1, where=same_class)
             density = total - jnp.log(same_class.sum(-1))
-            both = density, self._uncertainty(key, seen["features"])
-            groups[f"bandwidth={share:g}"] = jnp.stack(both, -1)
+            groups[f"bandwidth={share:g}"] = jnp.stack([density, uncertainty], -1)
         return groups
 
     def choices(self, names: Choice) -> list[Choice]:

@@ -1,28 +1,44 @@
 """The activations that detectors look at."""
 
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdef.adapters import as_defense
 from jaxdef.core.pytree import Pytree
+from jaxdef.detectors.hidden.extractor import Layers, NoLayersError, as_extractor, why_closed
+from jaxdef.engine.warnings import EvaluationWarning
 from jaxdef.models.layers import Activations
 
 
-def as_extractor(model: Any) -> Pytree:
-    """A pytree with an `activations(images)` method, or else any model, which shows its scores."""
-    return (
-        model if isinstance(model, Pytree) and hasattr(model, "activations") else as_defense(model)
-    )
+def _warn_of_scores(cause: object) -> None:
+    note = f"The detector sees only the model's scores, and so is weaker than it could be: {cause}."
+    warnings.warn(note, EvaluationWarning, stacklevel=5)
+
+
+def checked_extractor(model: Any) -> Pytree:
+    """Warns at once of a model that will show only its scores."""
+    if cause := why_closed(extractor := as_extractor(model)):
+        _warn_of_scores(cause)
+    return extractor
+
+
+def model_of(extractor: Any) -> Any:
+    return extractor.model if isinstance(extractor, Layers) else extractor
 
 
 def hidden_layers(extractor: Any, key: Array, images: Array) -> Activations:
-    """From the input side to the last hidden layer."""
-    if not hasattr(extractor, "activations"):
-        return {"scores": extractor(key, images).scores}
-    return {name: x for name, x in extractor.activations(images).items() if name != "logits"}
+    """From the input side to the last hidden layer; or the scores, if nothing else can be seen."""
+    if isinstance(extractor, Layers):
+        return extractor.activations(images)
+    if not why_closed(extractor):
+        try:
+            return Layers(extractor).activations(images)
+        except NoLayersError as cause:
+            _warn_of_scores(cause)
+    return {"scores": extractor(key, images).scores}
 
 
 def pool(activation: Array) -> Array:

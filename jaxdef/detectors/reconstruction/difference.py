@@ -8,7 +8,7 @@ from jax import Array
 from jaxdef.core.defense import Defense, Transform, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import RETIRED_CLASSES, static
-from jaxdef.detectors.layers import as_extractor, hidden_layers, pool
+from jaxdef.detectors.layers import checked_extractor, hidden_layers, model_of, pool
 from jaxdef.detectors.method import INCONSISTENT, Chosen, Groups, Method
 
 _COMPARISONS = {
@@ -35,10 +35,10 @@ class ActivationChange(Method, saved_as="activation-change"):
 
     def __post_init__(self) -> None:
         require_kind(self.reconstruction, Transform)
-        object.__setattr__(self, "extractor", as_extractor(self.extractor))
+        object.__setattr__(self, "extractor", checked_extractor(self.extractor))
         if self.compare not in _COMPARISONS:
             raise InputError(f"compare is {self.compare!r}; use {', '.join(_COMPARISONS)}")
-        if self.three_way and not isinstance(self.extractor, Defense):
+        if self.three_way and not isinstance(model_of(self.extractor), Defense):
             raise InputError("three_way needs labels; use a classifier as the extractor")
 
     def _compare(self, before: Array, after: Array) -> Array:
@@ -50,7 +50,7 @@ class ActivationChange(Method, saved_as="activation-change"):
         before, after = (hidden_layers(self.extractor, key, x) for x in both)
         groups = {name: self._compare(before[name], after[name]) for name in before}
         if self.three_way:
-            old, new = (self.extractor(key, x).label for x in both)
+            old, new = (model_of(self.extractor)(key, x).label for x in both)
             groups[INCONSISTENT] = (old != new)[:, None]
         return groups
 

@@ -1,0 +1,1 @@
+"""Finding the hidden layers of a user's model."""

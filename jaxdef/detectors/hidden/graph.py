@@ -1,0 +1,155 @@
+"""A classifier traced on one image, as a flat list of the tensors that depend on that image."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from jaxdef.core.rewrite import perform
+
+_OPENED = "jit", "remat2", "checkpoint"
+_PRODUCTS = "conv_general_dilated", "dot_general"
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    operation: str
+    shape: tuple[int, ...]
+    channel_axis: int
+    inputs: tuple["Node", ...] = ()
+    """Only those that depend on the image."""
+    scope: tuple[str, ...] = ()
+    parameters: frozenset[str] = frozenset()
+    """The paths of the weights that it reads."""
+    has_weights: bool = False
+    """A convolution or a linear layer, or a loop over some."""
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.shape) // self.shape[self.channel_axis] if self.shape else 1
+
+    def channels_last(self, value: Array) -> Array:
+        """For one image, and so without a batch axis."""
+        value = jnp.moveaxis(value, self.channel_axis, -1)
+        if self.positions == 1:
+            return value.ravel()
+        return value[0] if len(value) == 1 else value
+
+
+class _Value(NamedTuple):
+    array: Any
+    node: Node | None = None
+    parameters: frozenset[str] = frozenset()
+
+
+def _holds_product(operation: JaxprEqn) -> bool:
+    programs = (getattr(x, "jaxpr", x) for x in operation.params.values())
+    inner = itertools.chain.from_iterable(getattr(program, "eqns", ()) for program in programs)
+    return operation.primitive.name in _PRODUCTS or any(map(_holds_product, inner))
+
+
+def _channel_axis(operation: JaxprEqn, inputs: Sequence[_Value], shape: tuple[int, ...]) -> int:
+    """Layers say where their channels are; any other operation is taken to leave them be."""
+    source = max((x.node for x in inputs if x.node), key=lambda node: math.prod(node.shape))
+    match operation.primitive.name:
+        case "conv_general_dilated":
+            return operation.params["dimension_numbers"].out_spec[1]
+        case "dot_general" if inputs[0].node is None:  # The weights' axes come first.
+            return min(len(operation.params["dimension_numbers"][1][0]), len(shape) - 1)
+        case "dot_general":
+            return len(shape) - 1
+        case "transpose":
+            return operation.params["permutation"].index(source.channel_axis)
+    if len(shape) == len(source.shape) and operation.primitive.name != "reshape":
+        return source.channel_axis
+    channels = source.shape[source.channel_axis] if source.shape else 1
+    matches = [axis for axis, size in enumerate(shape) if size == channels > 1]
+    if not matches:
+        return len(shape) - 1
+    return matches[-1] if source.channel_axis == len(source.shape) - 1 else matches[0]
+
+
+class Graph:
+    """Tracing one image, and not a batch, finds the same layers whatever the batch size."""
+
+    def __init__(
+        self, scores: Callable[[Any, Array], Array], weights: Any, image_shape: tuple[int, ...]
+    ) -> None:
+        example = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+        self._program = jax.make_jaxpr(scores)(weights, example)
+        self._weights = [
+            _Value(leaf, None, frozenset([jax.tree_util.keystr(path, simple=True, separator="/")]))
+            for path, leaf in jax.tree.leaves_with_path(weights)
+        ]
+        self._image = Node("image", example.shape, len(image_shape))
+        self._all: list[Node] = []
+        (output,) = self._walk(self._program, self._arguments(None), (), self._record)
+        live = {output.node}
+        for node in reversed(self._all):
+            live.update(node.inputs if node in live else ())
+        self.nodes = [node for node in (self._image, *self._all) if node in live]
+        """From the image to the scores, without those that the scores do not need."""
+
+    def _arguments(self, image: Any) -> list[_Value]:
+        return [*self._weights, _Value(image, self._image)]
+
+    def _walk(
+        self, program: Any, arguments: Sequence[_Value], scope: tuple[str, ...], step: Callable
+    ) -> list[_Value]:
+        """As `core.rewrite.interpret`, but an opened `jit` stays in its caller's named scope."""
+        closed = isinstance(program, ClosedJaxpr)
+        jaxpr, constants = (program.jaxpr, program.consts) if closed else (program, ())
+        known = dict(zip(jaxpr.constvars, map(_Value, constants), strict=True))
+        known |= zip(jaxpr.invars, arguments, strict=True)
+
+        def read(name: Any) -> _Value:
+            return _Value(name.val) if isinstance(name, Literal) else known[name]
+
+        for operation in jaxpr.eqns:
+            inputs = [read(name) for name in operation.invars]
+            names = str(operation.source_info.name_stack).split("/")
+            inner = *scope, *(x for x in names if x and "->" not in x)  # einsum names itself.
+            if operation.primitive.name in _OPENED:
+                outputs = self._walk(operation.params["jaxpr"], inputs, inner, step)
+            else:
+                outputs = step(operation, inputs, inner)
+            known |= zip(operation.outvars, outputs, strict=True)
+        return [read(name) for name in jaxpr.outvars]
+
+    def _record(
+        self, operation: JaxprEqn, inputs: Sequence[_Value], scope: tuple[str, ...]
+    ) -> Iterator[_Value]:
+        sources = tuple(x.node for x in inputs if x.node)
+        parameters = frozenset[str]().union(*(x.parameters for x in inputs))
+        has_weights = len(sources) < len(inputs) and _holds_product(operation)
+        for output in operation.outvars:
+            if not sources:
+                yield _Value(None, None, parameters)
+                continue
+            shape = tuple(getattr(output.aval, "shape", ()))
+            axis = _channel_axis(operation, inputs, shape)
+            name = operation.primitive.name
+            self._all.append(Node(name, shape, axis, sources, scope, parameters, has_weights))
+            yield _Value(None, self._all[-1])
+
+    def run(self, image: Array, given: dict[Node, Array] | None = None) -> dict[Node, Array]:
+        """Every node's value for one image, with the nodes in `given` set to those values."""
+        values, nodes, given = {self._image: image[None]}, iter(self._all), given or {}
+
+        def step(operation: JaxprEqn, inputs: Sequence[_Value], _: object) -> Iterator[_Value]:
+            for array in perform(operation, [x.array for x in inputs]):
+                node = next(nodes) if any(x.node for x in inputs) else None
+                if node in given:
+                    array = given[node].reshape(array.shape).astype(array.dtype)
+                if node:
+                    values[node] = array
+                yield _Value(array, node)
+
+        self._walk(self._program, self._arguments(image[None]), (), step)
+        return values
