@@ -1,35 +1,48 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 # Without bytecode, each process that a test starts would compile JAX's sources again.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+# With a worker on each core, PyTorch's threads would spin while they wait for one another.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+JAX_TESTS := core optimiser adapters engine attacks models store detectors/test_layers.py \
+	test_compatibility.py
 
-.PHONY: demo benchmark test test-slow lint
+.PHONY: demo benchmark test test-slow test-hub test-jax lint
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/jaxdef demo
 
-benchmark: .venv/installed
+benchmark: $(VENV)/installed
+	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install --quiet --editable '.[torch]'
 	$(BIN)/python -m experiments.benchmarks.accelerator
 
-test: .venv/installed-dev
-	$(PYTEST) -m 'not slow'
+test: $(VENV)/installed-dev
+	$(PYTEST) -m 'not slow and not hub'
 
-test-slow: .venv/installed-dev
+test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow
 
-lint: .venv/installed-dev
+test-hub: $(VENV)/installed-dev
+	$(PYTEST) -n 0 -m hub
+
+# The tests that depend on JAX's version, as in `make test-jax VENV=OTHER`.
+test-jax: $(VENV)/installed-dev
+	$(PYTEST) -m 'not slow and not hub' $(wildcard $(addprefix tests/,$(JAX_TESTS)))
+
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/installed: pyproject.toml | $(BIN)/pip
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/pip
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
-	touch $@ .venv/installed
+	touch $@ $(VENV)/installed
