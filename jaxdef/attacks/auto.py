@@ -1,6 +1,6 @@
 """The cascade's settings, and which attacks it runs on which kind of model."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.apgd import APGDCE, APGDT
@@ -26,8 +26,8 @@ class Access(NamedTuple):
 class Pass(NamedTuple):
     name: str
     attack: Attack
-    if_masked: bool = False
-    """Run only where a short query attack has done better than the gradient attacks."""
+    images: Literal["all", "near-misses", "masked"] = "all"
+    """Of those left: where the gradient attacks nearly succeeded, or a query attack did better."""
 
 
 class Auto(Attack, saved_as="auto"):
@@ -46,11 +46,13 @@ class Auto(Attack, saved_as="auto"):
     """The most for each image, over all the query attacks together."""
     sweep_images: int = 128
     """Repeat the first, short attack on this many images at other radii; 0 skips that."""
+    restarts: int = 16
+    """Of the full APGD-T, on the few images that the gradient attacks have all but broken."""
 
     def __post_init__(self) -> None:
         require_range(self, "steps", "classes", "draws", low=1)
         require_range(self, "queries", low=25, high=2**31 - 1)
-        require_range(self, "sweep_images", low=0)
+        require_range(self, "sweep_images", "restarts", low=0)
 
     def _gradient_passes(self, access: Access) -> list[Pass]:
         draws, few_steps = self.draws if access.random else 1, -(-self.steps // 5)
@@ -70,11 +72,15 @@ class Auto(Attack, saved_as="auto"):
             passes += [adapt("apgd-ce", cross_entropy, x, bpda) for x in ("orthogonal", "ignore")]
         if bpda and access.gradients:  # So may a surrogate.
             passes += [adapt("apgd-ce", cross_entropy, gates, False)]
-        return [
-            *passes,
+        targeted = APGDT(steps=self.steps, classes=-(-self.classes // 3))
+        passes += [
             adapt("short-apgd-t", APGDT(steps=few_steps, classes=self.classes), gates, bpda),
-            adapt("apgd-t", APGDT(steps=self.steps, classes=-(-self.classes // 3)), gates, bpda),
+            adapt("apgd-t", targeted, gates, bpda),
         ]
+        if self.restarts:
+            again = adapt("restarted-apgd-t", targeted.replace(restarts=self.restarts), gates, bpda)
+            passes.append(again._replace(images="near-misses"))
+        return passes
 
     def _passes(self, access: Access, norm: str) -> list[Pass]:
         """Cheapest first. The first is also the sweep's, and so may run five times."""
@@ -84,7 +90,11 @@ class Auto(Attack, saved_as="auto"):
         shares = (50, 30) if len(kinds) == 2 else (80,)
         differentiable = access.gradients or access.hard_steps
         full = [
-            Pass(name, kind(queries=self.queries * share // 100), if_masked=differentiable)
+            Pass(
+                name,
+                kind(queries=self.queries * share // 100),
+                "masked" if differentiable else "all",
+            )
             for (name, kind), share in zip(kinds.items(), shares, strict=True)
         ]
         short = Pass(f"short-{full[0].name}", full[0].attack.replace(queries=self.queries // 25))

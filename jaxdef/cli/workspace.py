@@ -74,6 +74,8 @@ class Workspace:
                 shutil.rmtree(draft, ignore_errors=True)
             for table in headline_tables(run):
                 print_table(table)
+            for sentence in results.details.get("modules", ()):
+                say(sentence)
             for warning in results.warnings:
                 say(f"Warning: {warning}")
             print(f"\nReport: {self.folder / 'report.html'}")

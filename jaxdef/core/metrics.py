@@ -1,5 +1,7 @@
 """The figures that the two papers report, and their intervals."""
 
+import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +28,14 @@ def delta(vanilla_accuracy: float, clean_accuracy: float, defense_accuracy: floa
 
 def proportion(hits: ArrayLike) -> Estimate:
     """The share of true entries, with Wilson's interval."""
-    from scipy.stats import binomtest
-
     count, n = int(np.sum(hits)), int(np.size(hits))
     if n == 0:
         return Estimate(float("nan"), 0.0, 1.0, 0)
-    low, high = binomtest(count, n).proportion_ci(method="wilson")
-    return Estimate(count / n, float(low), float(high), n)
+    # Written out because importing SciPy's statistics takes a second of every command.
+    z = NormalDist().inv_cdf(0.975)
+    centre, reach = count + z**2 / 2, z * math.sqrt(count * (n - count) / n + z**2 / 4)
+    low, high = ((centre + x) / (n + z**2) for x in (-reach, reach))
+    return Estimate(count / n, low if count else 0.0, high if count < n else 1.0, n)
 
 
 def delta_estimate(vanilla: Estimate, clean: Estimate, defended: Estimate) -> Estimate:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.adapters import misplaced_module
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import NoGradientError, hosted_parts
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
-from jaxdef.optimiser.cost import Cost
 
 # Beside our own, JAX's errors for a callback and for a while loop.
 NO_GRADIENT = NoGradientError, ValueError, NotImplementedError
@@ -50,16 +50,27 @@ def why_no_gradient(defense: Defense, image_shape: tuple[int, ...]) -> str | Non
     return None
 
 
-def cost_of(defense: Defense, image_shape: tuple[int, ...]) -> Cost | None:
-    """Of one image's forward pass. None if some of it runs outside JAX."""
-    if hosted_parts(defense):
-        return None
-    images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
-    return Cost.of(jax.make_jaxpr(_in_a_lane)(defense, jax.random.key(0), images).jaxpr)
-
-
 def _in_a_lane(defense: Defense, key: Array, images: Array) -> Verdict:
     return jax.vmap(defense, (None, 0))(key, images[None])
+
+
+def _explain(error: Exception, shape: tuple[int, ...]) -> str:
+    if isinstance(error, jax.errors.JAXTypeError):
+        return (
+            f"the model cannot be traced ({type(error).__name__}); it must be a JAX function, or "
+            "be wrapped in jaxdef.BlackBox"
+        )
+    if isinstance(error, NotImplementedError):
+        return f"the model cannot run under jax.vmap ({_cause(error)})"
+    if isinstance(error, TypeError) and "Tracer" in str(error):
+        return (
+            f"the model is no JAX function ({_cause(error)}); pass a torch.nn.Module itself, "
+            "or wrap the function in jaxdef.BlackBox"
+        )
+    return (
+        f"the model fails on a batch of shape {shape} ({_cause(error)}); it must take "
+        "images of the data's size: NHWC in JAX, and NCHW in PyTorch"
+    )
 
 
 def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
@@ -69,23 +80,8 @@ def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
         verdict = jax.eval_shape(_in_a_lane, defense, jax.random.key(0), images)
     except InputError:
         raise
-    except jax.errors.JAXTypeError as error:
-        raise InputError(
-            f"the model cannot be traced ({type(error).__name__}); it must be a JAX function, or "
-            "be wrapped in jaxdef.BlackBox"
-        ) from error
-    except NotImplementedError as error:
-        raise InputError(f"the model cannot run under jax.vmap ({_cause(error)})") from error
     except Exception as error:
-        if isinstance(error, TypeError) and "Tracer" in str(error):
-            raise InputError(
-                f"the model is no JAX function ({_cause(error)}); pass a torch.nn.Module itself, "
-                "or wrap the function in jaxdef.BlackBox"
-            ) from error
-        raise InputError(
-            f"the model fails on a batch of shape {images.shape} ({_cause(error)}); it must take "
-            "images of the data's size: NHWC in JAX, and NCHW in PyTorch"
-        ) from error
+        raise misplaced_module(error) or InputError(_explain(error, images.shape)) from error
     if not isinstance(verdict, Verdict):
         raise InputError(f"{type(defense).__name__} must return a Verdict; see Verdict.from_logits")
     return verdict.scores.shape[-1]

@@ -36,7 +36,7 @@ class Baseline(NamedTuple):
 
 
 def _nudge(problem: Problem, x_adv: np.ndarray, numbers: np.ndarray, share: float) -> np.ndarray:
-    """Lengthen these examples' changes a little, where the radius allows. Return those that moved."""
+    """Lengthen these changes a little, where the radius allows. Return the images that moved."""
     clean = to_float(problem.images[numbers])
     longer = np.clip(x_adv[numbers] + share * (x_adv[numbers] - clean), 0, 1)
     allowed = np.asarray(problem.threat.allows(distances(problem.threat, clean, longer)))
@@ -85,7 +85,7 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
             if len(left := undone(success)):
                 success = judge(_nudge(problem, x_adv, left, share))
         if len(left := undone(success)):
-            as_given = Searched.as_given(problem.defense, images)
+            as_given = Searched(problem.defense, rewrite=False)
             success = search(dataclasses.replace(problem, searched=as_given, narrow=True), left)
 
     asks = isinstance(problem.attack, QueryAttack)

@@ -20,6 +20,16 @@ _OTHER_RADII = (0.25, 0.5, 2.0)
 _UNBOUNDED_IMAGES = 8
 # With sound gradients too, a query attack comes nearer to a few goals. More is masking.
 _NEARER_BY_CHANCE, _TIE = 0.2, 1e-3
+# The share of an image's clean margin that is left, and bounds on how many such images are taken.
+_NEAR_MISS, _FEWEST_RESTARTED, _MOST_RESTARTED = 0.03, 2, 0.05
+
+
+def _near_misses(survivors: Survivors, numbers: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """There a local maximum may be all that stands in the way, and another start may pass it."""
+    gaps, clean = gaps[numbers], survivors.clean_gaps()[numbers]
+    near = np.flatnonzero((gaps >= 0) & (gaps < _NEAR_MISS * clean))
+    most = max(_FEWEST_RESTARTED, int(_MOST_RESTARTED * len(numbers)))
+    return np.sort(numbers[near[np.argsort(gaps[near] / clean[near])[:most]]])
 
 
 def _run_passes(survivors: Survivors, passes: list[Pass]) -> Outcome:
@@ -28,9 +38,11 @@ def _run_passes(survivors: Survivors, passes: list[Pass]) -> Outcome:
     record, gained, nearest = [], 0, np.full(len(survivors.harm), np.inf)
     masked = np.zeros(len(nearest), bool)
     lead, no_start = passes[0].attack, np.full(len(survivors.harm), passes[0].attack.minimal)
-    for name, attack, if_masked in passes:
+    for name, attack, which in passes:
         numbers, before = survivors.numbers(), survivors.harm.copy()
-        left, numbers = len(numbers), numbers[masked[numbers]] if if_masked else numbers
+        left, numbers = len(numbers), numbers[masked[numbers]] if which == "masked" else numbers
+        if which == "near-misses":
+            numbers = _near_misses(survivors, numbers, nearest)
         if outcomes and not len(numbers):
             continue
         # Narrower lanes would cost an attack like the first its compiled program.

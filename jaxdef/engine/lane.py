@@ -1,5 +1,6 @@
 """One image's search, as compiled programs over a fixed number of lanes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.sharding import Mesh
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
 from jaxdef.core.backend import compiled, on_cpu
 from jaxdef.core.defense import Defense
-from jaxdef.core.devices import per_device
+from jaxdef.core.devices import WHOLE, per_device, place
 from jaxdef.core.goals import Goal
 from jaxdef.core.pytree import Pytree, select, static
 from jaxdef.core.threats import TINY, Threat, clip_pixels
@@ -175,14 +176,32 @@ def empty(search: Search, jobs: Job) -> Lane:
     return lanes._replace(finished=~lanes.finished)
 
 
-@partial(compiled, donate_argnums=2)
-def refill(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
-    """Start over in the lanes marked `fresh`."""
+def _own_rows(mesh: Mesh | None, tree: Any) -> Any:
+    """The shapes of one device's share."""
+    devices = mesh.size if mesh else 1
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(x) // devices, *x.shape[1:]), x.dtype), tree
+    )
 
-    def restart(search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
-        return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
 
-    return per_device(restart, search.mesh)(search, jobs, lanes, fresh)
+def _restart(_: None, search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
+    return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
+
+
+@partial(compiled, static_argnums=0, donate_argnums=3)
+def _refill(
+    restart: Program, shared: tuple[Any, Search], jobs: Job, lanes: Lane, fresh: Array
+) -> Lane:
+    run = per_device(lambda shared, *rows: restart(*shared, *rows), shared[1].mesh)
+    return run(shared, jobs, lanes, fresh)
+
+
+def refiller(search: Search, jobs: Job, lanes: Lane) -> Callable[[Job, Lane, np.ndarray], Lane]:
+    """A function that starts over in the lanes that its last argument marks."""
+    restart = program_for(
+        _restart, None, search, *_own_rows(search.mesh, (jobs, lanes, lanes.finished))
+    )
+    return partial(_refill, restart, (place(restart.prepare(None), search.mesh, WHOLE), search))
 
 
 def _step_all(models: Search, rest: Search, jobs: Job, lanes: Lane) -> Lane:
@@ -195,10 +214,7 @@ def _step_all(models: Search, rest: Search, jobs: Job, lanes: Lane) -> Lane:
 
 def step_program(search: Search, jobs: Job, lanes: Lane) -> Program:
     """One step of one device's lanes."""
-    devices = search.mesh.size if search.mesh else 1
-    own = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((len(x) // devices, *x.shape[1:]), x.dtype), (jobs, lanes)
-    )
+    own = _own_rows(search.mesh, (jobs, lanes))
     return program_for(_step_all, *search.split(), *own, rewrite=search.rewrite)
 
 

@@ -31,8 +31,10 @@ class Outcome(Pytree, saved_as="outcome"):
     """From `Auto`: each attack that ran, the images that it was given, and those that it broke."""
     sweep: np.ndarray | None = None
     """From `Auto`: rows of a radius, the shares correct, wrong and abstained, and the images."""
+    modules: tuple[str, ...] = static(default=())
+    """For each PyTorch module: whether the search ran it compiled, and if not, why."""
 
-    _later_fields = ("passes", "sweep")
+    _later_fields = ("passes", "sweep", "modules")
 
     @property
     def correct(self) -> np.ndarray:

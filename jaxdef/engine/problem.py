@@ -88,8 +88,6 @@ class Problem(Examiner):
     """By default the optimised twin, which is made once the settings have been checked."""
     narrow: bool = False
     """Size the lanes to the images that are searched, at the price of compiling for them."""
-    patience: float = 1
-    """How many times longer than usual to bear idle lanes, before compiling for fewer."""
 
     def __post_init__(self) -> None:
         check_pairing(self.attack, self.threat)
@@ -149,7 +147,7 @@ class Problem(Examiner):
         width = self._width(max(len(numbers), 1))
         try:
             with naming_batch_size(width, BATCH_SETTING):
-                yield from run_lanes(search, self._jobs_for, numbers, width, self.patience)
+                yield from run_lanes(search, self._jobs_for, numbers, width)
         except (ValueError, NotImplementedError) as error:
             differentiated = isinstance(self.attack, GradientAttack)
             if differentiated and not isinstance(error, InputError):

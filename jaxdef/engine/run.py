@@ -60,7 +60,9 @@ def run(
         outcome = cascade(attack, problem, baseline, stop_early)
     else:
         outcome = attempt(problem, baseline, baseline.open, stop_early)
-    outcome = outcome.replace(warnings=(*notes, *outcome.warnings))
+    outcome = outcome.replace(
+        warnings=(*notes, *outcome.warnings), modules=problem.searched.describe()
+    )
     for note in outcome.warnings:
         warnings.warn(note, EvaluationWarning, stacklevel=2)
     return outcome

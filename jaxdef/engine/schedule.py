@@ -18,10 +18,9 @@ from jaxdef.engine.lane import Found, Job, Lane, Search
 from jaxdef.optimiser import Program
 from jaxdef.store.journal import Journal
 
-# Idle steps that cost about as much as compiling a narrower program. They are counted and not
-# timed, so that a run is repeatable.
-_IDLE_GRADIENT_STEPS = 400
-_IDLE_QUERIES = 1500
+# Idle work that takes about as long as compiling a narrower program. It is counted and not timed,
+# so that a run is repeatable. A step outside JAX cannot be counted, and is taken for a typical one.
+_IDLE_FLOPS, _HOSTED_FLOPS = 7e11, 1e9
 # A call lasts a few seconds at most, so that Ctrl-C and the journal get their turn.
 _MOST_STEPS, _FLOPS_A_CALL = 64, 1e12
 
@@ -79,6 +78,7 @@ class _Lanes:
         self.width, self.occupants, self.busy, self.waiting, self.idle_steps = seating
         self.jobs = self._place(jobs_for(self.occupants))
         empty = lane.empty(self.search, self.jobs)
+        self.refill = lane.refiller(self.search, self.jobs, empty)
         with ThreadPoolExecutor(1) as pool:  # XLA compiles them while the step is traced.
             started = pool.submit(self._start, empty, saved)
             self._prepare_step(empty)
@@ -89,7 +89,7 @@ class _Lanes:
         if saved:
             lanes = self._place(jax.tree.unflatten(jax.tree.structure(empty), saved))
         else:
-            lanes = lane.refill(self.search, self.jobs, self._place(empty), self.busy.copy())
+            lanes = self.refill(self.jobs, self._place(empty), self.busy.copy())
         lane.harvest(self.search, self.jobs, lanes)
         return lanes
 
@@ -98,6 +98,9 @@ class _Lanes:
         models, rest = self.whole.split()
         self.shared = place((self.step.prepare(models), rest), rest.mesh, WHOLE)
         self.most_steps = steps_per_call(self.whole, self.step)
+        self.lane_flops = self.step.flops / len(self.busy) + _HOSTED_FLOPS * bool(
+            hosted_parts(self.whole)
+        )
 
     def _place(self, tree: Any) -> Any:
         return place(tree, self.search.mesh, ROWS)
@@ -124,17 +127,16 @@ class _Lanes:
             self.busy[free], self.steps[free] = True, 0
             self.jobs = self._place(self.jobs_for(self.occupants))
             fresh = np.isin(np.arange(len(self.busy)), free)
-            self.lanes = lane.refill(self.search, self.jobs, self.lanes, fresh)
+            self.lanes = self.refill(self.jobs, self.lanes, fresh)
         return numbers, found
 
-    def narrow(self, patience: float) -> None:
+    def narrow(self) -> None:
         """On one CPU, idle lanes cost as much as busy ones, so a long tail sheds them."""
         if not on_cpu() or self.search.mesh or not self.busy.any():
             return
         attack, spare = self.search.attack, len(self.busy) - narrowest(int(self.busy.sum()))
-        patience *= _IDLE_QUERIES if isinstance(attack, QueryAttack) else _IDLE_GRADIENT_STEPS
         wasted = self.idle_steps + spare * _steps_ahead(attack, self.steps[self.busy])
-        if spare > 0 and wasted > patience:
+        if spare > 0 and wasted * self.lane_flops > _IDLE_FLOPS:
             kept = np.argsort(~self.busy, kind="stable")[:-spare]
             self.jobs, self.lanes = self._place(_rows((self.jobs, self.lanes), kept))
             self.occupants, self.busy = self.occupants[kept], self.busy[kept]
@@ -148,12 +150,17 @@ class _Lanes:
         return len(self.waiting) + self.busy.sum() - spent
 
 
+def _fits(saved: list[np.ndarray], search: Search, job: Job) -> bool:
+    """Another release may have kept an attack's state in another form."""
+    leaves = jax.tree.leaves(lane.empty(search.replace(defense=None), job))
+    return [(x.shape[1:], x.dtype) for x in saved] == [(x.shape[1:], x.dtype) for x in leaves]
+
+
 def run_lanes(
     search: Search,
     jobs_for: Callable[[np.ndarray], Job],
     numbers: np.ndarray,
     width: int,
-    patience: float,
 ) -> Iterator[tuple[np.ndarray, Found]]:
     """Search for each image in `numbers`, and yield results as images finish."""
     journal, total = Journal((search, numbers)), len(numbers)
@@ -163,8 +170,8 @@ def run_lanes(
         yield done, Found(*found)
     if not len(numbers):
         return
-    if saved and saved[0] == width:
-        parts = len(_Seating._fields)
+    parts = len(_Seating._fields)
+    if saved and saved[0] == width and _fits(saved[parts:], search, jobs_for(numbers[:1])):
         lanes = _Lanes(search, jobs_for, _Seating(*saved[:parts]), saved[parts:])
     else:
         busy = np.arange(width) < len(numbers)
@@ -177,6 +184,6 @@ def run_lanes(
                 done, results = lanes.release(finished)
                 journal.add((done, *results))
                 yield done, results
-            lanes.narrow(patience)
+            lanes.narrow()
             journal.offer(lanes.state(), at_end=not lanes.busy.any())
             report(total - lanes.left())

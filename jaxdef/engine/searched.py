@@ -9,8 +9,6 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
-from jaxdef.engine.access import cost_of
-from jaxdef.optimiser.cost import Cost
 
 _CHECKED_IMAGES = 4
 
@@ -25,17 +23,22 @@ def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[Modul
 class Searched(NamedTuple):
     defense: Defense
     rewrite: bool
-    cost: Cost | None
     paths: tuple[ModulePath, ...] = ()
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
         twin, paths = _compiled(defense, images)
-        return cls(twin, True, cost_of(twin, images.shape[1:]), tuple(paths))
+        return cls(twin, True, tuple(paths))
 
-    @classmethod
-    def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
-        return cls(defense, False, cost_of(defense, images.shape[1:]))
+    def describe(self) -> tuple[str, ...]:
+        """A sentence for each PyTorch module."""
+        return tuple(
+            f"{x.name} was compiled to JAX for the search, and judged in PyTorch."
+            if x.compiled
+            else f"{x.name} ran in PyTorch, which is slower and gives hard steps no surrogate "
+            f"gradient. It was not compiled because {x.reason.rstrip('.')}."
+            for x in self.paths
+        )
 
 
 def with_compiled_surrogate(attack: Attack, images: np.ndarray) -> Attack:

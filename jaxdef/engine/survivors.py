@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from jaxdef.core.attack import Attack, QueryAttack
-from jaxdef.core.backend import on_cpu
 from jaxdef.core.images import to_float
 from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.examiner import BROKEN
@@ -14,17 +13,11 @@ from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import Problem
 
-# A cascade uses each program briefly, so under this many FLOPs an image, idle lanes cost less than
-# compiling for fewer.
-_CHEAP_FLOPS = 2.5e8
 _margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
 
 class Survivors:
     def __init__(self, problem: Problem, baseline: Baseline, stop_early: bool) -> None:
-        if on_cpu() and (cost := problem.searched.cost):
-            patience = max(1, _CHEAP_FLOPS / max(cost.flops, 1))
-            problem = dataclasses.replace(problem, patience=patience)
         self.problem, self.baseline, self.stop_early = problem, baseline, stop_early
         self.radius, count = float(np.asarray(problem.threat.eps)), len(problem.images)
         self.x_adv = np.array(to_float(problem.images))
@@ -38,6 +31,9 @@ class Survivors:
 
     def numbers(self) -> np.ndarray:
         return np.flatnonzero(self.harm < BROKEN)
+
+    def clean_gaps(self) -> np.ndarray:
+        return np.asarray(_margins(self.problem.goals, self.baseline.clean.scores))
 
     def gaps(self, outcome: Outcome, numbers: np.ndarray) -> np.ndarray:
         """How far each example's scores are from its goal; infinite where that is unknown."""

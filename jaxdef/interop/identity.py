@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import sys
 import sysconfig
 from pathlib import Path
@@ -16,31 +17,43 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.pytree import digest_of_leaves
 from jaxdef.engine.access import NO_GRADIENT, counts_queries, gradient_of
 from jaxdef.engine.predict import predict
+from jaxdef.optimiser import program_for
 
 _PLAIN = str, int, float, tuple
 _SCORED_IMAGES = 8
 
 
-def _is_users(name: str, file: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(file.parts)
-    standard = file.is_relative_to(sysconfig.get_path("stdlib"))
+def _is_users(name: str, file: str, standard: str) -> bool:
+    """It tests text and not paths, since there are thousands of modules."""
+    installed = {"site-packages", "dist-packages"} & set(file.split(os.sep))  # noqa: PTH206
     ours = name.partition(".")[0] in ("jaxdef", "__main__", "__mp_main__")
-    return not (installed or standard or ours) and file.is_file()
+    return not (installed or ours or file.startswith(standard + os.sep)) and Path(file).is_file()
 
 
 def _imported_code() -> list[str]:
     """Digests of the user's own modules, wherever they lie."""
     files = {name: getattr(x, "__dict__", {}).get("__file__") for name, x in [*sys.modules.items()]}
-    own = {Path(x) for name, x in files.items() if x and _is_users(name, Path(x))}
+    standard = sysconfig.get_path("stdlib")
+    own = {Path(x) for name, x in files.items() if x and _is_users(name, str(x), standard)}
     return sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in own)
 
 
+def _program(function: Any, defense: Defense, shape: tuple[int, ...]) -> list[str]:
+    """Its text, and the weights that it has read. In the text they would take gigabytes."""
+    arguments = jax.random.key(0), np.zeros((1, *shape), np.float32)
+    program = program_for(function, defense, *arguments, rewrite=False)
+    weights = program.prepare(defense)
+    return [jax.jit(program).lower(weights, *arguments).as_text(), digest_of_leaves(weights)]
+
+
 def _behaviour(defense: Defense, images: np.ndarray) -> list[Any]:
-    """A lowered program holds the weights that a function has read; scores see behind callbacks."""
-    arguments = defense, jax.random.key(0), np.zeros((1, *images.shape[1:]), np.float32)
-    found = [digest_of_leaves(defense), jax.jit(type(defense).__call__).lower(*arguments).as_text()]
+    """A program shows the weights that a function has read; scores see behind callbacks."""
+    found: list[Any] = [
+        digest_of_leaves(defense),
+        _program(type(defense).__call__, defense, images.shape[1:]),
+    ]
     with contextlib.suppress(*NO_GRADIENT):
-        found.append(jax.jit(gradient_of).lower(*arguments).as_text())
+        found.append(_program(gradient_of, defense, images.shape[1:]))
     if not counts_queries(defense):  # A BlackBox's answers may vary; its version names it.
         found.append(digest_of_leaves(predict(defense, images[:_SCORED_IMAGES]).scores))
     return [*found, *(part._identity() for part in hosted_parts(defense))]

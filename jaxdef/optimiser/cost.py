@@ -1,13 +1,14 @@
-"""What a traced program's convolutions and matrix products cost."""
+"""What a traced program costs."""
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 PRODUCTS = "conv_general_dilated", "dot_general"
-_FEW_WEIGHTS = 100_000
+# What an element of any other operation's result counts as.
+_OTHER = 4
 
 
 def operations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -28,23 +29,11 @@ def _depth(operation: Any) -> float:
     return right.size / outputs / math.prod(operation.params["lhs_dilation"])
 
 
-class Cost(NamedTuple):
-    flops: float
-    weights: int
-    """Floats, as are the activations."""
-    activations: int
-    convolutions: int
+def _cost(operation: Any) -> float:
+    size = sum(getattr(variable.aval, "size", 0) for variable in operation.outvars)
+    return size * (2 * _depth(operation) if operation.primitive.name in PRODUCTS else _OTHER)
 
-    @classmethod
-    def of(cls, jaxpr: Jaxpr) -> Self:
-        products: list[Any] = [x for x in operations(jaxpr) if x.primitive.name in PRODUCTS]
-        return cls(
-            flops=sum(2 * x.outvars[0].aval.size * _depth(x) for x in products),
-            weights=sum(x.invars[1].aval.size for x in products),
-            activations=sum(x.outvars[0].aval.size for x in products),
-            convolutions=sum(x.primitive.name == PRODUCTS[0] for x in products),
-        )
 
-    def is_worth_rewriting(self) -> bool:
-        """A small dense model is done before its kernels would be compiled."""
-        return bool(self.convolutions) or self.weights > _FEW_WEIGHTS
+def estimate_flops(jaxpr: Jaxpr) -> float:
+    """A rough measure of its time, in operations of a matrix product. A loop counts once."""
+    return sum(map(_cost, operations(jaxpr)))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdef.optimiser import graph
 from jaxdef.optimiser.graph import Node, arithmetic, channel_vector, per_channel, unreshaped
 
-LAYERS = "convolution", "pool"
+LAYERS = "convolution", "pool", "batched"
 
 
 class _Affine(NamedTuple):

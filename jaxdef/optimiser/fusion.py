@@ -90,7 +90,7 @@ def _as_kernel(group: _Group, written: list[Node], new: dict[Node, Node], machin
         machine,
         layer.on([new[x] for x in layer.inputs]),
         Epilogue(tuple(operands), tuple(steps), tuple(results)),
-        [vector or new[x] for x, vector in zip(read, vectors, strict=True)],
+        [new[x] for x in read],
         list(results.values()),
     )
     for node in written:

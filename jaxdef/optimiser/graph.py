@@ -11,6 +11,14 @@ from jax import lax
 
 Shape = tuple[int, ...]
 
+ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "clamp", "abs", "sign"),
+    *("square", "integer_pow", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"),
+    *("logistic", "tanh", "erf", "erfc", "sin", "cos", "floor", "ceil", "round", "is_finite"),
+    *("gt", "ge", "lt", "le", "eq", "ne", "and", "or", "not", "select_n", "convert_element_type"),
+    *("cube", "bool_to_float", "erf_inv", "xor", "shift_right_logical", "bitcast_convert_type"),
+}
+REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 _ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
 
 
@@ -104,6 +112,18 @@ def pad(node: Node, value: Node, edges: tuple[tuple[int, int, int], ...]) -> Nod
     sizes = zip(node.shape, edges, strict=True)
     shape = [n + low + high + max(n - 1, 0) * inner for n, (low, high, inner) in sizes]
     return derive("pad", [node, value], shape, lambda x, y: lax.pad(x, y, edges), edges)
+
+
+def concatenate(nodes: Sequence[Node], axis: int) -> Node:
+    shape = list(nodes[0].shape)
+    shape[axis] = sum(node.shape[axis] for node in nodes)
+    return derive("concatenate", nodes, shape, lambda *x: lax.concatenate(x, axis), axis)
+
+
+def reduce(op: str, node: Node, axes: Iterable[int]) -> Node:
+    axes = tuple(axes)
+    shape = [size for axis, size in enumerate(node.shape) if axis not in axes]
+    return derive(op, [node], shape, lambda x: getattr(lax, op)(x, axes), axes)
 
 
 def arithmetic(op: str, a: Node, b: Node) -> Node:

@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxdef.optimiser import graph
 from jaxdef.optimiser.geometry import Axis, Window
 from jaxdef.optimiser.graph import Node
+from jaxdef.optimiser.kernels.batched import Course, Products
 from jaxdef.optimiser.views import View
 
 POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "select_and_scatter_add": "unpool"}
@@ -27,9 +28,17 @@ def _convolve(settings: Convolution, x: Array, kernel: Array) -> Array:
     window, groups, precision = settings
     if groups == 1 and all(axis == Axis(axis.size) for axis in window[1:]):
         return jnp.matmul(x, kernel[0, 0], precision=precision)
-    _, _, *options = zip(window.down, window.across, strict=True)
+    axes = window.down, window.across
     return lax.conv_general_dilated(
-        x, kernel, *options, ("NHWC", "HWIO", "NHWC"), groups, precision=precision
+        x,
+        kernel,
+        window_strides=[axis.stride for axis in axes],
+        padding=[axis.padding for axis in axes],
+        lhs_dilation=[axis.spacing for axis in axes],
+        rhs_dilation=[axis.dilation for axis in axes],
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
+        precision=precision,
     )
 
 
@@ -102,6 +111,48 @@ def read_dense(operation: JaxprEqn, left: View, right: View) -> View | None:
     order = [row_start + sorted(rows).index(axis) for axis in rows]
     order += [column_start + sorted(columns).index(axis) for axis in columns]
     return View.of(graph.reshape(product, row_sizes + column_sizes), order)
+
+
+def read_products(operation: JaxprEqn, *sides: View) -> View | None:
+    """A batch of matrix products of two variables. Only a kernel can run the node."""
+    summed, batch = operation.params["dimension_numbers"]
+    if not len(batch[0]):
+        return read_dense(operation, *sides)
+    shape: Any = operation.outvars[0].aval.shape  # type: ignore[attr-defined]
+    # Each side's axes as the result's, with −1 for the one that is summed.
+    names: list[dict[int, int]] = []
+    for x, own_summed, own_batch in zip(sides, summed, batch, strict=True):
+        free = [i for i in range(len(x.shape)) if i not in (*own_summed, *own_batch)]
+        start = len(shape) - len(free) if names else len(own_batch)
+        named = {axis: i for i, axis in enumerate(own_batch)} | {
+            x: start + i for i, x in enumerate(free)
+        }
+        names.append({named.get(i, -1): i for i in x.order() if x.shape[i] > 1})
+        if (
+            len(own_summed) != 1
+            or -1 not in names[-1]
+            or sum(i >= len(own_batch) for i in names[-1]) != 1
+        ):
+            return None
+    # Heads that were split off the channels, as in attention's values, stay so in the result.
+    split_off = [[*x][-1] == max(x) and [*x][-2] != -1 for x in names]
+    left, right = (1, 0) if split_off[0] and not split_off[1] else (0, 1)
+    row, column = max(names[left]), max(names[right])
+    order = [row if i == -1 else i for i in names[right]]
+    if not split_off[right]:
+        order = [*sorted(set(order) - {row, column}), row, column]
+
+    def course(axis: int) -> Course:
+        size = sides[0].shape[names[0][-1]] if axis == -1 else shape[axis]
+        in_left, in_right = (sides[i].stride(names[i].get(axis, -1)) for i in (left, right))
+        later = order[order.index(axis) + 1 : -1] if axis in order else []
+        return Course(size, in_left, in_right, math.prod(shape[i] for i in later))
+
+    shared = tuple(course(axis) for axis in order if axis not in (row, column))
+    products = Products(shared, course(row), course(-1), course(column))
+    nodes = tuple(graph.unreshaped(sides[i].node) for i in (left, right))
+    node = Node("batched", nodes, tuple(shape[i] for i in order), nodes[0].dtype, None, products)
+    return View(node, shape, tuple(order))
 
 
 def _pool(how: str, sources: Sequence[Node], window: Window) -> Node:

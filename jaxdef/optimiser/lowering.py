@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from jaxdef.optimiser import graph, thin
-from jaxdef.optimiser.choice import prefers_winograd
+from jaxdef.optimiser.choice import plan_convolution
 from jaxdef.optimiser.graph import Node
-from jaxdef.optimiser.kernels import channelwise, concatenation, direct, winograd
+from jaxdef.optimiser.kernels import batched, channelwise, concatenation, direct
 from jaxdef.optimiser.kernels.epilogue import Epilogue
 from jaxdef.optimiser.kernels.layer import Call, Layer
 from jaxdef.optimiser.kernels.machine import Machine
 from jaxdef.optimiser.kernels.runtime import Access
 
+_TABLES = 2
+
 
 def _in_place(node: Node, channels: int) -> tuple[Node, Access]:
-    """A range of another array's channels is read where it lies."""
+    """A range of another array's channels is read where it lies, and so is a fixed vector."""
+    if vector := graph.channel_vector(node, channels):
+        return vector, Access(0)
     inner = graph.unreshaped(node)
     if inner.op == "slice" and inner.shape[-1] == channels:
         whole, (starts, _, steps) = inner.inputs[0], inner.params
@@ -34,6 +38,8 @@ def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Acces
     if node.op == "concatenate":
         widths = tuple(x.shape[-1] for x in node.inputs)
         return concatenation.plan(machine, math.prod(node.shape[:-1]), widths), sources
+    if node.op == "batched":
+        return batched.plan(machine, node.params), [(x, Access(0)) for x in node.inputs]
     if node.op == "pool":
         return channelwise.plan(machine, node.params[1], channels, node.params[0]), sources
     (x, kernel), (window, groups, _) = node.inputs, node.params
@@ -41,12 +47,15 @@ def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Acces
         layer = channelwise.plan(machine, window, channels, "depthwise")
     elif groups > 1:
         layer = direct.plan(machine, window, kernel.shape[2], channels, groups)
-    elif x.shape[-1] > thin.THIN and prefers_winograd(machine, window, x.shape[-1], channels):
-        layer = winograd.plan(machine, window, x.shape[-1], channels)
-    else:
-        padded, kernel, window = thin.merge_thin_inputs(x, kernel, window)
-        sources[0] = _in_place(padded, x.shape[-1])
+    elif thin.has_thin_inputs(window, x.shape[-1]):
+        rows, kernel, window = thin.merge_thin_inputs(x, kernel, window)
+        if rows is not x and rows.op == "concatenate":
+            joined = lower(machine, rows, Epilogue(), [], [rows.dtype])
+            rows = graph.part(joined, 0, rows.shape, rows.dtype)
+        sources[0] = rows, Access(x.shape[-1])
         layer = direct.plan(machine, window, kernel.shape[2], channels)
+    else:
+        layer = plan_convolution(machine, window, x.shape[-1], channels)
     assert layer.pack
     return layer, [sources[0], (graph.on_host(layer.pack, kernel), Access(0))]
 
@@ -54,20 +63,27 @@ def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Acces
 def lower(
     machine: Machine, node: Node, epilogue: Epilogue, operands: Sequence[Node], kinds: Sequence[Any]
 ) -> Node:
-    """A node with a result of the layer's shape for each of `kinds`."""
+    """A node with a result of the layer's shape for each of `kinds`.
+
+    Its parameters are an operand that it may write over, and the result that would take its place.
+    """
     (layer, sources), channels = _choose(machine, node), node.shape[-1]
-    inputs = sources + [
-        _in_place(x, channels) if kind.per_pixel else (x, Access(0))
-        for x, kind in zip(operands, epilogue.operands, strict=True)
+    inputs = sources + [_in_place(x, channels) for x in operands]
+    # The first float output, and the first operand that is laid out like it, by buffer number.
+    output = next((i for i, kind in enumerate(kinds) if kind == np.float32), 0)
+    alike = [
+        _TABLES + i
+        for i, (x, access) in enumerate(inputs)
+        if i >= len(sources)
+        and access == Access(channels)
+        and (x.dtype, x.size) == (kinds[output], node.size)
     ]
-    settings = layer.settings(machine, [access for _, access in inputs], len(sources), channels)
-    tables = Call(np.frombuffer, (settings.tobytes(), np.int32)), layer.table
-    run = partial(layer.run, machine, epilogue, [(node.shape, kind) for kind in kinds])
-    return Node(
-        "kernel",
-        (*map(graph.on_host, tables), *(x for x, _ in inputs)),
-        (),
-        None,
-        run,
-        (layer, node),
+    fetched = [*alike[:1], *[_TABLES + len(inputs) + output] * 2][:2]
+    settings = layer.settings(
+        machine, [access for _, access in inputs], len(sources), channels, fetched
     )
+    tables = Call(np.frombuffer, (settings.tobytes(), np.int32)), layer.table
+    buffers = *map(graph.on_host, tables), *(x for x, _ in inputs)
+    run = partial(layer.run, machine, epilogue, [(node.shape, kind) for kind in kinds])
+    same_shape = alike and buffers[alike[0]].shape == node.shape
+    return Node("kernel", buffers, (), None, run, (alike[0], output) if same_shape else None)

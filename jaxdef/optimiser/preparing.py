@@ -29,7 +29,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "slice": lambda bounds, x: x[tuple(map(slice, *bounds))],
     "transpose": lambda order, x: x.transpose(order),
 }
-_ON_FLOATS = {
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -39,7 +39,7 @@ _ON_FLOATS = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
-# What has been made of the latest weights, with its sources: another attack on the model needs the same.
+# What has been made of the latest weights, and from which: the next attack needs the same.
 _latest: dict[Any, tuple[jax.Array, list[Any]]] = {}
 _MOST_THREADS = 8
 
@@ -63,7 +63,7 @@ def _describe(node: Node, arrays: Arrays) -> tuple[Any, list[Any]]:
         if x.op in arrays:
             sources.append(arrays[x.op][params])
             params = id(sources[-1])
-        steps.append((x.op, params, *map(numbers.get, x.inputs)))
+        steps.append((x.op, params, x.shape, x.dtype, *map(numbers.get, x.inputs)))
     return tuple(steps), sources
 
 
@@ -98,5 +98,7 @@ def _cached(nodes: Sequence[Node], arrays: Arrays) -> dict[Node, jax.Array]:
 def prepare(nodes: Sequence[Node], arrays: Arrays) -> list[jax.Array]:
     """The values of fixed nodes, from the `weight` and `constant` arrays."""
     computed = [node for node in nodes if node.op not in arrays]
-    values = _cached(computed, arrays) if computed else {}
+    # A program with no weights leaves those of the latest model in the cache.
+    keep = computed and arrays["weight"]
+    values = _cached(computed, arrays) if keep else {x: _evaluate(x, arrays) for x in computed}
     return [values[x] if x in values else jnp.asarray(arrays[x.op][x.params]) for x in nodes]

@@ -9,14 +9,15 @@ from jax.extend.core import ClosedJaxpr, jaxprs_in_params
 
 from jaxdef.core.backend import compiled
 from jaxdef.optimiser import graph
-from jaxdef.optimiser.cost import Cost, operations
+from jaxdef.optimiser.cost import estimate_flops, operations
 from jaxdef.optimiser.folding import factor_gradients, fold_normalisation
 from jaxdef.optimiser.fusion import fuse
 from jaxdef.optimiser.graph import Node
 from jaxdef.optimiser.kernels import machine
+from jaxdef.optimiser.overwriting import overwrite_operands
 from jaxdef.optimiser.preparing import prepare
 from jaxdef.optimiser.reading import Reader
-from jaxdef.optimiser.thin import block_thin_outputs
+from jaxdef.optimiser.thin import block_thin_outputs, flatten_images
 
 _SOURCES = "weight", "constant", "host"
 
@@ -30,6 +31,8 @@ def _hoisted(outputs: Sequence[Node]) -> set[Node]:
             from_arrays.add(node)
             if graph.unreshaped(node).op not in ("broadcast", "opaque"):
                 found.add(node)
+        elif node.op == "kernel":
+            found.update(x for x in node.inputs if x.fixed)
     return found
 
 
@@ -50,15 +53,14 @@ class Program:
             )
             for i, x in enumerate(traced.in_avals)
         ]
-        cost = Cost.of(traced.jaxpr)
-        self.flops, self.rewritten = cost.flops, rewrite and cost.is_worth_rewriting()
-        rewrite, host = self.rewritten, machine.host() if self.rewritten else None
-        reader = Reader(rewrite, kernels=bool(host))
+        host = machine.host() if rewrite else None
+        reader, self.flops = Reader(rewrite, host), estimate_flops(traced.jaxpr)
         outputs = [*reader.read(traced, inputs), *reader.effects]
         if rewrite:
             outputs = fold_normalisation(factor_gradients(outputs))
         if host:
-            outputs = fuse(block_thin_outputs(outputs, host.width), host)
+            outputs = flatten_images(fuse(block_thin_outputs(outputs, host.width), host))
+            overwrite_operands(outputs)
         hoisted = _hoisted(outputs)
         nodes = graph.in_order(outputs, hoisted.__contains__)
         self._prepared = [node for node in nodes if node in hoisted]
@@ -81,7 +83,7 @@ class Program:
         return jax.tree.unflatten(self._results, [values[x] for x in self._outputs])
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(1024)
 def _program(function: Any, rewrite: bool, structure: Any, types: tuple[Any, ...]) -> Program:
     arguments = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*x) for x in types])
     with jax.default_matmul_precision("highest"):

@@ -9,18 +9,12 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxdef.core.rewrite import interpret, perform
-from jaxdef.optimiser import graph, layers
+from jaxdef.optimiser import draws, graph, layers
 from jaxdef.optimiser.graph import Node
+from jaxdef.optimiser.kernels.machine import Machine
 from jaxdef.optimiser.views import View, leading
 
-_ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "clamp", "abs", "sign"),
-    *("square", "integer_pow", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"),
-    *("logistic", "tanh", "erf", "erfc", "sin", "cos", "floor", "ceil", "round", "is_finite"),
-    *("gt", "ge", "lt", "le", "eq", "ne", "and", "or", "not", "select_n", "convert_element_type"),
-}
 _POWERS = {2: "square", 3: "cube"}
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 # Derivatives have all been taken by now, so the rules for them can go.
 _CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _COPIES = {"stop_gradient", "copy", "copy_p", "name"}
@@ -34,8 +28,10 @@ def _integers(values: Any, order: Sequence[int]) -> tuple[int, ...]:
     return tuple(int(values[axis]) for axis in order)
 
 
-def _elementwise(operation: JaxprEqn, *inputs: View) -> View:
+def _elementwise(operation: JaxprEqn, *inputs: View) -> View | None:
     (result,), name = _avals(operation), operation.primitive.name
+    if name == "bitcast_convert_type" and result.shape != inputs[0].shape:
+        return None
     order = list(leading(inputs).stored)
     if len(varying := {axis for x in inputs for axis in x.stored}) > len(order):
         order = sorted(varying)
@@ -58,14 +54,8 @@ def _elementwise(operation: JaxprEqn, *inputs: View) -> View:
 
 def _reduce(operation: JaxprEqn, x: View) -> View:
     order, gone = x.order(), operation.params["axes"]
-    axes, kept = tuple(sorted(map(order.index, gone))), [i for i in order if i not in gone]
-    node = graph.derive(
-        operation.primitive.name,
-        [x.arranged(order)],
-        _integers(x.shape, kept),
-        lambda x: perform(operation, [x], axes=axes)[0],
-        axes,
-    )
+    node = graph.reduce(operation.primitive.name, x.arranged(order), sorted(map(order.index, gone)))
+    kept = [axis for axis in order if axis not in gone]
     return View.of(node, [sorted(kept).index(axis) for axis in kept])
 
 
@@ -98,9 +88,7 @@ def _pad(operation: JaxprEqn, x: View, value: View) -> View:
 def _concatenate(operation: JaxprEqn, *inputs: View) -> View:
     order = leading(inputs).order()
     axis = order.index(operation.params["dimension"])
-    nodes, shape = [x.arranged(order) for x in inputs], _integers(_avals(operation)[0].shape, order)
-    node = graph.derive("concatenate", nodes, shape, lambda *x: lax.concatenate(x, axis), axis)
-    return View.of(node, order)
+    return View.of(graph.concatenate([x.arranged(order) for x in inputs], axis), order)
 
 
 def _reverse(operation: JaxprEqn, x: View) -> View:
@@ -123,8 +111,8 @@ def _reshape(operation: JaxprEqn, x: View) -> View | None:
 
 
 _RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    **dict.fromkeys(_REDUCTIONS, _reduce),
+    **dict.fromkeys(graph.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(graph.REDUCTIONS, _reduce),
     **dict.fromkeys(_COPIES, lambda _, x: x),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
@@ -146,11 +134,13 @@ def _is_plain(aval: Any) -> bool:
 
 
 class Reader:
-    def __init__(self, rewrite: bool, kernels: bool) -> None:
+    def __init__(self, rewrite: bool, machine: Machine | None) -> None:
         self._rules = _RULES if rewrite else {}
         self._layers: dict[str, Callable[..., Any]] = dict(_PRODUCTS) if rewrite else {}
-        self._layers |= dict.fromkeys(layers.POOLS if kernels else (), layers.read_pool)
-        self._rewrite = rewrite
+        if machine:
+            self._layers |= dict.fromkeys(layers.POOLS, layers.read_pool)
+            self._layers["dot_general"] = layers.read_products
+        self._rewrite, self._machine = rewrite, machine
         self.effects: list[Node] = []
         """Operations that must run even if nothing uses their results."""
         self.constants: list[Any] = []
@@ -172,13 +162,13 @@ class Reader:
         name, found = operation.primitive.name, None
         if name in _CALLS:
             return interpret(operation.params[_CALLS[name]], inputs, self._step, self._constant)
-        avals = [variable.aval for variable in (*operation.invars, *operation.outvars)]
+        avals: list[Any] = [variable.aval for variable in (*operation.invars, *operation.outvars)]
         plain = all(map(_is_plain, avals))
         if plain and name in self._rules:
             found = self._rules[name](operation, *inputs)
-        elif plain and name in self._layers and not all(x.node.fixed for x in inputs):
-            if all(aval.dtype == np.float32 for aval in avals):  # type: ignore[attr-defined]
-                found = self._layers[name](operation, *inputs)
+        elif plain and name in self._layers and all(x.dtype == np.float32 for x in avals):
+            fixed = all(x.node.fixed for x in inputs)
+            found = None if fixed else self._layers[name](operation, *inputs)
         if found is None:
             return self._as_it_is(operation, inputs, plain)
         return [found] if isinstance(found, View) else found
@@ -188,7 +178,9 @@ class Reader:
         simple = plain and not (operation.effects or any(jaxprs_in_params(operation.params)))
         pure = self._rewrite and simple and "callback" not in name and name != "ffi_call"
         fixed = pure and all(x.fixed for x in nodes)
-        whole = Node("opaque", nodes, (), None, lambda *x: perform(operation, x), operation, fixed)
+        draw = self._machine and draws.as_kernel(operation, self._machine)
+        run = draw or (lambda *x: perform(operation, x))
+        whole = Node("opaque", nodes, (), None, run, operation, fixed)
         if operation.effects:
             self.effects.append(whole)
         return [

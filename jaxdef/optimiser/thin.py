@@ -1,4 +1,4 @@
-"""Convolutions with too few channels to fill a vector, as at a network's input."""
+"""Arrays with too few channels to fill a vector, as images have."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -58,13 +58,57 @@ def block_thin_outputs(outputs: Sequence[Node], width: int) -> list[Node]:
     return graph.rebuild(outputs, partial(_in_blocks, width))
 
 
+def has_thin_inputs(window: Window, channels: int) -> bool:
+    across = window.across
+    plain = (across.spacing, across.dilation) == (1, 1) and min(across.padding) >= 0
+    return channels <= THIN and across.taps > 1 and plain
+
+
 def merge_thin_inputs(x: Node, kernel: Node, window: Window) -> tuple[Node, Node, Window]:
     """Once the rows are padded, a row of the kernel reads one run of floats, and is one tap."""
     across, (height, width, channels, outputs) = window.across, kernel.shape
-    if channels > THIN or width == 1 or (across.spacing, across.dilation) != (1, 1):
-        return x, kernel, window
-    edges = (0, 0, 0), (0, 0, 0), (*across.padding, 0), (0, 0, 0)
-    x = graph.pad(x, graph.literal(0, np.float32), edges)
-    merged = Axis(x.shape[2], 1, across.stride, (0, 1 - width))
+    count, padded = x.shape[0] * x.shape[1], across.size + sum(across.padding)
+    zero, rows = graph.literal(0, np.float32), graph.reshape(x, (count, across.size * channels))
+    before, after = (
+        [graph.broadcast(zero, (count, n * channels), ())] * (n > 0) for n in across.padding
+    )
+    x = graph.concatenate([*before, rows, *after], 1) if before or after else rows
+    merged = Axis(padded, 1, across.stride, (0, 1 - width))
     kernel = graph.reshape(kernel, (height, 1, width * channels, outputs))
     return x, kernel, window._replace(across=merged)
+
+
+def _as_rows(node: Node) -> Node | None:
+    """An array with one row for each lane. None for a broadcast that varies within a row."""
+    shape = node.shape[0], node.size // node.shape[0]
+    if node.op != "broadcast":
+        return graph.reshape(node, shape)
+    return (
+        None
+        if node.params[1] not in ((), (0,))
+        else graph.broadcast(node.inputs[0], shape, node.params[1])
+    )
+
+
+def _flattened(_: Node, node: Node) -> Node:
+    if node.op == "reshape":
+        return graph.reshape(node.inputs[0], node.shape)
+    if node.op not in graph.ELEMENTWISE | graph.REDUCTIONS:
+        return node
+    shape = node.inputs[0].shape
+    if len(shape) < 3 or shape[-1] > THIN:
+        return node
+    rows = [x for x in map(_as_rows, node.inputs) if x]
+    if len(rows) < len(node.inputs):
+        return node
+    if node.op in graph.ELEMENTWISE:
+        flat = graph.derive(node.op, rows, rows[0].shape, node.run, node.params, node.dtype)
+        return graph.reshape(flat, shape)
+    return (
+        graph.reduce(node.op, rows[0], [1]) if node.params == tuple(range(1, len(shape))) else node
+    )
+
+
+def flatten_images(outputs: Sequence[Node]) -> list[Node]:
+    """XLA vectorises along the last axis, and so an attack's arithmetic is best done on rows."""
+    return graph.rebuild(outputs, _flattened)

@@ -44,6 +44,11 @@ class View(NamedTuple):
         stored = iter(self.stored)
         return [next(stored) if axis in self.stored else axis for axis in range(len(self.shape))]
 
+    def stride(self, axis: int) -> int:
+        if axis not in self.stored:
+            return 0
+        return math.prod(self.shape[i] for i in self.stored[self.stored.index(axis) + 1 :])
+
     def arranged(self, order: Sequence[int] | None = None, shape: Shape | None = None) -> Node:
         """A node with these axes in this order. `shape` broadcasts it further."""
         order, shape = range(len(self.shape)) if order is None else order, shape or self.shape

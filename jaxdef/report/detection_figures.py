@@ -3,7 +3,6 @@
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from scipy.stats import gaussian_kde
 
 from jaxdef.report.canvas import GRAY, Plot, arrays_of, as_plot, new_panels
 from jaxdef.report.detection_tables import settings_of
@@ -63,6 +62,8 @@ def settings_plot(run: Run) -> Plot | None:
 def patches_plot(run: Run) -> Plot | None:
     if not (effects := arrays_of(run, "patches")):
         return None
+    from scipy.stats import gaussian_kde  # Slow to import, and few reports need it.
+
     figure, panels = new_panels(2 * len(effects), 3.2, 2.2, len(effects))
     for number, (setting, values) in enumerate(effects.items()):
         density, maps = panels[number], panels[number + len(effects)]

@@ -24,6 +24,7 @@ from jaxdef.engine.outcome import Outcome, worst_case
 from jaxdef.engine.predict import Stream, predict
 from jaxdef.engine.problem import check_pairing, make_goals, random_targets
 from jaxdef.engine.run import craft, run
+from jaxdef.engine.searched import Searched
 from jaxdef.engine.warnings import EvaluationWarning, about_query_gain, about_scores
 from jaxdef.interop.identity import attack_identity
 from jaxdef.interop.source import OpenModel
@@ -102,7 +103,10 @@ class Evaluation:
             examples = craft(attack, ensemble, images, labels, self.threat, **search | common)
         notes += [str(x.message) for x in caught if x.category is EvaluationWarning]
         outcome = judge(self.model.defense, images, labels, examples, self.threat, **common)
-        return outcome.replace(warnings=tuple(f"About the sources: {note}" for note in notes))
+        return outcome.replace(
+            warnings=tuple(f"About the sources: {note}" for note in notes),
+            modules=Searched.optimised(ensemble, images).describe(),
+        )
 
     def _identity(self, name: str, attack: Attack) -> object:
         source = self.attack_files.get(name)
@@ -162,6 +166,8 @@ class Evaluation:
             if name != "all":
                 self._describe(results, subject, threat_model, name, outcomes[name])
         results.warnings += self._compare_kinds(outcomes)
+        if modules := [*dict.fromkeys(x for outcome in outcomes.values() for x in outcome.modules)]:
+            results.details["modules"] = modules
         results.arrays["images/clean"] = self.test[:_SHOWN_IMAGES].images
         for name, outcome in outcomes.items():
             results.arrays[f"images/{name}"] = outcome.x_adv[:_SHOWN_IMAGES]

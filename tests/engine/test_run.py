@@ -70,7 +70,7 @@ def test_stopping_early_changes_no_verdict(network, right):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("steps_per_call", lambda attack: 64), ("_IDLE_GRADIENT_STEPS", 0)]
+    ("name", "value"), [("steps_per_call", lambda *_: 64), ("_MOST_STEPS", 1), ("_IDLE_FLOPS", 0)]
 )
 def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, name, value):
     toy, images, labels = toy_problem(20)
@@ -88,16 +88,16 @@ def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, name, val
 def test_a_query_attack_sheds_idle_lanes_and_finds_the_same(monkeypatch):
     toy, images, labels = toy_problem(16)
     arguments = attacks.RayS(queries=200), toy, images, labels, Linf(0.02)
-    monkeypatch.setattr(schedule, "_IDLE_QUERIES", np.inf)
+    monkeypatch.setattr(schedule, "_IDLE_FLOPS", np.inf)
     expected = jaxdef.run(*arguments)
     widths, advance = set(), schedule.lane.advance
 
-    def watched(search, jobs, *rest):
+    def watched(step, most, shared, jobs, lanes):
         widths.add(len(jobs.number))
-        return advance(search, jobs, *rest)
+        return advance(step, most, shared, jobs, lanes)
 
     monkeypatch.setattr(schedule.lane, "advance", watched)
-    monkeypatch.setattr(schedule, "_IDLE_QUERIES", 300)
+    monkeypatch.setattr(schedule, "_IDLE_FLOPS", 1e6)
     monkeypatch.setattr(schedule, "on_cpu", lambda: True)
     found = jaxdef.run(*arguments)
     assert len(widths) > 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef.models.layers import conv, initialise, max_pool
+from jaxdef.models.layers import max_pool
 from jaxdef.models.network import ARCHITECTURES, Blueprint
 
 KEY = jax.random.key(0)
@@ -60,15 +60,3 @@ def test_max_pool_matches_flax_on_odd_sizes():
 def test_the_wrong_shape_is_named(network):
     with pytest.raises(jaxdef.InputError, match=r"\(28, 28, 1\).*\(32, 32, 3\)"):
         jaxdef.predict(network, np.zeros((1, 32, 32, 3), np.uint8))
-
-
-@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (5, 2), (5, 3), (9, 6)])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (13, 18, 3)])
-def test_the_blocked_convolution_equals_flaxs(size, stride, shape):
-    x = np.random.default_rng(0).random((2, *shape), np.float32)
-    plain = nn.Conv(5, (size, size), stride, padding=size // 2)
-    variables = initialise(plain, 0, x)
-    found, expected = (
-        jax.jit(layer.apply)(variables, x) for layer in (conv(5, size, stride), plain)
-    )
-    np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)

@@ -33,7 +33,8 @@ class _State(NamedTuple):
     runs_done: Array
     strongest: Array
     strongest_rank: Array
-    ranking: Array
+    clean_scores: Array
+    target: Array
 
 
 class APGDCE(GradientAttack, saved_as="apgd-ce"):
@@ -107,10 +108,8 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
         return jnp.asarray(self.restarts)
 
     def init(self, key: Array, task: Task) -> _State:
-        ranking = jnp.arange(task.num_classes)
-        return _State(
-            self._new_run(key, task), jnp.array(0), task.image, jnp.array(-jnp.inf), ranking
-        )
+        zero, lowest = jnp.array(0), jnp.array(-jnp.inf)
+        return _State(self._new_run(key, task), zero, task.image, lowest, jnp.zeros(0), zero)
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         task = objective.task
@@ -123,7 +122,8 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
         )
         ended = state.run.step >= self.steps
         run = select(ended, self._new_run(objective.key, task), self._climb(task, state.run, probe))
-        return _State(run, state.runs_done + ended, strongest, rank, state.ranking), probe
+        runs_done = state.runs_done + ended
+        return _State(run, runs_done, strongest, rank, state.clean_scores, state.target), probe
 
     def done(self, task: Task, state: _State) -> Array:
         return state.runs_done >= self._runs(task)
@@ -159,8 +159,7 @@ class APGDT(APGDCE, saved_as="apgd-t"):
             if isinstance(task.goal, Targeted):  # Passing the true class is then not enough.
                 lead = -task.goal.margin(scores)
             else:
-                target = state.ranking[state.runs_done % self._classes(task)]
-                lead = scores[target] - scores[task.goal.label]
+                lead = scores[state.target] - scores[task.goal.label]
             if len(scores) < 4:
                 return lead
             top = jax.lax.top_k(scores, 4)[0]
@@ -172,10 +171,20 @@ class APGDT(APGDCE, saved_as="apgd-t"):
         # Run −1 is a single look at the clean image, which ranks the classes.
         state = super().init(key, task)
         look = state.run._replace(point=task.image, step=jnp.asarray(self.steps))
-        return state._replace(run=look, runs_done=jnp.array(-1))
+        return state._replace(
+            run=look, runs_done=jnp.array(-1), clean_scores=jnp.zeros(task.num_classes)
+        )
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         stepped, probe = super().step(objective, state)
-        ranking = jnp.argsort(-probe.scores.at[objective.task.goal.label].set(-jnp.inf))
-        ranking = jnp.where(state.runs_done < 0, ranking, state.ranking)
-        return stepped._replace(ranking=ranking), probe
+        task, classes = objective.task, jnp.arange(len(probe.scores))
+        scores = jnp.where(state.runs_done < 0, probe.scores, state.clean_scores)
+        # The next class is the best of those behind this one. Sorting thousands would be slow.
+        last = scores[state.target]
+        behind = (scores < last) | ((scores == last) & (classes > state.target))
+        left = (behind | (stepped.runs_done % self._classes(task) == 0)) & (
+            classes != task.goal.label
+        )
+        following = jnp.where(left, jnp.nan_to_num(scores), -jnp.inf).argmax()
+        target = jnp.where(stepped.runs_done > state.runs_done, following, state.target)
+        return stepped._replace(clean_scores=scores, target=target), probe

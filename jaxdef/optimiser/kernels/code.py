@@ -157,9 +157,10 @@ class Pointer:
             arguments = vector, self.address, code.constant(1, "i32"), mask
             code.call(f"llvm.masked.store.{_suffix(vector.kind)}.p0", "void", *arguments)
 
-    def prefetch(self, level: int) -> None:
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address will do."""
         code = self.address.code
-        options = (code.constant(x, "i32") for x in (0, 4 - level, 1))
+        options = (code.constant(x, "i32") for x in (0, 2, 1))
         code.call("llvm.prefetch.p0", "void", self.address, *options)
 
     def add_atomically(self, amount: Any) -> Value:
@@ -245,10 +246,15 @@ class Code:
             yield counter[0]
             counter[0] = counter[0] + step
 
+    def places(self) -> Value:
+        """The vector 0, 1, 2 and so on."""
+        return Value(
+            self, self.vector("i32"), f"<{', '.join(f'i32 {i}' for i in range(self.width))}>"
+        )
+
     def first_places(self, count: Value) -> Value:
         """A mask of a vector's first `count` places."""
-        places = ", ".join(f"i32 {i}" for i in range(self.width))
-        return Value(self, self.vector("i32"), f"<{places}>") < count.cast("trunc", "i32").spread()
+        return self.places() < count.cast("trunc", "i32").spread()
 
     def vectors(self, count: Value, start: Any = 0) -> Iterator[tuple[Value, Value | None]]:
         """Offsets and masks that cover `count` floats: whole vectors, then what is left."""

@@ -12,11 +12,14 @@ import numpy as np
 from jaxdef.optimiser.geometry import Window
 from jaxdef.optimiser.kernels.layer import Call, Layer, share_out
 from jaxdef.optimiser.kernels.machine import Machine
-from jaxdef.optimiser.kernels.product import Sums, Tile, aligned, ceil_div
+from jaxdef.optimiser.kernels.product import Stream, Sums, Tile, aligned, ceil_div, fetch_step
 from jaxdef.optimiser.kernels.runtime import Driver, read
 
 # In floats: weights that stay in the cache between tasks, and the inputs of one task.
 _SMALL_WEIGHTS, _TASK_INPUTS = 1 << 16, 1 << 17
+_LEAST_TILES, _MOST_TILES = 8, 24
+# The processor's own prefetching keeps up with fewer bytes a step.
+_WORTH_FETCHING = 8
 
 
 class _Task(NamedTuple):
@@ -28,30 +31,46 @@ class _Task(NamedTuple):
     weights: Any
     first_output: Any
     panels: Any
-    prefetch_step: Any
+    weights_step: Any
+    """As are the next two: the bytes to fetch at each step, of what is needed next."""
+    input_step: Any
+    output_step: Any
+
+
+def _pixel_streams(driver: Driver, task: _Task, tile: Tile, fetched: set[str]) -> list[Stream]:
+    """The pixels that follow this task's own."""
+    last = (
+        driver.table + task.table + (task.tiles - 1) * (task.taps + 1) * tile.rows + (tile.rows - 1)
+    )
+    streams = driver.output_streams(last[0], task.output_step) if "output" in fetched else []
+    if "input" in fetched:
+        inputs, stride = driver.source(0)
+        streams.append(Stream(inputs + last[task.taps * tile.rows] * stride, task.input_step))
+    return streams
 
 
 @functools.cache
-def _compile(tile: Tile) -> int:
+def _compile(tile: Tile, fetched: tuple[str, ...]) -> int:
     driver = Driver(tile.width)
     code, task = driver.code, read(_Task, driver.task)
     (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
-    inputs, depth = inputs + task.first_input, task.taps * task.depth
+    inputs, panel_size = inputs + task.first_input, task.taps * task.depth * tile.columns
+    streams = _pixel_streams(driver, task, tile, set(fetched))
     with code.loop(0, task.panels) as panel:
-        own = weights + task.weights + panel * depth * tile.columns
-        first = task.first_output + panel * tile.columns
+        own, first = (
+            weights + task.weights + panel * panel_size,
+            task.first_output + panel * tile.columns,
+        )
         columns = (driver.header.channels - first).intrinsic("smin", tile.columns)
+        if "weights" in fetched:
+            streams.append(Stream(own + panel_size, task.weights_step))
         with code.loop(0, task.tiles) as number:
             table = driver.table + task.table + number * (task.taps + 1) * tile.rows
-            sums, ahead = (
-                Sums(code, tile),
-                own + depth * (number * task.prefetch_step + tile.columns),
-            )
+            sums = Sums(code, tile)
             with code.loop(0, task.taps) as tap:
                 pixels = [(table + (tap + 1) * tile.rows)[i] for i in range(tile.rows)]
                 rows = [(x < 0).where(driver.zeros, inputs + x * stride) for x in pixels]
-                done, step = tap * task.depth, task.prefetch_step
-                sums.add(rows, own + done * tile.columns, task.depth, ahead + done * step, step)
+                sums.add(rows, own + tap * task.depth * tile.columns, task.depth, streams)
             sums.store(driver.scratch, tile.columns)
             driver.finish(driver.scratch, tile.columns, table, tile.rows, first, columns)
     return code.compile()
@@ -89,9 +108,14 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
         tiles, taps = ceil_div(phase.pixels, tile.rows), len(phase.taps)
         starts = weights + np.cumsum([0, *map(len, spans)]) * taps * inputs * tile.columns
         small = starts[-1] - weights <= _SMALL_WEIGHTS
-        most = 4 if small else int(np.clip(_TASK_INPUTS // (inputs * tile.rows), 8, 32))
+        streams = groups == len(phases) == 1
+        most = (
+            _LEAST_TILES // 2
+            if small
+            else int(np.clip(_TASK_INPUTS // (inputs * tile.rows), _LEAST_TILES, _MOST_TILES))
+        )
         for first_tile, count, first, panels in share_out(
-            machine, tiles, len(spans), most, 1 if small else 32
+            machine, tiles, len(spans), most, 1 if small else _MOST_TILES
         ):
             runs = [(first, panels)] if groups == 1 else [(first + i, 1) for i in range(panels)]
             for panel, length in runs:
@@ -105,15 +129,22 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
                     weights=starts[panel],
                     first_output=panel * tile.columns,
                     panels=length,
-                    prefetch_step=0 if small else tile.prefetch_step(count),
+                    weights_step=0 if small else fetch_step(tile.columns, count),
+                    input_step=fetch_step(tile.rows, length * taps) if streams else 0,
+                    output_step=fetch_step(tile.rows * tile.columns, taps * inputs)
+                    if streams
+                    else 0,
                 )
                 tasks.append((first_tile / tiles + panel / len(spans) / tiles, task))
         work += tiles * tile.rows * (int(starts[-1] - weights) + 4 * outputs) // tile.width
         table, weights = table + tiles * (taps + 1) * tile.rows, int(starts[-1])
     # The phases of one part of an image read the same pixels, so they run one after another.
     tasks.sort(key=lambda entry: entry[0])
+    steps = {name: getattr(tasks[0][1], f"{name}_step") for name in ("input", "output")}
+    fetched = [name for name, step in steps.items() if step >= _WORTH_FETCHING]
+    fetched += ["weights"] * any(task.weights_step for _, task in tasks)
     return Layer(
-        driver=Call(_compile, (tile,)),
+        driver=Call(_compile, (tile, tuple(fetched))),
         table=Call(Window.tiled_reads, (window, tile.rows)),
         pack=Call(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
         tasks=np.array([task for _, task in tasks]),

@@ -1,6 +1,8 @@
 """What the planner of each kind of kernel hands over."""
 
+import dataclasses
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +17,8 @@ from jaxdef.optimiser.kernels.runtime import Access, Header, register
 _WORTH_A_THREAD = 60_000
 
 
-class Call(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Call:
     """A function and its leading arguments, which can be compared and so cached."""
 
     function: Callable[..., Any]
@@ -48,16 +51,26 @@ class Layer(NamedTuple):
         return -(-self.scratch // 16) * 16  # Threads share no cache line.
 
     def settings(
-        self, machine: Machine, accesses: Sequence[Access], sources: int, channels: int
+        self,
+        machine: Machine,
+        accesses: Sequence[Access],
+        sources: int,
+        channels: int,
+        fetched: Sequence[int] = (0, 0),
     ) -> np.ndarray:
         start = len(Header._fields) + 2 * len(accesses)
         tasks = len(self.tasks), start, self.tasks.shape[1], start + self.tasks.size
-        header = Header(self.threads(machine), self._scratch(), *tasks, sources, channels)
+        header = Header(self.threads(machine), self._scratch(), *tasks, sources, channels, *fetched)
         parts = header, np.ravel(accesses), self.tasks.ravel(), np.zeros(self.zeros)
         return np.concatenate(parts).astype(np.int32)
 
     def run(
-        self, machine: Machine, epilogue: Epilogue, results: Sequence[Any], *buffers: Any
+        self,
+        machine: Machine,
+        epilogue: Epilogue,
+        results: Sequence[Any],
+        *buffers: Any,
+        overwrites: dict[int, int] | None = None,
     ) -> Sequence[jax.Array]:
         """Call the kernel. `results` are the outputs' shapes and types."""
         name = (
@@ -66,13 +79,13 @@ class Layer(NamedTuple):
         register(name, self.driver(), compile_epilogue(machine.width, epilogue))
         scratch = (self.threads(machine) * self._scratch(),), np.float32
         shapes = [jax.ShapeDtypeStruct(*x) for x in (*results, scratch)]
-        return jax.ffi.ffi_call(name, shapes)(*buffers)
+        return jax.ffi.ffi_call(name, shapes, input_output_aliases=overwrites)(*buffers)
 
 
 def split(count: int, parts: int) -> list[tuple[int, int]]:
     """The starts and lengths of nearly equal parts."""
     edges = [count * i // min(parts, count) for i in range(min(parts, count) + 1)]
-    return [(a, b - a) for a, b in zip(edges, edges[1:], strict=False)]
+    return [(a, b - a) for a, b in itertools.pairwise(edges)]
 
 
 def share_out(

@@ -1,5 +1,6 @@
 """The inner loop of every convolution: a tile of a matrix product, held in registers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -43,15 +44,28 @@ class Tile(NamedTuple):
         panels = weights.shape[-1] // self.columns
         return weights.reshape(*weights.shape[:2], panels, self.columns).swapaxes(1, 2)
 
-    def prefetch_step(self, tiles: int) -> int:
-        """Floats a step, so that the next panel has arrived when `tiles` have used this one."""
-        return min(ceil_div(self.columns, tiles), _LINE_FLOATS)
-
 
 def aligned(size: int) -> np.ndarray:
     """Floats that XLA can use where they lie, with no copy."""
     memory = np.empty(size + _LINE_FLOATS, np.float32)
     return memory[-memory.ctypes.data // 4 % _LINE_FLOATS :][:size]
+
+
+class Stream:
+    """Memory that will soon be needed, fetched a little at each step of a product."""
+
+    def __init__(self, start: Pointer, bytes_a_step: Value) -> None:
+        self._place, self._step = bytes_a_step.code.variable(start.address), bytes_a_step
+
+    def fetch(self) -> None:
+        place = self._place[0].at("i8")
+        place.prefetch()
+        self._place[0] = place + self._step
+
+
+def fetch_step(floats: float, steps: int) -> int:
+    """The bytes a step that fetch `floats` in time. A step fetches one cache line at most."""
+    return min(math.ceil(4 * floats / max(steps, 1)), 4 * _LINE_FLOATS)
 
 
 class Sums:
@@ -60,16 +74,22 @@ class Sums:
         self._sums = [[code.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
     def add(
-        self, rows: Sequence[Pointer], weights: Pointer, depth: Any, ahead: Pointer, step: Value
+        self,
+        rows: Sequence[Pointer],
+        weights: Pointer,
+        depth: Value,
+        streams: Sequence[Stream],
+        stride: Any = 1,
     ) -> None:
-        """Add the product of `depth` floats of each row with a panel, while fetching `ahead`."""
+        """Add the product of `depth` floats of each row with a panel, while fetching `streams`."""
         tile = self._tile
         with self._code.loop(0, depth) as k:
+            for stream in streams:
+                stream.fetch()
             here = weights + k * tile.columns
-            (ahead + k * step).prefetch(level=2)
             vectors = [(here + i * tile.width).load() for i in range(tile.vectors)]
             for row, sums in zip(rows, self._sums, strict=True):
-                value = row[k].spread()
+                value = row[k * stride].spread()
                 for vector, total in zip(vectors, sums, strict=True):
                     total[0] = value.times_plus(vector, total[0])
 

@@ -6,6 +6,7 @@ outputs, and scratch memory. The settings are a `Header`, the operands' `Access`
 
 import ctypes
 import functools
+import mmap
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,14 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdef.optimiser.kernels.code import FLOAT, INT, POINTER, Code, Pointer, Value
+from jaxdef.optimiser.kernels.product import Stream
 
 # Places of eight bytes in XLA_FFI_CallFrame, XLA_FFI_Buffer and XLA_FFI_Api.
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS = 1, 2, 3, 7, 12
-_DATA, _FIRST_FUNCTION = 3, 6
+_DATA, _RANK, _SHAPE, _FIRST_FUNCTION = 3, 4, 5, 6
+# A buffer's type is at this place of four bytes.
+_TYPE, _FLOAT32 = 4, 11
+_LARGE_PAGE = 1 << 21
 # Places in the record that the threads share. Each thread's cursor has a cache line to itself.
 _HOLDERS, _DONE, _JOINED, _THREADS, _TASKS, _DRIVER, _EPILOGUE, _BUFFER_COUNT, _CURSORS = range(9)
 _LINE = 8
@@ -34,6 +39,9 @@ class Header(NamedTuple):
     sources: Any
     channels: Any
     """Of the outputs."""
+    largest_operand: Any
+    """Its buffer's number; that of the first output if there is none."""
+    first_output: Any
 
 
 class Access(NamedTuple):
@@ -72,6 +80,13 @@ class Driver:
         """Its first pixel, and the stride between pixels."""
         stride, offset = access_of(self.buffers, number)
         return self.buffers[number + 2].at(FLOAT) + offset, stride
+
+    def output_streams(self, pixel: Value, step: Value) -> list[Stream]:
+        """What the epilogue reads and writes from this pixel on."""
+        buffers = self.header.largest_operand, self.header.first_output
+        return [
+            Stream(self.buffers[x].at(FLOAT) + pixel * self.header.channels, step) for x in buffers
+        ]
 
     def finish(self, tile: Pointer, stride: Any, pixels: Pointer, rows: Any, *columns: Any) -> None:
         """Run the epilogue on a tile: its rows' pixels, its first channel and its channels."""
@@ -133,6 +148,19 @@ def _ask_xla(frame: Pointer, name: str, *fields: Value) -> Value:
     return code.call(frame[_API].at(POINTER)[_interface()[0][name]], POINTER, arguments)
 
 
+def _ask_for_large_pages(frame: Pointer) -> None:
+    """XLA maps its working memory anew for each call, and would fault it in 4 KiB at a time."""
+    code, result = frame.address.code, frame[_RESULTS + 2].at(POINTER)[0]
+    size = code.variable(code.constant(4))
+    with code.loop(0, result.at(INT)[_RANK]) as axis:
+        size[0] = size[0] * result.at(POINTER)[_SHAPE].at(INT)[axis]
+    with code.when(
+        (size[0] >= _LARGE_PAGE).apply("and", "", result.at("i32")[_TYPE].equals(_FLOAT32))
+    ):
+        start = result.at(INT)[_DATA].apply("and", "", -mmap.PAGESIZE)
+        code.call("madvise", "i32", start, size[0], code.constant(mmap.MADV_HUGEPAGE, "i32"))
+
+
 def _new_job(frame: Pointer, driver: Value, epilogue: Value) -> Pointer:
     code, sizes = driver.code, frame.address.at(INT)
 
@@ -147,6 +175,7 @@ def _new_job(frame: Pointer, driver: Value, epilogue: Value) -> Pointer:
     for kind, first in ((_ARGUMENTS, 0), (_RESULTS, sizes[_ARGUMENTS])):
         with code.loop(0, sizes[kind]) as number:
             _buffers_of(job)[number + first] = data(kind, number)
+    _ask_for_large_pages(frame)
     return job
 
 

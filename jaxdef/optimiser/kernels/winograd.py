@@ -14,13 +14,13 @@ from jaxdef.optimiser.geometry import Axis, Window, pixel_numbers
 from jaxdef.optimiser.kernels.code import FLOAT, INT, POINTER, Code, Value
 from jaxdef.optimiser.kernels.layer import Call, Layer, share_out
 from jaxdef.optimiser.kernels.machine import Machine
-from jaxdef.optimiser.kernels.product import Sums, Tile, aligned, ceil_div
+from jaxdef.optimiser.kernels.product import Stream, Sums, Tile, aligned, ceil_div, fetch_step
 from jaxdef.optimiser.kernels.runtime import Driver, read
 
 # The points are 0, ±A, ±B and infinity. These round about four times less than ±1 and ±2, and
 # they and their powers are exact in float32.
 _A, _B = 0.75, 1.5
-_INPUTS, _OUTPUTS = 36, 16
+_INPUTS, _OUTPUTS, _LOWER_LEFT = 36, 16, 25
 # In floats: weights that stay in the cache between tasks.
 _SMALL_WEIGHTS = 1 << 16
 _MOST_PATCHES = 96
@@ -76,15 +76,22 @@ def _compile_input(width: int, whole: bool) -> int:
     """Transforms one patch. Its vectors of channels go `spacing` floats apart, in 36 slots."""
     code = Code(width, POINTER, INT, POINTER, POINTER, INT, POINTER, INT, INT)
     inputs, stride, zeros, table, channels, target, spacing, slot = code.arguments
+    addresses, (first, zero) = (
+        code.array(INT, _INPUTS + width),
+        (x.cast("ptrtoint", INT) for x in (inputs, zeros)),
+    )
+    for i in range(0, _INPUTS, width):  # What is read beyond the 36 is the table's, and unused.
+        pixels = (table.at("i32") + i).load()
+        offsets = (pixels * stride.cast("trunc", "i32").spread()).cast("sext", INT) * 4
+        (addresses + i).store((pixels < 0).where(zero.spread(), offsets + first.spread()))
     with code.loop(0, channels, width) as channel:
         mask = None if whole else code.first_places(channels - channel)
-        source, place = inputs.at(FLOAT) + channel, target.at(FLOAT) + channel / width * spacing
-
-        def load(i: int) -> Value:
-            pixel = table.at("i32")[i]
-            return (pixel < 0).where(zeros.at(FLOAT), source + pixel * stride).load(mask)
-
-        _both_ways(_transform_input, load, lambda i, x: (place + slot * i).store(x))
+        place = target.at(FLOAT) + channel / width * spacing
+        _both_ways(
+            _transform_input,
+            lambda i: (addresses.address.at(POINTER)[i].at(FLOAT) + channel).load(mask),
+            lambda i, x: (place + slot * i).store(x),
+        )
     return code.compile()
 
 
@@ -110,31 +117,39 @@ class _Task(NamedTuple):
     panels: Any
     all_panels: Any
     slot: Any
-    prefetch_step: Any
+    weights_step: Any
+    """The bytes of the next panel to fetch at each step."""
+    lines: Any
+    """How often to fetch the next two's bytes, for each vector of inputs."""
+    output_step: Any
+    input_step: Any
 
 
-def _multiply(driver: Driver, tile: Tile, task: _Task, tile_size: Value) -> None:
+def _multiply(
+    driver: Driver, tile: Tile, task: _Task, tile_size: Value, fetches: bool, streams: list[Stream]
+) -> None:
     """Each position's products overwrite the inputs of the one before, which are still cached."""
     code, (weights, _) = driver.code, driver.source(1)
     panel_size, columns = task.depth * tile.columns, task.panels * tile.columns
     with code.loop(0, _INPUTS) as position, code.loop(0, task.panels) as panel:
         own = weights + (position * task.all_panels + task.first_panel + panel) * panel_size
         skipped = (panel + 1 < task.panels).where(0, task.all_panels - task.panels)
+        ahead = [Stream(own + (skipped + 1) * panel_size, task.weights_step)] if fetches else []
         products = driver.scratch + position * task.slot
         with code.loop(0, task.patches, tile.rows) as patch:
-            number, sums, step = patch / tile.rows, Sums(code, tile), task.prefetch_step
-            inputs = products + task.slot + number * tile_size
-            ahead = own + (skipped + 1) * panel_size + number * task.depth * step
+            inputs, sums = products + task.slot + patch / tile.rows * tile_size, Sums(code, tile)
             with code.loop(0, task.depth, tile.width) as done:
-                first, depth = inputs + done * tile.rows, task.depth - done
-                rows = [first + i * tile.width for i in range(tile.rows)]
-                depth = depth.intrinsic("smin", tile.width)
-                sums.add(rows, own + done * tile.columns, depth, ahead + done * step, step)
+                for stream in streams:
+                    with code.loop(0, task.lines):
+                        stream.fetch()
+                rows = [inputs + done * tile.rows + i * tile.width for i in range(tile.rows)]
+                depth = (task.depth - done).intrinsic("smin", tile.width)
+                sums.add(rows, own + done * tile.columns, depth, ahead)
             sums.store(products + patch * columns + panel * tile.columns, columns)
 
 
 @functools.cache
-def _compile(tile: Tile, whole: bool) -> int:
+def _compile(tile: Tile, whole: bool, fetches: bool) -> int:
     driver, width = Driver(tile.width), tile.width
     code, task, (inputs, stride) = driver.code, read(_Task, driver.task), driver.source(0)
     table = driver.table + task.first_patch * (_INPUTS + _OUTPUTS)
@@ -144,7 +159,13 @@ def _compile(tile: Tile, whole: bool) -> int:
         source = inputs, stride, driver.zeros, table + patch * (_INPUTS + _OUTPUTS), task.depth
         target = driver.scratch + task.slot + place, width * tile.rows, task.slot
         code.call(_compile_input(width, whole), POINTER, *source, *target)
-    _multiply(driver, tile, task, tile_size)
+    # This task's outputs, and the inputs that lie beyond those of its last patch.
+    beyond = inputs + table[(task.patches - 1) * (_INPUTS + _OUTPUTS) + _LOWER_LEFT] * stride
+    streams = [
+        *driver.output_streams(table[_INPUTS], task.output_step),
+        Stream(beyond, task.input_step),
+    ]
+    _multiply(driver, tile, task, tile_size, fetches, streams)
     first, columns = task.first_panel * tile.columns, task.panels * tile.columns
     results = driver.scratch + task.slot * _INPUTS
     channels = (driver.header.channels - first).intrinsic("smin", columns)
@@ -181,11 +202,13 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Layer:
     tiles, panels = ceil_div(patches, tile.rows), tile.panels(outputs)
     vectors, padded = ceil_div(inputs, tile.width), panels * tile.columns
     small = _INPUTS * inputs * padded <= _SMALL_WEIGHTS
-    most = 1 if small else ceil_div(min(_MOST_PATCHES, max(inputs, outputs) // 2), tile.rows)
+    most = 1 if small else ceil_div(min(_MOST_PATCHES, max(inputs, outputs) // 4), tile.rows)
     shares = share_out(machine, tiles, panels, most, most)
     # An odd number of cache lines, or the 36 slots would compete for one set of the cache.
     floats = max(x[1] for x in shares) * tile.rows * max(vectors * tile.width, padded)
     slot = (ceil_div(floats, 16) | 1) * 16
+    per_chunk = tile.rows * _OUTPUTS * tile.columns / _INPUTS / vectors
+    lines = int(np.ceil(per_chunk / 16))
     tasks = [
         _Task(
             first_patch=first * tile.rows,
@@ -195,17 +218,20 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Layer:
             panels=own_panels,
             all_panels=panels,
             slot=slot,
-            prefetch_step=0 if small else tile.prefetch_step(count),
+            weights_step=fetch_step(tile.columns, count),
+            lines=lines,
+            output_step=fetch_step(per_chunk, lines),
+            input_step=fetch_step(per_chunk * inputs / padded, lines),
         )
         for first, count, first_panel, own_panels in shares
     ]
     products = tiles * tile.rows * _INPUTS * inputs * padded // tile.width
     return Layer(
-        driver=Call(_compile, (tile, inputs % tile.width == 0)),
+        driver=Call(_compile, (tile, inputs % tile.width == 0, not small)),
         table=Call(_table, (window,)),
         pack=Call(_pack, (tile,)),
         tasks=np.array(tasks),
         scratch=_INPUTS * slot + max(slot, _OUTPUTS * padded),
-        zeros=tile.width,
+        zeros=vectors * tile.width,
         work=products + patches * 300 * (vectors + padded // tile.width),
     )
