@@ -39,7 +39,7 @@ def main(
             By default jaxdef, the installed peers, and the first of those tuned.
         images: How many. By default it suits the case, and for pgd-10 the model's cost too.
         eps: The L∞ radius, as 2/255, for the cases that have one.
-        repeats: Warm calls, of which the best counts.
+        repeats: Rounds of warm calls, in which the contestants take turns. The median counts.
         batch: jaxdef's batch sizes, a line for each. By default it chooses.
         peer_batch: The peers' batch sizes, a line for each. The default suits a CPU.
         own_labels: Use the model's predictions as labels, as is done for random weights.

@@ -50,4 +50,3 @@ class Entry:
     model: str
     case: Case
     batch: int | None
-    repeats: int

@@ -1,17 +1,15 @@
 """A whole process, from its start to its exit: `jaxdef evaluate`, or a peer's script."""
 
+import itertools
 import os
-import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
 from experiments.benchmarks.cases import Entry
-from experiments.benchmarks.judge import judge
 from experiments.benchmarks.models import full_name
 from experiments.benchmarks.stage import DATA
 
@@ -33,24 +31,28 @@ def _peers(entry: Entry, data: Path, out: Path) -> tuple[list[object], Path]:
     return ["experiments.benchmarks.script", entry.model, data, *settings, examples], examples
 
 
-def time_command(entry: Entry, folder: Path) -> dict[str, float]:
-    """Cold has an empty cache folder. Warm keeps that cache, but gets a new run folder."""
-    ours, seconds = entry.contestant == "jaxdef", []
-    with tempfile.TemporaryDirectory() as scratch:
-        environment = {name: x for name, x in os.environ.items() if "COMPILATION_CACHE" not in name}
+class Command:
+    """The first call has an empty cache folder. Later ones keep it, but get a new run folder."""
+
+    def __init__(self, entry: Entry, folder: Path) -> None:
+        self.entry, self.data, self.turns = entry, folder / DATA, itertools.count()
+        self.scratch = Path(tempfile.mkdtemp(dir=folder))
+        self.environment = {
+            name: x for name, x in os.environ.items() if "COMPILATION_CACHE" not in name
+        }
         # Downloaded weights are no part of the time, and by default lie under XDG_CACHE_HOME.
         caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-        environment.setdefault("HF_HOME", str(caches / "huggingface"))
-        environment["XDG_CACHE_HOME"] = str(Path(scratch, "cache"))
-        for turn in range(entry.repeats + ours):
-            out = Path(scratch, f"run-{turn}")
-            words, examples = (_ours if ours else _peers)(entry, folder / DATA, out)
-            started = time.perf_counter()
-            command = [sys.executable, "-m", *map(str, words)]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            seconds.append(time.perf_counter() - started)
-            if done.returncode:
-                raise RuntimeError(done.stderr)
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024
-        figures = {"cold_s": seconds[0], "warm_s": min(seconds), "peak_mb": peak}
-        return figures | judge(entry, folder, np.load(examples)["x_adv"])
+        self.environment.setdefault("HF_HOME", str(caches / "huggingface"))
+        self.environment["XDG_CACHE_HOME"] = str(self.scratch / "cache")
+
+    def warm_up(self, *_: np.ndarray) -> None:
+        """A script keeps nothing between runs."""
+
+    def attack(self, *_: np.ndarray) -> tuple[np.ndarray, None]:
+        describe = _ours if self.entry.contestant == "jaxdef" else _peers
+        words, examples = describe(self.entry, self.data, self.scratch / f"run-{next(self.turns)}")
+        command = [sys.executable, "-m", *map(str, words)]
+        done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        return np.load(examples)["x_adv"], None

@@ -1,10 +1,12 @@
 """Each contestant on each case, in turns."""
 
+import contextlib
 import csv
 import dataclasses
 import multiprocessing
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import traceback
@@ -13,11 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from experiments.benchmarks import measure
 from experiments.benchmarks.cases import Case, Entry
-from experiments.benchmarks.command import time_command
 from experiments.benchmarks.contestants import can_run, usual_contestants
 from experiments.benchmarks.judge import EXAMPLES
-from experiments.benchmarks.measure import measure
 from experiments.benchmarks.rates import matrix_product_rate
 from experiments.benchmarks.stage import Staged, stage
 
@@ -37,8 +38,12 @@ class Rules:
     keep: Path | None = None
 
 
+def _new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function: Any, *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with _new_process() as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -54,40 +59,64 @@ def _rates(case: Case, staged: Staged, figures: dict[str, float]) -> dict[str, f
     rates = {"images_per_s": staged.images / figures["warm_s"]}
     if not case.stop_early:
         rates["gflops"] = rates["images_per_s"] * case.steps * staged.with_gradient / 1e9
-    elif case.queries:
+    elif case.queries and figures["evaluations"]:
         rates["gflops"] = figures["evaluations"] * staged.forward / figures["warm_s"] / 1e9
     return rates
 
 
+def _entries(
+    model: str, case: Case, rules: Rules, chosen: list[str], staged: Staged
+) -> Iterator[Entry]:
+    peer_batches = [min(x, staged.images) for x in rules.peer_batches or [_peer_batch(staged)]]
+    for contestant in chosen:
+        batches = (rules.batches or [None]) if contestant.startswith("jaxdef") else peer_batches
+        yield from (Entry(contestant, model, case, batch) for batch in dict.fromkeys(batches))
+
+
 def _rows(model: str, data: str, name: str, case: Case, rules: Rules) -> Iterator[dict[str, Any]]:
-    """A contestant that fails leaves a row with no figures, and the others still run."""
+    """Contestants take turns in each round, since a shared machine's speed drifts.
+
+    One that fails leaves a row with no figures, and the others still run.
+    """
     chosen = rules.contestants or usual_contestants(model, case)
     chosen = [contestant for contestant in chosen if can_run(contestant, model, case)]
     short = Path(model).name.rpartition(":")[2]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         folder, twin = Path(scratch), "jaxdef-flax" in chosen
-        staged = in_new_process(stage, model, data, case, rules.own_labels, twin, folder)
-        for contestant in chosen:
-            if contestant.startswith("jaxdef"):
-                batches = rules.batches or [None]
-            else:
-                batches = [
-                    min(x, staged.images) for x in rules.peer_batches or [_peer_batch(staged)]
-                ]
-            for batch in dict.fromkeys(batches):
-                entry = Entry(contestant, model, case, batch, rules.repeats)
-                row = {"model": short, "case": name, "contestant": contestant, "batch": batch}
-                try:
-                    timer = time_command if case.whole_command else measure
-                    figures = in_new_process(timer, entry, folder)
-                except Exception:
-                    traceback.print_exc()
-                    yield row
-                    continue
+        helper = stack.enter_context(_new_process())
+        staged = helper.submit(stage, model, data, case, rules.own_labels, twin, folder).result()
+        entries = list(_entries(model, case, rules, chosen, staged))
+        processes = {entry: stack.enter_context(_new_process()) for entry in entries}
+
+        def ask(entry: Entry, function: Any, *arguments: Any) -> Any:
+            try:
+                return entry in processes and processes[entry].submit(function, *arguments).result()
+            except Exception:
+                traceback.print_exc()
+                del processes[entry]
+
+        for entry in entries:
+            ask(entry, measure.start, entry, folder)
+        rates = []
+        for entry in entries * rules.repeats:
+            ask(entry, measure.repeat)
+            rates.append(helper.submit(matrix_product_rate).result())
+        for entry in entries:
+            row = {
+                "model": short,
+                "case": name,
+                "contestant": entry.contestant,
+                "batch": entry.batch,
+            }
+            if figures := ask(entry, measure.figures):
+                row |= {"images": staged.images, "matmul_gflops": statistics.median(rates)}
+                row |= figures | _rates(case, staged, figures)
                 if rules.keep:
                     rules.keep.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(folder / EXAMPLES, rules.keep / f"{short}-{name}-{contestant}.npz")
-                yield row | {"images": staged.images} | figures | _rates(case, staged, figures)
+                    shutil.copy(
+                        folder / EXAMPLES, rules.keep / f"{short}-{name}-{entry.contestant}.npz"
+                    )
+            yield row
 
 
 def compare(models: Sequence[str], data: str, cases: dict[str, Case], rules: Rules) -> None:
@@ -96,15 +125,13 @@ def compare(models: Sequence[str], data: str, cases: dict[str, Case], rules: Rul
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX shares a GPU with PyTorch.
     writer = csv.DictWriter(sys.stdout, _COLUMNS.split(), lineterminator="\n")
     writer.writeheader()
-    peak, failed = {"matmul_gflops": in_new_process(matrix_product_rate)}, []
+    failed = []
     for model in models:
         for name, case in cases.items():
             for row in _rows(model, data, name, case, rules):
                 if "warm_s" not in row:
                     failed.append(f"{row['contestant']} on {name}")
-                rounded = {
-                    k: float(f"{x:.4g}") for k, x in (row | peak).items() if isinstance(x, float)
-                }
+                rounded = {k: float(f"{x:.4g}") for k, x in row.items() if isinstance(x, float)}
                 writer.writerow(row | rounded)
                 sys.stdout.flush()
     if failed:

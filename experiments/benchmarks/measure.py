@@ -1,43 +1,72 @@
-"""One contestant on one case. It runs in a process of its own, so its memory is its own too."""
+"""One contestant on one case. It lives in a process of its own, so its memory is its own too."""
 
 import contextlib
 import resource
+import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from experiments.benchmarks.cases import Entry
+from experiments.benchmarks.command import Command
 from experiments.benchmarks.judge import judge
 from experiments.benchmarks.stage import read_data
 
 
-def measure(entry: Entry, folder: Path) -> dict[str, float]:
-    """Cold is the first call, with whatever it must compile. Warm is the best of `repeats`."""
-    images, labels = read_data(folder)
-    ours = entry.contestant.startswith("jaxdef")
-    if ours:
+def _contestant(entry: Entry, folder: Path, images: Any) -> Any:
+    if entry.case.whole_command:
+        return Command(entry, folder)
+    if entry.contestant.startswith("jaxdef"):
         from experiments.benchmarks.ours import Ours
 
-        contestant = Ours(entry, folder)
-    else:
-        from experiments.benchmarks.peers import Peer
+        return Ours(entry, folder)
+    from experiments.benchmarks.peers import Peer
 
-        contestant = Peer(entry, images)
+    return Peer(entry, images)
 
-    with contextlib.redirect_stdout(sys.stderr):  # Some peers print, and stdout is the table.
-        started = time.perf_counter()
-        if not ours:  # One short call warms PyTorch up, so its first run counts as warm too.
-            contestant.warm_up(images, labels)
-        warm_up_seconds, seconds = time.perf_counter() - started, []
-        for _ in range(entry.repeats + ours):
+
+class _Timer:
+    """Cold is the first call, with whatever it must compile. Warm is the median of the others."""
+
+    def __init__(self, entry: Entry, folder: Path) -> None:
+        self.entry, self.folder, self.data = entry, folder, read_data(folder)
+        self.contestant = _contestant(entry, folder, self.data[0])
+        self.ours, self.seconds = entry.contestant.startswith("jaxdef"), []
+        # One short call warms PyTorch up, so a peer's first whole call counts as warm too.
+        self.first = self._time(self.contestant.attack if self.ours else self.contestant.warm_up)
+
+    def _time(self, call: Any) -> float:
+        with contextlib.redirect_stdout(sys.stderr):  # Some peers print, and stdout is the table.
             started = time.perf_counter()
-            examples, evaluations = contestant.attack(images, labels)
-            seconds.append(time.perf_counter() - started)
+            self.result = call(*self.data)
+            return time.perf_counter() - started
 
-    figures = {
-        "cold_s": warm_up_seconds + seconds[0],
-        "warm_s": min(seconds),
-        "evaluations": evaluations,
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-    }
-    return figures | judge(entry, folder, examples)
+    def repeat(self) -> None:
+        self.seconds.append(self._time(self.contestant.attack))
+
+    def figures(self) -> dict[str, float]:
+        who = resource.RUSAGE_CHILDREN if self.entry.case.whole_command else resource.RUSAGE_SELF
+        figures = {
+            "cold_s": self.first + (0 if self.ours else self.seconds[0]),
+            "warm_s": statistics.median(self.seconds),
+            "evaluations": self.result[1],
+            "peak_mb": resource.getrusage(who).ru_maxrss // 1024,
+        }
+        return figures | judge(self.entry, self.folder, self.result[0])
+
+
+_timer: _Timer
+
+
+def start(entry: Entry, folder: Path) -> None:
+    global _timer
+    _timer = _Timer(entry, folder)
+
+
+def repeat() -> None:
+    _timer.repeat()
+
+
+def figures() -> dict[str, float]:
+    return _timer.figures()

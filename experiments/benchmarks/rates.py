@@ -38,5 +38,5 @@ def matrix_product_rate() -> float:
         lambda: jax.numpy.matmul(ours, ours, precision="highest").block_until_ready(),
         lambda: array @ array,
     )
-    seconds = min(min(timeit.repeat(product, number=1, repeat=6)) for product in products)
+    seconds = min(min(timeit.repeat(product, number=1, repeat=3)) for product in products)
     return 2 * size**3 / seconds / 1e9

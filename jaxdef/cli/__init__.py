@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -39,6 +40,18 @@ def _repeating_lost_interrupts() -> Iterator[None]:
         sys.unraisablehook = report_error
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports and tracing make millions of lasting objects, which each collection would visit."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_seldom()
 @_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
     commands = {command.__name__: command for command in COMMANDS}

@@ -17,7 +17,7 @@ T = TypeVar("T")
 ROWS, WHOLE = PartitionSpec("rows"), PartitionSpec()
 # A generous guess at one image's gradient: WRN-28-10 at 32 pixels, ResNet-50 at 224.
 _BYTES_PER_IMAGE, _BYTES_PER_VALUE = 32 << 20, 1536
-_CPU_VALUES = 1 << 20
+_CPU_VALUES = 1 << 21
 
 
 def mesh_of(devices: list[Any]) -> Mesh | None:

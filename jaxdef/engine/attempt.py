@@ -3,11 +3,14 @@
 import dataclasses
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxdef.core.attack import QueryAttack
 from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
+from jaxdef.core.pytree import as_arrays
+from jaxdef.core.threats import Threat
 from jaxdef.engine.access import counts_queries
 from jaxdef.engine.judge import distances
 from jaxdef.engine.outcome import Outcome
@@ -17,6 +20,7 @@ from jaxdef.engine.searched import Searched
 from jaxdef.engine.warnings import about_search
 
 _NUDGES = 1e-4, 1e-3
+_allows = jax.jit(lambda threat, distance: threat.allows(distance))
 
 
 class Baseline(NamedTuple):
@@ -35,11 +39,15 @@ class Baseline(NamedTuple):
         return cls(clean, random, np.flatnonzero(random | ~met))
 
 
+def _within(threat: Threat, distance: np.ndarray) -> np.ndarray:
+    return np.asarray(_allows(as_arrays(threat), distance))
+
+
 def _nudge(problem: Problem, x_adv: np.ndarray, numbers: np.ndarray, share: float) -> np.ndarray:
     """Lengthen these changes a little, where the radius allows. Return the images that moved."""
     clean = to_float(problem.images[numbers])
     longer = np.clip(x_adv[numbers] + share * (x_adv[numbers] - clean), 0, 1)
-    allowed = np.asarray(problem.threat.allows(distances(problem.threat, clean, longer)))
+    allowed = _within(problem.threat, distances(problem.threat, clean, longer))
     x_adv[numbers[allowed]] = longer[allowed]
     return numbers[allowed]
 
@@ -73,7 +81,7 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
 
     def undone(success: np.ndarray) -> np.ndarray:
         """Successes that the search saw and the judge did not: they lay within rounding error."""
-        seen = np.asarray(problem.threat.allows(closest)) & (not random)
+        seen = _within(problem.threat, closest) & (not random)
         return numbers[(seen & ~success)[numbers]]
 
     success = search(problem, numbers)

@@ -72,9 +72,11 @@ def _one_by_one(function: Any, key: Array, indices: Array, images: Array) -> Any
     return jax.vmap(one)(indices, images)
 
 
-@partial(compiled, static_argnums=(0, 1))
 def _apply(program: Program, mesh: Mesh | None, shared: Any, indices: Array, images: Array) -> Any:
     return per_device(lambda shared, *rows: program(*shared, *rows), mesh)(shared, indices, images)
+
+
+_APPLY = {hot: compiled(_apply, hot=hot, static_argnums=(0, 1)) for hot in (False, True)}
 
 
 def _map_here(
@@ -95,7 +97,7 @@ def _map_here(
             inputs = to_float(images[padded])
             if skips_padding:
                 inputs[len(chosen) :] = np.nan
-            found = jax.device_get(_apply(program, mesh, shared, padded, inputs))
+            found = jax.device_get(_APPLY[rewrite](program, mesh, shared, padded, inputs))
             raise_from_host()
             if outputs is None:
                 outputs = jax.tree.map(partial(_allocate, len(indices)), found)

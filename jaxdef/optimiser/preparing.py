@@ -80,11 +80,9 @@ def _cached(nodes: Sequence[Node], arrays: Arrays) -> dict[Node, jax.Array]:
     global _latest
     present = {id(x) for group in arrays.values() for x in group}
     described = {node: _describe(node, arrays) for node in nodes}
-    _latest = known = {
-        key: entry
-        for key, entry in _latest.items()
-        if entry[1] and present.issuperset(map(id, entry[1]))
-    }
+    known = {key: x for key, x in _latest.items() if present.issuperset(map(id, x[1]))}
+    # Tables are made from no array, and go when the weights that they served do.
+    _latest = known = known if any(sources for _, sources in known.values()) else {}
     missing = {key: node for node, (key, _) in described.items() if key not in known}
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         values = pool.map(partial(_evaluate, arrays=arrays), missing.values())

@@ -108,7 +108,7 @@ def program_for(
     return _program(function, rewrite, structure, tuple(map(_type_of, leaves)))
 
 
-@functools.partial(compiled, static_argnums=0)
+@functools.partial(compiled, hot=True, static_argnums=0)
 def _run(program: Program, prepared: Sequence[jax.Array], arguments: Any) -> Any:
     return program(prepared, *arguments)
 

@@ -43,8 +43,8 @@ def _in_blocks(width: int, _: Node, layer: Node) -> Node:
     if groups > 1 or window.taps == 1 or winograd.applies(window):
         return layer
     channels, rows, columns = layer.shape[-1], window.down.spacing, window.across.spacing
-    columns *= int(np.clip(width // (channels * rows * columns), 1, THIN))
-    (down, _), (across, _) = map(_block_taps, window[1:], (rows, columns))
+    columns *= int(np.clip(2 * width // (channels * rows * columns), 1, THIN))
+    down, across = (axis for axis, _ in map(_block_taps, window[1:], (rows, columns)))
     shape = down.taps, across.taps, kernel.shape[2], rows * columns * channels
     kernel = graph.on_host(Call(_block_kernel, (window, (rows, columns))), kernel, shape=shape)
     y = layers.convolution(x, kernel, layers.Convolution(Window(window.images, down, across)))

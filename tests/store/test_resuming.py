@@ -6,7 +6,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.engine import lane
+from jaxdef.engine import lane, schedule
 from jaxdef.store import journal
 from jaxdef.store.codec import fingerprint
 from jaxdef.store.stages import Stages
@@ -54,6 +54,7 @@ def test_an_attack_goes_on_from_the_step_where_it_stopped(tmp_path, monkeypatch,
 
 
 def test_a_smaller_batch_keeps_the_images_that_had_finished(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "_MOST_STEPS", 1)
     steps = Steps(monkeypatch, lane, "advance")
     expected, total = attack(2), steps.count
     steps.broken_run(tmp_path, attack, 15)
