@@ -176,6 +176,14 @@ def empty(search: Search, jobs: Job) -> Lane:
     return lanes._replace(finished=~lanes.finished)
 
 
+def widened(lanes: Lane, step: Program) -> Any:
+    """Empty lanes in the types that a step leaves, as when a count turns float. None if equal."""
+    pairs = zip(jax.tree.leaves(lanes), jax.tree.leaves(step.result_types), strict=True)
+    if all(before.dtype == after.dtype for before, after in pairs):
+        return None
+    return jax.tree.map(lambda x, after: x.astype(after.dtype), lanes, step.result_types)
+
+
 def _own_rows(mesh: Mesh | None, tree: Any) -> Any:
     """The shapes of one device's share."""
     devices = mesh.size if mesh else 1

@@ -1,7 +1,7 @@
 """Keeping the lanes full: a finished image leaves, and a waiting one takes its place."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jaxdef.core.backend import on_cpu
 from jaxdef.core.devices import ROWS, WHOLE, place
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
+from jaxdef.core.threads import side_by_side
 from jaxdef.engine import lane
 from jaxdef.engine.lane import Found, Job, Lane, Search
 from jaxdef.optimiser import Program
@@ -22,7 +23,7 @@ from jaxdef.store.journal import Journal
 # so that a run is repeatable. A step outside JAX cannot be counted, and is taken for a typical one.
 _IDLE_FLOPS, _HOSTED_FLOPS = 7e11, 1e9
 # A call lasts a few seconds at most, so that Ctrl-C and the journal get their turn.
-_MOST_STEPS, _FLOPS_A_CALL = 64, 1e12
+_MOST_STEPS, _FLOPS_A_CALL = 64, 2e12
 
 
 class _Seating(NamedTuple):
@@ -78,16 +79,19 @@ class _Lanes:
         self.width, self.occupants, self.busy, self.waiting, self.idle_steps = seating
         self.jobs = self._place(jobs_for(self.occupants))
         empty = lane.empty(self.search, self.jobs)
-        self.refill = lane.refiller(self.search, self.jobs, empty)
-        with ThreadPoolExecutor(1) as pool:  # XLA compiles them while the step is traced.
-            started = pool.submit(self._start, empty, saved)
-            self._prepare_step(empty)
-        self.lanes = started.result()
-        self.steps = np.array(self.lanes.steps)
+        while empty is not None:
+            self.refill = lane.refiller(self.search, self.jobs, empty)
+            # XLA compiles the start and the end while the step is traced.
+            tasks = partial(self._prepare_step, empty), partial(self._start, empty, saved)
+            _, self.lanes = side_by_side(tasks)
+            empty = lane.widened(empty, self.step)
+        self.steps: np.ndarray = np.array(self.lanes.steps)
 
     def _start(self, empty: Lane, saved: list[np.ndarray]) -> Lane:
         if saved:
-            lanes = self._place(jax.tree.unflatten(jax.tree.structure(empty), saved))
+            leaves, form = jax.tree.flatten(empty)
+            saved = [x.astype(like.dtype) for x, like in zip(saved, leaves, strict=True)]
+            lanes = self._place(jax.tree.unflatten(form, saved))
         else:
             lanes = self.refill(self.jobs, self._place(empty), self.busy.copy())
         lane.harvest(self.search, self.jobs, lanes)

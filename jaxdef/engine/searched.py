@@ -2,22 +2,48 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxdef.adapters.twins import ModulePath, compile_modules
 from jaxdef.core.attack import Attack
-from jaxdef.core.defense import Defense
+from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
+from jaxdef.engine.access import counts_queries
+from jaxdef.engine.predict import map_images
+from jaxdef.optimiser import has_hard_steps_between_layers
 
 _CHECKED_IMAGES = 4
+# As a share of the largest score. Rounding alone stays far below it.
+_SAME_SCORES = 1e-3
+
+
+def _answer(defense: Defense, key: jax.Array, images: jax.Array) -> Verdict:
+    return defense(key, images)
 
 
 def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[ModulePath]]:
     sample = to_float(images[:_CHECKED_IMAGES])
-    twin, paths = compile_modules(defense, lambda model, key, x: model(key, x), sample)
+    twin, paths = compile_modules(defense, _answer, sample)
     # On the device once, so that every attack finds the optimiser's weights ready.
     return as_arrays(twin), paths
+
+
+def _survives_rewriting(defense: Defense, images: np.ndarray) -> bool:
+    """A hard step flips on a rare image by chance, and on most where the arithmetic was exact."""
+    sample, key = to_float(images[:_CHECKED_IMAGES]), jax.random.key(0)
+    traced = jax.jit(_answer).trace(defense, key, sample[:1]).jaxpr
+    if not has_hard_steps_between_layers(traced):
+        return True
+    if counts_queries(defense):
+        return False
+    given, rewritten = (
+        np.nan_to_num(map_images(defense, sample, key, like=images, rewrite=x).scores)
+        for x in (False, True)
+    )
+    differs = np.abs(rewritten - given).max(1) > _SAME_SCORES * np.abs(given).max(1)
+    return differs.mean() < 0.5
 
 
 class Searched(NamedTuple):
@@ -28,7 +54,7 @@ class Searched(NamedTuple):
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
         twin, paths = _compiled(defense, images)
-        return cls(twin, True, tuple(paths))
+        return cls(twin, _survives_rewriting(twin, images), tuple(paths))
 
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""

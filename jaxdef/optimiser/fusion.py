@@ -75,8 +75,9 @@ def _as_kernel(group: _Group, written: list[Node], new: dict[Node, Node], machin
     read = [x for x in outside if x not in constants]
     vectors = [graph.channel_vector(x, layer.shape[-1]) for x in read]
     numbers = {node: number for number, node in enumerate([layer, *read, *constants])}
+    # As text, by which NaN equals itself and zero differs from minus zero.
     steps: list[tuple] = [
-        ("constant", value, x.dtype == np.bool_) for x, value in constants.items()
+        ("constant", float(value).hex(), x.dtype == np.bool_) for x, value in constants.items()
     ]
     for node in group.members[1:]:
         if node.op == "reshape":

@@ -33,13 +33,13 @@ def _in_place(node: Node, channels: int) -> tuple[Node, Access]:
 
 def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Access]]]:
     """The plan, and the kernel's sources."""
+    if node.op == "batched":
+        return batched.plan(machine, node.params), [(x, Access(0)) for x in node.inputs]
     channels = node.shape[-1]
     sources = [_in_place(x, x.shape[-1]) for x in node.inputs]
     if node.op == "concatenate":
         widths = tuple(x.shape[-1] for x in node.inputs)
         return concatenation.plan(machine, math.prod(node.shape[:-1]), widths), sources
-    if node.op == "batched":
-        return batched.plan(machine, node.params), [(x, Access(0)) for x in node.inputs]
     if node.op == "pool":
         return channelwise.plan(machine, node.params[1], channels, node.params[0]), sources
     (x, kernel), (window, groups, _) = node.inputs, node.params
@@ -48,8 +48,9 @@ def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Acces
     elif groups > 1:
         layer = direct.plan(machine, window, kernel.shape[2], channels, groups)
     elif thin.has_thin_inputs(window, x.shape[-1]):
+        padded = any(window.across.padding)
         rows, kernel, window = thin.merge_thin_inputs(x, kernel, window)
-        if rows is not x and rows.op == "concatenate":
+        if padded:
             joined = lower(machine, rows, Epilogue(), [], [rows.dtype])
             rows = graph.part(joined, 0, rows.shape, rows.dtype)
         sources[0] = rows, Access(x.shape[-1])

@@ -1,8 +1,6 @@
 """Computing all that depends on the weights alone, once and on the host."""
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -10,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdef.core.threads import side_by_side
 from jaxdef.optimiser.graph import Node, in_order
 
 
@@ -41,7 +40,6 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
 
 # What has been made of the latest weights, and from which: the next attack needs the same.
 _latest: dict[Any, tuple[jax.Array, list[Any]]] = {}
-_MOST_THREADS = 8
 
 Arrays = dict[str, Sequence[Any]]
 
@@ -84,10 +82,9 @@ def _cached(nodes: Sequence[Node], arrays: Arrays) -> dict[Node, jax.Array]:
     # Tables are made from no array, and go when the weights that they served do.
     _latest = known = known if any(sources for _, sources in known.values()) else {}
     missing = {key: node for node, (key, _) in described.items() if key not in known}
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        values = pool.map(partial(_evaluate, arrays=arrays), missing.values())
-        for (key, node), value in zip(missing.items(), values, strict=True):
-            known[key] = value, described[node][1]
+    values = side_by_side([partial(_evaluate, node, arrays) for node in missing.values()])
+    for (key, node), value in zip(missing.items(), values, strict=True):
+        known[key] = value, described[node][1]
     # A NumPy array may be changed in place, and so its identity says nothing of its values.
     _latest = {key: x for key, x in known.items() if all(isinstance(y, jax.Array) for y in x[1])}
     return {node: known[key][0] for node, (key, _) in described.items()}

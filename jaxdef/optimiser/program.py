@@ -1,6 +1,7 @@
 """A function of weights and other arguments, split into work done once and work done each call."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,7 +56,9 @@ class Program:
         ]
         host = machine.host() if rewrite else None
         reader, self.flops = Reader(rewrite, host), estimate_flops(traced.jaxpr)
-        outputs = [*reader.read(traced, inputs), *reader.effects]
+        returned = reader.read(traced, inputs)
+        # Nodes run in the order in which these need them, and effects must keep theirs.
+        outputs = [*reader.effects, *returned]
         if rewrite:
             outputs = fold_normalisation(factor_gradients(outputs))
         if host:
@@ -66,7 +69,8 @@ class Program:
         self._prepared = [node for node in nodes if node in hoisted]
         self._steps = [node for node in nodes if node not in hoisted and node.op != "argument"]
         self._arguments, self._constants = inputs[weights:], reader.constants
-        self._outputs, self._results = outputs[: results.num_leaves], results
+        self._outputs, self._results = outputs[len(reader.effects) :], jax.tree.structure(results)
+        self.result_types = results
         self.leaves_convolutions_to_xla = any(map(_convolves, self._steps))
 
     def prepare(self, weights: Any) -> list[jax.Array]:
@@ -83,18 +87,13 @@ class Program:
         return jax.tree.unflatten(self._results, [values[x] for x in self._outputs])
 
 
-@functools.lru_cache(1024)
-def _program(function: Any, rewrite: bool, structure: Any, types: tuple[Any, ...]) -> Program:
-    arguments = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*x) for x in types])
-    with jax.default_matmul_precision("highest"):
-        traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    weights = len(jax.tree.leaves(arguments[0]))
-    return Program(traced, weights, jax.tree.structure(results), rewrite)
+# By their traces, so that JAX decides when to trace again, and `jax.clear_caches` frees them.
+_programs: weakref.WeakKeyDictionary[Any, dict[bool, Program]] = weakref.WeakKeyDictionary()
 
 
-def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
+def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
     aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    return aval.shape, aval.dtype
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
 def program_for(
@@ -104,8 +103,13 @@ def program_for(
 
     With no `rewrite` the operations stay as they are, and only closed-over arrays are hoisted.
     """
-    leaves, structure = jax.tree.flatten((weights, *arguments))
-    return _program(function, rewrite, structure, tuple(map(_type_of, leaves)))
+    with jax.default_matmul_precision("highest"):
+        traced = jax.jit(function).trace(*jax.tree.map(_type_of, (weights, *arguments)))
+    known = _programs.setdefault(traced.jaxpr.jaxpr, {})
+    if rewrite not in known:
+        count = len(jax.tree.leaves(weights))
+        known[rewrite] = Program(traced.jaxpr, count, traced.out_info, rewrite)
+    return known[rewrite]
 
 
 @functools.partial(compiled, hot=True, static_argnums=0)

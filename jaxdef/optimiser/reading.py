@@ -130,7 +130,7 @@ _PRODUCTS = {"conv_general_dilated": layers.read_convolution, "dot_general": lay
 def _is_plain(aval: Any) -> bool:
     dtype = getattr(aval, "dtype", jax.dtypes.float0)
     special = dtype == jax.dtypes.float0 or jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
-    return not special and aval.size > 0
+    return not special and aval.size > 0 and not isinstance(aval, jax.ref.AbstractRef)
 
 
 class Reader:
@@ -152,6 +152,8 @@ class Reader:
 
     def _constant(self, value: Any) -> View:
         aval = jax.typeof(value)
+        if isinstance(aval, jax.ref.AbstractRef):  # It may change between calls.
+            return View.of(Node("reference", (), aval.shape, aval.dtype, lambda: value))
         if _is_plain(aval) and aval.size == 1 and not isinstance(value, jax.core.Tracer):
             return View.of(graph.literal(value, aval.dtype))
         self.constants.append(value)

@@ -114,7 +114,7 @@ def test_lanes_follow_the_image_and_the_accelerators_memory(monkeypatch):
             self.memory_stats = lambda: {"bytes_limit": gigabytes << 30}
 
     sizes = 32 * 32 * 3, 224 * 224 * 3, 8192 * 8192 * 3
-    assert [devices.lanes_per_device(size) for size in sizes] == [32, 4, 1]
+    assert [devices.lanes_per_device(size) for size in sizes] == [32, 8, 1]
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
     for gigabytes, lanes in ((6, [128, 16, 1]), (60, [1024, 128, 1])):
         monkeypatch.setattr(jax, "local_devices", lambda size=gigabytes: [Card(size)])

@@ -13,6 +13,6 @@ def any_machine(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "host", lambda: machines.get(request.param))
         patch.setattr("jaxdef.optimiser.kernels.layer._WORTH_A_THREAD", 1)
-        program._program.cache_clear()
+        program._programs.clear()
         yield
-    program._program.cache_clear()
+    program._programs.clear()

@@ -1,5 +1,7 @@
 """The rewrites keep every value, and leave as little work as they should."""
 
+import gc
+import weakref
 from random import Random
 
 import flax.linen as nn
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxdef.models.layers import initialise
-from jaxdef.optimiser import program_for
+from jaxdef.optimiser import optimised, program_for
 from tests.optimiser.support import (
     assert_same,
     few_examples,
@@ -167,3 +169,57 @@ def test_loops_callbacks_and_effects_run_as_they_were_written():
     assert_same(function, normal(8, 8), normal(4, 8), tolerance=1e-2)
     jax.effects_barrier()
     assert len(seen) == 2
+
+
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_references_are_written_before_they_are_read(rewrite):
+    outer = jax.new_ref(jnp.ones(8))
+
+    def function(kernel, x):
+        inner = jax.new_ref(jnp.zeros((4, 8)))
+        before = inner[...]
+        inner[...] = x @ kernel
+        return inner[...] * outer[...], before
+
+    kernel, x = normal(8, 8), normal(4, 8)
+    for scale in (1, 2):
+        outer[...] = jnp.full(8, float(scale))
+        after, before = optimised(function, rewrite=rewrite)(kernel, x)
+        np.testing.assert_allclose(after, x @ kernel * scale, atol=1e-5)
+        assert not before.any()
+
+
+def test_a_kernel_with_nan_in_it_serves_two_programs():
+    def function(kernel, x):
+        y = x @ kernel
+        return jnp.where(y > 0, y, jnp.nan)
+
+    for rows in (4, 5):
+        assert_same(function, normal(8, 16), normal(rows, 8))
+
+
+def test_an_image_that_was_joined_from_rows_is_not_taken_for_a_padded_one(any_machine):
+    def function(kernel, x):
+        image = jnp.concatenate([x, 2 * x]).reshape(2, 6, 6, 3).transpose(0, 3, 1, 2)
+        return lax.conv(image, kernel, (1, 1), "VALID")
+
+    assert_same(function, normal(16, 3, 3, 3), normal(6, 18))
+
+
+def test_a_product_of_two_varying_arrays_takes_a_scalar(any_machine):
+    assert_same(lambda _, x: x @ jnp.full((2, 8, 16), x.sum()), None, normal(2, 4, 8))
+
+
+def test_clearing_jax_s_caches_frees_programs_and_traces_again():
+    kernels = [normal(8, 8)]
+
+    def function(_, x):
+        return x @ kernels[0]
+
+    program = weakref.ref(program_for(function, None, x := normal(4, 8)))
+    assert program() is program_for(function, None, x)
+    kernels[0] = normal(8, 8, seed=1)
+    jax.clear_caches()
+    gc.collect()
+    assert program() is None
+    assert_same(function, None, x)

@@ -63,6 +63,15 @@ def test_a_smaller_batch_keeps_the_images_that_had_finished(tmp_path, monkeypatc
     assert steps.count - 15 < total * 0.7
 
 
+def test_lanes_that_were_saved_in_another_form_start_again(tmp_path, monkeypatch):
+    expected = attack()
+    Steps(monkeypatch, lane, "advance").broken_run(tmp_path, attack, 4)
+    (path,) = tmp_path.rglob("state.npz")
+    np.savez(path, *list(np.load(path).values())[:-1])
+    found = Stages(tmp_path).cached("stage", (), attack)
+    np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-6)
+
+
 def test_training_repeats_only_the_epoch_that_was_cut(tmp_path, monkeypatch, sample):
     steps, train = Steps(monkeypatch, loop, "_step"), sample.train[:256]
 

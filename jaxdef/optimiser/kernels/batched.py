@@ -10,10 +10,17 @@ import numpy as np
 from jaxdef.optimiser.kernels.code import Pointer, Value
 from jaxdef.optimiser.kernels.layer import Call, Layer, split
 from jaxdef.optimiser.kernels.machine import Machine
-from jaxdef.optimiser.kernels.product import Sums, Tile, ceil_div
+from jaxdef.optimiser.kernels.product import (
+    SCATTERED_ROWS,
+    Stream,
+    Sums,
+    Tile,
+    ceil_div,
+    fetch_step,
+)
 from jaxdef.optimiser.kernels.runtime import Driver, read
 
-_TASKS_A_THREAD = 8
+_TASKS_A_THREAD = 3
 
 
 class Course(NamedTuple):
@@ -41,6 +48,9 @@ class _Task(NamedTuple):
     left_stride: Any
     right_stride: Any
     column_stride: Any
+    left_step: Any
+    """The bytes of the next product's operand to fetch at each step, and of the result."""
+    result_step: Any
 
 
 def _pack(
@@ -76,6 +86,11 @@ def _compile(tile: Tile, contiguous: bool) -> int:
     with code.loop(task.first, task.stop) as number:
         entry = driver.table + number * (task.rows + 2)
         left, right = (driver.source(i)[0] + entry[i] for i in (0, 1))
+        following = driver.table + (number + 1).intrinsic("smin", task.stop - 1) * (task.rows + 2)
+        streams = [
+            Stream(driver.source(0)[0] + following[0], task.left_step),
+            driver.output_streams(following[2], task.result_step)[-1],
+        ]
         for first, columns, panel in each_panel():
             _pack(task, tile, right + first * task.column_stride, panel, columns, contiguous)
         with code.loop(0, task.rows, tile.rows) as row:
@@ -84,7 +99,7 @@ def _compile(tile: Tile, contiguous: bool) -> int:
             rows = [left + x * task.row_stride for x in numbers]
             for first, columns, panel in each_panel():
                 sums = Sums(code, tile)
-                sums.add(rows, panel, task.depth, [], task.left_stride)
+                sums.add(rows, panel, task.depth, streams, task.left_stride)
                 sums.store(results, tile.columns)
                 driver.finish(results, tile.columns, entry + row + 2, count, first, columns)
     return code.compile()
@@ -101,8 +116,23 @@ def _table(products: Products) -> np.ndarray:
 
 def plan(machine: Machine, products: Products) -> Layer:
     batch, rows, depth, columns = products
-    tile, count = Tile.for_channels(machine, columns.size), math.prod(x.size for x in batch)
-    shared = rows.size, rows.left, depth.size, depth.left, depth.right, columns.right
+    tile, count = (
+        Tile.for_channels(machine, columns.size, SCATTERED_ROWS),
+        math.prod(x.size for x in batch),
+    )
+    shared: tuple[int, ...] = (
+        rows.size,
+        rows.left,
+        depth.size,
+        depth.left,
+        depth.right,
+        columns.right,
+    )
+    steps = ceil_div(rows.size, tile.rows) * tile.panels(columns.size) * depth.size
+    # Only what lies in one piece can be fetched as a stream.
+    whole = rows.left * depth.left in (rows.size, depth.size), rows.result == 1
+    sizes = rows.size * depth.size, rows.size * columns.size
+    shared += tuple(fetch_step(size, steps) * x for size, x in zip(sizes, whole, strict=True))
     parts = split(count, machine.threads * _TASKS_A_THREAD)
     return Layer(
         driver=Call(_compile, (tile, columns.right == 1)),

@@ -12,12 +12,20 @@ import numpy as np
 from jaxdef.optimiser.geometry import Window
 from jaxdef.optimiser.kernels.layer import Call, Layer, share_out
 from jaxdef.optimiser.kernels.machine import Machine
-from jaxdef.optimiser.kernels.product import Stream, Sums, Tile, aligned, ceil_div, fetch_step
+from jaxdef.optimiser.kernels.product import (
+    SCATTERED_ROWS,
+    Stream,
+    Sums,
+    Tile,
+    aligned,
+    ceil_div,
+    fetch_step,
+)
 from jaxdef.optimiser.kernels.runtime import Driver, read
 
 # In floats: weights that stay in the cache between tasks, and the inputs of one task.
 _SMALL_WEIGHTS, _TASK_INPUTS = 1 << 16, 1 << 17
-_LEAST_TILES, _MOST_TILES = 8, 24
+_LEAST_TILES, _MOST_TILES = 8, 12
 # The processor's own prefetching keeps up with fewer bytes a step.
 _WORTH_FETCHING = 8
 
@@ -101,7 +109,7 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
 
 def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: int = 1) -> Layer:
     """`inputs` is the floats that an output reads at each tap."""
-    tile = Tile.for_channels(machine, outputs // groups)
+    tile = Tile.for_channels(machine, outputs // groups, SCATTERED_ROWS)
     spans, phases = _groups_of_panels(tile, outputs, groups), window.phases()
     tasks, table, weights, work = [], 0, 0, 0
     for phase in phases:

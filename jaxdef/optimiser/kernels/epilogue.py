@@ -102,14 +102,16 @@ class Epilogue(NamedTuple):
 
     operands: tuple[Operand, ...] = ()
     steps: tuple[tuple[Any, ...], ...] = ()
-    """An operation and its inputs' numbers; or `constant`, a number and whether it is boolean."""
+    """An operation and its inputs' numbers; or `constant`, its hex and whether it is boolean."""
     outputs: tuple[int, ...] = (0,)
 
 
 def _evaluate(code: Code, epilogue: Epilogue, values: list[Value]) -> list[Value]:
     for name, *inputs in epilogue.steps:
         if name == "constant":
-            values.append(code.constant(inputs[0], code.vector("i1" if inputs[1] else FLOAT)))
+            values.append(
+                code.constant(float.fromhex(inputs[0]), code.vector("i1" if inputs[1] else FLOAT))
+            )
         else:
             values.append(OPERATIONS[name](*(values[number] for number in inputs)))
     return [values[number] for number in epilogue.outputs]

@@ -12,6 +12,8 @@ from jaxdef.optimiser.kernels.machine import Machine
 # A tile's share of the peak rate, by the vectors in a row: narrow ones load more for each product.
 _EFFICIENCY = {1: 0.8, 2: 0.96, 3: 0.98, 4: 1.0}
 _LINE_FLOATS = 16
+# Rows that each need a pointer of their own; more would not fit in the registers.
+SCATTERED_ROWS = 8
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,11 +26,12 @@ class Tile(NamedTuple):
     vectors: int
 
     @classmethod
-    def for_channels(cls, machine: Machine, channels: int) -> Self:
+    def for_channels(cls, machine: Machine, channels: int, most_rows: int = 12) -> Self:
         def cost(tile: Self) -> float:
             return tile.panels(channels) * tile.vectors / _EFFICIENCY[tile.vectors]
 
-        return min((cls(machine.width, n, v) for v, n in machine.tiles().items()), key=cost)
+        shapes = machine.tiles().items()
+        return min((cls(machine.width, min(n, most_rows), v) for v, n in shapes), key=cost)
 
     @property
     def columns(self) -> int:

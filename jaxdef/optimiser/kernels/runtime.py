@@ -8,6 +8,7 @@ import ctypes
 import functools
 import mmap
 import re
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ _LARGE_PAGE = 1 << 21
 # Places in the record that the threads share. Each thread's cursor has a cache line to itself.
 _HOLDERS, _DONE, _JOINED, _THREADS, _TASKS, _DRIVER, _EPILOGUE, _BUFFER_COUNT, _CURSORS = range(9)
 _LINE = 8
+
+_registering, _registered = threading.Lock(), set[str]()
 
 
 class Header(NamedTuple):
@@ -202,9 +205,15 @@ def _dispatcher() -> int:
     return code.compile()
 
 
-@functools.cache
 def register(name: str, driver: int, epilogue: int) -> None:
     """Make a pair of functions known to XLA. Programs cached on disk find them by `name`."""
+    with _registering:  # XLA refuses a name that it has, and threads may trace the same kernel.
+        if name not in _registered:
+            _register(name, driver, epilogue)
+            _registered.add(name)
+
+
+def _register(name: str, driver: int, epilogue: int) -> None:
     code = Code(1, POINTER)
     addresses = (code.constant(x, POINTER) for x in (driver, epilogue))
     code.call(_dispatcher(), POINTER, code.arguments[0], *addresses)

@@ -1,0 +1,21 @@
+"""Independent work on several threads, where that cannot change its results."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+_MOST_THREADS = 8
+
+
+def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    """The tasks' results. They run in turn under a setting like `with jax.enable_x64()`,
+    which other threads would not see.
+    """
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        if len(tasks) < 2 or pool.submit(lambda: jax.config.values).result() != jax.config.values:
+            return [task() for task in tasks]
+        others = [pool.submit(task) for task in tasks[1:]]
+        return [tasks[0](), *(other.result() for other in others)]
