@@ -28,7 +28,7 @@ class Script:
     def run_part(self, study: str, part: Part) -> Run:
         try:
             data, results = load_data(self.data), Results()
-            with workspace(self.out) as space:
+            with workspace(self.out, None) as space:
                 settings = part(data, space.stages, results)
         except InputError as error:
             raise SystemExit(str(error)) from None

@@ -9,13 +9,14 @@ from jaxdef.core.metrics import delta
 from jaxdef.core.progress import show_progress
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import L1, L2, Linf, Threat
-from jaxdef.data import Dataset, Split, load_data
+from jaxdef.data import Dataset, Split
 from jaxdef.engine.judge import judge
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import predict
 from jaxdef.engine.run import craft, run
 from jaxdef.engine.warnings import EvaluationWarning
 from jaxdef.engine.zones import buffer_zone_map
+from jaxdef.interop.datasets import load_data
 from jaxdef.interop.saved import load, save
 from jaxdef.models.network import Network
 from jaxdef.training.recipe import Recipe

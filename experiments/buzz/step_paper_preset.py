@@ -42,7 +42,7 @@ def step(protocol: Protocol, name: str, defense: Defense) -> None:
 
 def main(data: str, out: Path, defenses: tuple[str, ...] = ()) -> None:
     dataset = load_data(data)
-    with workspace(out) as space:
+    with workspace(out, None) as space:
         lineup = Lineup(space.stages, dataset, shrink(preset_for("paper", dataset.image_shape)), 0)
         protocol = Protocol(lineup, ATTACKS)
         for name in defenses or all_subjects(dataset.image_shape[-1]):

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Model = Defense | Callable[[Array], Array]
 
 
-class _Function(Defense):
+class Function(Defense):
     logits: Callable[[Array], Array] = static()
 
     def __call__(self, key: Array, images: Array) -> Verdict:
@@ -86,4 +86,4 @@ def as_defense(model: Model) -> Defense:
         )
     # A new lambda is traced anew. Otherwise a model that has changed since its last use would be
     # answered with the weights that were compiled in then.
-    return _Function(lambda images: model(images))
+    return Function(lambda images: model(images))

@@ -25,6 +25,10 @@ class Hosted(Defense):
         """Arrays or text that change whenever the model does."""
         raise NotImplementedError
 
+    def _faults(self, image_shape: tuple[int, ...]) -> list[str]:
+        """Warnings about what it was seen to do."""
+        return []
+
 
 def hosted_parts(tree: Any) -> list[Hosted]:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Hosted))

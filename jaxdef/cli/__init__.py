@@ -5,6 +5,7 @@ import contextlib
 import gc
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 
 import tyro
@@ -51,6 +52,15 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
+def _describe(error: OSError) -> str:
+    """It may come from the user's own model, and have no text."""
+    if error.filename:
+        return str(error)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    text = f": {error}" if str(error) else ""
+    return f"{type(error).__name__}{text} (in {last.name}, {last.filename}, line {last.lineno})"
+
+
 @_collecting_seldom()
 @_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -66,8 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff,),
         )
-    except (InputError, OSError) as error:
+    except InputError as error:
         sys.exit(f"jaxdef: {error}")
+    except OSError as error:
+        sys.exit(f"jaxdef: {_describe(error)}")
+    except MemoryError:
+        sys.exit("jaxdef: out of memory; lower --batch-size, or use fewer or smaller images")
     except KeyboardInterrupt:
         print("jaxdef: interrupted; the same command resumes the run", file=sys.stderr)
         sys.exit(130)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from jaxdef.cli.cluster import join_cluster
+from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize, load_for_training
 from jaxdef.cli.settings import check_seed, override
 
 
@@ -19,6 +20,11 @@ def buzz(
     seed: int = 0,
     dry_run: bool = False,
     distributed: bool = False,
+    resize: Resize = None,
+    crop: Crop = None,
+    interpolation: Interpolation = None,
+    classes: Classes = None,
+    labels: Labels = None,
 ) -> None:
     """Rank the BUZZ paper's defenses by δ under pure, mixed and boundary attacks.
 
@@ -40,7 +46,6 @@ def buzz(
         join_cluster()
 
     from jaxdef.cli.workspace import workspace
-    from jaxdef.data import load_data
     from jaxdef.studies.buzz.lineup import Lineup, split_training_images
     from jaxdef.studies.buzz.paper import with_paper_figures
     from jaxdef.studies.buzz.plan import plan
@@ -50,7 +55,7 @@ def buzz(
     from jaxdef.studies.results import Results
 
     check_seed(seed)
-    dataset = load_data(data)
+    dataset = load_for_training(data, resize, crop, interpolation, classes, labels)
     sizes = override(preset_for(preset, dataset.image_shape), set)
     selection = Selection.checked(dataset.image_shape[-1], defenses, attacks, threat_models)
     split_training_images(dataset, sizes)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from jaxdef.cli.cluster import join_cluster
+from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize, load_for_training
 from jaxdef.cli.settings import check_seed, override
 
 
@@ -21,6 +22,11 @@ def detection(
     seed: int = 0,
     dry_run: bool = False,
     distributed: bool = False,
+    resize: Resize = None,
+    crop: Crop = None,
+    interpolation: Interpolation = None,
+    classes: Classes = None,
+    labels: Labels = None,
 ) -> None:
     """Fit PRD, FRD and their rivals to white-box examples, and test them on black-box ones.
 
@@ -48,7 +54,6 @@ def detection(
         join_cluster()
 
     from jaxdef.cli.workspace import workspace
-    from jaxdef.data import load_data
     from jaxdef.studies.detection import products
     from jaxdef.studies.detection.paper import with_paper_figures
     from jaxdef.studies.detection.plan import plan
@@ -61,15 +66,14 @@ def detection(
 
     check_seed(seed)
     selection = Selection.checked(detectors, attacks, threat_models, analyses)
-    dataset = load_data(data)
+    dataset = load_for_training(data, resize, crop, interpolation, classes, labels)
     sizes = override(preset_for(preset, dataset.num_classes), set)
     check_sizes(dataset, sizes, selection.detectors)
     given, origins = products.read_vaes(vaes, dataset) if vaes else ({}, {})
     if dry_run:
         print(describe(plan(dataset, sizes, selection, has_vaes=len(given) == 3)))
         return
-    products.check_folder(out)
-    with workspace(out) as space:
+    with workspace(out, products.paths_for(selection.detectors)) as space:
         results, zoo = Results(), Zoo(space.stages, dataset, sizes, seed, given)
         guards = run_study(zoo, selection, results)
         results.rows = with_paper_figures(results.rows, dataset.name)

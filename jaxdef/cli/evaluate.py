@@ -1,21 +1,18 @@
 """`jaxdef evaluate`."""
 
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxdef.cli.cluster import join_cluster
+from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize
 from jaxdef.cli.settings import check_seed, override, parse_number, settings_of
 from jaxdef.core.errors import InputError
 
 if TYPE_CHECKING:
     from jaxdef.core.attack import Attack
-    from jaxdef.engine.outcome import Outcome
 
-_SAVED_FIELDS = ("x_adv", "label", "prediction", "success", "distance", "queries")
-_EXTRA_FIELDS = ("clean_prediction", "no_start", "curve_queries", "curve")
-_START_IMAGES = 1000
 _FLOW_IMAGES = 15_000
+_PREDICTIONS = Path("predictions.csv")
 
 
 def _known_attacks() -> dict[str, type["Attack"]]:
@@ -51,32 +48,6 @@ def _choose_attacks(
     return chosen, files
 
 
-def _earlier_attacks(out: Path) -> list[str]:
-    """Those whose examples an earlier run may have left in `out`."""
-    from jaxdef.report.folder import read_run
-    from jaxdef.studies.results import subject_name
-
-    try:
-        return [*_known_attacks(), *map(subject_name, read_run(out).settings.get("attacks", ()))]
-    except InputError:
-        return [*_known_attacks()]
-
-
-def _examples_file(attack: str) -> Path:
-    return Path("adversarial", f"{attack}.npz")
-
-
-def _write_examples(folder: Path, outcomes: dict[str, "Outcome"], extra: dict) -> None:
-    import numpy as np
-
-    from jaxdef.core.files import replacing
-
-    for name, outcome in outcomes.items():
-        arrays = {field: getattr(outcome, field) for field in _SAVED_FIELDS + _EXTRA_FIELDS}
-        with replacing(folder / _examples_file(name)) as draft:
-            np.savez(draft, **arrays, **extra)
-
-
 def evaluate(
     model: str,
     data: str,
@@ -95,6 +66,13 @@ def evaluate(
     sources: tuple[str, ...] = (),
     precision: Literal["float32", "bfloat16"] = "float32",
     distributed: bool = False,
+    resize: Resize = None,
+    crop: Crop = None,
+    interpolation: Interpolation = None,
+    classes: Classes = None,
+    labels: Labels = None,
+    hide_other_classes: bool = False,
+    examples: Literal["all", "none"] = "all",
 ) -> None:
     """Attack a model, and report how often it is correct, wrong, or abstains.
 
@@ -110,7 +88,8 @@ def evaluate(
             and rays seek the closest example.
         out: The run's folder. A second run reuses its finished attacks.
         queries: The hard limit for each image, in auto, square, hsja, rays and cg.
-        limit: Use only the first test images.
+        limit: Use only this many test images: across the classes if files are grouped by class,
+            and otherwise the first.
         batch_size: Images in flight at once; by default it suits the device.
         seed: Fixes every random draw.
         set: Attack settings, such as pgd.steps=100 pgd.step_size=2/255.
@@ -121,18 +100,21 @@ def evaluate(
             needs them: it trains its flow on them, with DATA's training images, and then queries.
         precision: Of gradient attacks' search. Verdicts are always judged in float32.
         distributed: Share the work with other processes that run this same command.
+        hide_other_classes: Let the model choose only among the classes that the data have.
+        examples: With none, adversarial/ holds each image's results but not its example.
     """
     if distributed:
         join_cluster()
 
-    import numpy as np
-
-    from jaxdef.cli.workspace import workspace
+    from jaxdef.cli.workspace import cache_compilations, workspace
+    from jaxdef.core import hosts
     from jaxdef.core.threats import THREATS
-    from jaxdef.data import load_data
-    from jaxdef.interop.source import open_model
-    from jaxdef.studies.evaluate import Evaluation, needs_flow
-    from jaxdef.studies.splits import unsorted
+    from jaxdef.interop.datasets import Reading
+    from jaxdef.report.formats import write_users_csv
+    from jaxdef.studies.evaluation.attacking import Evaluation, needs_flow
+    from jaxdef.studies.evaluation.examples import FOLDER, Examples, check_disk
+    from jaxdef.studies.evaluation.inputs import open_inputs
+    from jaxdef.studies.evaluation.summary import Summary
 
     check_seed(seed)
     for flag, value in (("--limit", limit), ("--batch-size", batch_size)):
@@ -140,38 +122,47 @@ def evaluate(
             raise InputError(f"{flag} is {value}; it must be at least 1")
     threat = THREATS[norm](parse_number(eps, "--eps"))
     chosen, files = _choose_attacks(attacks, queries)
-    chosen, dataset = override(chosen, set), load_data(data)
-    test = dataset.test[:limit]
-    # Spread over the whole split, so the starts neither depend on --limit nor share one class.
-    starts = dataset.test[:: max(1, len(dataset.test) // _START_IMAGES) | 1]
-    target, *surrogates = (open_model(spec, test.pixels) for spec in (model, *sources))
-    options = targeted, eight_bit, not all_steps, seed, batch_size, precision
+    chosen = override(chosen, set)
+    cache_compilations()
+    reading = Reading(resize, crop, interpolation, classes, labels)
+    inputs = open_inputs(model, sources, data, reading, limit, hide_other_classes)
+    test, options = inputs.data.test, (targeted, eight_bit, not all_steps, seed, batch_size)
     trains_flow = sources and any(map(needs_flow, chosen.values()))
-    lessons = unsorted(dataset.train)[:_FLOW_IMAGES] if trains_flow else None
     evaluation = Evaluation(
-        target, surrogates, test, starts, chosen, threat, *options, lessons, files
+        *(inputs.model, inputs.sources, test, inputs.starts, chosen, threat, *options, precision),
+        flow_lessons=inputs.lessons(_FLOW_IMAGES) if trains_flow else None,
+        attack_files=files,
+        ordered_names=inputs.ordered_names,
     )
+    evaluation.warnings += inputs.data._warnings
+    evaluation.leave_out_what_cannot_run()
+    kept = {x: Examples(out, x, test.pixels.shape, examples == "all") for x in evaluation.attacks}
 
-    with workspace(out) as space:
-        outcomes = evaluation.outcomes(space.stages)
-        extra = {"target": evaluation.targets} if targeted else {}
-        results = evaluation.summarise(outcomes)
-        results.warnings += [note for x in (target, *surrogates) for note in x.warnings]
-        if (np.diff(dataset.test.labels) >= 0).all() and len(test) < len(dataset.test):
-            results.warnings.append("The data are sorted by class, so --limit skews the sample.")
+    with workspace(out, [_PREDICTIONS, *(x.name for x in kept.values())]) as space:
+        hosts.on_first(lambda: check_disk(out, kept.values(), norm))
+        summary = Summary(evaluation, evaluation.run(space.stages, kept), inputs.class_names)
         settings = {
-            "model": target.name,
-            "sources": [surrogate.name for surrogate in surrogates],
+            "model": inputs.model.name,
+            "sources": [source.name for source in inputs.sources],
             "norm": norm,
             "eps": eps,
             "images": len(test),
-            "attacks": {name: settings_of(x) for name, x in chosen.items()},
+            "image_shape": test.pixels.shape[1:],
+            "attacks": {name: settings_of(x) for name, x in evaluation.attacks.items()},
             "targeted": targeted,
             "eight_bit": eight_bit,
             "all_steps": all_steps,
             "batch_size": batch_size,
             "precision": precision,
+            **{x: str(y) if x == "labels" else y for x, y in vars(reading).items() if y},
+            **({"visible_classes": len(inputs.class_names)} if hide_other_classes else {}),
         }
-        write = partial(_write_examples, outcomes=outcomes, extra=extra)
-        outdated = map(_examples_file, _earlier_attacks(out))
-        space.finish("evaluate", dataset.name, seed, settings, results, write, outdated)
+
+        def write(folder: Path) -> dict[Path, Path]:
+            write_users_csv(folder / _PREDICTIONS, summary.predictions())
+            return {x.name: summary.join(name, x, inputs.outputs) for name, x in kept.items()}
+
+        outdated = FOLDER, _PREDICTIONS
+        space.finish(
+            "evaluate", inputs.data.name, seed, settings, summary.results(), write, outdated
+        )

@@ -8,6 +8,9 @@ import tyro
 from jaxdef.cli.settings import check_seed
 from jaxdef.core.errors import InputError
 
+_HEADER = ["image", "label", "score"]
+_ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+
 
 def predict(
     images: tyro.conf.Positional[tuple[Path, ...]],
@@ -28,7 +31,7 @@ def predict(
         csv: Also write the rows to this .csv file.
         seed: Fixes the draws of a random defense.
     """
-    from jaxdef.core.files import write_text
+    from jaxdef.core.files import refuse_to_replace, write_text
     from jaxdef.interop.named import is_named
     from jaxdef.interop.photos import classify_photos
     from jaxdef.interop.source import open_defense
@@ -40,6 +43,8 @@ def predict(
         raise InputError("name at least one image file")
     if csv and csv.suffix.lower() != ".csv":  # `--csv *.png` would overwrite the first image.
         raise InputError(f"--csv is {csv}; name a file that ends in .csv")
+    if csv:
+        refuse_to_replace(csv, ",".join(_HEADER))
     if is_named(model):
         defense, answers = classify_photos(model, images)
     else:
@@ -50,7 +55,7 @@ def predict(
         for path, (label, score) in zip(images, answers, strict=True)
     ]
     print(describe_score(defense), file=sys.stderr)
-    print("\n".join("\t".join(row) for row in rows))
+    print("\n".join("\t".join(cell.translate(_ESCAPES) for cell in row) for row in rows))
     if csv:
         cells = [[inert(path), inert(label), score] for path, label, score in rows]
-        write_text(csv, csv_text([["image", "label", "score"], *cells]))
+        write_text(csv, csv_text([_HEADER, *cells]))

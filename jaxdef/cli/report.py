@@ -5,6 +5,7 @@ from pathlib import Path
 import tyro
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.files import refuse_to_replace
 
 
 def report(
@@ -19,16 +20,19 @@ def report(
     from jaxdef.report.comparison import comparison_tables, labelled
     from jaxdef.report.folder import read_run
     from jaxdef.report.formats import print_table
-    from jaxdef.report.page import write_comparison, write_report
+    from jaxdef.report.page import COMPARISON_MARK, write_comparison
+    from jaxdef.report.publish import rebuild_report
     from jaxdef.report.tables import headline_tables
 
     if not folders:
         raise InputError("name at least one run folder")
     if out.suffix.lower() != ".html":
         raise InputError(f"--out is {out}; name a file that ends in .html")
+    if len(folders) > 1:
+        refuse_to_replace(out, COMPARISON_MARK)
     runs = [read_run(folder) for folder in folders]
     for folder, run in zip(folders, runs, strict=True):
-        write_report(folder, run)
+        rebuild_report(folder, run)
         for table in headline_tables(run):
             print_table(table)
         print(f"\nReport: {folder / 'report.html'}")

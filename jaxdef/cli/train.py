@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from jaxdef.cli.cluster import join_cluster
+from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize, load_for_training
 from jaxdef.cli.settings import check_seed, override
 
 
@@ -16,6 +17,11 @@ def train(
     set: tuple[str, ...] = (),
     seed: int = 0,
     distributed: bool = False,
+    resize: Resize = None,
+    crop: Crop = None,
+    interpolation: Interpolation = None,
+    classes: Classes = None,
+    labels: Labels = None,
 ) -> None:
     """Train a classifier, and save it where --model can find it.
 
@@ -36,21 +42,20 @@ def train(
 
     from jaxdef.cli.workspace import workspace
     from jaxdef.core.metrics import proportion
-    from jaxdef.data import load_data
     from jaxdef.engine.predict import predict
     from jaxdef.interop.saved import MODEL_FOLDER
     from jaxdef.models.network import Blueprint
-    from jaxdef.store.checkpoint import check_writable, write_checkpoint
+    from jaxdef.store.checkpoint import write_checkpoint
     from jaxdef.studies.results import Results
     from jaxdef.training import supervised
     from jaxdef.training.recipe import Recipe
 
     check_seed(seed)
-    recipe, dataset = override(Recipe(epochs, batch_size), set), load_data(data)
+    recipe = override(Recipe(epochs, batch_size), set)
+    dataset = load_for_training(data, resize, crop, interpolation, classes, labels)
     Blueprint(arch, dataset.image_shape, dataset.num_classes)  # Refuses an unknown name.
     arguments = dataset.train.pixels, dataset.train.labels, arch, recipe
-    check_writable(out / MODEL_FOLDER, replace=True)
-    with workspace(out) as space:
+    with workspace(out, [Path(MODEL_FOLDER)]) as space:
         network = space.stages.run(
             "train", supervised.train, *arguments, num_classes=dataset.num_classes, seed=seed
         )

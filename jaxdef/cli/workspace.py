@@ -5,7 +5,7 @@ import dataclasses
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,30 +19,35 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.files import DRAFT_PREFIX
 from jaxdef.core.progress import say, show_progress
 from jaxdef.engine.warnings import EvaluationWarning
-from jaxdef.report.folder import Run, hardware, versions, write_run
+from jaxdef.report.folder import RUN_FILES, Run, hardware, versions, write_run
 from jaxdef.report.formats import print_table
-from jaxdef.report.page import REPORT_FILES, write_report
+from jaxdef.report.ledger import Ledger
+from jaxdef.report.page import write_report
 from jaxdef.report.publish import publish
 from jaxdef.report.tables import headline_tables
 from jaxdef.store.stages import Stages
 from jaxdef.studies.results import Results
 
 
-def _cache_compilations() -> None:
+def cache_compilations() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdef"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def _quiet_failed_saves() -> None:
+@contextlib.contextmanager
+def _quiet_failed_saves() -> Iterator[None]:
     """We name the error in one line; Orbax, and its writes still under way, add tracebacks."""
+    earlier = sys.unraisablehook
 
     def report(event: "sys.UnraisableHookArgs") -> None:
         if str(event.exc_value) != "Event loop is closed":
-            sys.__unraisablehook__(event)
+            earlier(event)
 
     absl.logging.set_verbosity("fatal")
     sys.unraisablehook = report
+    yield
+    sys.unraisablehook = earlier  # After a failure it stays, for the writes that outlast us.
 
 
 @dataclasses.dataclass
@@ -57,19 +62,22 @@ class Workspace:
         seed: int,
         settings: dict[str, Any],
         results: Results,
-        write_products: Callable[[Path], object] = lambda folder: None,
+        write_products: Callable[[Path], Mapping[Path, Path] | None] = lambda folder: None,
         outdated: Iterable[Path] = (),
     ) -> None:
-        """Write the run's files and products all together, and print its tables."""
+        """Write the run's files and products all together, and print its tables.
+
+        `write_products` may also return products that lie elsewhere, by their relative paths.
+        """
         run = Run(command, data, seed, settings, versions(), hardware(), self.stages.times, results)
 
         def write() -> None:
             draft = self.stages.folder / f"{DRAFT_PREFIX}run"
             try:
-                write_products(draft)
+                ready = write_products(draft) or {}
                 write_run(draft, run)
                 write_report(draft, run)
-                publish(draft, self.folder, [*REPORT_FILES, *outdated])
+                publish(draft, self.folder, [Path("report"), *outdated], ready)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             for table in headline_tables(run):
@@ -81,11 +89,14 @@ class Workspace:
             print(f"\nReport: {self.folder / 'report.html'}")
 
         hosts.on_first(write)
+        self.stages.remove_superseded()
 
 
-def _claim(folder: Path, stack: contextlib.ExitStack) -> None:
+def _claim(folder: Path, products: Iterable[Path] | None, stack: contextlib.ExitStack) -> None:
     if folder.is_file():
         raise InputError(f"--out {folder} is a file; name a folder")
+    if products is not None:
+        Ledger(folder).check([*RUN_FILES, Path("report.html"), *products])
     (folder / "stages").mkdir(parents=True, exist_ok=True)
     try:
         stack.enter_context(filelock.FileLock(folder / "stages" / ".lock", blocking=False))
@@ -96,12 +107,16 @@ def _claim(folder: Path, stack: contextlib.ExitStack) -> None:
 
 
 @contextlib.contextmanager
-def workspace(folder: Path) -> Iterator[Workspace]:
-    """Hold `folder` against other runs. Of several processes, only the first touches it."""
+def workspace(folder: Path, products: Iterable[Path] | None = ()) -> Iterator[Workspace]:
+    """Hold `folder` against other runs. Of several processes, only the first touches it.
+
+    It is refused now if the run's files or `products` would replace the user's own, hours later.
+    With None, only stages will be written.
+    """
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
-        hosts.on_first(lambda: _claim(folder, stack))
-        _cache_compilations()
-        _quiet_failed_saves()
+        hosts.on_first(lambda: _claim(folder, products, stack))
+        cache_compilations()
+        stack.enter_context(_quiet_failed_saves())
         warnings.simplefilter("ignore", EvaluationWarning)  # They are printed with the tables.
         unfinished = None
         if hosts.is_first():

@@ -1,6 +1,6 @@
 """What is attacked: a pure function from images to labels, which may abstain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -10,6 +10,14 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 
 ABSTAIN = -1
+
+
+def name_of_class(label: int, names: Sequence[str]) -> str:
+    """Only an abstention is ever called just "rejected"."""
+    if label == ABSTAIN:
+        return "rejected"
+    name = names[label] if label < len(names) else str(label)
+    return f"{name} (class {label})" if name.strip().lower() == "rejected" else name
 
 
 class Verdict(NamedTuple):
@@ -28,6 +36,12 @@ class Verdict(NamedTuple):
         logits = getattr(logits, "logits", logits)
         if not hasattr(logits, "shape"):
             raise InputError(f"the model returned a {type(logits).__name__}; return logits alone")
+        if logits.shape[1:] in ((), (1,)) and logits.ndim:
+            raise InputError(
+                "the model returned one number an image. If that is the logit z of class 1, return "
+                "[0, z], by stacking zeros beside it; if a probability, take its logit first; if "
+                "a label, wrap the model in jaxdef.BlackBox"
+            )
         if jnp.ndim(logits) != 2 or logits.shape[1] < 2:
             raise InputError(
                 f"the model returned shape {jnp.shape(logits)}; "

@@ -1,12 +1,25 @@
 """Writing a file so that it appears whole or not at all."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
 
 DRAFT_PREFIX = ".saving-"
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    is_folder = path.is_dir()
+    # Windows and some network drives cannot do it for a folder.
+    with contextlib.suppress(*[OSError] * is_folder):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -16,12 +29,22 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
+        sync(draft)
         draft.replace(path)
+        sync(path.parent)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def refuse_to_replace(path: Path, mark: str) -> None:
+    """A file of ours has `mark` near its start. Any other that holds something is the user's."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark.encode() not in file.read(512):
+                raise InputError(f"{path} is not a file that jaxdef wrote; name another")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -30,6 +30,10 @@ def check_images(images: ArrayLike) -> np.ndarray:
     return array
 
 
+def looks_channels_first(shape: tuple[int, ...]) -> bool:
+    return shape[1] in (1, 3) and min(shape[2:]) > 4
+
+
 def to_float(images: np.ndarray) -> np.ndarray:
     """Convert checked images to float32 in [0, 1]."""
     if images.dtype == np.uint8:

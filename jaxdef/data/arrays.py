@@ -1,6 +1,8 @@
 """From arrays in any usual layout to a checked `Dataset`."""
 
+import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,13 +10,14 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data.dataset import Dataset, Split
 from jaxdef.data.guards import MAX_CLASSES, check_side, naming
+from jaxdef.data.rows import Rows
 
 _CHANNELS = (1, 3)
 
 
 def from_arrays(
     name: str,
-    splits: Mapping[str, tuple[np.ndarray, np.ndarray]],
+    splits: Mapping[str, tuple[Any, np.ndarray]],
     class_names: Sequence[str] = (),
 ) -> Dataset:
     """Build a data set from the (images, labels) under "test" and, optionally, "train"."""
@@ -22,7 +25,7 @@ def from_arrays(
     classes = len(class_names)
     for part, (images, labels) in splits.items():
         with naming(f"{part} split"):
-            pixels = _pixels(images)
+            pixels: Any = images if isinstance(images, Rows) else as_pixels(images)
             numbers, needed = _labels(labels, len(pixels))
             if class_names and needed > len(class_names):
                 raise InputError(
@@ -30,17 +33,37 @@ def from_arrays(
                     "number the labels from 0 and name every class"
                 )
             classes = max(classes, needed)
-            checked[part] = Split(pixels, check_labels(numbers, len(pixels), classes))
+            checked[part] = Split(
+                pixels, check_labels(numbers, len(pixels), classes), np.arange(len(pixels))
+            )
     test, train = checked["test"], checked.get("train")
     if train is not None and train.pixels.shape[1:] != test.pixels.shape[1:]:
         raise InputError(
             f"training images are {train.pixels.shape[1:]}, but test images are "
             f"{test.pixels.shape[1:]}; give both one size and one number of channels"
         )
-    return Dataset(name, tuple(class_names or map(str, range(classes))), test, train)
+    numbered = tuple(map(str, range(classes)))
+    names = tuple(class_names) or numbered
+    return Dataset(name, names, test, train, _by_name=names != numbered)
 
 
-def _pixels(images: np.ndarray) -> np.ndarray:
+def labels_from_text(
+    texts: Sequence[str], names: Sequence[str] = ()
+) -> tuple[np.ndarray, tuple[str, ...], bool]:
+    """Labels, class names, and whether those are real names. Whole numbers stay what they are."""
+    if all(re.fullmatch(r"-?[0-9]+", text) for text in set(texts)):
+        labels, count = _labels(np.array(texts, float), len(texts))
+        if names and count > len(names):
+            raise InputError(f"the labels need {count} classes, but {len(names)} are named")
+        numbered = tuple(map(str, range(len(names) or count)))
+        return labels, tuple(names) or numbered, bool(names) and tuple(names) != numbered
+    places = {name: place for place, name in enumerate(names or sorted(set(texts)))}
+    if unknown := set(texts) - places.keys():
+        raise InputError(f"class {min(unknown)!r} is not in the test split; spell it the same")
+    return np.array([places[text] for text in texts], np.int32), tuple(places), True
+
+
+def as_pixels(images: np.ndarray) -> np.ndarray:
     if images.size == 0:
         raise InputError(f"there are no images (shape {images.shape}); pass at least one")
     if images.ndim == 3:

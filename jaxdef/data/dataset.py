@@ -1,8 +1,9 @@
 """What every reader returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,17 +17,22 @@ class Split:
     """Images and their labels.
 
     Attributes:
-        pixels: NHWC, as stored: uint8, or float32 in [0, 1].
+        pixels: NHWC, as stored: uint8, or float32 in [0, 1]. Loaded with `lazy=True`, they may
+            still be in their files, and `np.asarray` reads them.
         labels: One int32 class number an image.
+        indices: Each image's place in the whole split as it was loaded.
+        files: Each image's file, within the data's folder. None for arrays.
     """
 
     pixels: np.ndarray = field(repr=False)
     labels: np.ndarray
+    indices: np.ndarray | None = field(default=None, repr=False)
+    files: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def images(self) -> np.ndarray:
         """The pixels as float32 in [0, 1]. Each use converts anew, so slice a large split first."""
-        return to_float(self.pixels)
+        return to_float(np.asarray(self.pixels))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -34,7 +40,16 @@ class Split:
     def __getitem__(self, index: slice | ArrayLike) -> "Split":
         # A lone integer keeps the batch axis.
         rows = index if isinstance(index, slice) else np.atleast_1d(index)
-        return Split(self.pixels[rows], self.labels[rows])
+        sources = (None if x is None else x[rows] for x in (self.indices, self.files))
+        return Split(self.pixels[rows], self.labels[rows], *sources)
+
+
+def split_of_files(pixels: Any, labels: ArrayLike, files: Sequence[str]) -> Split:
+    return Split(pixels, np.asarray(labels, np.int32), np.arange(len(files)), np.array(files))
+
+
+def in_memory(split: Split) -> Split:
+    return replace(split, pixels=np.asarray(split.pixels))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +67,13 @@ class Dataset:
     test: Split
     # A function puts off decoding a split that evaluation never needs.
     _train: Split | Callable[[], Split] | None = field(default=None, repr=False)
+    # Whether the labels stand for `class_names`, and not for a model's outputs as they are.
+    _by_name: bool = field(default=False, repr=False)
+    _warnings: tuple[str, ...] = field(default=(), repr=False)
+
+    def _mapped(self, change: Callable[[Split], Split]) -> "Dataset":
+        train = None if self._train is None else lambda: change(self.train)
+        return replace(self, test=change(self.test), _train=train)
 
     @cached_property
     def train(self) -> Split:

@@ -1,37 +1,113 @@
-"""Images in one folder a class, numbered and ordered as torchvision's ImageFolder does."""
+"""Folders of images: one a class, ordered as in torchvision's ImageFolder, or with a table."""
 
-import unicodedata
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from jaxdef.core.errors import InputError
-from jaxdef.data.dataset import Dataset, Split
-from jaxdef.data.guards import check_bytes, naming
-from jaxdef.data.image_file import is_gray, read_image
+from jaxdef.data.arrays import labels_from_text
+from jaxdef.data.dataset import Dataset, Split, split_of_files
+from jaxdef.data.guards import check_count, naming
+from jaxdef.data.label_table import read_label_table
+from jaxdef.data.photos import Photos, Wanted, is_photo
+from jaxdef.data.text import composed
 
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff"}
-# HEIC and AVIF cannot be read. They are listed so that they are refused, not skipped in silence.
-_SUFFIXES |= {".webp", ".heic", ".avif"}
+_TABLES = (".csv", ".tsv", ".txt")
+_MOST_LEVELS = 4
+# As ImageNet names its training files.
+_CLASS_IN_NAME = re.compile(r"(n[0-9]{8})_.*")
 
 
-def read_folders(root: Path, name: str) -> Dataset:
+def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     """Read train/ and test/ of class folders, or class folders alone as a test split."""
+    loose = [path for path in entries(root) if is_photo(path)]
+    if loose and all(_CLASS_IN_NAME.fullmatch(x.name) for x in loose) and not _subfolders(root):
+        return _listed(root, name, loose, [path.name[:9] for path in loose], wanted)
     train, test = _find_splits(root)
     test_classes = _classes(test)
+    if len(test_classes) == 1:
+        _refuse_unread_table(test)
     class_names = tuple(_classes(train) if train else test_classes)
     if unknown := sorted(test_classes.keys() - set(class_names)):
         raise InputError(
             f"{test}: class {unknown[0]!r} has no training folder; spell it the same in both"
         )
-    split = _read_split(test, class_names)
+    split = _read_split(root, test, class_names, wanted)
     if train is None:
-        return Dataset(name, class_names, split)
-    read_train = partial(_read_split, train.absolute(), class_names, split.pixels[0])
-    return Dataset(name, class_names, split, read_train)
+        return Dataset(name, class_names, split, _by_name=True)
+    where = root.absolute(), train.absolute()
+    read_train = partial(_read_split, *where, class_names, wanted, split.pixels)
+    return Dataset(name, class_names, split, read_train, _by_name=True)
+
+
+def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Dataset:
+    """Read the images in and below `root` that `table` lists, in the order of their paths."""
+    paths = list(_photos_below(root))
+    if not paths:
+        raise InputError(f"{root}: there are no images; pass the folder that {table.name} lists")
+    with naming(table):
+        classes, notes = read_label_table(table, _relative(root, paths))
+    listed = sorted(classes)
+    texts = [classes[number] for number in listed]
+    return _listed(root, name, [paths[x] for x in listed], texts, wanted, notes, table)
+
+
+def _listed(
+    root: Path,
+    name: str,
+    paths: list[Path],
+    classes: list[str],
+    wanted: Wanted,
+    notes: Sequence[str] = (),
+    table: Path | None = None,
+) -> Dataset:
+    with naming(table or root):
+        labels, class_names, by_name = labels_from_text(classes)
+    split = _split_of(root, paths, labels, wanted)
+    return Dataset(name, class_names, split, _by_name=by_name, _warnings=tuple(notes))
+
+
+def _photos_below(folder: Path, levels: int = _MOST_LEVELS) -> Iterator[Path]:
+    for path in entries(folder):
+        if is_photo(path) and not path.is_dir():
+            yield path
+        elif levels and path.is_dir():
+            yield from _photos_below(path, levels - 1)
+
+
+def _refuse_unread_table(folder: Path) -> None:
+    """Its only folder, as Tiny ImageNet's images/, would pass for its only class."""
+    for table in (path for path in entries(folder) if path.suffix.lower() in _TABLES):
+        classes: dict[int, str] = {}
+        with suppress(InputError, OSError):
+            classes, _ = read_label_table(table, _relative(folder, [*_photos_below(folder)]))
+        if len(set(classes.values())) > 1:
+            raise InputError(
+                f"{folder} has one folder, which would be its only class, beside a table of "
+                f"classes; pass --data {folder} --labels {table}"
+            )
+
+
+def _relative(root: Path, paths: list[Path]) -> list[str]:
+    return [composed("/".join(path.parts[len(root.parts) :])) for path in paths]
+
+
+def _split_of(
+    root: Path, paths: list[Path], labels: Any, wanted: Wanted, like: Any = None
+) -> Split:
+    check_count(len(paths))
+    here = Path.cwd()
+
+    def locate(number: int) -> Path:  # Messages give the path as it was typed, while it is right.
+        return paths[number] if Path.cwd() == here else here / paths[number]
+
+    photos = Photos(root, len(paths), locate, wanted, like)
+    return split_of_files(photos, labels, _relative(root, paths))
 
 
 def entries(folder: Path) -> list[Path]:
@@ -42,8 +118,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def _text(path: Path) -> str:
-    # macOS spells an accent as a second code point; other systems use one.
-    return unicodedata.normalize("NFC", path.name)
+    return composed(path.name)
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -78,8 +153,11 @@ def _classes(folder: Path) -> dict[str, Path]:
 
 def _list_images(folder: Path, class_names: tuple[str, ...]) -> tuple[list[Path], list[int]]:
     for path in entries(folder):
-        if path.suffix.lower() in _SUFFIXES and path.is_file():
-            raise InputError(f"{path}: the image has no class; move it into a class's folder")
+        if is_photo(path) and path.is_file():
+            raise InputError(
+                f"{path}: the image has no class; move it into a class's folder, or pass a table "
+                "of file names and classes as --labels"
+            )
     classes = _classes(folder)
     paths, labels = [], []
     for label, name in enumerate(class_names):
@@ -89,7 +167,7 @@ def _list_images(folder: Path, class_names: tuple[str, ...]) -> tuple[list[Path]
                     f"{path}: a class's folder holds another folder; pass the folder that has "
                     "CLASS/IMAGE or test/CLASS/IMAGE directly inside"
                 )
-            if path.suffix.lower() in _SUFFIXES:
+            if is_photo(path):
                 paths.append(path)
                 labels.append(label)
     if not paths:
@@ -101,35 +179,6 @@ def _list_images(folder: Path, class_names: tuple[str, ...]) -> tuple[list[Path]
 
 
 def _read_split(
-    folder: Path, class_names: tuple[str, ...], like: np.ndarray | None = None
+    root: Path, folder: Path, class_names: tuple[str, ...], wanted: Wanted, like: Any = None
 ) -> Split:
-    """Decode a split, with the size and channels of the image `like` if there is one."""
-    paths, labels = _list_images(folder, class_names)
-    channels = None if like is None else like.shape[2]
-    first = read_image(paths[0]) if like is None else like
-    pixels = _allocate(folder, (len(paths), *first.shape))
-    colour, gray_file = False, False
-    for row, path in enumerate(paths):
-        image = read_image(path, channels)
-        if image.shape[:2] != first.shape[:2]:
-            other = paths[0] if like is None else "the test split"
-            raise InputError(
-                f"{path}: the image is {image.shape[1]}×{image.shape[0]}, but {other} is "
-                f"{first.shape[1]}×{first.shape[0]}; resize all images to one size"
-            )
-        gray_file |= image.shape[2] == 1
-        colour = colour or not is_gray(image)
-        if colour and pixels.shape[3] == 1:
-            gray, pixels = pixels[:row], _allocate(folder, (len(paths), *image.shape))
-            pixels[:row] = gray
-        pixels[row] = image[..., : pixels.shape[3]]
-    if gray_file and not colour:
-        # Some files of a grayscale set were merely saved as RGB.
-        pixels = np.ascontiguousarray(pixels[..., :1])
-    return Split(pixels, np.array(labels, np.int32))
-
-
-def _allocate(folder: Path, shape: tuple[int, ...]) -> np.ndarray:
-    with naming(folder):
-        check_bytes(shape)
-        return np.empty(shape, np.uint8)
+    return _split_of(root, *_list_images(folder, class_names), wanted, like)

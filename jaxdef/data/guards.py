@@ -17,6 +17,9 @@ MAX_SIDE = 8192
 MAX_CLASSES = 100_000
 # ImageNet's validation set at 224×224 takes 28 GiB as float32.
 MAX_BYTES = 32 * 2**30
+MAX_IMAGES = 20_000_000
+MAX_TEXT_BYTES = 256 * 2**20
+MAX_ROW_GROUP_BYTES = 4 * 2**30
 # The official archives unpack to less than 200 MB.
 MAX_CIFAR_BYTES = 512 * 2**20
 
@@ -29,6 +32,11 @@ def check_side(height: int, width: int) -> None:
             f"a size of {width}×{height} is past the limit of {MAX_SIDE} pixels a side; "
             "shrink the images"
         )
+
+
+def check_count(images: int) -> None:
+    if images > MAX_IMAGES:
+        raise InputError(f"there are more than {MAX_IMAGES:,} images; pass a part of them")
 
 
 def check_bytes(shape: Sequence[int], itemsize: int = 1) -> None:

@@ -2,66 +2,91 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.cifar import CIFAR_FILES, read_cifar
-from jaxdef.data.dataset import Dataset
-from jaxdef.data.folders import entries, read_folders
+from jaxdef.data.dataset import Dataset, in_memory
+from jaxdef.data.fitting import Fitted
+from jaxdef.data.folders import entries, read_folders, read_with_table
 from jaxdef.data.guards import naming
 from jaxdef.data.idx import IDX_NAME, read_idx
 from jaxdef.data.named import NAMES, read_named
+from jaxdef.data.npy import pairs_in, read_pairs
 from jaxdef.data.npz import read_npz
+from jaxdef.data.parquet import parquet_files, read_parquet
+from jaxdef.data.photos import Wanted
 
 _SAMPLE = Path(__file__).parent / "sample" / "fashion_mnist.npz"
 _CIFAR_NAME = re.compile(r"(cifar-100?)-(batches-py|batches-bin|python|binary)(\.tar(\.gz)?)?")
 
 
 def load_data(source: str | os.PathLike[str]) -> Dataset:
-    """Load labelled images.
+    """Load labelled images as they are. `jaxdef.load_data` also fits them to a model."""
+    return read_data(source, None, Wanted())._mapped(in_memory)
 
-    Args:
-        source: `sample`, `fashion_mnist`, `cifar10` or `cifar100`; or the path of an .npz file,
-            a CIFAR archive, or a folder of IDX files, CIFAR batches or class folders.
 
-    Raises:
-        InputError: The source is missing, damaged, ambiguous or past the limits.
+def read_data(source: str | os.PathLike[str], labels: Path | None, wanted: Wanted) -> Dataset:
+    """Photos are still in their files, and arrays too if `wanted` is lazy."""
+    data = _read(source, labels, wanted)
+    if not wanted.fit or data.test.files is not None:
+        return data
+    return data._mapped(lambda x: replace(x, pixels=Fitted(source, x.pixels, wanted.fit)))  # type: ignore[arg-type]
 
-    >>> data = load_data("sample")
-    >>> data.test[:10].images.shape
-    (10, 28, 28, 1)
-    """
-    if source == "sample":
-        return read_npz(_SAMPLE, "sample")
-    if isinstance(source, str) and source in NAMES:
-        return read_named(source)
+
+def _read(source: str | os.PathLike[str], labels: Path | None, wanted: Wanted) -> Dataset:
+    is_name = isinstance(source, str) and source in ("sample", *NAMES)
+    if is_name and not labels:
+        return read_npz(_SAMPLE, "sample") if source == "sample" else read_named(str(source))
     path = Path(source).expanduser()
     with naming(path):
-        if source == "" or not path.exists():
+        if not is_name and (source == "" or not path.exists()):
             raise InputError(
                 f"no such file or folder; pass a path, or one of sample, {', '.join(NAMES)}"
             )
     name = path.resolve().name if path.name in ("", "..") else path.name
+    if path.suffix.lower() == ".npy" and not path.is_dir():
+        if not labels or labels.suffix.lower() != ".npy":
+            raise InputError(f"{path} holds no labels; pass their .npy file as --labels")
+        return read_pairs({"test": (path, labels)}, name, wanted.lazy)
+    if labels:
+        if is_name or not path.is_dir():
+            raise InputError(f"{source} has its own labels; leave out --labels")
+        return read_with_table(path, labels, name, wanted)
     if path.is_dir():
-        return _read_folder(path, name)
+        return _read_folder(path, name, wanted)
     if name.lower().endswith(".npz"):
-        return read_npz(path, name)
+        return read_npz(path, name, wanted.lazy)
+    if name.lower().endswith(".parquet"):
+        return read_parquet(path, name, wanted)
     if name.lower().endswith((".tar", ".tar.gz", ".tgz")):
         return read_cifar(path, name)
     raise InputError(
-        f"{path}: this is not an .npz file or a CIFAR archive; for IDX files, CIFAR batches or "
-        "images, pass their unpacked folder"
+        f"{path}: this is not an .npz file, an .npy or .parquet file, or a CIFAR archive; for IDX "
+        "files, CIFAR batches or images, pass their unpacked folder"
     )
 
 
-def _read_folder(root: Path, name: str) -> Dataset:
+def _read_other_folder(root: Path, name: str, wanted: Wanted) -> Dataset:
+    if "test" in (pairs := pairs_in(root)):
+        return read_pairs(pairs, name, wanted.lazy)
+    try:
+        return read_folders(root, name, wanted)
+    except InputError:
+        if not parquet_files(root):
+            raise
+    return read_parquet(root, name, wanted)
+
+
+def _read_folder(root: Path, name: str, wanted: Wanted) -> Dataset:
     found = [root] if _has_idx(root) or _has_cifar(root) else _official_below(root)
     if len(found) > 1:
         raise InputError(
             f"{root}: there are several data sets; pass one of {', '.join(map(str, found))}"
         )
     if not found:
-        return read_folders(root, name)
+        return _read_other_folder(root, name, wanted)
     (path,) = found
     if _has_idx(path):
         return read_idx({file.name: file for file in entries(path)}, path, name)

@@ -42,7 +42,7 @@ def read_named(name: str) -> Dataset:
         if builder.info.file_format in tfds.core.FileFormat.with_random_access():
             names = tuple(builder.info.features["label"].names)
             train = partial(_read_prepared, builder, "train")
-            return Dataset(name, names, _read_prepared(builder, "test"), train)
+            return Dataset(name, names, _read_prepared(builder, "test"), train, _by_name=True)
     files = _download(name, builder_class.url_infos, root / "downloads")
     if name == "fashion_mnist":
         return read_idx(files, name, name, FASHION_CLASSES)
@@ -55,7 +55,8 @@ def _read_prepared(builder: Any, part: str) -> Split:
         # TFDS shuffles as it prepares. CIFAR's ids restore the official order.
         examples = sorted(builder.as_data_source(part), key=lambda e: e.get("id", b""))
         pixels = np.stack([example["image"] for example in examples])
-    return Split(pixels, np.array([example["label"] for example in examples], np.int32))
+    labels = np.array([example["label"] for example in examples], np.int32)
+    return Split(pixels, labels, np.arange(len(labels)))
 
 
 def _download(name: str, url_infos: dict[str, Any], folder: Path) -> dict[str, Path]:

@@ -9,6 +9,7 @@ from jaxdef.defenses.madry import train_madry
 from jaxdef.defenses.muldef import RandomMember, train_muldef
 from jaxdef.defenses.odds import OddsDetector
 from jaxdef.defenses.preprocess import Preprocess
+from jaxdef.defenses.subset import Subset
 from jaxdef.defenses.threshold import Threshold
 from jaxdef.defenses.tramer import train_tramer
 from jaxdef.defenses.vote import Vote
@@ -23,6 +24,7 @@ __all__ = [
     "RandomMember",
     "RandomResize",
     "SecretTransform",
+    "Subset",
     "Threshold",
     "Vote",
     "train_adp",

@@ -6,18 +6,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.adapters import misplaced_module
+from jaxdef.adapters import Function, misplaced_module
 from jaxdef.adapters.black_box import BlackBox
-from jaxdef.adapters.hosted import NoGradientError, hosted_parts
-from jaxdef.core.defense import Defense, Verdict
+from jaxdef.adapters.hosted import Hosted, hosted_parts
+from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
+from jaxdef.core.images import looks_channels_first
+from jaxdef.core.pytree import Pytree
 
-# Beside our own, JAX's errors for a callback and for a while loop.
-NO_GRADIENT = NoGradientError, ValueError, NotImplementedError
+# The forward pass has been traced by then, and a backward pass of the user's may raise anything.
+NO_GRADIENT = (Exception,)
 
 
 def _black_boxes(model: Any) -> list[BlackBox]:
     return [part for part in hosted_parts(model) if isinstance(part, BlackBox)]
+
+
+def users_parts(model: Any) -> list[Any]:
+    """The parts that run a user's code."""
+
+    def is_users(node: Any) -> bool:
+        foreign = isinstance(node, Pytree) and not type(node).__module__.startswith("jaxdef.")
+        return foreign or isinstance(node, Classifier | Function | Hosted)
+
+    return [x for x in jax.tree.leaves(model, is_leaf=is_users) if is_users(x)]
 
 
 def counts_queries(model: Any) -> bool:
@@ -78,9 +90,14 @@ def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     try:
         verdict = jax.eval_shape(_in_a_lane, defense, jax.random.key(0), images)
-    except InputError:
-        raise
     except Exception as error:
+        if looks_channels_first(images.shape):
+            raise InputError(
+                f"the model fails on images of shape {image_shape}, which seem to have their "
+                "channels first; pass them as NHWC, even for a PyTorch module"
+            ) from error
+        if isinstance(error, InputError):
+            raise
         raise misplaced_module(error) or InputError(_explain(error, images.shape)) from error
     if not isinstance(verdict, Verdict):
         raise InputError(f"{type(defense).__name__} must return a Verdict; see Verdict.from_logits")

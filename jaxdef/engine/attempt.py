@@ -12,6 +12,7 @@ from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
 from jaxdef.engine.access import counts_queries
+from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.judge import distances
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import Stream
@@ -32,7 +33,7 @@ class Baseline(NamedTuple):
     """The images to attack. Under a random defense, a clean mistake may be a lucky draw."""
 
     @classmethod
-    def of(cls, problem: Problem) -> Self:
+    def of(cls, problem: Examiner) -> Self:
         clean = problem.verdicts(problem.images, Stream.CLEAN)
         random = problem.is_random(clean)
         met = np.asarray(problem.goals.achieved(clean.label))
@@ -97,6 +98,7 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
             success = search(dataclasses.replace(problem, searched=as_given, narrow=True), left)
 
     asks = isinstance(problem.attack, QueryAttack)
+    vanished = np.isin(np.arange(count), numbers) & _within(problem.threat, closest) & ~success
     no_start = (asks and problem.attack.minimal) & np.isinf(closest) & ~success
     return Outcome(
         x_adv=x_adv,
@@ -110,4 +112,5 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
         curve_queries=problem.curve_queries,
         curve=curve,
         warnings=tuple(about_search((not asks) & ~had_gradient & ~success, no_start)),
+        vanished=vanished,
     )

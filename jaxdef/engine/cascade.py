@@ -93,7 +93,7 @@ def cascade(auto: Auto, problem: Problem, baseline: Baseline, stop_early: bool) 
     access, notes = survey(problem, baseline)
     passes = auto._passes(access, problem.threat.name)
     survivors = Survivors(problem, baseline, stop_early)
-    swept = survivors.numbers()[survivors.numbers() < auto.sweep_images]
+    swept = survivors.numbers()[survivors.numbers() < auto.sweep_images * (not problem.first)]
     first = _run_passes(survivors, passes)
     predictions: dict[float, np.ndarray] = {}
     notes += first.warnings
@@ -122,4 +122,5 @@ def cascade(auto: Auto, problem: Problem, baseline: Baseline, stop_early: bool) 
         warnings=(*notes, *warnings.about_search(np.zeros(0, bool), no_start)),
         passes=record,
         sweep=sweep,
+        vanished=survivors.vanished & ~success,
     )

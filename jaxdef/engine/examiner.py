@@ -34,6 +34,8 @@ class Examiner:
     goals: Goal
     seed: int
     batch_size: int | None
+    first: int = dataclasses.field(default=0, kw_only=True)
+    """The number of the first image, if these are one chunk of many. Keys follow from it."""
 
     def verdicts(
         self, images: np.ndarray, stream: Stream, numbers: np.ndarray | None = None, draw: int = 0
@@ -41,7 +43,9 @@ class Examiner:
         """The defense's answers in float32, always from the one compiled program."""
         key = stream_key(self.seed, stream)
         key = jax.random.fold_in(key, draw) if draw else key
-        return map_images(self.defense, images, key, self.batch_size, numbers, like=self.images)
+        return map_images(
+            self.defense, images, key, self.batch_size, numbers, like=self.images, first=self.first
+        )
 
     def _near_boundary(self, labels: np.ndarray) -> np.ndarray:
         """Points between the first image and some that got another label."""

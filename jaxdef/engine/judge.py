@@ -4,13 +4,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
+from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
 from jaxdef.engine.access import count_classes
+from jaxdef.engine.checks import check_setup
+from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import Stream, map_images, stream_key
+from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import make_goals
+from jaxdef.engine.warnings import warn
 
 
 def distances(threat: Threat, images: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -33,21 +37,26 @@ def judge(
     defense, images, x_adv = as_defense(model), check_images(images), check_images(examples)
     if x_adv.shape != images.shape:
         raise InputError(f"examples have shape {x_adv.shape} and images {images.shape}")
-    count, x_adv = len(images), to_float(x_adv)
-    goals = make_goals(labels, targets, count, count_classes(defense, images.shape[1:]))
-    distance = distances(threat, images, x_adv)
+    goals = make_goals(labels, targets, len(images), count_classes(defense, images.shape[1:]))
+    examiner = Examiner(defense, images, goals, seed, batch_size)
+    clean = examiner.verdicts(images, Stream.CLEAN)
+    outcome = judged(examiner, clean, to_float(x_adv), threat)
+    warn(notes := check_setup(examiner, clean))
+    return outcome.replace(warnings=tuple(notes))
+
+
+def judged(examiner: Examiner, clean: Verdict, x_adv: np.ndarray, threat: Threat) -> Outcome:
+    count, goals, distance = len(x_adv), examiner.goals, distances(threat, examiner.images, x_adv)
     if not threat.allows(distance.max()):
         raise InputError(
             f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
             f"radius of {threat.eps:.4g}"
         )
-    prediction = map_images(defense, x_adv, stream_key(seed, Stream.JUDGE), batch_size).label
+    prediction = np.asarray(examiner.verdicts(x_adv, Stream.JUDGE).label)
     return Outcome(
         x_adv=x_adv,
         label=np.asarray(goals.label),
-        clean_prediction=map_images(
-            defense, images, stream_key(seed, Stream.CLEAN), batch_size
-        ).label,
+        clean_prediction=np.asarray(clean.label),
         prediction=prediction,
         success=np.asarray(goals.achieved(prediction)),
         distance=distance,

@@ -33,8 +33,10 @@ class Outcome(Pytree, saved_as="outcome"):
     """From `Auto`: rows of a radius, the shares correct, wrong and abstained, and the images."""
     modules: tuple[str, ...] = static(default=())
     """For each PyTorch module: whether the search ran it compiled, and if not, why."""
+    vanished: np.ndarray | None = None
+    """From `run`: the search saw a success within the radius, and the judge did not."""
 
-    _later_fields = ("passes", "sweep", "modules")
+    _later_fields = ("passes", "sweep", "modules", "vanished")
 
     @property
     def correct(self) -> np.ndarray:

@@ -80,7 +80,13 @@ _APPLY = {hot: compiled(_apply, hot=hot, static_argnums=(0, 1)) for hot in (Fals
 
 
 def _map_here(
-    function: Any, images: np.ndarray, key: Array, width: int, indices: Any, rewrite: bool
+    function: Any,
+    images: np.ndarray,
+    key: Array,
+    width: int,
+    indices: Any,
+    rewrite: bool,
+    first: int,
 ) -> Any:
     mesh, outputs, skips_padding = mesh_for(function), None, counts_queries(function)
     function, rows = as_arrays(function), width // (mesh.size if mesh else 1)
@@ -97,7 +103,7 @@ def _map_here(
             inputs = to_float(images[padded])
             if skips_padding:
                 inputs[len(chosen) :] = np.nan
-            found = jax.device_get(_APPLY[rewrite](program, mesh, shared, padded, inputs))
+            found = jax.device_get(_APPLY[rewrite](program, mesh, shared, padded + first, inputs))
             raise_from_host()
             if outputs is None:
                 outputs = jax.tree.map(partial(_allocate, len(indices)), found)
@@ -120,8 +126,9 @@ def map_images(
     *,
     like: np.ndarray | None = None,
     rewrite: bool = False,
+    first: int = 0,
 ) -> Any:
-    """Apply a callable pytree to `images[indices]`, each under the key of its index.
+    """Apply a callable pytree to `images[indices]`, each under the key of `first` + its index.
 
     Batches are sized as they would be for the images `like`, so that one program serves both.
     Only what serves a search may let the optimiser `rewrite` the function.
@@ -130,12 +137,12 @@ def map_images(
     indices = np.arange(len(images)) if indices is None else indices
     width = batch_width(batch_size, images if like is None else like, mesh_for(function))
     if not hosts.share_work((function, images, key, indices)):
-        return _map_here(function, images, key, width, indices, rewrite)
+        return _map_here(function, images, key, width, indices, rewrite, first)
     # With fewer images than processes, the last ones repeat an image to learn the outputs' form.
     count = jax.process_count()
     shares = np.array_split(np.resize(indices, max(len(indices), count)), count)
     own, form = jax.tree.flatten(
-        _map_here(function, images, key, width, shares[jax.process_index()], rewrite)
+        _map_here(function, images, key, width, shares[jax.process_index()], rewrite, first)
     )
     columns = zip(*hosts.gather(own), strict=True)
     return jax.tree.unflatten(form, [np.concatenate(parts)[: len(indices)] for parts in columns])

@@ -14,7 +14,7 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.devices import naming_batch_size
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
-from jaxdef.core.images import check_images, check_labels, to_float
+from jaxdef.core.images import check_labels, to_float
 from jaxdef.core.precision import InBfloat16, Precision, check_precision
 from jaxdef.core.threats import Threat
 from jaxdef.engine.access import gives_scores, why_no_gradient
@@ -30,6 +30,7 @@ from jaxdef.engine.predict import (
 )
 from jaxdef.engine.schedule import narrowest, run_lanes
 from jaxdef.engine.searched import Searched, with_compiled_surrogate
+from jaxdef.engine.starts import Starts
 
 _CURVE_POINTS = 32
 
@@ -63,7 +64,15 @@ def random_targets(labels: np.ndarray, num_classes: int, seed: int) -> np.ndarra
     return ((labels + offsets) % num_classes).astype(np.int32)
 
 
-def _check_gradient(defense: Defense, image_shape: tuple[int, ...]) -> None:
+def check_scores(attack: Attack, defense: Defense) -> None:
+    if getattr(attack, "needs_scores", False) and not gives_scores(defense):
+        raise InputError(
+            f"{type(attack).__name__} needs scores and the model gives only labels; use auto, rays "
+            "or hsja"
+        )
+
+
+def check_gradient(defense: Defense, image_shape: tuple[int, ...]) -> None:
     if cause := why_no_gradient(defense, image_shape):
         raise InputError(
             f"the model cannot be differentiated ({cause}); use auto, adaptive or a query attack"
@@ -80,7 +89,7 @@ def _check_eight_bit(images: np.ndarray) -> None:
 class Problem(Examiner):
     attack: Attack
     threat: Threat
-    starts: tuple[ArrayLike, ArrayLike] | None
+    starts: Starts
     num_classes: int
     eight_bit: bool
     precision: Precision
@@ -93,21 +102,9 @@ class Problem(Examiner):
         check_pairing(self.attack, self.threat)
         check_precision(self.precision)
         self.has_scores = gives_scores(self.defense)
-        if getattr(self.attack, "needs_scores", False) and not self.has_scores:
-            raise InputError(
-                f"{type(self.attack).__name__} needs scores and the model gives only labels; use "
-                "auto, rays or hsja"
-            )
+        check_scores(self.attack, self.defense)
         if self.eight_bit:
             _check_eight_bit(self.images)
-        pool, pool_labels = self.starts or (self.images, self.goals.label)
-        self._pool = pool if pool is self.images else check_images(pool)
-        self._pool_labels = check_labels(pool_labels, len(self._pool), self.num_classes, "starts")
-        if self._pool.shape[1:] != self.images.shape[1:]:
-            raise InputError(
-                f"starts have shape {self._pool.shape[1:]} and images {self.images.shape[1:]}; "
-                "take both from the same data"
-            )
         budget = int(self.attack.queries) if isinstance(self.attack, QueryAttack) else 0
         points = np.geomspace(1, budget, _CURVE_POINTS) if budget else np.zeros(0)
         self.curve_queries = points.round().astype(np.int32)
@@ -115,22 +112,13 @@ class Problem(Examiner):
             self.searched = Searched.optimised(self.defense, self.images)
             self.attack = with_compiled_surrogate(self.attack, self.images)
 
-    def _starts_for(self, number: int) -> np.ndarray:
-        count = self.attack.num_starts
-        goal = jax.tree.map(lambda leaf: leaf[number], self.goals)
-        suitable = np.flatnonzero(goal.achieved(self._pool_labels))
-        if not len(suitable):
-            return to_float(self.images[np.full(count, number)])
-        generator = np.random.default_rng([self.seed, number])
-        chosen = generator.choice(suitable, min(count, len(suitable)), replace=False)
-        return to_float(self._pool[np.resize(chosen, count)])
-
     def _jobs_for(self, numbers: np.ndarray) -> Job:
         starts = np.zeros((len(numbers), 0, *self.images.shape[1:]), np.float32)
         if self.attack.num_starts:
-            starts = np.stack([self._starts_for(number) for number in numbers])
+            starts = np.stack([self.starts.draw(self, x, self.attack.num_starts) for x in numbers])
         goals = jax.tree.map(lambda leaf: leaf[numbers], self.goals)
-        return Job(numbers.astype(np.int32), to_float(self.images[numbers]), goals, starts)
+        keys = (self.first + numbers).astype(np.int32)
+        return Job(keys, to_float(self.images[numbers]), goals, starts)
 
     def _width(self, searched: int) -> int:
         mesh = mesh_for((self.searched.defense, self.attack))
@@ -148,15 +136,17 @@ class Problem(Examiner):
         try:
             with naming_batch_size(width, BATCH_SETTING):
                 yield from run_lanes(search, self._jobs_for, numbers, width)
-        except (ValueError, NotImplementedError) as error:
+        except Exception as error:
             differentiated = isinstance(self.attack, GradientAttack)
             if differentiated and not isinstance(error, InputError):
-                _check_gradient(self.searched.defense, self.images.shape[1:])
+                check_gradient(self.searched.defense, self.images.shape[1:])
             raise
 
     def search(
         self, numbers: np.ndarray, stop_early: bool = False, stretch: bool = False
     ) -> Iterator[tuple[np.ndarray, Found]]:
+        if self.attack.num_starts:
+            self.starts.prepare(self, numbers)
         bounded = bool(np.isfinite(self.threat.eps))
         # A query attack lives on the boundary or on small gains, which rounding would drown.
         halved = self.precision == "bfloat16" and isinstance(self.attack, GradientAttack)

@@ -1,23 +1,65 @@
 """The engine's two questions: can each image be broken, and what is its strongest example."""
 
-import warnings
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks import Auto
-from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.precision import Precision
 from jaxdef.core.threats import Threat
-from jaxdef.engine.access import count_classes
+from jaxdef.engine import warnings
+from jaxdef.engine.access import count_classes, counts_queries
 from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.cascade import cascade
+from jaxdef.engine.checks import check_setup
+from jaxdef.engine.checks.pixels import about_layout
+from jaxdef.engine.checks.purity import about_changed_answers
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.problem import Problem, make_goals
-from jaxdef.engine.warnings import EvaluationWarning, about_scores, about_search
+from jaxdef.engine.starts import Starts
+
+
+def _problem(model: Model, images: Any, goals: Any, starts: Any, **settings: Any) -> Problem:
+    defense, images = as_defense(model), check_images(images)
+    about_layout(defense, images.shape)  # Refused before a twin is made for that shape.
+    classes = count_classes(defense, images.shape[1:])
+    goals = make_goals(*goals, len(images), classes)  # type: ignore[call-arg]
+    pool, labels = starts or (images, goals.label)
+    starts = Starts(pool, labels, images.shape[1:], classes)
+    return Problem(defense, images, goals, starts=starts, num_classes=classes, **settings)
+
+
+def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
+    """Attack and judge, with the warnings that the search itself gives cause for."""
+    attack, random = problem.attack, baseline.random
+    if isinstance(attack, Auto):
+        outcome = cascade(attack, problem, baseline, stop_early)
+    else:
+        outcome = attempt(problem, baseline, baseline.open, stop_early)
+    notes = list(outcome.warnings)
+    if isinstance(attack, GradientAttack):
+        notes += warnings.about_single_draws(random, getattr(attack, "draws", 1))
+    if not random or counts_queries(problem.defense):  # Against a known random one, that is usual.
+        broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
+        notes += warnings.about_vanished(int(np.asarray(outcome.vanished).sum()), broken)
+    if hosted_parts(problem.searched.defense):
+        notes += about_changed_answers(problem, baseline.clean, random)
+    return outcome.replace(warnings=tuple(notes), modules=problem.searched.describe())
+
+
+def make_examples(problem: Problem) -> tuple[np.ndarray, list[str]]:
+    count = len(problem.images)
+    x_adv, flat = np.empty(problem.images.shape, np.float32), np.zeros(count, bool)
+    for done, found in problem.search(np.arange(count)):
+        x_adv[done], flat[done] = found.point, ~found.had_gradient
+    flat &= not isinstance(problem.attack, QueryAttack)
+    return x_adv, warnings.about_search(flat, np.zeros(count, bool))
 
 
 def run(
@@ -48,24 +90,15 @@ def run(
         batch_size: images in flight at once. It changes no random draw.
         precision: of a gradient attack's search. Verdicts are always judged in float32.
     """
-    defense, images = as_defense(model), check_images(images)
-    classes = count_classes(defense, images.shape[1:])
-    goals = make_goals(labels, targets, len(images), classes)
-    search = attack, threat, starts, classes, eight_bit, precision
-    problem = Problem(defense, images, goals, seed, batch_size, *search)
-
-    baseline = Baseline.of(problem)
-    notes = about_scores(np.asarray(baseline.clean.scores)) if problem.has_scores else []
-    if isinstance(attack, Auto):
-        outcome = cascade(attack, problem, baseline, stop_early)
-    else:
-        outcome = attempt(problem, baseline, baseline.open, stop_early)
-    outcome = outcome.replace(
-        warnings=(*notes, *outcome.warnings), modules=problem.searched.describe()
+    search = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
+    problem = _problem(
+        model, images, (labels, targets), starts, seed=seed, batch_size=batch_size, **search
     )
-    for note in outcome.warnings:
-        warnings.warn(note, EvaluationWarning, stacklevel=2)
-    return outcome
+    baseline = Baseline.of(problem)
+    warnings.warn(notes := check_setup(problem, baseline.clean, baseline.random))
+    outcome = solve(problem, baseline, stop_early)
+    warnings.warn(more := [note for note in outcome.warnings if note not in notes])
+    return outcome.replace(warnings=(*notes, *more))
 
 
 def craft(
@@ -88,14 +121,10 @@ def craft(
     """
     if isinstance(attack, Auto):
         raise InputError("auto needs the verdicts of its target; to transfer, use mim or taig")
-    defense, images = as_defense(model), check_images(images)
-    count, classes = len(images), count_classes(defense, images.shape[1:])
-    goals = make_goals(labels, targets, count, classes)
-    search = attack, threat, starts, classes, eight_bit, precision
-    problem = Problem(defense, images, goals, seed, batch_size, *search)
-    x_adv, flat = np.empty(images.shape, np.float32), np.zeros(count, bool)
-    for done, found in problem.search(np.arange(count)):
-        x_adv[done], flat[done] = found.point, ~found.had_gradient
-    for note in about_search(flat & (not isinstance(attack, QueryAttack)), np.zeros(count, bool)):
-        warnings.warn(note, EvaluationWarning, stacklevel=2)
+    search = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
+    problem = _problem(
+        model, images, (labels, targets), starts, seed=seed, batch_size=batch_size, **search
+    )
+    x_adv, notes = make_examples(problem)
+    warnings.warn(notes)
     return x_adv

@@ -13,6 +13,7 @@ from jaxdef.core.pytree import Pytree, static
 from jaxdef.engine import warnings
 from jaxdef.engine.access import NO_GRADIENT, counts_queries, why_no_gradient
 from jaxdef.engine.attempt import Baseline
+from jaxdef.engine.checks.outputs import carry_only_labels
 from jaxdef.engine.predict import Stream, map_images, stream_key
 from jaxdef.engine.problem import Problem
 
@@ -50,7 +51,8 @@ def survey(problem: Problem, baseline: Baseline) -> tuple[Access, list[str]]:
     softened = health(bpda=True) if has_hard_steps(defense, images.shape[1:]) else None
     gradients, hard_steps = (x is not None and bool(x[1].any()) for x in (true, softened))
     gates = baseline.clean.margins.shape[1] > 0
-    access = Access(gradients, hard_steps, problem.has_scores, baseline.random, gates)
+    scores = problem.has_scores and not carry_only_labels(problem, baseline.clean)
+    access = Access(gradients, hard_steps, scores, baseline.random, gates)
     notes = warnings.about_gradients(*true, hard_steps) if true else []
     if not (true or hard_steps or counts_queries(defense)):
         notes += warnings.about_no_gradient(why_no_gradient(defense, images.shape[1:]))

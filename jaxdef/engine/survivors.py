@@ -22,7 +22,7 @@ class Survivors:
         self.radius, count = float(np.asarray(problem.threat.eps)), len(problem.images)
         self.x_adv = np.array(to_float(problem.images))
         self.harm = self._harm(self.x_adv, np.asarray(baseline.clean.label), np.arange(count))
-        self.queries = np.zeros(count, np.int32)
+        self.queries, self.vanished = np.zeros(count, np.int32), np.zeros(count, bool)
 
     def _harm(self, x_adv: np.ndarray, prediction: np.ndarray, numbers: np.ndarray) -> np.ndarray:
         if self.baseline.random:
@@ -54,6 +54,7 @@ class Survivors:
         if isinstance(attack, QueryAttack):
             self.queries += outcome.queries
         if radius <= self.radius and len(numbers):
+            self.vanished |= np.asarray(outcome.vanished)
             harm = self._harm(outcome.x_adv, outcome.prediction, numbers)
             gains = harm > self.harm[numbers]
             better = numbers[gains]

@@ -1,28 +1,39 @@
 """Signs that a figure reflects a failed evaluation and not a strong defense."""
 
 import itertools
+import warnings
+from collections.abc import Iterable
 
 import numpy as np
-
-from jaxdef.core.errors import InputError
 
 
 class EvaluationWarning(UserWarning):
     """The attack probably could not do its work, so the defense looks stronger than it is."""
 
 
-def about_scores(scores: np.ndarray) -> list[str]:
-    if broken := np.isnan(scores).any(-1).sum():
-        raise InputError(
-            f"the model returns NaN for {broken} of {len(scores)} clean images; check its weights, "
-            "and that it takes pixels in [0, 1]"
-        )
-    if scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=1e-3):
-        return [
-            "The model's outputs are non-negative and sum to 1, so they look like probabilities. "
-            "Attacks expect logits: remove the final softmax."
-        ]
-    return []
+def warn(notes: Iterable[str]) -> None:
+    """As if from the caller of a public function."""
+    for note in notes:
+        warnings.warn(note, EvaluationWarning, stacklevel=3)
+
+
+def about_vanished(vanished: int, broken: int) -> list[str]:
+    if not vanished:
+        return []
+    return [
+        f"{vanished} of {vanished + broken} breaks that the search saw were gone when they were "
+        "judged, and count as failures. The model is random near its boundary, keeps state or "
+        "refuses repeats, so the figure flatters it. Also attack a substitute."
+    ]
+
+
+def about_single_draws(random: bool, draws: int) -> list[str]:
+    if not random or draws > 1:
+        return []
+    return [
+        "The model is random, and each gradient rests on one draw, so the figure may flatter it. "
+        "Use auto, or adaptive with more draws."
+    ]
 
 
 def about_search(flat: np.ndarray, no_start: np.ndarray) -> list[str]:

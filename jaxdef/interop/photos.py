@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import softmax
 
 from jaxdef.adapters import as_defense
-from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.defense import Defense, name_of_class
 from jaxdef.core.errors import InputError
 from jaxdef.data.image_file import read_image
 from jaxdef.engine.predict import predict
@@ -28,6 +28,5 @@ def classify_photos(spec: str, paths: Sequence[Path]) -> tuple[Defense, list[tup
     named = open_named(spec)
     defense = as_defense(named.module)
     verdict = predict(defense, np.stack([_read(named.card, path) for path in paths]))
-    names = dict(enumerate(named.card.class_names)) | {ABSTAIN: "rejected"}
-    labels = [names.get(label, str(label)) for label in verdict.label.tolist()]
+    labels = [name_of_class(label, named.card.class_names) for label in verdict.label.tolist()]
     return defense, list(zip(labels, softmax(verdict.scores, -1).max(-1).tolist(), strict=True))

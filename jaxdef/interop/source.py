@@ -18,7 +18,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.engine.access import count_classes
 from jaxdef.interop.identity import model_identity
 from jaxdef.interop.named import NamedModel, is_named, open_named
-from jaxdef.interop.named.card import Card, describe_shape
+from jaxdef.interop.named.card import describe_shape
 from jaxdef.interop.saved import load_with_class_names
 
 
@@ -27,8 +27,7 @@ class OpenModel(NamedTuple):
     defense: Defense
     identity: Any
     """Something that the stage cache can hash, and that changes whenever the model does."""
-    card: Card | None = None
-    """For a model by name: the images that it was made for, and its classes."""
+    class_names: Sequence[str] = ()
     warnings: tuple[str, ...] = ()
 
 
@@ -98,19 +97,19 @@ def _open_by_name(named: NamedModel, shape: tuple[int, ...]) -> OpenModel:
             raise
         raise InputError(f"{mismatch}; bring the data to that size") from error
     if shape != named.card.shape:
-        notes.append(f"{mismatch}. They were not resized, so its accuracy may be lower.")
+        notes.append(f"{mismatch}, so its accuracy may be lower.")
     # The files hold the weights and the preprocessing; the library holds the code.
     identity = [*map(_digest, named.files), version(named.package)]
-    return OpenModel(named.name, defense, identity, named.card, tuple(notes))
+    return OpenModel(named.name, defense, identity, named.card.class_names, tuple(notes))
 
 
-def open_model(spec: str, images: np.ndarray) -> OpenModel:
-    """Open a model, and check that it takes images like these."""
+def open_model(spec: str, images: np.ndarray, named: NamedModel | None = None) -> OpenModel:
+    """Open a model, unless it is already `named`, and check that it takes images like these."""
     if is_named(spec):
-        return _open_by_name(open_named(spec), images.shape[1:])
-    defense, _ = open_defense(spec)
+        return _open_by_name(named or open_named(spec), images.shape[1:])
+    defense, class_names = open_defense(spec)
     count_classes(defense, images.shape[1:])
     if not names_a_function(spec):
-        return OpenModel(Path(spec).resolve().name, defense, defense)
+        return OpenModel(Path(spec).resolve().name, defense, defense, class_names)
     name, source = _source_of(spec)
     return OpenModel(name, defense, model_identity(defense, source, images))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from jaxdef.report.folder import Run
 
@@ -16,12 +17,17 @@ class Plot(NamedTuple):
     name: str
     caption: str
     png: bytes
+    width: int
+    """In CSS pixels, at which its text has the size that it was set in."""
+    words: str
+    """Its titles and labels, whose terms the page defines."""
 
 
 def as_plot(name: str, caption: str, figure: Figure) -> Plot:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    return Plot(name, caption, png.getvalue())
+    words = " ".join(text.get_text() for text in figure.findobj(Text))
+    return Plot(name, caption, png.getvalue(), round(96 * figure.get_figwidth()), words)
 
 
 def new_panels(

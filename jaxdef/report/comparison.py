@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxdef.report.canvas import Plot, as_plot, new_panels
 from jaxdef.report.cells import Table, cell, counts
 from jaxdef.report.figures import sweep_of
+from jaxdef.report.findings import findings
 from jaxdef.report.folder import Run
 
 _TITLES = {
@@ -31,6 +32,10 @@ def _conditions(run: Run) -> str:
         flags = [name.replace("_", "-") for name in ("targeted", "eight_bit") if settings.get(name)]
         return ", ".join([f"{settings['norm']} {settings['eps']}", *settings["attacks"], *flags])
     return settings.get("preset") or settings.get("arch", "")
+
+
+def comparison_findings(runs: dict[str, Run]) -> dict[str, str]:
+    return {name: " ".join(findings(run)) for name, run in runs.items()}
 
 
 def _overview(runs: dict[str, Run]) -> Table:

@@ -118,4 +118,3 @@ def umap_plot(run: Run) -> Plot | None:
 
 
 MAKERS = gap_plot, settings_plot, patches_plot, layers_plot, umap_plot
-NAMES = tuple(maker.__name__.removesuffix("_plot") for maker in MAKERS)

@@ -195,9 +195,3 @@ def details(run: Run) -> list[Table]:
         ),
     ]
     return [table for table in tables if table.rows]
-
-
-NAMES = (
-    *("rates", "gains", "real-attacks", "strengths", "similarity", "transfer-rate", "probe"),
-    *("test-attacks", "training-attacks", "parts", *VARIANTS),
-)

@@ -1,56 +1,43 @@
 """A run's plots."""
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.report import detection_figures
-from jaxdef.report.canvas import BLUE, GRAY, GREEN, RED, Plot, arrays_of, as_plot, new_panels
+from jaxdef.report.canvas import GRAY, GREEN, RED, Plot, arrays_of, as_plot, new_panels
 from jaxdef.report.folder import Run
 
-
-def _label_points(axes: Axes, points: list[tuple[float, float, str]]) -> None:
-    """Name each point at the panel's right edge, in the order of height, so no names collide."""
-    low, high = axes.get_ylim()
-    gap = min(0.06, 0.95 / len(points))
-    heights: list[float] = []
-    points = sorted(points, key=lambda point: point[1])
-    for _, y, _ in points:
-        heights.append(max((y - low) / (high - low), heights[-1] + gap if heights else 0))
-    for number, ((x, y, name), height) in enumerate(zip(points, heights, strict=True)):
-        axes.annotate(
-            name,
-            (x, y),
-            (1.03, min(height, 1 - gap * (len(points) - number))),
-            textcoords="axes fraction",
-            va="center",
-            fontsize=8,
-            arrowprops={"arrowstyle": "-", "color": "#cccccc", "lw": 0.6, "relpos": (0, 0.5)},
-        )
+# With seven colours and five shapes, no two of 35 defenses look alike.
+_COLOURS = "#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+_SHAPES = "osD^v"
 
 
 def delta_plot(run: Run) -> Plot | None:
     found = run.distinct("threat_model", metric="delta")
     if not (threat_models := [name for name in found if name != "all"]):
         return None
-    many = len(run.distinct("subject", metric="delta")) > 6
-    figure, panels = new_panels(len(threat_models), *((5.4, 4.4, 2) if many else (3.8, 3, 4)))
+    subjects = run.distinct("subject", metric="delta")
+    many, handles = len(subjects) > 6, {}
+    figure, panels = new_panels(len(threat_models), *((4.6, 4.2, 2) if many else (3.2, 3.2, 3)))
     for axes, threat_model in zip(panels, threat_models, strict=True):
-        points = []
         for subject in run.distinct("subject", threat_model=threat_model, metric="delta"):
             clean = run.row(subject, "clean", "none", "clean_accuracy")
             delta = run.row(subject, threat_model, "all", "delta")
             assert clean and delta
-            colour = GREEN if subject.startswith("buzz") else BLUE
-            colour = "#555555" if subject == "vanilla" else colour
+            number = subjects.index(subject)
+            colour, shape = _COLOURS[number % len(_COLOURS)], _SHAPES[number % len(_SHAPES)]
             axes.vlines(clean.value, delta.low, delta.high, colour, lw=1, alpha=0.5)
-            axes.plot(clean.value, delta.value, "o", color=colour, markersize=5)
-            points.append((clean.value, delta.value, subject))
+            (handles[subject],) = axes.plot(clean.value, delta.value, shape, color=colour)
         axes.set(title=f"{threat_model} attacks", xlabel="clean accuracy", ylabel="δ", ylim=(0, 1))
-        _label_points(axes, points)
-    caption = "δ against clean accuracy, with 95% intervals. The lower right is best."
+    columns = 2 * min(len(panels), 2) + (len(panels) > 1)
+    figure.legend(
+        handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False
+    )
+    caption = (
+        "δ against clean accuracy. Vertical bars are 95% intervals, and the lower right is best."
+    )
     return as_plot("delta", caption, figure)
 
 

@@ -16,10 +16,12 @@ import numpy as np
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import replacing, write_text
-from jaxdef.report.publish import HALF_WRITTEN
 from jaxdef.studies.results import Results, Row
 
 FORMAT_VERSION = 1
+RUN_FILES = Path("run.json"), Path("results.csv"), Path("figures.npz")
+# Present only while the folder may hold files of two runs.
+HALF_WRITTEN = Path("stages", ".half-written")
 
 _PACKAGES = ("jaxdef", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -104,6 +106,8 @@ def read_run(folder: Path) -> Run:
         run = Run(**record, results=results)
         with (path := folder / "results.csv").open(encoding="utf-8-sig", newline="") as file:
             results.rows = [_parse_row(cells) for cells in csv.DictReader(file)]
+        if not results.rows:
+            raise ValueError("it has no rows")
         if (path := folder / "figures.npz").exists():
             with np.load(path) as arrays:
                 results.arrays = dict(arrays)

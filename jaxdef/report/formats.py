@@ -3,11 +3,13 @@
 import csv
 import io
 import re
+from pathlib import Path
 
 import rich.box
 import rich.table
 from rich.console import Console
 
+from jaxdef.core.files import write_text
 from jaxdef.report.cells import Table
 
 _LATEX = str.maketrans(
@@ -38,6 +40,10 @@ def csv_text(rows: list[list[str]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue()
+
+
+def write_users_csv(path: Path, rows: list[list[str]]) -> None:
+    write_text(path, csv_text([[*map(inert, row)] for row in rows]))
 
 
 def as_csv(table: Table) -> str:

@@ -8,20 +8,16 @@ from typing import Any
 import jinja2
 
 from jaxdef.core.files import replacing, write_text
-from jaxdef.report import detection_figures, detection_tables
-from jaxdef.report.comparison import comparison_plots, comparison_tables
+from jaxdef.report.comparison import comparison_findings, comparison_plots, comparison_tables
 from jaxdef.report.figures import plots
+from jaxdef.report.findings import findings
 from jaxdef.report.folder import Run
 from jaxdef.report.formats import FORMATS
+from jaxdef.report.gallery import galleries, gallery_plot
+from jaxdef.report.glossary import definitions
 from jaxdef.report.tables import detailed_tables, headline_tables
 
-_PARTS = (
-    *("delta", "pure", "mixed", "boundary", "adaptive", "white-box", "detection", "evaluation"),
-    *("accuracy", "passes", "zones", "roc", "radii", "curves", "images"),
-    *detection_tables.NAMES,
-    *detection_figures.NAMES,
-)
-REPORT_FILES = tuple(Path("report", f"{name}.{x}") for name in _PARTS for x in (*FORMATS, "png"))
+COMPARISON_MARK = "jaxdef runs compared</title>"
 
 
 def _render(template: str, **values: Any) -> str:
@@ -31,23 +27,33 @@ def _render(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.globals["definitions"] = definitions
     return environment.get_template(template).render(values)
 
 
-def write_report(folder: Path, run: Run) -> None:
-    """Write the page, and each table and figure as a file for a paper."""
+def report_files(run: Run) -> dict[Path, bytes]:
+    """The page, and each table and figure as a file for a paper."""
     headlines, details, figures = headline_tables(run), detailed_tables(run), plots(run)
     settings = json.dumps(run.settings, indent=2, ensure_ascii=False)
     parts = {"headlines": headlines, "details": details, "figures": figures}
-    write_text(folder / "report.html", _render("run.html", run=run, settings=settings, **parts))
+    opening = {"findings": findings(run), "galleries": galleries(run)}
+    page = _render("run.html", run=run, settings=settings, **parts, **opening)
+    files = {Path("report.html"): page.encode()}
     for table in headlines + details:
         for suffix, as_text in FORMATS.items():
-            write_text(folder / "report" / f"{table.name}.{suffix}", as_text(table))
-    for figure in figures:
-        with replacing(folder / "report" / f"{figure.name}.png") as draft:
-            draft.write_bytes(figure.png)
+            files[Path("report", f"{table.name}.{suffix}")] = as_text(table).encode()
+    for figure in filter(None, (*figures, gallery_plot(run))):
+        files[Path("report", f"{figure.name}.png")] = figure.png
+    return files
+
+
+def write_report(folder: Path, run: Run) -> None:
+    for name, content in report_files(run).items():
+        with replacing(folder / name) as draft:
+            draft.write_bytes(content)
 
 
 def write_comparison(path: Path, runs: dict[str, Run]) -> None:
     parts = {"tables": comparison_tables(runs), "figures": comparison_plots(runs)}
-    write_text(path, _render("comparison.html", runs=runs, **parts))
+    opening = comparison_findings(runs)
+    write_text(path, _render("comparison.html", runs=runs, findings=opening, **parts))

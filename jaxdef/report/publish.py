@@ -1,17 +1,21 @@
 """Moving a finished run's files into its folder, so that they never mix with an earlier run's."""
 
+import contextlib
 import shutil
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from jaxdef.core.files import DRAFT_PREFIX, sync
+from jaxdef.report.folder import HALF_WRITTEN, Run
+from jaxdef.report.ledger import Ledger
+from jaxdef.report.page import write_report
 from jaxdef.store.checkpoint import MANIFEST
-
-# Present only while the folder may hold files of two runs.
-HALF_WRITTEN = Path("stages", ".half-written")
+from jaxdef.studies.evaluation import examples
 
 
 def _parts(folder: Path) -> Iterator[Path]:
-    """Files, and checkpoints as wholes. Anything else in the target's folders is the user's."""
+    """Files, and checkpoints as wholes."""
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not (path / MANIFEST).is_file():
             yield from _parts(path)
@@ -19,21 +23,47 @@ def _parts(folder: Path) -> Iterator[Path]:
             yield path
 
 
-def publish(draft: Path, folder: Path, outdated: Iterable[Path]) -> None:
-    """Only renames happen here, so a full disk has already failed, with nothing touched.
-
-    `outdated` are the relative paths that an earlier run may have left, and that would pass for
-    this one's.
-    """
-    parts = [path.relative_to(draft) for path in _parts(draft)]
+def _announced(draft: Path, ledger: Ledger, ready: Mapping[Path, Path]) -> dict[Path, Path]:
+    parts = {path.relative_to(draft): path for path in _parts(draft)} | dict(ready)
+    ledger.check(parts)
     for part in parts:
-        (folder / part).parent.mkdir(exist_ok=True)
+        (ledger.folder / part).parent.mkdir(exist_ok=True)
+    ledger.expect(parts)
+    return parts
+
+
+def publish(
+    draft: Path, folder: Path, outdated: Iterable[Path], ready: Mapping[Path, Path]
+) -> None:
+    """After the ledger, only renames happen here, so a full disk leaves the earlier run whole.
+
+    In the relative paths `outdated`, our earlier files would pass for this run's. `ready` are
+    further parts, which lie outside the draft.
+    """
+    ledger = Ledger(folder)
+    parts = _announced(draft, ledger, ready)
+    moving = {part: source for part, source in parts.items() if source != folder / part}
     (replaced := draft / ".replaced").mkdir()
     (folder / HALF_WRITTEN).touch()
-    for number, part in enumerate({*parts, *outdated}):
-        if (folder / part).is_file() or (folder / part / MANIFEST).is_file():
+    sync((folder / HALF_WRITTEN).parent)
+    for number, part in enumerate({*moving, *(set(ledger.ours_in(outdated)) - parts.keys())}):
+        # An attack that this run leaves out can be reused by a later one only with its examples.
+        if part.parent == examples.FOLDER and part not in parts:
+            (folder / examples.WAITING).mkdir(exist_ok=True)
+            (folder / part).replace(folder / examples.WAITING / part.name)
+        elif (folder / part).exists():
             (folder / part).rename(replaced / str(number))
-    for part in parts:
-        (draft / part).rename(folder / part)
+    for part, source in moving.items():
+        source.rename(folder / part)
+    for parent in {(folder / part).parent for part in moving}:
+        sync(parent)
     (folder / HALF_WRITTEN).unlink()
     shutil.rmtree(draft)
+
+
+def rebuild_report(folder: Path, run: Run) -> None:
+    with contextlib.ExitStack() as stack:
+        draft = Path(stack.enter_context(tempfile.TemporaryDirectory(None, DRAFT_PREFIX, folder)))
+        write_report(draft, run)
+        for part, source in _announced(draft, Ledger(folder), {}).items():
+            source.replace(folder / part)

@@ -6,6 +6,10 @@ from jaxdef.report.folder import Run
 
 _THREAT_ORDER = ("pure", "mixed", "boundary", "all", "white-box", "adaptive")
 _ATTACK_ORDER = ("fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays", "auto")
+_DELTA = (
+    "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack together; "
+    "lower is better. p is the undefended network's clean accuracy, and p_d the defense's."
+)
 
 
 def _delta_summary(run: Run) -> Table:
@@ -20,8 +24,8 @@ def _delta_summary(run: Run) -> Table:
         for subject in run.distinct("subject", metric="gamma")
     ]
     note = (
-        "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack "
-        "together; lower is better. δ all is the worst of pure, mixed and boundary. "
+        f"{_DELTA} β is the share of correctly classified images on which an attack fails. "
+        "δ all is the worst of pure, mixed and boundary. "
         f"Clean accuracy is over {counts(rows_of(run, 'gamma'))} images."
     )
     header = ["defense", "clean accuracy", *(f"δ {x}" for x in threat_models)]
@@ -43,7 +47,8 @@ def _threat_table(run: Run, threat_model: str) -> Table:
     betas = rows_of(run, "defense_accuracy", threat_model)
     note = (
         f"β is the share of {counts(betas)} correctly classified images on which the attack "
-        "fails; T marks targeted attacks. Square brackets hold 95% intervals."
+        f"fails; T marks targeted attacks. {_DELTA} γ = p − p_d is the loss to the defense alone. "
+        "Square brackets hold 95% intervals."
     )
     if any(row.paper is not None for row in betas):
         note += " Round brackets hold the paper's figures, for its own networks and budgets."

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import DRAFT_PREFIX
+from jaxdef.core.files import DRAFT_PREFIX, sync
 from jaxdef.store.codec import decode, encode
 
 FORMAT_VERSION = 1
@@ -33,13 +33,6 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
-def check_writable(folder: Path, *, replace: bool) -> None:
-    """Only a checkpoint is ever replaced, and only on request."""
-    in_use = folder.exists() and (folder.is_file() or any(folder.iterdir()))
-    if in_use and not (replace and (folder / MANIFEST).is_file()):
-        raise InputError(f"{folder} already exists; save to a new folder")
-
-
 def _write(draft: Path, manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
     draft.mkdir()
     if arrays:
@@ -51,12 +44,15 @@ def _write(draft: Path, manifest: dict[str, Any], arrays: dict[str, Any]) -> Non
     files = sorted(path for path in draft.rglob("*") if path.is_file())
     digests = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
     (draft / MANIFEST).write_text(json.dumps(manifest | {"files": digests}), encoding="utf-8")
+    for path in (*draft.rglob("*"), draft):
+        sync(path)
 
 
 def write_checkpoint(folder: str | os.PathLike[str], tree: Any, notes: dict[str, Any]) -> None:
     """Write `tree` so that `folder` appears whole or not at all."""
     folder = Path(folder).resolve()
-    check_writable(folder, replace=False)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists; save to a new folder")
     structure, arrays = encode(tree)
     manifest = {"format_version": FORMAT_VERSION, "notes": notes, "tree": structure}
     try:
@@ -66,6 +62,7 @@ def write_checkpoint(folder: str | os.PathLike[str], tree: Any, notes: dict[str,
         ) as scratch:
             _write(Path(scratch, "new"), manifest, arrays)
             Path(scratch, "new").rename(folder)
+            sync(folder.parent)
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror or error}") from error
     except ValueError as error:  # TensorStore's kind, for a full disk too.

@@ -1,6 +1,7 @@
 """The cache that lets a run resume: each stage is stored under a digest of its inputs."""
 
 import json
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -11,8 +12,9 @@ import jax
 
 from jaxdef.core import hosts
 from jaxdef.core.backend import make_room_for_programs
+from jaxdef.core.files import DRAFT_PREFIX
 from jaxdef.core.progress import say
-from jaxdef.store.checkpoint import read_checkpoint, write_checkpoint
+from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 from jaxdef.store.codec import decode, encode, fingerprint
 from jaxdef.store.journal import journals_in
 
@@ -20,9 +22,12 @@ T = TypeVar("T")
 
 # Raise this when a change alters what a stage computes from the same inputs.
 _REVISION = 1
+_NAME = re.compile(r"(.+)-[0-9a-f]{16}")
+# A stage that took this many seconds outlives one change of its settings, which may be a slip.
+_COSTLY = 60
 
 
-def _stored(path: Path) -> tuple[Any, dict[str, Any]] | None:
+def _read(path: Path) -> tuple[Any, dict[str, Any]] | None:
     """Only the first process reads, so the others need no shared disk."""
     if jax.process_count() == 1:
         return read_checkpoint(path) if path.exists() else None
@@ -36,6 +41,13 @@ def _stored(path: Path) -> tuple[Any, dict[str, Any]] | None:
     return decode(structure, dict(zip(names, arrays, strict=True)))
 
 
+def _seconds(stage: Path) -> float:
+    try:
+        return float(json.loads((stage / MANIFEST).read_bytes())["notes"]["seconds"])
+    except (ValueError, KeyError, TypeError):
+        return 0
+
+
 class Stages:
     """Runs named computations once, and records how long each took."""
 
@@ -43,6 +55,7 @@ class Stages:
         """`unfinished` is where this process keeps its progress inside a stage."""
         self.folder, self._unfinished = folder, unfinished or folder / ".unfinished"
         self.times: dict[str, dict[str, Any]] = {}
+        self._used: set[str] = set()
 
     def run(self, name: str, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Return `function(*arguments, **options)`, which may depend on nothing else."""
@@ -50,9 +63,24 @@ class Stages:
 
     def cached(self, name: str, inputs: Any, compute: Callable[[], T]) -> T:
         """Return `compute()`, or its stored result if `inputs` are the same as they were."""
-        path = self.folder / f"{name}-{fingerprint((_REVISION, inputs))[:16]}"
-        journals = self._unfinished / path.name
-        if stored := _stored(path):
+        return self.named(self.name_of(name, inputs), compute)
+
+    def name_of(self, name: str, inputs: Any) -> str:
+        return f"{name}-{fingerprint((_REVISION, inputs))[:16]}"
+
+    def stored(self, stage: str) -> Any:
+        return (_read(self.folder / stage) or [None])[0]
+
+    def remove(self, stage: str) -> None:
+        def remove() -> None:  # Half a checkpoint must never lie under its own name.
+            shutil.rmtree((self.folder / stage).rename(self.folder / f"{DRAFT_PREFIX}{stage}"))
+
+        hosts.on_first(remove)
+
+    def named(self, stage: str, compute: Callable[[], T]) -> T:
+        path, journals = self.folder / stage, self._unfinished / stage
+        name = stage.rpartition("-")[0]
+        if stored := _read(path):
             result, notes = stored
         else:
             make_room_for_programs()
@@ -66,6 +94,29 @@ class Stages:
             notes |= {"resumed": True} if resumed else {}
             hosts.on_first(lambda: write_checkpoint(path, result, notes))
         shutil.rmtree(journals, ignore_errors=True)
-        self.times.setdefault(name, notes | {"reused": bool(stored)})
+        if stage not in self._used:
+            self._used.add(stage)
+            total = self.times.get(name, {"seconds": 0, "reused": True})
+            seconds, reused = round(total["seconds"] + notes["seconds"], 2), bool(stored)
+            self.times[name] = total | notes | {"seconds": seconds}
+            self.times[name]["reused"] &= reused
         say(f"{name}: " + ("reused" if stored else f"{notes['seconds']:.1f} s"))
         return result
+
+    def _superseded(self, folder: Path) -> list[Path]:
+        found = (x for x in folder.glob("*") if x.name not in self._used)
+        return [x for x in found if (y := _NAME.fullmatch(x.name)) and y[1] in self.times]
+
+    def remove_superseded(self) -> None:
+        """Stages that this run has computed anew, from other inputs. Call it in every process."""
+
+        def choose() -> list[str]:
+            old = [x for x in self._superseded(self.folder) if (x / MANIFEST).is_file()]
+            old.sort(key=lambda path: (path / MANIFEST).stat().st_mtime)
+            spared = {x.name.rpartition("-")[0]: x for x in old if _seconds(x) >= _COSTLY}
+            return [path.name for path in old if path not in spared.values()]
+
+        for stage in hosts.from_first(choose):
+            self.remove(str(stage))
+        for journals in self._superseded(self._unfinished):
+            shutil.rmtree(journals, ignore_errors=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.defense import Defense, name_of_class
 from jaxdef.core.errors import InputError
 from jaxdef.data.image_file import is_gray, read_image
 from jaxdef.defenses import Guard
@@ -55,6 +55,5 @@ def screen(
         scores = defense.threshold - verdict.margins[:, -1]
     else:
         scores = softmax(verdict.scores, -1).max(-1)
-    names = dict(enumerate(class_names)) | {ABSTAIN: "rejected"}
-    labels = [names.get(label, str(label)) for label in verdict.label.tolist()]
+    labels = [name_of_class(label, class_names) for label in verdict.label.tolist()]
     return list(zip(labels, scores.tolist(), strict=True))

@@ -35,9 +35,10 @@ def test_it_finds_what_the_jax_model_finds_and_sees_only_counted_queries(attack,
     found = jaxdef.run(attack, BlackBox(counting, 4, returns), IMAGES, LABELS, Linf(0.02))
     assert len(set(found.queries)) > 1 and found.queries.tolist() == expected.queries.tolist()
     assert found.success.tolist() == expected.success.tolist()
-    # Beside the attack's own: the clean images, the tests for randomness, and the judge's.
+    # Beside the attack's own: the clean images, the tests for randomness, the judge's, and the
+    # clean images once more.
     at_boundary = (12 * (LABELS[0] != LABELS).sum() + 16) * (returns == "labels")
-    assert sum(seen) == found.queries.sum() + 5 + 16 + at_boundary + 5
+    assert sum(seen) == found.queries.sum() + 5 + 16 + at_boundary + 5 + 5
 
 
 def test_noise_that_changes_no_clean_label_is_still_noticed():

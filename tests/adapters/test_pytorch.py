@@ -24,7 +24,7 @@ class Net(torch.nn.Module):
     def forward(self, x):
         self.passes += 1
         x -= 0.5
-        x = self.body(x + self.noise * torch.randn_like(x)).tanh()
+        x = self.body(x + self.noise * torch.randn_like(x) if self.noise else x).tanh()
         return self.head(x.view(len(x), -1))
 
 
@@ -43,7 +43,7 @@ def test_jacobians_equal_pytorchs_own_and_the_module_is_left_as_it_was():
 def test_a_step_costs_one_forward_pass():
     module = Net()
     jaxdef.craft(attacks.PGD(steps=10), module, IMAGES, np.zeros(3, int), Linf(0.1))
-    assert module.passes <= 10 + 4  # Three more check the module, and one tries to trace it.
+    assert module.passes <= 10 + 5  # Three more check the module, and two try to trace it.
 
 
 def test_a_random_module_follows_the_seed_and_gets_averaged_gradients():

@@ -96,16 +96,16 @@ def test_a_checkpoint_that_cannot_be_written_is_named():
     before = products()
     full = in_a_process(0, 0, "", *command(), first=SMALL_DISK)
     assert full.returncode == 1 and "Traceback" not in full.stderr
-    assert "cannot write" in full.stderr.splitlines()[-1] and "/pgd-" in full.stderr
+    assert "cannot write" in full.stderr.splitlines()[-1] and "/pgd" in full.stderr
     assert products() == before
 
 
-def test_a_disk_that_fills_at_the_last_file_leaves_the_earlier_run_whole(monkeypatch):
+def test_a_disk_that_fills_at_the_report_leaves_the_earlier_run_whole(monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before = products()
     monkeypatch.setattr(Path, "write_bytes", no_space)
-    with pytest.raises(SystemExit, match=r"images\.png: No space left"):
+    with pytest.raises(SystemExit, match=r"report\.html: No space left"):
         main(command())
     assert products() == before

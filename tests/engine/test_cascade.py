@@ -127,7 +127,7 @@ def test_an_unbounded_attack_that_fails_is_named():
     stubborn, chosen = TOY.replace(only_class=int(LABELS[0])), LABELS[0] == LABELS
     auto = QUICK.replace(sweep_images=8)
     outcome = jaxdef.run(auto, stubborn, IMAGES[chosen], LABELS[chosen], Linf(0.1))
-    assert outcome.abstained.all() and "With no bound" in outcome.warnings[0]
+    assert outcome.abstained.all() and "With no bound" in outcome.warnings[-1]
     assert outcome.sweep[[0, -1], 3].tolist() == [0, 1]
 
 

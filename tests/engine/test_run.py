@@ -215,7 +215,7 @@ def test_judge_scores_examples_made_elsewhere():
         ({"threat": 0.1}, "such as Linf"),
         ({"batch_size": 0}, "at least 1"),
         ({"images": np.full((4, 4, 4, 3), 0.3001), "eight_bit": True}, "8-bit images"),
-        ({"model": lambda x: x.sum((1, 2, 3))}, "return logits of shape"),
+        ({"model": lambda x: x.sum((1, 2, 3))}, "one number an image"),
         ({"model": lambda x: x[:, 0, :, 0] * jnp.nan}, "NaN"),
         ({"model": lambda x: (x[:, 0, :, 0], None)}, "returned a tuple"),
         ({"model": lambda x: np.asarray(x)[:, 0, :, 0]}, "must be a JAX function"),

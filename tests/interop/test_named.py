@@ -189,11 +189,25 @@ def test_data_that_the_model_refuses_are_told_its_size(tmp_path):
             open_model(str(tmp_path), images)
 
 
+def test_a_model_by_name_brings_its_size_and_its_classes_to_a_folder_of_photos(tmp_path):
+    folder, photos = write_timm(tmp_path / "mine"), {"ant": PHOTO, "cow": PHOTO[:, :20, 0]}
+    for name, photo in photos.items():
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        Image.fromarray(photo).save(tmp_path / "photos" / name / "1.png")
+    test = jaxdef.load_data(tmp_path / "photos", model=folder).test
+    expected = [scores_for(folder, np.atleast_3d(photo))[0] for photo in photos.values()]
+    np.testing.assert_allclose(
+        jaxdef.predict(jaxdef.load(folder), test.pixels).scores, expected, atol=1e-5
+    )
+    assert test.labels.tolist() == [0, 2]
+
+
 def test_evaluate_takes_a_model_and_a_source_by_name_and_warns_of_the_size(tmp_path):
     folder, images = write_timm(tmp_path / "mine"), IMAGES[:, :24, :24]
     labels = jaxdef.predict(jaxdef.load(folder), images).label
     np.savez(tmp_path / "data.npz", x_test=images, y_test=labels)
     flags = f"--model {folder} --sources timm:{folder} --data {tmp_path}/data.npz --attacks fgsm"
+    flags += " --resize 24 --crop 24"
     main(["evaluate", *flags.split(), *f"--norm linf --eps 0.1 --out {tmp_path}/run".split()])
     with (tmp_path / "run/results.csv").open() as file:
         (clean,) = (row for row in csv.DictReader(file) if row["metric"] == "clean_accuracy")

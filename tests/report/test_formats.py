@@ -14,7 +14,7 @@ def test_users_text_stays_text(tmp_path):
     run = Run("train", NASTY, 0, {"arch": NASTY}, versions(), hardware(), {}, results)
     write_report(tmp_path, run)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "<script>" not in page and page.count("&lt;script&gt;") == 5
+    assert "<script>" not in page and page.count("&lt;script&gt;") == 7
     table = Table("t", "Title", "Note", ["name"], [[NASTY]])
     assert r"\& 50\%\_\{x\}" in as_latex(table) and r"\<script>a\|b" in as_markdown(table)
     assert subject_name("=SUM(A1) My_Net") == "sum-a1-my-net"

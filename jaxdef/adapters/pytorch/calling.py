@@ -69,7 +69,7 @@ def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         generators = [torch.default_generator]
         if device.type == "cuda":
@@ -89,7 +89,7 @@ def evaluating(module: torch.nn.Module, seed: int) -> Iterator[torch.Tensor]:
     """Yield a tensor with the device and type that inputs need."""
     tensors = itertools.chain(module.parameters(), module.buffers(), [torch.zeros(())])
     like = next(x for x in tensors if x.is_floating_point())
-    with _seeded(seed, like.device), _in_evaluation_mode(module):
+    with seeded(seed, like.device), _in_evaluation_mode(module):
         yield like
 
 

@@ -50,6 +50,13 @@ class TorchModel(Hosted):
             traces = []
         return traces or digest_of_module(module)
 
+    def _faults(self, image_shape: tuple[int, ...]) -> list[str]:
+        return [
+            f"{self.name} applies dropout even in evaluation mode, so it is attacked as a random "
+            "defense. If that is not meant, pass training=self.training to F.dropout, and check "
+            "any train() method of its own."
+        ] * self._bridge.drops_out()
+
     def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
         """The module as it is now, compiled and checked. It may be called during a JAX trace."""
         try:

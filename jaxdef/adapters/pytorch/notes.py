@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -23,6 +23,8 @@ class Checked(NamedTuple):
 class Notes:
     shapes: set[Shape] = dataclasses.field(default_factory=set)
     """Of one input, for each kind of input that the module has been given."""
+    forms: dict[Shape, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    """What the bridge's trial found, and the module's outline then."""
     twins: dict[Shape, Checked] = dataclasses.field(default_factory=dict)
 
 

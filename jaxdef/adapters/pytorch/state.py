@@ -196,6 +196,17 @@ def python_state(module: torch.nn.Module) -> dict[str, str]:
     return state
 
 
+def outline_of(module: torch.nn.Module) -> list[tuple[str, Any]]:
+    """All that it reads, but for the values of its large tensors. A small one may be a switch."""
+
+    def outline(item: Any) -> Any:
+        if isinstance(item, torch.Tensor) and not torch.nn.parameter.is_lazy(item):
+            return _text(item) if item.numel() <= 1 else (item.shape, item.dtype, item.device)
+        return type(item) if isinstance(item, _GENERATORS) else _text(item)
+
+    return [(path, outline(item)) for path, item in _leaves(module)]
+
+
 def digest_of_module(module: torch.nn.Module) -> str:
     """Equal between processes. A generator's state is left out, as it need not be seeded."""
     digest = hashlib.sha256()

@@ -54,7 +54,7 @@ def fault_of(twin: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | 
     weights = np.random.default_rng(0).standard_normal(outputs.shape, np.float32)
     try:
         gradient = bridge.gradient(shape, key_data, inputs, weights.reshape(len(inputs), -1))
-    except RuntimeError as error:
+    except Exception as error:
         return f"its backward pass fails ({str(error).partition(chr(10))[0]})"
     try:
         found = jax.device_get(_run_twin(twin, inputs, weights))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.adapters import _Function, as_defense
+from jaxdef.adapters import Function, as_defense
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.core.defense import Classifier
 from jaxdef.core.errors import InputError
@@ -39,7 +39,7 @@ def why_closed(model: Any) -> str | None:
     """Why no image of any size would show this model's layers."""
     if (
         hasattr(model, "activations")
-        or isinstance(model, Classifier | _Function)
+        or isinstance(model, Classifier | Function)
         or _is_torch(model)
     ):
         return None

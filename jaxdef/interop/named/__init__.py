@@ -1,4 +1,4 @@
-"""Models by name: `timm:NAME`, `hf:NAME`, or such a model's folder. Nothing here imports JAX."""
+"""Models by name: `timm:NAME`, `hf:NAME`, or such a model's folder."""
 
 import importlib
 import importlib.util

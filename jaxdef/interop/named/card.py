@@ -5,13 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxdef.core.errors import InputError
+from jaxdef.data.fitting import check_aspect
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-# A thinner strip would be enlarged to gigabytes before it is cropped.
-_MAX_ASPECT = 100
 
 
 class Card(NamedTuple):
@@ -30,8 +27,7 @@ class Card(NamedTuple):
         from PIL import Image
 
         height, width, channels = pixels.shape
-        if max(height, width) > _MAX_ASPECT * min(height, width):
-            raise InputError(f"a {width}×{height} image is too thin to resize; crop it")
+        check_aspect(height, width)
         photo = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
         photo = photo.convert("L" if self.shape[2] == 1 else "RGB")
         if (height, width) == self.shape[:2]:

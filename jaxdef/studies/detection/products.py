@@ -1,5 +1,6 @@
 """The checkpoints that a detection run leaves: its guarded classifiers and its VAEs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,19 +8,16 @@ from jaxdef.core.errors import InputError
 from jaxdef.data import Dataset
 from jaxdef.defenses import Guard
 from jaxdef.interop.saved import MODEL_FOLDER
-from jaxdef.store.checkpoint import MANIFEST, check_writable, read_checkpoint, write_checkpoint
-from jaxdef.studies.detection.selection import DETECTORS
+from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 from jaxdef.studies.detection.zoo import Zoo
 from jaxdef.studies.results import Results
 
 _GUARDS, _VAES = "guards", "vaes"
-GUARDS = tuple(Path(_GUARDS, subject) for subject in DETECTORS)
+GUARDS = (Path(_GUARDS),)
 
 
-def check_folder(out: Path) -> None:
-    """Refuse now to write, hours later, over what is not a checkpoint."""
-    for path in (out / MODEL_FOLDER, out / _VAES, *(out / guard for guard in GUARDS)):
-        check_writable(path, replace=True)
+def paths_for(detectors: Sequence[str]) -> list[Path]:
+    return [Path(MODEL_FOLDER), Path(_VAES), *(Path(_GUARDS, subject) for subject in detectors)]
 
 
 def read_vaes(run: Path, data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:

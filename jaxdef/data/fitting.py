@@ -1,0 +1,77 @@
+"""Bringing photos to one size, pixel for pixel as torchvision's `Resize` and `CenterCrop` do."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Literal, get_args
+
+import numpy as np
+
+from jaxdef.core.errors import InputError
+from jaxdef.data.guards import MAX_SIDE, naming
+from jaxdef.data.rows import Rows, in_threads
+
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
+Fit = Callable[[np.ndarray], np.ndarray]
+"""From an HWC image to one of the same type, in the size that is wanted."""
+
+# A thinner strip would be enlarged to gigabytes before it is cropped.
+_MAX_ASPECT = 100
+
+
+def check_aspect(height: int, width: int) -> None:
+    if max(height, width) > _MAX_ASPECT * min(height, width):
+        raise InputError(f"a {width}×{height} image is too thin to resize; crop it")
+
+
+def _resized(pixels: np.ndarray, shorter: int, interpolation: str) -> np.ndarray:
+    from PIL import Image
+
+    height, width, channels = pixels.shape
+    check_aspect(height, width)
+    longer = int(shorter * max(height, width) / min(height, width))
+    size = (shorter, longer) if width <= height else (longer, shorter)
+    how = Image.Resampling[interpolation.upper()]
+    if pixels.dtype == np.uint8 and channels == 3:
+        return np.asarray(Image.fromarray(pixels).resize(size, how))
+    planes = [Image.fromarray(pixels[..., i]).resize(size, how) for i in range(channels)]
+    resized = np.stack([np.asarray(plane) for plane in planes], -1)
+    return resized if pixels.dtype == np.uint8 else resized.clip(0, 1)
+
+
+def _cropped(pixels: np.ndarray, side: int) -> np.ndarray:
+    """A smaller image gets a black border."""
+    missing = (max(side - size, 0) for size in pixels.shape[:2])
+    pixels = np.pad(pixels, [*((x // 2, (x + 1) // 2) for x in missing), (0, 0)])
+    top, left = (round((size - side) / 2) for size in pixels.shape[:2])
+    return pixels[top : top + side, left : left + side]
+
+
+@dataclasses.dataclass(frozen=True)
+class ResizeAndCrop:
+    resize: int | None
+    crop: int | None
+    interpolation: str
+
+    def __post_init__(self) -> None:
+        for name, side in (("resize", self.resize), ("crop", self.crop)):
+            if side is not None and not 1 <= side <= MAX_SIDE:
+                raise InputError(f"--{name} is {side}; it must be from 1 to {MAX_SIDE}")
+        if self.interpolation not in (known := get_args(Interpolation)):
+            raise InputError(f"--interpolation is {self.interpolation!r}; use {', '.join(known)}")
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        pixels = _resized(pixels, self.resize, self.interpolation) if self.resize else pixels
+        return _cropped(pixels, self.crop) if self.crop else pixels
+
+
+class Fitted(Rows):
+    """Images of one size, each brought to another."""
+
+    def __init__(self, source: object, pixels: np.ndarray | Rows, fit: Fit) -> None:
+        self._pixels, self._fit = pixels, fit
+        with naming(source):
+            first = fit(pixels[0])
+        super().__init__(source, (len(pixels), *first.shape), first.dtype)
+
+    def _read(self, numbers: list[int]) -> Iterable[np.ndarray]:
+        return in_threads(self._fit, (self._pixels[number] for number in numbers), ahead=8)

@@ -1,0 +1,95 @@
+"""Images that stay in their files until they are needed."""
+
+import copy
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, Self
+
+import numpy as np
+
+from jaxdef.data.guards import check_bytes, naming
+
+_MOST_THREADS = 8
+
+
+class Rows:
+    """Like an NHWC array. Rows are chosen for free, and `np.asarray` reads the chosen ones."""
+
+    ndim = 4
+
+    def __init__(self, source: object, shape: tuple[int, ...], dtype: Any = np.uint8) -> None:
+        self.source, self.dtype = source, np.dtype(dtype)
+        self._numbers, self._image_shape = np.arange(shape[0]), tuple(shape[1:])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self._image_shape
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            return np.asarray(self[[index]])[0]
+        return self._only(self._numbers[index])
+
+    def _only(self, numbers: np.ndarray) -> Self:
+        chosen = copy.copy(self)
+        chosen._numbers = numbers
+        return chosen
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        with naming(self.source):
+            check_bytes(self.shape, self.dtype.itemsize)
+            pixels = np.empty(self.shape, self.dtype)
+        # Files are quickest to read from their start to their end.
+        order = np.argsort(self._numbers, kind="stable")
+        for place, image in zip(order, self._read(self._numbers[order].tolist()), strict=True):
+            pixels[place] = image
+        return np.asarray(pixels, dtype)
+
+    def _read(self, numbers: list[int]) -> Iterable[np.ndarray]:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Refuse now whatever can be seen to be wrong without reading it all."""
+
+
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any], ahead: int = 64) -> Any:
+    """Yield the results in order. Pillow decodes and resizes outside Python's lock."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        waiting = []
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > ahead:
+                yield waiting.pop(0).result()
+        yield from (x.result() for x in waiting)
+
+
+class ArrayRows(Rows):
+    """The rows of a C-ordered array in an open file, which may be a member of an archive."""
+
+    def __init__(
+        self,
+        source: object,
+        file: IO[bytes],
+        stored: tuple[tuple[int, ...], np.dtype],
+        convert: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        """`file` stands at the first row. `convert` turns stored rows into NHWC pixels."""
+        self._file, self._start, self._lock = file, file.tell(), threading.Lock()
+        self._stored, self._convert = stored, convert
+        (first,) = self._read([0], source)
+        super().__init__(source, (stored[0][0], *first.shape), first.dtype)
+
+    def _read(self, numbers: list[int], source: object = None) -> Iterable[np.ndarray]:
+        shape, dtype = self._stored
+        size = math.prod(shape[1:]) * dtype.itemsize
+        with self._lock, naming(source or self.source):
+            for number in numbers:
+                self._file.seek(self._start + number * size)
+                row = np.frombuffer(self._file.read(size), dtype).reshape(1, *shape[1:])
+                yield self._convert(row)[0]

@@ -1,0 +1,39 @@
+"""A model that may choose only among some of its classes."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdef.adapters import as_defense
+from jaxdef.core.defense import ABSTAIN, Defense, Verdict
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import static
+from jaxdef.engine.access import gives_scores
+
+
+class Subset(Defense, saved_as="subset"):
+    """Hides all outputs but `classes`, as figures on ImageNet-A or Imagenette do.
+
+    Its class i is `classes[i]`, so labels are numbered anew:
+    `classes, labels = np.unique(labels, return_inverse=True)`, then `Subset(model, classes)`.
+    """
+
+    defense: Defense
+    classes: tuple[int, ...] = static()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "defense", as_defense(self.defense))
+        object.__setattr__(self, "classes", tuple(map(int, self.classes)))
+        if len(set(self.classes)) < max(2, len(self.classes)) or min(self.classes) < 0:
+            raise InputError("to hide the other classes, keep two or more, each once")
+        if not gives_scores(self.defense):
+            raise InputError("a model that gives only labels cannot have classes hidden")
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        verdict, kept = self.defense(key, images), np.array(self.classes)
+        if kept.max() >= (count := verdict.scores.shape[-1]):
+            raise InputError(f"class {kept.max()} is to be kept, but the model has only {count}")
+        scores, own = verdict.scores[:, kept], verdict.label[:, None] == kept
+        # A vote's label need not be its highest score.
+        label = jnp.where(own.any(-1), own.argmax(-1), scores.argmax(-1)).astype(jnp.int32)
+        return Verdict(jnp.where(verdict.label == ABSTAIN, ABSTAIN, label), scores, verdict.margins)

@@ -1,0 +1,57 @@
+"""Signs that a model's outputs are not the logits that attacks need."""
+
+import numpy as np
+
+from jaxdef.core.defense import ABSTAIN, Verdict
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import to_float
+from jaxdef.engine.access import gives_scores
+from jaxdef.engine.examiner import Examiner
+from jaxdef.engine.predict import Stream
+
+_BLENDS = 4
+
+
+def _are_two_numbers(verdict: Verdict) -> bool:
+    """Whether nearly all rows have one number for the label, and one other for the rest."""
+    answered = np.asarray(verdict.scores)[np.asarray(verdict.label) != ABSTAIN]
+    if not len(rows := np.sort(answered[:256], 1)):
+        return False
+    usual = np.median(rows, 0)
+    return bool((rows == usual).all(1).mean() >= 0.9 and usual[0] == usual[-2] < usual[-1])
+
+
+def carry_only_labels(examiner: Examiner, clean: Verdict) -> bool:
+    """Clean images may be alike, or all easy, so blends of them must bear it out."""
+    if not (gives_scores(examiner.defense) and _are_two_numbers(clean)):
+        return False
+    rows = np.linspace(0, len(examiner.images) - 1, _BLENDS).astype(int)
+    images, shares = to_float(examiner.images[rows]), np.linspace(0.5, 0.7, _BLENDS)
+    shares = shares.astype(np.float32).reshape(-1, 1, 1, 1)
+    blends = shares * images + (0.9 - shares) * images[::-1]
+    return _are_two_numbers(examiner.verdicts(blends, Stream.REPEAT))
+
+
+def about_scores(clean: Verdict) -> list[str]:
+    scores = np.asarray(clean.scores)
+    if broken := np.isnan(scores).any(-1).sum():
+        raise InputError(
+            f"the model returns NaN for {broken} of {len(scores)} clean images; check its weights, "
+            "and that it takes pixels in [0, 1]"
+        )
+    if scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=1e-3):
+        return [
+            "The model's outputs are non-negative and sum to 1, so they look like probabilities. "
+            "Attacks expect logits: remove the final softmax."
+        ]
+    return []
+
+
+def about_outputs(examiner: Examiner, clean: Verdict) -> list[str]:
+    if carry_only_labels(examiner, clean):
+        return [
+            "The model's scores carry no more than its label, so attacks that follow scores or "
+            "gradients are blind. Return the logits, or use auto, rays or hsja, which need only "
+            "labels."
+        ]
+    return about_scores(clean) if gives_scores(examiner.defense) else []

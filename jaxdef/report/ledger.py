@@ -1,0 +1,92 @@
+"""Which files in a run's folder are ours. No other is ever replaced or deleted."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.files import write_text
+from jaxdef.report.folder import HALF_WRITTEN, RUN_FILES, read_run
+from jaxdef.report.page import report_files
+from jaxdef.store.checkpoint import MANIFEST
+from jaxdef.studies.results import subject_name
+
+_LEDGER = ".jaxdef-files.json"
+_END = 1 << 22
+
+
+def _digest(path: Path) -> str:
+    """Of a large file, both ends: an archive's end holds its members' checksums."""
+    path = path / MANIFEST if path.is_dir() else path
+    if not path.is_file():
+        return ""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb") as file:
+        digest.update(file.read(_END))
+        file.seek(max(size - _END, file.tell()))
+        digest.update(file.read())
+    return f"{size}-{digest.hexdigest()[:16]}"
+
+
+def _of_first_release(folder: Path) -> list[Path]:
+    """It kept no ledger, so its files follow from its run.json."""
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+        command, settings, _ = record["command"], record["settings"], record["format_version"]
+        names = [*RUN_FILES, Path("report.html")]
+        if command == "evaluate":
+            names += [Path("adversarial", f"{subject_name(x)}.npz") for x in settings["attacks"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+    if command in ("train", "detection"):
+        guards = (x.relative_to(folder) for x in folder.glob("guards/*"))
+        names += [Path("model"), Path("vaes"), *guards]
+    with contextlib.suppress(InputError):
+        names += report_files(read_run(folder))
+    return names
+
+
+class Ledger:
+    """For each path within the folder, the digests of what we have written there."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            entries = json.loads((folder / _LEDGER).read_bytes())["files"].items()
+            inside = (x for x in entries if ".." not in x[0] and not PurePosixPath(x[0]).anchor)
+            self._digests = {Path(name): [*digests] for name, digests in inside}
+            self._unsure = False
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            self._digests = {x: [_digest(folder / x)] for x in _of_first_release(folder)}
+            self._unsure = (folder / HALF_WRITTEN).exists()  # Its run.json may be gone.
+
+    def is_ours(self, name: Path) -> bool:
+        digest = _digest(self.folder / name)
+        return bool(digest) and digest in self._digests.get(name, ())
+
+    def ours_in(self, places: Iterable[Path]) -> list[Path]:
+        wanted = set(places)
+        return [x for x in self._digests if wanted & {x, *x.parents} and self.is_ours(x)]
+
+    def check(self, names: Iterable[Path]) -> None:
+        """Refuse to write these if that would lose anything."""
+        for name in names:
+            path = self.folder / name
+            holds = any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size
+            if holds and not (self._unsure or self.is_ours(name)):
+                how = "has been changed since" if name in self._digests else "is not a file that"
+                raise InputError(
+                    f"{path} {how} jaxdef wrote{' it' * (name in self._digests)}, and would be "
+                    "replaced; move it away, or choose another folder"
+                )
+
+    def expect(self, sources: Mapping[Path, Path]) -> None:
+        """Record files before they move in, so that a stop between the two loses neither."""
+        files = {x: [_digest(self.folder / x)] for x in self._digests if self.is_ours(x)}
+        for name, source in sources.items():
+            files[name] = [*files.get(name, ()), _digest(source)]
+        entries = {name.as_posix(): digests for name, digests in sorted(files.items())}
+        write_text(self.folder / _LEDGER, json.dumps({"format_version": 1, "files": entries}))
+        self._digests = files

@@ -1,0 +1,1 @@
+"""`jaxdef evaluate`: several attacks on one model, a chunk of images at a time."""

@@ -1,0 +1,245 @@
+"""Checking the set-up, and then running each attack on each chunk as a stage."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdef.attacks import Auto, CGAttack
+from jaxdef.core import hosts
+from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.defense import Defense
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_labels
+from jaxdef.core.precision import Precision
+from jaxdef.core.progress import say
+from jaxdef.core.threats import Threat
+from jaxdef.data import Split
+from jaxdef.data.rows import Rows
+from jaxdef.data.sampling import across_classes
+from jaxdef.defenses import Ensemble
+from jaxdef.engine.access import count_classes
+from jaxdef.engine.checks import check_setup, labels
+from jaxdef.engine.checks.outputs import about_scores
+from jaxdef.engine.examiner import Examiner
+from jaxdef.engine.judge import judged
+from jaxdef.engine.outcome import Outcome
+from jaxdef.engine.predict import batch_width, mesh_for, predict
+from jaxdef.engine.problem import (
+    Problem,
+    check_gradient,
+    check_pairing,
+    check_scores,
+    make_goals,
+    random_targets,
+)
+from jaxdef.engine.run import make_examples, solve
+from jaxdef.engine.searched import Searched
+from jaxdef.engine.starts import Starts
+from jaxdef.interop.identity import attack_identity
+from jaxdef.interop.source import OpenModel
+from jaxdef.store.stages import Stages
+from jaxdef.studies.evaluation.chunks import Chunk, chunk_size, read_ahead
+from jaxdef.studies.evaluation.examples import Examples
+from jaxdef.studies.evaluation.tally import Tally
+from jaxdef.transfer.flow import train_flow
+
+# Of data in several chunks, the set-up is checked on this many; and of sources, on this many.
+_CHECKED_IMAGES, _CHECKED_ON_SOURCES = 128, 8
+
+
+def needs_flow(attack: Attack) -> bool:
+    return isinstance(attack, CGAttack) and attack.flow is None
+
+
+class Finished(NamedTuple):
+    """An attack on a chunk."""
+
+    stage: str
+    rows: range
+    tally: Tally
+
+
+@dataclasses.dataclass
+class Evaluation:
+    model: OpenModel
+    sources: Sequence[OpenModel]
+    """If any, the examples are made on their ensemble, and transferred."""
+    test: Split
+    starts: Split
+    attacks: dict[str, Attack]
+    threat: Threat
+    targeted: bool
+    eight_bit: bool
+    stop_early: bool
+    seed: int
+    batch_size: int | None
+    precision: Precision
+    flow_lessons: Split | None = None
+    """Training images for CG-Attack's flow."""
+    attack_files: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    ordered_names: Sequence[str] = ()
+    """The data's classes, if only their order ties them to the model's outputs."""
+
+    def __post_init__(self) -> None:
+        for attack in self.attacks.values():
+            check_pairing(attack, self.threat)
+            if isinstance(attack, Auto) and self.sources:
+                raise InputError("auto attacks the model itself; leave out --sources, or use mim")
+            if needs_flow(attack) and not self.sources:
+                raise InputError("cg trains its flow on surrogates; name them with --sources")
+        self.shape = self.test.pixels.shape[1:]
+        self.classes = classes = count_classes(self.model.defense, self.shape)
+        for source in self.sources:
+            if (theirs := count_classes(source.defense, self.shape)) != classes:
+                raise InputError(f"{source.name} has {theirs} classes and the model has {classes}")
+        truth = check_labels(self.test.labels, len(self.test), classes)
+        self.starts = self.starts[np.flatnonzero(self.starts.labels < classes)]
+        self.targets = random_targets(truth, classes, self.seed) if self.targeted else None
+        self.goals = make_goals(truth, self.targets, len(truth), classes)
+        self._ensemble = Ensemble([x.defense for x in self.sources]) if self.sources else None
+        pool = self.starts.pixels, self.starts.labels, self.shape, classes
+        self._starts = {transfers: Starts(*pool) for transfers in (False, True)}
+        self.warnings = [note for x in (self.model, *self.sources) for note in x.warnings]
+        self._first_image = np.asarray(self.test.pixels[:1])
+
+    def transfers(self, attack: Attack) -> bool:
+        return bool(self.sources) and not isinstance(attack, CGAttack)
+
+    def _attacked(self, attack: Attack) -> Defense:
+        return self._ensemble if self._ensemble and self.transfers(attack) else self.model.defense
+
+    def _why_not(self, attack: Attack) -> InputError | None:
+        defense = self._attacked(attack)
+        # `Adaptive` and users' own attacks may have gradients where the model has none.
+        plain = type(attack).__module__.startswith("jaxdef.") and not hasattr(attack, "surrogate")
+        try:
+            check_scores(attack, defense)
+            if plain and isinstance(attack, GradientAttack):
+                check_gradient(Searched.optimised(defense, self._first_image).defense, self.shape)
+        except InputError as error:
+            return error
+        return None
+
+    def leave_out_what_cannot_run(self) -> None:
+        """A lone attack finds that out by itself, and at no cost."""
+        if len(self.attacks) == 1:
+            return
+        faults = {name: x for name, attack in self.attacks.items() if (x := self._why_not(attack))}
+        if len(faults) == len(self.attacks):
+            raise next(iter(faults.values()))
+        self.attacks = {name: x for name, x in self.attacks.items() if name not in faults}
+        self.warnings += [f"{name} was left out: {fault}." for name, fault in faults.items()]
+
+    def _with_flow(self, attack: Attack, stages: Stages) -> Attack:
+        if not needs_flow(attack) or self.flow_lessons is None:
+            return attack
+        inputs = np.asarray(self.flow_lessons.pixels), self.flow_lessons.labels, self.threat
+        train = partial(train_flow, [x.defense for x in self.sources], *inputs, seed=self.seed)  # type: ignore[arg-type]
+        identity = [source.identity for source in self.sources], inputs, self.seed
+        return attack.replace(flow=stages.cached("train-flow", identity, train))
+
+    def _chunk(self, images: np.ndarray, rows: Any, first: int = 0) -> Chunk:
+        goals = jax.tree.map(lambda leaf: leaf[rows], self.goals)
+        return Chunk(
+            Examiner(self.model.defense, images, goals, self.seed, self.batch_size, first=first)
+        )
+
+    def _check(self, chunk: Chunk) -> None:
+        baseline = chunk.baseline
+        self._doubts = check_setup(
+            chunk.examiner, baseline.clean, baseline.random, self.ordered_names
+        )
+        self.warnings += self._doubts
+        if self._ensemble:
+            verdict = predict(self._ensemble, chunk.examiner.images[:_CHECKED_ON_SOURCES])
+            self.warnings += [f"About the sources: {note}" for note in about_scores(verdict)]
+        for note in self.warnings:
+            say(f"Warning: {note}")
+
+    def _attack(self, attack: Attack, chunk: Chunk) -> Outcome:
+        examiner, transfers = chunk.examiner, self.transfers(attack)
+        problem = Problem(
+            **vars(examiner) | {"defense": self._attacked(attack)},
+            attack=attack,
+            threat=self.threat,
+            starts=self._starts[transfers],
+            num_classes=self.classes,
+            eight_bit=self.eight_bit,
+            precision=self.precision,
+        )
+        if not transfers:
+            return solve(problem, chunk.baseline, self.stop_early)
+        examples, notes = make_examples(problem)
+        return judged(examiner, chunk.baseline.clean, examples, self.threat).replace(
+            warnings=tuple(f"About the sources: {note}" for note in notes),
+            modules=problem.searched.describe(),
+        )
+
+    def _identity(self, name: str, attack: Attack, images: np.ndarray) -> object:
+        source = self.attack_files.get(name)
+        return attack if source is None else attack_identity(attack, source, images)
+
+    def _inputs(self, chunk: Chunk) -> tuple[Any, ...]:
+        examiner, starts = chunk.examiner, self.starts
+        # Starts that are still in their files shape the search, but no verdict.
+        pool = None if isinstance(starts.pixels, Rows) else (starts.pixels, starts.labels)
+        return (
+            [model.identity for model in (self.model, *self.sources)],
+            [(examiner.images, np.asarray(examiner.goals.label)), pool],
+            (self.threat, self.targeted, self.eight_bit, self.stop_early, self.seed),
+            *([] if self.precision == "float32" else [self.precision]),
+            *([examiner.first] if examiner.first else []),
+            *([getattr(examiner.goals, "target")] if self.targeted else []),  # noqa: B009
+        )
+
+    def _stage(
+        self, stages: Stages, name: str, inputs: Any, attack: Attack, chunk: Chunk, kept: Examples
+    ) -> Finished:
+        stage, examiner = stages.name_of(name, inputs), chunk.examiner
+
+        def tally(outcome: Outcome) -> Tally:
+            hosts.on_first(lambda: kept.add(stage, outcome.x_adv))
+            return Tally.of(outcome, chunk)
+
+        def compute() -> Tally:
+            return tally(self._attack(attack, chunk))
+
+        found: Tally | Outcome = stages.stored(stage)
+        if isinstance(found, Tally) and hosts.from_first(lambda: [kept.lacks(stage)])[0]:
+            stages.remove(stage)
+        found = stages.named(stage, compute)
+        if isinstance(found, Outcome):  # The first release kept the examples in the stage.
+            found = tally(found)
+        return Finished(stage, range(examiner.first, examiner.first + len(examiner.images)), found)
+
+    def run(self, stages: Stages, kept: Mapping[str, Examples]) -> dict[str, list[Finished]]:
+        count, images = len(self.test), self.test.pixels
+        lanes = batch_width(self.batch_size, images, mesh_for(self.model.defense))
+        size = chunk_size(self.shape, lanes)
+        if isinstance(images, Rows):
+            images.check()
+        if count > size:
+            rows = across_classes(self.test.labels, _CHECKED_IMAGES)
+            self._check(self._chunk(np.asarray(images[rows]), rows))
+        finished: dict[str, list[Finished]] = {name: [] for name in self.attacks}
+        for first, split in read_ahead(self.test, size):
+            chunk = self._chunk(split.pixels, slice(first, first + size), first)
+            if count > size:
+                say(f"Images {first + 1:,} to {first + len(split):,} of {count:,}")
+            else:
+                self._check(chunk)
+            if not first:
+                attacks = {name: self._with_flow(x, stages) for name, x in self.attacks.items()}
+                identities = {x: self._identity(x, attacks[x], split.pixels) for x in attacks}
+            for name, attack in attacks.items():
+                inputs = identities[name], self._inputs(chunk)
+                finished[name].append(self._stage(stages, name, inputs, attack, chunk, kept[name]))
+        if count > size and not self._doubts:  # A few misplaced classes show only in the whole.
+            answers = [x.tally.outcome.clean_prediction for x in next(iter(finished.values()))]
+            whole = self.test.labels, np.concatenate(answers), self.classes, self.ordered_names
+            self.warnings += labels.about_order(*whole)
+        return finished

@@ -1,0 +1,54 @@
+"""The test images in chunks, so that memory does not grow with their number."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+import numpy as np
+
+from jaxdef.data.dataset import Split, in_memory
+from jaxdef.engine.attempt import Baseline
+from jaxdef.engine.examiner import Examiner
+from jaxdef.engine.predict import Stream
+
+# A search holds a few float32 copies of a chunk. CIFAR's whole test set is one.
+_VALUES = 1 << 25
+# Lanes idle at the end of each chunk, so they should be filled many times before that.
+_FILLS = 8
+
+
+def chunk_size(image_shape: tuple[int, ...], lanes: int) -> int:
+    return lanes * max(_VALUES // math.prod(image_shape) // lanes, _FILLS)
+
+
+def read_ahead(split: Split, size: int) -> Iterator[tuple[int, Split]]:
+    """Each chunk's first number and images. The next is decoded while this one is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(in_memory, split[:size])
+        for first in range(0, len(split), size):
+            chunk = coming.result()
+            if first + size < len(split):
+                coming = pool.submit(in_memory, split[first + size : first + 2 * size])
+            yield first, chunk
+
+
+@dataclasses.dataclass
+class Chunk:
+    """What all attacks on these images share. The model is asked only if a stage needs it."""
+
+    examiner: Examiner
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        return Baseline.of(self.examiner)
+
+    def harm(self, examples: np.ndarray) -> np.ndarray:
+        return self.examiner.mean_harm(examples, np.arange(len(examples)))
+
+    @cached_property
+    def left_alone(self) -> tuple[np.ndarray, np.ndarray]:
+        """Under a random defense: the judge's answer for each unchanged image, and its harm."""
+        images = self.examiner.images
+        return np.asarray(self.examiner.verdicts(images, Stream.JUDGE).label), self.harm(images)

@@ -1,0 +1,142 @@
+"""An evaluation's figures, and the worst case for each image."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxdef.attacks import Adaptive
+from jaxdef.core.attack import GradientAttack, QueryAttack
+from jaxdef.core.defense import ABSTAIN, name_of_class
+from jaxdef.core.metrics import proportion
+from jaxdef.engine.outcome import Outcome, worst_case
+from jaxdef.engine.warnings import about_query_gain
+from jaxdef.studies.evaluation.attacking import Evaluation, Finished
+from jaxdef.studies.evaluation.examples import Examples
+from jaxdef.studies.evaluation.tally import columns_of, joined, worst_answers
+from jaxdef.studies.results import Results, subject_name
+
+
+class Summary:
+    def __init__(
+        self,
+        evaluation: Evaluation,
+        finished: dict[str, list[Finished]],
+        class_names: Sequence[str],
+    ) -> None:
+        """`class_names` are those of the model's outputs, as far as they are known."""
+        self.evaluation, self.finished, self.class_names = evaluation, finished, class_names
+        self.outcomes = {x: joined([y.tally.outcome for y in finished[x]]) for x in finished}
+        self.subject = subject_name(evaluation.model.name)
+
+    def _threat_model(self, names: Sequence[str]) -> str:
+        attacks = [self.evaluation.attacks[name] for name in names]
+        if any(transfers := [*map(self.evaluation.transfers, attacks)]):
+            return "pure" if all(transfers) else "mixed"
+        passes = [x for name in names for x, *_ in self.outcomes[name].passes]
+        if any("+" in name for name in passes) or any(isinstance(x, Adaptive) for x in attacks):
+            return "adaptive"
+        differentiates = any(isinstance(x, GradientAttack) for x in attacks)
+        return "white-box" if differentiates or any("apgd" in x for x in passes) else "boundary"
+
+    def _all_answers(self) -> np.ndarray:
+        chunks = zip(*self.finished.values(), strict=True)
+        return np.hstack([worst_answers([x.tally for x in chunk]) for chunk in chunks])
+
+    def results(self) -> Results:
+        results, outcomes = Results(warnings=list(self.evaluation.warnings)), self.outcomes
+        first = next(iter(outcomes.values()))
+        clean = first.clean_prediction == first.label
+        for metric, hits in (
+            ("clean_accuracy", clean),
+            ("wrong_rate", ~clean & (first.clean_prediction != ABSTAIN)),
+            ("abstained_rate", first.clean_prediction == ABSTAIN),
+        ):
+            results.add(self.subject, "clean", "none", metric, proportion(hits))
+
+        for name, group in {**{name: [name] for name in outcomes}, "all": [*outcomes]}.items():
+            threat_model = self._threat_model(group)
+            answers = self._all_answers() if name == "all" else outcomes[name].prediction[None]
+            correct, wrong, abstained = worst_case(answers, first.label)
+            success = np.asarray(self.evaluation.goals.achieved(answers).any(0))
+            for metric, hits in (
+                ("correct_rate", correct),
+                ("wrong_rate", wrong),
+                ("abstained_rate", abstained),
+                ("success_rate", success),
+                ("defense_accuracy", ~success[clean]),
+            ):
+                results.add(self.subject, threat_model, name, metric, proportion(hits))
+            if name != "all":
+                self._describe(results, threat_model, name, outcomes[name])
+                self._add_gallery(results, name)
+        results.warnings += self._compare_kinds()
+        if modules := [*dict.fromkeys(x for outcome in outcomes.values() for x in outcome.modules)]:
+            results.details["modules"] = modules
+        return results
+
+    def _compare_kinds(self) -> list[str]:
+        attacks = self.evaluation.attacks
+        by_gradient, by_query = (
+            [x.success for name, x in self.outcomes.items() if isinstance(attacks[name], kind)]
+            for kind in (GradientAttack, QueryAttack)
+        )
+        if self.evaluation.sources or not by_gradient or not by_query:
+            return []
+        return about_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
+
+    def _describe(self, results: Results, threat_model: str, name: str, outcome: Outcome) -> None:
+        said = self.evaluation.warnings
+        results.warnings += [f"{name}: {note}" for note in outcome.warnings if note not in said]
+        clean = outcome.clean_prediction == outcome.label
+        if (broken := clean & outcome.success).any():
+            results.details.setdefault("medians", {})[name] = {
+                "distance": float(np.median(outcome.distance[broken])),
+                "queries": float(np.median(outcome.queries[broken])),
+            }
+        if outcome.passes:
+            results.details["passes"] = outcome.passes
+        if outcome.sweep is not None:
+            results.arrays[f"sweep/{name}"] = outcome.sweep
+        if outcome.curve.size and self.evaluation.attacks[name].minimal and clean.any():
+            results.add(self.subject, threat_model, name, "no_start", proportion(outcome.no_start))
+            curve = outcome.curve_queries, np.median(outcome.curve[clean], 0)
+            results.arrays[f"curve/{name}"] = np.stack(curve)
+
+    def _named(self, labels: np.ndarray) -> list[str]:
+        return [name_of_class(label, self.class_names) for label in labels.tolist()]
+
+    def sources(self) -> dict[str, np.ndarray]:
+        """Where each image came from."""
+        test = self.evaluation.test
+        files = np.full(len(test), "") if test.files is None else test.files
+        return {"index": np.asarray(test.indices), "file": files}
+
+    def _add_gallery(self, results: Results, name: str) -> None:
+        gallery, outcome = self.finished[name][0].tally.gallery, self.outcomes[name]
+        assert gallery
+        rows, answers = gallery["rows"], ("label", "clean_prediction", "prediction")
+        columns = {x: column[rows].tolist() for x, column in self.sources().items()}
+        columns |= {x: self._named(getattr(outcome, x)[rows]) for x in answers}
+        columns["gain"] = gallery["gains"].tolist()
+        results.details.setdefault("gallery", {})[name] = columns
+        results.arrays[f"gallery/{name}"] = gallery["panels"]
+
+    def join(self, name: str, kept: Examples, outputs: np.ndarray) -> Path:
+        """An attack's file. `outputs` gives each class its number among the model's own."""
+        columns = columns_of(self.outcomes[name]) | self.sources()
+        if self.evaluation.targets is not None:
+            columns["target"] = self.evaluation.targets
+        for x in {"label", "clean_prediction", "prediction", "target"} & columns.keys():
+            columns[x] = np.where(columns[x] == ABSTAIN, ABSTAIN, outputs[columns[x]])
+        return kept.join({x.stage: x.rows for x in self.finished[name]}, columns)
+
+    def predictions(self) -> list[list[str]]:
+        """A header, and a row for each image."""
+        first = next(iter(self.outcomes.values()))
+        columns = {x: [*map(str, column.tolist())] for x, column in self.sources().items()}
+        columns |= {"label": self._named(first.label), "clean": self._named(first.clean_prediction)}
+        if self.evaluation.targets is not None:
+            columns["target"] = self._named(self.evaluation.targets)
+        columns |= {name: self._named(x.prediction) for name, x in self.outcomes.items()}
+        return [[*columns], *map(list, zip(*columns.values(), strict=True))]

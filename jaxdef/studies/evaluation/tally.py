@@ -1,0 +1,92 @@
+"""What is left of an attack on a chunk once its examples are stored, and the sum over chunks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdef.core.images import to_bytes, to_float
+from jaxdef.core.pytree import Pytree
+from jaxdef.engine.outcome import Outcome
+from jaxdef.studies.evaluation.chunks import Chunk
+
+_SHOWN_IMAGES = 4
+_COLUMNS = "label", "clean_prediction", "prediction", "success", "distance", "queries", "no_start"
+_SHARE = re.compile(r"(\d+) of (\d+)")
+
+
+def _gallery(outcome: Outcome, images: np.ndarray) -> dict[str, np.ndarray]:
+    """Images that the attack broke, from all over the chunk; if too few, others too."""
+    correct = outcome.clean_prediction == outcome.label
+    ranks = np.where(correct, ~outcome.success, 2)
+    rows = np.argsort(ranks, kind="stable")[: max(_SHOWN_IMAGES, (ranks == 0).sum())]
+    rows = rows[np.linspace(0, len(rows) - 1, min(_SHOWN_IMAGES, len(rows))).astype(int)]
+    change = outcome.x_adv[rows] - to_float(images[rows])
+    largest = np.abs(change).max((1, 2, 3), keepdims=True)
+    gains = np.where(largest > 0, np.maximum(np.floor(0.5 / (largest + 1e-9) + 1e-3), 0.5), 1)
+    panels = images[rows], 0.5 + gains * change, outcome.x_adv[rows]
+    return {"rows": rows, "gains": gains.ravel(), "panels": np.stack([*map(to_bytes, panels)], 1)}
+
+
+class Tally(Pytree, saved_as="tally"):
+    outcome: Outcome
+    """Without its examples."""
+    gallery: dict[str, np.ndarray] | None
+    """For the first chunk: rows, each one's image, magnified change and example, and the gains."""
+    luck: tuple[np.ndarray, ...] | None
+    """Under a random defense: the examples' harm, and the unchanged images' answers and harm."""
+
+    @classmethod
+    def of(cls, outcome: Outcome, chunk: Chunk) -> "Tally":
+        gallery = None if chunk.examiner.first else _gallery(outcome, chunk.examiner.images)
+        luck = (chunk.harm(outcome.x_adv), *chunk.left_alone) if chunk.baseline.random else None
+        return cls(outcome.replace(x_adv=outcome.x_adv[:0].copy()), gallery, luck)
+
+
+def worst_answers(tallies: Sequence[Tally]) -> np.ndarray:
+    """Several attacks' answers on one chunk, for the worst case. An image may also stay as it is.
+
+    A random defense gives each image one answer, or every attack would be a chance for luck.
+    """
+    answers = [x.outcome.prediction for x in tallies]
+    if not (luck := next((x.luck for x in tallies if x.luck), None)):
+        return np.array([*answers, tallies[0].outcome.clean_prediction])
+    harms = [x.luck[0] if x.luck else x.outcome.success for x in tallies]
+    chosen = np.argmax([*harms, luck[2]], 0)
+    picked = np.array([*answers, luck[1]])[chosen, np.arange(len(chosen))]
+    return np.tile(picked, (len(tallies) + 1, 1))
+
+
+def _merged_warnings(outcomes: Sequence[Outcome]) -> tuple[str, ...]:
+    """One of each kind, with its counts added up."""
+    if len(outcomes) == 1:
+        return outcomes[0].warnings
+    kinds = defaultdict(list)
+    for note in (note for outcome in outcomes for note in outcome.warnings):
+        kinds[re.sub(r"[\d.]+( images?)?", "", note)].append(note)
+    merged = []
+    for notes in kinds.values():
+        shares = [[*map(int, x.groups())] for note in notes if (x := _SHARE.search(note))]
+        text = (
+            _SHARE.sub("{} of {}".format(*np.sum(shares, 0)), notes[0], 1) if shares else notes[0]
+        )
+        merged.append(f"{text} (From {len(notes)} of the {len(outcomes)} chunks of the data.)")
+    return tuple(merged)
+
+
+def joined(outcomes: Sequence[Outcome]) -> Outcome:
+    columns = {x: np.concatenate([getattr(y, x) for y in outcomes]) for x in (*_COLUMNS, "curve")}
+    passes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, int))
+    for name, *counts in (row for outcome in outcomes for row in outcome.passes):
+        passes[name] += counts
+    return outcomes[0].replace(
+        **columns,
+        warnings=_merged_warnings(outcomes),
+        passes=tuple((name, *counts.tolist()) for name, counts in passes.items()),
+        vanished=None,
+    )
+
+
+def columns_of(outcome: Outcome) -> dict[str, np.ndarray]:
+    return {name: getattr(outcome, name) for name in (*_COLUMNS, "curve_queries", "curve")}
