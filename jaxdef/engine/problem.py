@@ -28,7 +28,7 @@ from jaxdef.engine.predict import (
     mesh_for,
     stream_key,
 )
-from jaxdef.engine.schedule import narrowest, run_lanes
+from jaxdef.engine.schedule import fewer_if_costly, narrowest, run_lanes
 from jaxdef.engine.searched import Searched, with_compiled_surrogate
 from jaxdef.engine.starts import Starts
 
@@ -122,9 +122,9 @@ class Problem(Examiner):
 
     def _width(self, searched: int) -> int:
         mesh = mesh_for((self.searched.defense, self.attack))
-        most = self.batch_size or max(
-            default_width(self.images, mesh) // self.attack._images_per_lane(), 1
-        )
+        usual = default_width(self.images, mesh)
+        usual = fewer_if_costly(usual, self.searched.flops, self.images[0].size)
+        most = self.batch_size or max(usual // self.attack._images_per_lane(), 1)
         return batch_width(
             min(most, narrowest(searched)) if self.narrow else most, self.images, mesh
         )

@@ -24,6 +24,8 @@ from jaxdef.store.journal import Journal
 _IDLE_FLOPS, _HOSTED_FLOPS = 7e11, 1e9
 # A call lasts a few seconds at most, so that Ctrl-C and the journal get their turn.
 _MOST_STEPS, _FLOPS_A_CALL = 64, 2e12
+# Lanes that hold no more pixel values than this would leave the kernels too little work if halved.
+_LEAST_STEPS, _LEAST_VALUES = 10, 1 << 19
 
 
 class _Seating(NamedTuple):
@@ -46,6 +48,15 @@ def steps_per_call(search: Search, step: Program) -> int:
     if step.leaves_convolutions_to_xla and not isinstance(search.attack, QueryAttack):
         return 1
     return int(np.clip(_FLOPS_A_CALL // max(step.flops, 1), 1, _MOST_STEPS))
+
+
+def fewer_if_costly(lanes: int, forward_flops: float, image_size: int) -> int:
+    """Each call on a CPU maps its working memory anew, so it should take many steps."""
+    while on_cpu() and lanes * image_size > _LEAST_VALUES:
+        if 2 * forward_flops * lanes * _LEAST_STEPS <= _FLOPS_A_CALL:
+            break
+        lanes //= 2
+    return max(lanes, 1)
 
 
 def narrowest(count: int) -> int:

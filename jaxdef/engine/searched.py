@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from jaxdef.adapters.twins import ModulePath, compile_modules
 from jaxdef.core.attack import Attack
@@ -13,6 +14,7 @@ from jaxdef.core.pytree import as_arrays
 from jaxdef.engine.access import counts_queries
 from jaxdef.engine.predict import map_images
 from jaxdef.optimiser import has_hard_steps_between_layers
+from jaxdef.optimiser.cost import estimate_flops
 
 _CHECKED_IMAGES = 4
 # As a share of the largest score. Rounding alone stays far below it.
@@ -30,10 +32,9 @@ def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[Modul
     return as_arrays(twin), paths
 
 
-def _survives_rewriting(defense: Defense, images: np.ndarray) -> bool:
+def _survives_rewriting(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> bool:
     """A hard step flips on a rare image by chance, and on most where the arithmetic was exact."""
     sample, key = to_float(images[:_CHECKED_IMAGES]), jax.random.key(0)
-    traced = jax.jit(_answer).trace(defense, key, sample[:1]).jaxpr
     if not has_hard_steps_between_layers(traced):
         return True
     if counts_queries(defense):
@@ -50,11 +51,15 @@ class Searched(NamedTuple):
     defense: Defense
     rewrite: bool
     paths: tuple[ModulePath, ...] = ()
+    flops: float = 0
+    """Of one image's forward pass."""
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
         twin, paths = _compiled(defense, images)
-        return cls(twin, _survives_rewriting(twin, images), tuple(paths))
+        traced = jax.jit(_answer).trace(twin, jax.random.key(0), to_float(images[:1])).jaxpr
+        rewrite = _survives_rewriting(twin, traced, images)
+        return cls(twin, rewrite, tuple(paths), estimate_flops(traced.jaxpr))
 
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""

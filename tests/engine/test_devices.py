@@ -119,3 +119,8 @@ def test_lanes_follow_the_image_and_the_accelerators_memory(monkeypatch):
     for gigabytes, lanes in ((6, [128, 16, 1]), (60, [1024, 128, 1])):
         monkeypatch.setattr(jax, "local_devices", lambda size=gigabytes: [Card(size)])
         assert [devices.lanes_per_device(size) for size in sizes] == lanes
+
+
+def test_a_costly_model_on_large_images_gets_fewer_lanes_on_a_cpu():
+    vit, resnet50, wide = (8, 36e9, 150_528), (8, 9e9, 150_528), (32, 11e9, 3072)
+    assert [schedule.fewer_if_costly(*x) for x in (vit, resnet50, wide)] == [2, 8, 32]

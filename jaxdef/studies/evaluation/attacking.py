@@ -219,7 +219,7 @@ class Evaluation:
     def run(self, stages: Stages, kept: Mapping[str, Examples]) -> dict[str, list[Finished]]:
         count, images = len(self.test), self.test.pixels
         lanes = batch_width(self.batch_size, images, mesh_for(self.model.defense))
-        size = chunk_size(self.shape, lanes)
+        size = chunk_size(images.shape, lanes)
         if isinstance(images, Rows):
             images.check()
         if count > size:

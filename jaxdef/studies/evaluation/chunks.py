@@ -13,14 +13,17 @@ from jaxdef.engine.attempt import Baseline
 from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.predict import Stream
 
-# A search holds a few float32 copies of a chunk. CIFAR's whole test set is one.
-_VALUES = 1 << 25
+# A search holds a few float32 copies of a chunk. Data up to twice this size, as CIFAR's whole
+# test set is, have no next chunk to decode meanwhile, and stay whole.
+_VALUES = 1 << 24
 # Lanes idle at the end of each chunk, so they should be filled many times before that.
 _FILLS = 8
 
 
-def chunk_size(image_shape: tuple[int, ...], lanes: int) -> int:
-    return lanes * max(_VALUES // math.prod(image_shape) // lanes, _FILLS)
+def chunk_size(shape: tuple[int, ...], lanes: int) -> int:
+    if math.prod(shape) <= 2 * _VALUES:
+        return shape[0]
+    return lanes * max(_VALUES // math.prod(shape[1:]) // lanes, _FILLS)
 
 
 def read_ahead(split: Split, size: int) -> Iterator[tuple[int, Split]]:
