@@ -44,7 +44,7 @@ def predict(
     if csv and csv.suffix.lower() != ".csv":  # `--csv *.png` would overwrite the first image.
         raise InputError(f"--csv is {csv}; name a file that ends in .csv")
     if csv:
-        refuse_to_replace(csv, ",".join(_HEADER))
+        refuse_to_replace(csv, ",".join(_HEADER) + "\n")
     if is_named(model):
         defense, answers = classify_photos(model, images)
     else:

@@ -13,6 +13,7 @@ from jaxdef.data.guards import MAX_CLASSES, check_side, naming
 from jaxdef.data.rows import Rows
 
 _CHANNELS = (1, 3)
+_MISSING = "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"
 
 
 def from_arrays(
@@ -51,7 +52,10 @@ def labels_from_text(
     texts: Sequence[str], names: Sequence[str] = ()
 ) -> tuple[np.ndarray, tuple[str, ...], bool]:
     """Labels, class names, and whether those are real names. Whole numbers stay what they are."""
-    if all(re.fullmatch(r"-?[0-9]+", text) for text in set(texts)):
+    words = {text for text in set(texts) if not re.fullmatch(r"-?[0-9]+", text)}
+    if words and words != set(texts) and all(x.lower() in _MISSING for x in words):
+        raise InputError(f"some images have the class {min(words)}; give them one, or remove them")
+    if not words:
         labels, count = _labels(np.array(texts, float), len(texts))
         if names and count > len(names):
             raise InputError(f"the labels need {count} classes, but {len(names)} are named")

@@ -17,6 +17,7 @@ from jaxdef.data.text import composed, read_text
 
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n[0-9]{8}(?![0-9])")
 Classes = str | os.PathLike[str] | Sequence[str]
+_HEADINGS = "class", "classes", "class name", "class names", "label", "labels", "name", "names"
 _REMEDY = "rename it, or pass --classes FILE with one name a line, in the order of the outputs"
 
 
@@ -32,7 +33,8 @@ def read_class_file(path: Path) -> tuple[str, ...]:
         # A spreadsheet quotes a name that has a comma.
         quoted = re.compile(r'"((?:[^"]|"")*)"')
         names = [x[1].replace('""', '"') if (x := quoted.fullmatch(y)) else y for y in lines]
-        names = [name.strip() for name in names if name.strip()]
+        names = [x.strip() for x in names if x.strip() and not x.startswith(("# ", "sep="))]
+        names = names[1:] if names and _loose(names[0]) in _HEADINGS else names
         if not 2 <= len(names) <= MAX_CLASSES:
             raise InputError(
                 f"it has {len(names)} names; write from 2 to {MAX_CLASSES:,}, one a line"
@@ -41,7 +43,8 @@ def read_class_file(path: Path) -> tuple[str, ...]:
 
 
 def _loose(name: str) -> str:
-    return " ".join(re.sub(r"[_-]", " ", composed(name).casefold()).split())
+    plain = " ".join(re.sub(r"[_/:-]", " ", composed(name).casefold()).split())
+    return str(int(plain)) if re.fullmatch(r"[0-9]{1,9}", plain) else plain
 
 
 def _keys(name: str) -> Iterator[list[str]]:
@@ -50,6 +53,8 @@ def _keys(name: str) -> Iterator[list[str]]:
     synonyms = [x.strip() for x in words.split(",")]
     yield [composed(name)]
     yield WORDNET_ID.findall(name)
+    yield [words]
+    yield [synonyms[0]]  # With its capital, a Cardigan is a dog.
     yield [_loose(words)]
     yield [_loose(synonyms[0])]
     yield [*map(_loose, synonyms)]
@@ -116,7 +121,7 @@ def _to_outputs(data: Dataset, names: Sequence[str], given: bool) -> Dataset:
         listed = given and numbered and all(x.isdigit() for x in names)
         if not listed:
             return _by_number(data, names)
-    elif numbered and not all(found):
+    elif numbered and not (all(found) or (given and any(found))):
         return _by_number(data, names)
     in_place = all(not x or place in x for place, x in enumerate(found))
     if len(found) == len(names) and in_place and any(found) and (all(found) or not given):
@@ -139,6 +144,8 @@ def match_classes(
     if classes is None and not known and all(map(WORDNET_ID.fullmatch, data.class_names)):
         ids = {name.split()[0] for name in imagenet_classes()}
         classes = "imagenet" if outputs in (1000, 1001) and ids >= {*data.class_names} else None
+    if classes is None and not known and {*data.class_names} <= {*imagenet_classes()}:
+        classes = "imagenet"
     if classes is None:
         # Labels past the model's classes get the message that names both counts.
         fits = data._by_name or data.num_classes <= len(known)

@@ -1,11 +1,13 @@
 """Folders of images: one a class, ordered as in torchvision's ImageFolder, or with a table."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import labels_from_text
@@ -27,7 +29,8 @@ def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     """Read train/ and test/ of class folders, or class folders alone as a test split."""
     loose = [path for path in entries(root) if is_photo(path)]
     if loose and all(_CLASS_IN_NAME.fullmatch(x.name) for x in loose) and not _subfolders(root):
-        return _listed(root, name, loose, [path.name[:9] for path in loose], wanted)
+        labels, names, _ = labels_from_text([path.name[:9] for path in loose])
+        return Dataset(name, names, _split_of(root, loose, labels, wanted), _by_name=True)
     train, test = _find_splits(root)
     test_classes = _classes(test)
     if len(test_classes) == 1:
@@ -35,7 +38,8 @@ def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     class_names = tuple(_classes(train) if train else test_classes)
     if unknown := sorted(test_classes.keys() - set(class_names)):
         raise InputError(
-            f"{test}: class {unknown[0]!r} has no training folder; spell it the same in both"
+            f"{test}: class {unknown[0]!r} has no training folder; spell it the same in both, "
+            "or if a table gives the classes, pass its folder and --labels"
         )
     split = _read_split(root, test, class_names, wanted)
     if train is None:
@@ -51,25 +55,21 @@ def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Datas
     if not paths:
         raise InputError(f"{root}: there are no images; pass the folder that {table.name} lists")
     with naming(table):
-        classes, notes = read_label_table(table, _relative(root, paths))
-    listed = sorted(classes)
-    texts = [classes[number] for number in listed]
-    return _listed(root, name, [paths[x] for x in listed], texts, wanted, notes, table)
+        classes, splits, notes = read_label_table(table, _relative(root, paths))
+        rows = sorted(classes)
+        labels, names, by_name = labels_from_text([classes[row] for row in rows])
+    parts = np.array([splits[row] for row in rows])
 
+    def part(chosen: np.ndarray, like: Any = None) -> Split:
+        return _split_of(
+            root, [paths[x] for x in np.array(rows)[chosen]], labels[chosen], wanted, like
+        )
 
-def _listed(
-    root: Path,
-    name: str,
-    paths: list[Path],
-    classes: list[str],
-    wanted: Wanted,
-    notes: Sequence[str] = (),
-    table: Path | None = None,
-) -> Dataset:
-    with naming(table or root):
-        labels, class_names, by_name = labels_from_text(classes)
-    split = _split_of(root, paths, labels, wanted)
-    return Dataset(name, class_names, split, _by_name=by_name, _warnings=tuple(notes))
+    train, tested = np.isin(parts, _TRAIN), next((x for x in _TEST if x in parts), None)
+    if not (train.any() and tested):
+        return Dataset(name, names, part(np.ones(len(rows), bool)), None, by_name, tuple(notes))
+    test = part(parts == tested)
+    return Dataset(name, names, test, partial(part, train, test.pixels), by_name, tuple(notes))
 
 
 def _photos_below(folder: Path, levels: int = _MOST_LEVELS) -> Iterator[Path]:
@@ -85,7 +85,7 @@ def _refuse_unread_table(folder: Path) -> None:
     for table in (path for path in entries(folder) if path.suffix.lower() in _TABLES):
         classes: dict[int, str] = {}
         with suppress(InputError, OSError):
-            classes, _ = read_label_table(table, _relative(folder, [*_photos_below(folder)]))
+            classes = read_label_table(table, _relative(folder, [*_photos_below(folder)]))[0]
         if len(set(classes.values())) > 1:
             raise InputError(
                 f"{folder} has one folder, which would be its only class, beside a table of "
@@ -111,9 +111,10 @@ def _split_of(
 
 
 def entries(folder: Path) -> list[Path]:
-    """List a folder without what operating systems and editors leave in it."""
+    """List a folder without what operating systems, editors and our own runs leave in it."""
     with naming(folder):
         visible = [p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX"))]
+        visible = [p for p in visible if is_photo(p) or not (p / "stages" / ".lock").exists()]
     return sorted(visible, key=_text)
 
 

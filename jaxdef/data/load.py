@@ -71,10 +71,14 @@ def _read(source: str | os.PathLike[str], labels: Path | None, wanted: Wanted) -
 def _read_other_folder(root: Path, name: str, wanted: Wanted) -> Dataset:
     if "test" in (pairs := pairs_in(root)):
         return read_pairs(pairs, name, wanted.lazy)
+    # A data set's page on the Hub may have pictures, and class folders a table of features.
+    shards = parquet_files(root)
+    if any(re.match(r"(train|test|val|valid|validation)\b", x.name) for x in shards):
+        return read_parquet(root, name, wanted)
     try:
         return read_folders(root, name, wanted)
     except InputError:
-        if not parquet_files(root):
+        if not shards:
             raise
     return read_parquet(root, name, wanted)
 

@@ -12,9 +12,9 @@ from jaxdef.data.guards import naming
 from jaxdef.data.image_file import Encoded, is_gray, read_image, read_size
 from jaxdef.data.rows import Rows, in_threads
 
-# HEIC and AVIF cannot be read. They are listed so that they are refused, not skipped in silence.
+# The last five cannot be read. They are listed so that they are refused, not skipped in silence.
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"}
-SUFFIXES |= {".tif", ".tiff", ".webp", ".heic", ".avif"}
+SUFFIXES |= {".tif", ".tiff", ".webp", ".jpe", ".heic", ".heif", ".avif", ".jp2", ".jxl"}
 
 
 class Wanted(NamedTuple):

@@ -28,9 +28,9 @@ def limited(data: Dataset, limit: int | None) -> Dataset:
     test = data.test
     if limit is None or limit >= len(test):
         return data
-    classes = len(np.unique(test.labels))
-    grouped = np.count_nonzero(np.diff(test.labels)) == classes - 1 > 0
-    if grouped and test.files is not None:
+    changes = np.count_nonzero(np.diff(test.labels))
+    grouped = changes == len(np.unique(test.labels)) - 1 > 0
+    if test.files is not None and (grouped or changes < len(test) / 3):
         return dataclasses.replace(data, test=test[across_classes(test.labels, limit)])
     skewed = ["The data are sorted by class, so --limit skews the sample."] * bool(grouped)
     return dataclasses.replace(data, test=test[:limit], _warnings=(*data._warnings, *skewed))

@@ -12,8 +12,8 @@ _SPREADSHEETS = ".xlsx", ".xls", ".ods", ".numbers", ".json", ".mat"
 
 
 def composed(text: str) -> str:
-    # macOS spells an accent as a second code point; other systems use one.
-    return unicodedata.normalize("NFC", text)
+    """macOS spells an accent as a second code point, and a file's name need not be UTF-8."""
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
 def read_text(path: Path) -> str:

@@ -8,8 +8,9 @@ from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
-from jaxdef.engine.access import count_classes
+from jaxdef.engine.access import count_classes, counts_queries
 from jaxdef.engine.checks import check_setup
+from jaxdef.engine.checks.purity import about_changed_answers
 from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import Stream
@@ -40,12 +41,14 @@ def judge(
     goals = make_goals(labels, targets, len(images), count_classes(defense, images.shape[1:]))
     examiner = Examiner(defense, images, goals, seed, batch_size)
     clean = examiner.verdicts(images, Stream.CLEAN)
-    outcome = judged(examiner, clean, to_float(x_adv), threat)
-    warn(notes := check_setup(examiner, clean))
+    outcome = judged(examiner, clean, False, to_float(x_adv), threat)
+    warn(notes := [*check_setup(examiner, clean), *outcome.warnings])
     return outcome.replace(warnings=tuple(notes))
 
 
-def judged(examiner: Examiner, clean: Verdict, x_adv: np.ndarray, threat: Threat) -> Outcome:
+def judged(
+    examiner: Examiner, clean: Verdict, random: bool, x_adv: np.ndarray, threat: Threat
+) -> Outcome:
     count, goals, distance = len(x_adv), examiner.goals, distances(threat, examiner.images, x_adv)
     if not threat.allows(distance.max()):
         raise InputError(
@@ -53,6 +56,7 @@ def judged(examiner: Examiner, clean: Verdict, x_adv: np.ndarray, threat: Threat
             f"radius of {threat.eps:.4g}"
         )
     prediction = np.asarray(examiner.verdicts(x_adv, Stream.JUDGE).label)
+    is_service = counts_queries(examiner.defense)
     return Outcome(
         x_adv=x_adv,
         label=np.asarray(goals.label),
@@ -64,4 +68,5 @@ def judged(examiner: Examiner, clean: Verdict, x_adv: np.ndarray, threat: Threat
         no_start=np.zeros(count, bool),
         curve_queries=np.zeros(0, np.int32),
         curve=np.zeros((count, 0), np.float32),
+        warnings=tuple(about_changed_answers(examiner, clean, random) if is_service else ()),
     )

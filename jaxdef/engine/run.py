@@ -45,7 +45,8 @@ def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
     notes = list(outcome.warnings)
     if isinstance(attack, GradientAttack):
         notes += warnings.about_single_draws(random, getattr(attack, "draws", 1))
-    if not random or counts_queries(problem.defense):  # Against a known random one, that is usual.
+    # A gradient attack on a random defense sees many lucky draws, and relies on none.
+    if not random or isinstance(attack, QueryAttack) or counts_queries(problem.defense):
         broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
         notes += warnings.about_vanished(int(np.asarray(outcome.vanished).sum()), broken)
     if hosted_parts(problem.searched.defense):

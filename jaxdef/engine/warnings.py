@@ -22,8 +22,8 @@ def about_vanished(vanished: int, broken: int) -> list[str]:
         return []
     return [
         f"{vanished} of {vanished + broken} breaks that the search saw were gone when they were "
-        "judged, and count as failures. The model is random near its boundary, keeps state or "
-        "refuses repeats, so the figure flatters it. Also attack a substitute."
+        "judged, and count as failures. The model is random, if only near its boundary, or keeps "
+        "state, so the figure flatters it. Also attack a substitute."
     ]
 
 

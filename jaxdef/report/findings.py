@@ -105,7 +105,9 @@ def _detectors(run: Run) -> list[str]:
         return []
     best, settings = max(rows, key=lambda row: row.value), run.settings.get("detection", {})
     radius = f" PGD's L∞ radius is {settings['radius']:.3g}." if "radius" in settings else ""
-    where = "as a mean over threat models" if best.threat_model == "all" else "on transferred ones"
+    where = (
+        "as a mean over threat models" if best.threat_model == "all" else "on transferred examples"
+    )
     count = len({row.subject for row in rows})
     text = (
         f"{count} detector{'s were' if count > 1 else ' was'} fitted to white-box examples from "

@@ -19,7 +19,10 @@ _END = 1 << 22
 
 def _digest(path: Path) -> str:
     """Of a large file, both ends: an archive's end holds its members' checksums."""
-    path = path / MANIFEST if path.is_dir() else path
+    if path.is_dir():  # A checkpoint is replaced whole, so nothing else may lie in it.
+        if {x.name for x in path.iterdir()} - {MANIFEST, "arrays", ".DS_Store"}:
+            return ""
+        path = path / MANIFEST
     if not path.is_file():
         return ""
     size, digest = path.stat().st_size, hashlib.sha256()

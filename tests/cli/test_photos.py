@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,9 @@ twelve, sixty = (lambda: outputs(12)), (lambda: outputs(60))
 class Noisy(jaxdef.Defense):
     def __call__(self, key, x):
         return jaxdef.Verdict.from_logits(outputs(12)(x + 0.2 * jax.random.normal(key, x.shape)))
+
+def shifted():
+    return lambda x: outputs(12)(x)[:, ::-1]
 
 def service():
     return jaxdef.BlackBox(lambda x: outputs(12)(x).argmax(1), 12)
@@ -82,12 +86,20 @@ def test_some_of_a_models_classes_need_their_names_and_may_hide_the_others():
     assert not set(arrays()["target"]) <= {7, 19, 33, 50}
     assert evaluate(f"{flags} --hide-other-classes", "sixty", eps=0.6)["pgd", "success_rate"] == 1
     assert set(arrays()["label"]) == {7, 19, 33, 50} >= set(arrays()["prediction"])
+    with pytest.raises(SystemExit, match="must be found among"):
+        evaluate("--data some --hide-other-classes", "sixty")
     with pytest.raises(SystemExit, match="60 names and the model has 12"):
         evaluate(flags)
     for kind in (7, 19, 33):
         put(f"single/kind {kind:02}", kind, 1)
     with pytest.raises(SystemExit, match=r"near chance.* 3 classes and the model has 60"):
         evaluate("--data single", "sixty")
+
+
+def test_a_source_in_another_order_is_named_and_a_run_may_lie_among_its_data():
+    for _ in range(2):
+        record = evaluate("--classes numeric --sources m.py:shifted", out="data/run")
+    assert "About the source m-shifted" in record["warnings"][0]
 
 
 def test_every_row_and_the_gallery_name_their_files():
@@ -161,6 +173,23 @@ def test_a_stopped_run_keeps_its_chunks_and_examples_are_kept_once(small_chunks,
     Path("out/adversarial/pgd.npz").unlink()
     evaluate()
     assert firsts == [32, 0, 16, 32] and len(list(Path("out/stages").glob("pgd-*"))) == 3
+
+
+def test_no_chunk_outlives_the_next(small_chunks, monkeypatch):
+    small_chunks()
+    read, chunks, alive = Photos.__array__, [], []
+
+    def watched(self, *arguments, **options):
+        alive.append(sum(x() is not None for x in chunks))
+        pixels = read(self, *arguments, **options)
+        chunks.extend([weakref.ref(pixels)] * (len(pixels) == 16))
+        return pixels
+
+    for kind in range(12):
+        put(f"data/{kind}", kind, 5), put(f"data/0{kind}", kind, 5)
+    monkeypatch.setattr(Photos, "__array__", watched)
+    evaluate(attacks="fgsm")
+    assert len(chunks) == 8 and max(alive) <= 3
 
 
 def test_a_full_disk_is_foreseen_and_examples_can_be_left_out(monkeypatch):
@@ -246,6 +275,9 @@ def test_a_checkpoint_matches_folders_by_name_and_predict_keeps_odd_names_apart(
         put(f"odd/{part}/a\tb", 0, 4), put(f"odd/{part}/rejected", 63, 4)
     flags = "--data odd --resize 16 --arch small-cnn --epochs 30 --batch-size 8 --out net"
     main(["train", *flags.split()])
+    Path("net/model/README.md").write_text("mine")
+    with pytest.raises(SystemExit, match="model has been changed"):
+        main(["train", *flags.split()])
     put("one/rejected", 63)
     flags = "--model net --data one --resize 16 --attacks fgsm --norm linf --eps 0 --out out"
     main(["evaluate", *flags.split()])

@@ -144,6 +144,9 @@ def test_imagenets_tables(tmp_path, table):
         ("a.png,1\nb.png,\n", "b.png has no class"),
         ("a.png,1,2\nb.png,2,1\n", "2 columns could hold"),
         ("a.png,1\nb.png,-1\n", "label -1"),
+        ("a.png,1\nb.png,NA\n", "the class NA"),
+        ("a.png,1,0,0,0,0\nb.png,0,1,0,0,0\n", "5 columns could hold"),
+        ("file,x,y,kind\na.png,1,2,ant\n", "3 columns could hold"),
         ("a.png,1\nc.png,2\n", "could be x/c.png and y/c.png"),
     ],
 )
@@ -151,6 +154,28 @@ def test_an_ambiguous_table_is_refused(tmp_path, refused, table, message):
     (put(tmp_path, "a.png", "b.png", "x/c.png", "y/c.png") / "t.csv").write_text(table)
     with refused(f"t.csv: .*{message}"):
         load_data(tmp_path, labels=tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("table", "classes"),
+    [
+        (",id,label\n0,1,bee\n1,0,ant\n", ["ant", "bee"]),
+        ("0.png Boeing 737\n1.png Boeing 747\n", ["Boeing 737", "Boeing 747"]),
+        ("0.png 1.000000e+01\n1.png 2.000000e+00\n", ["10", "2"]),
+    ],
+)
+def test_numbers_in_a_table_are_taken_for_what_they_are(tmp_path, table, classes):
+    (put(tmp_path, "0.png", "1.png") / "t.csv").write_text(table)
+    assert [*classes_of(load_data(tmp_path, labels=tmp_path / "t.csv")).values()] == classes
+
+
+@pytest.mark.parametrize(
+    "table", ["train/a.png,y\nval/b.png,x", "file,label,split\na,y,Train\nb,x,test"]
+)
+def test_a_table_may_hold_both_splits(tmp_path, table):
+    (put(tmp_path, "train/a.png", "val/b.png") / "t.csv").write_text(table)
+    data = load_data(tmp_path, labels=tmp_path / "t.csv")
+    assert classes_of(data) == {1: "x"} and data.train.labels.tolist() == [1]
 
 
 def test_what_a_table_leaves_out_is_said_and_an_unread_one_is_refused(tmp_path, refused):
@@ -192,7 +217,9 @@ def test_classes_by_number_by_wordnet_id_and_by_a_models_own_names(tmp_path, ref
     assert labels("10", "2", known=["0", "1", "10", "2"]) == [2, 3]
     assert labels("n01440764", "n03126707", known=words) == [0, 517]
     assert labels("n01440764", "n03126707", known=["background", *words]) == [1, 518]
-    assert labels("cardigan", "goldfish", classes="imagenet") == [474, 1]
+    assert labels("Cardigan", "cardigan_", "goldfish", classes="imagenet") == [264, 474, 1]
+    assert labels("00", "01", "02", classes=["2", "0", "1"]) == [1, 2, 0]
+    assert labels("T-shirt_top", known=["coat", "T-shirt/top"]) == [1]
     assert labels("ant", "car", "dog", known=["ant", "automobile", "dog"]) == [0, 1, 2]
     assert labels("ant", "bee", known=["LABEL_0", "LABEL_1"]) == [0, 1]
     with refused("'crane' could be output 134 or 517"):
@@ -267,7 +294,7 @@ def test_parquet_as_the_hub_ships_it(tmp_path, refused, monkeypatch):
     write_parquet(tmp_path / "data/validation-00001-of-00002.parquet", IMAGES[4:], [0, 0])
     write_parquet(tmp_path / "data/test-00000-of-00001.parquet", IMAGES[:2], [-1, -1])
     write_parquet(tmp_path / "data/train-00000-of-00001.parquet", IMAGES[:1], [1])
-    data = load_data(tmp_path, classes=["cat", "dog"])
+    data = load_data(put(tmp_path, "assets/teaser.png"), classes=["cat", "dog"])
     assert data.test.labels.tolist() == [0, 1, 0, 0, 1, 1] and data.train.labels.tolist() == [0]
     assert data.test.files[:2].tolist() == ["validation-00000-of-00002.parquet#0", "1.png"]
     np.testing.assert_array_equal(data.test.pixels, IMAGES)

@@ -10,12 +10,14 @@ from scipy.sparse import bmat, eye
 
 import jaxdef
 from jaxdef import BlackBox, InputError, Linf, attacks
+from jaxdef.engine.checks.labels import about_chance, about_order
 
 DATA = jaxdef.load_data("sample")
 TRAIN, TEST = DATA.train[:2000], DATA.test[:64]
 _MEANS = np.stack([TRAIN.images[TRAIN.labels == k].mean(0).ravel() for k in range(10)])
 # The nearest class mean, whose exact robustness is known.
 WEIGHTS, BIAS = _MEANS / 4, -(_MEANS**2).sum(1) / 8
+_ROWS = 2 * np.eye(10) + np.random.default_rng(0).random((10, 10))
 
 
 def logits(x):
@@ -62,8 +64,10 @@ def test_a_healthy_model_gets_no_warning_on_any_number_of_images(network):
         (lambda x: logits(x + np.random.default_rng().normal(0, 0.01)), "freezes one draw"),
         (lambda x: logits(x - x.mean(0) + TRAIN.images.mean(0)), "over its whole batch"),
         (BlackBox(lambda x: np.full(len(x), -1), 10), "abstains on 64 of 64"),
+        (BlackBox(lambda x: _ROWS[logits(x).argmax(1)], 10, "logits"), "no more than its label"),
+        (lambda x: jax.nn.softmax(logits(x).astype("bfloat16")), "like probabilities"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_model_that_does_not_belong_to_its_data_is_named(model, message):
     with pytest.warns(jaxdef.EvaluationWarning, match=message):
@@ -74,6 +78,36 @@ def test_a_model_that_wants_imagenets_standardisation_is_told():
     mean, deviation = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
     found = said(lambda x: logits((x * deviation + mean).mean(-1)), TEST.images.repeat(3, -1))
     assert "standardised by ImageNet's" in found
+
+
+def test_two_swapped_classes_among_many_are_named_and_a_hard_data_set_is_not():
+    labels = np.arange(600) // 10
+    swapped = np.where(labels // 2 == 9, labels ^ 1, labels)
+    assert "label 18 as output 19" in about_order(labels, swapped, 60)[0]
+    answers = np.random.default_rng(0).integers(1000, size=600)
+    answers[::7] = labels[::7]
+    assert not about_order(labels, answers, 1000) + about_chance(labels, answers, 1000)
+
+
+def test_two_classes_and_one_image_get_no_warning():
+    assert said(lambda x: logits(x)[:, :2], TEST.images[:1], [0]) == ""
+
+
+def test_a_modules_own_generator_gives_each_image_its_own_draw():
+    for seed in range(6):
+        coin = np.random.default_rng(seed)
+        model = module(lambda _, f, x, coin=coin: f(x) + float(coin.integers(2)))
+        assert len(np.unique(jaxdef.predict(model, TEST.images[[0] * 16]).scores[:, 0])) == 2
+
+
+def test_judging_notices_a_quota_that_ran_out():
+    calls = []
+
+    def answer(x):
+        calls.append(None)
+        return logits(x).argmax(1) if len(calls) <= 2 else np.full(len(x), -1)
+
+    assert "out of quota" in said(BlackBox(answer, 10))
 
 
 def test_one_class_alone_is_named():

@@ -12,6 +12,7 @@ import pytest
 
 import jaxdef
 from jaxdef.core import devices
+from jaxdef.engine import schedule
 from jaxdef.testing.toy import toy_problem
 
 MODEL = """

@@ -108,9 +108,9 @@ class Bridge:
         """For most modules, two forward passes answer every question."""
         batch, no_gradient = np.random.default_rng(0).random((2, *shape), np.float32), None
         try:
-            outputs = self._call((0,), batch, True, False, watch := Draws())[1].detach()
+            outputs = self._call((0,), batch, True, False, watch := Draws(self.module))[1].detach()
         except RuntimeError as error:  # As when it turns its input into a NumPy array.
-            outputs = self._call((0,), batch, False, False, watch := Draws())[1]
+            outputs = self._call((0,), batch, False, False, watch := Draws(self.module))[1]
             no_gradient = str(error).partition("\n")[0]
         if outputs.shape[:1] != (2,):
             raise InputError(
@@ -128,7 +128,7 @@ class Bridge:
             channels_last = False
         # A module may draw from a generator that the seed does not reach.
         unseeded = not channels_last and gap(batch) > 1e-5
-        if not (channels_last or unseeded) and gap(other_batch) > 0.01:
+        if not (channels_last or unseeded or watch.unseeded) and gap(other_batch) > 0.01:
             raise InputError(
                 "the module's answer for an image depends on the rest of its batch; if it was "
                 "traced in training mode, call .eval() and trace it again"

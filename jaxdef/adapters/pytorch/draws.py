@@ -7,33 +7,38 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-
-def _states() -> list[Any]:
-    on_cards = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    torchs = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_cards)]
-    numpys: Any = np.random.get_state()
-    return [*torchs, random.getstate(), numpys[1].tobytes(), numpys[2]]
+from jaxdef.adapters.pytorch.state import generator_state, generators_of
 
 
 class Draws(TorchFunctionMode):
     """A draw shows in a generator's state, even where two draws happen to give one output."""
 
-    drew = dropped_out = False
+    drew = unseeded = dropped_out = False
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        on_cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._generators = torch.default_generator, *on_cards, np.random, *generators_of(module)
+        self._seeded = 1 + len(on_cards)
+
+    def _states(self) -> list[Any]:
+        return [*map(generator_state, self._generators), random.getstate()]
 
     def __enter__(self) -> Self:
-        self._before = _states()
+        self._before = self._states()
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self.drew = _states() != self._before
+        changed = [a != b for a, b in zip(self._states(), self._before, strict=True)]
+        self.drew, self.unseeded = any(changed), any(changed[self._seeded :])
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         if "dropout" not in getattr(function, "__name__", ""):
             return function(*arguments, **(options or {}))
-        before = _states()
+        before = self._states()
         result = function(*arguments, **(options or {}))
-        self.dropped_out |= _states() != before
+        self.dropped_out |= self._states() != before
         return result

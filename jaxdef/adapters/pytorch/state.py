@@ -159,7 +159,7 @@ def digest_of(array: np.ndarray) -> str:
     return f"{array.dtype}{array.shape}{hashlib.sha256(content).hexdigest()}"
 
 
-def _generator_state(generator: Any) -> str:
+def generator_state(generator: Any) -> str:
     match generator:
         case random.SystemRandom():
             return repr(generator.random())
@@ -186,14 +186,18 @@ def python_state(module: torch.nn.Module) -> dict[str, str]:
     """What a trace would freeze unseen. Tensors are left out, since the recorder sees those."""
     state = {
         "the state of Python's random generator": repr(random.getstate()),
-        "the state of NumPy's random generator": _generator_state(np.random),
+        "the state of NumPy's random generator": generator_state(np.random),
     }
     for path, item in _leaves(module):
         if isinstance(item, _GENERATORS):
-            state[f"the state of the random generator {path}"] = _generator_state(item)
+            state[f"the state of the random generator {path}"] = generator_state(item)
         elif not isinstance(item, torch.Tensor):
             state[path] = state.get(path, "") + _text(item)
     return state
+
+
+def generators_of(module: torch.nn.Module) -> list[Any]:
+    return [item for _, item in _leaves(module) if isinstance(item, _GENERATORS)]
 
 
 def outline_of(module: torch.nn.Module) -> list[tuple[str, Any]]:

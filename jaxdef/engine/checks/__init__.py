@@ -25,5 +25,6 @@ def check_setup(
     classes = clean.scores.shape[1]
     cause = pixels.about_scaling(examiner, answers)
     cause = cause or labels.about_order(truth, answers, classes, ordered_names)
-    notes += cause or labels.about_chance(truth, answers, classes, ordered_names)
+    cause = cause or labels.about_chance(truth, answers, classes, ordered_names)
+    notes += cause or labels.about_count(truth, answers, classes, ordered_names)
     return notes + labels.about_one_class(truth)

@@ -33,7 +33,7 @@ def is_near_chance(labels: np.ndarray, answers: np.ndarray, classes: int) -> boo
     )
     least = chance + _LEAST_SKILL * (1 - chance)
     unlucky = NormalDist(least, math.sqrt(least * (1 - least) / count)).inv_cdf(0.05)
-    return bool(accuracy < min(unlucky, chance + 0.15 * (1 - chance)))
+    return bool(accuracy < min(unlucky, chance + 0.15 * (1 - chance), 4 * chance + 0.02))
 
 
 def _best_relabelling(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
@@ -88,8 +88,15 @@ def about_order(
     moved = np.unique(labels[new != labels])
     # Each class that is moved to its best place gains an image by chance.
     gain = (new == answers).sum() - right.sum() - len(moved)
-    if gain < max(3, 0.08 * len(labels)) or (new == answers).mean() < 0.5 or answers.std() == 0:
+    many = gain >= max(3, 0.08 * len(labels))
+    # Among many classes, a few misplaced ones hardly show in the accuracy.
+    mended = np.bincount(labels, new == answers, classes)
+    plain = (sizes >= _FEWEST_IMAGES) & (hits <= 0.1 * sizes) & (mended >= 0.75 * sizes)
+    if not (many or (plain.any() and gain > 0)) or (new == answers).mean() < 0.5:
         return []
+    if not answers.std():
+        return []
+    moved = np.flatnonzero(plain) if plain.any() else moved
     first = f"{moved[0]} ({names[moved[0]]})" if names else moved[0]
     return [
         f"The data and the model seem to order the classes differently: another numbering "
@@ -123,6 +130,17 @@ def about_chance(
         f"{found} Check that the weights were loaded, that the classes are in the model's order "
         "(--classes), and that the model normalises pixels in [0, 1] inside itself."
     ]
+
+
+def about_count(
+    labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str]
+) -> list[str]:
+    """Where a folder is missing, all that follow it are numbered wrongly."""
+    sizes, hits = (np.bincount(labels, x, classes) for x in (None, labels == answers))
+    if len(names) in (0, classes) or (hits >= 0.5 * sizes).all():
+        return []
+    counts = _counts(names, labels, classes).strip()
+    return [f"{counts} The classes were taken for its first outputs, in order. {_REMEDY}"]
 
 
 def about_one_class(labels: np.ndarray) -> list[str]:

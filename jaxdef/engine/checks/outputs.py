@@ -21,15 +21,27 @@ def _are_two_numbers(verdict: Verdict) -> bool:
     return bool((rows == usual).all(1).mean() >= 0.9 and usual[0] == usual[-2] < usual[-1])
 
 
+def _repeat_their_labels_row(verdicts: list[Verdict]) -> bool:
+    """Whether the last verdict's scores are those of the first image that got the same label."""
+    labels, scores = (np.concatenate([x[field] for x in verdicts]) for field in (0, 1))
+    _, firsts, kinds = np.unique(labels, return_index=True, return_inverse=True)
+    rows = np.arange(len(labels))[-len(verdicts[-1].label) :]
+    rows = rows[(firsts[kinds[rows]] != rows) & (labels[rows] != ABSTAIN)][:256]
+    return bool(len(rows) and (scores[rows] == scores[firsts[kinds[rows]]]).all(1).mean() >= 0.9)
+
+
 def carry_only_labels(examiner: Examiner, clean: Verdict) -> bool:
     """Clean images may be alike, or all easy, so blends of them must bear it out."""
-    if not (gives_scores(examiner.defense) and _are_two_numbers(clean)):
+    if not gives_scores(examiner.defense):
+        return False
+    if not (_are_two_numbers(clean) or _repeat_their_labels_row([clean])):
         return False
     rows = np.linspace(0, len(examiner.images) - 1, _BLENDS).astype(int)
-    images, shares = to_float(examiner.images[rows]), np.linspace(0.5, 0.7, _BLENDS)
-    shares = shares.astype(np.float32).reshape(-1, 1, 1, 1)
-    blends = shares * images + (0.9 - shares) * images[::-1]
-    return _are_two_numbers(examiner.verdicts(blends, Stream.REPEAT))
+    images = to_float(examiner.images[rows])
+    shares = np.linspace(0.5, 0.7, _BLENDS, dtype=np.float32).reshape(-1, 1, 1, 1)
+    blended = examiner.verdicts(shares * images + 0.25 * images[::-1], Stream.REPEAT)
+    answered = (np.asarray(blended.label) != ABSTAIN).sum() > 1
+    return (answered and _are_two_numbers(blended)) or _repeat_their_labels_row([clean, blended])
 
 
 def about_scores(clean: Verdict) -> list[str]:
@@ -39,7 +51,9 @@ def about_scores(clean: Verdict) -> list[str]:
             f"the model returns NaN for {broken} of {len(scores)} clean images; check its weights, "
             "and that it takes pixels in [0, 1]"
         )
-    if scores.min() >= 0 and np.allclose(scores.sum(-1), 1, atol=1e-3):
+    # Rounding moves the sums a little, and hidden classes take their share away.
+    sums = scores.sum(-1)
+    if scores.min() >= 0 and sums.max() < 1.05 and np.quantile(sums, 0.75) > 0.95:
         return [
             "The model's outputs are non-negative and sum to 1, so they look like probabilities. "
             "Attacks expect logits: remove the final softmax."

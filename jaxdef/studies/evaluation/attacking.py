@@ -23,11 +23,10 @@ from jaxdef.data.sampling import across_classes
 from jaxdef.defenses import Ensemble
 from jaxdef.engine.access import count_classes
 from jaxdef.engine.checks import check_setup, labels
-from jaxdef.engine.checks.outputs import about_scores
 from jaxdef.engine.examiner import Examiner
 from jaxdef.engine.judge import judged
 from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import batch_width, mesh_for, predict
+from jaxdef.engine.predict import Stream, batch_width, mesh_for
 from jaxdef.engine.problem import (
     Problem,
     check_gradient,
@@ -48,7 +47,7 @@ from jaxdef.studies.evaluation.tally import Tally
 from jaxdef.transfer.flow import train_flow
 
 # Of data in several chunks, the set-up is checked on this many; and of sources, on this many.
-_CHECKED_IMAGES, _CHECKED_ON_SOURCES = 128, 8
+_CHECKED_IMAGES, _CHECKED_ON_SOURCES = 128, 64
 
 
 def needs_flow(attack: Attack) -> bool:
@@ -154,9 +153,14 @@ class Evaluation:
             chunk.examiner, baseline.clean, baseline.random, self.ordered_names
         )
         self.warnings += self._doubts
-        if self._ensemble:
-            verdict = predict(self._ensemble, chunk.examiner.images[:_CHECKED_ON_SOURCES])
-            self.warnings += [f"About the sources: {note}" for note in about_scores(verdict)]
+        few = across_classes(np.asarray(chunk.examiner.goals.label), _CHECKED_ON_SOURCES)
+        goals = jax.tree.map(lambda leaf: leaf[few], chunk.examiner.goals)
+        for source in self.sources:  # One that does not belong to the data makes weak examples.
+            images = chunk.examiner.images[few]
+            examiner = Examiner(source.defense, images, goals, self.seed, self.batch_size)
+            notes = check_setup(examiner, examiner.verdicts(images, Stream.CLEAN))
+            about = f"About the source {source.name}"
+            self.warnings += [f"{about}: {note}" for note in notes if note not in self._doubts]
         for note in self.warnings:
             say(f"Warning: {note}")
 
@@ -174,8 +178,10 @@ class Evaluation:
         if not transfers:
             return solve(problem, chunk.baseline, self.stop_early)
         examples, notes = make_examples(problem)
-        return judged(examiner, chunk.baseline.clean, examples, self.threat).replace(
-            warnings=tuple(f"About the sources: {note}" for note in notes),
+        baseline = chunk.baseline
+        outcome = judged(examiner, baseline.clean, baseline.random, examples, self.threat)
+        return outcome.replace(
+            warnings=(*outcome.warnings, *(f"About the sources: {note}" for note in notes)),
             modules=problem.searched.describe(),
         )
 

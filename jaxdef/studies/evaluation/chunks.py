@@ -1,6 +1,7 @@
 """The test images in chunks, so that memory does not grow with their number."""
 
 import dataclasses
+import gc
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,8 @@ def read_ahead(split: Split, size: int) -> Iterator[tuple[int, Split]]:
             if first + size < len(split):
                 coming = pool.submit(in_memory, split[first + size : first + 2 * size])
             yield first, chunk
+            if len(split) > size:  # Python counts objects and not bytes, so cycles would pile up.
+                gc.collect()
 
 
 @dataclasses.dataclass

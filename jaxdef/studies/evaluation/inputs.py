@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_labels
 from jaxdef.data import Dataset, Split
 from jaxdef.data.classes import match_classes
@@ -61,6 +62,11 @@ def open_inputs(
     outputs = np.arange(count, dtype=np.int32)
     # Names that are tied to the outputs only by their order serve if there are as many.
     names = data.class_names if data.num_classes == count else known
+    if hide and data._by_name and data.num_classes != count:
+        raise InputError(
+            f"to hide the other outputs, the data's {data.num_classes} classes must be found among "
+            f"the model's {count}; pass --classes"
+        )
     if hide:
         outputs = np.unique(check_labels(data.test.labels, len(data.test), count))
         names = [names[x] if x < len(names) else str(x) for x in outputs.tolist()]
