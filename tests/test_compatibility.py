@@ -93,6 +93,16 @@ def test_a_version_1_evaluation_resumes_from_its_stages(runs):
     assert Path("evaluate/results.csv").read_text() == before
 
 
+def test_a_run_that_keeps_its_examples_outside_its_stages_resumes(runs):
+    before = Path("tallied/adversarial/pgd.npz").read_bytes()
+    main(
+        ["evaluate", "--model", "train", "--data", "data.npz", "--attacks", "pgd", "--norm", "linf", "--eps", "0.1", "--out", "tallied"]
+    )
+    assert json.loads(Path("tallied/run.json").read_text())["stages"]["pgd"]["reused"]
+    assert Path("tallied/adversarial/pgd.npz").read_bytes() == before
+    assert "Examples from pgd" in Path("tallied/report.html").read_text(encoding="utf-8")
+
+
 def test_the_other_kinds_of_version_1_stage_open(runs):
     outcome, _ = read_checkpoint(next(Path("auto/stages").glob("auto-*")))
     np.testing.assert_array_equal(outcome.x_adv, np.load("auto/adversarial/auto.npz")["x_adv"])

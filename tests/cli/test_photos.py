@@ -15,6 +15,7 @@ from jaxdef.cli import main
 from jaxdef.cli.workspace import workspace
 from jaxdef.data.photos import Photos
 from jaxdef.studies.evaluation.attacking import Evaluation
+from jaxdef.studies.evaluation.examples import Examples
 
 MODELS = """
 import jax, jaxdef
@@ -190,6 +191,17 @@ def test_no_chunk_outlives_the_next(small_chunks, monkeypatch):
     monkeypatch.setattr(Photos, "__array__", watched)
     evaluate(attacks="fgsm")
     assert len(chunks) == 8 and max(alive) <= 3
+
+
+def test_chunks_larger_than_a_block_are_joined_exactly(tmp_path):
+    kept, chunks = (
+        Examples(tmp_path, "a", (6, 300, 300, 3), True),
+        {"x": range(4), "y": range(4, 6)},
+    )
+    expected = np.random.default_rng(0).random((6, 300, 300, 3), np.float32)
+    for stage, rows in chunks.items():
+        kept.add(stage, expected[rows])
+    np.testing.assert_array_equal(np.load(kept.join(chunks, {}))["x_adv"], expected)
 
 
 def test_a_full_disk_is_foreseen_and_examples_can_be_left_out(monkeypatch):

@@ -39,7 +39,7 @@ class TorchModel(Hosted):
 
     @property
     def name(self) -> str:
-        return type(self._bridge.module).__name__
+        return self._bridge.module._get_name()
 
     def _identity(self) -> Any:
         module = self._bridge.module

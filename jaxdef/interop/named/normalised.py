@@ -26,3 +26,6 @@ class Normalised(nn.Module):
             raise ValueError(f"it takes {len(self.mean)} channels")
         output = self.model(((pixels.flip(1) if self.bgr else pixels) - self.mean) / self.deviation)
         return getattr(output, "logits", output)
+
+    def _get_name(self) -> str:
+        return type(self.model).__name__
