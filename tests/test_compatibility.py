@@ -95,9 +95,8 @@ def test_a_version_1_evaluation_resumes_from_its_stages(runs):
 
 def test_a_run_that_keeps_its_examples_outside_its_stages_resumes(runs):
     before = Path("tallied/adversarial/pgd.npz").read_bytes()
-    main(
-        ["evaluate", "--model", "train", "--data", "data.npz", "--attacks", "pgd", "--norm", "linf", "--eps", "0.1", "--out", "tallied"]
-    )
+    flags = "--attacks pgd --norm linf --eps 0.1 --out tallied"
+    main(f"evaluate --model train --data data.npz {flags}".split())
     assert json.loads(Path("tallied/run.json").read_text())["stages"]["pgd"]["reused"]
     assert Path("tallied/adversarial/pgd.npz").read_bytes() == before
     assert "Examples from pgd" in Path("tallied/report.html").read_text(encoding="utf-8")

@@ -152,7 +152,9 @@ class Evaluation:
         self._doubts = check_setup(
             chunk.examiner, baseline.clean, baseline.random, self.ordered_names
         )
-        self.warnings += self._doubts
+        count = len(chunk.examiner.images)
+        sample = f" (From a sample of {count} images.)" * (count < len(self.test))
+        self.warnings += [note + sample for note in self._doubts]
         few = across_classes(np.asarray(chunk.examiner.goals.label), _CHECKED_ON_SOURCES)
         goals = jax.tree.map(lambda leaf: leaf[few], chunk.examiner.goals)
         for source in self.sources:  # One that does not belong to the data makes weak examples.
@@ -167,7 +169,12 @@ class Evaluation:
     def _attack(self, attack: Attack, chunk: Chunk) -> Outcome:
         examiner, transfers = chunk.examiner, self.transfers(attack)
         problem = Problem(
-            **vars(examiner) | {"defense": self._attacked(attack)},
+            self._attacked(attack),
+            examiner.images,
+            examiner.goals,
+            self.seed,
+            self.batch_size,
+            first=examiner.first,
             attack=attack,
             threat=self.threat,
             starts=self._starts[transfers],
