@@ -1,7 +1,6 @@
 """Everything that is tuned to the hardware."""
 
 import functools
-import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,6 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def _searches_with_onednn() -> bool:
-    """Whether hot programs use oneDNN's convolutions. JAX 0.10 is built without them."""
-    return on_cpu() and platform.machine() == "x86_64" and jax.__version_info__[:2] == (0, 12)
-
-
 def _compiler_options(hot: bool) -> dict[str, Any]:
     """These are experimental, so each goes only to the versions on which it was measured."""
     options: dict[str, Any] = {}
@@ -30,10 +24,7 @@ def _compiler_options(hot: bool) -> dict[str, Any]:
         )
     if on_cpu() and jax.__version_info__ < (0, 11) and not hot:
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
-    if hot and _searches_with_onednn():
-        options |= {"xla_cpu_use_onednn": True, "xla_cpu_experimental_onednn_custom_call": True}
-        # Or XLA drops casts to half precision here, and searches another model than is judged.
-        options["xla_allow_excess_precision"] = False
+    # Not JAX 0.12's oneDNN calls: on a network with folded normalisation, gradients were wrong.
     return options
 
 

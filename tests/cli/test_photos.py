@@ -144,6 +144,7 @@ def test_chunks_change_no_figure_and_no_example(small_chunks, monkeypatch, model
         np.testing.assert_allclose(ours["x_adv"], theirs["x_adv"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_keeps_its_chunks_and_examples_are_kept_once(small_chunks, monkeypatch):
     small_chunks()
     attack, firsts, stop = Evaluation._attack, [], [32]
@@ -176,6 +177,7 @@ def test_a_stopped_run_keeps_its_chunks_and_examples_are_kept_once(small_chunks,
     assert firsts == [32, 0, 16, 32] and len(list(Path("out/stages").glob("pgd-*"))) == 3
 
 
+@pytest.mark.slow
 def test_no_chunk_outlives_the_next(small_chunks, monkeypatch):
     small_chunks()
     read, chunks, alive = Photos.__array__, [], []

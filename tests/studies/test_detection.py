@@ -59,6 +59,7 @@ def folder(sample, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_whole_study(folder, capsys, monkeypatch):
     # Compiling UMAP takes a minute; any map to the plane exercises our part.
     monkeypatch.setattr(transfers, "can_embed", lambda: True)

@@ -8,6 +8,7 @@ from jaxdef.studies import joint
 from jaxdef.studies.buzz.presets import preset_for
 
 
+@pytest.mark.slow
 def test_a_guard_stops_plain_pgd_but_not_auto_and_both_are_ranked_by_delta(tmp_path, sample):
     sizes = {"train_images": 1000, "test_images": 64, "sign_images": 16, "radius": 0.2}
     preset = dataclasses.replace(preset_for("quick", sample.image_shape), **sizes, zone_points=3)
