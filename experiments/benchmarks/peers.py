@@ -124,12 +124,16 @@ def rays_single(case: Case, model: nn.Module, batch: Tensor) -> Attack:
 _LIBRARIES = {x.__name__: x for x in (foolbox, art, torchattacks, autoattack, rays, rays_single)}
 
 
-class _Counting(nn.Sequential):
-    seen = 0
+class _Counting(nn.Module):
+    """No `Sequential`, whose parts ART would call one by one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.seen = module, 0
 
     def forward(self, x: Tensor) -> Tensor:
         self.seen += len(x)
-        return super().forward(x.float())  # ART may pass float64.
+        return self.module(x.float())  # ART may pass float64.
 
 
 class Peer:
