@@ -1,6 +1,6 @@
 """Running a traced function one operation at a time, so that some can be replaced."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
@@ -19,10 +19,14 @@ def perform(operation: JaxprEqn, inputs: Sequence[Any], **changes: Any) -> list[
 def interpret(
     program: ClosedJaxpr | Jaxpr,
     arguments: Sequence[T],
-    step: Callable[[JaxprEqn, list[T]], list[T]],
+    step: Callable[[JaxprEqn, list[T]], Iterable[T]],
     constant: Callable[[Any], T],
+    inside: Callable[[Any, JaxprEqn], Any] = lambda step, _: step,
 ) -> list[T]:
-    """Call `step` for each operation. `jit` and `checkpoint` are opened; loops are not."""
+    """Call `step` for each operation. `jit` and `checkpoint` are opened; loops are not.
+
+    Within an opened call, the step is `inside(step, call)`.
+    """
     jaxpr, consts = (
         (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, ())
     )
@@ -35,7 +39,10 @@ def interpret(
     for operation in jaxpr.eqns:
         inputs = [read(name) for name in operation.invars]
         if operation.primitive.name in ("jit", "remat2", "checkpoint"):
-            outputs = interpret(operation.params["jaxpr"], inputs, step, constant)
+            inner = operation.params["jaxpr"]
+            outputs: Iterable[T] = interpret(
+                inner, inputs, inside(step, operation), constant, inside
+            )
         else:
             outputs = step(operation, inputs)
         known |= zip(operation.outvars, outputs, strict=True)

@@ -10,7 +10,7 @@ from jaxdef.adapters import Function, misplaced_module
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import Hosted, hosted_parts
 from jaxdef.core.defense import Classifier, Defense, Verdict
-from jaxdef.core.errors import InputError
+from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import looks_channels_first
 from jaxdef.core.pytree import Pytree
 
@@ -41,10 +41,6 @@ def gives_scores(defense: Defense) -> bool:
     return all(box.returns != "labels" for box in _black_boxes(defense))
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-
-
 def gradient_of(defense: Defense, key: Array, images: Array) -> Array:
     def total(x: Array) -> Array:
         verdict = defense(key, x)
@@ -58,7 +54,7 @@ def why_no_gradient(defense: Defense, image_shape: tuple[int, ...]) -> str | Non
     try:
         jax.eval_shape(gradient_of, defense, jax.random.key(0), images)
     except NO_GRADIENT as error:
-        return _cause(error)
+        return cause_of(error)
     return None
 
 
@@ -73,14 +69,14 @@ def _explain(error: Exception, shape: tuple[int, ...]) -> str:
             "be wrapped in jaxdef.BlackBox"
         )
     if isinstance(error, NotImplementedError):
-        return f"the model cannot run under jax.vmap ({_cause(error)})"
+        return f"the model cannot run under jax.vmap ({cause_of(error)})"
     if isinstance(error, TypeError) and "Tracer" in str(error):
         return (
-            f"the model is no JAX function ({_cause(error)}); pass a torch.nn.Module itself, "
+            f"the model is no JAX function ({cause_of(error)}); pass a torch.nn.Module itself, "
             "or wrap the function in jaxdef.BlackBox"
         )
     return (
-        f"the model fails on a batch of shape {shape} ({_cause(error)}); it must take "
+        f"the model fails on a batch of shape {shape} ({cause_of(error)}); it must take "
         "images of the data's size: NHWC in JAX, and NCHW in PyTorch"
     )
 

@@ -10,7 +10,7 @@ from matplotlib.text import Text
 
 from jaxdef.report.folder import Run
 
-GREEN, GRAY, BLUE, RED = "#1b9e77", "#b8b8b8", "#3b6fb6", "#d95f02"
+GREEN, GRAY, RED = "#1b9e77", "#b8b8b8", "#d95f02"
 
 
 class Plot(NamedTuple):

@@ -1,6 +1,5 @@
 """Moving a finished run's files into its folder, so that they never mix with an earlier run's."""
 
-import contextlib
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -62,8 +61,8 @@ def publish(
 
 
 def rebuild_report(folder: Path, run: Run) -> None:
-    with contextlib.ExitStack() as stack:
-        draft = Path(stack.enter_context(tempfile.TemporaryDirectory(None, DRAFT_PREFIX, folder)))
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as scratch:
+        draft = Path(scratch)
         write_report(draft, run)
         for part, source in _announced(draft, Ledger(folder), {}).items():
             source.replace(folder / part)

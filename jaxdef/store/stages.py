@@ -68,19 +68,22 @@ class Stages:
     def name_of(self, name: str, inputs: Any) -> str:
         return f"{name}-{fingerprint((_REVISION, inputs))[:16]}"
 
-    def stored(self, stage: str) -> Any:
-        return (_read(self.folder / stage) or [None])[0]
-
     def remove(self, stage: str) -> None:
         def remove() -> None:  # Half a checkpoint must never lie under its own name.
             shutil.rmtree((self.folder / stage).rename(self.folder / f"{DRAFT_PREFIX}{stage}"))
 
         hosts.on_first(remove)
 
-    def named(self, stage: str, compute: Callable[[], T]) -> T:
+    def named(
+        self, stage: str, compute: Callable[[], T], usable: Callable[[Any], bool] = lambda _: True
+    ) -> T:
+        """As `cached`. A stored result that is not `usable` is computed anew."""
         path, journals = self.folder / stage, self._unfinished / stage
         name = stage.rpartition("-")[0]
-        if stored := _read(path):
+        if (stored := _read(path)) and not usable(stored[0]):
+            self.remove(stage)
+            stored = None
+        if stored:
             result, notes = stored
         else:
             make_room_for_programs()

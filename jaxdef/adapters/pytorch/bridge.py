@@ -17,7 +17,7 @@ from jaxdef.adapters.pytorch.calling import evaluating, in_worker, seeded, to_nu
 from jaxdef.adapters.pytorch.draws import Draws
 from jaxdef.adapters.pytorch.notes import Shape, notes_on
 from jaxdef.adapters.pytorch.state import outline_of
-from jaxdef.core.errors import InputError
+from jaxdef.core.errors import InputError, cause_of
 
 
 class Form(NamedTuple):
@@ -149,8 +149,7 @@ class Bridge:
                 if not form.no_gradient:
                     self.gradient(shape, np.zeros(2, np.uint32), batch, weights)
             except Exception as error:
-                cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-                self._backward_faults[shape] = f"its backward pass fails with {cause}"
+                self._backward_faults[shape] = f"its backward pass fails with {cause_of(error)}"
         return self._backward_faults[shape]
 
     @in_worker

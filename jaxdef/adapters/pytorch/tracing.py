@@ -18,6 +18,7 @@ from jaxdef.adapters.pytorch.calling import evaluating, in_worker, parts_of, to_
 from jaxdef.adapters.pytorch.graph import Graph, UntraceableError, Value, needed_for
 from jaxdef.adapters.pytorch.recorder import DTYPES, Recorder, tensors_in
 from jaxdef.adapters.pytorch.state import python_state
+from jaxdef.core.errors import cause_of
 
 T = TypeVar("T")
 
@@ -154,7 +155,7 @@ def _record(bridge: Bridge, image: np.ndarray, like: Tensor) -> Trace:
             output = logits_in(module(inputs))
             result = recorder.read(output)
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        cause = cause_of(error)
         raise UntraceableError(recorder.refusal or f"it fails on one image ({cause})") from error
     if recorder.refusal:
         raise UntraceableError(recorder.refusal)

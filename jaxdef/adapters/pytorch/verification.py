@@ -9,6 +9,7 @@ from jax import Array
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.compiled import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
+from jaxdef.core.errors import cause_of
 from jaxdef.optimiser import optimised
 
 # Relative errors, on the closest image and on the farthest. A wrong operator shows on every image;
@@ -61,7 +62,7 @@ def fault_of(twin: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | 
     except UntraceableError as error:
         return str(error)
     except Exception as error:  # The bridge still gives the right answer.
-        return f"its twin fails ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+        return f"its twin fails ({cause_of(error)})"
     for name, ours, theirs in zip(_TOLERANCES, found, (outputs, gradient), strict=True):
         errors, (closest, farthest) = _errors(ours, theirs), _TOLERANCES[name]
         if errors.min() > closest or errors.max() > farthest:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
-from jaxdef.core.rewrite import perform
+from jaxdef.core.rewrite import interpret, perform
 
-_OPENED = "jit", "remat2", "checkpoint"
 _PRODUCTS = "conv_general_dilated", "dot_general"
 
 
@@ -75,6 +74,22 @@ def _channel_axis(operation: JaxprEqn, inputs: Sequence[_Value], shape: tuple[in
     return matches[-1] if source.channel_axis == len(source.shape) - 1 else matches[0]
 
 
+@dataclasses.dataclass(frozen=True)
+class _Scoped:
+    """A step that is told each operation's named scope. An opened `jit` stays in its caller's."""
+
+    step: Callable
+    scope: tuple[str, ...] = ()
+
+    def inside(self, operation: JaxprEqn) -> "_Scoped":
+        names = str(operation.source_info.name_stack).split("/")
+        own = (x for x in names if x and "->" not in x)  # einsum names itself.
+        return _Scoped(self.step, (*self.scope, *own))
+
+    def __call__(self, operation: JaxprEqn, inputs: Sequence[_Value]) -> Iterator[_Value]:
+        return self.step(operation, inputs, self.inside(operation).scope)
+
+
 class Graph:
     """Tracing one image, and not a batch, finds the same layers whatever the batch size."""
 
@@ -89,7 +104,9 @@ class Graph:
         ]
         self._image = Node("image", example.shape, len(image_shape))
         self._all: list[Node] = []
-        (output,) = self._walk(self._program, self._arguments(None), (), self._record)
+        (output,) = interpret(
+            self._program, self._arguments(None), _Scoped(self._record), _Value, _Scoped.inside
+        )
         live = {output.node}
         for node in reversed(self._all):
             live.update(node.inputs if node in live else ())
@@ -98,29 +115,6 @@ class Graph:
 
     def _arguments(self, image: Any) -> list[_Value]:
         return [*self._weights, _Value(image, self._image)]
-
-    def _walk(
-        self, program: Any, arguments: Sequence[_Value], scope: tuple[str, ...], step: Callable
-    ) -> list[_Value]:
-        """As `core.rewrite.interpret`, but an opened `jit` stays in its caller's named scope."""
-        closed = isinstance(program, ClosedJaxpr)
-        jaxpr, constants = (program.jaxpr, program.consts) if closed else (program, ())
-        known = dict(zip(jaxpr.constvars, map(_Value, constants), strict=True))
-        known |= zip(jaxpr.invars, arguments, strict=True)
-
-        def read(name: Any) -> _Value:
-            return _Value(name.val) if isinstance(name, Literal) else known[name]
-
-        for operation in jaxpr.eqns:
-            inputs = [read(name) for name in operation.invars]
-            names = str(operation.source_info.name_stack).split("/")
-            inner = *scope, *(x for x in names if x and "->" not in x)  # einsum names itself.
-            if operation.primitive.name in _OPENED:
-                outputs = self._walk(operation.params["jaxpr"], inputs, inner, step)
-            else:
-                outputs = step(operation, inputs, inner)
-            known |= zip(operation.outvars, outputs, strict=True)
-        return [read(name) for name in jaxpr.outvars]
 
     def _record(
         self, operation: JaxprEqn, inputs: Sequence[_Value], scope: tuple[str, ...]
@@ -142,7 +136,7 @@ class Graph:
         """Every node's value for one image, with the nodes in `given` set to those values."""
         values, nodes, given = {self._image: image[None]}, iter(self._all), given or {}
 
-        def step(operation: JaxprEqn, inputs: Sequence[_Value], _: object) -> Iterator[_Value]:
+        def step(operation: JaxprEqn, inputs: Sequence[_Value]) -> Iterator[_Value]:
             for array in perform(operation, [x.array for x in inputs]):
                 node = next(nodes) if any(x.node for x in inputs) else None
                 if node in given:
@@ -151,5 +145,5 @@ class Graph:
                     values[node] = array
                 yield _Value(array, node)
 
-        self._walk(self._program, self._arguments(image[None]), (), step)
+        interpret(self._program, self._arguments(image[None]), step, _Value)
         return values

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -103,13 +103,18 @@ class Evaluation:
         pool = self.starts.pixels, self.starts.labels, self.shape, classes
         self._starts = {transfers: Starts(*pool) for transfers in (False, True)}
         self.warnings = [note for x in (self.model, *self.sources) for note in x.warnings]
-        self._first_image = np.asarray(self.test.pixels[:1])
 
     def transfers(self, attack: Attack) -> bool:
         return bool(self.sources) and not isinstance(attack, CGAttack)
 
     def _attacked(self, attack: Attack) -> Defense:
         return self._ensemble if self._ensemble and self.transfers(attack) else self.model.defense
+
+    @cached_property
+    def _differentiated(self) -> Defense:
+        """The twin that all gradient attacks search on."""
+        defense = self._ensemble or self.model.defense
+        return Searched.optimised(defense, np.asarray(self.test.pixels[:1])).defense
 
     def _why_not(self, attack: Attack) -> InputError | None:
         defense = self._attacked(attack)
@@ -118,7 +123,7 @@ class Evaluation:
         try:
             check_scores(attack, defense)
             if plain and isinstance(attack, GradientAttack):
-                check_gradient(Searched.optimised(defense, self._first_image).defense, self.shape)
+                check_gradient(self._differentiated, self.shape)
         except InputError as error:
             return error
         return None
@@ -221,10 +226,12 @@ class Evaluation:
         def compute() -> Tally:
             return tally(self._attack(attack, chunk))
 
-        found: Tally | Outcome = stages.stored(stage)
-        if isinstance(found, Tally) and hosts.from_first(lambda: [kept.lacks(stage)])[0]:
-            stages.remove(stage)
-        found = stages.named(stage, compute)
+        def has_examples(stored: Tally | Outcome) -> bool:
+            return (
+                isinstance(stored, Outcome) or not hosts.from_first(lambda: [kept.lacks(stage)])[0]
+            )
+
+        found: Tally | Outcome = stages.named(stage, compute, has_examples)
         if isinstance(found, Outcome):  # The first release kept the examples in the stage.
             found = tally(found)
         return Finished(stage, range(examiner.first, examiner.first + len(examiner.images)), found)
