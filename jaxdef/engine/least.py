@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
@@ -17,10 +18,11 @@ def minimal_within(attack: Attack, threat: Threat, stop_early: bool, random: boo
     """The radius up to which a search's distances are the least it could find; 0 if they are not.
 
     An early stop keeps the first example inside the radius, and a random defense's closest success
-    is a lucky draw.
+    is a lucky draw. Some attacks push their examples out to the radius.
     """
     radius = float(np.asarray(threat.eps))
-    whole = np.isinf(radius) or not stop_early
+    stretched = any(getattr(x, "_stretches", False) for x in members(attack))
+    whole = np.isinf(radius) or not (stop_early or stretched)
     return radius if attack.minimal and whole and not random else 0.0
 
 
@@ -51,7 +53,7 @@ def checked_radii(radii: ArrayLike, within: float) -> np.ndarray:
         raise InputError(
             "these distances are not minimal, so they give no accuracy at other radii; run a "
             "minimal attack such as FMN on a model that is not random, with an infinite radius or "
-            "with stop_early=False"
+            "with stop_early=False; Blinded needs an infinite radius"
         )
     given = np.asarray(radii)
     if given.dtype.kind not in "fiu":

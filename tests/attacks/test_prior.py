@@ -4,7 +4,7 @@ import pytest
 
 import jaxdef
 from jaxdef import L2, Linf
-from jaxdef.attacks import PriorGuided
+from jaxdef.attacks import Bidirectional, PriorGuided
 from jaxdef.testing import check_attack
 from jaxdef.testing.toy import toy_problem
 
@@ -30,8 +30,11 @@ def test_a_direction_that_fails_is_tried_the_other_way():
     np.testing.assert_array_equal(backward.queries - 1, 2 * (run(TOY).queries - 1))
 
 
-def test_the_first_move_follows_the_surrogate_toward_the_models_own_runner_up():
-    found = jaxdef.craft(PriorGuided(surrogate=ALIKE, queries=2), TOY, IMAGES, LABELS, L2(0.1))
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_first_move_follows_the_surrogate_toward_the_models_own_runner_up(wrapped):
+    attack = PriorGuided(surrogate=ALIKE, queries=2)
+    attack = Bidirectional(base=attack, queries=2) if wrapped else attack
+    found = jaxdef.craft(attack, TOY, IMAGES, LABELS, L2(0.1))
     rivals = np.argsort(jaxdef.predict(TOY, IMAGES).scores)[:, -2]
     toward = np.asarray(ALIKE.weights[:, rivals] - ALIKE.weights[:, LABELS]).T
     expected = 0.07 * toward / np.linalg.norm(toward, axis=1, keepdims=True)

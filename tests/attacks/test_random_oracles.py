@@ -11,6 +11,7 @@ from jaxdef import InputError, Linf, attacks, defenses
 from jaxdef.attacks.query.drift import Drift, ScoreDrift
 from jaxdef.attacks.query.reliability import is_reliable, weigh
 from jaxdef.attacks.query.repeated import Repeated
+from jaxdef.engine.attempt import needs_start
 from jaxdef.testing.toy import Toy
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
@@ -56,6 +57,20 @@ def test_repeating_helps_under_noise_and_costs_little_without(base):
     alone, wrapped = run(naive, sigma=0.0), run(repeated, sigma=0.0)
     assert alone.success.all() and wrapped.success.all()
     assert wrapped.queries.mean() <= 1.1 * alone.queries.mean() + 15
+
+
+def test_a_wrapper_needs_a_start_if_its_base_does():
+    assert needs_start(Repeated(base=Drift())) and not needs_start(Repeated(base=ScoreDrift()))
+
+
+def test_a_refusal_does_not_flatter_an_incumbent_that_has_just_won():
+    attack, goal = Repeated(base=attacks.Square()), jaxdef.Untargeted(jnp.array(0))
+    task = jaxdef.Task(IMAGES[0], goal, Linf(EPS), IMAGES[:0], 2)
+    state = attack.init(jax.random.key(0), task)._replace(random=jnp.array(True))
+    for margin in 20.0, np.nan:
+        answer = jaxdef.Answer(jnp.array(False), jnp.array([margin, 0.0]))
+        state = jax.jit(Repeated.tell)(attack, task, state, task.image, answer)
+    assert state.record.incumbent.mean == -21
 
 
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.94, 0, 0.015), (0.99, 0.5, 1)])

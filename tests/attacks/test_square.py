@@ -71,6 +71,15 @@ def test_restarts_share_the_queries_and_the_best_of_all_is_kept(threat):
     np.testing.assert_array_equal(attack.result(task, state), asked[2])
 
 
+def test_a_run_goes_on_from_a_start_that_got_no_scores():
+    attack, task = Square(restarts=2), task_for(jnp.full((4, 4, 1), 0.5), Linf(0.1))
+    state = attack.init(jax.random.key(0), task)
+    for margin in np.nan, 3.0:
+        answer = jaxdef.Answer(jnp.array(False), jnp.array([margin, 0.0]))
+        state = jax.jit(Square.tell)(attack, task, state, task.image, answer)
+    assert state.loss == 3
+
+
 def test_restarts_keep_to_the_budget():
     toy, images, labels = toy_problem()
     outcome = jaxdef.run(Square(queries=7, restarts=20), toy, images, labels, L2(1e-3))

@@ -154,6 +154,11 @@ def test_parts_nest_in_any_order_and_take_a_loss_that_is_a_vector():
         probes(VarianceTuning(base=Both()), linear)
 
 
+def test_a_part_keeps_anneals_softened_gradient():
+    attack = TranslationSmoothing(base=attacks.Anneal())
+    assert probes(attack, lambda x: jax.nn.relu(x.mean() - 0.9)).gradient.all()
+
+
 def test_a_success_on_a_copy_is_no_success():
     """The model errs where a corner is black, as on most copies and on no image in the radius."""
     model = scoring(lambda x: 0.1 - x.min() + 1e-4 * linear(x))

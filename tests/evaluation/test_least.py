@@ -8,6 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, EvaluationWarning, InputError, Results
 from jaxdef.attacks import FGSM, FMN, DeepFool
+from jaxdef.engine.least import minimal_within
 from jaxdef.testing.toy import toy_problem
 
 TOY, IMAGES, ANSWERS = toy_problem(12, classes=2)
@@ -60,6 +61,8 @@ def test_distances_that_are_not_minimal_give_no_curve():
     ):
         with pytest.raises(InputError, match="not minimal"):
             outcome.accuracy_at(0.01)
+    blinded = jaxdef.attacks.Blinded(base=jaxdef.attacks.TtBA())
+    assert not minimal_within(blinded, L2(RADIUS), False, False)
     assert not curves(evaluate(FMN(), threats=L2(RADIUS)))
     assert not curves(evaluate(FMN(), noisy, L2(RADIUS), stop_early=False))
     assert not curves(evaluate(FMN(), sources=TOY))

@@ -71,7 +71,7 @@ class ADBA(QueryAttack, saved_as="adba"):
 
     Args:
         queries: the most for each image, those for a start included.
-        rounds: the most radii at which a pair is compared.
+        rounds: the most radii below the best one at which a pair is compared.
         tiles: whether blocks are cut both ways. The paper's are runs of rows.
 
     Example:

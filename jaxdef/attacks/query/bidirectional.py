@@ -47,10 +47,14 @@ class _State(NamedTuple):
     achieved: Array
 
 
-def _scores_with(task: Task, gap: Array) -> Array:
-    """Logits whose margin is `gap`, and whose log-odds of success are its negative."""
+def _scores_with(task: Task, gap: Array, shown: Array) -> Array:
+    """Logits whose margin is `gap`, and whose log-odds of success are its negative.
+
+    The leading wrong class stays that of the `shown` scores, since a base may aim at it.
+    """
     goal, classes = task.goal, jnp.arange(task.num_classes)
-    rival = goal.target if isinstance(goal, Targeted) else (goal.label + 1) % task.num_classes
+    others = jnp.where(classes == goal.label, -jnp.inf, jnp.nan_to_num(shown))
+    rival = goal.target if isinstance(goal, Targeted) else others.argmax()
     return jnp.where(classes == goal.label, 0, jnp.where(classes == rival, -gap, -gap - 1e4))
 
 
@@ -115,7 +119,7 @@ class Bidirectional(AroundQueries, saved_as="bidirectional"):
         change = jnp.where(climbing, climbed, rise)
         change = jnp.where(landed & (climbing | (change >= 0)), -self.jump, change)
         told = search.told + change
-        answer = answer._replace(scores=_scores_with(task, told))
+        answer = answer._replace(scores=_scores_with(task, told, scores))
         gained = landed | ((change < 0) & (answer.achieved == state.achieved))
         counts = gained & (told < search.mark - _LEAST_GAIN * self.jump)
         search = _Search(

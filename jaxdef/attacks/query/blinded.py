@@ -34,6 +34,7 @@ class Blinded(AroundQueries, saved_as="blinded"):
     The base does not hear of a rejection unless 16 come in a row: its query is sent again under new
     noise. Until the first rejection there is no noise. After it, each 32nd query tries the base's
     best example as it is, pushed out to the radius. Noisy queries may lie outside the radius.
+    The example is pushed out too, so within a finite radius its distance is not the least.
 
     This is OARS's adapting and resampling, applied to query blinding. The paper instead adapts the
     step sizes within each label-only attack.
@@ -54,6 +55,8 @@ class Blinded(AroundQueries, saved_as="blinded"):
         Feng, Hooda, Mangaokar, Fawaz, Jha and Prakash, "Stateful Defenses for Machine Learning
         Models Are Not Yet Secure Against Black-box Attacks", 2023.
     """
+
+    _stretches = True
 
     base: QueryAttack = dataclasses.field(default_factory=ADBA)
     rejections: float = 0.5

@@ -50,6 +50,8 @@ class _Scores(NamedTuple):
     freedom: Array
     """With `squares`, the pooled variance of the loss."""
     evidence: Array
+    latest: Array
+    """The last finite loss, which stands in for an incumbent that is not yet measured."""
 
 
 class _State(NamedTuple):
@@ -104,7 +106,7 @@ class Repeated(AroundQueries, saved_as="repeated"):
         trial = _Trial(task.image, zero, none)
         record: Any = jnp.array(jnp.inf)
         if self.needs_scores:
-            record = _Scores(trial, no, zero, jnp.zeros(task.num_classes), none, zero, zero)
+            record = _Scores(trial, no, zero, jnp.zeros(task.num_classes), none, zero, zero, none)
         base = self._inner().init(key, task)
         return _State(base, jax.random.key_data(key), trial, no, zero, zero, record)
 
@@ -156,12 +158,14 @@ class Repeated(AroundQueries, saved_as="repeated"):
         value = self._value(task, answer)
         measured = select(old.due, old.incumbent, state.trial)
         # A refusal without scores counts a little below the incumbent.
-        value = jnp.where(jnp.isfinite(value), value, old.incumbent.mean - 1)
+        usual = jnp.where(old.incumbent.asked > 0, old.incumbent.mean, old.latest)
+        value, latest = select(jnp.isfinite(value), (value, value), (usual - 1, old.latest))
         weight = measured.asked / (measured.asked + 1)
         record = old._replace(
             squares=old.squares + weight * (value - measured.mean) ** 2,
             freedom=old.freedom + (measured.asked > 0),
             evidence=jnp.where(old.due, weigh(old.evidence, answer.achieved), 0),
+            latest=latest,
         )
         measured = measured.add(point, value)
         best = select(old.due, measured, old.incumbent)
@@ -199,7 +203,8 @@ class Repeated(AroundQueries, saved_as="repeated"):
         return state, decided, answer._replace(achieved=jnp.array(False), scores=told)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
-        trusting, passes_on, differs = self._trust(state, point, self._value(task, answer))
+        value = self._value(task, answer)
+        trusting, passes_on, differs = self._trust(state, point, value)
         test = self._test_scores if self.needs_scores else self._test_label
         new, decided, answer = select(
             state.random, test(task, state, point, answer), (trusting, passes_on, answer)
@@ -210,6 +215,8 @@ class Repeated(AroundQueries, saved_as="repeated"):
         new = new._replace(base=select(decided, base, state.base))
         # Luck may have led the base astray before it was noticed.
         again = self.init(jax.random.wrap_key_data(state.key_data), task)
+        if self.needs_scores:
+            again = again._replace(record=again.record._replace(latest=state.trial.total))
         return select(differs & ~state.random, again._replace(random=jnp.array(True)), new)
 
     def done(self, task: Task, state: _State) -> Array:

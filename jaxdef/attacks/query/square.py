@@ -138,6 +138,7 @@ class Square(QueryAttack, saved_as="square"):
         goal, scores = task.goal, answer.scores
         assert scores is not None
         loss = -goal.loss(scores) if isinstance(goal, Targeted) else goal.margin(scores)
+        loss = jnp.where(jnp.isnan(loss), jnp.inf, loss)  # Nothing would ever beat a NaN start.
         found = _State(point, loss, answer.achieved, state.queries)
         kept = _better(state._replace(best=None), found)
         if state.best is not None:

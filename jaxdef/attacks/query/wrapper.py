@@ -41,6 +41,16 @@ class AroundQueries(QueryAttack):
         """Whether the base does."""
         return self.base.needs_scores
 
+    @property
+    def _needs_start(self) -> bool:
+        """Missing if the base's is, which is what the engine looks at."""
+        return self.base._needs_start  # type: ignore[attr-defined]
+
+    @property
+    def _stretches(self) -> bool:
+        """Whether its examples may be pushed out to a finite radius."""
+        return getattr(self.base, "_stretches", False)
+
     def _inner(self) -> QueryAttack:
         return self.base.replace(queries=self.queries)
 

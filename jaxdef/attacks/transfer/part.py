@@ -45,8 +45,12 @@ class Changed(Objective):
         view = objective.task, objective.key, objective._defense, objective._defense_key
         return cls(*view, objective, _Use())
 
+    def _plain(self, key: Array) -> Objective:
+        """A base attack may have swapped the defense, as `Anneal` does to soften it."""
+        return self.given.replace(_defense=self._defense, _defense_key=key)
+
     def verdict(self, point: Array) -> Verdict:
-        return self.given.verdict(point)
+        return self._plain(self._defense_key).verdict(point)
 
     def _over_copies(self, point: Array, loss: Callable[[Array], Array] | None) -> Probe:
         def warped(key: Array, x: Array) -> Array:
@@ -58,7 +62,7 @@ class Changed(Objective):
         copies, pull_back = jax.vjp(lambda x: jax.vmap(warped, (0, None))(keys, x), point)
         # The point itself leads the batch: only its verdict is a success, and the model is
         # compiled once.
-        probes = jax.vmap(lambda key, x: self.given.replace(_defense_key=key).probe(x, loss))(
+        probes = jax.vmap(lambda key, x: self._plain(key).probe(x, loss))(
             jax.random.split(self._defense_key, self.copies + 1),
             jnp.concatenate([point[None], copies]),
         )
@@ -69,7 +73,8 @@ class Changed(Objective):
     def probe(self, point: Array, loss: Callable[[Array], Array] | None = None) -> Probe:
         self.use.probed = True
         point = point + self.offset
-        probe = self._over_copies(point, loss) if self.warps else self.given.probe(point, loss)
+        look = self._over_copies if self.warps else self._plain(self._defense_key).probe
+        probe = look(point, loss)
         gradient = probe.gradient
         for change in self.filters:
             gradient = _each_entry(change, gradient, first=0)
