@@ -34,6 +34,8 @@ class Access(NamedTuple):
     random: bool
     gates: bool
     stateful: bool = False
+    asleep: bool = False
+    """Whether its gradients showed only once its ReLUs were softened."""
 
 
 def _is_ball(threat: Threat, kind: type) -> bool:
@@ -67,7 +69,8 @@ def query_passes(access: Access, threat: Threat, queries: int, effort: Effort) -
         short = [(by_scores, 4), *[(by_labels, 2)] * differentiable]
         full = [(by_scores, 34), (by_labels, 30)]
         if not (access.random or access.stateful):
-            full.append((Bidirectional(), 10))
+            # Without gradients the sweep makes the short attack four more times.
+            full.append((Bidirectional(), 10 if differentiable else 6))
     else:
         short, full = [(by_labels, 4)], [(by_labels, 76)]
         if not (access.random or access.stateful):  # Those leave nothing of a bisection.
@@ -78,7 +81,7 @@ def query_passes(access: Access, threat: Threat, queries: int, effort: Effort) -
 
     if effort == "quick":  # Each attack is another program to compile.
         short, full = short[:1], [(x, share // 4) for x, share in full[:2]]
-    images: Literal["masked", "all"] = "masked" if differentiable else "all"
+    images: Literal["masked", "all"] = "masked" if differentiable and not access.asleep else "all"
     return [
         *(Pass(f"short-{_name(x)}", with_share(x, share)) for x, share in short),
         *(Pass(_name(x), with_share(x, share), images) for x, share in full),

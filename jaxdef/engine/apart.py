@@ -18,6 +18,7 @@ from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.problem import Problem
 from jaxdef.engine.survey import query_access
+from jaxdef.engine.warnings import about_search, about_stalls
 
 # By effort: images, and the operations that their queries may take if none stops early.
 _SAMPLES = {"quick": (16, 1e12), "standard": (32, 6e12), "thorough": (100, 6e13)}
@@ -48,17 +49,26 @@ def _sample(problem: Problem, size: int) -> np.ndarray:
     return np.flatnonzero(np.isin(problem.first + np.arange(count), chosen))
 
 
+def _about_failures(outcome: Outcome) -> list[str]:
+    no_start = about_search(np.zeros(0, bool), outcome.no_start)
+    return no_start + about_stalls(np.asarray(outcome.stalled))
+
+
 def _of_rows(outcome: Outcome, rows: np.ndarray) -> Outcome:
     whole = outcome.replace(curve_queries=None, curve=outcome.curve[:, :0])
-    return jax.tree.map(lambda x: x[rows], whole).replace(curve_queries=outcome.curve_queries[:0])
+    sample = jax.tree.map(lambda x: x[rows], whole).replace(curve_queries=outcome.curve_queries[:0])
+    # These warnings count images, and must count those of the sample.
+    others = [x for x in outcome.warnings if x not in _about_failures(outcome)]
+    return sample.replace(warnings=(*_about_failures(sample), *others))
 
 
 def _building_on(weaker: Outcome, own: Outcome) -> Outcome:
     """An attacker with scores can first do all that one with labels did."""
     names = "x_adv", "prediction", "success", "distance"
     columns = {x: getattr(own, x).copy() for x in names}
+    kept = weaker.success | (own.correct & ~weaker.correct)
     for name, column in columns.items():
-        column[weaker.success] = getattr(weaker, name)[weaker.success]
+        column[kept] = getattr(weaker, name)[kept]
     for name in "queries", "abstained_queries":
         columns[name] = getattr(weaker, name) + getattr(own, name)
     return own.replace(**columns)
@@ -75,8 +85,8 @@ def with_weaker_attackers(problem: Problem, baseline: Baseline, outcome: Outcome
     if not attacks or not (size := _sample_size(problem, auto, len(attacks))):
         return outcome
     rows = _sample(problem, size)
-    # What the whole cascade could not break is beyond a few queries, unless that was luck.
-    numbers = np.intersect1d(rows[outcome.success[rows] | baseline.random], baseline.open)
+    # What the whole cascade left correct is beyond a few queries, unless that was luck.
+    numbers = np.intersect1d(rows[~outcome.correct[rows] | baseline.random], baseline.open)
     found: dict[str, Outcome] = {}
     for name, attack in attacks.items():
         weaker = dataclasses.replace(problem, attack=attack, narrow=True)

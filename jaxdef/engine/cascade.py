@@ -160,7 +160,9 @@ def run_cascade(
         if broken := left - len(survivors.numbers()):
             record.passes.append(("smaller radii", len(swept), broken))
 
-    prediction = np.asarray(problem.verdicts(survivors.x_adv, Stream.JUDGE).label)
+    verdict = problem.verdicts(survivors.x_adv, Stream.JUDGE)
+    notes += [x for x in warnings.about_nan_gates(verdict) if not any(x in y for y in notes)]
+    prediction = np.asarray(verdict.label)
     success, sweep = np.asarray(problem.goals.achieved(prediction)), None
     if predictions:
         predictions = {0.0: first.clean_prediction, **predictions, survivors.radius: prediction}

@@ -117,6 +117,9 @@ class Outcome(Pytree, saved_as="outcome"):
             )
         for name, x in (self.by_threat_model or {}).items():
             lines.append(f"{name}, apart: {x.correct.sum():,} of {len(x.label):,} stay correct")
+            for marks, word in (x.no_start, "had no start"), (x.stalled, "stalled"):
+                if marks is not None and marks.any():
+                    lines[-1] += f"; {marks.sum():,} {word}"
         lines += [f"warning: {note}" for note in self.warnings[:_SHOWN_WARNINGS]]
         if more := len(self.warnings[_SHOWN_WARNINGS:]):
             lines.append(f"and {more} more in .warnings")

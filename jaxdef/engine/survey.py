@@ -7,12 +7,14 @@ from jax import Array
 
 from jaxdef.adapters.access import NO_GRADIENT, counts_queries, why_no_gradient
 from jaxdef.attacks.auto_queries import Access
-from jaxdef.attacks.gradient.bpda import has_hard_steps, with_surrogate_gradients
+from jaxdef.attacks.gradient.adaptive import _Softened
+from jaxdef.attacks.gradient.bpda import has_hard_steps
+from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.core.attack import QueryAttack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
-from jaxdef.core.pytree import Pytree, static
+from jaxdef.core.pytree import Pytree
 from jaxdef.engine import warnings
 from jaxdef.engine.attempt import Baseline
 from jaxdef.engine.checks.outputs import carry_only_labels
@@ -21,19 +23,20 @@ from jaxdef.engine.problem import Problem
 from jaxdef.engine.searched import memory_for
 
 _CHECKED_IMAGES = 8
+_SOFTNESS = Softness(*np.ones(2, np.float32))
 
 
 class _GradientHealth(Pytree):
     """Whether the gradient of the leading class's lead is finite, and anywhere other than zero."""
 
     defense: Defense
-    bpda: bool = static()
 
     def __call__(self, key: Array, images: Array) -> tuple[Array, Array]:
         def lead(x: Array) -> Array:
-            call = with_surrogate_gradients if self.bpda else type(self.defense).__call__
-            scores = call(self.defense, key, x).scores
-            return (scores.max(-1) - scores.min(-1)).sum()
+            scores = self.defense(key, x).scores
+            # Where all scores tie, the gradients of the highest and the lowest would cancel.
+            tied = scores.max(-1) == scores.min(-1)
+            return jnp.where(tied, scores[:, 0] - scores[:, 1], jnp.ptp(scores, -1)).sum()
 
         gradient = jax.grad(lead)(images).reshape(len(images), -1)
         return jnp.isfinite(gradient).all(-1), (jnp.abs(gradient) > 0).any(-1)
@@ -41,6 +44,14 @@ class _GradientHealth(Pytree):
 
 def query_access(problem: Problem, baseline: Baseline, allowed: str = "all") -> Access:
     """What an attacker without gradients has. `allowed` is `Auto.access`."""
+    # The cascade and the weaker attackers both ask, and finding out may cost queries.
+    known = vars(problem).setdefault("_query_access", {})
+    if allowed not in known:
+        known[allowed] = _query_access(problem, baseline, allowed)
+    return known[allowed]
+
+
+def _query_access(problem: Problem, baseline: Baseline, allowed: str) -> Access:
     scores = allowed != "labels" and problem.has_scores
     scores = scores and not carry_only_labels(problem, baseline.clean)
     memory = memory_for(QueryAttack(), problem.searched.defense, problem.images.shape[1:])
@@ -56,19 +67,27 @@ def survey(problem: Problem, baseline: Baseline, allowed: str = "all") -> tuple[
     if allowed != "all":
         return access, warnings.about_noisy_queries(baseline.random, False)
 
-    def health(bpda: bool) -> tuple[np.ndarray, np.ndarray] | None:
-        probe, key = _GradientHealth(defense, bpda), stream_key(problem.seed, Stream.CLEAN)
+    def health(model: Defense) -> tuple[np.ndarray, np.ndarray] | None:
+        probe, key = _GradientHealth(model), stream_key(problem.seed, Stream.CLEAN)
         try:
             jax.eval_shape(probe, key, to_float(images[:1]))
         except NO_GRADIENT:
             return None
         return map_images(probe, images, key, problem.batch_size, rewrite=True)
 
-    true = health(bpda=False)
-    softened = health(bpda=True) if has_hard_steps(defense, images.shape[1:]) else None
-    gradients, hard_steps = (x is not None and bool(x[1].any()) for x in (true, softened))
-    access = access._replace(gradients=gradients, hard_steps=hard_steps)
-    notes = warnings.about_gradients(*true, hard_steps) if true else []
+    def has_gradient(model: Defense) -> bool:
+        return (found := health(model)) is not None and bool(found[1].any())
+
+    true, bridged = health(defense), _Softened(defense)
+    stepped = has_hard_steps(defense, images.shape[1:])
+    gradients = true is not None and bool(true[1].any())
+    hard_steps, asleep = stepped and has_gradient(bridged), False
+    if not (gradients or hard_steps):  # `Anneal` sees past ReLUs that are all off.
+        gradients = true is not None and has_gradient(SoftReLUs(defense, _SOFTNESS))
+        hard_steps = stepped and has_gradient(SoftReLUs(bridged, _SOFTNESS))
+        asleep = gradients or hard_steps
+    access = access._replace(gradients=gradients, hard_steps=hard_steps, asleep=asleep)
+    notes = warnings.about_gradients(*true, hard_steps or asleep) if true else []
     if not (true or hard_steps or counts_queries(defense)):
         notes += warnings.about_no_gradient(why_no_gradient(defense, images.shape[1:]))
     return access, notes + warnings.about_noisy_queries(baseline.random, gradients or hard_steps)

@@ -11,6 +11,7 @@ from jaxdef.report.results import PLAIN, Row
 from jaxdef.report.study_findings import study_findings
 
 _CAVEAT = "A stronger attack may leave fewer images correct."
+_BY_SCORES = " for scores. Unless the model is random, those follow the queries for labels."
 
 
 def _share(row: Row) -> str:
@@ -45,8 +46,8 @@ def _weaker_attackers(run: Run) -> list[str]:
     rows = {row.attack: row for row in rows_of(run, "correct_rate")}
     sentences = [
         f"If {THREAT_MODELS[rows[name].threat_model]}, {_share(rows[name])} of {rows[name].n:,} "
-        f"sampled images stay correct after {'another ' * (name.endswith('score-based'))}"
-        f"{queries:,} queries."
+        f"sampled images stay correct after {queries:,} queries"
+        + (_BY_SCORES if name.endswith("score-based") else ".")
         for name, queries in run.results.details.get("apart_queries", {}).items()
     ]
     return [" ".join(sentences)] * bool(sentences)

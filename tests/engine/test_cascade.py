@@ -114,6 +114,16 @@ def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     assert "Query attacks broke" in text
 
 
+def test_relus_that_are_all_off_do_not_hide_the_gradient():
+    def asleep(images):
+        awake = jax.nn.relu(images.mean((1, 2, 3)) - 0.59)
+        return jnp.stack([jnp.full_like(awake, 1e-3), awake], 1)
+
+    grey, auto = np.full((2, 4, 4, 3), 0.5, np.float32), QUICK.replace(effort="quick", steps=50)
+    outcome = jaxdef.run(auto.replace(apart_images=0), asleep, grey, np.zeros(2, int), Linf(0.1))
+    assert outcome.success.all() and outcome.threat_model == "white-box"
+
+
 def test_a_gradient_that_is_not_finite_is_named():
     def rooted(images):
         dark = jnp.sqrt(images[:, 0, 0] * 0).sum(-1, keepdims=True)

@@ -5,7 +5,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.attacks.auto_queries import Access
+from jaxdef.attacks.auto_queries import Access, apart_queries
 from jaxdef.attacks.cascade import Nearness
 from jaxdef.engine.near_misses import near_misses
 
@@ -65,6 +65,12 @@ def test_settings_hold_at_every_effort(effort):
     assert any(x.images == "near-misses" for x in passes)
     unrestarted = auto.replace(restarts=0)._choose(PLAIN, Linf(0.1))
     assert all(x.images != "near-misses" for x in unrestarted)
+
+
+def test_the_sweep_and_the_label_only_attacker_fit_within_the_queries():
+    passes = attacks.Auto()._choose(PLAIN._replace(gradients=False), Linf(0.1))
+    asked = [x.attack.queries for x in passes]
+    assert sum(asked) + 4 * asked[0] + apart_queries(10_000) <= 10_000
 
 
 @pytest.mark.parametrize("bad", [{"effort": "hard"}, {"access": "none"}, {"apart_images": -1}])

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef import Linf, Verdict
+from jaxdef import Linf, Verdict, attacks
+from jaxdef.engine import apart
 from jaxdef.engine.step import Found
 from jaxdef.evaluation.tally import columns_of, joined
 
@@ -43,10 +44,20 @@ class Script(jaxdef.QueryAttack):
         return task.image
 
 
+class Unscored(jaxdef.Defense):
+    """Its gate fails wherever `Band` abstains."""
+
+    def __call__(self, key, images):
+        verdict = Band()(key, images)
+        return verdict.gate(jnp.sqrt(verdict.margins[:, 0]))
+
+
+DARK = np.full((2, 2, 2, 1), 0.3, np.float32)
+
+
 def outcome_of(levels, **settings):
     attack = Script(queries=len(levels), levels=np.float32(levels), **settings)
-    images = np.full((2, 2, 2, 1), 0.3, np.float32)
-    return jaxdef.run(attack, Band(), images, np.array([0, 1]), Linf(0.35))
+    return jaxdef.run(attack, Band(), DARK, np.array([0, 1]), Linf(0.35))
 
 
 @pytest.mark.parametrize(
@@ -64,6 +75,22 @@ def test_refusals_are_counted_and_stalls_marked(levels, refused, stalled, no_sta
     assert outcome.abstained_queries.tolist() == [refused, 0]
     assert outcome.stalled.tolist() == [stalled, False] and outcome.no_start[0] == no_start
     assert any("stalled among abstentions for 1 of 2" in x for x in outcome.warnings) == stalled
+
+    sample = apart._of_rows(outcome, np.array([0]))
+    assert sum("1 of 1 images" in x for x in sample.warnings) == stalled + no_start
+    line = repr(outcome.replace(warnings=(), by_threat_model={"boundary": sample}))
+    assert ("1 stalled" in line, "1 had no start" in line) == (stalled, no_start)
+
+
+def test_weaker_attackers_are_tried_where_auto_forced_only_a_refusal():
+    auto = attacks.Auto(access="scores", effort="quick", queries=400, sweep_images=0)
+    outcome = jaxdef.run(auto, Unscored(), DARK, np.array([0, 0]), Linf(0.25))
+    by_labels = outcome.by_threat_model["boundary"]
+    assert outcome.abstained.all() and by_labels.abstained.all()
+    assert apart._building_on(
+        by_labels, by_labels.replace(prediction=0 * outcome.label)
+    ).abstained.all()
+    assert sum("gave NaN" in x for x in outcome.warnings) == 1
 
 
 def test_an_attack_is_told_of_a_refusal():
