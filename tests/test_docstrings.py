@@ -25,7 +25,7 @@ PUBLIC = {
 OUR_OWN = {
     *("Adaptive", "Auto", "Cascade"),
     *("Ensemble", "Guard", "Preprocess", "Subset"),
-    *("Activations", "FittedDetector", "Layers", "Method"),
+    *("Activations", "FittedDetector", "Layers", "Method", "MRD", "mixed_triples"),
 }
 
 

@@ -120,6 +120,7 @@ FUNCTIONS = {
     "KDBU": lambda: detectors.KDBU.of(net(), *DATA),
     "LID": lambda: detectors.LID.of(net(), IMAGES, neighbours=4),
     "Layers": lambda: detectors.Activations(detectors.Layers(lambda x: net()(KEY, x).scores)),
+    "MRD": lambda: detectors.MRD(net()),
     "MagNet": lambda: detectors.MagNet.of(TOY, IMAGES, BRIEF),
     "Mahalanobis": lambda: detectors.Mahalanobis.of(net(), *DATA, eps=0.01),
     "PRD": lambda: detectors.PRD(net(), vae("pixel")),
@@ -128,6 +129,7 @@ FUNCTIONS = {
 TRAINING = {
     "Supervised": lambda: jaxdef.train(*DATA, recipe=Recipe(1, shift=1, flip=True)),
     "Reconstructing": lambda: detectors.train_vae(IMAGES, "phase", BRIEF, latent=4),
+    "_Refining": lambda: detectors.train_vae(IMAGES, "pixel", BRIEF, latent=4, refine=True),
     "_AgainstPGD": lambda: defenses.train_madry(
         *DATA, THREAT, recipe=Recipe(1, 16, "sgd", precision="bfloat16")
     ),

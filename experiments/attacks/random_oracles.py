@@ -133,8 +133,9 @@ def buzz(
     names: tuple[str, ...] = ("hsja", "rays", "drift"),
     queries: int = 10_000,
     images: int = 12,
+    members: int = 8,
 ) -> None:
-    """How β against a small BUZZ-4 falls with the budget, at the paper's L∞ 0.05 for CIFAR-10.
+    """How β against a small BUZZ falls with the budget, at the paper's L∞ 0.05 for CIFAR-10.
 
     Args:
         folder: Keeps the trained defense.
@@ -142,6 +143,7 @@ def buzz(
         names: The attacks.
         queries: The most for each image.
         images: Attack this many correctly classified test images.
+        members: Of the defense.
     """
     dataset, recipe = (
         jaxdef.load_data(data),
@@ -149,14 +151,16 @@ def buzz(
     )
     train, test = dataset.train[:20_000], dataset.test[:500]
     defense = kept(
-        folder / "buzz",
-        lambda: defenses.train_buzz(train.pixels, train.labels, 4, recipe=recipe, secret_seed=0),
+        folder / f"buzz-{members}",
+        lambda: defenses.train_buzz(
+            train.pixels, train.labels, members, recipe=recipe, secret_seed=0
+        ),
     )
     right = np.flatnonzero(jaxdef.predict(defense, test.pixels).label == test.labels)
     print(f"clean accuracy {len(right) / len(test):.2f}")
     for name in names:
         outcome = attacked(name, queries, defense, test[right[:images]], 0.05)
-        budgets = [x for x in (300, 1000, 3000) if x < queries] + [queries]
+        budgets = [x for x in (300, 1000, 3000, 10_000) if x < queries] + [queries]
         broken = [int((outcome.success & (outcome.queries <= x)).sum()) for x in budgets]
         points = np.searchsorted(outcome.curve_queries, budgets, "right") - 1
         medians = np.median(outcome.curve[:, points], 0)

@@ -14,13 +14,14 @@ from jaxdef.cli.buzz import buzz
 from jaxdef.cli.demo import demo
 from jaxdef.cli.detection import detection
 from jaxdef.cli.evaluate import evaluate
+from jaxdef.cli.guard import guard
 from jaxdef.cli.predict import predict
 from jaxdef.cli.repeats import join_repeated_lists
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
 
-COMMANDS = demo, train, evaluate, predict, buzz, detection, report
+COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ def detection(
     victim: str | None = None,
     extractor: str | None = None,
     batch_size: int | None = None,
+    sources: tuple[str, ...] = (),
 ) -> None:
     """Fit PRD, FRD and their rivals to white-box examples, and test them on black-box ones.
 
@@ -39,9 +40,9 @@ def detection(
         preset: quick checks that everything runs; cpu uses all the data with small networks;
             paper has the paper's networks and budgets, and needs an accelerator.
         out: The run's folder. The same command resumes from its finished stages. Afterwards it
-            is a --model, as is each folder in its guards/; if they hold a model of your own, open
-            them with jaxdef.load(folder, model=...).
-        detectors: By default all: lid mahalanobis sid kd-bu magnet prd-X frd-X-amp frd-X-pha
+            is a --model, as is each folder in its guards/; if they hold a model of your own, give
+            that again, as predict's --victim or in jaxdef.load(folder, model=...).
+        detectors: By default all: lid mahalanobis sid kd-bu magnet mrd prd-X frd-X-amp frd-X-pha
             frd-X-joint control-X, where X is base or online. Your own is a checkpoint, or
             file.py:function that returns a Detector or a detectors.Method.
         attacks: To fit and to test on; by default all: fgsm bim pgd-l2 pgd-linf deepfool cw.
@@ -49,11 +50,12 @@ def detection(
             both. Ensembles are always attacked with pgd-linf.
         threat_models: By default all: white-box sm-at sm-nt em-at em-nt. Or a model to transfer
             examples from.
-        analyses: none, or by default all: extractors cd-vae published-inputs real-attacks patches
-            layers strengths transfers umap.
+        analyses: none, or by default all: extractors cd-vae published-inputs mrd-parts
+            autoencoders shared-source real-attacks newer-attacks adaptive patches layers strengths
+            transfers umap.
         vaes: Use the VAEs of this finished run, as the paper does for CIFAR-100. The preset's
             own VAE settings are then unused.
-        set: Fields of the preset, such as test_images=2000 kl_weight=0 deepfool.overshoot=4.
+        set: Fields of the preset, such as test_images=2000 kl_weight=0.1 cw.steps=100.
         seed: Fixes every random draw.
         dry_run: List the stages with an estimate of their time, and write nothing.
         distributed: Share the work with other processes that run this same command.
@@ -61,6 +63,7 @@ def detection(
         extractor: The online detectors' network, likewise. It need not know the data's classes.
         batch_size: The most images in flight in an attack or a prediction; by default it suits the
             device. Training has its own, as in --set recipe.batch_size=32.
+        sources: One or two models in place of the attacker's normally trained networks.
     """
     if distributed:
         join_cluster()
@@ -72,7 +75,7 @@ def detection(
 
     flags = {"resize": resize, "crop": crop, "interpolation": interpolation}
     flags |= {"classes": classes, "labels": labels}  # type: ignore[dict-item]
-    models = {"victim": victim, "extractor": extractor, "vaes": vaes}
+    models = {"victim": victim, "extractor": extractor, "sources": sources, "vaes": vaes}
     study = open_study(
         DetectionStudy, data, flags, preset, set, **models, seed=seed, batch_size=batch_size
     )

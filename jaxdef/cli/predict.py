@@ -17,6 +17,7 @@ def predict(
     model: str,
     csv: Path | None = None,
     seed: int = 0,
+    victim: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
 ) -> None:
     """Print a label or "rejected", and a score, for each image.
 
@@ -24,17 +25,17 @@ def predict(
     images. Otherwise it is the probability of the leading class.
 
     Args:
-        images: Image files of the size that the model takes. Resizing would change what a
-            detector looks for, so only timm and Hugging Face models do it, in their own way.
+        images: Image files, or folders of them, of the size that the model takes. Resizing would
+            change what a detector looks for, so only timm and Hugging Face models do it.
         model: A checkpoint folder, a run of train or detection, file.py:function, timm:NAME,
             hf:NAME, or such a model's folder.
         csv: Also write the rows to this .csv file.
         seed: Fixes the draws of a random defense.
+        victim: If --model guards a model of your own, that model again, since a checkpoint holds
+            no code. Repeat the flag for an extractor of your own.
     """
-    from jaxdef.adapters.named import is_named
-    from jaxdef.adapters.source import open_defense
     from jaxdef.core.files import refuse_to_replace, write_text
-    from jaxdef.evaluation.screening import classify_photos, describe_score, screen
+    from jaxdef.evaluation.screening import describe_score, image_files, open_for_screening, screen
     from jaxdef.report.spreadsheet import csv_text, inert
 
     check_seed(seed)
@@ -44,11 +45,9 @@ def predict(
         raise InputError(f"--csv is {csv}; name a file that ends in .csv")
     if csv:
         refuse_to_replace(csv, ",".join(_HEADER) + "\n")
-    if is_named(model):
-        defense, answers = classify_photos(model, images)
-    else:
-        defense, class_names = open_defense(model)
-        answers = screen(defense, class_names, images, seed)
+    images = tuple(image_files(images))
+    defense, class_names, card = open_for_screening(model, victim)
+    answers = screen(defense, class_names, images, seed, card)
     rows = [
         (str(path), label, f"{score:.4f}")
         for path, (label, score) in zip(images, answers, strict=True)

@@ -7,23 +7,28 @@ from typing import TYPE_CHECKING, Any
 from jaxdef.cli.settings import check_seed, override
 
 if TYPE_CHECKING:
+    from jaxdef.data import Dataset
     from jaxdef.report.results import Results
     from jaxdef.studies import Study
+
+
+def data_for(model: str | None, data: str, **flags: Any) -> "Dataset":
+    """`flags` go with `--data`, which is brought to a model that names its size or classes."""
+    from jaxdef.adapters.datasets import load_data
+    from jaxdef.adapters.named import is_named
+
+    knows_classes = model is not None and (is_named(model) or Path(model).is_dir())
+    return load_data(data, model=model if knows_classes else None, **flags)
 
 
 def open_study(
     kind: Any, data: str, flags: dict[str, Any], preset: str, set: Sequence[str], **options: Any
 ) -> Any:
-    """`flags` go with `--data`, which is brought to a victim that names its size or classes."""
-    from jaxdef.adapters.datasets import load_data
-    from jaxdef.adapters.named import is_named
     from jaxdef.runs.workspace import cache_compilations
 
     check_seed(options["seed"])
     cache_compilations()
-    victim = options["victim"]
-    knows_classes = victim is not None and (is_named(victim) or Path(victim).is_dir())
-    dataset = load_data(data, model=victim if knows_classes else None, **flags)
+    dataset = data_for(options["victim"], data, **flags)
     changes = vars(override(kind._preset_for(preset, dataset), set)) if set else {}
     return kind(dataset, preset, **options, **changes)
 

@@ -51,7 +51,7 @@ def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
 
 def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Dataset:
     """Read the images in and below `root` that `table` lists, in the order of their paths."""
-    paths = list(_photos_below(root))
+    paths = list(photos_below(root))
     if not paths:
         raise InputError(f"{root}: there are no images; pass the folder that {table.name} lists")
     with naming(table):
@@ -72,12 +72,12 @@ def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Datas
     return Dataset(name, names, test, partial(part, train, test.pixels), by_name, tuple(notes))
 
 
-def _photos_below(folder: Path, levels: int = _MOST_LEVELS) -> Iterator[Path]:
+def photos_below(folder: Path, levels: int = _MOST_LEVELS) -> Iterator[Path]:
     for path in entries(folder):
         if is_photo(path) and not path.is_dir():
             yield path
         elif levels and path.is_dir():
-            yield from _photos_below(path, levels - 1)
+            yield from photos_below(path, levels - 1)
 
 
 def _refuse_unread_table(folder: Path) -> None:
@@ -85,7 +85,7 @@ def _refuse_unread_table(folder: Path) -> None:
     for table in (path for path in entries(folder) if path.suffix.lower() in _TABLES):
         classes: dict[int, str] = {}
         with suppress(InputError, OSError):
-            classes = read_label_table(table, _relative(folder, [*_photos_below(folder)]))[0]
+            classes = read_label_table(table, _relative(folder, [*photos_below(folder)]))[0]
         if len(set(classes.values())) > 1:
             raise InputError(
                 f"{folder} has one folder, which would be its only class, beside a table of "

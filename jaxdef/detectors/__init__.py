@@ -8,6 +8,8 @@ from jaxdef.detectors.lid import LID
 from jaxdef.detectors.magnet import MagNet
 from jaxdef.detectors.mahalanobis import Mahalanobis
 from jaxdef.detectors.method import Method
+from jaxdef.detectors.mixture import mixed_triples
+from jaxdef.detectors.mrd import MRD
 from jaxdef.detectors.reconstruction.autoencoder import JointReconstruction, train_vae
 from jaxdef.detectors.reconstruction.cdvae import train_cd_vae
 from jaxdef.detectors.reconstruction.difference import FRD, PRD, ActivationChange
@@ -20,6 +22,7 @@ __all__ = [
     "FRD",
     "KDBU",
     "LID",
+    "MRD",
     "PRD",
     "SID",
     "ActivationChange",
@@ -33,6 +36,7 @@ __all__ = [
     "Triples",
     "fit",
     "make_triples",
+    "mixed_triples",
     "train_cd_vae",
     "train_mae",
     "train_simclr",

@@ -1,18 +1,51 @@
 """Many methods as one program, in which each network sees each image once."""
 
-from typing import Any, Self
+import contextlib
+import contextvars
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import jax
+import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
-from jaxdef.core.pytree import Pytree, static
+from jaxdef.adapters import adopt_modules
+from jaxdef.adapters.twins import compile_modules
+from jaxdef.core.defense import Defense
+from jaxdef.core.images import to_float
+from jaxdef.core.pytree import Pytree, as_arrays, static
+from jaxdef.engine.predict import map_images
+from jaxdef.optimiser import has_hard_steps_between_layers
+
+T = TypeVar("T")
+
+_CHECKED_IMAGES = 4
+_calls: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("calls", default=None)
+
+
+def identity_of(tree: Any) -> Any:
+    """Equal for trees of one structure that hold the very same arrays."""
+    leaves, structure = jax.tree.flatten(tree)
+    return [*map(id, leaves)], structure
+
+
+def shared(function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, which is traced only once inside a `Bank`."""
+    if (calls := _calls.get()) is None:
+        return function(*arguments)
+    call = function, identity_of(arguments), get_opaque_trace_state()
+    for earlier, _, result in calls:
+        if earlier == call:
+            return result
+    result = function(*arguments)
+    calls.append((call, arguments, result))  # The arguments are held, so their ids stay theirs.
+    return result
 
 
 class Bank(Pytree):
-    """Weights that several methods share enter the program once.
-
-    The methods' equal calls then have equal operands, and the compiler merges them.
-    """
+    """Weights that several methods share enter the program once, and so do their `shared` calls."""
 
     leaves: list[Any]
     places: tuple[int, ...] = static()
@@ -27,4 +60,32 @@ class Bank(Pytree):
 
     def __call__(self, key: Array, images: Array) -> dict[str, Any]:
         methods = jax.tree.unflatten(self.structure, [self.leaves[x] for x in self.places])
-        return {name: method(key, images) for name, method in methods.items()}
+        token = _calls.set([])
+        try:
+            return {name: method(key, images) for name, method in methods.items()}
+        finally:
+            _calls.reset(token)
+
+
+def _each(methods: dict[str, Any], key: Array, images: Array) -> dict[str, Any]:
+    return Bank.of(methods)(key, images)
+
+
+def _has_hard_steps(methods: dict[str, Any], key: Array, images: np.ndarray) -> bool:
+    parts = jax.tree.leaves(methods, lambda x: isinstance(x, Defense))
+    for model in {id(x): x for x in parts if isinstance(x, Defense)}.values():
+        with contextlib.suppress(Exception):  # Its method may give it images of another shape.
+            if has_hard_steps_between_layers(jax.make_jaxpr(partial(model, key))(images)):
+                return True
+    return False
+
+
+def measurer(
+    methods: dict[str, Any], examples: np.ndarray, seed: int
+) -> Callable[[np.ndarray], dict[str, Any]]:
+    """From images like `examples` to each method's features, on the networks' optimised twins."""
+    sample, key = to_float(examples[:_CHECKED_IMAGES]), jax.random.key(seed)
+    methods = compile_modules(adopt_modules(methods), _each, sample)[0]
+    # A hard step could turn the optimiser's rounding into features that a guard never sees.
+    bank, rewrite = as_arrays(Bank.of(methods)), not _has_hard_steps(methods, key, sample[:1])
+    return lambda images: map_images(bank, images, key, like=examples, rewrite=rewrite)

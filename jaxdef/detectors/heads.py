@@ -18,6 +18,7 @@ from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 
 NORMAL, INCONSISTENT_NORMAL, ADVERSARIAL = range(3)
+_HIDDEN_WIDTHS = {"mlp": None, "narrow-mlp": 256}
 
 
 class Head(NamedTuple):
@@ -50,16 +51,18 @@ class _Scoring(Pytree):
 
 def _logits(params: Variables, x: Array) -> Array:
     """Normal first and adversarial last. A single output is the log-odds between the two."""
-    logits = jnp.asarray(MLP(len(params["head"]["bias"])).apply({"params": params}, x))
+    hidden, outputs = params["head"]["kernel"].shape
+    logits = jnp.asarray(MLP(outputs, hidden).apply({"params": params}, x))
     return jnp.pad(logits, ((0, 0), (1, 0))) if logits.shape[1] == 1 else logits
 
 
 class _Separating(Trainer):
     width: int = static()
     outputs: int = static()
+    hidden: int | None = static()
 
     def init(self, seed: int) -> Variables:
-        return initialise(MLP(self.outputs), seed, jnp.zeros((1, self.width)))
+        return initialise(MLP(self.outputs, self.hidden), seed, jnp.zeros((1, self.width)))
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
@@ -97,9 +100,10 @@ def fit_head(
         model = LogisticRegression(max_iter=1000).fit(inputs, labels == ADVERSARIAL, emphasis)
         weights, bias = (np.float32(x[0]) for x in (model.coef_, model.intercept_))
         return Head(mean, deviation, {"weights": weights, "bias": bias})
-    if kind != "mlp":
-        raise InputError(f"no head is named {kind!r}; use mlp, logistic or any")
+    if kind not in _HIDDEN_WIDTHS:
+        raise InputError(f"no head is named {kind!r}; use mlp, narrow-mlp, logistic or any")
     if recipe.flip or recipe.shift:
         raise InputError("a head learns from features, not images; leave flip and shift unset")
-    trainer = _Separating(inputs.shape[1], 3 if INCONSISTENT_NORMAL in labels else 1)
+    outputs = 3 if INCONSISTENT_NORMAL in labels else 1
+    trainer = _Separating(inputs.shape[1], outputs, _HIDDEN_WIDTHS[kind])
     return Head(mean, deviation, fit(trainer, inputs, labels, recipe, seed))

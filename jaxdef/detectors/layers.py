@@ -3,13 +3,22 @@
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdef.core.defense import Defense
 from jaxdef.core.errors import EvaluationWarning
 from jaxdef.core.pytree import Pytree
-from jaxdef.detectors.hidden.extractor import Layers, NoLayersError, as_extractor, why_closed
+from jaxdef.detectors.bank import shared
+from jaxdef.detectors.hidden.extractor import (
+    EVERY_LAYER,
+    Layers,
+    NoLayersError,
+    as_extractor,
+    why_closed,
+)
 from jaxdef.models.layers import Activations
 
 
@@ -25,20 +34,39 @@ def checked_extractor(model: Any) -> Pytree:
     return extractor
 
 
+def at_every_layer(model: Any, image_shape: tuple[int, ...]) -> Pytree:
+    """A classifier's every convolution and linear layer. Any other extractor stays as it is."""
+    if not isinstance(extractor := as_extractor(model), Defense):
+        return extractor
+    try:
+        layers = Layers(extractor, EVERY_LAYER)
+        jax.eval_shape(layers.activations, jax.ShapeDtypeStruct((1, *image_shape), jnp.float32))
+    except NoLayersError:
+        return extractor
+    return layers
+
+
 def model_of(extractor: Any) -> Any:
     return extractor.model if isinstance(extractor, Layers) else extractor
 
 
-def hidden_layers(extractor: Any, key: Array, images: Array) -> Activations:
-    """From the input side to the last hidden layer; or the scores, if nothing else can be seen."""
+def _read(extractor: Any, key: Array, images: Array) -> tuple[Activations, Array | None]:
     if isinstance(extractor, Layers):
-        return extractor.activations(images)
+        return extractor._with_scores(images)
     if not why_closed(extractor):
         try:
-            return Layers(extractor).activations(images)
+            return Layers(extractor)._with_scores(images)
         except NoLayersError as cause:
             _warn_of_scores(cause)
-    return {"scores": extractor(key, images).scores}
+    return {"scores": (scores := extractor(key, images).scores)}, scores
+
+
+def layers_and_scores(extractor: Any, key: Array, images: Array) -> tuple[Activations, Any]:
+    """The layers run from the input side to the last hidden one, or are the scores alone."""
+    layers, scores = shared(_read, extractor, key, images)
+    if scores is None and isinstance(model := model_of(extractor), Defense):
+        scores = model(key, images).scores
+    return layers, scores
 
 
 def pool(activation: Array) -> Array:
@@ -47,7 +75,7 @@ def pool(activation: Array) -> Array:
 
 
 def pooled_layers(extractor: Any, key: Array, images: Array) -> Activations:
-    return {name: pool(x) for name, x in hidden_layers(extractor, key, images).items()}
+    return {name: pool(x) for name, x in layers_and_scores(extractor, key, images)[0].items()}
 
 
 def squared_distances(points: Array, others: ArrayLike) -> Array:

@@ -16,6 +16,7 @@ from jaxdef.core.images import check_images
 from jaxdef.core.metrics import area_under_roc
 from jaxdef.core.pytree import RETIRED_CLASSES, static
 from jaxdef.defenses.guard import Guard
+from jaxdef.detectors.bank import measurer
 from jaxdef.detectors.heads import ADVERSARIAL, Head, fit_head
 from jaxdef.detectors.method import INCONSISTENT, Choice, Chosen, Method
 from jaxdef.engine.predict import map_images
@@ -137,8 +138,7 @@ def rows_of(table: Table, rows: Any) -> Table:
     return {name: group[rows] for name, group in table.items()}
 
 
-def _measure(method: Method, images: np.ndarray, seed: int) -> Table:
-    table = map_images(method, images, jax.random.key(seed))
+def _checked(method: Method, table: Any) -> Table:
     if not isinstance(table, dict) or any(group.ndim != 2 for group in table.values()):
         raise InputError(
             f"{type(method).__name__} must return a dict of arrays of shape (images, width)"
@@ -193,7 +193,8 @@ def fit(
             f"the sets of images have shapes {', '.join(str(x.shape) for x in sets)}; give each "
             "one row for each source image, and at least 8"
         )
-    attacked, *normals = (_measure(method, images, seed) for images in sets)
+    measure = measurer({"only": method}, sets[1], seed)
+    attacked, *normals = (_checked(method, measure(images)["only"]) for images in sets)
     normal = {name: np.concatenate([table[name] for table in normals]) for name in attacked}
     held = np.random.default_rng(seed).permutation(len(sets[0])) % 4 == 0
 

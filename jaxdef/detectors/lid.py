@@ -13,7 +13,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import static
 from jaxdef.detectors.control import Activations
-from jaxdef.detectors.layers import squared_distances
+from jaxdef.detectors.layers import at_every_layer, squared_distances
 from jaxdef.detectors.method import Choice, Groups, Method
 from jaxdef.engine.predict import map_images
 
@@ -21,9 +21,10 @@ from jaxdef.engine.predict import map_images
 class LID(Method, saved_as="lid"):
     """Local intrinsic dimensionality: −k / Σᵢ log(rᵢ/rₖ) over the k nearest reference images.
 
-    It is taken at each pooled layer. Build it with `LID.of`. The paper's reference is a minibatch
-    that holds the query's own clean source, which a deployed detector never has; this one is a
-    fixed set of other images. The logistic head has a fixed penalty, not a cross-validated one.
+    It is taken at every convolution and linear layer, averaged over positions. Build it with
+    `LID.of`. The paper's reference is a minibatch that holds the query's own clean source, which a
+    deployed detector never has; this one is a fixed set of other images. The logistic head has a
+    fixed penalty, not a cross-validated one.
 
     Example:
         >>> method = jaxdef.detectors.LID.of(model, train.pixels[:100], neighbours=(10, 20))
@@ -59,7 +60,8 @@ class LID(Method, saved_as="lid"):
         Returns:
             The method, for `fit`.
         """
-        layers, images = Activations(model), check_images(clean_images)
+        images = check_images(clean_images)
+        layers = Activations(at_every_layer(model, images.shape[1:]))
         neighbours = tuple(np.atleast_1d(neighbours).tolist())
         if not 2 <= min(neighbours, default=0) <= max(neighbours) <= len(images):
             raise InputError(

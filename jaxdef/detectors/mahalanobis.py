@@ -17,7 +17,8 @@ from jaxdef.detectors.layers import squared_distances
 from jaxdef.detectors.method import Choice, Groups, Method
 from jaxdef.engine.predict import map_images
 
-_STEPS = (0.0, 0.0005, 0.001, 0.0014, 0.002, 0.005, 0.01)
+# Lee et al.'s grid over the channels' deviation of 0.2, as Gao et al.'s code applies it to pixels.
+INPUT_STEPS = (0.0, 0.0025, 0.005, 0.007, 0.01, 0.025, 0.05)
 
 
 def _gaussians(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -33,12 +34,22 @@ def _gaussians(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np
     return whitening.astype(np.float32), (means @ whitening).astype(np.float32)
 
 
+def _distinct(pooled: dict[str, np.ndarray]) -> list[str]:
+    """A network that ends in a mean over positions shows its last stage twice."""
+    kept: list[str] = []
+    for name, x in pooled.items():
+        alike = (pooled[other] for other in kept if pooled[other].shape == x.shape)
+        if not any(np.allclose(x, y, atol=1e-5 * np.abs(x).max()) for y in alike):
+            kept.append(name)
+    return kept
+
+
 class Mahalanobis(Method, saved_as="mahalanobis"):
     """The distance to the nearest class's Gaussian, at each pooled layer.
 
     M = max_c −½(f − μ_c)ᵀΣ⁻¹(f − μ_c) is taken at x + ε·sign ∇M(x). Build it with `Mahalanobis.of`.
-    Unlike the authors' code, ε is in pixels, not divided by each channel's deviation, and the
-    logistic head has a fixed penalty, not a cross-validated one.
+    ε is in pixels. Unlike the authors' code, the logistic head has a fixed penalty, not a
+    cross-validated one.
 
     Example:
         >>> method = jaxdef.detectors.Mahalanobis.of(model, train.pixels, train.labels, eps=0)
@@ -63,7 +74,7 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
         images: ArrayLike,
         labels: ArrayLike,
         *,
-        eps: float | Sequence[float] = _STEPS,
+        eps: float | Sequence[float] = INPUT_STEPS,
     ) -> Self:
         """Fit a mean for each class, and one shared covariance, at each layer.
 
@@ -82,7 +93,7 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
         if min(steps, default=-1) < 0:
             raise InputError(f"eps is {eps}; pass one or more steps of at least 0")
         pooled = map_images(layers, images, jax.random.key(0))
-        return cls(layers, {name: _gaussians(x, labels) for name, x in pooled.items()}, steps)
+        return cls(layers, {x: _gaussians(pooled[x], labels) for x in _distinct(pooled)}, steps)
 
     def _over_steps(self, layer: str, key: Array, images: Array) -> list[Array]:
         whitening, means = self._gaussians[layer]

@@ -20,7 +20,8 @@ class Method(Pytree):
 
     Subclass this and define `__call__(key, images)`, which returns a dict of arrays of shape
     (images, width). The class attribute `head` names what learns from them: `mlp` (the default),
-    `logistic`, or `any`, which flags any feature that is high for a normal image.
+    whose hidden layer is twice as wide as they are; `narrow-mlp`, with 256 units; `logistic`; or
+    `any`, which flags any feature that is high for a normal image.
 
     Example:
         >>> class Roughness(jaxdef.detectors.Method):

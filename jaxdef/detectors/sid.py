@@ -11,6 +11,7 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
 from jaxdef.defenses.preprocess import Preprocess
+from jaxdef.detectors.bank import shared
 from jaxdef.detectors.method import INCONSISTENT, Groups, Method
 from jaxdef.detectors.wavelet import Wavelet
 from jaxdef.training.recipe import Recipe
@@ -71,7 +72,7 @@ class SID(Method, saved_as="sid"):
         return cls(as_defense(model), Preprocess(Wavelet(), dual), ranked)
 
     def __call__(self, key: Array, images: Array) -> Groups:
-        both = [model(key, images).scores for model in (self._model, self._dual)]
+        both = [shared(type(x).__call__, x, key, images).scores for x in (self._model, self._dual)]
         if self.ranked:
             if both[0].shape != both[1].shape:
                 raise InputError(

@@ -3,13 +3,15 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters import Model
+from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.access import count_classes
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import ABSTAIN
+from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_bytes
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
-from jaxdef.engine.predict import predict
+from jaxdef.engine.predict import Stream, map_images, stream_key
 from jaxdef.engine.run import craft
 
 
@@ -20,7 +22,7 @@ class Triples(Pytree, saved_as="triples"):
 
     Args:
         clean: The source images that were kept.
-        noisy: Each with its own perturbation, shuffled and with random signs.
+        noisy: Each with random noise.
         adversarial: The examples.
         source: The number of each row's source among the images given.
 
@@ -38,24 +40,40 @@ class Triples(Pytree, saved_as="triples"):
     source: np.ndarray = None  # type: ignore[assignment]  # Absent from the first checkpoints.
 
 
-def _with_noise(clean: np.ndarray, adversarial: np.ndarray, seed: int) -> np.ndarray:
-    """Each image plus its own perturbation, shuffled and with random signs: equal in every norm."""
+def _with_noise(
+    clean: np.ndarray, adversarial: np.ndarray, seed: int, sigma: float | None = None
+) -> np.ndarray:
+    """Gaussian; or each image's own perturbation, shuffled and with random signs."""
     generator = np.random.default_rng(seed)
-    changes = (adversarial.astype(np.int16) - clean).reshape(len(clean), -1)
-    noise = generator.permuted(changes, axis=1) * generator.choice(
-        np.array([-1, 1], np.int16), changes.shape
-    )
+    if sigma is not None:
+        noise = np.rint(255 * sigma * generator.standard_normal(clean.shape, np.float32))
+    else:
+        changes = (adversarial.astype(np.int16) - clean).reshape(len(clean), -1)
+        shuffled = generator.permuted(changes, axis=1)
+        noise = shuffled * generator.choice(np.array([-1, 1], np.int16), changes.shape)
     return np.clip(clean + noise.reshape(clean.shape), 0, 255).astype(np.uint8)
 
 
 def triples_from(
-    victim: Model, clean: np.ndarray, labels: np.ndarray, examples: np.ndarray, seed: int
+    victim: Model,
+    clean: np.ndarray,
+    labels: np.ndarray,
+    examples: np.ndarray,
+    seed: int,
+    noise: float | None = None,
 ) -> Triples:
     adversarial = to_bytes(examples)
-    noisy = _with_noise(clean, adversarial, seed)
-    before, beside, after = (predict(victim, x).label for x in (clean, noisy, adversarial))
-    kept = (before == labels) & (beside == labels) & (after != labels) & (after != ABSTAIN)
-    return Triples(clean[kept], noisy[kept], adversarial[kept], np.flatnonzero(kept))
+    noisy = _with_noise(clean, adversarial, seed, noise)
+    victim, key = as_defense(victim), stream_key(seed=0, stream=Stream.CLEAN)
+    count_classes(victim, clean.shape[1:])
+    kept = np.arange(len(clean))
+    # Each is asked only about the rows that are left.
+    for images, fooling in ((adversarial, True), (noisy, False), (clean, False)):
+        if len(kept):
+            answers = map_images(victim, images, key, indices=kept, like=images).label
+            right = answers == labels[kept]
+            kept = kept[~right & (answers != ABSTAIN) if fooling else right]
+    return Triples(clean[kept], noisy[kept], adversarial[kept], kept)
 
 
 def make_triples(
@@ -66,12 +84,10 @@ def make_triples(
     threat: Threat,
     *,
     surrogate: Model | None = None,
+    noise: float | None = None,
     seed: int = 0,
 ) -> Triples:
     """Make a detector's data: attack each image, and keep those where the victim is fooled.
-
-    The noisy image has the example's own perturbation, shuffled and with random signs, so it is as
-    strong in every norm before clipping. The authors' code uses a fixed σ for each attack instead.
 
     Args:
         attack: It runs whole, with no early stop.
@@ -80,6 +96,9 @@ def make_triples(
         labels: Their classes.
         threat: The changes that are allowed, such as `Linf(8 / 255)`.
         surrogate: Attack this model in the victim's place, which gives black-box examples.
+        noise: The σ of Gaussian noise, as in the authors' code. By default a noisy image has its
+            example's own perturbation, shuffled and with random signs, and so as strong in every
+            norm before clipping.
         seed: For the attack and the noise.
 
     Returns:
@@ -95,6 +114,8 @@ def make_triples(
         Gao, Lin, Yang and Sang, "Towards Black-box Adversarial Example Detection: A Data
         Reconstruction-based Method", 2023.
     """
+    if noise is not None and not 0 <= noise < np.inf:
+        raise InputError(f"noise is {noise}; pass a σ of at least 0, on pixels in [0, 1]")
     clean, attacked = to_bytes(check_images(images)), victim if surrogate is None else surrogate
     examples = craft(attack, attacked, clean, labels, threat, eight_bit=True, seed=seed)
-    return triples_from(victim, clean, np.asarray(labels), examples, seed)
+    return triples_from(victim, clean, np.asarray(labels), examples, seed, noise)

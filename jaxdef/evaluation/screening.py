@@ -1,6 +1,6 @@
 """A defense's answers for image files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +8,14 @@ from scipy.special import softmax
 
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes
-from jaxdef.adapters.named import open_named
+from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card
+from jaxdef.adapters.saved import load_with_class_names
+from jaxdef.adapters.source import names_a_function, open_defense
 from jaxdef.core.defense import Defense, name_of_class
 from jaxdef.core.errors import InputError
+from jaxdef.core.images import to_bytes
+from jaxdef.data.folders import photos_below
 from jaxdef.data.image_file import is_gray, read_image
 from jaxdef.defenses import Guard
 from jaxdef.engine.predict import predict
@@ -41,25 +45,29 @@ def describe_score(defense: Defense) -> str:
     return "The score is the probability of the leading class."
 
 
-def screen(
-    defense: Defense, class_names: Sequence[str], paths: Sequence[Path], seed: int
-) -> list[tuple[str, float]]:
-    channels = _channels_for(defense, paths[0])
-    images: list[np.ndarray] = []
+def image_files(paths: Sequence[Path]) -> Iterator[Path]:
+    """Each file, and the images in and below each folder."""
     for path in paths:
-        images.append(read_image(path, channels))
-        if images[-1].shape != images[0].shape:
-            sizes = ["{1}×{0}".format(*x.shape) for x in (images[-1], images[0])]
-            raise InputError(
-                f"{path} is {sizes[0]} and {paths[0]} is {sizes[1]}; pass images of one size"
-            )
-    verdict = predict(defense, np.stack(images), seed=seed)
-    if isinstance(defense, Guard):
-        scores = defense.threshold - verdict.margins[:, -1]
-    else:
-        scores = softmax(verdict.scores, -1).max(-1)
-    labels = [name_of_class(label, class_names) for label in verdict.label.tolist()]
-    return list(zip(labels, scores.tolist(), strict=True))
+        if not (found := [*photos_below(path)] if path.is_dir() else [path]):
+            raise InputError(f"{path} holds no image files")
+        yield from found
+
+
+def open_for_screening(
+    spec: str, own_models: Sequence[str]
+) -> tuple[Defense, Sequence[str], Card | None]:
+    """The defense, its classes' names, and the preprocessing of the model by name that it holds."""
+    if own_models and (is_named(spec) or names_a_function(spec)):
+        raise InputError(f"{spec} is a whole model by itself; leave out --victim")
+    if is_named(spec):
+        named = open_named(spec)
+        return as_defense(named.module), named.card.class_names, named.card
+    if not own_models:
+        return *open_defense(spec), None
+    by_name = {x: open_named(x, needs_head=False) for x in own_models if is_named(x)}
+    models = [by_name[x].module if x in by_name else open_defense(x)[0] for x in own_models]
+    card = by_name[own_models[0]].card if own_models[0] in by_name else None
+    return *load_with_class_names(spec, models), card
 
 
 def _read(card: Card, path: Path) -> np.ndarray:
@@ -70,10 +78,41 @@ def _read(card: Card, path: Path) -> np.ndarray:
         raise InputError(f"{path}: {error}") from None
 
 
-def classify_photos(spec: str, paths: Sequence[Path]) -> tuple[Defense, list[tuple[str, float]]]:
-    """The model, and each photo's class with its probability."""
-    named = open_named(spec)
-    defense = as_defense(named.module)
-    verdict = predict(defense, np.stack([_read(named.card, path) for path in paths]))
-    labels = [name_of_class(label, named.card.class_names) for label in verdict.label.tolist()]
-    return defense, list(zip(labels, softmax(verdict.scores, -1).max(-1).tolist(), strict=True))
+def _untouched_or_fitted(card: Card, path: Path) -> np.ndarray:
+    pixels = read_image(path, card.shape[2])
+    return pixels if pixels.shape == card.shape else _read(card, path)
+
+
+def _of_one_size(defense: Defense, paths: Sequence[Path]) -> Iterator[np.ndarray]:
+    channels, first = _channels_for(defense, paths[0]), None
+    for path in paths:
+        image = read_image(path, channels)
+        if image.shape != (first := first or image.shape):
+            sizes = ["{1}×{0}".format(*x) for x in (image.shape, first)]
+            raise InputError(
+                f"{path} is {sizes[0]} and {paths[0]} is {sizes[1]}; pass images of one size"
+            )
+        yield image
+
+
+def screen(
+    defense: Defense,
+    class_names: Sequence[str],
+    paths: Sequence[Path],
+    seed: int,
+    card: Card | None,
+) -> list[tuple[str, float]]:
+    if card is None:
+        images = np.stack([*_of_one_size(defense, paths)])
+    elif isinstance(defense, Guard):
+        # As `load_data` gave them to the detector; an example of the model's size stays untouched.
+        images = np.stack([to_bytes(_untouched_or_fitted(card, path)) for path in paths])
+    else:
+        images = np.stack([_read(card, path) for path in paths])
+    verdict = predict(defense, images, seed=seed)
+    if isinstance(defense, Guard):
+        scores = defense.threshold - verdict.margins[:, -1]
+    else:
+        scores = softmax(verdict.scores, -1).max(-1)
+    labels = [name_of_class(label, class_names) for label in verdict.label.tolist()]
+    return list(zip(labels, scores.tolist(), strict=True))

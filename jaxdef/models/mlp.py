@@ -5,11 +5,12 @@ from jax import Array
 
 
 class MLP(nn.Module):
-    """One hidden layer, twice as wide as the input."""
+    """One hidden layer, by default twice as wide as the input."""
 
     outputs: int
+    width: int | None = None
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        hidden = nn.relu(nn.Dense(2 * features.shape[-1])(features))
+        hidden = nn.relu(nn.Dense(self.width or 2 * features.shape[-1])(features))
         return nn.Dense(self.outputs, name="head")(hidden)

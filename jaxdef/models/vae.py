@@ -21,10 +21,10 @@ class _Block(nn.Module):
         return x + conv(x.shape[-1], 1)(nn.leaky_relu(y))
 
 
-def _enlarge(x: Array, channels: int) -> Array:
+def _enlarge(x: Array, channels: int, name: str | None = None) -> Array:
     """Double the size by a sub-pixel convolution, which a CPU runs faster than a transposed one."""
     count, height, width, _ = x.shape
-    x = conv(4 * channels)(x).reshape(count, height, width, 2, 2, channels)
+    x = conv(4 * channels, name=name)(x).reshape(count, height, width, 2, 2, channels)
     return x.swapaxes(2, 3).reshape(count, 2 * height, 2 * width, channels)
 
 
@@ -91,3 +91,15 @@ class VAE(nn.Module):
         x = Norm(self.train)(jnp.tanh(_enlarge(x, inputs.shape[-1])))
         x = x[:, : inputs.shape[1], : inputs.shape[2]]
         return (shortcut.decode(code) + gates[1] * x if shortcut else x), divergence
+
+
+class Refiner(nn.Module):
+    """Predicts what a reconstruction lacks from its own pixels, which a linear decoder cannot."""
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        x = nn.relu(nn.Conv(48, (4, 4), 2)((images - 0.5) * 4))
+        for _ in range(2):
+            x = x + nn.relu(conv(48)(x))
+        detail = _enlarge(x, images.shape[-1], name="head")
+        return images + 0.02 * detail[:, : images.shape[1], : images.shape[2]]

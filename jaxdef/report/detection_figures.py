@@ -90,9 +90,14 @@ def layers_plot(run: Run) -> Plot | None:
     settings, (figure, panels) = settings_of(run), new_panels(len(attacks), 4.6, 3.4)
     for axes, attack in zip(panels, attacks, strict=True):
         subjects = run.distinct("subject", metric="layer_auc", attack=attack)
-        names = [subject.split("-", 3) for subject in subjects]
-        lines = {x[3]: _values(run, "-".join(x), settings, attack, "layer_auc") for x in names}
-        _profile(axes, f"{'-'.join(names[0][:3])}, fitted to {attack}", settings, lines)
+        method = "-".join(subjects[0].split("-")[:3])
+        lines = {
+            x.removeprefix(f"{method}-"): _values(run, x, settings, attack, "layer_auc")
+            for x in subjects
+        }
+        _profile(axes, f"{method}, fitted to {attack}", settings, lines)
+        for line in axes.lines:
+            line.set_linestyle(":" if str(line.get_label()).startswith("control") else "-")
         axes.legend(frameon=False, fontsize=8)
     caption = "Figure 5. stage1 is nearest the input, and features is the last hidden layer."
     return as_plot("layers", caption, figure)

@@ -5,12 +5,25 @@ from jaxdef.report.folder import Run
 from jaxdef.report.study_findings import own_attacks
 
 _BRACKETS = " Square brackets hold 95% intervals; round ones hold the paper's figures, if any."
+_ONLINE = "frd-online-amp", "control-online"
 _VARIANTS = {
-    "extractors": ("frd-online-amp", "frd-supervised-amp", "frd-simclr-amp", "frd-mae-amp"),
-    "cd-vae": ("frd-online-amp", "cd-vae-online"),
+    "extractors": (
+        *_ONLINE,
+        *(x for y in ("supervised", "simclr", "mae") for x in (f"frd-{y}-amp", f"control-{y}")),
+    ),
+    "cd-vae": ("cd-vae-online", *_ONLINE),
     "published-inputs": (
         *("frd-online-amp", "frd-online-pha", "sid", "frd-online-amp-absolute"),
         *("frd-online-pha-absolute", "frd-online-pha-concatenated-three-way", "sid-unranked"),
+        *("signed-change-online-pha", "ranked-logits", "control-online"),
+    ),
+    "mrd-parts": (
+        *("mrd", "mrd-vaes", "mrd-no-reconstruction", "mrd-white-box", "mrd-one-attack"),
+        *("control-mixture", "control-base"),
+    ),
+    "autoencoders": (
+        *(f"frd-online-amp-{x}" for x in ("authors-vae", "text-vae", "pca")),
+        *_ONLINE,
     ),
 }
 
@@ -47,53 +60,103 @@ def _lines(*subjects: str) -> list[Line]:
 
 
 def comparison(run: Run) -> Table:
-    sources = [x for x in rows_of(run, "auc") if x.threat_model in settings_of(run)]
-    note = (
-        "Each figure is the mean AUC of one detector for each white-box training attack. An AUC "
-        f"pools a setting's attacks, which fooled the victim on {counts(sources)} source images."
-    )
-    if run.settings["detection"]["shortcut"]:
-        note += " Unlike the paper's, the VAEs have a linear shortcut, which does most of the work."
-    if run.settings["detection"]["extended"]:
+    sources = counts([x for x in rows_of(run, "auc") if x.threat_model in settings_of(run)])
+    preset, has_pooled = run.settings["detection"], bool(rows_of(run, "pooled_auc"))
+    note = "Each figure is the mean AUC of one detector for each white-box training attack. "
+    note += "It is a mean over" if has_pooled else "An AUC pools"
+    note += f" a setting's attacks, which fooled the victim on {sources} source images."
+    if preset["shortcut"]:
+        note += " Unlike the paper's, the VAEs have a linear shortcut"
+        note += (
+            " and a refining decoder." if preset.get("refine") else ", which does most of the work."
+        )
+    if preset["extended"]:
         note += (
             " Unlike in the paper, PRD and FRD also see the signed change, and SID ranks logits."
         )
+    if "mrd" in detectors_of(run):
+        note += (
+            " mrd is jaxdef's own: one detector, fitted to many attacks and to transferred ones."
+        )
     note += own_attacks(run)
-    return _by_setting(
+    table = _by_setting(
         run, "detection", "Detectors (Table 2)", note, "auc", _lines(*detectors_of(run))
     )
+    if not has_pooled:
+        return table
+    rows = [[*x, cell(run.row(x[0], "all", "all", "pooled_auc"), digits=3)] for x in table.rows]
+    return table._replace(header=[*table.header, "pooled"], rows=rows)
 
 
 def _rates(run: Run) -> Table:
     share = run.settings["detection"]["false_alarms"]
     note = f"Thresholds reject {100 * share:g}% of held-out clean images."
+    setting = settings_of(run)[0]
+    columns = {
+        "alarms, clean": ("clean", "all", "false_alarm_rate"),
+        f"alarms, {setting}'s noise": (setting, "all", "noise_alarm_rate"),
+    }
+    if rows_of(run, "detection_rate_in_noise"):
+        columns["mean, set on noise"] = "all", "all", "detection_rate_in_noise"
+        note += " For the last column they reject that share of noisy ones."
     table = _by_setting(
         run, "rates", "Examples caught", note, "detection_rate", _lines(*detectors_of(run))
     )
-    setting = settings_of(run)[0]
-    alarms = ("clean", "all", "false_alarm_rate"), (setting, "all", "noise_alarm_rate")
-    rows = [[*row, *(cell(run.row(row[0], *x)) for x in alarms)] for row in table.rows]
-    header = [*table.header, "alarms, clean", f"alarms, {setting}'s noise"]
-    return table._replace(header=header, rows=rows)
+    rows = [[*row, *(cell(run.row(row[0], *x)) for x in columns.values())] for row in table.rows]
+    return table._replace(header=[*table.header, *columns], rows=rows)
 
 
 def _gains(run: Run) -> Table:
-    metrics = "gain_over_baselines", "gain_over_control"
+    columns = {
+        "over the best baseline": "gain_over_baselines",
+        "over the control": "gain_over_control",
+    }
+    if rows_of(run, "loss_to_black_box"):
+        columns["white-box less black-box"] = "loss_to_black_box"
+    found = {
+        x: [run.row(x, "all", "all", metric) for metric in columns.values()]
+        for x in run.distinct("subject", threat_model="all", metric="auc")
+    }
     rows = [
-        [
-            subject,
-            *(cell(run.row(subject, "all", "all", x), interval=True, digits=3) for x in metrics),
-        ]
-        for subject in detectors_of(run)
-        if any(run.row(subject, "all", "all", x) for x in metrics)
+        [subject, *(cell(x, interval=True, digits=3) for x in row)]
+        for subject, row in found.items()
+        if any(row)
     ]
     note = (
         "Differences of the mean AUC, with paired 95% intervals. The baselines are "
         "lid, mahalanobis and sid; the control has the same extractor and no reconstruction."
     )
-    return Table(
-        "gains", "Gains", note, ["detector", "over the best baseline", "over the control"], rows
+    return Table("gains", "Gains", note, ["detector", *columns], rows)
+
+
+def _pairs(run: Run) -> Table:
+    rows = [
+        [x.subject, x.attack, cell(x, interval=True, digits=3)] for x in rows_of(run, "gain_over")
+    ]
+    note = "The first's mean AUC less the second's, with paired 95% intervals."
+    return Table("pairs", "Pairs of detectors", note, ["detector", "less", "difference"], rows)
+
+
+def _shared_source(run: Run) -> Table:
+    settings = run.distinct("threat_model", metric="shared_source_auc")
+    metrics = {"AUC": "shared_source_auc", "over the control,": "gain_over_control"}
+    rows = [
+        [
+            subject,
+            *(
+                cell(run.row(subject, x, "all", metric), interval=True, digits=3)
+                for metric in metrics.values()
+                for x in settings
+            ),
+        ]
+        for subject in run.distinct("subject", metric="shared_source_auc")
+    ]
+    note = (
+        "As in the authors' code, the examples are made on the online extractor, alone or in an "
+        "ensemble. They are white-box to the online detectors, so no mean includes them."
     )
+    header = ["detector", *(f"{x} {setting}" for x in metrics for setting in settings)]
+    return Table("shared-source", "When the extractor is the source", note, header, rows)
 
 
 def _by_training_attack(run: Run) -> Table:
@@ -125,8 +188,8 @@ def _variants(run: Run, name: str, title: str, note: str) -> Table:
     return table if name in run.settings["analyses"] else table._replace(rows=[])
 
 
-def _real_attacks(run: Run) -> Table:
-    attacks = ("score-based", "cg"), ("pure", "taig")
+def _unseen_attacks(run: Run, name: str, title: str, threat_models: dict[str, str]) -> Table:
+    attacks = [(model, attack) for attack, model in threat_models.items()]
     rows = [
         [
             subject,
@@ -138,20 +201,21 @@ def _real_attacks(run: Run) -> Table:
     ]
     note = "Each method's detector that did best on white-box validation images."
     for row in rows_of(run, "success_rate"):
-        note += f" {row.attack} fooled the victim on {row.value:.0%} of {row.n:,} images"
-        queries = run.results.details.get("queries", {}).get(row.attack)
-        note += (
-            f", with {queries['mean']:.0f} queries on average, failures included."
-            if queries
-            else "."
-        )
+        if row.attack.partition("-")[0] in threat_models:
+            note += f" {row.attack} fooled the victim on {row.value:.0%} of {row.n:,} images"
+            queries = run.results.details.get("queries", {}).get(row.attack)
+            mean = f", with {queries['mean']:.0f} queries on average" if queries else ""
+            note += mean + ", failures included" * bool(queries) + "."
     header = ["detector", *(f"{kind} {x}" for kind in ("AUC", "caught") for _, x in attacks)]
-    return Table("real-attacks", "CG-Attack and TAIG (Table 4)", note + _BRACKETS, header, rows)
+    return Table(name, title, note + _BRACKETS, header, rows)
 
 
 def _strengths(run: Run) -> Table:
     lines = [
-        (x, "frd-base-pha", x) for x in run.distinct("attack", metric="strength_auc") if x != "all"
+        (x if subject == "frd-base-pha" else f"{subject}, {x}", subject, x)
+        for subject in run.distinct("subject", metric="strength_auc")
+        for x in run.distinct("attack", metric="strength_auc")
+        if x != "all"
     ]
     note = (
         "The AUC of frd-base-pha, fitted to PGD of each strength, to all, and to a balanced sample."
@@ -165,7 +229,7 @@ def _listing(run: Run, name: str, title: str, note: str, *metrics: str) -> Table
         [
             ", ".join(x for x in row[:3] if x not in ("none", "frd-base-pha")),
             metric.replace("_", " "),
-            cell(row, interval=True, paper=True, digits=3),
+            cell(row, interval=True, paper=True, digits=5 if metric.endswith("error") else 3),
             f"{row.n:,}",
         ]
         for metric in metrics
@@ -178,14 +242,40 @@ def details(run: Run) -> list[Table]:
     moved = "In the victim, before and after the phase is reconstructed."
     kept = "A triple is kept if the victim is right on its clean and noisy images, and is fooled."
     published = (
-        "Mean AUCs. absolute is the paper's Algorithm 1, concatenated-three-way is the authors' "
-        "code, and unranked is SID as published. The other rows repeat Table 2's."
+        "Mean AUCs. absolute is the paper's Algorithm 1, and concatenated-three-way its authors' "
+        "code. signed-change and ranked-logits are jaxdef's changes to FRD and SID."
     )
+    gate = (
+        "Fitted to one white-box attack and tested on it, these should reach their published "
+        "range: 0.95 on fgsm and 0.90 on bim."
+    )
+    parts = (
+        "Mean AUCs. vaes reconstructs with VAEs and not a blur; white-box learns from no "
+        "transferred example; one-attack is fitted as the paper's detectors are; and "
+        "control-mixture is control-base, fitted to mrd's examples."
+    )
+    vaes = (
+        "Mean AUCs. authors-vae and text-vae have only the paper's layers, with KL weights of 0 "
+        "and 0.1; pca is the best linear autoencoder."
+    )
+    evasion = (
+        "The share of accepted, correct images on which an attacker who aims at the guard gets a "
+        "wrong label accepted."
+    )
+    older = {"cg": "score-based", "taig": "pure"}
+    newer = {"bsr": "pure", "square": "score-based", "adba": "boundary"}
     tables = [
+        _listing(run, "gate", "The baselines' gate", gate, "gate_auc"),
         _rates(run),
         _gains(run),
+        _pairs(run),
+        _shared_source(run),
+        _variants(run, "mrd-parts", "What MRD owes to each part", parts),
+        _variants(run, "autoencoders", "Other autoencoders", vaes),
         _variants(run, "extractors", "Extractors (Table 3)", "Mean AUCs of FRD on amplitudes."),
-        _real_attacks(run),
+        _unseen_attacks(run, "real-attacks", "CG-Attack and TAIG (Table 4)", older),
+        _unseen_attacks(run, "newer-attacks", "BSR, Square and ADBA", newer),
+        _listing(run, "adaptive", "Attacks on the guard", evasion, "evasion_rate"),
         _variants(run, "cd-vae", "CD-VAE's reconstruction (Table 5)", "Mean AUCs."),
         _strengths(run),
         _listing(run, "similarity", "Feature similarity (Table 7)", moved, "feature_similarity"),
@@ -200,7 +290,11 @@ def details(run: Run) -> list[Table]:
             "Networks, VAEs and attacks",
             kept,
             "clean_accuracy",
+            "robust_accuracy",
             "predictions_kept",
+            "reconstruction_accuracy",
+            "reconstruction_error",
+            "error_over_pca",
             "triples_kept",
         ),
     ]

@@ -200,7 +200,9 @@ class Filling:
             return min(fitting, key=lambda entry: entry[:3])[-1]
         wanted = f"it leaves out {hole['name']}, since checkpoints hold no code"
         if not causes:
-            raise InputError(f"{wanted}; pass that, as in jaxdef.load(folder, model=...)")
+            raise InputError(
+                f"{wanted}; pass that, as in jaxdef.load(folder, model=...) or predict --victim"
+            )
         which = "the model that was given is another" if len(causes) == 1 else "none given is that"
         raise InputError(
             f"{wanted}, and {which}: {'; '.join(dict.fromkeys(causes))}. Pass the model that it "

@@ -21,7 +21,7 @@ from jaxdef.core.images import to_float
 from jaxdef.core.metrics import Estimate
 from jaxdef.core.policy import capping_batches
 from jaxdef.core.threats import Linf
-from jaxdef.data.dataset import Dataset, in_memory
+from jaxdef.data.dataset import Dataset, Split, in_memory
 from jaxdef.data.sampling import unsorted
 from jaxdef.detectors.method import Method
 from jaxdef.engine.judge import judge
@@ -56,6 +56,24 @@ def train_own(
     if next(iter(inspect.signature(trainer).parameters)) == "key":
         trainer = functools.partial(trainer, options.pop("key"))
     return trainer(np.array(to_float(images)), labels.astype(np.int64), **options)
+
+
+def checked_model(name: str, model: Any, data: Dataset, images: Split, notes: list[str]) -> Defense:
+    """A user's model, refused if it cannot answer for these data, and else tried on some."""
+    try:
+        classes = count_classes(defense := as_defense(model), data.image_shape)
+        if classes != data.num_classes:
+            raise InputError(
+                f"it has {classes} outputs and {data.name} has {data.num_classes} classes; match "
+                "them with --classes"
+            )
+        images = images[:_CHECKED_IMAGES]
+        with collecting_warnings():
+            found = judge(defense, images.pixels, images.labels, images.pixels, Linf(0.1))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    notes += [f"{name}: {note}" for note in found.warnings]
+    return defense
 
 
 class Study:
@@ -150,21 +168,8 @@ class Study:
             )
 
     def _checked(self, name: str, model: Any, notes: list[str]) -> Defense:
-        """A user's model, refused if it cannot answer for these data, and else tried on some."""
-        try:
-            classes = count_classes(defense := as_defense(model), self.data.image_shape)
-            if classes != self.data.num_classes:
-                raise InputError(
-                    f"it has {classes} outputs and {self.data.name} has {self.data.num_classes} "
-                    "classes; match them with --classes"
-                )
-            images = self.held_out[:_CHECKED_IMAGES]
-            with collecting_warnings(), capping_batches(self._batch_size):
-                found = judge(defense, images.pixels, images.labels, images.pixels, Linf(0.1))
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from error
-        notes += [f"{name}: {note}" for note in found.warnings]
-        return defense
+        with capping_batches(self._batch_size):
+            return checked_model(name, model, self.data, self.held_out, notes)
 
     def _try(self, name: str, part: Any) -> None:
         """Trace a user's detector, method or transform, so that its faults show at once."""

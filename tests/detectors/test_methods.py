@@ -47,12 +47,20 @@ def test_the_wavelet_matches_pywavelets(shape):
 
 def test_lid_matches_its_formula(sample, network):
     reference, images = sample.train[:100].images, sample.test[:8].images
-    found = map_images(detectors.LID.of(network, reference, neighbours=(5, 20)), images, KEY)
+    method = detectors.LID.of(detectors.Layers(network), reference, neighbours=(5, 20))
+    found = map_images(method, images, KEY)
     for k in (5, 20):
         pairs = zip(pooled(network, images), pooled(network, reference), strict=True)
         radii = [np.sort(cdist(*pair))[:, :k] for pair in pairs]
         expected = np.stack([-k / np.log(r / r[:, -1:]).sum(1) for r in radii], 1)
         np.testing.assert_allclose(found[f"k={k}"], expected, rtol=2e-3)
+
+
+def test_lid_reads_every_convolution_and_linear_layer(network, right):
+    found = detectors.LID.of(network, right.pixels, neighbours=5)._reference
+    assert [found[x].shape[1] for x in sorted(found)] == [24, 48, 64, 128, 10]
+    scores = jaxdef.predict(network, right.pixels).scores
+    np.testing.assert_allclose(found["affine5"] + network.params["head"]["bias"], scores, atol=1e-4)
 
 
 def test_mahalanobis_matches_scikit_learn(sample, network):
@@ -133,7 +141,8 @@ def test_any_model_can_be_the_extractor():
 def test_a_bank_runs_a_shared_network_once(network):
     def convolutions(methods):
         program = jax.jit(Bank.__call__).lower(Bank.of(methods), KEY, jnp.zeros((2, 28, 28, 1)))
-        return program.compile().as_text().count(" convolution(")
+        return program.as_text().count("stablehlo.convolution")
 
     control, change = detectors.Activations(network), detectors.ActivationChange(network, Dim())
-    assert convolutions({"a": control, "b": change}) == convolutions({"b": change}) > 0
+    labelled = change.replace(three_way=True)
+    assert convolutions({"a": control, "b": change, "c": labelled}) == 2 * 3

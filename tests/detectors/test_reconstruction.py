@@ -5,7 +5,7 @@ import pytest
 
 import jaxdef
 from jaxdef import detectors
-from jaxdef.detectors.reconstruction.autoencoder import coding_for
+from jaxdef.detectors.reconstruction.autoencoder import coding_for, principal_components
 from jaxdef.detectors.reconstruction.spectrum import join, split
 from jaxdef.engine.predict import map_images
 from jaxdef.store.codec import decode, encode, fingerprint
@@ -47,6 +47,17 @@ def test_with_its_shortcut_a_vae_is_as_good_as_principal_components(sample, vaes
     centred = test.reshape(64, -1) - train.mean(0)
     best = np.mean((centred - centred @ axes.T @ axes) ** 2)
     assert np.mean((map_images(vaes["pixel"], test, KEY) - test) ** 2) < 1.05 * best
+
+
+@pytest.mark.slow
+def test_refined_it_beats_them(sample):
+    train, test = sample.train.pixels[:3000], sample.test[:128].images
+    refined = detectors.train_vae(train, "pixel", latent=32, kl_weight=0, refine=True)
+    found, best = (
+        np.mean((map_images(x, test, KEY) - test) ** 2)
+        for x in (decode(*encode(refined)), principal_components(train, "pixel", 32, 0))
+    )
+    assert found < 0.95 * best
 
 
 @pytest.mark.slow

@@ -12,8 +12,10 @@ from jaxdef.studies import DetectionStudy
 from jaxdef.studies.detection import transfers
 from jaxdef.studies.detection.ablations import balanced_rows
 from jaxdef.studies.detection.comparison import ANALYSES, Comparison
-from jaxdef.studies.detection.detectors import DETECTORS
+from jaxdef.studies.detection.detectors import COMPARISONS, DETECTORS
+from jaxdef.studies.detection.fitting import Fit, Fitted, head_recipe
 from jaxdef.studies.detection.patches import PatchEffects
+from jaxdef.studies.detection.presets import preset_for
 from jaxdef.studies.detection.protocol import Protocol
 from jaxdef.studies.detection.study import THREAT_MODELS
 from jaxdef.studies.printed import detection_figures
@@ -23,6 +25,7 @@ TINY = [
     *("train_images=512", "held_out=150", "test_images=32", "side_images=128", "radius=0.2"),
     *("sign_radius=0.2", "latent=16", "cd_latent=16", "head_recipe.epochs=30", "flow_steps=1"),
     *("flow_width=8", "queries=20", "real_images=16", "patch_images=1", "pgd_linf.steps=3"),
+    "adaptive_images=4",
 ]
 
 
@@ -64,7 +67,7 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     monkeypatch.setattr(transfers, "_umap", lambda points, seed: points[:, :2])
     out, subjects = folder / "run", ["lid", "frd-base-amp", "control-base"]
     chosen = ["--attacks", "fgsm", "pgd-linf", "--threat-models", "white-box", "sm-nt", "em-at"]
-    analyses = [x for x in ANALYSES if x not in ("extractors", "cd-vae", "published-inputs")]
+    analyses = [x for x in ANALYSES if x not in COMPARISONS]
     analyses += ["readings"]  # The former name of the last.
     main(
         command(
@@ -84,9 +87,18 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     assert rows["frd-base-amp", "all", "all", "gain_over_baselines"] == pytest.approx(
         gain, abs=1e-6
     )
+    # The headline is a mean over test attacks, and the pooled figure stands beside it.
+    each = [rows["lid", "sm-nt", x, "auc_on_attack"] for x in ("fgsm", "pgd-linf")]
+    assert rows["lid", "sm-nt", "all", "auc"] == pytest.approx(np.mean(each))
+    assert rows["lid", "sm-nt", "all", "pooled_auc"] != pytest.approx(np.mean(each))
+    gain = [rows[x, "sm-extractor", "all", "shared_source_auc"] for x in subjects[1:]]
+    found = rows["frd-base-amp", "sm-extractor", "all", "gain_over_control"]
+    assert found == pytest.approx(gain[0] - gain[1], abs=1e-6)
+    assert rows["at-first", "white-box", "pgd-linf", "robust_accuracy"] < 0.9
     parts = {path.stem for path in (out / "report").iterdir()}
     assert {"detection", "real-attacks", "strengths", "similarity", "transfer-rate"} <= parts
     assert {"probe", "readings", "gap", "settings", "patches", "layers", "umap"} <= parts
+    assert {"gate", "shared-source", "newer-attacks", "adaptive"} <= parts
 
     # The saved guard gives the false alarms that the study reports.
     test, details = (
@@ -124,9 +136,40 @@ def test_no_source_image_is_in_two_splits(sample, network, given):
     splits = Protocol(study, {}, {}).splits
     # A victim that comes trained has seen the whole training split.
     seen = sample.train if given else study.train
-    groups = [seen, *(splits[x] for x in ("fitting", "validation", "calibration", "test"))]
+    groups = [seen, *(splits[x] for x in ("fitting", "calibration", "test"))]
     distinct = [{image.tobytes() for image in group.pixels} for group in groups]
     assert min(map(len, distinct)) > 30 and len(set.union(*distinct)) == sum(map(len, distinct))
+
+
+def test_test_images_are_dealt_out_among_attacks_and_source_models(sample, network):
+    study = DetectionStudy(sample, victim=network, test_images=60, attack_images=10)
+    protocol, sources = Protocol(study, study.attacks, {}), THREAT_MODELS["sm-nt"]
+    dealt = [protocol.attacked("test", sources, x, y) for y in study.attacks for x in range(2)]
+    assert {*map(len, dealt)} == {5} and sorted(np.concatenate(dealt)) == [*range(60)]
+    assert len(protocol.attacked("fitting", sources, 0, "cw")) == len(protocol.splits["fitting"])
+
+
+def test_the_paper_preset_has_the_authors_settings():
+    preset, attacks = preset_for("paper", 10), preset_for("paper", 10).attacks()
+    assert (preset.compare, preset.kl_weight, preset.pixel_kl_weight) == ("concatenated", 0, 0)
+    assert (attacks["bim"][1].eps, attacks["cw"][1].eps) == (0.25, np.inf)
+    assert [1 + preset_for("paper", x).deepfool.overshoot for x in (10, 100)] == [5, 50]
+    sigmas = [preset.noise(name, threat) for name, (_, threat) in attacks.items()]
+    assert sigmas == pytest.approx([0.0525, 0.0525, 0.0325, 0.0325, 0.026, 0.015])
+    prd, frd = (object.__new__(x) for x in (jaxdef.detectors.PRD, jaxdef.detectors.FRD))
+    recipes = [head_recipe(preset, *x) for x in ((frd, "cw"), (frd, "pgd-l2"), (prd, "deepfool"))]
+    expected = [(0.01, 5e-3), (0.05, 5e-4), (0.01, 5e-4)]
+    assert [(x.learning_rate, x.weight_decay) for x in recipes] == expected
+
+
+def test_each_head_chooses_its_own_setting():
+    def fits(choice, *areas):
+        return {x: Fit(choice, None, *y, 0) for x, y in zip(("fgsm", "cw"), areas, strict=True)}
+
+    candidates = [fits(("a",), (0.8, 0.99), (0.5, 0.5)), fits(("b",), (0.9, 0.95), (0.4, 0.9))]
+    fitted = Fitted.choosing(object.__new__(jaxdef.detectors.Mahalanobis), candidates)
+    assert [x.choice for x in fitted.heads.values()] == [("b",), ("a",)]
+    assert {name: x.choice for name, x in fitted.gates.items()} == {"fgsm": ("a",)}
 
 
 def test_patch_effects_on_a_linear_model():

@@ -15,7 +15,7 @@ import jaxdef
 from jaxdef import studies
 from jaxdef.core import policy
 from jaxdef.core.backend import on_cpu
-from jaxdef.detectors import triples
+from jaxdef.detectors import mixture, triples
 from jaxdef.engine import memory
 from jaxdef.optimiser.kernels import machine
 from jaxdef.store.stages import Stages
@@ -83,13 +83,16 @@ def needs(monkeypatch):
 
 @pytest.fixture(params=["gray", "colour"])
 def data(request, sample):
-    """Networks so barely trained get little right, so the test images are one under every label."""
+    """Networks so barely trained get little right, so the test images are one under every label.
+
+    Each is there four times, since a random defense may answer differently each time.
+    """
     train = sample.train[:1000]
     pixels = train.pixels
     if request.param == "colour":
         pixels = np.pad(pixels, ((0, 0), (2, 2), (2, 2), (0, 0)))
         pixels = np.concatenate([np.roll(pixels, shift, 1) for shift in range(3)], -1)
-    labels = np.arange(sample.num_classes, dtype=np.int32)
+    labels = np.tile(np.arange(sample.num_classes, dtype=np.int32), 4)
     test = jaxdef.Split(pixels[0 * labels], labels)
     return jaxdef.Dataset("tiny", sample.class_names, test, jaxdef.Split(pixels, train.labels))
 
@@ -134,17 +137,17 @@ def test_detection(data, needs, monkeypatch):
         pixels = split.pixels[:LANES]
         return jaxdef.Split(pixels, jaxdef.predict(protocol.study.victim, pixels).label)
 
-    def all_kept(victim, clean, labels, examples, seed):
+    def all_kept(victim, clean, labels, examples, seed, noise=None):
         examples = triples.to_bytes(examples)
         noisy = triples._with_noise(clean, examples, seed)
         return triples.Triples(clean, noisy, examples, np.arange(len(clean)))
 
     monkeypatch.setattr(Protocol, "_right", as_predicted)
-    for module in (triples, real_attacks):
+    for module in (triples, mixture, real_attacks):
         monkeypatch.setattr(module, "triples_from", all_kept)
     changes = _one_step_of_each(studies.DetectionStudy(data, "paper", held_out=50).preset)
     changes |= {"train_images": 32, "held_out": 50, "side_images": 16, "patch_images": 1}
-    changes |= dict.fromkeys(["test_images", "robust_steps", "queries"], 2)
+    changes |= dict.fromkeys(["test_images", "robust_steps", "queries", "adaptive_images"], 2)
     study = studies.DetectionStudy(data, "paper", **changes)
 
     analyses = [x for x in comparison.ANALYSES if x != "umap"]  # That runs on the host.

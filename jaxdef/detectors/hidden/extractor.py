@@ -10,13 +10,14 @@ from jax import Array
 
 from jaxdef.adapters import Function, as_defense
 from jaxdef.adapters.black_box import BlackBox
-from jaxdef.core.defense import Classifier
+from jaxdef.core.defense import Classifier, Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.detectors.hidden import naming
 from jaxdef.detectors.hidden.graph import Graph
 
 _LISTED_NAMES = 12
+EVERY_LAYER = "affine*"
 
 
 class NoLayersError(InputError):
@@ -79,8 +80,9 @@ class Layers(Pytree, saved_as="layers"):
         names: The layers. By default they are `stage1`, `stage2` and so on, the last tensor of
             the trunk at each resolution, or up to four evenly spaced ones in a transformer; and
             `features`, the input of the final linear layer. You may also name `block1`, `block2`
-            and so on, the trunk after each layer or residual block; `scores`; or a submodule's
-            path, such as `layer3.0.conv1` in PyTorch and `Block_0/Conv_1` in Flax.
+            and so on, the trunk after each layer or residual block; `affine1` and so on, each
+            convolution or linear layer, or `affine*` alone for all those; `scores`; or a
+            submodule's path, such as `layer3.0.conv1` in PyTorch and `Block_0/Conv_1` in Flax.
 
     Example:
         >>> layers = jaxdef.detectors.Layers(model, ["stage1", "features"])
@@ -125,14 +127,22 @@ class Layers(Pytree, saved_as="layers"):
         Returns:
             Each layer's output by its name, with channels last.
         """
+        return self._with_scores(images)[0]
+
+    def _with_scores(self, images: Array) -> tuple[dict[str, Array], Array | None]:
+        """The same pass gives the model's scores, if it has any."""
         images = jnp.asarray(images / 255 if images.dtype == jnp.uint8 else images, jnp.float32)
-        if hasattr(self.model, "activations"):
-            return self._chosen_from(self.model.activations(images))
+        every = self.names == (EVERY_LAYER,) and isinstance(self.model, Defense)
+        if hasattr(self.model, "activations") and not every:
+            seen = self.model.activations(images)
+            return self._chosen_from(seen), seen.get("logits")
 
         model, seen = self._traceable(images.shape[1:]), {}
         graph = _trace(model, images.shape[1:])
-        if self.names is None:
-            if not (nodes := naming.default_layers(graph.nodes)):
+        if self.names is None or every:
+            if not (
+                nodes := (naming.affine_layers if every else naming.default_layers)(graph.nodes)
+            ):
                 raise NoLayersError("the model has no hidden layer; name its 'scores' in Layers")
         else:
             nodes = naming.all_layers(graph.nodes)
@@ -141,14 +151,15 @@ class Layers(Pytree, saved_as="layers"):
             else:
                 nodes |= naming.own_layers(graph.nodes)
             _check_names(self.names, nodes | seen)
-        names = self.names or [*nodes]
+        names = [*nodes] if every else self.names or [*nodes]
 
-        def one(image: Array) -> dict[str, Array]:
+        def one(image: Array) -> tuple[dict[str, Array], Array]:
             values = graph.run(image)
-            return {x: nodes[x].channels_last(values[nodes[x]]) for x in names if x not in seen}
+            layers = {x: nodes[x].channels_last(values[nodes[x]]) for x in names if x not in seen}
+            return layers, values[graph.nodes[-1]][0]
 
-        seen = seen | jax.vmap(one)(images)
-        return {name: seen[name].astype(jnp.float32) for name in names}
+        layers, scores = jax.vmap(one)(images)
+        return {name: (seen | layers)[name].astype(jnp.float32) for name in names}, scores
 
     def _through_head(self, images: Array, masks: Array) -> tuple[Array, Array]:
         """The scores; and, for each of (masks, images, features), those of the masked features."""

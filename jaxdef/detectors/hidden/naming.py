@@ -83,9 +83,14 @@ def _owners(nodes: Sequence[Node]) -> dict[str, Node]:
     return {name: node for name, node in owners.items() if name}
 
 
+def affine_layers(nodes: Sequence[Node]) -> dict[str, Node]:
+    """The product in each convolution and linear layer, on the trunk or off it."""
+    return {f"affine{n}": x for n, x in enumerate((x for x in nodes if x.has_weights), 1)}
+
+
 def all_layers(nodes: Sequence[Node]) -> dict[str, Node]:
     blocks = {f"block{n}": node for n, node in enumerate(_blocks(_before_head(nodes)), 1)}
-    return default_layers(nodes) | blocks | {"scores": nodes[-1]}
+    return default_layers(nodes) | blocks | affine_layers(nodes) | {"scores": nodes[-1]}
 
 
 def own_layers(nodes: Sequence[Node]) -> dict[str, Node]:

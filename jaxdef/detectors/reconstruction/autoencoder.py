@@ -17,7 +17,7 @@ from jaxdef.core.threats import clip_pixels
 from jaxdef.detectors.reconstruction.spectrum import join, split
 from jaxdef.engine.predict import map_images
 from jaxdef.models.layers import Variables, fold, initialise
-from jaxdef.models.vae import VAE, Shortcut
+from jaxdef.models.vae import VAE, Refiner, Shortcut
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 
@@ -79,6 +79,9 @@ class Reconstruction(Transform, saved_as="reconstruction"):
 
     coding: _Coding
     params: Variables
+    refiner: Variables | None = None
+
+    _later_fields = ("refiner",)
 
     def _unclipped(self, images: Array) -> Array:
         coding, vae = self.coding, VAE(self.coding.latent, train=False)
@@ -88,10 +91,36 @@ class Reconstruction(Transform, saved_as="reconstruction"):
                 f"{images.shape[1:]}; train one on data of that shape"
             )
         output, _ = vae.apply({"params": self.params}, coding.encode(images), coding.shortcut)
-        return coding.decode(output, images)
+        rebuilt = coding.decode(output, images)
+        if self.refiner is None:
+            return rebuilt
+        refined = jnp.asarray(Refiner().apply({"params": self.refiner}, rebuilt))
+        if coding.domain == "pixel":
+            return refined
+        (amplitude, phase), (own_amplitude, own_phase) = split(refined), split(images)
+        is_amplitude = coding.domain == "amplitude"
+        return join(amplitude, own_phase) if is_amplitude else join(own_amplitude, phase)
 
     def __call__(self, key: Array, images: Array) -> Array:
         return clip_pixels(self._unclipped(images))
+
+
+class PrincipalComponents(Transform, saved_as="principal-components"):
+    """The best linear autoencoder of a domain, which a VAE of its size should beat."""
+
+    coding: _Coding
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        coding, linear = self.coding, self.coding.shortcut
+        assert linear
+        output = linear.decode(linear.encode(coding.encode(images)))
+        return clip_pixels(coding.decode(output, images))
+
+
+def principal_components(
+    images: np.ndarray, domain: Domain, latent: int, seed: int
+) -> PrincipalComponents:
+    return PrincipalComponents(coding_for(images, domain, latent, True, seed, len(images)))
 
 
 class JointReconstruction(Transform, saved_as="joint-reconstruction"):
@@ -166,11 +195,31 @@ class Reconstructing(Trainer):
         return Reconstruction(self.coding, fold(variables["params"], variables["batch_stats"]))
 
 
+class _Refining(Trainer):
+    vae: Reconstruction
+
+    def init(self, seed: int) -> Variables:
+        return initialise(Refiner(), seed, jnp.zeros((1, *self.vae.coding.mean.shape)))
+
+    def loss(
+        self, variables: Variables, key: Array, inputs: Array, labels: Array
+    ) -> tuple[Array, Variables]:
+        return 5 * jnp.mean((self.finish(variables)._unclipped(inputs) - inputs) ** 2), {}
+
+    def finish(self, variables: Variables) -> Reconstruction:
+        return self.vae.replace(refiner=variables["params"])
+
+
 def coding_for(
-    images: np.ndarray, domain: Domain, latent: int, shortcut: bool, seed: int
+    images: np.ndarray,
+    domain: Domain,
+    latent: int,
+    shortcut: bool,
+    seed: int,
+    count: int = _STATISTICS_IMAGES,
 ) -> _Coding:
     _check_domain(domain)
-    sample = to_float(images[:_STATISTICS_IMAGES])
+    sample = to_float(images[:count])
     most = min(len(sample), sample[0].size) if shortcut else np.inf
     if not 1 <= latent <= most:
         raise InputError(f"latent is {latent}; the images' count and size allow from 1 to {most}")
@@ -199,6 +248,7 @@ def train_vae(
     latent: int = 512,
     kl_weight: float = 0.1,
     shortcut: bool = True,
+    refine: bool = False,
     seed: int = 0,
 ) -> Reconstruction:
     """Train the VAE that `PRD` or `FRD` reconstructs images with.
@@ -215,6 +265,8 @@ def train_vae(
         kl_weight: β. The authors' code names 0.1, and trains with 0.
         shortcut: Add a fixed linear path through the latent, the images' principal components.
             The paper's VAE lacks it, and needs tens of epochs.
+        refine: Then train four more convolutions, for as many epochs, to restore detail from the
+            rebuilt image alone. The paper's VAE lacks them; they let a short run beat PCA.
         seed: For the first weights, the order of the images and the sampled codes.
 
     Returns:
@@ -231,4 +283,5 @@ def train_vae(
     """
     images = check_images(images)
     trainer = Reconstructing(coding_for(images, domain, latent, shortcut, seed), kl_weight)
-    return fit(trainer, images, np.zeros(len(images), np.int32), recipe, seed)
+    vae = fit(trainer, images, labels := np.zeros(len(images), np.int32), recipe, seed)
+    return fit(_Refining(vae), images, labels, Recipe(recipe.epochs, 32), seed) if refine else vae

@@ -8,7 +8,8 @@ from jax import Array
 from jaxdef.core.defense import Defense, Transform, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import RETIRED_CLASSES, static
-from jaxdef.detectors.layers import checked_extractor, hidden_layers, model_of, pool
+from jaxdef.detectors.bank import shared
+from jaxdef.detectors.layers import checked_extractor, layers_and_scores, model_of, pool
 from jaxdef.detectors.method import INCONSISTENT, Chosen, Groups, Method
 from jaxdef.detectors.reconstruction.autoencoder import domain_of
 
@@ -70,12 +71,11 @@ class ActivationChange(Method, saved_as="activation-change"):
         return jnp.concatenate([pool(part) for part in parts], -1)
 
     def __call__(self, key: Array, images: Array) -> Groups:
-        both = images, self.reconstruction(key, images)
-        before, after = (hidden_layers(self.extractor, key, x) for x in both)
+        both = images, shared(type(self.reconstruction).__call__, self.reconstruction, key, images)
+        (before, old), (after, new) = (layers_and_scores(self.extractor, key, x) for x in both)
         groups = {name: self._compare(before[name], after[name]) for name in before}
         if self.three_way:
-            old, new = (model_of(self.extractor)(key, x).label for x in both)
-            groups[INCONSISTENT] = (old != new)[:, None]
+            groups[INCONSISTENT] = (old.argmax(-1) != new.argmax(-1))[:, None]
         return groups
 
 

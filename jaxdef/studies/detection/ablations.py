@@ -5,19 +5,19 @@ from typing import Any
 import numpy as np
 
 from jaxdef.core.threats import Linf
-from jaxdef.detectors.learned import side_by_side
 from jaxdef.detectors.method import INCONSISTENT, Chosen, Method
-from jaxdef.studies.detection.fitting import Fitted, best_choice, by_attack, fit_each_choice
+from jaxdef.studies.detection.fitting import Fitted, by_attack, fit_each_choice
 from jaxdef.studies.detection.protocol import WHITE_BOX, Examples, Measured, Protocol
 from jaxdef.studies.detection.scoring import Scorer, Tests
 
 # Each subject of Figure 5, with its training attack.
 LAYERED = {"frd-base-pha": "pgd-linf", "frd-online-amp": "pgd-l2"}
+SUBJECTS = (*LAYERED, "control-base", "control-online")
 STRENGTHS = {f"{levels}/255": levels / 255 for levels in (2, 4, 6, 8)}
 
 
 def _measure(protocol: Protocol, subject: str, examples: Examples) -> Measured:
-    methods: dict[str, Method] = {x: protocol.study.method(x) for x in LAYERED}
+    methods: dict[str, Method] = {x: protocol.study.method(x) for x in SUBJECTS}
     return protocol.measure("ablations", methods, examples)[subject]
 
 
@@ -25,25 +25,28 @@ def _tests(protocol: Protocol, subject: str, settings: list[str]) -> Tests:
     return {x: _measure(protocol, subject, protocol.examples("test", x)) for x in settings}
 
 
-def _narrowed(tests: Tests, fitted: Fitted) -> Tests:
-    return {
-        setting: Measured(*(side_by_side(x, fitted.features.names) for x in test[:3]), *test[3:])  # type: ignore[call-arg]
-        for setting, test in tests.items()
-    }
+def _with_control(subject: str) -> tuple[str, str]:
+    return subject, f"control-{subject.split('-')[1]}"
 
 
 def layers(scorer: Scorer) -> None:
     protocol = scorer.protocol
-    for subject, attack in LAYERED.items():
+    for paper, attack in LAYERED.items():
         attacks = protocol.attacks_on(WHITE_BOX._replace(only=attack))
         examples = protocol.craft(f"fitting-{attack}", "fitting", WHITE_BOX, attacks)
-        training = by_attack(_measure(protocol, subject, examples), [attack])
-        validation = _measure(protocol, subject, protocol.examples("validation"))
-        tests, method = _tests(protocol, subject, scorer.settings), protocol.study.method(subject)
-        for fitted in fit_each_choice(protocol, f"layers-{subject}", method, training, validation):
-            layer = "+".join(fitted.features.names)
-            name = f"{subject}-{'every-layer' if '+' in layer else layer}"
-            scorer.areas(name, "layer_auc", fitted.heads, _narrowed(tests, fitted))
+        for subject in _with_control(paper):
+            training = by_attack(_measure(protocol, subject, examples), [attack])
+            validation = _measure(protocol, subject, protocol.examples("validation"))
+            tests, method = (
+                _tests(protocol, subject, scorer.settings),
+                protocol.study.method(subject),
+            )
+            for heads in fit_each_choice(
+                protocol, f"layers-{subject}", method, training, validation
+            ):
+                layer = "+".join(heads[attack].choice)
+                name = f"{subject}-{'every-layer' if '+' in layer else layer}"
+                scorer.areas(name, "layer_auc", heads, tests)
 
 
 def at_each_strength(protocol: Protocol) -> Examples:
@@ -64,18 +67,20 @@ def balanced_rows(strength: np.ndarray, changed: np.ndarray, seed: int) -> np.nd
 
 
 def strengths(scorer: Scorer) -> None:
-    protocol, subject = scorer.protocol, "frd-base-pha"
-    examples, method = at_each_strength(protocol), protocol.study.method(subject)
-    measured = _measure(protocol, subject, examples)
-    labelling = {subject: Chosen(method.replace(three_way=True), (INCONSISTENT,))}
-    changed = protocol.measure("consistency", labelling, examples)[subject].adversarial[:, 0]
-    training = {name: measured.rows(measured.attack == name) for name in STRENGTHS}
-    training["total"] = measured
-    training["ctr-balance"] = measured.rows(balanced_rows(measured.attack, changed, protocol.seed))
-    for name in [name for name, rows in training.items() if len(rows.source) < 2]:
+    protocol, examples = scorer.protocol, at_each_strength(scorer.protocol)
+    three_way = protocol.study.method("frd-base-pha").replace(three_way=True)
+    labelling = {"changed": Chosen(three_way, (INCONSISTENT,))}
+    changed = protocol.measure("consistency", labelling, examples)["changed"].adversarial[:, 0]
+    sets = {name: np.flatnonzero(examples.attack == name) for name in STRENGTHS}
+    sets["total"] = np.arange(len(changed))
+    sets["ctr-balance"] = balanced_rows(examples.attack, changed, protocol.seed)
+    for name in [name for name, rows in sets.items() if len(rows) < 2]:
         scorer.results.warnings.append(f"The training set {name} is empty, so it is left out.")
-        del training[name]
-    validation = _measure(protocol, subject, protocol.examples("validation"))
-    fitted = best_choice(fit_each_choice(protocol, "strengths", method, training, validation))
-    tests = _narrowed(_tests(protocol, subject, scorer.settings), fitted)
-    scorer.areas(subject, "strength_auc", fitted.heads, tests)
+        del sets[name]
+    for subject in _with_control("frd-base-pha"):
+        measured, method = _measure(protocol, subject, examples), protocol.study.method(subject)
+        training = {name: measured.rows(rows) for name, rows in sets.items()}
+        validation = _measure(protocol, subject, protocol.examples("validation"))
+        candidates = fit_each_choice(protocol, f"strengths-{subject}", method, training, validation)
+        heads = Fitted.choosing(method, candidates).heads
+        scorer.areas(subject, "strength_auc", heads, _tests(protocol, subject, scorer.settings))

@@ -4,40 +4,47 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxdef.attacks import Auto
 from jaxdef.core.errors import InputError
-from jaxdef.core.images import to_float
-from jaxdef.core.metrics import mean_of, proportion
-from jaxdef.core.threats import L2
+from jaxdef.core.metrics import mean_of
 from jaxdef.defenses import Guard
-from jaxdef.detectors import LID, SID, Activations, Mahalanobis
-from jaxdef.engine.predict import map_images, predict
 from jaxdef.report.results import Results
-from jaxdef.studies.detection import ablations, patches, real_attacks, transfers
+from jaxdef.studies.detection import (
+    ablations,
+    adaptive,
+    parts,
+    patches,
+    real_attacks,
+    shared_source,
+    transfers,
+)
 from jaxdef.studies.detection.detectors import COMPARISONS, DETECTORS, VARIANTS
 from jaxdef.studies.detection.fitting import Fitted, fit_methods
+from jaxdef.studies.detection.gains import add_gains
 from jaxdef.studies.detection.protocol import WHITE_BOX, Protocol
 from jaxdef.studies.detection.scoring import Scorer
-from jaxdef.studies.detection.study import NETWORKS, THREAT_MODELS, DetectionStudy, Sources
+from jaxdef.studies.detection.study import THREAT_MODELS, DetectionStudy, Sources
 from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
 from jaxdef.studies.planning import Plan, passes_of
 from jaxdef.studies.presets import check_names
 from jaxdef.studies.printed import beside, detection_figures
 
-_SHOWN_IMAGES = 8
 _SECONDS_A_HEAD_STEP = 0.002
 _FOLLOWING = {
+    "autoencoders": parts.add_linear_rivals,
+    "shared-source": shared_source.run,
     "real-attacks": real_attacks.run,
+    "newer-attacks": real_attacks.run_newer,
+    "adaptive": adaptive.run,
     "patches": patches.run,
     "layers": ablations.layers,
     "strengths": ablations.strengths,
     "transfers": transfers.run,
     "umap": transfers.embed,
 }
-ANALYSES = (*COMPARISONS, *_FOLLOWING)
+ANALYSES = (*(COMPARISONS | _FOLLOWING),)
 
 
 def _in_order(chosen: dict[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,10 +61,12 @@ def _settings_with_examples(protocol: Protocol, results: Results) -> list[str]:
             continue
         settings.append(setting)
         for attack in protocol.attacks_on(sources):
+            models = range(len(sources.models))
+            rows = [protocol.attacked("test", sources, x, attack) for x in models]
+            tried = np.bincount(np.concatenate(rows), None, images)
             kept = np.bincount(examples.triples.source[examples.attack == attack], None, images)
-            results.add(
-                "victim", setting, attack, "triples_kept", mean_of(kept / len(sources.models))
-            )
+            share = mean_of(kept[tried > 0] / tried[tried > 0])
+            results.add("victim", setting, attack, "triples_kept", share)
     if not settings:
         raise InputError("no attack fooled the victim on a test image; raise radius with --set")
     return settings
@@ -73,53 +82,14 @@ def _compare(scorer: Scorer, bank: str, fitted: dict[str, Fitted]) -> None:
     for subject, detectors in fitted.items():
         own = {setting: test[subject] for setting, test in tests.items()}
         scorer.in_full(subject, detectors, own, calibration[subject], clean[subject])
+        best = detectors.heads[detectors.best]
         scorer.results.details.setdefault("chosen", {})[subject] = {
-            "features": detectors.features.names,
+            "features": best.choice,
             "training_attack": detectors.best,
-            "validation_auc": round(detectors.validation[detectors.best], 4),
+            "validation_auc": round(best.validation, 4),
+            "mean_validation_auc": round(detectors.validation, 4),
+            "settings": {name: x.choice for name, x in detectors.heads.items()},
         }
-
-
-def _gains(scorer: Scorer) -> None:
-    """Over the paper's best baseline, and over the same extractor with no reconstruction."""
-
-    def weights(method: Any) -> list[int]:
-        return [*map(id, jax.tree.leaves(getattr(method, "extractor", None)))]
-
-    methods = {name: x.features.method for name, x in scorer.fitted.items()}
-    baselines = [name for name, x in methods.items() if type(x) in (LID, Mahalanobis, SID)]
-    controls = {name: weights(x) for name, x in methods.items() if type(x) is Activations}
-    for name in (x for x in methods if x not in (*baselines, *controls)):
-        if baselines:
-            best = max(baselines, key=lambda name: scorer.means[name][0])
-            scorer.gain(name, "gain_over_baselines", best)
-        if own := [x for x, y in controls.items() if y and y == weights(methods[name])]:
-            scorer.gain(name, "gain_over_control", own[0])
-
-
-def _describe_networks(scorer: Scorer) -> None:
-    protocol, study, results = scorer.protocol, scorer.protocol.study, scorer.results
-    for name in (x for x in NETWORKS if x in study._built):
-        labels = study.cached(f"clean-{name}", predict, study._built[name], study.test.pixels)[0]
-        results.add(
-            name, "clean", "none", "clean_accuracy", proportion(labels == study.test.labels)
-        )
-
-    clean, key = protocol.splits["unfiltered"].pixels, jax.random.key(study.seed)
-    triples = protocol.examples("test", scorer.settings[0]).triples
-    shown = triples.adversarial[:_SHOWN_IMAGES]
-    results.arrays["images/clean"] = to_float(triples.clean[:_SHOWN_IMAGES])
-    results.arrays[f"images/adversarial ({scorer.settings[0]})"] = to_float(shown)
-    before, vaes = predict(study.victim, clean).label, study._vaes
-    joint = study.vae("joint") if {"amplitude", "phase"} <= vaes.keys() else None
-    named = {"pixel": vaes.get("pixel"), "amp": vaes.get("amplitude"), "pha": vaes.get("phase")}
-    for name, vae in (named | {"joint": joint, "cd": study._built.get("vae-cd")}).items():
-        if vae:
-            kept = predict(study.victim, map_images(vae, clean, key)).label == before
-            results.add(f"vae-{name}", "clean", "none", "predictions_kept", proportion(kept))
-            results.arrays[f"images/its {name} reconstruction"] = map_images(vae, shown, key)
-    sizes = {name: len(split) for name, split in protocol.splits.items()}
-    results.details["images"] = {"training": len(study.train)} | sizes
 
 
 class Comparison:
@@ -162,7 +132,7 @@ class Comparison:
         chosen = _in_order(
             choose("attack", attacks, study.attacks, study._open, attack_named), study.attacks
         )
-        limits = preset.radius, L2(preset.minimal_radius), preset.queries
+        limits = preset.radius, preset.minimal_threat, preset.queries
         pairs = {name: paired(name, entry, *limits) for name, entry in chosen.items()}
         if any(isinstance(attack, Auto) for attack, _ in pairs.values()):
             raise InputError(
@@ -208,20 +178,22 @@ class Comparison:
     def plan(self) -> Plan:
         """Stages of one kind are listed as one."""
         plan, protocol, preset = Plan(self.study), self.protocol, self.study.preset
-        held, test = 0.8 * preset.held_out, len(self.study.test[: preset.test_images])
+        held, test = preset.held_out, len(self.study.test[: preset.test_images])
         victim, examples = plan.build(lambda study: study.victim)[1], 0
         for name, sources in {"held-out": WHITE_BOX, **protocol.threat_models}.items():
             built = (
                 plan.build(lambda s, x, y: s._resolve(y, x), y, x)
                 for x, y in sources.models.items()
             )
-            attacks, images = protocol.attacks_on(sources), held if name == "held-out" else test
+            share = (preset.attack_images or np.inf) * sources.more_images / len(sources.models)
+            attacks = protocol.attacks_on(sources)
+            images = held if name == "held-out" else min(test, share)
             passes = sum(passes_of(attack) for attack, _ in attacks.values())
             plan.add(f"examples-{name}", images * passes * sum(seconds for _, seconds in built))
             examples += int(images * len(attacks) * len(sources.models))
         banks, further = self._banks(), set(self.analyses) - COMPARISONS.keys()
-        if further - {"real-attacks", "patches"}:
-            banks["ablations"] = {name: DETECTORS[name] for name in ablations.LAYERED}
+        if further & {"layers", "strengths", "transfers", "umap"}:
+            banks["ablations"] = {name: DETECTORS[name] for name in ablations.SUBJECTS}
             plan.add("examples-strengths", 4 * held * passes_of(preset.pgd_linf) * victim)
         steps = preset.head_recipe.epochs * 2 * held / preset.head_recipe.batch_size
         for bank, entries in banks.items():
@@ -234,6 +206,15 @@ class Comparison:
             flow = plan.build(real_attacks.trained_flow)[1]
             plan.add("examples-taig", preset.real_images * passes_of(preset.taig) * victim)
             plan.add("examples-cg", preset.real_images * preset.queries * (victim + flow))
+        if "shared-source" in further:
+            passes = sum(passes_of(attack) for attack, _ in protocol.attacks.values())
+            plan.add(
+                "examples-extractor", min(test, preset.attack_images or test) * passes * victim
+            )
+        if "newer-attacks" in further:
+            plan.add("examples-newer", preset.real_images * 2 * preset.queries * victim)
+        if "adaptive" in further:
+            plan.add("adaptive", 2 * preset.adaptive_images * preset.queries * 4 * victim)
         if "patches" in further:
             plan.add("patches", len(protocol.threat_models) * preset.patch_images * 192 * victim)
         return plan
@@ -243,13 +224,16 @@ class Comparison:
         scorer.settings = _settings_with_examples(protocol, results := scorer.results)
         scorer.fitted = self.fitted
         _compare(scorer, "main", self.fitted)
-        _gains(scorer)
+        fitted = dict(self.fitted)
         for name in self.analyses:
             if name in COMPARISONS:
-                _compare(scorer, name, self._fit(name))
-            else:
+                _compare(scorer, name, more := self._fit(name))
+                fitted |= more
+            if name in _FOLLOWING:
                 _FOLLOWING[name](scorer)
-        _describe_networks(scorer)
+        add_gains(scorer, {name: x.method for name, x in fitted.items()})
+        parts.describe_networks(scorer)
+        parts.describe_reconstructions(scorer)
         results.warnings[:0] = self.notes
 
         chosen = {"detectors": self.detectors, "attacks": protocol.attacks}
@@ -286,8 +270,9 @@ def compare_detectors(
             builds one of these.
         attacks: An attack, a threat for PGD, or `(attack, threat)`; to fit and to test on.
         threat_models: A model that examples are made on, or a mapping of several.
-        analyses: Any of `extractors`, `cd-vae`, `published-inputs`, `real-attacks`, `patches`,
-            `layers`, `strengths`, `transfers` and `umap`.
+        analyses: Any of `extractors`, `cd-vae`, `published-inputs`, `mrd-parts`, `autoencoders`,
+            `shared-source`, `real-attacks`, `newer-attacks`, `adaptive`, `patches`, `layers`,
+            `strengths`, `transfers` and `umap`.
 
     Returns:
         Each detector's AUC and detection rate, by threat model and training attack.

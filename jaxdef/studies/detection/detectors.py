@@ -6,13 +6,17 @@ from operator import attrgetter
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdef import detectors
-from jaxdef.core.defense import Detector
-from jaxdef.detectors import FRD, PRD, SID, ActivationChange, Activations, Method
+from jaxdef.core.defense import Detector, Transform
+from jaxdef.detectors import FRD, MRD, PRD, SID, ActivationChange, Activations, Method
+from jaxdef.detectors.layers import at_every_layer, model_of
+from jaxdef.detectors.mahalanobis import INPUT_STEPS
 from jaxdef.detectors.method import Groups
 from jaxdef.models.network import Network
+from jaxdef.studies import guarding
 from jaxdef.studies.entries import FromStudy
 from jaxdef.training.supervised import train
 
@@ -33,16 +37,28 @@ class OwnScore(Method):
         return {"score": jnp.clip(scores, -1e20, 1e20)[:, None]}
 
 
-def _comparison(study: Any) -> Any:
-    return "signed" if study.preset.extended else "absolute"
+def _input(study: Any, extractor: Any) -> dict[str, Any]:
+    if study.preset.extended:
+        return {"compare": "signed"}
+    has_labels = study._knows_the_classes(model_of(extractor))
+    compare = study.preset.compare
+    return {"compare": compare, "three_way": compare == "concatenated" and has_labels}
 
 
-def _reconstructing(extractor: Callable[[Any], Any], domain: str, **options: Any) -> FromStudy:
+def _reconstructing(extractor: Callable[[Any], Any], domain: Any, **options: Any) -> FromStudy:
+    """`domain` names one of the study's VAEs, or builds another reconstruction from the study."""
+
     def build(study: Any) -> Method:
-        kind, chosen = PRD if domain == "pixel" else FRD, {"compare": _comparison(study)} | options
-        return kind(extractor(study), study.vae(domain), **chosen)
+        network, kind = extractor(study), {"pixel": PRD}.get(domain, FRD)
+        if callable(domain):
+            return ActivationChange(network, domain(study), **_input(study, network))
+        return kind(network, study.vae(domain), **options or _input(study, network))
 
     return FromStudy(build)
+
+
+def _control(extractor: Callable[[Any], Any]) -> FromStudy:
+    return FromStudy(lambda study: Activations(extractor(study)))
 
 
 # A stored method holds a copy of the victim. Given back the study's, it shares work; see `Bank`.
@@ -50,16 +66,19 @@ def _lid(study: Any) -> Method:
     images = study.train.pixels[: study.preset.lid_images]
     counts = tuple(max(2, len(images) * x // 100) for x in (2, 5, *range(10, 91, 10)))
     lid = study.cached("train-lid", detectors.LID.of, study.victim, images, neighbours=counts)
-    return lid.replace(_layers=Activations(study.victim))
+    return lid.replace(_layers=Activations(at_every_layer(study.victim, images.shape[1:])))
 
 
-def _from_reference(name: str, method: Any, study: Any) -> Any:
+def _from_reference(name: str, method: Any, study: Any, **options: Any) -> Any:
     images = study.train[: study.preset.reference_images]
-    return study.cached(f"train-{name}", method.of, study.victim, images.pixels, images.labels)
+    inputs = method.of, study.victim, images.pixels, images.labels
+    return study.cached(f"train-{name}", *inputs, **options)
 
 
 def _mahalanobis(study: Any) -> Method:
-    method = _from_reference("mahalanobis", detectors.Mahalanobis, study)
+    places = np.linspace(0, len(INPUT_STEPS) - 1, study.preset.mahalanobis_steps).round()
+    steps = [INPUT_STEPS[int(x)] for x in np.unique(places)]
+    method = _from_reference("mahalanobis", detectors.Mahalanobis, study, eps=steps)
     return method.replace(_layers=Activations(study.victim))
 
 
@@ -74,15 +93,37 @@ def _magnet(study: Any) -> Method:
     return study.cached("train-magnet", *inputs, seed=study.seed).replace(_model=study.victim)
 
 
-def _cd_vae(study: Any) -> Method:
+def _cd_vae(study: Any) -> Transform:
     preset, images = study.preset, study._side
     inputs = detectors.train_cd_vae, images.pixels, images.labels, preset.cd_arch, preset.cd_recipe
     options = {"latent": preset.cd_latent, "shortcut": preset.shortcut, "seed": study.seed}
-    extractor, study._built["vae-cd"] = (
-        study.extractor,
-        study.cached("train-cd-vae", *inputs, **options),
-    )
-    return ActivationChange(extractor, study._built["vae-cd"], _comparison(study))
+    vae = study._other_reconstructions["vae-cd"] = study.cached("train-cd-vae", *inputs, **options)
+    return vae
+
+
+def _paper_vae(reading: str, kl_weight: float, study: Any) -> Transform:
+    preset, name = study.preset, f"vae-amp-{reading}"
+    inputs = detectors.train_vae, study.train.pixels, "amplitude", preset.paper_vae_recipe
+    options = {"latent": preset.latent, "kl_weight": kl_weight, "shortcut": False}
+    vae = study.cached(f"train-{name}", *inputs, **options, seed=study.seed)
+    return study._other_reconstructions.setdefault(name, vae)
+
+
+def _on_mixture(name: str, method: Callable[[Any], Method], own_sources: bool = True) -> FromStudy:
+    """One detector, fitted to many attacks. The paper's each see one, on the victim alone."""
+
+    def build(study: Any) -> Detector:
+        preset, victim, seed, images = study.preset, study.victim, study.seed, study._fitting
+        design = study.data.num_classes, preset.radius, preset.surrogate_recipe, seed
+        sources = guarding.train_surrogates(study.cached, study.train, *design) * own_sources
+        inputs = detectors.mixed_triples, victim, images.pixels, images.labels, preset.radius
+        stage = "examples-mixture" + "-white-box" * (not own_sources)
+        triples = study.cached(stage, *inputs, surrogates=sources, seed=seed)
+        fitting = guarding.fit_to_mixture, (built := method(study)), triples, seed
+        detector = study.cached(f"train-{name}", *fitting)
+        return detector.replace(_features=detector._features.replace(method=built))
+
+    return FromStudy(build, 2)
 
 
 def _side_extractor(name: str, trainer: Any, recipe: str, study: Any) -> Any:
@@ -103,32 +144,51 @@ DETECTORS = {
         for name, x in _EXTRACTORS.items()
         for short, domain in _DOMAINS.items()
     },
-    "control-base": FromStudy(lambda study: Activations(study.victim)),
-    "control-online": FromStudy(lambda study: Activations(study.extractor)),
+    **{f"control-{name}": _control(x) for name, x in _EXTRACTORS.items()},
     "kd-bu": FromStudy(_kd_bu),
     "magnet": FromStudy(_magnet),
+    "mrd": _on_mixture("mrd", lambda study: MRD(study.victim)),
 }
 _online = partial(_reconstructing, _EXTRACTORS["online"])
+_SIDE_EXTRACTORS = {
+    name: partial(_side_extractor, name, trainer, recipe)
+    for name, trainer, recipe in (
+        ("supervised", train, "side_recipe"),
+        ("simclr", detectors.train_simclr, "side_recipe"),
+        ("mae", detectors.train_mae, "mae_recipe"),
+    )
+}
 # Analyses that are the main comparison over again, with these detectors.
 COMPARISONS = {
     "extractors": {
-        f"frd-{name}-amp": _reconstructing(
-            partial(_side_extractor, name, trainer, recipe), "amplitude"
-        )
-        for name, trainer, recipe in (
-            ("supervised", train, "side_recipe"),
-            ("simclr", detectors.train_simclr, "side_recipe"),
-            ("mae", detectors.train_mae, "mae_recipe"),
-        )
+        **{f"frd-{x}-amp": _reconstructing(y, "amplitude") for x, y in _SIDE_EXTRACTORS.items()},
+        **{f"control-{x}": _control(y) for x, y in _SIDE_EXTRACTORS.items()},
     },
-    "cd-vae": {"cd-vae-online": FromStudy(_cd_vae)},
+    "cd-vae": {"cd-vae-online": _online(_cd_vae)},
     "published-inputs": {
         "frd-online-amp-absolute": _online("amplitude", compare="absolute"),
         "frd-online-pha-absolute": _online("phase", compare="absolute"),
-        "frd-online-pha-concatenated-three-way": _online(
-            "phase", compare="concatenated", three_way=True
+        "signed-change-online-pha": _online("phase", compare="signed"),
+        "ranked-logits": FromStudy(lambda study: SID(study.victim, study._network("dual"), True)),
+    },
+    "mrd-parts": {
+        "mrd-one-attack": FromStudy(lambda study: MRD(study.victim)),
+        "mrd-white-box": _on_mixture("mrd-white-box", lambda study: MRD(study.victim), False),
+        "mrd-no-reconstruction": _on_mixture("mrd-bare", lambda study: MRD(study.victim, ())),
+        "mrd-vaes": _on_mixture(
+            "mrd-vaes", lambda study: MRD(study.victim, [*map(study.vae, ("pixel", "phase"))])
         ),
-        "sid-unranked": FromStudy(lambda study: SID(study.victim, study._network("dual"))),
+        "control-mixture": _on_mixture("control-mixture", lambda study: Activations(study.victim)),
+    },
+    "autoencoders": {
+        "frd-online-amp-authors-vae": _online(partial(_paper_vae, "authors", 0.0)),
+        "frd-online-amp-text-vae": _online(partial(_paper_vae, "text", 0.1)),
+        "frd-online-amp-pca": _online(lambda study: study._pca("amplitude", "pca-amp")),
     },
 }
 VARIANTS = {name: entry for group in COMPARISONS.values() for name, entry in group.items()}
+# With the presets as they are, these repeat a main row.
+VARIANTS["frd-online-pha-concatenated-three-way"] = _online(
+    "phase", compare="concatenated", three_way=True
+)
+VARIANTS["sid-unranked"] = FromStudy(lambda study: SID(study.victim, study._network("dual")))

@@ -4,45 +4,93 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import area_under_roc
+from jaxdef.core.pytree import Pytree, static
 from jaxdef.defenses import Guard
+from jaxdef.detectors import LID, PRD, SID, ActivationChange, Activations, Mahalanobis
 from jaxdef.detectors.heads import Head
-from jaxdef.detectors.learned import FittedDetector, choices_of, fit_choice, side_by_side
-from jaxdef.detectors.method import Choice, Chosen, Method
-from jaxdef.detectors.sid import SID
+from jaxdef.detectors.learned import FittedDetector, Table, choices_of, fit_choice, side_by_side
+from jaxdef.detectors.method import Choice, Chosen, Groups, Method
 from jaxdef.store.left_out import holds_users_model
 from jaxdef.studies.detection.detectors import OwnScore
+from jaxdef.studies.detection.presets import Preset
 from jaxdef.studies.detection.protocol import Measured, Protocol
 from jaxdef.studies.detection.study import DetectionStudy
+from jaxdef.training.recipe import Recipe
+
+# The least AUC that LID and Mahalanobis have in print, when fitted to an attack and tested on it.
+GATE = {"fgsm": 0.95, "bim": 0.90}
+
+
+class Fit(NamedTuple):
+    """One detector, and how it did on white-box validation examples."""
+
+    choice: Choice
+    head: Head
+    validation: float
+    """The mean of its AUCs on each attack."""
+    own_attack: float
+    noisy_threshold: float
+    """It rejects the preset's `false_alarms` of the noisy images."""
+
+    def scores(self, table: Table) -> np.ndarray:
+        return self.head.scores(side_by_side(table, self.choice))
+
+    def threshold(self, calibration: Table, false_alarms: float) -> float:
+        return float(np.quantile(self.scores(calibration), 1 - false_alarms))
+
+
+class Needed(Pytree):
+    """The groups that some detector uses. The compiler drops the work for the others."""
+
+    method: Method
+    names: Choice = static()
+
+    def __call__(self, key: Array, images: Array) -> Groups:
+        return {name: x for name, x in self.method(key, images).items() if name in self.names}
 
 
 class Fitted(NamedTuple):
-    """One method's detectors: a head for each training set, all on the same features."""
+    """One method's detectors, by their training attacks."""
 
-    features: Chosen
-    heads: dict[str, Head]
-    validation: dict[str, float]
-    """Each head's AUC on the white-box examples of all attacks."""
+    method: Method
+    heads: dict[str, Fit]
+    gates: dict[str, Fit]
+    """With the setting that is best on that attack alone, as the method's own paper chooses it."""
+
+    @classmethod
+    def choosing(cls, method: Method, candidates: list[dict[str, Fit]]) -> "Fitted":
+        each = {attack: [x[attack] for x in candidates] for attack in candidates[0]}
+        gated = [x for x in GATE if x in each and type(method) in (LID, Mahalanobis)]
+        heads = {name: max(fits, key=lambda x: x.validation) for name, fits in each.items()}
+        return cls(method, heads, {x: max(each[x], key=lambda x: x.own_attack) for x in gated})
+
+    @property
+    def features(self) -> Needed:
+        fits = *self.heads.values(), *self.gates.values()
+        return Needed(self.method, tuple(sorted({name for x in fits for name in x.choice})))
 
     @property
     def best(self) -> str:
-        return max(self.heads, key=self.validation.__getitem__)
+        return max(self.heads, key=lambda name: self.heads[name].validation)
 
-    def guard(self, study: DetectionStudy, calibration: np.ndarray) -> Guard:
+    @property
+    def validation(self) -> float:
+        return float(np.mean([x.validation for x in self.heads.values()]))
+
+    def guard(self, study: DetectionStudy, calibration: Table) -> Guard:
         """`calibration` holds the features of clean images."""
-        head, method = self.heads[self.best], self.features.method
+        fit, method = self.heads[self.best], self.method
         victim, false_alarms = study.victim, study.preset.false_alarms
         if isinstance(method, OwnScore):
-            return Guard(victim, method.detector, float(np.quantile(calibration, 1 - false_alarms)))
-        limit = threshold(head, calibration, false_alarms)
+            limit = float(np.quantile(calibration["score"], 1 - false_alarms))
+            return Guard(victim, method.detector, limit)
         shape = study.data.image_shape if holds_users_model((victim, method)) else None
-        return Guard(victim, FittedDetector(self.features, *head, shape), limit)
-
-
-def threshold(head: Head, calibration: np.ndarray, false_alarms: float) -> float:
-    return float(np.quantile(head.scores(calibration), 1 - false_alarms))
+        detector = FittedDetector(Chosen(method, fit.choice), *fit.head, shape)
+        return Guard(victim, detector, fit.threshold(calibration, false_alarms))
 
 
 def by_attack(measured: Measured, attacks: Sequence[str]) -> dict[str, Measured]:
@@ -56,48 +104,75 @@ def by_attack(measured: Measured, attacks: Sequence[str]) -> dict[str, Measured]
     return training
 
 
+def head_recipe(preset: Preset, method: Method, attack: str) -> Recipe:
+    if isinstance(method, SID):
+        return preset.sid_head_recipe
+    recipe = preset.head_recipe
+    if attack.startswith("pgd") or attack == "deepfool":
+        if preset.pgd_head_decay is not None:
+            recipe = recipe.replace(weight_decay=preset.pgd_head_decay)
+        if preset.pgd_head_rate is not None and not isinstance(method, PRD):
+            recipe = recipe.replace(learning_rate=preset.pgd_head_rate)
+    return recipe
+
+
+def _settings(preset: Preset, method: Method, table: Table) -> list[Choice]:
+    """The paper's detectors, and so their controls, read one layer."""
+    choices = choices_of(method, table)
+    is_layered = isinstance(method, ActivationChange) or type(method) is Activations
+    return [x for x in choices if len(x) == 1] if is_layered and not preset.extended else choices
+
+
+def _area(scores: Measured) -> float:
+    return area_under_roc(scores.normal, scores.adversarial)
+
+
 def fit_each_choice(
     protocol: Protocol,
     name: str,
     method: Method,
     training: dict[str, Measured],
     validation: Measured,
-) -> list[Fitted]:
-    choices, preset = choices_of(method, validation.clean), protocol.preset
-    recipe = preset.sid_head_recipe if isinstance(method, SID) else preset.head_recipe
+) -> list[dict[str, Fit]]:
+    preset, seed = protocol.preset, protocol.seed
+    choices, level = _settings(preset, method, validation.clean), 1 - preset.false_alarms
+    recipes = {attack: head_recipe(preset, method, attack) for attack in training}
     tables = {x: (rows.normal, rows.adversarial) for x, rows in training.items()}
-    test = validation.normal, validation.adversarial
 
-    def attempt(choice: Choice, attack: str) -> tuple[Head, float]:
-        head = fit_choice(method.head, choice, *tables[attack], recipe, protocol.seed)
-        return head, area_under_roc(*(head.scores(side_by_side(x, choice)) for x in test))
+    def attempt(choice: Choice, attack: str) -> tuple[Head, list[float]]:
+        head = fit_choice(method.head, choice, *tables[attack], recipes[attack], seed)
+        scores = validation.through(lambda table: head.scores(side_by_side(table, choice)))
+        mean = np.mean([*map(_area, scores.counted().values())])
+        own = _area(scores.by_attack().get(attack, scores))
+        return head, [*map(float, (mean, own, np.quantile(scores.noisy, level)))]
 
     attempts = protocol.study._stages.cached(
         f"detectors-{name}",
-        (method.head, choices, tables, test, recipe, protocol.seed),
+        (
+            method.head,
+            choices,
+            tables,
+            validation[:3],
+            validation.attack.tolist(),
+            recipes,
+            level,
+            seed,
+        ),
         lambda: [{attack: attempt(choice, attack) for attack in training} for choice in choices],
     )
     return [
-        Fitted(
-            Chosen(method, choice),
-            {attack: Head(*found[attack][0]) for attack in training},
-            {attack: float(found[attack][1]) for attack in training},
-        )
+        {attack: Fit(choice, Head(*found[attack][0]), *found[attack][1]) for attack in training}
         for choice, found in zip(choices, attempts, strict=True)
     ]
 
 
-def best_choice(candidates: list[Fitted]) -> Fitted:
-    return max(candidates, key=lambda fitted: float(np.mean([*fitted.validation.values()])))
-
-
 def fit_methods(protocol: Protocol, bank: str, methods: dict[str, Method]) -> dict[str, Fitted]:
-    """Only white-box examples of held-out images come near a detector before its test."""
+    """Only examples of held-out images come near a detector before its test."""
     splits, attacks = ("fitting", "validation"), [*protocol.attacks]
     fitting, validation = (protocol.measure(bank, methods, protocol.examples(x)) for x in splits)
     return {
-        x: best_choice(
-            fit_each_choice(protocol, x, y, by_attack(fitting[x], attacks), validation[x])
+        x: Fitted.choosing(
+            y, fit_each_choice(protocol, x, y, by_attack(fitting[x], attacks), validation[x])
         )
         for x, y in methods.items()
     }

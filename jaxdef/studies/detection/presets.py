@@ -1,6 +1,8 @@
 """The sizes and budgets of a detection study."""
 
 import dataclasses
+import math
+from typing import Literal
 
 from jaxdef.attacks import BIM, CW, FGSM, PGD, TAIG, DeepFool
 from jaxdef.core.attack import Attack
@@ -8,6 +10,8 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.learned import HEAD_RECIPE
 from jaxdef.engine.problem import check_pairing
+from jaxdef.studies.detection.pixel_cw import PixelCW
+from jaxdef.studies.guarding import SURROGATE_RECIPE
 from jaxdef.studies.presets import check_preset
 from jaxdef.training.recipe import Recipe
 
@@ -24,17 +28,25 @@ class Preset:
     threat_recipe: Recipe
     robust_recipe: Recipe
     robust_steps: int
+    surrogate_recipe: Recipe
+    """For the two small networks from which MRD learns transferred examples."""
 
     train_images: int | None
     held_out: int
-    """The last training images, which no network sees: 60% fit, 20% validate, 20% calibrate."""
+    """Images that no network sees: 80% fit the detectors; 20% choose and calibrate them."""
     test_images: int | None
     """Source images, which the victim gets right."""
+    attack_images: int | None
+    """The test sources that each attack gets in a setting. The next attack gets the next ones."""
     reference_images: int
     """Training images for Mahalanobis, KD+BU and MagNet."""
     lid_images: int
+    mahalanobis_steps: int
+    """How many of the seven input steps to try."""
 
     vae_recipe: Recipe
+    paper_vae_recipe: Recipe
+    """For the `autoencoders` analysis, whose VAEs have only the paper's layers."""
     latent: int
     magnet_recipe: Recipe
     head_recipe: Recipe
@@ -58,27 +70,36 @@ class Preset:
     flow_steps: int
     flow_width: int
     real_images: int
-    """For TAIG and CG-Attack."""
+    """For the attacks of `real-attacks` and `newer-attacks`."""
     queries: int
     taig: TAIG
     patch_images: int
+    adaptive_images: int
 
-    extended: bool = True
-    """Give PRD and FRD the signed change too, and rank SID's logits."""
+    compare: Literal["concatenated", "absolute"] = "concatenated"
+    """The input of PRD and FRD: the authors' code's, with its three classes, or their text's."""
+    extended: bool = False
+    """In its place give them the signed change, and rank SID's logits. Neither is published."""
     shortcut: bool = True
-    kl_weight: float = 0.1
-    """For the frequency VAEs."""
+    refine: bool = True
+    kl_weight: float = 0.0
+    """For the frequency VAEs. The text names 0.1, and the authors' code trains with 0."""
     pixel_kl_weight: float = 0.0
-    """At 0.1, a pixel VAE with the shortcut blurs away over a quarter of the predictions."""
+    pgd_head_decay: float | None = None
+    """In place of `head_recipe`'s, for heads that are fitted to PGD or DeepFool."""
+    pgd_head_rate: float | None = None
+    """Likewise, but not for PRD."""
     bim: BIM = BIM(steps=5)
     pgd_l2: PGD = PGD(steps=5, step_size=0.5)
     radius: float = 8 / 255
-    """L∞, for PGD, TAIG, CG-Attack and adversarial training."""
+    """L∞, for PGD, the analyses' attacks and adversarial training."""
     sign_radius: float = 0.05
-    """L∞, for FGSM and BIM."""
+    """L∞, of FGSM and of each step of BIM, which the authors' code never projects."""
     l2_radius: float = 1.0
-    minimal_radius: float = 0.5
-    """L2, for DeepFool and C&W."""
+    minimal_radius: float | None = None
+    """L2, for DeepFool and C&W. The authors' code sets no bound."""
+    gaussian_noise: bool = True
+    """With the authors' σ. Otherwise a noisy image has its example's perturbation, shuffled."""
     false_alarms: float = 0.05
 
     def __post_init__(self) -> None:
@@ -87,6 +108,8 @@ class Preset:
             check_pairing(attack, threat)
         if self.lid_images < 2:
             raise InputError("lid_images is 1; it must be at least 2")
+        if self.compare not in ("concatenated", "absolute"):
+            raise InputError(f"compare is {self.compare!r}; use concatenated or absolute")
         if self.false_alarms >= 1:
             raise InputError("false_alarms is a share; keep it below 1")
         if "vit" not in self.mae_arch:
@@ -94,18 +117,33 @@ class Preset:
         if self.held_out < 50:
             raise InputError(f"held_out is {self.held_out}; it must be at least 50")
 
+    @property
+    def minimal_threat(self) -> Threat:
+        return L2() if self.minimal_radius is None else L2(self.minimal_radius)
+
     def attacks(self) -> dict[str, tuple[Attack, Threat]]:
+        step = self.bim.step_size or self.sign_radius
         return {
             "fgsm": (FGSM(), Linf(self.sign_radius)),
-            "bim": (self.bim, Linf(self.sign_radius)),
+            "bim": (self.bim.replace(step_size=step), Linf(min(self.bim.steps * step, 1))),
             "pgd-l2": (self.pgd_l2, L2(self.l2_radius)),
             "pgd-linf": (self.pgd_linf, Linf(self.radius)),
-            "deepfool": (self.deepfool, L2(self.minimal_radius)),
-            "cw": (self.cw, L2(self.minimal_radius)),
+            "deepfool": (self.deepfool, self.minimal_threat),
+            "cw": (self.cw, self.minimal_threat),
         }
 
+    def noise(self, attack: str, threat: Threat) -> float | None:
+        """The authors' σ, in proportion to any radius; None for a shuffled perturbation."""
+        sigma = {
+            **dict.fromkeys(["fgsm", "bim"], 1.05 * self.sign_radius),
+            **{"pgd-l2": 0.0325 * self.l2_radius, "deepfool": 0.026, "cw": 0.015},
+        }.get(attack)
+        if sigma is None and isinstance(threat, Linf) and math.isfinite(threat.eps):
+            sigma = 0.0325 * float(threat.eps) / (8 / 255)
+        return sigma if self.gaussian_noise else None
 
-def _quick(many_classes: bool) -> Preset:
+
+def _quick(classes: int) -> Preset:
     recipe = Recipe(epochs=2, learning_rate=0.03, weight_decay=0.1)
     once = Recipe(1, 64, "adam", 0.001)
     return Preset(
@@ -116,19 +154,24 @@ def _quick(many_classes: bool) -> Preset:
         threat_recipe=recipe.replace(epochs=1),
         robust_recipe=recipe.replace(epochs=1),
         robust_steps=1,
+        surrogate_recipe=recipe.replace(epochs=1),
         train_images=3000,
-        held_out=1000 if many_classes else 300,
+        held_out=1000 if classes > 10 else 300,
         test_images=100,
+        attack_images=None,
         reference_images=2000,
         lid_images=100,
+        mahalanobis_steps=2,
         vae_recipe=once,
+        paper_vae_recipe=Recipe(1, 128, "sgd", 0.01, "steps", weight_decay=1e-4),
         latent=128,
         magnet_recipe=once.replace(learning_rate=0.03),
         head_recipe=HEAD_RECIPE,
         sid_head_recipe=Recipe(15, 128, "adam", 0.01, weight_decay=1e-4),
         pgd_linf=PGD(steps=5),
-        deepfool=DeepFool(steps=10, candidates=3),
-        cw=CW(steps=10, searches=1, initial_constant=1.0, abort_early=False),
+        # The authors' code averages the gradients over the classes, which lengthens each step.
+        deepfool=DeepFool(steps=5, candidates=3, overshoot=max(classes / 2 - 1, 0.02)),
+        cw=PixelCW(steps=10, searches=1, initial_constant=1.0, abort_early=False),
         side_images=1000,
         supervised_arch="small-vgg",
         simclr_arch="small-vgg",
@@ -145,11 +188,12 @@ def _quick(many_classes: bool) -> Preset:
         queries=200,
         taig=TAIG(steps=10, segments=3),
         patch_images=4,
+        adaptive_images=8,
     )
 
 
-def _cpu(many_classes: bool) -> Preset:
-    quick, factor = _quick(many_classes), 1 + many_classes
+def _cpu(classes: int) -> Preset:
+    quick, factor = _quick(classes), 1 + (classes > 10)
 
     def recipe(epochs: int) -> Recipe:
         decay = 0.02 * factor**2
@@ -161,16 +205,20 @@ def _cpu(many_classes: bool) -> Preset:
         recipe=recipe(6),
         threat_recipe=recipe(4),
         robust_recipe=recipe(3),
+        surrogate_recipe=SURROGATE_RECIPE,
         train_images=None,
-        held_out=4000,
-        test_images=1200,
+        held_out=5000,
+        test_images=None,
+        attack_images=800,
         reference_images=10_000,
         lid_images=300,
+        mahalanobis_steps=4,
+        head_recipe=HEAD_RECIPE.replace(batch_size=256),
+        paper_vae_recipe=quick.paper_vae_recipe.replace(epochs=3),
         latent=512,
         magnet_recipe=quick.magnet_recipe.replace(epochs=3),
         pgd_linf=PGD(steps=20),
-        deepfool=DeepFool(steps=20, candidates=4),
-        cw=quick.cw.replace(steps=30),
+        cw=quick.cw.replace(steps=35),
         side_images=15_000,
         side_recipe=quick.side_recipe.replace(epochs=2),
         mae_recipe=quick.mae_recipe.replace(epochs=2),
@@ -180,12 +228,14 @@ def _cpu(many_classes: bool) -> Preset:
         queries=1000,
         taig=TAIG(segments=10),
         patch_images=40,
+        adaptive_images=64,
     )
 
 
-def _paper(many_classes: bool) -> Preset:
-    cpu = _cpu(many_classes)
+def _paper(classes: int) -> Preset:
+    cpu = _cpu(classes)
     recipe = Recipe(100, 128, "sgd", 0.1, "steps", weight_decay=5e-4, shift=4, flip=True)
+    vae_recipe = cpu.paper_vae_recipe.replace(epochs=50)
     return dataclasses.replace(
         cpu,
         arch="resnet18",
@@ -195,18 +245,20 @@ def _paper(many_classes: bool) -> Preset:
         threat_recipe=recipe,
         robust_recipe=recipe,
         robust_steps=10,
-        held_out=5000,
-        test_images=None,
+        attack_images=None,
         reference_images=50_000,
-        vae_recipe=Recipe(50, 128, "sgd", 0.01, "steps", weight_decay=1e-4),
+        mahalanobis_steps=7,
+        vae_recipe=vae_recipe,
+        paper_vae_recipe=vae_recipe,
         shortcut=False,
-        pixel_kl_weight=0.1,
+        refine=False,
         magnet_recipe=Recipe(100, 256, "adam", 0.001, "constant"),
         head_recipe=Recipe(100, 640, "sgd", 0.01, "constant", weight_decay=5e-3),
         sid_head_recipe=Recipe(100, 100, "sgd", 0.005, "constant", weight_decay=5e-3),
-        extended=False,
+        pgd_head_decay=5e-4,
+        pgd_head_rate=0.05,
         pgd_linf=PGD(steps=100),
-        deepfool=DeepFool(),
+        deepfool=cpu.deepfool.replace(candidates=10),
         cw=cpu.cw.replace(steps=100),
         side_images=None,
         supervised_arch="resnet34",
@@ -224,9 +276,10 @@ def _paper(many_classes: bool) -> Preset:
         queries=10_000,
         taig=TAIG(),
         patch_images=1000,
+        adaptive_images=1000,
     )
 
 
 def preset_for(name: str, num_classes: int) -> Preset:
     """With more than ten classes, `cpu` trains for twice the epochs."""
-    return {"quick": _quick, "cpu": _cpu, "paper": _paper}[name](num_classes > 10)
+    return {"quick": _quick, "cpu": _cpu, "paper": _paper}[name](num_classes)

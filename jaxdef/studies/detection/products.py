@@ -1,6 +1,6 @@
 """The checkpoints that a detection run leaves: its guarded classifiers and its VAEs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from jaxdef.adapters.saved import MODEL_FOLDER
 from jaxdef.core.errors import InputError
 from jaxdef.data import Dataset
 from jaxdef.defenses import Guard
+from jaxdef.detectors.reconstruction.autoencoder import domain_of
 from jaxdef.report.results import Results
 from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 
@@ -19,16 +20,23 @@ def paths_for(detectors: Sequence[str]) -> list[Path]:
     return [Path(MODEL_FOLDER), Path(_VAES), *(Path(_GUARDS, subject) for subject in detectors)]
 
 
-def read_vaes(run: Path, data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Another run's VAEs by domain, and what each was trained on."""
-    if not (run / _VAES / MANIFEST).is_file():
-        raise InputError(f"--vaes {run} holds no VAEs; name the --out of a finished detection run")
-    vaes, origins = read_checkpoint(run / _VAES)
-    for vae in vaes.values():
+def read_vaes(given: Any, data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
+    """VAEs by domain, and what each was trained on, if they are another run's."""
+    if isinstance(given, Mapping):
+        vaes, origins = dict(given), {}
+    elif (Path(given, _VAES) / MANIFEST).is_file():
+        vaes, origins = read_checkpoint(Path(given, _VAES))
+    else:
+        raise InputError(
+            f"--vaes {given} holds no VAEs; name the --out of a finished detection run"
+        )
+    for domain, vae in vaes.items():
+        if domain == "joint" or domain_of(vae) != domain:
+            raise InputError(f"vaes[{domain!r}] must be the result of train_vae in that domain")
         if (shape := vae.coding.mean.shape) != data.image_shape:
             raise InputError(
-                f"the VAEs in {run} take images of shape {shape} and {data.name} has "
-                f"{data.image_shape}; leave out --vaes to train new ones"
+                f"the VAEs take images of shape {shape} and {data.name} has {data.image_shape}; "
+                "leave out --vaes to train new ones"
             )
     return vaes, origins
 

@@ -1,10 +1,11 @@
 """The detection study's parts: its networks, VAEs, attacks and threat models."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxdef.adapters import adopt_modules
+from jaxdef.adapters import adopt_modules, as_defense
+from jaxdef.adapters.access import count_classes
 from jaxdef.core.defense import Defense, Detector, Transform
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Linf
@@ -12,6 +13,7 @@ from jaxdef.data import Dataset
 from jaxdef.defenses import Ensemble, Guard, Preprocess, train_madry
 from jaxdef.detectors import Activations, JointReconstruction, Method, train_vae
 from jaxdef.detectors.layers import checked_extractor
+from jaxdef.detectors.reconstruction.autoencoder import principal_components
 from jaxdef.detectors.wavelet import Wavelet
 from jaxdef.studies.detection.detectors import DETECTORS, VARIANTS, OwnScore
 from jaxdef.studies.detection.presets import preset_for
@@ -34,6 +36,7 @@ NETWORKS = {
     "at-second": ("second_arch", "robust_recipe"),
     "dual": ("arch", "recipe"),
 }
+NORMAL_SOURCES = "nt-first", "nt-second"
 
 
 class Sources(NamedTuple):
@@ -42,6 +45,8 @@ class Sources(NamedTuple):
     models: dict[str, Any]
     only: str | None = None
     """As in the paper, ensembles face this one attack, whichever are chosen."""
+    more_images: int = 1
+    """Times the preset's `attack_images`, for a source whose examples seldom transfer."""
 
 
 def _each(*names: str) -> Sources:
@@ -57,7 +62,7 @@ THREAT_MODELS = {
     "white-box": Sources({"victim": FromStudy(lambda study: study.victim)}),
     "sm-at": _each("at-single"),
     "sm-nt": _each("nt-first", "nt-second"),
-    "em-at": _together("at-first", "at-second"),
+    "em-at": _together("at-first", "at-second")._replace(more_images=4),
     "em-nt": _together("nt-first", "nt-second"),
 }
 
@@ -74,12 +79,14 @@ class DetectionStudy(Study):
     Args:
         extractor: The "online" detectors' network, of any kind that `victim` may be, or
             `detectors.Layers`. It need not know these classes. By default the study trains one.
-        vaes: The folder of a finished run, whose VAEs are used in place of new ones.
+        sources: One or two classifiers, of any kind that `victim` may be, in place of the normally
+            trained networks that the attacker makes examples on.
+        vaes: In place of new ones: the folder of a finished `jaxdef detection`, or VAEs by domain.
 
     Example:
         >>> study = jaxdef.studies.DetectionStudy("sample", "quick", victim=model, latent=16)
         >>> len(study.detectors), [*study.attacks][:2]
-        (15, ['fgsm', 'bim'])
+        (16, ['fgsm', 'bim'])
 
     Reference:
         Gao, Lin, Yang and Sang, "Towards Black-box Adversarial Example Detection: A Data
@@ -95,20 +102,33 @@ class DetectionStudy(Study):
         *,
         victim: Any = None,
         extractor: Any = None,
-        vaes: Folder | None = None,
+        sources: Sequence[Any] = (),
+        vaes: Folder | Mapping[str, Transform] | None = None,
         cache: Folder | None = None,
         seed: int = 0,
         batch_size: int | None = None,
         **changes: Any,
     ) -> None:
-        self._extractor = extractor
+        sources = sources if isinstance(sources, list | tuple) else [sources]
+        if len(sources) > len(NORMAL_SOURCES):
+            raise InputError(
+                f"the attacker has two normally trained sources, and {len(sources)} are given; "
+                "pass the others as threat models"
+            )
+        self._extractor, self._sources = extractor, dict(zip(NORMAL_SOURCES, sources, strict=False))
         common: dict[str, Any] = {"cache": cache, "seed": seed, "batch_size": batch_size}
         super().__init__(data, preset, victim=victim, **common, **changes)
+        self._other_reconstructions: dict[str, Transform] = {}
+        fifth = len(self.held_out) // 5
+        self._fitting, self._validation = self.held_out[:-fifth], self.held_out[-fifth:]
         self._side = self.train[: self.preset.side_images]
-        self._borrowed, self._origins = read_vaes(Path(vaes), self.data) if vaes else ({}, {})
+        self._borrowed, self._origins = read_vaes(vaes, self.data) if vaes else ({}, {})
         if extractor is not None and is_ready(self._extractor):
             self._extractor = checked_extractor(self._extractor)
             self._try("the extractor", Activations(self._extractor))
+        for name, source in self._sources.items():
+            if is_ready(source):
+                self._sources[name] = self._checked(name, source, self._warnings)
         for name, images in (("latent", self.train), ("cd_latent", self._side)):
             most = min(len(images), images.pixels[0].size)
             if self.preset.shortcut and (count := getattr(self.preset, name)) > most:
@@ -119,8 +139,12 @@ class DetectionStudy(Study):
 
     def _open_models(self) -> None:
         self._extractor = self._given("extractor", self._extractor, features=True)
+        self._sources = {name: self._given(name, x) for name, x in self._sources.items()}
 
     def _network(self, name: str) -> Defense:
+        if name in self._sources:
+            given = as_defense(self._resolve(name, self._sources[name]))
+            return self._built.setdefault(name, given)
         preset, images = self.preset, (self.train.pixels, self.train.labels)
         design = [getattr(preset, field) for field in NETWORKS[name]]
         options = {
@@ -163,9 +187,19 @@ class DetectionStudy(Study):
         preset, vae = self.preset, self._borrowed.get(domain)
         weight = preset.pixel_kl_weight if domain == "pixel" else preset.kl_weight
         options = {"latent": preset.latent, "kl_weight": weight, "shortcut": preset.shortcut}
+        options["refine"] = preset.refine
         inputs = f"train-vae-{domain}", train_vae, self.train.pixels, domain, preset.vae_recipe
         self._built[f"vae-{domain}"] = vae or self.cached(*inputs, **options, seed=self.seed)
         return self._built[f"vae-{domain}"]
+
+    def _pca(self, domain: str, name: str) -> Transform:
+        """Of the VAEs' latent size, from all the training images."""
+        inputs = principal_components, self.train.pixels, domain, self.preset.latent, self.seed
+        return self._other_reconstructions.setdefault(name, self.cached(f"train-{name}", *inputs))
+
+    def _knows_the_classes(self, model: Any) -> bool:
+        shape, classes = self.data.image_shape, self.data.num_classes
+        return isinstance(model, Defense) and count_classes(model, shape) == classes
 
     @property
     def _vaes(self) -> dict[str, Any]:
@@ -184,7 +218,7 @@ class DetectionStudy(Study):
 
     @property
     def detectors(self) -> dict[str, Any]:
-        """The paper's eleven detectors, two more rivals and two controls, by name."""
+        """The paper's eleven detectors, two more rivals, two controls and MRD, by name."""
         return dict(DETECTORS)
 
     @property

@@ -1,0 +1,86 @@
+"""Examples of many attacks, radii and source models, so that a detector learns no single one."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdef.adapters import Model, as_defense
+from jaxdef.attacks import PGD, DeepFool
+from jaxdef.core.attack import Attack
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images, check_labels, to_bytes
+from jaxdef.core.threats import L2, Linf, Threat
+from jaxdef.detectors.triples import Triples, triples_from
+from jaxdef.engine.run import craft
+
+
+def _mixture(radius: float, size: int) -> Iterator[tuple[Attack, Threat]]:
+    """Their settings are leaves, so these are three compiled programs."""
+    for eps in (radius / 4, radius / 2, radius, 2 * radius):
+        yield PGD(steps=1, step_size=eps, start_radius=0.0), Linf(eps)  # FGSM.
+        yield PGD(steps=8, step_size=eps / 3, start_radius=eps), Linf(eps)
+        length = eps * math.sqrt(size) / 2
+        yield PGD(steps=5, step_size=length / 2, start_radius=0.0), L2(length)
+    for overshoot in (0.02, 0.5, 2.0, 6.0):
+        yield DeepFool(steps=8, overshoot=overshoot, candidates=2), L2()
+
+
+def mixed_triples(
+    victim: Model,
+    images: ArrayLike,
+    labels: ArrayLike,
+    radius: float = 8 / 255,
+    *,
+    surrogates: Sequence[Model] = (),
+    repeats: int = 2,
+    seed: int = 0,
+) -> Triples:
+    """Make a detector's data from FGSM, PGD in L∞ and L2, and DeepFool, each at four strengths.
+
+    Half of the noisy images have their example's perturbation, shuffled. The others have Gaussian
+    noise, with a σ of up to twice the radius.
+
+    Args:
+        victim: The model that must get the clean and noisy images right, and the examples wrong.
+        images: Sources that the victim did not train on. They are rounded to 8 bits first.
+        labels: Their classes.
+        radius: In L∞. The attacks range from a quarter of it to twice it.
+        surrogates: Other classifiers, whose examples are transferred to the victim. An
+            adversarially trained one helps most, since its examples are the least like noise.
+        repeats: How many of the 16 attacks each image gets on each model.
+        seed: For the attacks and the noise.
+
+    Returns:
+        The triples that were kept. A source image may have several.
+
+    Example:
+        >>> made = jaxdef.detectors.mixed_triples(model, images, labels, 0.1)
+        >>> bool((jaxdef.predict(model, made.adversarial).label != labels[made.source]).all())
+        True
+    """
+    if not 0 < radius <= 0.5 or repeats < 1:
+        raise InputError(
+            f"the radius is {radius:g} and repeats is {repeats}; pass a radius above 0 and up to "
+            "0.5, such as 8/255, and at least 1 repeat"
+        )
+    victim, clean = as_defense(victim), to_bytes(check_images(images))
+    labels = check_labels(labels, len(clean), int(np.max(labels)) + 1)
+    generator, mixture, parts = np.random.default_rng(seed), [*_mixture(radius, clean[0].size)], []
+    for model in (victim, *map(as_defense, surrogates)):
+        turns = repeats * generator.permutation(len(clean))
+        for number, (attack, threat) in enumerate(mixture):
+            if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
+                inputs = attack, model, clean[rows], labels[rows], threat
+                parts.append((rows, to_bytes(craft(*inputs, eight_bit=True, seed=seed))))
+    rows, examples = (np.concatenate(x) for x in zip(*parts, strict=True))
+    sigmas = [None] * 4 + [radius * x for x in (0.25, 0.5, 1.0, 2.0)]
+    shares, kept = np.array_split(generator.permutation(len(rows)), len(sigmas)), []
+    for number, (sigma, share) in enumerate(zip(sigmas, shares, strict=True)):
+        if len(share):
+            sources = clean[rows[share]], labels[rows[share]]
+            triples = triples_from(victim, *sources, examples[share], seed + number, sigma)
+            kept.append(triples.replace(source=rows[share][triples.source]))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *kept)

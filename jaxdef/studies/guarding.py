@@ -1,0 +1,112 @@
+"""MRD for one model: the defender's own surrogates, and a guard with its measured rates."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.errors import InputError
+from jaxdef.core.metrics import allowing_for_unseen, mean_of, proportion
+from jaxdef.core.threats import Linf
+from jaxdef.data.dataset import Split, in_memory
+from jaxdef.defenses import Guard, train_madry
+from jaxdef.detectors import MRD, FittedDetector, Method, Triples, fit, mixed_triples
+from jaxdef.engine.predict import predict
+from jaxdef.report.results import Results
+from jaxdef.training.recipe import Recipe
+from jaxdef.training.supervised import train
+
+Stage = Callable[..., Any]
+"""Takes a name, a function and its arguments, as `Study.cached` does."""
+
+FEWEST_IMAGES = 100
+SURROGATE_RECIPE = Recipe(3, 128, learning_rate=0.03, weight_decay=0.02, shift=2, flip=True)
+_HEAD_RECIPE = Recipe(8, 128, "adam", 0.002, weight_decay=1e-3)
+# Past the seeds of a study's other networks, so that the attacker has none of these weights.
+_SURROGATE_SEED = 16
+_MOST_VALUES = 50_000 * 32 * 32 * 3
+
+
+def train_surrogates(
+    stage: Stage, images: Split, classes: int, radius: float, recipe: Recipe, seed: int
+) -> list[Defense]:
+    """Two small networks, the second adversarially trained."""
+    if len(images) > (most := _MOST_VALUES // math.prod(images.pixels.shape[1:])):
+        images = images[np.sort(np.random.default_rng(seed).permutation(len(images))[:most])]
+    images = in_memory(images)
+    data, design = (images.pixels, images.labels), ("small-cnn", recipe)
+    plain = {"num_classes": classes, "seed": seed + _SURROGATE_SEED}
+    robust = plain | {"seed": seed + _SURROGATE_SEED + 1, "steps": 1}
+    return [
+        stage("train-own-nt", train, *data, *design, **plain),
+        stage("train-own-at", train_madry, *data, Linf(radius), *design, **robust),
+    ]
+
+
+def fit_to_mixture(method: Method, triples: Triples, seed: int) -> FittedDetector:
+    if len(triples.source) < 8:
+        raise InputError(
+            f"only {len(triples.source)} examples fooled the model on images that it gets right; "
+            "check its accuracy on these data, or raise the radius"
+        )
+    inputs = method, triples.clean, triples.adversarial
+    return fit(*inputs, noisy=triples.noisy, recipe=_HEAD_RECIPE, seed=seed)
+
+
+def _share(hits: np.ndarray, source: np.ndarray) -> Any:
+    """Each source image counts once, however many examples it gave."""
+    _, rows = np.unique(source, return_inverse=True)
+    shares = np.bincount(rows, hits) / np.bincount(rows)
+    return allowing_for_unseen(mean_of(shares), len(shares))
+
+
+def guard_and_measure(
+    stage: Stage,
+    model: Defense,
+    images: Split,
+    surrogates: Sequence[Defense],
+    radius: float,
+    false_alarms: float,
+    seed: int,
+) -> tuple[Guard, Results]:
+    """60% of the images fit the detector, 20% set its threshold, and 20% measure it."""
+    order = np.random.default_rng(seed).permutation(len(images))
+    fifth = len(order) // 5
+    test, calibration, fitting = (images[x] for x in np.split(order, [fifth, 2 * fifth]))
+
+    def triples(name: str, split: Split, sources: Sequence[Defense]) -> Triples:
+        inputs = mixed_triples, model, split.pixels, split.labels, radius
+        return stage(f"examples-{name}", *inputs, surrogates=sources, seed=seed)
+
+    made = triples("fitting", fitting, surrogates)
+    detector = stage("detector", fit_to_mixture, MRD(model), made, seed)
+    guard = detector.calibrate(model, calibration.pixels, false_alarms, seed=seed)
+
+    results, labels = Results(), predict(guard, test.pixels).label
+    correct = predict(model, test.pixels).label == test.labels
+    results.add("model", "clean", "none", "clean_accuracy", proportion(correct))
+    results.add("mrd", "clean", "none", "clean_accuracy", proportion(labels == test.labels))
+    results.add("mrd", "clean", "none", "false_alarm_rate", proportion(labels == ABSTAIN))
+    if len((made := triples("test", test, surrogates)).source):
+        for metric, x in {
+            "noise_alarm_rate": made.noisy,
+            "detection_rate": made.adversarial,
+        }.items():
+            rejected = predict(guard, x).label == ABSTAIN
+            results.add("mrd", "white-box", "mixture", metric, _share(rejected, made.source))
+    results.warnings.append(
+        "The detection rate is for the attacks that the detector learnt from, on other images. "
+        "An attacker who aims at the guard itself can evade it."
+    )
+    if not surrogates:
+        results.warnings.append(
+            "The detector has seen no transferred examples, so it will catch fewer of them. Pass "
+            "--surrogates, or data with a training split."
+        )
+    if fifth * false_alarms < 5:
+        results.warnings.append(
+            f"Only {fifth} images set the threshold, so the share of false alarms is rough."
+        )
+    return guard, results

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxdef
+from jaxdef.cli import main
+
+MODELS = """
+import numpy as np, torch
+
+def linear(seed=0):
+    data = np.load("data.npz")
+    x, y = data["x_test"].reshape(-1, 784) / 255, np.eye(10)[data["y_test"]]
+    weights = np.linalg.solve(x.T @ x + (20 + seed) * np.eye(784), 10 * x.T @ y)
+    hidden, head = torch.nn.Linear(784, 10, bias=False), torch.nn.Linear(10, 10, bias=False)
+    hidden.weight.data, head.weight.data = torch.tensor(weights.T).float(), torch.eye(10)
+    return torch.nn.Sequential(torch.nn.Flatten(), hidden, torch.nn.ReLU(), head)
+
+def other():
+    return linear(50)
+"""
+GUARD = ["guard", "--model", "mine.py:linear", "--data", "data.npz", "--out", "guard"]
+
+
+@pytest.fixture
+def folder(sample, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", x_test=sample.test.pixels[:600], y_test=sample.test.labels[:600])
+    (tmp_path / "mine.py").write_text(MODELS)
+    return tmp_path
+
+
+@pytest.mark.slow
+def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder, sample, capsys):
+    main([*GUARD, "--eps", "0.05"])
+    results = jaxdef.Results.load("guard")
+    assert results.select(metric="false_alarm_rate").rows[0].value < 0.2
+    assert any("no transferred examples" in x for x in results.warnings)
+
+    # MIM is not among the attacks that it learnt from.
+    names = {}
+    exec(MODELS, names)
+    fresh, attack = sample.test[1000:1032], jaxdef.attacks.MIM()
+    examples = jaxdef.craft(
+        attack, names["linear"](), fresh.pixels, fresh.labels, jaxdef.Linf(0.05)
+    )
+    for kind, images in {"clean": fresh.pixels, "fake": np.uint8(255 * examples + 0.5)}.items():
+        (folder / "inbox" / kind).mkdir(parents=True)
+        for number, image in enumerate(images):
+            Image.fromarray(image[..., 0]).save(folder / "inbox" / kind / f"{number}.png")
+    (folder / "inbox" / "notes.txt").write_text("not an image")
+    capsys.readouterr()
+    main(["predict", "--model", "guard", "--victim", "mine.py:linear", "inbox"])
+    rejected = np.array(["rejected" in x for x in capsys.readouterr().out.splitlines()])
+    assert len(rejected) == 64 and rejected[:32].mean() < 0.25 < 0.75 < rejected[32:].mean()
+
+    for flags, cause in {
+        (): "predict --victim",
+        ("--victim", "mine.py:other"): "is another",
+    }.items():
+        with pytest.raises(SystemExit, match=cause):
+            main(["predict", "--model", "guard", *flags, "inbox"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--eps", "8"], "such as 8/255"), (["--limit", "50"], "at least 100")],
+)
+def test_bad_input_is_refused_before_any_work(folder, flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main([*GUARD, *flags])
+    assert not (folder / "guard").exists()
