@@ -160,7 +160,7 @@ def buzz(
     print(f"clean accuracy {len(right) / len(test):.2f}")
     for name in names:
         outcome = attacked(name, queries, defense, test[right[:images]], 0.05)
-        budgets = [x for x in (300, 1000, 3000, 10_000) if x < queries] + [queries]
+        budgets = [x for x in (300, 1000, 3000, 10_000, 30_000) if x < queries] + [queries]
         broken = [int((outcome.success & (outcome.queries <= x)).sum()) for x in budgets]
         points = np.searchsorted(outcome.curve_queries, budgets, "right") - 1
         medians = np.median(outcome.curve[:, points], 0)

@@ -18,9 +18,16 @@ PUBLIC = {
     "resnet18": ("timm:resnet18.a1_in1k", 64, ["stage1", "stage2", "stage3"]),
     "dinov2": ("hf:facebook/dinov2-small", 56, ["stage1", "stage2"]),
 }
+# Among the main rows, and not as analyses of their own, these share the networks' passes.
+VARIANTS = (
+    *("frd-online-amp-absolute", "frd-online-pha-absolute", "signed-change-online-pha"),
+    *("frd-online-amp-authors-vae", "frd-online-amp-text-vae", "frd-online-amp-pca"),
+    *("mrd-vaes", "mrd-no-reconstruction", "mrd-white-box", "mrd-one-attack", "control-mixture"),
+    "ranked-logits",
+)
 ANALYSES = (
-    *("published-inputs", "mrd-parts", "autoencoders", "shared-source", "real-attacks"),
-    *("newer-attacks", "adaptive", "patches", "layers", "strengths", "transfers"),
+    *("shared-source", "real-attacks", "newer-attacks", "adaptive"),
+    *("patches", "layers", "strengths", "transfers"),
 )
 
 
@@ -43,10 +50,9 @@ def public_rows(name: str) -> dict[str, Any]:
 
 
 def compare(
-    study: studies.DetectionStudy, out: Path, public: tuple[str, ...], analyses: tuple[str, ...]
+    study: studies.DetectionStudy, out: Path, more: dict[str, Any], analyses: tuple[str, ...]
 ) -> None:
-    rows = study.detectors | {x: y for name in public for x, y in public_rows(name).items()}
-    results = studies.compare_detectors(study, rows, analyses=analyses)
+    results = studies.compare_detectors(study, study.detectors | more, analyses=analyses)
     results.save(out)
     print(results)
 
@@ -66,25 +72,24 @@ def cifar10(
     sources = source, functools.partial(jaxdef.train, arch="medium-cnn", recipe=recipe)
     models = {"victim": victim, "extractor": extractor, "sources": sources}
     study = studies.DetectionStudy(data, preset, cache=out, side_images=2000, **models)
-    compare(study, out, public, analyses)
+    more = {name: name for name in VARIANTS}
+    compare(study, out, more | {x: y for z in public for x, y in public_rows(z).items()}, analyses)
 
 
 def cifar100(
     data: str,
+    victim: str,
     extractor: str,
-    source: str,
     cifar10_data: str,
     cifar10_out: Path,
     out: Path,
     preset: str = "cpu",
-    public: tuple[str, ...] = (),
-    analyses: tuple[str, ...] = (),
 ) -> None:
-    """The victim is trained here. As in the paper, the VAEs are CIFAR-10's."""
+    """The attacker's sources are trained here. As in the paper, the VAEs are CIFAR-10's."""
     first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out)
     vaes = {domain: first.vae(domain) for domain in ("pixel", "amplitude", "phase")}
-    models = {"extractor": extractor, "sources": [source], "vaes": vaes}
-    compare(studies.DetectionStudy(data, preset, cache=out, **models), out, public, analyses)
+    models = {"victim": victim, "extractor": extractor, "vaes": vaes}
+    compare(studies.DetectionStudy(data, preset, cache=out, **models), out, {}, ())
 
 
 if __name__ == "__main__":

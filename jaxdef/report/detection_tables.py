@@ -6,6 +6,7 @@ from jaxdef.report.study_findings import own_attacks
 
 _BRACKETS = " Square brackets hold 95% intervals; round ones hold the paper's figures, if any."
 _ONLINE = "frd-online-amp", "control-online"
+_MAIN_ROWS = *_ONLINE, "frd-online-pha", "sid", "mrd", "control-base"
 _VARIANTS = {
     "extractors": (
         *_ONLINE,
@@ -185,7 +186,9 @@ def _variants(run: Run, name: str, title: str, note: str) -> Table:
     table = _by_setting(run, name, title, note, "auc", _lines(*_VARIANTS[name]))
     if name == "published-inputs" and "readings" in run.settings["analyses"]:
         return table._replace(name="readings")  # A run that asked by this former name keeps it.
-    return table if name in run.settings["analyses"] else table._replace(rows=[])
+    # Its rows may have been chosen among the detectors.
+    is_chosen = {*_VARIANTS[name]} - {*_MAIN_ROWS} & {*detectors_of(run)}
+    return table if is_chosen or name in run.settings["analyses"] else table._replace(rows=[])
 
 
 def _unseen_attacks(run: Run, name: str, title: str, threat_models: dict[str, str]) -> Table:

@@ -68,14 +68,15 @@ def _detectors(run: Run) -> list[str]:
     )
     chosen = run.results.details.get("chosen", {})
     areas = [chosen.get(x.subject, {}).get("mean_validation_auc") for x in rows]
+    other = ""
     if all(areas) and (first := rows[areas.index(max(areas))]) is not best:
-        text += f" Validation images chose {first.subject}, which has {_figure(first, 3)}."
+        other = f" Validation images chose {first.subject}, which has {_figure(first, 3)}."
     own = [x for x in rows_of(run, "auc") if (x.subject, x.attack) == (best.subject, "all")]
     if own := [x for x in own if x.threat_model != "all"]:
         low = min(own, key=lambda row: row.value)
         where = THREAT_MODELS.get(low.threat_model, "examples come from another model")
-        text += f" {best.subject}'s worst case is {_figure(low, 3)}, where {where} ({low.threat_model})."
-    return [text]
+        text += f" Its worst case is {_figure(low, 3)}, where {where} ({low.threat_model})."
+    return [text + other]
 
 
 def study_findings(run: Run) -> list[str]:

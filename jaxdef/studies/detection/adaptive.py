@@ -9,6 +9,7 @@ from jaxdef.core.threats import Linf
 from jaxdef.detectors import ActivationChange
 from jaxdef.engine import run as engine
 from jaxdef.engine.predict import predict
+from jaxdef.studies.detection.detectors import VARIANTS
 from jaxdef.studies.detection.scoring import Scorer
 
 
@@ -22,6 +23,7 @@ def run(scorer: Scorer) -> None:
     """The best method on validation images, and the best of the paper's."""
     protocol, study, preset = scorer.protocol, scorer.protocol.study, scorer.protocol.preset
     ranked = sorted(scorer.fitted, key=lambda name: -scorer.fitted[name].validation)
+    ranked = [x for x in ranked if x not in VARIANTS] or ranked
     papers = [x for x in ranked if isinstance(scorer.fitted[x].method, ActivationChange)]
     chosen = {name: x.features for name, x in scorer.fitted.items()}
     calibration = protocol.of_clean("main-chosen", chosen, "calibration")

@@ -33,7 +33,6 @@ from jaxdef.studies.printed import beside, detection_figures
 
 _SECONDS_A_HEAD_STEP = 0.002
 _FOLLOWING = {
-    "autoencoders": parts.add_linear_rivals,
     "shared-source": shared_source.run,
     "real-attacks": real_attacks.run,
     "newer-attacks": real_attacks.run_newer,
@@ -44,7 +43,7 @@ _FOLLOWING = {
     "transfers": transfers.run,
     "umap": transfers.embed,
 }
-ANALYSES = (*(COMPARISONS | _FOLLOWING),)
+ANALYSES = (*COMPARISONS, *_FOLLOWING)
 
 
 def _in_order(chosen: dict[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -229,7 +228,7 @@ class Comparison:
             if name in COMPARISONS:
                 _compare(scorer, name, more := self._fit(name))
                 fitted |= more
-            if name in _FOLLOWING:
+            else:
                 _FOLLOWING[name](scorer)
         add_gains(scorer, {name: x.method for name, x in fitted.items()})
         parts.describe_networks(scorer)

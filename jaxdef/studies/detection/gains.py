@@ -33,9 +33,13 @@ def _rivals(subject: str, methods: dict[str, Any]) -> Iterator[str]:
         yield from (x for x in methods if x.startswith("control"))
 
 
+def _is_baseline(method: Method) -> bool:
+    return type(method) in (LID, Mahalanobis, SID) and not getattr(method, "ranked", False)
+
+
 def add_gains(scorer: Scorer, methods: dict[str, Method]) -> None:
     means = scorer.means
-    baselines = [x for x in scorer.fitted if type(methods[x]) in (LID, Mahalanobis, SID)]
+    baselines = [x for x in scorer.fitted if _is_baseline(methods[x])]
     best = max(baselines, key=lambda name: means[name]["all"][0], default=None)
     for name, own in means.items():
         black_box = [x for setting, x in own.items() if setting not in ("white-box", "all")]

@@ -55,6 +55,9 @@ def describe_reconstructions(scorer: Scorer) -> None:
     named = {f"vae-{y}": study._vaes[x] for x, y in _SHORT.items() if x in study._vaes}
     if {"vae-amp", "vae-pha"} <= named.keys():
         named["vae-joint"] = study.vae("joint")
+    if "pca-amp" in study._other_reconstructions:
+        for domain in study._vaes:
+            study._pca(domain, f"pca-{_SHORT[domain]}")
     named |= study._other_reconstructions
     test, errors = protocol.splits["unfiltered"], {}
     before = study.cached("clean-unfiltered", predict, study.victim, test.pixels)[0]
@@ -74,8 +77,3 @@ def describe_reconstructions(scorer: Scorer) -> None:
         if name.startswith("vae-") and (linear := f"pca-{name.split('-')[1]}") in errors:
             excess = (error - errors[linear]) / errors[linear].mean()
             results.add(name, "clean", "none", "error_over_pca", mean_of(excess))
-
-
-def add_linear_rivals(scorer: Scorer) -> None:
-    for domain in scorer.protocol.study._vaes:
-        scorer.protocol.study._pca(domain, f"pca-{_SHORT[domain]}")
