@@ -73,7 +73,7 @@ class MRD(Method, saved_as="mrd"):
     reconstructions: Sequence[Transform] = (Blur(),)
 
     def __post_init__(self) -> None:
-        given = self.reconstructions
+        given: Any = self.reconstructions
         given = tuple(given) if isinstance(given, list | tuple) else (given,)
         for reconstruction in given:
             require_kind(reconstruction, Transform)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.errors import InputError
-from jaxdef.core.metrics import allowing_for_unseen, mean_of, proportion
+from jaxdef.core.metrics import Estimate, allowing_for_unseen, mean_of, proportion
 from jaxdef.core.threats import Linf
 from jaxdef.data.dataset import Split, in_memory
 from jaxdef.defenses import Guard, train_madry
@@ -55,7 +55,7 @@ def fit_to_mixture(method: Method, triples: Triples, seed: int) -> FittedDetecto
     return fit(*inputs, noisy=triples.noisy, recipe=_HEAD_RECIPE, seed=seed)
 
 
-def _share(hits: np.ndarray, source: np.ndarray) -> Any:
+def _share(hits: Any, source: np.ndarray) -> Estimate:
     """Each source image counts once, however many examples it gave."""
     _, rows = np.unique(source, return_inverse=True)
     shares = np.bincount(rows, hits) / np.bincount(rows)

@@ -144,7 +144,7 @@ def fit_each_choice(
         scores = validation.through(lambda table: head.scores(side_by_side(table, choice)))
         mean = np.mean([*map(_area, scores.counted().values())])
         own = _area(scores.by_attack().get(attack, scores))
-        return head, [*map(float, (mean, own, np.quantile(scores.noisy, level)))]
+        return head, [float(mean), own, float(np.quantile(scores.noisy, level))]
 
     attempts = protocol.study._stages.cached(
         f"detectors-{name}",

@@ -33,13 +33,13 @@ def describe_networks(scorer: Scorer) -> None:
         if NETWORKS[name][1] == "robust_recipe":
             test = test[: 5 * preset.real_images]
             inputs = preset.pgd_linf, network, test.pixels, test.labels, Linf(preset.radius)
-            correct = study.cached(f"robust-{name}", _still_correct, *inputs, seed=study.seed)
-            results.add(name, "white-box", "pgd-linf", "robust_accuracy", proportion(correct))
+            robust = study.cached(f"robust-{name}", _still_correct, *inputs, seed=study.seed)
+            results.add(name, "white-box", "pgd-linf", "robust_accuracy", proportion(robust))
     sizes = {name: len(split) for name, split in scorer.protocol.splits.items()}
     results.details["images"] = {"training": len(study.train)} | sizes
 
 
-def _rebuilt(victim: Any, vae: Transform, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _rebuilt(victim: Any, vae: Transform, images: np.ndarray) -> tuple[np.ndarray, Any]:
     """Each image's mean squared error, and the victim's label for its reconstruction."""
     rebuilt = map_images(vae, images, jax.random.key(0))
     return ((rebuilt - to_float(images)) ** 2).mean((1, 2, 3)), predict(victim, rebuilt).label

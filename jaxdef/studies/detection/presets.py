@@ -138,8 +138,9 @@ class Preset:
             **dict.fromkeys(["fgsm", "bim"], 1.05 * self.sign_radius),
             **{"pgd-l2": 0.0325 * self.l2_radius, "deepfool": 0.026, "cw": 0.015},
         }.get(attack)
-        if sigma is None and isinstance(threat, Linf) and math.isfinite(threat.eps):
-            sigma = 0.0325 * float(threat.eps) / (8 / 255)
+        eps = float(threat.eps)  # type: ignore[arg-type]
+        if sigma is None and isinstance(threat, Linf) and math.isfinite(eps):
+            sigma = 0.0325 * eps / (8 / 255)
         return sigma if self.gaussian_noise else None
 
 

@@ -22,8 +22,9 @@ def paths_for(detectors: Sequence[str]) -> list[Path]:
 
 def read_vaes(given: Any, data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
     """VAEs by domain, and what each was trained on, if they are another run's."""
+    origins: dict[str, Any] = {}
     if isinstance(given, Mapping):
-        vaes, origins = dict(given), {}
+        vaes = dict(given)
     elif (Path(given, _VAES) / MANIFEST).is_file():
         vaes, origins = read_checkpoint(Path(given, _VAES))
     else:
