@@ -18,7 +18,8 @@ def main(data: str, preset: str, out: Path, vaes: Path | None = None) -> None:
     frd = study.method("frd-online-amp")
     rows = {
         "frd-online-amp": study.detectors["frd-online-amp"],
-        "cd-vae-online": detectors.PRD(study.extractor, cd_vae, frd.compare),
+        "cd-vae-online": detectors.PRD(study.extractor, cd_vae, frd.compare, frd.three_way),
+        "control-online": study.detectors["control-online"],
     }
     results = studies.compare_detectors(study, rows)
 

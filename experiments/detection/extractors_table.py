@@ -16,11 +16,12 @@ def main(data: str, preset: str, out: Path, vaes: Path | None = None) -> None:
         "simclr": (detectors.train_simclr, sizes.simclr_arch, sizes.side_recipe),
         "mae": (detectors.train_mae, sizes.mae_arch, sizes.mae_recipe),
     }
-    rows = {"frd-online-amp": study.detectors["frd-online-amp"]}
+    rows = {name: study.detectors[name] for name in ("frd-online-amp", "control-online")}
     for name, (trainer, *arguments) in trainers.items():
         extractor = study.cached(f"train-{name}", trainer, images.pixels, *arguments, seed=8)
-        compare = "signed" if sizes.extended else "absolute"
+        compare = "signed" if sizes.extended else sizes.compare
         rows[f"frd-{name}-amp"] = detectors.FRD(extractor, study.vae("amplitude"), compare)
+        rows[f"control-{name}"] = detectors.Activations(extractor)
     results = studies.compare_detectors(study, rows)
 
     table = results.select(metric="auc", attack="all").pivot(

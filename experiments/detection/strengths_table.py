@@ -12,9 +12,10 @@ def main(data: str, preset: str, out: Path, vaes: Path | None = None) -> None:
     study = studies.DetectionStudy(data, preset, cache=out, vaes=vaes)
     results = studies.compare_detectors(study, ["frd-base-pha"], analyses=["strengths"])
 
-    areas = results.select(metric="strength_auc")
+    areas = results.select(metric=["strength_auc", "control_strength_auc"])
     training_sets = {row.attack for row in areas.rows} - {"all"}
-    table = areas.select(attack=training_sets).pivot("attack", "threat_model", title="Strengths")
+    areas = areas.select(attack=training_sets)
+    table = areas.pivot(("subject", "attack"), "threat_model", title="Strengths")
     table.save(out / "tables" / "strengths")
     print(table, *results.warnings, sep="\n")
 

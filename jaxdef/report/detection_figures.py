@@ -95,6 +95,8 @@ def layers_plot(run: Run) -> Plot | None:
             x.removeprefix(f"{method}-"): _values(run, x, settings, attack, "layer_auc")
             for x in subjects
         }
+        for x in run.distinct("subject", metric="control_layer_auc", attack=attack):
+            lines[x] = _values(run, x, settings, attack, "control_layer_auc")
         _profile(axes, f"{method}, fitted to {attack}", settings, lines)
         for line in axes.lines:
             line.set_linestyle(":" if str(line.get_label()).startswith("control") else "-")

@@ -140,7 +140,7 @@ def _pairs(run: Run) -> Table:
 
 def _shared_source(run: Run) -> Table:
     settings = run.distinct("threat_model", metric="shared_source_auc")
-    metrics = {"AUC": "shared_source_auc", "over the control,": "gain_over_control"}
+    metrics = {"AUC": "shared_source_auc", "over the control,": "setting_gain_over_control"}
     rows = [
         [
             subject,
@@ -214,17 +214,19 @@ def _unseen_attacks(run: Run, name: str, title: str, threat_models: dict[str, st
 
 
 def _strengths(run: Run) -> Table:
-    lines = [
-        (x if subject == "frd-base-pha" else f"{subject}, {x}", subject, x)
-        for subject in run.distinct("subject", metric="strength_auc")
-        for x in run.distinct("attack", metric="strength_auc")
-        if x != "all"
-    ]
+    sets = [x for x in run.distinct("attack", metric="strength_auc") if x != "all"]
     note = (
         "The AUC of frd-base-pha, fitted to PGD of each strength, to all, and to a balanced sample."
     )
-    table = _by_setting(run, "strengths", "Strengths (Table 6)", note, "strength_auc", lines)
-    return table._replace(header=["training set", *table.header[1:]])
+    table, control = (
+        _by_setting(run, "strengths", "Strengths (Table 6)", note, metric, lines)
+        for metric, lines in (
+            ("strength_auc", [(x, "frd-base-pha", x) for x in sets]),
+            ("control_strength_auc", [(f"control-base, {x}", "control-base", x) for x in sets]),
+        )
+    )
+    header = ["training set", *table.header[1:]]
+    return table._replace(header=header, rows=table.rows + control.rows)
 
 
 def _listing(run: Run, name: str, title: str, note: str, *metrics: str) -> Table:

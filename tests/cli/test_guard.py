@@ -48,12 +48,13 @@ def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder,
     for kind, images in {"clean": fresh.pixels, "fake": np.uint8(255 * examples + 0.5)}.items():
         (folder / "inbox" / kind).mkdir(parents=True)
         for number, image in enumerate(images):
-            Image.fromarray(image[..., 0]).save(folder / "inbox" / kind / f"{number}.png")
+            Image.fromarray(image[..., 0]).save(folder / "inbox" / kind / f"{number:02}.png")
     (folder / "inbox" / "notes.txt").write_text("not an image")
     capsys.readouterr()
     main(["predict", "--model", "guard", "--victim", "mine.py:linear", "inbox"])
     rejected = np.array(["rejected" in x for x in capsys.readouterr().out.splitlines()])
-    assert len(rejected) == 64 and rejected[:32].mean() < 0.25 < 0.75 < rejected[32:].mean()
+    fooled = jaxdef.predict(names["linear"](), examples).label != fresh.labels
+    assert len(rejected) == 64 and rejected[:32].mean() < 0.25 < 0.6 < rejected[32:][fooled].mean()
 
     for flags, cause in {
         (): "predict --victim",

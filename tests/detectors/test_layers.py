@@ -198,10 +198,12 @@ def test_methods_see_every_layer_of_a_users_model(request, library):
             "inconsistent",
         }
         lid = detectors.LID.of(model, IMAGES, neighbours=3)
-        assert map_images(lid, IMAGES / 2, KEY)["k=3"].shape == (12, 3)
+        assert map_images(lid, IMAGES / 2, KEY)["k=3"].shape == (12, 7 if library == "linen" else 3)
         method = detectors.Mahalanobis.of(model, IMAGES, LABELS, eps=(0, 1e-5))
         found = map_images(method, IMAGES / 2, KEY)
-        assert found["step=0"].shape == (12, 3) and (found["step=1e-05"] > found["step=0"]).all()
+        # The linen model's features are its last stage's mean, which counts once.
+        assert found["step=0"].shape == (12, 2 if library == "linen" else 3)
+        assert (found["step=1e-05"] > found["step=0"]).all()
         found = map_images(detectors.KDBU.of(model, IMAGES, LABELS), IMAGES, KEY)
         assert (found["bandwidth=1"][:, 1] > 0).all()
 

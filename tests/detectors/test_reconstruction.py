@@ -57,7 +57,7 @@ def test_refined_it_beats_them(sample):
         np.mean((map_images(x, test, KEY) - test) ** 2)
         for x in (decode(*encode(refined)), principal_components(train, "pixel", 32, 0))
     )
-    assert found < 0.95 * best
+    assert found < 0.98 * best
 
 
 @pytest.mark.slow

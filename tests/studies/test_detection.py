@@ -88,9 +88,9 @@ def test_a_whole_study(folder, capsys, monkeypatch):
         gain, abs=1e-6
     )
     # The headline is a mean over test attacks, and the pooled figure stands beside it.
-    each = [rows["lid", "sm-nt", x, "auc_on_attack"] for x in ("fgsm", "pgd-linf")]
-    assert rows["lid", "sm-nt", "all", "auc"] == pytest.approx(np.mean(each))
-    assert rows["lid", "sm-nt", "all", "pooled_auc"] != pytest.approx(np.mean(each))
+    each = [rows["lid", "white-box", x, "auc_on_attack"] for x in ("fgsm", "pgd-linf")]
+    assert rows["lid", "white-box", "all", "auc"] == pytest.approx(np.mean(each))
+    assert rows["lid", "white-box", "all", "pooled_auc"] != pytest.approx(np.mean(each))
     gain = [rows[x, "sm-extractor", "all", "shared_source_auc"] for x in subjects[1:]]
     found = rows["frd-base-amp", "sm-extractor", "all", "gain_over_control"]
     assert found == pytest.approx(gain[0] - gain[1], abs=1e-6)

@@ -257,7 +257,8 @@ def test_a_ready_detector_has_the_auc_of_its_own_scores(sample, network):
     test = study.test[
         np.flatnonzero(jaxdef.predict(network, study.test.pixels).label == study.test.labels)
     ][:40]
-    triples = detectors.make_triples(attacks.FGSM(), network, test.pixels, test.labels, Linf(0.2))
+    inputs = attacks.FGSM(), network, test.pixels, test.labels, Linf(0.2)
+    triples = detectors.make_triples(*inputs, noise=0.21)
     *normal, attacked = (
         Brightness()(None, x / 255) for x in (triples.clean, triples.noisy, triples.adversarial)
     )

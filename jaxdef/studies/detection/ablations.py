@@ -29,6 +29,11 @@ def _with_control(subject: str) -> tuple[str, str]:
     return subject, f"control-{subject.split('-')[1]}"
 
 
+def _metric(subject: str, name: str) -> str:
+    """The paper's rows keep a metric to themselves, so that they pivot without a subject."""
+    return f"control_{name}" if subject.startswith("control") else name
+
+
 def layers(scorer: Scorer) -> None:
     protocol = scorer.protocol
     for paper, attack in LAYERED.items():
@@ -46,7 +51,7 @@ def layers(scorer: Scorer) -> None:
             ):
                 layer = "+".join(heads[attack].choice)
                 name = f"{subject}-{'every-layer' if '+' in layer else layer}"
-                scorer.areas(name, "layer_auc", heads, tests)
+                scorer.areas(name, _metric(subject, "layer_auc"), heads, tests)
 
 
 def at_each_strength(protocol: Protocol) -> Examples:
@@ -83,4 +88,9 @@ def strengths(scorer: Scorer) -> None:
         validation = _measure(protocol, subject, protocol.examples("validation"))
         candidates = fit_each_choice(protocol, f"strengths-{subject}", method, training, validation)
         heads = Fitted.choosing(method, candidates).heads
-        scorer.areas(subject, "strength_auc", heads, _tests(protocol, subject, scorer.settings))
+        scorer.areas(
+            subject,
+            _metric(subject, "strength_auc"),
+            heads,
+            _tests(protocol, subject, scorer.settings),
+        )

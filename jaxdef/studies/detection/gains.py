@@ -52,6 +52,7 @@ def add_gains(scorer: Scorer, methods: dict[str, Method]) -> None:
         for metric, other in others.items():
             for setting in own if other else ():
                 gain = own[setting] - means[str(other)][setting]
-                scorer.difference((name, setting, "all", metric), gain)
+                label = metric if setting == "all" else f"setting_{metric}"
+                scorer.difference((name, setting, "all", label), gain)
         for other in dict.fromkeys(x for x in _rivals(name, methods) if x != name and x in means):
             scorer.difference((name, "all", other, "gain_over"), own["all"] - means[other]["all"])

@@ -36,4 +36,4 @@ def run(scorer: Scorer) -> None:
         if control := control_of(name, methods):
             for setting in own:
                 gain = own[setting] - areas[control][setting]
-                scorer.difference((name, setting, "all", "gain_over_control"), gain)
+                scorer.difference((name, setting, "all", "setting_gain_over_control"), gain)
