@@ -230,9 +230,11 @@ def _strengths(run: Run) -> Table:
 
 
 def _listing(run: Run, name: str, title: str, note: str, *metrics: str) -> Table:
+    # Tables 7 to 9 are all about one detector.
+    unsaid = ("none",) if name == "adaptive" else ("none", "frd-base-pha")
     rows = [
         [
-            ", ".join(x for x in row[:3] if x not in ("none", "frd-base-pha")),
+            ", ".join(x for x in row[:3] if x not in unsaid),
             metric.replace("_", " "),
             cell(row, interval=True, paper=True, digits=5 if metric.endswith("error") else 3),
             f"{row.n:,}",

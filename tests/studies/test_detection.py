@@ -92,7 +92,7 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     assert rows["lid", "white-box", "all", "auc"] == pytest.approx(np.mean(each))
     assert rows["lid", "white-box", "all", "pooled_auc"] != pytest.approx(np.mean(each))
     gain = [rows[x, "sm-extractor", "all", "shared_source_auc"] for x in subjects[1:]]
-    found = rows["frd-base-amp", "sm-extractor", "all", "gain_over_control"]
+    found = rows["frd-base-amp", "sm-extractor", "all", "setting_gain_over_control"]
     assert found == pytest.approx(gain[0] - gain[1], abs=1e-6)
     assert rows["at-first", "white-box", "pgd-linf", "robust_accuracy"] < 0.9
     parts = {path.stem for path in (out / "report").iterdir()}
