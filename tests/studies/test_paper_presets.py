@@ -16,6 +16,7 @@ from jaxdef import studies
 from jaxdef.core import policy
 from jaxdef.core.backend import on_cpu
 from jaxdef.detectors import mixture, triples
+from jaxdef.detectors.reconstruction.autoencoder import principal_components
 from jaxdef.engine import memory
 from jaxdef.optimiser.kernels import machine
 from jaxdef.store.stages import Stages
@@ -142,6 +143,10 @@ def test_detection(data, needs, monkeypatch):
         noisy = triples._with_noise(clean, examples, seed)
         return triples.Triples(clean, noisy, examples, np.arange(len(clean)))
 
+    def few_components(images, domain, latent, seed):
+        return principal_components(images, domain, len(images) // 2, seed)
+
+    monkeypatch.setattr("jaxdef.studies.detection.study.principal_components", few_components)
     monkeypatch.setattr(Protocol, "_right", as_predicted)
     for module in (triples, mixture, real_attacks):
         monkeypatch.setattr(module, "triples_from", all_kept)
