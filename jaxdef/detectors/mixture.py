@@ -1,6 +1,7 @@
 """Examples of many attacks, radii and source models, so that a detector learns no single one."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -10,11 +11,12 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks import PGD, DeepFool
 from jaxdef.core.attack import Attack
-from jaxdef.core.errors import InputError
+from jaxdef.core.errors import InputError, collecting_warnings
 from jaxdef.core.images import check_images, check_labels, to_bytes
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.triples import Triples, triples_from
 from jaxdef.engine.run import craft
+from jaxdef.engine.warnings import warn
 
 
 def _mixture(radius: float, size: int) -> Iterator[tuple[Attack, Threat]]:
@@ -69,12 +71,16 @@ def mixed_triples(
     victim, clean = as_defense(victim), to_bytes(check_images(images))
     labels = check_labels(labels, len(clean), int(np.max(labels)) + 1)
     generator, mixture, parts = np.random.default_rng(seed), [*_mixture(radius, clean[0].size)], []
-    for model in (victim, *map(as_defense, surrogates)):
+    for place, model in enumerate((victim, *map(as_defense, surrogates))):
         turns = repeats * generator.permutation(len(clean))
-        for number, (attack, threat) in enumerate(mixture):
-            if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
-                inputs = attack, model, clean[rows], labels[rows], threat
-                parts.append((rows, to_bytes(craft(*inputs, eight_bit=True, seed=seed))))
+        with collecting_warnings() as texts:
+            for number, (attack, threat) in enumerate(mixture):
+                if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
+                    inputs = attack, model, clean[rows], labels[rows], threat
+                    parts.append((rows, to_bytes(craft(*inputs, eight_bit=True, seed=seed))))
+        # The attacks repeat one warning with other counts, and do not say whose model it is about.
+        kinds = {re.sub(r"\d+", "", text): text for text in texts}
+        warn([f"Surrogate {place}: " * bool(place) + text for text in kinds.values()])
     rows, examples = (np.concatenate(x) for x in zip(*parts, strict=True))
     sigmas = [None] * 4 + [radius * x for x in (0.25, 0.5, 1.0, 2.0)]
     shares, kept = np.array_split(generator.permutation(len(rows)), len(sigmas)), []
