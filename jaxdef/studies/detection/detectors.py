@@ -115,7 +115,9 @@ def _on_mixture(name: str, method: Callable[[Any], Method], own_sources: bool = 
     def build(study: Any) -> Detector:
         preset, victim, seed, images = study.preset, study.victim, study.seed, study._fitting
         design = study.data.num_classes, preset.radius, preset.surrogate_recipe, seed
-        sources = guarding.train_surrogates(study.cached, study.train, *design) * own_sources
+        sources = (
+            guarding.train_surrogates(study.cached, study.train, *design) if own_sources else []
+        )
         inputs = detectors.mixed_triples, victim, images.pixels, images.labels, preset.radius
         stage = "examples-mixture" + "-white-box" * (not own_sources)
         triples = study.cached(stage, *inputs, surrogates=sources, seed=seed)
