@@ -78,18 +78,26 @@ def cifar10(
 
 def cifar100(
     data: str,
-    victim: str,
     extractor: str,
+    source: str,
     cifar10_data: str,
     cifar10_out: Path,
     out: Path,
     preset: str = "cpu",
+    epochs: int = 10,
 ) -> None:
-    """The attacker's sources are trained here. As in the paper, the VAEs are CIFAR-10's."""
+    """The victim and a second source are trained here. As in the paper, the VAEs are CIFAR-10's."""
     first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out)
     vaes = {domain: first.vae(domain) for domain in ("pixel", "amplitude", "phase")}
-    models = {"victim": victim, "extractor": extractor, "vaes": vaes}
-    compare(studies.DetectionStudy(data, preset, cache=out, **models), out, {}, ())
+    recipe = jaxdef.Recipe.fast(epochs)
+    victim, second = (
+        functools.partial(jaxdef.train, arch=arch, recipe=recipe)
+        for arch in ("fast-cnn-wide", "small-wrn")
+    )
+    models = {"victim": victim, "extractor": extractor, "sources": (source, second), "vaes": vaes}
+    recipes = {"recipe": recipe, "robust_recipe": jaxdef.Recipe.fast(-(-epochs // 2))}
+    study = studies.DetectionStudy(data, preset, cache=out, **models, **recipes)
+    compare(study, out, {"control-mixture": "control-mixture"}, ())
 
 
 if __name__ == "__main__":

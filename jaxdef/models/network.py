@@ -11,6 +11,7 @@ from jax import Array
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
+from jaxdef.models.fast import FastCNN
 from jaxdef.models.layers import Activations, Architecture, Variables, fold, initialise
 from jaxdef.models.plain import VGG16, MediumCNN, SmallCNN, SmallVGG, Substitute
 from jaxdef.models.residual import ResNet, ResNet56V2, SmallWideResNet, WideResNet28
@@ -22,6 +23,9 @@ ARCHITECTURES: dict[str, Callable[[int, bool], Architecture]] = {
     "medium-cnn": MediumCNN,
     "small-vgg": SmallVGG,
     "small-wrn": SmallWideResNet,
+    "fast-cnn-narrow": partial(FastCNN, widths=(16, 32, 64)),
+    "fast-cnn": FastCNN,
+    "fast-cnn-wide": partial(FastCNN, widths=(32, 128, 256)),
     "substitute": Substitute,
     "resnet18": ResNet,
     "resnet34": partial(ResNet, depths=(3, 4, 6, 3)),

@@ -35,7 +35,7 @@ class MediumCNN(Architecture):
         stride = _scale(x)
         for number, (first, *others) in enumerate(((24,), (64, 64), (128, 128)), 1):
             # Pooling before the normalisation quarters its cost, which rivals the convolution's.
-            x = max_pool(conv(first, 3 + stride // 2 * 2, stride, use_bias=False)(x))
+            x = max_pool(conv(first, 3 + stride // 2 * 2, stride, use_bias=False)(x), self.train)
             x, stride = nn.relu(Norm(self.train)(x)), 1
             for width in others:
                 x = nn.relu(ConvNorm(self.train, width)(x))
@@ -54,7 +54,7 @@ class SmallVGG(Architecture):
         for number, width in enumerate((16, 32, 64), 1):
             if number == 3:
                 x = nn.relu(ConvNorm(self.train, width)(x))
-            x = max_pool(conv(width, use_bias=False)(x))
+            x = max_pool(conv(width, use_bias=False)(x), self.train)
             x = seen[f"stage{number}"] = nn.relu(Norm(self.train)(x))
         features = nn.relu(ConvNorm(self.train, 128)(x)).mean((1, 2))
         logits = nn.Dense(self.num_classes, name="head")(features)
@@ -72,7 +72,7 @@ class Substitute(Architecture):
         for number, width in enumerate((64, 128), 1):
             for _ in range(2):
                 x = nn.relu(nn.Conv(width, (3, 3), padding="VALID")(x))
-            x = seen[f"stage{number}"] = max_pool(x)
+            x = seen[f"stage{number}"] = max_pool(x, self.train)
         x = nn.Dropout(0.5, deterministic=not self.train)(nn.relu(nn.Dense(256)(flatten(x))))
         features = nn.relu(nn.Dense(256)(x))
         logits = nn.Dense(self.num_classes, name="head")(features)
@@ -91,7 +91,7 @@ class VGG16(Architecture):
                 x = Norm(self.train)(nn.relu(conv(width)(x)))
                 if layer < depth - 1:
                     x = nn.Dropout(0.3 if number == 1 else 0.4, deterministic=not self.train)(x)
-            x = seen[f"stage{number}"] = max_pool(x)
+            x = seen[f"stage{number}"] = max_pool(x, self.train)
         x = flatten(x)
         for _ in range(2):
             x = nn.Dropout(0.5, deterministic=not self.train)(x)

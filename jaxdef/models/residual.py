@@ -86,7 +86,7 @@ class SmallWideResNet(Architecture):
 
     @nn.compact
     def __call__(self, x: Array) -> Activations:
-        x = max_pool(conv(32, use_bias=False)(x))
+        x = max_pool(conv(32, use_bias=False)(x), self.train)
         x = nn.relu(Norm(self.train)(x))
         seen = {"stage1": x}
         for number, width in enumerate((64, 128), 2):

@@ -2,6 +2,13 @@
 
 from jaxdef.optimiser.hard_steps import has_hard_steps_between_layers
 from jaxdef.optimiser.loop import until_finished
-from jaxdef.optimiser.program import Program, optimised, program_for
+from jaxdef.optimiser.program import Program, optimised, program_for, run_training_step
 
-__all__ = ["Program", "has_hard_steps_between_layers", "optimised", "program_for", "until_finished"]
+__all__ = [
+    "Program",
+    "has_hard_steps_between_layers",
+    "optimised",
+    "program_for",
+    "run_training_step",
+    "until_finished",
+]

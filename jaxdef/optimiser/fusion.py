@@ -11,7 +11,7 @@ from jaxdef.optimiser.folding import LAYERS
 from jaxdef.optimiser.graph import Node, unreshaped
 from jaxdef.optimiser.kernels.epilogue import OPERATIONS, Epilogue, Operand
 from jaxdef.optimiser.kernels.machine import Machine
-from jaxdef.optimiser.lowering import lower
+from jaxdef.optimiser.lowering import TOTALS, lower, lower_total
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,18 +26,33 @@ class _Group:
 
 def _starts_group(node: Node, width: int) -> bool:
     if node.op != "concatenate":
-        return node.op in LAYERS
+        return node.op in (*LAYERS, *TOTALS)
     joins_channels = node.params == len(node.shape) - 1 and node.shape[-1] >= width
     return joins_channels and node.dtype == np.float32 and math.prod(node.shape[:-1]) > 1
 
 
-def _is_supported(node: Node) -> bool:
+def is_supported(node: Node) -> bool:
     kinds = [x.dtype for x in (*node.inputs, node)]
     if node.op in ("and", "or", "not"):
         return all(kind == np.bool_ for kind in kinds)
     if node.op in ("select_n", "bool_to_float"):
         return kinds[0] == np.bool_ and all(kind == np.float32 for kind in kinds[1:])
     return node.op in OPERATIONS and all(kind == np.float32 for kind in kinds[:-1])
+
+
+def _hides_broadcast(inputs: Sequence[Node], channels: int) -> bool:
+    """XLA would have to write out a broadcast that it otherwise never makes."""
+    return any(
+        unreshaped(x).op == "broadcast" and not graph.repeated_vector(x, channels) for x in inputs
+    )
+
+
+def _normalises(node: Node, width: int) -> bool:
+    """Whether it applies a batch's statistics, which exist only once their layer is done."""
+    if len(node.shape) < 2 or node.shape[-1] < width or not is_supported(node):
+        return False
+    varying = any(not x.fixed and unreshaped(x).op == "broadcast" for x in node.inputs)
+    return varying and not _hides_broadcast(node.inputs, node.shape[-1])
 
 
 def _find_groups(nodes: Sequence[Node], width: int) -> dict[Node, _Group]:
@@ -50,54 +65,59 @@ def _find_groups(nodes: Sequence[Node], width: int) -> dict[Node, _Group]:
             continue
         if _starts_group(node, width):
             groups[node], waits_for[node] = _Group([node]), number
-        elif last >= 0 and (node.op == "reshape" or _is_supported(node)):
+        elif last >= 0 and (node.op == "reshape" or is_supported(node)):
             group = groups[nodes[last]]
             outside = [x for x in node.inputs if groups.get(x) is not group]
-            # XLA would have to write out a broadcast that it otherwise never makes.
-            repeats = any(
-                unreshaped(x).op == "broadcast"
-                and not graph.channel_vector(x, group.layer.shape[-1])
-                for x in outside
-            )
-            if not repeats and all(waits_for[x] < last for x in outside):
+            if group.layer.op in TOTALS:
+                if group.layer.op == "sums" and _normalises(node, width):
+                    sweep = Node("sweep", (), node.shape, np.dtype(np.float32))
+                    groups[node], waits_for[node] = _Group([sweep, node]), number
+            elif not _hides_broadcast(outside, group.layer.shape[-1]) and all(
+                waits_for[x] < last for x in outside
+            ):
                 groups[node] = group
                 group.members.append(node)
     return groups
 
 
-def _as_kernel(group: _Group, written: list[Node], new: dict[Node, Node], machine: Machine) -> Node:
-    """`new` has the replacements of all that the group reads."""
-    layer, members = group.layer, set(group.members)
-    outside = dict.fromkeys(
-        x for node in group.members[1:] for x in node.inputs if x not in members
-    )
+def as_epilogue(
+    members: Sequence[Node], results: Sequence[Node]
+) -> tuple[Epilogue, list[Node], list[int]]:
+    """For a layer and what follows it: the epilogue, its operands, and each result's output."""
+    (layer, *following), inside = members, set(members)
+    wanted = [*(x for node in following for x in node.inputs), *results]
+    outside = dict.fromkeys(x for x in wanted if x not in inside)
     constants = {x: value for x in outside if (value := graph.constant_of(x)) is not None}
     read = [x for x in outside if x not in constants]
-    vectors = [graph.channel_vector(x, layer.shape[-1]) for x in read]
+    vectors = [graph.repeated_vector(x, layer.shape[-1]) for x in read]
     numbers = {node: number for number, node in enumerate([layer, *read, *constants])}
     # As text, by which NaN equals itself and zero differs from minus zero.
     steps: list[tuple] = [
         ("constant", float(value).hex(), x.dtype == np.bool_) for x, value in constants.items()
     ]
-    for node in group.members[1:]:
+    for node in following:
         if node.op == "reshape":
             numbers[node] = numbers[node.inputs[0]]
         else:
             numbers[node] = 1 + len(read) + len(steps)
             steps.append((node.op, *(numbers[x] for x in node.inputs)))
     operands = [Operand(x.dtype == np.bool_, not y) for x, y in zip(read, vectors, strict=True)]
-    results = {numbers[x]: x.dtype for x in written}
-    kernel = lower(
-        machine,
-        layer.on([new[x] for x in layer.inputs]),
-        Epilogue(tuple(operands), tuple(steps), tuple(results)),
-        [new[x] for x in read],
-        list(results.values()),
-    )
-    for node in written:
-        result = graph.part(kernel, list(results).index(numbers[node]), layer.shape, node.dtype)
-        new[node] = graph.reshape(result, node.shape)
-    return kernel
+    outputs = tuple(dict.fromkeys(numbers[x] for x in results))
+    epilogue = Epilogue(tuple(operands), tuple(steps), outputs)
+    return epilogue, read, [outputs.index(numbers[x]) for x in results]
+
+
+def _as_kernel(group: _Group, written: list[Node], new: dict[Node, Node], machine: Machine) -> None:
+    """`new` has the replacements of all that the group reads."""
+    layer = group.layer.on([new[x] for x in group.layer.inputs])
+    if layer.op in TOTALS:
+        new[group.layer] = lower_total(machine, layer)
+        return
+    epilogue, read, outputs = as_epilogue(group.members, written)
+    kinds = {output: node.dtype for output, node in zip(outputs, written, strict=True)}
+    kernel = lower(machine, layer, epilogue, [new[x] for x in read], [*kinds.values()])
+    for node, output in zip(written, outputs, strict=True):
+        new[node] = graph.reshape(graph.part(kernel, output, layer.shape, node.dtype), node.shape)
 
 
 def fuse(outputs: Sequence[Node], machine: Machine) -> list[Node]:

@@ -1,6 +1,7 @@
 """Which input pixels each output pixel of a convolution or a pool reads."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,14 @@ class Window(NamedTuple):
             self.across.reads()[np.ix_(columns, column_taps)],
         )
         return np.concatenate([own, read], 1)
+
+    def reads(self) -> np.ndarray:
+        """`_reads` of every output pixel and every tap, flat."""
+        rows, columns = (
+            (np.arange(x.outputs), np.arange(x.taps)) for x in (self.down, self.across)
+        )
+        whole = Phase(np.arange(self.taps), rows, columns, math.prod(self.output_shape))
+        return self._reads(whole).ravel()
 
     def tiled_reads(self, rows: int) -> np.ndarray:
         """Each phase in tiles of `rows` output pixels: their numbers, then each tap's pixels."""

@@ -143,13 +143,18 @@ def constant_of(node: Node) -> Any:
 
 def channel_vector(node: Node, channels: int) -> Node | None:
     """The fixed vector that a node repeats for every pixel, if it does."""
-    if not node.fixed:
+    return repeated_vector(node, channels) if node.fixed else None
+
+
+def repeated_vector(node: Node, channels: int) -> Node | None:
+    """As `channel_vector`, but the vector may also vary, as a batch's statistics do."""
+    if not node.fixed and unreshaped(node).op != "broadcast":
         return None
     source, axes = node, tuple(range(len(node.shape)))
     if (inner := unreshaped(node)).op == "broadcast":
         node, source, axes = inner, inner.inputs[0], inner.params[1]
     if source.size == 1:
-        return broadcast(reshape(source, ()), (channels,), ())
+        return broadcast(reshape(source, ()), (channels,), ()) if node.fixed else None
     lengthy = [axis for axis, size in zip(axes, source.shape, strict=True) if size > 1]
     if source.size == channels and lengthy == [len(node.shape) - 1]:
         return reshape(source, (channels,))

@@ -17,6 +17,7 @@ from jaxdef.optimiser.kernels.batched import Course, Products
 from jaxdef.optimiser.views import View
 
 POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "select_and_scatter_add": "unpool"}
+_MOST_TAPS = 121
 
 
 class Convolution(NamedTuple):
@@ -84,6 +85,34 @@ def read_convolution(operation: JaxprEqn, x: View, kernel: View) -> View | None:
     images, window = _without_padding(images, window)
     settings = Convolution(window, params["feature_group_count"], params["precision"])
     return View.of(convolution(images, weights, settings), [out_n, *out_sides, out_c])
+
+
+def read_weight_gradient(operation: JaxprEqn, x: View, gradient: View) -> View | None:
+    """The convolution that sums over images and pixels. Only a kernel can run the node."""
+    params = operation.params
+    if gradient.node.fixed:
+        return read_convolution(operation, x, gradient)
+    if len(x.shape) != 4 or (params["batch_group_count"], params["feature_group_count"]) != (1, 1):
+        return None
+    (c, n, *sides), (o, images, *places), (out_c, out_o, *out_taps) = params["dimension_numbers"]
+    shape: Any = operation.outvars[0].aval.shape  # type: ignore[attr-defined]
+    axes = []
+    for i in range(2):
+        size, taps, before = x.shape[sides[i]], shape[out_taps[i]], params["padding"][i][0]
+        stride, spacing = params["rhs_dilation"][i], params["lhs_dilation"][i]
+        reach = (gradient.shape[places[i]] - 1) * stride + (taps - 1) * params["window_strides"][i]
+        padding = before, reach - before - (size - 1) * spacing
+        axes.append(_axis(size, taps, stride, padding, spacing, params["window_strides"][i]))
+    # A convolution with a computed kernel reads the same, but has as many taps as pixels.
+    if (window := Window(x.shape[n], *axes)).taps > _MOST_TAPS:
+        return None
+    inputs, window = _without_padding(x.arranged([n, *sides, c]), window)
+    nodes = inputs, gradient.arranged([images, *places, o])
+    order = [*out_taps, out_c, out_o]
+    node = Node(
+        "weight_gradient", nodes, tuple(shape[i] for i in order), inputs.dtype, None, window
+    )
+    return View.of(node, order)
 
 
 def perform_channels_last(operation: JaxprEqn, inputs: Sequence[Any]) -> list[Array]:

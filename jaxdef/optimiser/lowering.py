@@ -9,19 +9,29 @@ import numpy as np
 
 from jaxdef.optimiser import graph, thin
 from jaxdef.optimiser.choice import plan_convolution
+from jaxdef.optimiser.geometry import Window
 from jaxdef.optimiser.graph import Node
-from jaxdef.optimiser.kernels import batched, channelwise, concatenation, direct
+from jaxdef.optimiser.kernels import (
+    batched,
+    channelwise,
+    concatenation,
+    direct,
+    sweep,
+    weight_gradient,
+)
 from jaxdef.optimiser.kernels.epilogue import Epilogue
 from jaxdef.optimiser.kernels.layer import Call, Layer
 from jaxdef.optimiser.kernels.machine import Machine
 from jaxdef.optimiser.kernels.runtime import Access
 
 _TABLES = 2
+# Kernels that add up over the pixels, and so have no epilogue.
+TOTALS = "sums", "weight_gradient"
 
 
 def _in_place(node: Node, channels: int) -> tuple[Node, Access]:
-    """A range of another array's channels is read where it lies, and so is a fixed vector."""
-    if vector := graph.channel_vector(node, channels):
+    """A range of another array's channels is read where it lies, and so is a vector."""
+    if vector := graph.repeated_vector(node, channels):
         return vector, Access(0)
     inner = graph.unreshaped(node)
     if inner.op == "slice" and inner.shape[-1] == channels:
@@ -31,12 +41,22 @@ def _in_place(node: Node, channels: int) -> tuple[Node, Access]:
     return inner, Access(channels)
 
 
+def _merged(machine: Machine, x: Node, window: Window) -> tuple[tuple[Node, Access], Window]:
+    rows, merged = thin.merge_thin_inputs(x, window)
+    if any(window.across.padding):
+        joined = lower(machine, rows, Epilogue(), [], [rows.dtype])
+        rows = graph.part(joined, 0, rows.shape, rows.dtype)
+    return (rows, Access(x.shape[-1])), merged
+
+
 def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Access]]]:
     """The plan, and the kernel's sources."""
     if node.op == "batched":
         return batched.plan(machine, node.params), [(x, Access(0)) for x in node.inputs]
     channels = node.shape[-1]
     sources = [_in_place(x, x.shape[-1]) for x in node.inputs]
+    if node.op == "sweep":
+        return sweep.plan(machine, math.prod(node.shape[:-1]), channels), sources
     if node.op == "concatenate":
         widths = tuple(x.shape[-1] for x in node.inputs)
         return concatenation.plan(machine, math.prod(node.shape[:-1]), widths), sources
@@ -48,17 +68,42 @@ def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Acces
     elif groups > 1:
         layer = direct.plan(machine, window, kernel.shape[2], channels, groups)
     elif thin.has_thin_inputs(window, x.shape[-1]):
-        padded = any(window.across.padding)
-        rows, kernel, window = thin.merge_thin_inputs(x, kernel, window)
-        if padded:
-            joined = lower(machine, rows, Epilogue(), [], [rows.dtype])
-            rows = graph.part(joined, 0, rows.shape, rows.dtype)
-        sources[0] = rows, Access(x.shape[-1])
+        sources[0], window = _merged(machine, x, window)
+        kernel = graph.reshape(kernel, (kernel.shape[0], 1, math.prod(kernel.shape[1:3]), channels))
         layer = direct.plan(machine, window, kernel.shape[2], channels)
     else:
         layer = plan_convolution(machine, window, x.shape[-1], channels)
     assert layer.pack
     return layer, [sources[0], (graph.on_host(layer.pack, kernel), Access(0))]
+
+
+def _buffers(
+    layer: Layer, settings: np.ndarray, inputs: Sequence[tuple[Node, Access]]
+) -> tuple[Node, ...]:
+    tables = Call(np.frombuffer, (settings.tobytes(), np.int32)), layer.table
+    return *map(graph.on_host, tables), *(x for x, _ in inputs)
+
+
+def lower_total(machine: Machine, node: Node) -> Node:
+    """One of `TOTALS`: a kernel whose tasks each write a partial result, and their sum."""
+    channels, inputs = node.shape[-1], [_in_place(x, x.shape[-1]) for x in node.inputs]
+    if node.op == "sums":
+        epilogue, pixels = node.params
+        layer, sources = sweep.plan(machine, pixels, channels, epilogue), 0
+        parts = len(layer.tasks)
+    else:
+        window, depth = node.params, node.shape[2]
+        if thin.has_thin_inputs(window, depth):
+            inputs[0], window = _merged(machine, node.inputs[0], window)
+            depth *= node.shape[1]
+        layer, parts = weight_gradient.plan(machine, window, depth, channels)
+        sources = len(inputs)
+    accesses, output = [access for _, access in inputs], _TABLES + len(inputs)
+    settings = layer.settings(machine, accesses, sources, channels, (output, output))
+    shape = parts, *node.shape
+    run = partial(layer.run, machine, Epilogue(), [(shape, node.dtype)])
+    kernel = Node("kernel", _buffers(layer, settings, inputs), (), None, run)
+    return graph.reduce("reduce_sum", graph.part(kernel, 0, shape, node.dtype), [0])
 
 
 def lower(
@@ -83,8 +128,7 @@ def lower(
     settings = layer.settings(
         machine, [access for _, access in inputs], len(sources), channels, fetched
     )
-    tables = Call(np.frombuffer, (settings.tobytes(), np.int32)), layer.table
-    buffers = *map(graph.on_host, tables), *(x for x, _ in inputs)
+    buffers = _buffers(layer, settings, inputs)
     run = partial(layer.run, machine, epilogue, [(node.shape, kind) for kind in kinds])
     same_shape = alike and buffers[alike[0]].shape == node.shape
     return Node("kernel", buffers, (), None, run, (alike[0], output) if same_shape else None)

@@ -19,6 +19,7 @@ from jaxdef.optimiser.kernels import machine
 from jaxdef.optimiser.overwriting import overwrite_operands
 from jaxdef.optimiser.preparing import prepare, prepare_in_trace
 from jaxdef.optimiser.reading import Reader
+from jaxdef.optimiser.sums import gather_sums
 from jaxdef.optimiser.thin import block_thin_outputs, flatten_images
 
 _SOURCES = "weight", "constant", "host"
@@ -48,7 +49,9 @@ def _convolves(node: Node) -> bool:
 class Program:
     """`function(weights, *arguments)`, as `prepare(weights)` and then `program(prepared, ...)`."""
 
-    def __init__(self, traced: ClosedJaxpr, weights: int, results: Any, rewrite: bool) -> None:
+    def __init__(
+        self, traced: ClosedJaxpr, weights: int, results: Any, rewrite: bool, training: bool = False
+    ) -> None:
         inputs = [
             Node(
                 "weight" if i < weights else "argument", (), x.shape, x.dtype, None, i, i < weights
@@ -56,12 +59,14 @@ class Program:
             for i, x in enumerate(traced.in_avals)
         ]
         host = machine.host() if rewrite else None
-        reader, self.flops = Reader(rewrite, host), estimate_flops(traced.jaxpr)
+        reader, self.flops = Reader(rewrite, host, training), estimate_flops(traced.jaxpr)
         returned = reader.read(traced, inputs)
         # Nodes run in the order in which these need them, and effects must keep theirs.
         outputs = [*reader.effects, *returned]
         if rewrite:
             outputs = fold_normalisation(factor_gradients(outputs))
+        if host and training:
+            outputs = gather_sums(outputs)
         if host:
             outputs = flatten_images(fuse(block_thin_outputs(outputs, host.width), host))
             overwrite_operands(outputs)
@@ -118,6 +123,15 @@ def program_for(
         count = len(jax.tree.leaves(weights))
         known[rewrite] = Program(traced.jaxpr, count, traced.out_info, rewrite)
     return known[rewrite]
+
+
+def run_training_step(function: Callable[..., Any], weights: Any, *arguments: Any) -> Any:
+    """`function(weights, *arguments)` inside `jit`, where it takes gradients for the weights."""
+    if not machine.host():
+        return function(weights, *arguments)
+    traced = jax.jit(function).trace(*jax.tree.map(type_of, (weights, *arguments)))
+    program = Program(traced.jaxpr, len(jax.tree.leaves(weights)), traced.out_info, True, True)
+    return program(program.prepare_in_trace(weights), *arguments)
 
 
 @functools.partial(compiled, hot=True, static_argnums=0)

@@ -134,12 +134,14 @@ def _is_plain(aval: Any) -> bool:
 
 
 class Reader:
-    def __init__(self, rewrite: bool, machine: Machine | None) -> None:
+    def __init__(self, rewrite: bool, machine: Machine | None, training: bool = False) -> None:
         self._rules = _RULES if rewrite else {}
         self._layers: dict[str, Callable[..., Any]] = dict(_PRODUCTS) if rewrite else {}
         if machine:
             self._layers |= dict.fromkeys(layers.POOLS, layers.read_pool)
             self._layers["dot_general"] = layers.read_products
+        if machine and training:
+            self._layers["conv_general_dilated"] = layers.read_weight_gradient
         self._rewrite, self._machine = rewrite, machine
         self.effects: list[Node] = []
         """Operations that must run even if nothing uses their results."""

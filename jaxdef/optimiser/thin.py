@@ -66,18 +66,17 @@ def has_thin_inputs(window: Window, channels: int) -> bool:
     return channels <= THIN and across.taps > 1 and plain
 
 
-def merge_thin_inputs(x: Node, kernel: Node, window: Window) -> tuple[Node, Node, Window]:
+def merge_thin_inputs(x: Node, window: Window) -> tuple[Node, Window]:
     """Once the rows are padded, a row of the kernel reads one run of floats, and is one tap."""
-    across, (height, width, channels, outputs) = window.across, kernel.shape
+    across, channels = window.across, x.shape[-1]
     count, padded = x.shape[0] * x.shape[1], across.size + sum(across.padding)
     zero, rows = graph.literal(0, np.float32), graph.reshape(x, (count, across.size * channels))
     before, after = (
         [graph.broadcast(zero, (count, n * channels), ())] * (n > 0) for n in across.padding
     )
     x = graph.concatenate([*before, rows, *after], 1) if before or after else rows
-    merged = Axis(padded, 1, across.stride, (0, 1 - width))
-    kernel = graph.reshape(kernel, (height, 1, width * channels, outputs))
-    return x, kernel, window._replace(across=merged)
+    merged = Axis(padded, 1, across.stride, (0, 1 - across.taps))
+    return x, window._replace(across=merged)
 
 
 def _as_rows(node: Node) -> Node | None:

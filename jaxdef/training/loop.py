@@ -19,11 +19,15 @@ from jaxdef.core.precision import in_bfloat16
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.models.layers import Variables
+from jaxdef.optimiser import run_training_step
 from jaxdef.store.journal import Journal
 from jaxdef.training.divergence import LossWatch
-from jaxdef.training.recipe import Recipe, optimizer, rate_at
+from jaxdef.training.recipe import Recipe, optimizer, pull_at, rate_at
 
 _BATCH_SETTING = "the recipe's batch_size"
+
+State = tuple[Variables, Any, Variables | None]
+"""The variables, the optimiser's moments, and lookahead's slow variables."""
 
 
 class Trainer(Pytree):
@@ -43,56 +47,70 @@ class Trainer(Pytree):
         raise NotImplementedError
 
 
-def augment(key: Array, images: Array, shift: int, flip: bool) -> Array:
+def augment(
+    key: Array, images: Array, shift: int, flip: bool, mirrored: Array | None = None
+) -> Array:
     """Move and mirror each image at random, filling the edges by reflection."""
+    if not (shift or flip):
+        return images
     shift_key, flip_key = jax.random.split(key)
+    corners = jax.random.randint(shift_key, (len(images), 2), 0, 2 * shift + 1)
+    rows, columns = (
+        jnp.pad(jnp.arange(size), shift, "reflect")[corners[:, [axis]] + jnp.arange(size)]
+        for axis, size in enumerate(images.shape[1:3])
+    )
     if flip:
-        mirrored = jax.random.bernoulli(flip_key, shape=(len(images), 1, 1, 1))
-        images = jnp.where(mirrored, images[:, :, ::-1], images)
-    if shift:
-        padded = jnp.pad(images, ((0, 0), (shift, shift), (shift, shift), (0, 0)), "reflect")
-        corners = jax.random.randint(shift_key, (len(images), 2), 0, 2 * shift + 1)
-        size = images.shape[1:]
-        images = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*at, 0), size))(padded, corners)
-    return images
+        if mirrored is None:
+            mirrored = jax.random.bernoulli(flip_key, shape=(len(images),))
+        columns = jnp.where(mirrored[:, None], images.shape[2] - 1 - columns, columns)
+    return jax.vmap(lambda x, down, across: x[down[:, None], across])(images, rows, columns)
+
+
+def _differentiate(precision: str, weights: tuple[Variables, Trainer], *arguments: Array) -> Any:
+    variables, trainer = weights
+
+    def loss(params: Variables) -> tuple[Array, Variables]:
+        return trainer.loss({**variables, "params": params}, *arguments)
+
+    chosen = partial(in_bfloat16, loss) if precision == "bfloat16" else loss
+    return jax.value_and_grad(chosen, has_aux=True)(variables["params"])
 
 
 # One step a call: on a CPU, a convolution's gradient is several times slower inside a loop.
 @partial(compiled, static_argnums=0, donate_argnums=1)
 def _step(
     mesh: Mesh | None,
-    state: tuple[Variables, Any],
+    state: State,
     trainer: Trainer,
     recipe: Recipe,
-    rate: Array,
+    rates: tuple[Array, Array],
     key: Array,
     step: Array,
-    batch: tuple[Array, Array],
-) -> tuple[tuple[Variables, Any], Array]:
-    variables, moments = state
+    batch: tuple[Array, Array, Array | None],
+) -> tuple[State, Array]:
+    (variables, moments, slow), (rate, pull) = state, rates
     augment_key, loss_key = jax.random.split(jax.random.fold_in(key, step))
     # The compiler splits the step as the batch is split, so BatchNorm still sees all of it.
-    batch = constrain(batch, mesh, ROWS)
-    inputs = augment(augment_key, batch[0], recipe.shift, recipe.flip)
-
-    def loss(params: Variables) -> tuple[Array, Variables]:
-        return trainer.loss({**variables, "params": params}, loss_key, inputs, batch[1])
-
-    chosen = partial(in_bfloat16, loss) if recipe.precision == "bfloat16" else loss
-    params = variables["params"]
+    images, labels, mirrored = constrain(batch, mesh, ROWS)
+    inputs = augment(augment_key, images, recipe.shift, recipe.flip, mirrored)
+    differentiate = partial(_differentiate, recipe.precision)
+    if mesh is None:  # The compiler cannot split the optimiser's kernels.
+        differentiate = partial(run_training_step, differentiate)
     # JAX's own default is TF32 on a GPU, and bfloat16 on a TPU.
     with jax.default_matmul_precision("highest" if recipe.precision == "float32" else "high"):
-        (value, batch_stats), gradients = jax.value_and_grad(chosen, has_aux=True)(params)
-        updates, moments = optimizer(recipe, rate).update(gradients, moments, params)
-    params = optax.apply_updates(params, updates)
-    return constrain(
-        (({"params": params, "batch_stats": batch_stats}, moments), value), mesh, WHOLE
-    )
+        (value, stats), gradients = differentiate((variables, trainer), loss_key, inputs, labels)
+        updates, moments = optimizer(recipe, rate).update(gradients, moments, variables["params"])
+    variables = {"params": optax.apply_updates(variables["params"], updates), "batch_stats": stats}
+    if recipe.lookahead:
+        slow = optax.incremental_update(variables, slow, pull)
+        variables = optax.tree.where(pull > 0, slow, variables)
+    return constrain(((variables, moments, slow), value), mesh, WHOLE)
 
 
 @compiled
-def _start(variables: Variables, recipe: Recipe) -> tuple[Variables, Any]:
-    return jax.tree.map(jnp.copy, variables), optimizer(recipe, 0.0).init(variables["params"])
+def _start(variables: Variables, recipe: Recipe) -> State:
+    fast, slow = jax.tree.map(jnp.copy, (variables, variables if recipe.lookahead else None))
+    return fast, optimizer(recipe, 0.0).init(variables["params"]), slow
 
 
 def fit_variables(
@@ -116,6 +134,7 @@ def fit_variables(
     state, constants = place((state, as_arrays((trainer, recipe))), mesh, WHOLE)
 
     generator = np.random.default_rng(seed)
+    phases = generator.integers(2, size=len(inputs)) if recipe.alternate else None
     size, epochs = min(int(recipe.batch_size), len(inputs)), int(recipe.epochs)
     steps, layout = len(inputs) // size, WHOLE if mesh and size % mesh.size else ROWS
     with progress("training", epochs * steps) as report, naming_batch_size(size, _BATCH_SETTING):
@@ -124,10 +143,11 @@ def fit_variables(
             if epoch < epochs_done:
                 continue
             for step, chosen in enumerate(order[: steps * size].reshape(steps, -1), epoch * steps):
-                batch = place((to_float(inputs[chosen]), labels[chosen]), mesh, layout)
-                rate = rate_at(recipe, step / (epochs * steps))
+                mirrored = None if phases is None else phases[chosen] == epoch % 2
+                batch = place((to_float(inputs[chosen]), labels[chosen], mirrored), mesh, layout)
+                rates = rate_at(recipe, step / (epochs * steps)), pull_at(step, epochs * steps)
                 with raising_host_errors(hosted):
-                    state, loss = _step(mesh, state, *constants, rate, key, step, batch)
+                    state, loss = _step(mesh, state, *constants, rates, key, step, batch)
                     losses.append(jax.block_until_ready(loss) if hosted else loss)
                 # Reading the losses waits for the device.
                 if len(losses) == 20 or step + 1 == (epoch + 1) * steps:

@@ -31,8 +31,8 @@ def products(text):
     ("precision", "expected"),
     [
         ("float32", {("f32", "HIGHEST")}),
-        ("tensorfloat32", {("f32", "HIGH")}),
-        ("bfloat16", {("bf16", "DEFAULT"), ("f32", "HIGH")}),  # Muon's own stay in float32.
+        ("tensorfloat32", {("f32", "HIGH"), ("f32", "HIGHEST")}),  # Muon's own are exact.
+        ("bfloat16", {("bf16", "DEFAULT"), ("f32", "HIGHEST")}),
     ],
 )
 def test_a_training_step_lowers_in_its_precision(sample, monkeypatch, precision, expected):
@@ -43,6 +43,7 @@ def test_a_training_step_lowers_in_its_precision(sample, monkeypatch, precision,
         raise InterruptedError(exported.mlir_module())
 
     monkeypatch.setattr(loop, "_step", export)
+    monkeypatch.setattr("jaxdef.optimiser.kernels.machine.host", lambda: None)
     with pytest.raises(InterruptedError) as stopped:
         jaxdef.train(train.pixels, train.labels, recipe=Recipe(precision=precision))
     assert products(str(stopped.value)) == expected

@@ -16,6 +16,8 @@ from jaxdef.optimiser.kernels.runtime import Driver, read
 Reduction = Literal["depthwise", "sum", "max", "argmax", "unpool"]
 
 _ROWS, _VECTORS_AT_ONCE, _TASKS_A_THREAD = 4, 4, 8
+# In floats. A pool reads to and fro between rows, which the processor's own prefetching misses.
+_FETCH_AHEAD = 4096
 
 
 class _Task(NamedTuple):
@@ -42,6 +44,8 @@ def _reduce(
 
         for column, total, winner in zip(columns, totals, winners, strict=True):
             x = (inputs + pixel * stride + column).load(mask)
+            if how in ("max", "argmax"):
+                (inputs + pixel * stride + column + _FETCH_AHEAD).prefetch()
             if how == "depthwise":
                 weight = (other + number * driver.header.channels + column).load(mask)
                 total[0] = x.times_plus(weight, total[0])

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxdef.optimiser.kernels.code import FLOAT, INT, POINTER, Code, Value
+from jaxdef.optimiser.kernels.code import FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.optimiser.kernels.runtime import Header, access_of, read
 
 
@@ -117,34 +117,60 @@ def _evaluate(code: Code, epilogue: Epilogue, values: list[Value]) -> list[Value
     return [values[number] for number in epilogue.outputs]
 
 
+class Operands:
+    """An epilogue's operands in a kernel's buffers, from the channel `first` on.
+
+    Memory that lies `ahead` elements beyond each read is fetched.
+    """
+
+    def __init__(self, buffers: Pointer, epilogue: Epilogue, first: Any, ahead: int = 0) -> None:
+        sources, self._epilogue = read(Header, buffers[0].at("i32")).sources, epilogue
+        self._ahead = ahead
+        self._accesses = [access_of(buffers, sources + i) for i in range(len(epilogue.operands))]
+        self._starts = [
+            buffers[sources + 2 + i].at("i8" if operand.boolean else FLOAT) + access.offset + first
+            for i, (operand, access) in enumerate(
+                zip(epilogue.operands, self._accesses, strict=True)
+            )
+        ]
+
+    def at_column(self, column: Value, mask: Value | None) -> Callable[[Value, Value], list[Value]]:
+        """A function from a pixel and the layer's result there to the outputs."""
+        kinds = self._epilogue.operands
+
+        def load(number: int, place: Value) -> Value:
+            if self._ahead and kinds[number].per_pixel:
+                (self._starts[number] + place + self._ahead).prefetch()
+            vector = (self._starts[number] + place).load(mask)
+            return vector.compare("ne", "", 0) if kinds[number].boolean else vector
+
+        shared = {i: load(i, column) for i, kind in enumerate(kinds) if not kind.per_pixel}
+
+        def evaluate(pixel: Value, result: Value) -> list[Value]:
+            values = [
+                shared.get(i) or load(i, pixel * access.stride + column)
+                for i, access in enumerate(self._accesses)
+            ]
+            return _evaluate(column.code, self._epilogue, [result, *values])
+
+        return evaluate
+
+
 @functools.cache
-def compile_epilogue(width: int, epilogue: Epilogue) -> int:
+def compile_epilogue(width: int, epilogue: Epilogue, ahead: int = 0) -> int:
     """A function of the arguments of `Driver.finish`. Rows whose pixel is −1 are padding."""
     code = Code(width, POINTER, POINTER, INT, POINTER, INT, INT, INT)
     buffers, tile, stride, pixels, rows, first, columns = code.arguments
     header = read(Header, buffers.at(POINTER)[0].at("i32"))
-    own, count = buffers.at(POINTER) + header.sources + 2, len(epilogue.operands)
-    accesses = [access_of(buffers.at(POINTER), header.sources + i) for i in range(count)]
-    operands = [
-        own[i].at("i8" if operand.boolean else FLOAT) + accesses[i].offset + first
-        for i, operand in enumerate(epilogue.operands)
-    ]
-    outputs = [own[count + i] for i in range(len(epilogue.outputs))]
-
-    def load(number: int, place: Value, mask: Value | None) -> Value:
-        vector = (operands[number] + place).load(mask)
-        return vector.compare("ne", "", 0) if epilogue.operands[number].boolean else vector
-
+    operands = Operands(buffers.at(POINTER), epilogue, first, ahead)
+    own = buffers.at(POINTER) + header.sources + (2 + len(epilogue.operands))
+    outputs = [own[i] for i in range(len(epilogue.outputs))]
     for column, mask in code.vectors(columns):
-        shared = {
-            i: load(i, column, mask) for i, x in enumerate(epilogue.operands) if not x.per_pixel
-        }
+        evaluate = operands.at_column(column, mask)
         with code.loop(0, rows) as row, code.when((pixel := pixels.at("i32")[row]) >= 0):
-            values = [(tile.at(FLOAT) + row * stride + column).load()]
-            for i in range(count):
-                values.append(shared.get(i) or load(i, pixel * accesses[i].stride + column, mask))
+            values = evaluate(pixel, (tile.at(FLOAT) + row * stride + column).load())
             place = pixel * header.channels + first + column
-            for output, value in zip(outputs, _evaluate(code, epilogue, values), strict=True):
+            for output, value in zip(outputs, values, strict=True):
                 if value.kind == code.vector():
                     (output.at(FLOAT) + place).store(value, mask)
                 else:

@@ -43,6 +43,8 @@ class Layer(NamedTuple):
     zeros: int
     work: float
     """About how many vector operations it all takes."""
+    ahead: int = 0
+    """For the epilogue's `Operands`."""
 
     def threads(self, machine: Machine) -> int:
         return max(1, min(machine.threads, len(self.tasks), int(self.work / _WORTH_A_THREAD)))
@@ -76,7 +78,7 @@ class Layer(NamedTuple):
         name = (
             "jaxdef_" + hashlib.sha256(f"{self.driver.name()}{epilogue}".encode()).hexdigest()[:24]
         )
-        register(name, self.driver(), compile_epilogue(machine.width, epilogue))
+        register(name, self.driver(), compile_epilogue(machine.width, epilogue, self.ahead))
         scratch = (self.threads(machine) * self._scratch(),), np.float32
         shapes = [jax.ShapeDtypeStruct(*x) for x in (*results, scratch)]
         return jax.ffi.ffi_call(name, shapes, input_output_aliases=overwrites)(*buffers)
