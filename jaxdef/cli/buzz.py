@@ -40,8 +40,9 @@ def buzz(
             tramer odds vanillat-P muldef-N bart-N. Loosen a vote as in buzz-8-needs-6. Your own
             is a checkpoint, or file.py:function that returns a model, a detector, a transform, or
             something to train.
-        attacks: By default all: fgsm bim pgd mim cw ead hsja rays. Or any other attack's name, or
-            file.py:function that returns an attack, a threat, or both.
+        attacks: By default all: fgsm bim pgd mim cw ead hsja rays, which paper also names. Or
+            newer for bsr adba drift, any other attack's name, or file.py:function that returns an
+            attack, a threat, or both.
         threat_models: By default all: pure mixed boundary score-based own-buzz. Or white-box, or
             a model to transfer examples from.
         set: Fields of the preset, such as queries=5000 recipe.epochs=20.

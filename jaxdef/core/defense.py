@@ -108,6 +108,10 @@ class Defense(Pytree):
     def __call__(self, key: Array, images: Array) -> Verdict:
         raise NotImplementedError
 
+    def _label_of(self, key: Array, image: Array) -> Array:
+        """What `__call__` gives one image. A committee may find it with less work."""
+        return self(key, image[None]).label[0]
+
 
 class Classifier(Defense):
     """A function and its weights as a defense, such as a Flax linen module.

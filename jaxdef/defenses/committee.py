@@ -53,6 +53,10 @@ class Committee(Defense):
         if not self.members:
             raise InputError(f"{type(self).__name__} has no members; pass at least one")
 
+    def _may_skip_members(self) -> bool:
+        """An accelerator runs them side by side, and others' code may count its calls."""
+        return not policy().stacks_members and _is_ours(self)
+
     def _poll(self, key: Array, images: Array) -> Verdict:
         """The members' verdicts along a first axis, each with its tightest gate as its margin."""
         members = [as_defense(member) for member in self.members]

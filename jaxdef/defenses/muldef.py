@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters import as_defense
 from jaxdef.attacks import FGSM
 from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
 from jaxdef.core.threats import Threat
+from jaxdef.defenses.asking import label_if
 from jaxdef.defenses.committee import Committee
 from jaxdef.engine.run import craft
 from jaxdef.models.network import Network
@@ -36,9 +38,21 @@ class RandomMember(Committee, saved_as="random-member"):
         Srisakaokul et al., "Multi-model-based Defense" (MulDef), 2018.
     """
 
-    def __call__(self, key: Array, images: Array) -> Verdict:
+    def _draw(self, key: Array, images: int) -> tuple[Array, Array]:
         poll_key, draw_key = jax.random.split(key)
-        drawn = jax.random.randint(draw_key, (len(images),), 0, len(self.members))
+        return poll_key, jax.random.randint(draw_key, (images,), 0, len(self.members))
+
+    def _label_of(self, key: Array, image: Array) -> Array:
+        if len(self.members) < 3 or not self._may_skip_members():
+            return super()._label_of(key, image)
+        poll_key, (drawn,) = self._draw(key, 1)
+        keys, members = jax.random.split(poll_key, len(self.members)), map(as_defense, self.members)
+        return jnp.stack([label_if(drawn == i, x, keys[i], image) for i, x in enumerate(members)])[
+            drawn
+        ]
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        poll_key, drawn = self._draw(key, len(images))
         verdicts = self._poll(poll_key, images)
         return jax.tree.map(lambda leaf: leaf[drawn, jnp.arange(len(images))], verdicts)
 

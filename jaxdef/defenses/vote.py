@@ -5,8 +5,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.adapters import as_defense
 from jaxdef.core.defense import ABSTAIN, Verdict
 from jaxdef.core.pytree import require_range
+from jaxdef.defenses.asking import label_if
 from jaxdef.defenses.committee import Committee
 
 
@@ -43,15 +45,36 @@ class Vote(Committee, saved_as="vote"):
         require_range(self, "voters", low=1, high=len(self.members))
         require_range(self, "threshold", low=1, high=self.voters or len(self.members))
 
+    def _voting(self, key: Array, images: int) -> Array:
+        shape = len(self.members), images
+        if self.voters is None:
+            return jnp.ones(shape, bool)
+        return jax.random.uniform(key, shape).argsort(0) < self.voters
+
+    def _label_of(self, key: Array, image: Array) -> Array:
+        """A unanimous vote is over at the first disagreement."""
+        if self.threshold is not None or len(self.members) < 3 or not self._may_skip_members():
+            return super()._label_of(key, image)
+        poll_key, draw_key = jax.random.split(key)
+        keys, voting = jax.random.split(poll_key, len(self.members)), self._voting(draw_key, 1)
+        label, started = jnp.int32(ABSTAIN), jnp.array(False)
+        for number, member in enumerate(map(as_defense, self.members)):
+            wanted = voting[number, 0] & ~(started & (label == ABSTAIN))
+            if self.voters is None and number < 2:  # Nearly every image needs these.
+                own = member._label_of(keys[number], image)
+            else:
+                own = label_if(wanted, member, keys[number], image)
+            label = jnp.where(wanted, jnp.where(started & (own != label), ABSTAIN, own), label)
+            started |= wanted
+        return label
+
     def __call__(self, key: Array, images: Array) -> Verdict:
         poll_key, draw_key = jax.random.split(key)
         labels, scores, gates = self._poll(poll_key, images)
         chex.assert_equal_shape_prefix([labels, scores, gates], 2)
         voters = len(self.members) if self.voters is None else self.voters
         needed = voters if self.threshold is None else self.threshold
-        voting = jnp.ones(labels.shape, bool)
-        if self.voters is not None:
-            voting = jax.random.uniform(draw_key, labels.shape).argsort(0) < voters
+        voting = self._voting(draw_key, len(images))
 
         votes = jax.nn.one_hot(jnp.where(voting, labels, ABSTAIN), scores.shape[-1]).sum(0)
         mean_scores = jnp.sum(jax.nn.log_softmax(scores), 0, where=voting[..., None]) / voters

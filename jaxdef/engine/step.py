@@ -141,6 +141,9 @@ def _answer(
     attack: QueryAttack, objective: Objective, point: Array, memory: Memory = ()
 ) -> tuple[Memory, Answer]:
     task, defense, key = objective.task, objective._defense, objective._defense_key
+    if not (memory or attack.needs_scores):
+        label = defense._label_of(key, point)
+        return memory, Answer(task.goal.achieved(label), None, label == ABSTAIN)
     if memory:
         memory, verdicts = with_memory(defense, key, memory, point[None])
     else:

@@ -101,7 +101,7 @@ class Plan:
         seconds = self.forward(arch or "small-wrn") * (1 if arch else 2) * found.get("members", 1)
         if secret := found.get("secret"):  # The small networks' stride undoes the resizing.
             area = math.prod(secret._shape) / math.prod(self.study.data.image_shape[:2])
-            seconds *= 1.3 if str(arch).endswith("-cnn") else area
+            seconds *= 1.3 if arch in ("small-cnn", "medium-cnn") else area
         passes = TRAINING_STEP + GRADIENT * found.get("steps", "sources" in found)
         step = passes * seconds + self._seconds(found.get("transform")) / 2
         seconds = seconds if trains else self.forward(preset.arch)

@@ -16,6 +16,7 @@ from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, clip_pixels
 from jaxdef.engine.predict import map_images
 from jaxdef.engine.run import craft
+from jaxdef.engine.searched import Searched
 from jaxdef.models.custom import Architecture, blueprint_of
 from jaxdef.models.network import Network
 from jaxdef.training.loop import finish, fit_variables
@@ -39,16 +40,26 @@ class Substitute(Pytree, saved_as="substitute"):
     queries: int
 
 
+class _Labels(Pytree):
+    defense: Defense
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        return self.defense._label_of(key, images[0])[None]
+
+
 class LabelOracle:
     """All that the attacker gets from the defense: labels, each one counted."""
 
     def __init__(self, defense: Defense, seed: int) -> None:
         self._defense, self._key, self.queries = defense, jax.random.key(seed), 0
+        self._searched: Searched | None = None
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         key = jax.random.fold_in(self._key, self.queries)
         self.queries += len(images)
-        return map_images(self._defense, images, key).label
+        self._searched = self._searched or Searched.optimised(self._defense, images)
+        labels, rewrite = _Labels(self._searched.defense), self._searched.rewrite
+        return map_images(labels, images, key, rewrite=rewrite)
 
 
 class _JacobianStep(GradientAttack):

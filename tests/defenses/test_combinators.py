@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef import ABSTAIN
+from jaxdef import ABSTAIN, defenses
 from jaxdef.defenses import Ensemble, Guard, RandomMember, Threshold, Vote
 
 KEY = jax.random.key(0)
@@ -92,3 +92,19 @@ def test_a_calibrated_guard_rejects_the_share_asked_for(network, sample):
 def test_impossible_votes_are_refused(settings):
     with pytest.raises(jaxdef.InputError, match="must be from 1 to"):
         Vote([reads_row(0), reads_row(1)], **settings)
+
+
+@pytest.mark.parametrize("kind", ["unanimous", "drawn voters", "random member"])
+def test_skipping_members_changes_no_label(kind, network, sample):
+    noisy = [defenses.Preprocess(defenses.RandomNoise(0.3), network)] * 3
+    members = [defenses.Threshold(network, 0.5), *noisy]
+    committee = {
+        "unanimous": defenses.Vote(members),
+        "drawn voters": defenses.Vote(members, voters=2),
+        "random member": defenses.RandomMember(members),
+    }[kind]
+    inputs = jax.random.split(jax.random.key(0), 61), sample.test.images[:61]
+    skipping = jax.jit(jax.vmap(committee._label_of)).trace(*inputs)
+    whole = jax.jit(jax.vmap(lambda key, x: committee(key, x[None]).label[0]))(*inputs)
+    assert "until_finished" in str(skipping.jaxpr) and 0 < (whole == jaxdef.ABSTAIN).mean() < 0.9
+    np.testing.assert_array_equal(skipping.lower().compile()(*inputs), whole)

@@ -12,7 +12,8 @@ from jaxdef.models.network import Blueprint
 from jaxdef.report.results import Results, Row
 from jaxdef.studies import BuzzStudy
 from jaxdef.studies.buzz.presets import preset_for
-from jaxdef.studies.buzz.ranking import Ranking, _worst_case, score
+from jaxdef.studies.buzz.ranking import Ranking
+from jaxdef.studies.buzz.scoring import Attacked, add_leads, score, worst_case
 from jaxdef.studies.printed import beside, buzz_figures, printed_rows
 
 TINY = {
@@ -77,9 +78,59 @@ def test_scoring_by_hand():
     assert found["all", "worst_case_accuracy"] == 0.5
 
 
-def test_the_worst_case_keeps_images_that_only_some_attacks_saw():
-    found = _worst_case([np.array([False, False, True, True]), np.array([True])])
-    assert (found.value, found.n) == (0.25, 4)
+@pytest.mark.parametrize(
+    ("few", "expected"), [([1], (0.0, 1)), ([0], (0.5, 4)), ([0, 1], (0.5, 4))]
+)
+def test_an_attack_does_not_fail_on_images_that_it_never_saw(few, expected):
+    found = worst_case([np.array([False, False, True, True]), np.array(few, bool)])
+    assert (found.value, found.n) == expected
+
+
+def test_the_papers_delta_leaves_out_added_attacks_and_the_worst_leaves_out_insiders():
+    def broken(count):
+        return np.arange(10) < count
+
+    attacks = {
+        "pure": {"fgsm": broken(1), "bsr-targeted": broken(4)},
+        "mixed": {"fgsm": broken(2)},
+        "boundary": {"adba": broken(5)},
+        "own-buzz": {"fgsm": broken(7)},
+        "white-box": {"pgd": broken(10)},
+    }
+    results, perfect = Results(), proportion(broken(10))
+    score(results, "x", attacks, perfect, perfect, ["bsr", "adba"])
+    found = {(row.threat_model, row.metric): round(row.value, 6) for row in results.rows}
+    assert (found["pure", "paper_delta"], found["pure", "delta"]) == (0.1, 0.4)
+    assert [found["all", x] for x in ("paper_delta", "delta", "worst_delta")] == [0.2, 0.5, 0.7]
+    assert ("boundary", "paper_delta") not in found
+
+
+def test_a_lead_is_paired_by_test_image():
+    correct, broken = np.random.default_rng(0).random((2, 400)) < [[0.8], [0.5]]
+    fewer = broken & (np.arange(400) % 20 > 0)
+    subjects = {
+        name: Attacked(correct, {"pure": {"fgsm": x[correct]}})
+        for name, x in {"buzz-8": broken, "better": fewer, "same": broken}.items()
+    }
+    add_leads(results := Results(), subjects, 0)
+    better, same = results.rows
+    saved = correct & broken & ~fewer
+    assert better.value == pytest.approx(saved.mean(), abs=1e-6)
+    assert better.high - better.low == pytest.approx(2 * 1.96 * saved.std() / 20, rel=0.25)
+    assert (same.low, same.high) == (0, 0)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_cpu_presets_members_work_at_eight_sizes_and_all_rows_train_alike(channels):
+    preset = preset_for("cpu", (32, 32, channels))
+    assert preset.recipe == preset.member_recipe == preset.robust_recipe
+    sides = []
+    for size in map(preset.side, jaxdef.defenses.buzz.SIZES[8]):
+        module = Blueprint(preset.arch, (size, size, channels), 10).module(train=False)
+        images = jax.ShapeDtypeStruct((1, size, size, channels), np.float32)
+        seen, _ = jax.eval_shape(module.init_with_output, jax.random.key(0), images)
+        sides.append(2 * seen["stage1"].shape[1])  # Its first layer pools by two.
+    assert sides[0] == 32 and sides == sorted(set(sides))
 
 
 def test_data_sorted_by_class_lose_no_class(sample):

@@ -25,7 +25,7 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Defen
         study.fit(
             f"{'own-' * attacker}member-{size}",
             train_member,
-            secret=SecretTransform.draw(study.data.image_shape, size, seed=seed),
+            secret=SecretTransform.draw(study.data.image_shape, study.preset.side(size), seed=seed),
             recipe=study.preset.member_recipe,
             seed=seed + size,
         )

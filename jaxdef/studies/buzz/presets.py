@@ -24,7 +24,7 @@ class Preset:
     member_recipe: Recipe
     """For BUZZ's members."""
     robust_recipe: Recipe
-    """For Madry, Tramèr, MulDef's later members and Liu's second network, which cost more."""
+    """For Madry, Tramèr, MulDef's later members and Liu's second network."""
     madry_steps: int
     odds_draws: int
 
@@ -61,11 +61,22 @@ class Preset:
     false_alarms: float = 0.05
     """For a detector that is entered as a defense."""
     white_box_images: int = 200
+    largest_member: int = 104
+    """BUZZ's sizes keep their order and spacing, and run from 32 to this."""
+    bsr_copies: int = 5
+
+    def side(self, papers_size: int) -> int:
+        first, last = SIZES[2]
+        return first + (papers_size - first) * (self.largest_member - first) // (last - first)
 
     def __post_init__(self) -> None:
         check_preset(self, signed=["jacobian_step"])
         for radius in (self.fgsm_radius, self.radius, self.training_radius):
             Linf(radius)
+        if len({*map(self.side, SIZES[8])}) < 8 or self.largest_member < SIZES[1][0]:
+            raise InputError(
+                f"largest_member is {self.largest_member}; eight different sizes need 41 or more"
+            )
         if self.own_members not in SIZES:
             raise InputError(f"own_members is {self.own_members}; it must be 1, 2, 4 or 8")
         if max(self.false_alarms, self.odds_false_alarms, self.hsja_memory) >= 1:
@@ -108,19 +119,18 @@ def _quick(gray: bool) -> Preset:
 
 
 def _cpu(gray: bool) -> Preset:
-    plain = recipe = Recipe(epochs=3, batch_size=128, learning_rate=0.02, weight_decay=0.15)
-    if not gray:
-        recipe = Recipe(6, 128, learning_rate=0.03, weight_decay=0.02, shift=2, flip=True)
+    plain = Recipe(epochs=3, batch_size=128, learning_rate=0.02, weight_decay=0.15)
+    recipe = Recipe.fast(3, shift=0, flip=False) if gray else Recipe.fast(7)
     return dataclasses.replace(
         _quick(gray),
-        arch="small-cnn" if gray else "medium-cnn",
-        second_arch="medium-cnn" if gray else "small-cnn",
+        arch="fast-cnn-narrow" if gray else "fast-cnn",
+        largest_member=56 if gray else 50,
         train_images=None,
         held_out=2000,
         test_images=None,
         recipe=recipe,
-        member_recipe=recipe if gray else recipe.replace(epochs=3),
-        robust_recipe=recipe.replace(epochs=2),
+        member_recipe=recipe,
+        robust_recipe=recipe,
         madry_steps=5,
         odds_draws=16,
         pure_recipe=plain,
@@ -165,6 +175,8 @@ def _paper(gray: bool) -> Preset:
         queries=10_000,
         hsja_probes=100,
         hsja_memory=0.0,
+        largest_member=104,
+        bsr_copies=20,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdef.attacks import Auto
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
-from jaxdef.core.defense import Defense
+from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import proportion
 from jaxdef.core.pytree import Pytree
@@ -23,6 +23,7 @@ from jaxdef.engine.run import craft, run
 from jaxdef.engine.warnings import about_nan_gates, warn
 from jaxdef.report.results import Results
 from jaxdef.studies.buzz.defenses import ATTACKER_SEED, buzz
+from jaxdef.studies.buzz.scoring import Broken
 from jaxdef.studies.buzz.study import BuzzStudy
 from jaxdef.studies.entries import FromStudy
 from jaxdef.studies.planning import GRADIENT, TRAINING_STEP, Plan, passes_of
@@ -31,10 +32,9 @@ from jaxdef.transfer.substitute import train_substitute
 # One set of examples serves every defense, each taking the first that it gets right. This many
 # times the number wanted is enough for a clean accuracy of 0.4, below any in the paper.
 _POOL_FACTOR = 2.5
+_AGREEMENT_IMAGES = 1000
 
 Attacks = dict[str, tuple[Attack, Threat]]
-Broken = dict[str, dict[str, np.ndarray]]
-"""By threat model and attack."""
 
 
 class Transfer(Pytree, saved_as="transfer-attack"):
@@ -48,6 +48,7 @@ class Subject(NamedTuple):
     name: str
     defense: Defense
     correct: np.ndarray
+    labels: np.ndarray
 
 
 class Protocol:
@@ -58,6 +59,7 @@ class Protocol:
         self.test = study.test[: study.preset.test_images]
         self.targets = random_targets(self.test.labels, study.data.num_classes, self.seed)
         self.pools: dict[str, np.ndarray] = {}
+        self._copied: dict[str, np.ndarray] = {}
 
     def subject(self, name: str, defense: Defense) -> Subject:
         def labels() -> np.ndarray:
@@ -65,7 +67,17 @@ class Protocol:
 
         inputs = defense, self.test.pixels, self.seed
         found = self.study._stages.cached(f"clean-{name}", inputs, labels)
-        return Subject(name, defense, found == self.test.labels)
+        return Subject(name, defense, found == self.test.labels, found)
+
+    def note_agreement(
+        self, threat_model: str, name: str, source: Defense, subject: Subject
+    ) -> None:
+        """How often the attacker's model has the defense's label, on clean images that get one."""
+        if name not in self._copied:
+            self._copied[name] = predict(source, self.test.pixels[:_AGREEMENT_IMAGES]).label
+        labels = subject.labels[:_AGREEMENT_IMAGES]
+        same = (self._copied[name] == labels)[labels != ABSTAIN]
+        self.results.add(subject.name, threat_model, "none", "agreement", proportion(same))
 
     def stage(self, name: str, inputs: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
         inputs = *inputs, self.test.pixels, self.test.labels, self.seed
@@ -121,6 +133,7 @@ class Transferred(ThreatModel):
 
     def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
         source, transfers = protocol.study.defense(self.source, name), protocol.transfers(attacks)
+        protocol.note_agreement(name, name, source, subject)
         examples = {}
         for attack, transfer in transfers.items():
             if (stage := f"{name}-examples-{attack}") not in protocol.pools:
@@ -181,6 +194,7 @@ class _Mixed(ThreatModel):
         )
         queries = protocol.results.details.setdefault("substitute_queries", {})
         queries[subject.name] = int(substitute.queries)
+        protocol.note_agreement(name, f"{name}/{subject.name}", substitute.network, subject)
 
         def attack() -> dict[str, np.ndarray]:
             broken = {}

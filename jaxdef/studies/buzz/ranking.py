@@ -1,13 +1,12 @@
 """Runs the protocol on each defense, and turns broken images into β and δ."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdef.adapters.access import why_no_gradient
 from jaxdef.core.errors import InputError
-from jaxdef.core.metrics import Estimate, delta_estimate, proportion
+from jaxdef.core.metrics import Estimate, proportion
 from jaxdef.core.threats import L2
 from jaxdef.engine.zones import buffer_zone_map
 from jaxdef.report.results import Results
@@ -16,47 +15,19 @@ from jaxdef.studies.buzz.protocol import (
     THREAT_MODELS,
     WHITE_BOX,
     Attacks,
-    Broken,
     Protocol,
     Subject,
     ThreatModel,
     Transferred,
 )
+from jaxdef.studies.buzz.scoring import Attacked, Broken, add_leads, score
 from jaxdef.studies.buzz.study import ADDITIONS, BuzzStudy
 from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
 from jaxdef.studies.planning import Plan
 from jaxdef.studies.printed import beside, buzz_figures
 from jaxdef.transfer.substitute import NoLabelsError
 
-_PAPERS = "pure", "mixed", "boundary"
 _MAPPED = "vanilla", "vanillat-0.95", "buzz-2", "buzz-4", "buzz-8"
-
-
-def _worst_case(attacks: Sequence[np.ndarray]) -> Estimate:
-    """Each attack covers a prefix of the same images. An image counts as broken if any broke it."""
-    count = max(len(broken) for broken in attacks)
-    return proportion(~np.any([np.pad(x, (0, count - len(x))) for x in attacks], 0))
-
-
-def score(
-    results: Results, subject: str, broken: Broken, vanilla: Estimate, clean: Estimate
-) -> None:
-    def summarise(threat_model: str, attacks: list[np.ndarray]) -> None:
-        betas = [proportion(~images) for images in attacks]
-        lowest = min(betas, key=lambda beta: (beta.n == 0, beta.value, -beta.n))
-        for metric, estimate in (
-            ("defense_accuracy", lowest),
-            ("delta", delta_estimate(vanilla, clean, lowest)),
-            ("worst_case_accuracy", _worst_case(attacks)),
-        ):
-            results.add(subject, threat_model, "all", metric, estimate)
-
-    for threat_model, attacks in broken.items():
-        for attack, images in sorted(attacks.items()):
-            results.add(subject, threat_model, attack, "defense_accuracy", proportion(~images))
-        summarise(threat_model, list(attacks.values()))
-    if set(_PAPERS) <= set(broken):
-        summarise("all", [x for name in _PAPERS for x in broken[name].values()])
 
 
 def _accuracy_drop(vanilla_correct: np.ndarray, correct: np.ndarray) -> Estimate:
@@ -73,10 +44,23 @@ def _map_zones(protocol: Protocol, subjects: list[Subject]) -> None:
     extent = 1.5 * study.preset.radius * image.size**0.5
     results.details["zones"] = {"test_image": int(number), "label": label, "extent": extent}
     options = {"points": study.preset.zone_points, "seed": study.seed}
-    for name, defense, _ in subjects:
+    for name, defense, *_ in subjects:
         if not why_no_gradient(defense, image.shape):
             inputs = f"zones-{name}", buffer_zone_map, defense, image, label, extent
             results.arrays[f"zones/{name}"] = study.cached(*inputs, **options)
+
+
+def _ungrouped(study: BuzzStudy, attacks: Entries) -> Entries:
+    """In a list, `paper` and `newer` each stand for several attacks."""
+    groups = {"paper": study.attacks, "newer": study.newer_attacks}
+    names = [attacks] if isinstance(attacks, str) else attacks
+    if not isinstance(names, list | tuple) or not any(x in [*groups] for x in names):
+        return attacks
+    others = [x for x in names if x not in [*groups]]
+    chosen = {x: y for name, group in groups.items() if name in names for x, y in group.items()}
+    return chosen | (
+        choose("attack", others, study.attacks, study._open, attack_named) if others else {}
+    )
 
 
 class Ranking:
@@ -92,9 +76,10 @@ class Ranking:
         self.attacks = {
             name: paired(name, entry, preset.radius, L2(), preset.queries)
             for name, entry in choose(
-                "attack", attacks, study.attacks, study._open, attack_named
+                "attack", _ungrouped(study, attacks), study.attacks, study._open, attack_named
             ).items()
         }
+        self.added = [x for x, y in self.attacks.items() if y is not study.attacks.get(x)]
         chosen = choose("threat model", threat_models, THREAT_MODELS, study._open, WHITE_BOX.get)
         if "adaptive" in chosen:
             raise InputError("adaptive is the name of attacks that know the design; rename it")
@@ -148,24 +133,26 @@ class Ranking:
             plan.add(f"zones-{name}", preset.zone_points**2 * queries[name])
         return plan
 
-    def _rank(self, protocol: Protocol, subject: Subject, vanilla: np.ndarray) -> None:
-        (name, defense, correct), results, broken = subject, protocol.results, Broken()
+    def _rank(self, protocol: Protocol, subject: Subject, vanilla: np.ndarray) -> Broken:
+        (name, defense, correct, _), results, broken = subject, protocol.results, Broken()
         results.add(name, "clean", "none", "clean_accuracy", proportion(correct))
         results.add(name, "clean", "none", "gamma", _accuracy_drop(vanilla, correct))
         if not correct.any():
             results.warnings.append(f"{name} gets no clean image right, so it was not attacked.")
             for label, _, _ in self._facing(defense):  # p_d is 0, so δ is p.
                 results.add(name, label, "all", "delta", proportion(vanilla))
-            return
+            return broken
         for label, threat_model, attacks in self._facing(defense):
             try:
                 broken |= threat_model.run(protocol, label, subject, attacks)
             except NoLabelsError as error:
                 results.warnings.append(f"{name} has no {label} figures: {error}.")
-        score(results, name, broken, proportion(vanilla), proportion(correct))
+        score(results, name, broken, proportion(vanilla), proportion(correct), self.added)
+        return broken
 
     def run(self) -> Results:
         study, protocol, mapped = self.study, Protocol(self.study), []
+        attacked: dict[str, Attacked] = {}
         vanilla, results = protocol.subject("vanilla", study.victim).correct, protocol.results
         for name, entry in self.defenses.items():
             defense = study.defense(entry, name)
@@ -173,15 +160,20 @@ class Ranking:
                 study._checked(name, defense, self.notes)
             subject = protocol.subject(name, defense)
             mapped += [subject] * (name in self._mapped())
-            self._rank(protocol, subject, vanilla)
+            attacked[name] = Attacked(subject.correct, self._rank(protocol, subject, vanilla))
+        add_leads(results, attacked, study.seed)
         if mapped:
             _map_zones(protocol, mapped)
-        own = {
-            x: describe_attack(*y) for x, y in self.attacks.items() if y is not study.attacks.get(x)
-        }
+        own = {x: describe_attack(*self.attacks[x]) for x in self.added}
         results.warnings[:0] = self.notes
-        unlike = {*self.own, *own, *["all"] * bool(own), *(f"{x}-targeted" for x in own)}
-        results.rows = beside(results.rows, buzz_figures(study.data.name), unlike)
+        unlike, figures = (
+            {*self.own, *own, *(f"{x}-targeted" for x in own)},
+            buzz_figures(study.data.name),
+        )
+        if own:  # Of the figures over all attacks, only `paper_delta` is still the paper's.
+            deltas = {(*x[:3], "paper_delta"): y for x, y in figures.items() if x[3] == "delta"}
+            figures = {x: y for x, y in figures.items() if "all" not in x} | deltas
+        results.rows = beside(results.rows, figures, unlike)
         names = {x: list(getattr(self, x)) for x in ("defenses", "attacks", "threat_models")}
         return study._finish("buzz", results, **names, own_attacks=own)
 
@@ -203,12 +195,14 @@ def rank_defenses(
             images and labels, is trained first. A `Transform`, `Detector` or `detectors.Method`
             goes in front of the victim. A `FromStudy` builds any of these.
         attacks: An attack, a threat for PGD, or `(attack, threat)`. A gradient attack is
-            transferred, untargeted and targeted; a query attack asks the defense itself.
+            transferred, untargeted and targeted; a query attack asks the defense itself. In a
+            list, `paper` is the paper's eight, and `newer` is `study.newer_attacks`.
         threat_models: `pure`, `mixed`, `boundary`, `score-based`, `own-buzz`, and on request
             `white-box`. Any model may stand here, as a source that examples are transferred from.
 
     Returns:
         Clean accuracy and γ for each defense, β for each attack, and δ for each threat model.
+        With `buzz-8` among the defenses, also each one's paired `lead` over it.
 
     Example:
         >>> study = jaxdef.studies.BuzzStudy("sample", victim=model, zone_points=3)

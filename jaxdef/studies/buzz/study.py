@@ -74,6 +74,16 @@ class BuzzStudy(Study):
         """The paper's eight attacks by name, each as `(attack, threat)`."""
         return dict(self._attacks)
 
+    @property
+    def newer_attacks(self) -> dict[str, Any]:
+        """BSR for transfer, ADBA for labels, and `Drift` for random defenses, in the same form."""
+        (mim, ball), queries = self._attacks["mim"], self.preset.queries
+        return {
+            "bsr": (attacks.BSR(base=mim, copies=self.preset.bsr_copies), ball),
+            "adba": (attacks.ADBA(queries=queries), ball),
+            "drift": (attacks.Drift(queries=queries), ball),
+        }
+
     def defense(self, entry: Any, name: str = "defense") -> Defense:
         """Build one row, training whatever it needs.
 
