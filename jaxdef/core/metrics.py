@@ -157,12 +157,17 @@ def mean_of(values: np.ndarray) -> Estimate:
     return from_draws(resample(len(values)) @ values / len(values), len(values))
 
 
+def unseen_share(n: int) -> float:
+    """The most that a kind of image may make up, if a sample of `n` has none."""
+    return _Z**2 / (n + _Z**2)
+
+
 def allowing_for_unseen(share: Estimate, n: int) -> Estimate:
     """Widen a bootstrap's interval, which knows only the kinds of image in its sample of `n`.
 
     Without this it is a point at perfect separation, where it now equals Wilson's.
     """
-    unseen = _Z**2 / (n + _Z**2)
+    unseen = unseen_share(n)
     low, high = share.value * (1 - unseen), share.value + unseen * (1 - share.value)
     return share._replace(low=min(share.low, low), high=max(share.high, high))
 

@@ -1,6 +1,7 @@
 """A fitted detector, and fitting one."""
 
 import os
+import zlib
 from typing import Any, Self
 
 import jax
@@ -146,6 +147,15 @@ def _checked(method: Method, table: Any) -> Table:
     return table
 
 
+def _quarter_of_sources(clean: np.ndarray, seed: int) -> np.ndarray:
+    """A mask of rows. Those with the same clean image stay together."""
+    numbers: dict[int, int] = {}
+    source = [numbers.setdefault(zlib.crc32(x.tobytes()), len(numbers)) for x in clean]
+    if len(numbers) < 2:
+        source = [*range(len(clean))]
+    return np.random.default_rng(seed).permutation(max(source) + 1)[source] % 4 == 0
+
+
 def fit(
     method: Method,
     clean: ArrayLike,
@@ -196,7 +206,7 @@ def fit(
     measure = measurer({"only": method}, sets[1], seed)
     attacked, *normals = (_checked(method, measure(images)["only"]) for images in sets)
     normal = {name: np.concatenate([table[name] for table in normals]) for name in attacked}
-    held = np.random.default_rng(seed).permutation(len(sets[0])) % 4 == 0
+    held = _quarter_of_sources(sets[1], seed)
 
     def part(rows: np.ndarray) -> tuple[Table, Table]:
         return rows_of(normal, np.tile(rows, len(normals))), rows_of(attacked, rows)

@@ -53,6 +53,12 @@ def image_files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from found
 
 
+def _fitted_shape(defense: Defense) -> tuple[int, ...] | None:
+    """That of a guard's images, if it holds a user's model, which might take any."""
+    shape = getattr(getattr(defense, "detector", None), "_image_shape", None)
+    return shape and tuple(shape)
+
+
 def open_for_screening(
     spec: str, own_models: Sequence[str]
 ) -> tuple[Defense, Sequence[str], Card | None]:
@@ -66,8 +72,10 @@ def open_for_screening(
         return *open_defense(spec), None
     by_name = {x: open_named(x, needs_head=False) for x in own_models if is_named(x)}
     models = [by_name[x].module if x in by_name else open_defense(x)[0] for x in own_models]
-    card = by_name[own_models[0]].card if own_models[0] in by_name else None
-    return *load_with_class_names(spec, models), card
+    defense, class_names = load_with_class_names(spec, models)
+    # An extractor, or a model whose data were cropped otherwise, did not get its own size.
+    cards = (x.card for x in by_name.values() if _fitted_shape(defense) in (None, x.card.shape))
+    return defense, class_names, next(cards, None)
 
 
 def _read(card: Card, path: Path) -> np.ndarray:
@@ -109,6 +117,11 @@ def screen(
         images = np.stack([to_bytes(_untouched_or_fitted(card, path)) for path in paths])
     else:
         images = np.stack([_read(card, path) for path in paths])
+    if (shape := _fitted_shape(defense)) and shape != images.shape[1:]:
+        raise InputError(
+            f"{paths[0]} has shape {images.shape[1:]}, and the detector was fitted to {shape}. Its "
+            "scores mean nothing at another size; resize and crop the images as its data were"
+        )
     verdict = predict(defense, images, seed=seed)
     if isinstance(defense, Guard):
         scores = defense.threshold - verdict.margins[:, -1]

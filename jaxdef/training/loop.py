@@ -76,6 +76,13 @@ def _differentiate(precision: str, weights: tuple[Variables, Trainer], *argument
     return jax.value_and_grad(chosen, has_aux=True)(variables["params"])
 
 
+def _pulled(pull: Array, slow: Array, fast: Array) -> Array:
+    """A module's counters and keys are not averaged."""
+    if not jnp.issubdtype(fast.dtype, jnp.floating):
+        return fast
+    return (slow + pull * (fast - slow)).astype(fast.dtype)
+
+
 # One step a call: on a CPU, a convolution's gradient is several times slower inside a loop.
 @partial(compiled, static_argnums=0, donate_argnums=1)
 def _step(
@@ -102,7 +109,7 @@ def _step(
         updates, moments = optimizer(recipe, rate).update(gradients, moments, variables["params"])
     variables = {"params": optax.apply_updates(variables["params"], updates), "batch_stats": stats}
     if recipe.lookahead:
-        slow = optax.incremental_update(variables, slow, pull)
+        slow = jax.tree.map(partial(_pulled, pull), slow, variables)
         variables = optax.tree.where(pull > 0, slow, variables)
     return constrain(((variables, moments, slow), value), mesh, WHOLE)
 

@@ -4,6 +4,7 @@ from PIL import Image
 
 import jaxdef
 from jaxdef.cli import main
+from jaxdef.evaluation.screening import screen
 
 MODELS = """
 import numpy as np, torch
@@ -62,6 +63,25 @@ def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder,
     }.items():
         with pytest.raises(SystemExit, match=cause):
             main(["predict", "--model", "guard", *flags, "inbox"])
+
+
+def test_a_guard_refuses_another_size_though_its_model_takes_any(tmp_path):
+    class Pooling(jaxdef.Defense):
+        def __call__(self, key, images):
+            return jaxdef.Verdict.from_logits(images.mean((1, 2)))
+
+    class Fitted(jaxdef.Detector):
+        _image_shape = 4, 4, 3
+
+        def __call__(self, key, images):
+            return images.std((1, 2, 3))
+
+    guard = jaxdef.defenses.Guard(Pooling(), Fitted(), 1.0)
+    for side in (4, 8):
+        Image.new("RGB", (side, side), "blue").save(tmp_path / f"{side}.png")
+    assert screen(guard, "rgb", [tmp_path / "4.png"], 0, None)[0][0] == "b"
+    with pytest.raises(jaxdef.InputError, match=r"fitted to \(4, 4, 3\)"):
+        screen(guard, "rgb", [tmp_path / "8.png"], 0, None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import jaxdef
 from jaxdef import Linf, Recipe, attacks, detectors
 from jaxdef.core.metrics import area_under_roc
 from jaxdef.detectors.heads import ADVERSARIAL, fit_head
-from jaxdef.detectors.learned import HEAD_RECIPE
+from jaxdef.detectors.learned import HEAD_RECIPE, _quarter_of_sources
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +92,9 @@ def test_a_three_way_head_sets_both_normal_classes_against_the_adversarial():
     head = fit_head("mlp", np.asarray(features), labels, HEAD_RECIPE, 0)
     assert len(head.params["head"]["bias"]) == 3
     assert np.mean((head.scores(np.asarray(features)) > 0) == (labels == ADVERSARIAL)) > 0.98
+
+
+def test_rows_of_one_source_image_are_held_out_together():
+    source = np.random.default_rng(0).integers(40, size=400)
+    held = _quarter_of_sources(source.astype(np.uint8).reshape(-1, 1, 1, 1), 0)
+    assert len({*source[held]}) == 10 and not {*source[held]} & {*source[~held]}

@@ -117,7 +117,7 @@ def test_a_lead_is_paired_by_test_image():
     saved = correct & broken & ~fewer
     assert better.value == pytest.approx(saved.mean(), abs=1e-6)
     assert better.high - better.low == pytest.approx(2 * 1.96 * saved.std() / 20, rel=0.25)
-    assert (same.low, same.high) == (0, 0)
+    assert same.value == 0 and -same.low == same.high == pytest.approx(3.84 / correct.sum(), 0.02)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

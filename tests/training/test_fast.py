@@ -18,7 +18,7 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 8, 16), (6, 20)])
-def test_muon_steps_as_optaxs_does(shape):
+def test_muons_first_step_is_optaxs(shape):
     def step(optimizer):
         params = normal(*shape)
         return jax.jit(optimizer.update)(params[::-1], optimizer.init(params), params)[0]
@@ -81,13 +81,15 @@ class Linear(loop.Trainer):
     """Its loss has the batch's mean image for a gradient."""
 
     def loss(self, variables, key, inputs, labels):
-        return (variables["params"] * inputs.mean(0).ravel()).sum(), {}
+        return (variables["params"] * inputs.mean(0).ravel()).sum(), {
+            "steps": variables["batch_stats"]["steps"] + 1
+        }
 
 
 def fitted(images, recipe):
-    start = {"params": np.zeros(images[0].size, np.float32), "batch_stats": {}}
+    start = {"params": np.zeros(images[0].size, np.float32), "batch_stats": {"steps": np.int32(0)}}
     labels = np.zeros(len(images), np.int32)
-    return loop.fit_variables(Linear(), start, images, labels, recipe, 0)["params"]
+    return loop.fit_variables(Linear(), start, images, labels, recipe, 0)
 
 
 def test_alternating_flips_show_each_image_both_ways_in_two_epochs(monkeypatch):
@@ -111,4 +113,5 @@ def test_lookahead_follows_its_definition():
         if step in (4, 9, 11):
             kept = 0.95**5 * (step / 12) ** 3
             fast = slow = kept * slow + (1 - kept) * fast
-    assert fitted(np.ones((1, 1, 1, 1), np.float32), recipe) == pytest.approx(fast, rel=1e-5)
+    found = fitted(np.ones((1, 1, 1, 1), np.float32), recipe)
+    assert found["params"] == pytest.approx(fast, rel=1e-5) and found["batch_stats"]["steps"] == 12

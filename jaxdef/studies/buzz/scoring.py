@@ -5,7 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdef.core.metrics import Estimate, delta_estimate, from_draws, proportion, resample
+from jaxdef.core.metrics import (
+    Estimate,
+    delta_estimate,
+    from_draws,
+    proportion,
+    resample,
+    unseen_share,
+)
 from jaxdef.report.results import Results
 
 Broken = dict[str, dict[str, np.ndarray]]
@@ -87,16 +94,24 @@ class Attacked(NamedTuple):
         return draws @ self.correct / len(self.correct) * np.min(betas, 0)
 
 
+def _compared(broken: Broken) -> dict[tuple[str, str], list[np.ndarray]]:
+    """The attacks behind each lead, by threat model and metric."""
+    found = {(name, "lead"): [*attacks.values()] for name, attacks in _groups(broken).items()}
+    return found | ({("all", "worst_lead"): _black_box(broken)} if ("all", "lead") in found else {})
+
+
 def add_leads(results: Results, subjects: dict[str, Attacked], seed: int) -> None:
     """How far each δ is below BUZZ-8's. Both are resampled over the same test images."""
     if (reference := subjects.get(_REFERENCE)) is None:
         return
-    draws, theirs = resample(len(reference.correct), seed), _groups(reference.broken)
+    draws, theirs = resample(len(reference.correct), seed), _compared(reference.broken)
     for name, subject in subjects.items():
-        ours = _groups(subject.broken)
-        pairs = {(x, "lead"): (ours[x].values(), theirs[x].values()) for x in ours if x in theirs}
-        if ("all", "lead") in pairs:
-            pairs["all", "worst_lead"] = _black_box(subject.broken), _black_box(reference.broken)  # type: ignore[assignment]
-        for (threat_model, metric), (own, other) in pairs.items() if name != _REFERENCE else ():
-            lead = subject.kept(own, draws) - reference.kept(other, draws)
-            results.add(name, threat_model, "all", metric, from_draws(lead, min(map(len, own))))
+        for key, ours in _compared(subject.broken).items():
+            if name == _REFERENCE or key not in theirs:
+                continue
+            n = min(_lowest([proportion(~x) for x in each]).n for each in (ours, theirs[key]))
+            lead = from_draws(subject.kept(ours, draws) - reference.kept(theirs[key], draws), n)
+            # A bootstrap sees no doubt in a β of 0 or 1.
+            low, high = lead.value - unseen_share(n), lead.value + unseen_share(n)
+            lead = lead._replace(low=min(lead.low, low), high=max(lead.high, high))
+            results.add(name, key[0], "all", key[1], lead)
