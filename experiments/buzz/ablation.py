@@ -16,13 +16,15 @@ PAPERS_SUBSTITUTE = {
     "substitute_arch": "substitute",
     "round_recipe": Recipe(2, 128, "adam", 1e-4, "constant"),
 }
-# Changes to the preset.
+# A quicker attacker than the preset's, from which each row differs.
+BASE = {"seed_images": 6000, "rounds": 4}
 ROWS: dict[str, dict[str, Any]] = {
-    "preset": {},
+    "base": {},
     "step-added": {"jacobian_step": 0.1},
     "fgsm-radius-0-1": {"fgsm_radius": 0.1},
     "iterative-radius-0-15": {"radius": 0.15},
     "one-round": {"rounds": 1, "seed_images": None},
+    "two-rounds": {"rounds": 2, "seed_images": None},
     "quarter-of-the-images": {"seed_images": 1500},
     "four-times-the-images": {"seed_images": 24_000},
     "defenders-architecture": {
@@ -54,7 +56,7 @@ def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) ->
     first = studies.BuzzStudy(data, preset, cache=out)
     validation, found = dataclasses.replace(first.data, test=first.held_out), jaxdef.Results()
     for name in rows:
-        changes = ROWS[name] | {"victim": studies.FromStudy(lambda _: first.victim)}
+        changes = BASE | ROWS[name] | {"victim": studies.FromStudy(lambda _: first.victim)}
         study = studies.BuzzStudy(validation, preset, cache=out, zone_points=1, **changes)
         entry = studies.FromStudy(one_size) if name == "one-size" else "buzz-8"
         results = studies.rank_defenses(study, {name: entry}, ["fgsm", "mim"], ["mixed"])

@@ -69,7 +69,6 @@ ROWS: dict[str, Callable[[Study], jaxdef.Defense]] = {
     "buzz-2-mrd": lambda x: guarded(x, Vote(secret(x, 2))),
     "disagreeing": lambda x: Vote([x.victim, disagreeing(x, 1), disagreeing(x, 2)]),
     "two-families": lambda x: Vote([x.victim, other_family(x), *secret(x, 2)]),
-    "buzz-8": lambda x: Vote(secret(x, 8)),
 }
 
 

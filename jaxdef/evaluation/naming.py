@@ -95,7 +95,7 @@ def told_apart(
     return names
 
 
-def _known_attacks() -> dict[str, type[Attack]]:
+def known_attacks() -> dict[str, type[Attack]]:
     classes = (getattr(built_in, name) for name in built_in.__all__)
     return {x._saved_name: x for x in classes if x is not built_in.Cascade}  # It has no default.
 
@@ -112,7 +112,7 @@ def _open(given: Any) -> tuple[str, Attack, np.ndarray | None]:
         raise InputError(f"the attack is {kind}; pass a name, or an instance such as attacks.PGD()")
     if names_a_function(given):
         return open_attack(given)
-    if given not in (known := _known_attacks()):
+    if given not in (known := known_attacks()):
         raise InputError(
             f"no attack is named {given!r}; pass file.py:function, or choose from "
             + ", ".join(sorted(known))

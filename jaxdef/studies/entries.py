@@ -16,9 +16,10 @@ from jaxdef.adapters.source import call_factory, names_a_function, source_of
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.errors import InputError
-from jaxdef.core.pytree import SAVED_CLASSES, Pytree
+from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, Threat
 from jaxdef.engine.problem import check_pairing
+from jaxdef.evaluation.naming import known_attacks
 from jaxdef.models.flax_modules import is_untrained_module
 from jaxdef.report.results import subject_name
 from jaxdef.store.checkpoint import MANIFEST, naming_damage, read_encoded
@@ -143,9 +144,8 @@ def choose(
 
 def attack_named(name: str) -> Attack | None:
     """Any of the library's attacks, with its default settings."""
-    kind = SAVED_CLASSES.get(name)
-    usable = kind and kind.__name__ in attacks.__all__ and "." not in name
-    return kind() if usable else None  # type: ignore[misc, return-value]
+    kind = known_attacks().get(name)
+    return kind() if kind else None
 
 
 def _within(queries: int, attack: Attack) -> Attack:

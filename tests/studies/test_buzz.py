@@ -209,3 +209,8 @@ def test_the_former_name_of_own_buzz_still_selects_it_and_labels_its_rows(tmp_pa
         != tables["adaptive"]
         == tables["own-buzz"].replace("own-buzz", "adaptive")
     )
+
+
+def test_attacks_are_chosen_by_any_name_or_by_group(sample):
+    ranking = Ranking(BuzzStudy(sample), ["vanilla"], ["paper", "newer", "vmi"], None)
+    assert ranking.added == ["bsr", "adba", "drift", "vmi"] and len(ranking.attacks) == 12

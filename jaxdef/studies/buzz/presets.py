@@ -134,9 +134,8 @@ def _cpu(gray: bool) -> Preset:
         madry_steps=5,
         odds_draws=16,
         pure_recipe=plain,
-        # The gray settings give a substitute that transfers poorly on CIFAR-10.
-        seed_images=6000 if gray else None,
-        rounds=4 if gray else 2,
+        seed_images=None,
+        rounds=2,
         round_recipe=plain.replace(epochs=1, weight_decay=0.5 if gray else 0.15),
         own_members=4,
         sign_images=500,
