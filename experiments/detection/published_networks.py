@@ -95,8 +95,9 @@ def cifar100(
         for arch in ("fast-cnn-wide", "small-wrn")
     )
     models = {"victim": victim, "extractor": extractor, "sources": (source, second), "vaes": vaes}
-    recipes = {"recipe": recipe, "robust_recipe": jaxdef.Recipe.fast(-(-epochs // 2))}
-    study = studies.DetectionStudy(data, preset, cache=out, **models, **recipes)
+    # With one step of PGD, this recipe learns to resist that step and no other attack.
+    robust = {"robust_recipe": recipe.replace(epochs=min(epochs, 4)), "robust_steps": 2}
+    study = studies.DetectionStudy(data, preset, cache=out, recipe=recipe, **models, **robust)
     compare(study, out, {"control-mixture": "control-mixture"}, ())
 
 

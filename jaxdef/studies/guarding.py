@@ -26,6 +26,8 @@ SURROGATE_RECIPE = Recipe(3, 128, learning_rate=0.03, weight_decay=0.02, shift=2
 _HEAD_RECIPE = Recipe(8, 128, "adam", 0.002, weight_decay=1e-3)
 # Past the seeds of a study's other networks, so that the attacker has none of these weights.
 _SURROGATE_SEED = 16
+# Of a logit over images, in a network that has learnt anything.
+_LEAST_SPREAD = 0.05
 _MOST_VALUES = 50_000 * 32 * 32 * 3
 
 
@@ -36,12 +38,20 @@ def train_surrogates(
     if len(images) > (most := _MOST_VALUES // math.prod(images.pixels.shape[1:])):
         images = images[np.sort(np.random.default_rng(seed).permutation(len(images))[:most])]
     images = in_memory(images)
-    data, design = (images.pixels, images.labels), ("small-cnn", recipe)
-    plain = {"num_classes": classes, "seed": seed + _SURROGATE_SEED}
-    robust = plain | {"seed": seed + _SURROGATE_SEED + 1, "steps": 1}
+    data = images.pixels, images.labels
+
+    def learnt(name: str, trainer: Any, *threat: Linf, **options: Any) -> Defense:
+        """With many classes or a wide radius, all of `small-cnn`'s ReLUs may die."""
+        for suffix, arch in (("", "small-cnn"), ("-again", "fast-cnn-narrow")):
+            inputs = name + suffix, trainer, *data, *threat, arch, recipe
+            network = stage(*inputs, num_classes=classes, **options)
+            if np.ptp(predict(network, images.pixels[:64]).scores, 0).max() > _LEAST_SPREAD:
+                break
+        return network
+
     return [
-        stage("train-own-nt", train, *data, *design, **plain),
-        stage("train-own-at", train_madry, *data, Linf(radius), *design, **robust),
+        learnt("train-own-nt", train, seed=seed + _SURROGATE_SEED),
+        learnt("train-own-at", train_madry, Linf(radius), seed=seed + _SURROGATE_SEED + 1, steps=1),
     ]
 
 

@@ -35,6 +35,12 @@ def describe_networks(scorer: Scorer) -> None:
             inputs = preset.pgd_linf, network, test.pixels, test.labels, Linf(preset.radius)
             robust = study.cached(f"robust-{name}", _still_correct, *inputs, seed=study.seed)
             results.add(name, "white-box", "pgd-linf", "robust_accuracy", proportion(robust))
+            if robust.mean() < correct.mean() / 5:
+                results.warnings.append(
+                    f"{name} was adversarially trained, but PGD takes it from {correct.mean():.0%} "
+                    f"to {robust.mean():.0%}, so its examples are not a robust model's. Raise "
+                    "robust_steps with --set."
+                )
     sizes = {name: len(split) for name, split in scorer.protocol.splits.items()}
     results.details["images"] = {"training": len(study.train)} | sizes
 
