@@ -84,20 +84,20 @@ def cifar100(
     cifar10_out: Path,
     out: Path,
     preset: str = "cpu",
-    epochs: int = 10,
+    epochs: int = 20,
 ) -> None:
     """The victim and a second source are trained here. As in the paper, the VAEs are CIFAR-10's."""
     first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out)
     vaes = {domain: first.vae(domain) for domain in ("pixel", "amplitude", "phase")}
-    recipe = jaxdef.Recipe.fast(epochs)
-    victim, second = (
-        functools.partial(jaxdef.train, arch=arch, recipe=recipe)
-        for arch in ("fast-cnn-wide", "small-wrn")
-    )
+    recipe, shorter = jaxdef.Recipe.fast(epochs), jaxdef.Recipe.fast(min(epochs, 10))
+    victim = functools.partial(jaxdef.train, arch="small-wrn", recipe=recipe)
+    second = functools.partial(jaxdef.train, arch="small-vgg", recipe=shorter)
     models = {"victim": victim, "extractor": extractor, "sources": (source, second), "vaes": vaes}
+    designs = {"arch": "small-wrn", "second_arch": "fast-cnn-narrow", "recipe": shorter}
     # With one step of PGD, this recipe learns to resist that step and no other attack.
-    robust = {"robust_recipe": recipe.replace(epochs=min(epochs, 4)), "robust_steps": 2}
-    study = studies.DetectionStudy(data, preset, cache=out, recipe=recipe, **models, **robust)
+    robust = {"robust_recipe": jaxdef.Recipe.fast(min(epochs, 4)), "robust_steps": 2}
+    changes = designs | robust | {"attack_images": 500}
+    study = studies.DetectionStudy(data, preset, cache=out, **models, **changes)
     compare(study, out, {"control-mixture": "control-mixture"}, ())
 
 
