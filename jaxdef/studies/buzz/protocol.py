@@ -74,7 +74,8 @@ class Protocol:
     ) -> None:
         """How often the attacker's model has the defense's label, on clean images that get one."""
         if name not in self._copied:
-            self._copied[name] = predict(source, self.test.pixels[:_AGREEMENT_IMAGES]).label
+            images = self.test.pixels[:_AGREEMENT_IMAGES]
+            self._copied[name] = np.asarray(predict(source, images).label)
         labels = subject.labels[:_AGREEMENT_IMAGES]
         same = (self._copied[name] == labels)[labels != ABSTAIN]
         self.results.add(subject.name, threat_model, "none", "agreement", proportion(same))
