@@ -17,9 +17,10 @@ from jaxdef.defenses import Vote
 Study = studies.BuzzStudy
 
 
-def robust(study: Study, radius: float, seed: int = 100) -> jaxdef.Defense:
-    options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + seed}
-    return study.fit(f"robust-{radius:g}-{seed}", defenses.train_madry, **options)
+def robust(study: Study, radius: float, attacker: bool = False) -> jaxdef.Defense:
+    """The stage that anchored BUZZ has, so a run folder's is used again."""
+    options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + 200 * (1 + attacker)}
+    return study.fit(f"{'own-' * attacker}anchor-{radius:g}", defenses.train_madry, **options)
 
 
 def secret(study: Study, count: int) -> tuple[jaxdef.Defense, ...]:
@@ -63,8 +64,10 @@ def with_robust(study: Study, *others: jaxdef.Defense, wide: bool = False) -> ja
 ROWS: dict[str, Callable[[Study], jaxdef.Defense]] = {
     "robust": lambda x: robust(x, x.preset.radius),
     "robust-plain": lambda x: with_robust(x, x.victim),
+    "robust-buzz-1": lambda x: with_robust(x, *secret(x, 1)),
     "robust-buzz-2": lambda x: with_robust(x, *secret(x, 2)),
     "wider-robust-buzz-1": lambda x: with_robust(x, *secret(x, 1), wide=True),
+    "wider-robust-buzz-2": lambda x: with_robust(x, *secret(x, 2), wide=True),
     "robust-mrd": lambda x: guarded(x, robust(x, x.preset.radius)),
     "buzz-2-mrd": lambda x: guarded(x, Vote(secret(x, 2))),
     "disagreeing": lambda x: Vote([x.victim, disagreeing(x, 1), disagreeing(x, 2)]),
@@ -74,7 +77,7 @@ ROWS: dict[str, Callable[[Study], jaxdef.Defense]] = {
 
 def own_robust_vote(study: Study) -> jaxdef.Defense:
     """The attacker's guess at these designs."""
-    return Vote([robust(study, study.preset.radius, 200), study.fit("own-plain", seed=201)])
+    return Vote([robust(study, study.preset.radius, True), study.fit("own-plain", seed=201)])
 
 
 def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) -> None:

@@ -37,14 +37,14 @@ def buzz(
             paper has the paper's networks and budgets, and needs an accelerator.
         out: The run's folder. The same command resumes from its finished stages.
         defenses: By default all: vanilla buzz-1 buzz-2 buzz-4 buzz-8 buzz-random liu adp xie madry
-            tramer odds vanillat-P muldef-N bart-N. Loosen a vote as in buzz-8-needs-6. Your own
-            is a checkpoint, or file.py:function that returns a model, a detector, a transform, or
-            something to train.
+            tramer odds vanillat-P muldef-N bart-N. Loosen a vote as in buzz-8-needs-6, or add an
+            adversarially trained member as in anchored-buzz-2. Your own is a checkpoint, or
+            file.py:function that returns a model, a detector, a transform, or something to train.
         attacks: By default all: fgsm bim pgd mim cw ead hsja rays, which paper also names. Or
             newer for bsr adba drift, any other attack's name, or file.py:function that returns an
             attack, a threat, or both.
-        threat_models: By default all: pure mixed boundary score-based own-buzz. Or white-box, or
-            a model to transfer examples from.
+        threat_models: By default all: pure mixed boundary score-based own-buzz own-anchored. Or
+            white-box, or a model to transfer examples from.
         set: Fields of the preset, such as queries=5000 recipe.epochs=20.
         seed: Fixes every random draw, the secrets included.
         dry_run: List the stages with an estimate of their time, and write nothing.

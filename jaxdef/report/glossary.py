@@ -9,6 +9,7 @@ THREAT_MODELS = {
     "score-based": "the attacker only queries the model, and sees its scores",
     "boundary": "the attacker only queries the model, and sees only its labels",
     "own-buzz": "examples come from the attacker's own BUZZ, which has other secrets",
+    "own-anchored": "examples come from the attacker's own anchored BUZZ",
     "pure": "examples are made on another network and transferred, with no queries",
     "mixed": "the attacker both queries the model and uses another network",
     "sm-nt": "examples come from a single other network, normally trained",

@@ -214,3 +214,19 @@ def test_the_former_name_of_own_buzz_still_selects_it_and_labels_its_rows(tmp_pa
 def test_attacks_are_chosen_by_any_name_or_by_group(sample):
     ranking = Ranking(BuzzStudy(sample), ["vanilla"], ["paper", "newer", "vmi"], None)
     assert ranking.added == ["bsr", "adba", "drift", "vmi"] and len(ranking.attacks) == 12
+
+
+def test_anchored_buzz_faces_an_attacker_with_its_design_and_none_of_its_weights(sample):
+    study = BuzzStudy(sample, **TINY, largest_member=41)
+    ranking = Ranking(study, ["anchored-buzz-1"], ["fgsm"], None)
+    ours, plain = study.defense("anchored-buzz-1"), study.defense("buzz-1")
+    facing = [{name for name, *_ in ranking._facing(x)} for x in (ours, plain, study.victim)]
+    assert facing[0] - facing[1] == {"own-anchored"} and facing[1] - facing[2] == {"own-buzz"}
+
+    theirs = study.defense(ranking.threat_models["own-anchored"].source, "attacker")
+    images = sample.test.pixels[:64]
+    labels = [jaxdef.predict(x, images).label for x in (ours, ours.members[0], plain)]
+    assert (labels[0] == np.where(labels[1] == labels[2], labels[1], jaxdef.ABSTAIN)).all()
+    for mine, guess in zip(ours.members, theirs.members, strict=False):
+        scores = (jaxdef.predict(x, images).scores for x in (mine, guess))
+        assert not np.allclose(*scores, atol=0.01)

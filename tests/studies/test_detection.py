@@ -14,9 +14,11 @@ from jaxdef.studies.detection.ablations import balanced_rows
 from jaxdef.studies.detection.comparison import ANALYSES, Comparison
 from jaxdef.studies.detection.detectors import COMPARISONS, DETECTORS
 from jaxdef.studies.detection.fitting import Fit, Fitted, head_recipe
+from jaxdef.studies.detection.parts import describe_networks
 from jaxdef.studies.detection.patches import PatchEffects
 from jaxdef.studies.detection.presets import preset_for
 from jaxdef.studies.detection.protocol import Protocol
+from jaxdef.studies.detection.scoring import Scorer
 from jaxdef.studies.detection.study import THREAT_MODELS
 from jaxdef.studies.printed import detection_figures
 
@@ -139,6 +141,14 @@ def test_no_source_image_is_in_two_splits(sample, network, given):
     groups = [seen, *(splits[x] for x in ("fitting", "calibration", "test"))]
     distinct = [{image.tobytes() for image in group.pixels} for group in groups]
     assert min(map(len, distinct)) > 30 and len(set.union(*distinct)) == sum(map(len, distinct))
+
+
+@pytest.mark.parametrize(("radius", "warned"), [(0.3, True), (0.001, False)])
+def test_a_robust_source_that_pgd_breaks_is_named(sample, network, radius, warned):
+    study = DetectionStudy(sample, victim=network, radius=radius)
+    study._built["at-first"] = network
+    describe_networks(scorer := Scorer(Protocol(study, {}, {})))
+    assert any("at-first was adversarially" in x for x in scorer.results.warnings) == warned
 
 
 def test_test_images_are_dealt_out_among_attacks_and_source_models(sample, network):

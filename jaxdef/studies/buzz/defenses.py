@@ -17,9 +17,11 @@ from jaxdef.studies.study import Study
 
 # Keeps the attacker's secrets and weights apart from the defender's.
 ATTACKER_SEED = 1_000_003
+# Past the members' seeds, which are their sizes.
+_ANCHOR_SEED = 200
 
 
-def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Defense:
+def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
     seed = study.seed + attacker * ATTACKER_SEED
     members = [
         study.fit(
@@ -32,6 +34,14 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Defen
         for size in SIZES[count]
     ]
     return Vote(members, **vote)
+
+
+def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:
+    """Ours: an adversarially trained network joins BUZZ's unanimous vote."""
+    radius, seed = study.preset.training_radius, study.seed + _ANCHOR_SEED * (1 + attacker)
+    name = f"{'own-' * attacker}anchor-{radius:g}"
+    anchor = study.fit(name, defenses.train_madry, threat=Linf(radius), steps=2, seed=seed)
+    return Vote([anchor, *buzz(count, study, attacker).members])
 
 
 def _robust(study: Study) -> dict[str, Any]:
@@ -90,11 +100,11 @@ _FAMILIES: dict[str, Any] = {
     "muldef": (_muldef, int, lambda x: x >= 1),
     "bart": (_bart, int, lambda x: x >= 0),
 }
-_LOOSENED = {
+_OTHER_VOTES = {
     f"buzz-{count}-needs-{votes}": FromStudy(partial(buzz, count, threshold=votes))
     for count in SIZES
     for votes in range(1, count + 1)
-}
+} | {f"anchored-buzz-{count}": FromStudy(partial(anchored_buzz, count)) for count in SIZES}
 
 
 def variant(name: str) -> FromStudy | None:
@@ -102,7 +112,7 @@ def variant(name: str) -> FromStudy | None:
     with contextlib.suppress(KeyError, ValueError):
         build, parse, allows = _FAMILIES[family]
         return FromStudy(partial(build, parse(text))) if allows(parse(text)) else None
-    return _LOOSENED.get(name)
+    return _OTHER_VOTES.get(name)
 
 
 def paper_defenses(study: Study) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import proportion
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
-from jaxdef.defenses import SecretTransform
+from jaxdef.defenses import SecretTransform, Vote
 from jaxdef.engine.predict import predict
 from jaxdef.engine.problem import check_gradient, check_scores, make_goals, random_targets
 from jaxdef.engine.run import craft, run
 from jaxdef.engine.warnings import about_nan_gates, warn
 from jaxdef.report.results import Results
-from jaxdef.studies.buzz.defenses import ATTACKER_SEED, buzz
+from jaxdef.studies.buzz.defenses import ATTACKER_SEED, anchored_buzz, buzz
 from jaxdef.studies.buzz.scoring import Broken
 from jaxdef.studies.buzz.study import BuzzStudy
 from jaxdef.studies.entries import FromStudy
@@ -163,6 +163,11 @@ class Transferred(ThreatModel):
         plan.add(f"{name}-{subject}", sum(x.images for x in transfers.values()) * query)
 
 
+def _has_secret(defense: Defense) -> bool:
+    parts = jax.tree.leaves(defense, is_leaf=lambda x: isinstance(x, SecretTransform))
+    return any(isinstance(x, SecretTransform) for x in parts)
+
+
 class _OwnBuzz(Transferred):
     """The attacker knows the family of transforms, and attacks a BUZZ with other secrets."""
 
@@ -171,8 +176,14 @@ class _OwnBuzz(Transferred):
         return super().takes(attack, threat) and not attack.minimal
 
     def applies_to(self, defense: Defense) -> bool:
-        parts = jax.tree.leaves(defense, is_leaf=lambda x: isinstance(x, SecretTransform))
-        return any(isinstance(x, SecretTransform) for x in parts)
+        return _has_secret(defense)
+
+
+class _OwnAnchored(_OwnBuzz):
+    """The attacker also knows that a member is adversarially trained, and trains their own."""
+
+    def applies_to(self, defense: Defense) -> bool:
+        return isinstance(defense, Vote) and {*map(_has_secret, defense.members)} == {True, False}
 
 
 class _Mixed(ThreatModel):
@@ -288,6 +299,7 @@ THREAT_MODELS: dict[str, ThreatModel] = {
     "boundary": _Direct(lambda x: _queries(x) and _declared(x) != "score-based", "boundary_images"),
     "score-based": _Direct(lambda x: _declared(x) == "score-based", "boundary_images"),
     "own-buzz": _OwnBuzz(FromStudy(lambda study: buzz(study.preset.own_members, study, True))),
+    "own-anchored": _OwnAnchored(FromStudy(partial(anchored_buzz, 2, attacker=True))),
 }
 # The paper has no such attacker, so it runs only when asked for, or when nothing else would.
 WHITE_BOX = {"white-box": _Direct(lambda x: not _queries(x), "white_box_images")}

@@ -197,8 +197,9 @@ def rank_defenses(
         attacks: An attack, a threat for PGD, or `(attack, threat)`. A gradient attack is
             transferred, untargeted and targeted; a query attack asks the defense itself. In a
             list, `paper` is the paper's eight, and `newer` is `study.newer_attacks`.
-        threat_models: `pure`, `mixed`, `boundary`, `score-based`, `own-buzz`, and on request
-            `white-box`. Any model may stand here, as a source that examples are transferred from.
+        threat_models: `pure`, `mixed`, `boundary`, `score-based`, `own-buzz`, `own-anchored`,
+            and on request `white-box`. Any model may stand here, as a source that examples are
+            transferred from.
 
     Returns:
         Clean accuracy and γ for each defense, β for each attack, and δ for each threat model.
