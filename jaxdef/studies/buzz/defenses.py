@@ -37,8 +37,11 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
 
 
 def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:
-    """Ours: an adversarially trained network joins BUZZ's unanimous vote."""
-    radius, seed = study.preset.training_radius, study.seed + _ANCHOR_SEED * (1 + attacker)
+    """Ours: an adversarially trained network joins BUZZ's unanimous vote.
+
+    It trains at the study's largest radius, which did best on held-out images.
+    """
+    radius, seed = study.preset.fgsm_radius, study.seed + _ANCHOR_SEED * (1 + attacker)
     name = f"{'own-' * attacker}anchor-{radius:g}"
     anchor = study.fit(name, defenses.train_madry, threat=Linf(radius), steps=2, seed=seed)
     return Vote([anchor, *buzz(count, study, attacker).members])
