@@ -18,7 +18,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.devices import lanes_per_device
 from jaxdef.defenses import Barrage, Preprocess
-from jaxdef.engine.predict import predict
+from jaxdef.engine.predict import map_images
 from jaxdef.models.network import Blueprint, Network
 from jaxdef.studies.study import Study, train_own
 
@@ -26,14 +26,22 @@ from jaxdef.studies.study import Study, train_own
 GRADIENT, TRAINING_STEP = 2.5, 4.0
 # In seconds; the second is for one of BaRT's transforms on one channel.
 _COMPILATION, _TRANSFORM = 2.0, 7e-5
+# Long enough that a call's fixed cost is lost in it.
+_TIMED = 0.1
 
 
 def _timed(model: Defense, shape: tuple[int, ...]) -> float:
+    """Seconds an image, as a search runs the model."""
     count = jax.local_device_count() * lanes_per_device(math.prod(shape))
-    predict(model, images := np.zeros((count, *shape), np.float32))
-    started = time.perf_counter()
-    predict(model, images)
-    return (time.perf_counter() - started) / count
+    images = np.zeros((count, *shape), np.float32)
+    run = functools.partial(map_images, model, images, jax.random.key(0), rewrite=True)
+    run()
+    batches, seconds = 0, 0.0
+    while seconds < _TIMED:
+        batches, started = 4 * batches or 1, time.perf_counter()
+        run(indices=np.zeros(batches * count, np.int32))
+        seconds = time.perf_counter() - started
+    return seconds / (batches * count)
 
 
 @functools.cache
