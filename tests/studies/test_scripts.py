@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,7 +106,8 @@ def test_a_guard_stops_plain_pgd_but_not_auto_and_both_are_ranked_by_delta(tmp_p
     monkeypatch.setitem(TINY[BuzzStudy], "train_images", 1000)
     monkeypatch.setitem(TINY[BuzzStudy], "held_out", 300)
     short = jaxdef.attacks.Auto(steps=30, classes=1, queries=25, sweep_images=0)
-    monkeypatch.setattr(jaxdef.attacks, "Auto", lambda **_: short)
+    shortened = SimpleNamespace(Auto=lambda **_: short, PGD=jaxdef.attacks.PGD)
+    monkeypatch.setattr(joint, "attacks", shortened)
     monkeypatch.setattr(BuzzStudy, "attacks", property(lambda x: {"fgsm": x._attacks["fgsm"]}))
     joint.main("sample", "quick", tmp_path, rows=("prd-base",))
     figures = {row[1:4]: row.value for row in jaxdef.Results.load(tmp_path).rows}
