@@ -163,7 +163,7 @@ class Transferred(ThreatModel):
         plan.add(f"{name}-{subject}", sum(x.images for x in transfers.values()) * query)
 
 
-def _has_secret(defense: Defense) -> bool:
+def _has_secret(defense: object) -> bool:
     parts = jax.tree.leaves(defense, is_leaf=lambda x: isinstance(x, SecretTransform))
     return any(isinstance(x, SecretTransform) for x in parts)
 
