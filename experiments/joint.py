@@ -37,7 +37,7 @@ def buzz_behind_frd(study: studies.BuzzStudy) -> jaxdef.Defense:
 
 # A method is fitted to white-box examples against the victim, and then guards it.
 ROWS = {
-    **{name: name for name in ("vanilla", "madry", "adp", "buzz-4", "buzz-8")},
+    **{name: name for name in ("vanilla", "madry", "adp", "buzz-4", "buzz-8", "anchored-buzz-2")},
     "sid": studies.FromStudy(sid),
     "prd-base": studies.FromStudy(prd),
     "frd-online-pha": studies.FromStudy(frd),

@@ -3,14 +3,16 @@
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.core.defense import Defense, Detector, Verdict, require_kind
+from jaxdef.core.defense import ABSTAIN, Defense, Detector, Verdict, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
+from jaxdef.defenses.committee import Committee
 from jaxdef.engine.predict import map_images
 
 
@@ -73,6 +75,14 @@ class Guard(Defense, saved_as="guard"):
             )
         finite = np.nan_to_num(scores.astype(np.float32), posinf=1e30, neginf=-1e30)
         return cls(as_defense(model), detector, float(np.quantile(finite, 1 - false_alarms)))
+
+    def _label_of(self, key: Array, image: Array) -> Array:
+        """A committee skips members behind a guard too. A subclass may answer in its own way."""
+        if type(self) is not Guard or not isinstance(self.defense, Committee):
+            return super()._label_of(key, image)
+        defense_key, detector_key = jax.random.split(key)
+        accepted = self.threshold - self.detector(detector_key, image[None])[0] >= 0
+        return jnp.where(accepted, self.defense._label_of(defense_key, image), ABSTAIN)
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         defense_key, detector_key = jax.random.split(key)

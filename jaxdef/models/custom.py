@@ -15,8 +15,9 @@ from jaxdef.core.pytree import static
 from jaxdef.models.flax_modules import FlaxModule, Nnx, as_flax_module
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint
+from jaxdef.models.pretrained import Pretrained
 
-Architecture = str | nn.Module | Callable[..., Any]
+Architecture = str | nn.Module | Callable[..., Any] | Pretrained
 """A built-in's name, a linen or NNX module, or a function from an `nnx.Rngs` to an NNX module."""
 
 
@@ -97,6 +98,8 @@ def blueprint_of(
     """Unless `exact`, a user's module may have more outputs than `num_classes`."""
     if isinstance(arch, str):
         return Blueprint(arch, image_shape, num_classes)
+    if isinstance(arch, Pretrained):
+        return arch.replace(image_shape=image_shape, num_classes=num_classes)
     outputs = _count_outputs(module := as_flax_module(arch), image_shape)
     if outputs < num_classes or (exact and outputs > num_classes):
         raise InputError(

@@ -94,11 +94,13 @@ def test_impossible_votes_are_refused(settings):
         Vote([reads_row(0), reads_row(1)], **settings)
 
 
-@pytest.mark.parametrize("kind", ["unanimous", "drawn voters", "random member"])
+@pytest.mark.parametrize("kind", ["unanimous", "drawn voters", "random member", "guarded"])
 def test_skipping_members_changes_no_label(kind, network, sample):
     noisy = [defenses.Preprocess(defenses.RandomNoise(0.3), network)] * 3
     members = [defenses.Threshold(network, 0.5), *noisy]
+    odds = defenses.OddsDetector.fit(network, sample.train.pixels[:32], draws=1)
     committee = {
+        "guarded": defenses.Guard(defenses.Vote(members), odds, 2.0),
         "unanimous": defenses.Vote(members),
         "drawn voters": defenses.Vote(members, voters=2),
         "random member": defenses.RandomMember(members),

@@ -123,7 +123,8 @@ def test_a_lead_is_paired_by_test_image():
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_cpu_presets_members_work_at_eight_sizes_and_all_rows_train_alike(channels):
     preset = preset_for("cpu", (32, 32, channels))
-    assert preset.recipe == preset.member_recipe == preset.robust_recipe
+    assert preset.member_recipe == preset.robust_recipe
+    assert preset.fine_tune or preset.recipe == preset.member_recipe
     sides = []
     for size in map(preset.side, jaxdef.defenses.buzz.SIZES[8]):
         module = Blueprint(preset.arch, (size, size, channels), 10).module(train=False)
@@ -230,3 +231,19 @@ def test_anchored_buzz_faces_an_attacker_with_its_design_and_none_of_its_weights
     for mine, guess in zip(ours.members, theirs.members, strict=False):
         scores = (jaxdef.predict(x, images).scores for x in (mine, guess))
         assert not np.allclose(*scores, atol=0.01)
+
+
+def test_fine_tuned_rows_share_a_start_that_no_attacker_has(sample, tmp_path):
+    still = jaxdef.Recipe(epochs=1, learning_rate=0.0)
+    changes = {"fine_tune": True, "member_recipe": still, "member_start_recipe": still}
+    study = BuzzStudy(sample, cache=tmp_path, **TINY, **changes)
+    ranking = Ranking(study, ["anchored-buzz-1"], ["fgsm"], None)
+    starts = {x for x in ranking.plan().stages if x.endswith("start")}
+    assert starts == {f"train-{x}{y}start" for x in ("", "own-") for y in ("", "member-")}
+
+    # The large member's first layer has another shape.
+    ours = [study.victim, *(x.defense for x in study.defense("buzz-2").members)]
+    theirs = study.defense(ranking.threat_models["own-buzz"].source, "attacker").members[0].defense
+    kernels = np.stack([x.params["Conv_1"]["kernel"] for x in (*ours, theirs)])
+    assert np.ptp(kernels[:-1], axis=0).max() == 0 and np.abs(kernels[0] - kernels[-1]).max() > 0.1
+    assert not np.allclose(*(x.params["head"]["kernel"] for x in ours[:2]))

@@ -14,11 +14,35 @@ from jaxdef.defenses.buzz import SIZES, train_member
 from jaxdef.defenses.muldef import train_next_member
 from jaxdef.studies.entries import FromStudy
 from jaxdef.studies.study import Study
+from jaxdef.training.pretraining import pretrain
+from jaxdef.training.recipe import Recipe
 
 # Keeps the attacker's secrets and weights apart from the defender's.
 ATTACKER_SEED = 1_000_003
 # Past the members' seeds, which are their sizes.
-_ANCHOR_SEED = 200
+_ANCHOR_SEED, _MEMBER_START_SEED = 200, 500_009
+
+
+def design(study: Study, recipe: Recipe | None = None, attacker: bool = False) -> dict[str, Any]:
+    """A row's `arch` and `recipe`. Where rows are fine-tuned, an attacker has their own start."""
+    preset = study.preset
+    if not preset.fine_tune:
+        return {"arch": preset.arch, "recipe": recipe or preset.recipe}
+    seed = study.seed + attacker * ATTACKER_SEED
+    start = study.fit(f"{'own-' * attacker}start", pretrain, seed=seed)
+    return {"arch": start, "recipe": recipe or preset.member_recipe}
+
+
+def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
+    """Learning to see through a secret takes more epochs than each member can have."""
+    found = design(study, study.preset.member_recipe, attacker)
+    if not study.preset.fine_tune:
+        return found
+    seed = study.seed + attacker * ATTACKER_SEED + _MEMBER_START_SEED
+    secret = SecretTransform.draw(study.data.image_shape, SIZES[1][0], seed=seed)
+    options = {"transform": secret, "recipe": study.preset.member_start_recipe, "seed": seed}
+    name = f"{'own-' * attacker}member-start"
+    return found | {"arch": study.fit(name, pretrain, arch=found["arch"], **options)}
 
 
 def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
@@ -28,12 +52,18 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
             f"{'own-' * attacker}member-{size}",
             train_member,
             secret=SecretTransform.draw(study.data.image_shape, study.preset.side(size), seed=seed),
-            recipe=study.preset.member_recipe,
             seed=seed + size,
+            **_member_design(study, attacker),
         )
         for size in SIZES[count]
     ]
     return Vote(members, **vote)
+
+
+def anchor(study: Study, radius: float, attacker: bool = False) -> Defense:
+    seed = study.seed + _ANCHOR_SEED * (1 + attacker)
+    options = {"threat": Linf(radius), "steps": 2, "seed": seed, **design(study, None, attacker)}
+    return study.fit(f"{'own-' * attacker}anchor-{radius:g}", defenses.train_madry, **options)
 
 
 def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:
@@ -41,24 +71,25 @@ def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:
 
     It trains at the study's largest radius, which did best on held-out images.
     """
-    radius, seed = study.preset.fgsm_radius, study.seed + _ANCHOR_SEED * (1 + attacker)
-    name = f"{'own-' * attacker}anchor-{radius:g}"
-    anchor = study.fit(name, defenses.train_madry, threat=Linf(radius), steps=2, seed=seed)
-    return Vote([anchor, *buzz(count, study, attacker).members])
+    robust = anchor(study, study.preset.fgsm_radius, attacker)
+    return Vote([robust, *buzz(count, study, attacker).members])
 
 
 def _robust(study: Study) -> dict[str, Any]:
-    return {"threat": Linf(study.preset.training_radius), "recipe": study.preset.robust_recipe}
+    preset = study.preset
+    return {"threat": Linf(preset.training_radius), **design(study, preset.robust_recipe)}
 
 
 def _two_networks(study: Study) -> tuple[Defense, Defense]:
-    arch, recipe = study.preset.second_arch, study.preset.robust_recipe
+    preset = study.preset
+    arch, recipe = preset.second_arch, preset.recipe if preset.fine_tune else preset.robust_recipe
     return study.victim, study.fit("second", arch=arch, recipe=recipe, seed=study.seed + 1)
 
 
 def _adp(study: Study) -> Defense:
     most = study.data.num_classes - 1  # Each member needs a wrong class of its own.
-    return study.fit("adp", defenses.train_adp, **({"members": most} if most < 3 else {}))
+    members = {"members": most} if most < 3 else {}
+    return study.fit("adp", defenses.train_adp, **members, **design(study))
 
 
 def _madry(study: Study) -> Defense:
@@ -80,7 +111,8 @@ def _muldef(count: int, study: Study) -> Defense:
 
 
 def _bart(count: int, study: Study) -> Defense:
-    return Preprocess(Barrage(count), study.fit("bart", transform=Barrage(10, at_most=True)))
+    network: Defense = study.fit("bart", transform=Barrage(10, at_most=True), **design(study))
+    return Preprocess(Barrage(count), network)
 
 
 def _vanillat(confidence: float, study: Study) -> Defense:

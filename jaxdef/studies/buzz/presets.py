@@ -8,6 +8,8 @@ from jaxdef.defenses.buzz import SIZES
 from jaxdef.studies.presets import check_preset
 from jaxdef.training.recipe import Recipe
 
+_MEMBER_START = Recipe.fast(6, learning_rate=0.08)
+
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
@@ -64,6 +66,13 @@ class Preset:
     largest_member: int = 104
     """BUZZ's sizes keep their order and spacing, and run from 32 to this."""
     bsr_copies: int = 5
+    fine_tune: bool = False
+    """Whether the rows' networks start from one that `recipe` trains, and not from scratch.
+
+    Vanilla, ADP and BaRT then take `member_recipe`, and Liu's second network takes `recipe`.
+    """
+    member_start_recipe: Recipe = _MEMBER_START
+    """With `fine_tune`, the members' start trains further, behind a secret that none has."""
 
     def side(self, papers_size: int) -> int:
         first, last = SIZES[2]
@@ -120,23 +129,26 @@ def _quick(gray: bool) -> Preset:
 
 def _cpu(gray: bool) -> Preset:
     plain = Recipe(epochs=3, batch_size=128, learning_rate=0.02, weight_decay=0.15)
-    recipe = Recipe.fast(3, shift=0, flip=False) if gray else Recipe.fast(7)
+    recipe = Recipe.fast(3, shift=0, flip=False) if gray else Recipe.fast(10)
+    own = recipe if gray else Recipe.fast(2, learning_rate=0.04)
     return dataclasses.replace(
         _quick(gray),
         arch="fast-cnn-narrow" if gray else "fast-cnn",
+        substitute_arch="small-cnn" if gray else "fast-cnn-narrow",
         largest_member=56 if gray else 50,
         train_images=None,
         held_out=2000,
         test_images=None,
         recipe=recipe,
-        member_recipe=recipe,
-        robust_recipe=recipe,
+        member_recipe=own,
+        robust_recipe=own,
+        fine_tune=not gray,
         madry_steps=5,
-        odds_draws=16,
-        pure_recipe=plain,
-        seed_images=None,
+        odds_draws=16 if gray else 8,
+        pure_recipe=plain if gray else Recipe.fast(5),
+        seed_images=None if gray else 24_000,
         rounds=2,
-        round_recipe=plain.replace(epochs=1, weight_decay=0.5 if gray else 0.15),
+        round_recipe=plain.replace(epochs=1, weight_decay=0.5) if gray else Recipe.fast(1),
         own_members=4,
         sign_images=500,
         white_box_images=200,
@@ -158,6 +170,7 @@ def _paper(gray: bool) -> Preset:
         recipe=recipe,
         member_recipe=recipe,
         robust_recipe=recipe,
+        fine_tune=False,
         madry_steps=10,
         odds_draws=256,
         pure_recipe=Recipe(100, 64, "adam", 1e-4, "constant"),

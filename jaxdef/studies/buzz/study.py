@@ -13,7 +13,7 @@ from jaxdef.core.metrics import proportion
 from jaxdef.core.threats import L2, Linf
 from jaxdef.defenses import Guard, Preprocess
 from jaxdef.engine.predict import predict
-from jaxdef.studies.buzz.defenses import paper_defenses, variant
+from jaxdef.studies.buzz.defenses import design, paper_defenses, variant
 from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.entries import choose
 from jaxdef.studies.study import Study
@@ -40,7 +40,7 @@ class BuzzStudy(Study):
     _preset_for = staticmethod(lambda name, data: preset_for(name, data.image_shape))
 
     def _own_victim(self) -> Defense:
-        return self.fit("vanilla")
+        return self.fit("vanilla", **design(self))
 
     @cached_property
     def _defenses(self) -> dict[str, Any]:

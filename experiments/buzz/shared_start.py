@@ -1,0 +1,45 @@
+"""What fine-tuning from shared weights does to transfer, on a small case and held-out images.
+
+Two seeds each have a start and a BUZZ-2. Swapping a member between them gives votes of the same
+networks, whose members share no weights.
+"""
+
+import dataclasses
+from pathlib import Path
+
+import tyro
+
+import jaxdef
+from jaxdef import studies
+from jaxdef.defenses import Vote
+
+
+def main(data: str, preset: str, out: Path, images: int = 16_000) -> None:
+    small = {"arch": "fast-cnn-narrow", "train_images": images, "fine_tune": True, "zone_points": 1}
+    whole = studies.BuzzStudy(data, preset)
+    validation = dataclasses.replace(whole.data, test=whole.held_out)
+    one, two = (studies.BuzzStudy(validation, preset, cache=out, seed=x, **small) for x in (0, 1))
+    (a1, b1), (a2, b2) = (x.defense("buzz-2").members for x in (one, two))
+    rows = {
+        "large-member-1": b1,
+        "large-member-2": b2,
+        "shared-1": Vote([a1, b1]),
+        "shared-2": Vote([a2, b2]),
+        "apart-1": Vote([a1, b2]),
+        "apart-2": Vote([a2, b1]),
+    }
+    sources = {
+        "pure": "pure",
+        **{"vanilla-1": one.victim, "vanilla-2": two.victim},
+        **{"small-member-1": a1, "small-member-2": a2},
+    }
+    results = studies.rank_defenses(one, rows, ["fgsm", "mim"], sources)
+    figures = results.select(metric=["clean_accuracy", "defense_accuracy"], attack=["none", "all"])
+    table = figures.pivot("subject", "threat_model", title="Clean accuracy, and min β by source")
+    table.save(out / "tables" / "shared-start")
+    print(table, *results.warnings, sep="\n")
+
+
+if __name__ == "__main__":
+    with jaxdef.show_progress():
+        tyro.cli(main)
