@@ -14,7 +14,7 @@ from jaxdef import studies
 from jaxdef.defenses import Vote
 
 
-def main(data: str, preset: str, out: Path, images: int = 16_000) -> None:
+def main(data: str, preset: str, out: Path, images: int = 8000) -> None:
     small = {"arch": "fast-cnn-narrow", "train_images": images, "fine_tune": True, "zone_points": 1}
     whole = studies.BuzzStudy(data, preset)
     validation = dataclasses.replace(whole.data, test=whole.held_out)
