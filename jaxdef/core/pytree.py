@@ -12,6 +12,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 
 T = TypeVar("T")
+_MOST_PRINTED = 16
 
 # Checkpoints name their classes through this table, so loading never imports anything.
 SAVED_CLASSES: dict[str, type["Pytree"]] = {}
@@ -71,6 +72,13 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+def _brief(value: Any) -> str:
+    """Weights are counted, since printing them would fill a screen."""
+    leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Pytree))
+    count = sum(x.size for x in leaves if isinstance(x, np.ndarray | jax.Array))
+    return f"<{count:,} values>" if count > _MOST_PRINTED else repr(value)
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 class Pytree:
     """Subclasses are frozen dataclasses whose fields are leaves unless marked `static`.
@@ -85,7 +93,7 @@ class Pytree:
     _later_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, kw_only=cls._keywords_only)(cls)
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=cls._keywords_only)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         statics = [field.name for field in fields if field.metadata.get("static")]
         leaves = [field.name for field in fields if field.name not in statics]
@@ -105,6 +113,11 @@ class Pytree:
         cls._saved_name = saved_as or vars(cls).get("_saved_name")
         if saved_as:
             _register(cls, saved_as)
+
+    def __repr__(self) -> str:
+        names = [x.name for x in dataclasses.fields(self) if x.repr]  # type: ignore[arg-type]
+        shown = ", ".join(f"{name}={_brief(getattr(self, name))}" for name in names)
+        return f"{type(self).__qualname__}({shown})"
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed.
