@@ -18,7 +18,7 @@ Study = studies.BuzzStudy
 
 
 def robust(study: Study, radius: float, attacker: bool = False) -> jaxdef.Defense:
-    """The stage that anchored BUZZ has, so a run folder's is used again."""
+    """Trained from scratch. Unless the preset fine-tunes, anchored BUZZ has the same stage."""
     options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + 200 * (1 + attacker)}
     return study.fit(f"{'own-' * attacker}anchor-{radius:g}", defenses.train_madry, **options)
 

@@ -7,11 +7,27 @@ networks, whose members share no weights.
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import tyro
 
 import jaxdef
 from jaxdef import studies
 from jaxdef.defenses import Vote
+
+SAME, CROSSED = ((1, 1), (2, 2)), ((1, 2), (2, 1))
+# For each line of the summary, its cells with a shared start and with separate ones.
+MEANS = {
+    "β of one member, under the other's examples": [
+        [(f"large-member-{a}", f"small-member-{b}") for a, b in pairs] for pairs in (SAME, CROSSED)
+    ],
+    **{
+        name: [[(f"{kind}-{x}", source) for x in (1, 2)] for kind in ("shared", "apart")]
+        for name, source in (("BUZZ-2's clean accuracy", "clean"), ("BUZZ-2's pure β", "pure"))
+    },
+    "BUZZ-2's β under a plain network's examples": [
+        [(f"shared-{a}", f"vanilla-{b}") for a, b in pairs] for pairs in (SAME, CROSSED)
+    ],
+}
 
 
 def main(data: str, preset: str, out: Path, images: int = 8000) -> None:
@@ -38,6 +54,10 @@ def main(data: str, preset: str, out: Path, images: int = 8000) -> None:
     table = figures.pivot("subject", "threat_model", title="Clean accuracy, and min β by source")
     table.save(out / "tables" / "shared-start")
     print(table, *results.warnings, sep="\n")
+    found = {(x.subject, x.threat_model): x.value for x in figures.rows}
+    for name, cells in MEANS.items():
+        shared, apart = (np.mean([found[cell] for cell in side]) for side in cells)
+        print(f"{name}: {shared:.2f} with a shared start, {apart:.2f} with separate ones")
 
 
 if __name__ == "__main__":

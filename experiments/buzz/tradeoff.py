@@ -16,7 +16,7 @@ FAMILIES = {
     "VanillaT": ("vanilla", *(f"vanillat-{x}" for x in (0.7, 0.95, 0.99))),
     "BUZZ-8": (*(f"buzz-8-needs-{x}" for x in (5, 6, 7)), "buzz-8"),
 }
-HEADLINE = "vanilla", "vanillat-0.95", "buzz-8", "madry", "tramer"
+HEADLINE = "vanilla", "vanillat-0.95", "madry", "anchored-buzz-2", "buzz-8"
 # The others set no min β against these rows.
 ATTACKS, THREAT_MODELS = ["fgsm", "bim", "pgd", "mim"], ["pure", "mixed"]
 

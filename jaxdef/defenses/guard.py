@@ -76,15 +76,18 @@ class Guard(Defense, saved_as="guard"):
         finite = np.nan_to_num(scores.astype(np.float32), posinf=1e30, neginf=-1e30)
         return cls(as_defense(model), detector, float(np.quantile(finite, 1 - false_alarms)))
 
+    def _detector_margin(self, key: Array, images: Array) -> Array:
+        return self.threshold - self.detector(key, images)
+
     def _label_of(self, key: Array, image: Array) -> Array:
         """A committee skips members behind a guard too. A subclass may answer in its own way."""
         if type(self) is not Guard or not isinstance(self.defense, Committee):
             return super()._label_of(key, image)
         defense_key, detector_key = jax.random.split(key)
-        accepted = self.threshold - self.detector(detector_key, image[None])[0] >= 0
+        accepted = self._detector_margin(detector_key, image[None])[0] >= 0
         return jnp.where(accepted, self.defense._label_of(defense_key, image), ABSTAIN)
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         defense_key, detector_key = jax.random.split(key)
-        margin = self.threshold - self.detector(detector_key, images)
+        margin = self._detector_margin(detector_key, images)
         return self.defense(defense_key, images).gate(margin)

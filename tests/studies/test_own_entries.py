@@ -4,6 +4,7 @@ import json
 import runpy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import pytest
 import jaxdef
 from jaxdef import InputError, Linf, attacks, defenses, detectors, studies
 from jaxdef.cli import main
+from jaxdef.studies import planning
 from jaxdef.studies.buzz.ranking import Ranking
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -171,6 +173,17 @@ def test_a_dry_run_lists_users_stages_and_hides_no_fault_of_theirs(study):
     assert "unknown" in str(plan).splitlines()[1] and plan.stages["train-module"] > 0
     with pytest.raises(ZeroDivisionError):
         Ranking(study, {"bad": studies.FromStudy(lambda _: 1 / 0)}, None, None).plan()
+
+
+def test_a_dry_run_leaves_a_calls_fixed_cost_out_of_its_rate(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+
+    def map_images(model, images, key, rewrite, indices=()):
+        clock.now += 0.005 + 1e-5 * len(indices)
+
+    monkeypatch.setattr(planning, "map_images", map_images)
+    monkeypatch.setattr(planning, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert planning._timed(None, (28, 28, 1)) == pytest.approx(1e-5, rel=0.06)
 
 
 def test_one_stage_name_with_other_arguments_is_computed_anew(study):

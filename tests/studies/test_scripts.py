@@ -1,5 +1,6 @@
 """Each experiment script runs, on tiny presets, and saves its table or figure."""
 
+import csv
 import dataclasses
 import importlib
 from pathlib import Path
@@ -98,6 +99,40 @@ def test_each_script_saves_its_table_or_figure(paper, folder):
     if paper == "buzz":
         run("buzz.future_work", folder, members=2)
         assert "own-buzz" in (folder / "buzz/tables/future-work.md").read_text()
+
+
+def read_table(folder, name):
+    with (folder / f"buzz/tables/{name}.csv").open(encoding="utf-8") as file:
+        return {row.pop("subject"): row for row in csv.DictReader(file)}
+
+
+def test_more_votes_cost_clean_accuracy_and_seeds_differ(folder):
+    from experiments.buzz import tradeoff
+
+    given = str(folder / "data.npz"), "quick", folder / "buzz"
+    tradeoff.curve(*given)
+    curve = read_table(folder, "tradeoff")
+    for family in tradeoff.FAMILIES.values():
+        clean = [float(curve[x]["clean_accuracy, clean"].split()[0]) for x in family]
+        assert clean == sorted(clean, reverse=True) and clean[0] > clean[-1]
+    tradeoff.seeds(*given, count=2, defenses=("vanilla",))
+    first, second = read_table(folder, "seeds").values()
+    assert first != second and first["delta, pure"] == curve["vanilla"]["delta, pure"]
+
+
+def test_designs_are_chosen_without_the_test_images(folder, monkeypatch):
+    judged, rank = [], jaxdef.studies.rank_defenses
+
+    def ranking(study, *more):
+        judged.append(study.test.pixels)
+        return rank(study, ["vanilla"], ["fgsm"], ["pure"])
+
+    monkeypatch.setattr(jaxdef.studies, "rank_defenses", ranking)
+    run("buzz.ablation", folder, rows=("base",))
+    run("buzz.candidates", folder, rows=("robust",))
+    with np.load(folder / "data.npz") as data:
+        training = {x.tobytes() for x in data["x_train"]}
+    assert len(judged) == 2 and all(x.tobytes() in training for x in np.concatenate(judged))
 
 
 def test_a_guard_stops_plain_pgd_but_not_auto_and_both_are_ranked_by_delta(tmp_path, monkeypatch):

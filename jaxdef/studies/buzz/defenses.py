@@ -46,14 +46,14 @@ def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
 
 
 def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
-    seed = study.seed + attacker * ATTACKER_SEED
+    seed, options = study.seed + attacker * ATTACKER_SEED, _member_design(study, attacker)
     members = [
         study.fit(
             f"{'own-' * attacker}member-{size}",
             train_member,
             secret=SecretTransform.draw(study.data.image_shape, study.preset.side(size), seed=seed),
             seed=seed + size,
-            **_member_design(study, attacker),
+            **options,
         )
         for size in SIZES[count]
     ]
