@@ -33,18 +33,24 @@ def other_family(study: Study) -> jaxdef.Defense:
     return defenses.Preprocess(transform, study.fit("other-family", transform=transform, seed=101))
 
 
-def disagreeing(study: Study, shift: int) -> jaxdef.Defense:
+def own_plain(study: Study) -> jaxdef.Defense:
+    return study.fit("own-plain", seed=201)
+
+
+def disagreeing(study: Study, shift: int, attacker: bool = False) -> jaxdef.Defense:
     """It learns to add `shift` to the label of an image that has been attacked."""
     train, radii = study.train, study.preset.radius * np.array([0.5, 1, 1.5])
+    source = own_plain(study) if attacker else study.victim
     parts = [train[shift + 3 * i :: 12] for i in range(len(radii))]
     examples = [
-        jaxdef.craft(attacks.MIM(steps=2), study.victim, x.pixels, x.labels, Linf(float(radius)))
+        jaxdef.craft(attacks.MIM(steps=2), source, x.pixels, x.labels, Linf(float(radius)))
         for x, radius in zip(parts, radii, strict=True)
     ]
     labels = [train.labels, *((x.labels + shift) % study.data.num_classes for x in parts)]
     inputs = np.concatenate([train.images, *examples]), np.concatenate(labels)
     design = study.preset.arch, study.preset.recipe.replace(epochs=2)
-    return study.cached(f"train-disagreeing-{shift}", jaxdef.train, *inputs, *design, seed=shift)
+    stage = f"train-{'own-' * attacker}disagreeing-{shift}"
+    return study.cached(stage, jaxdef.train, *inputs, *design, seed=shift + 300 * attacker)
 
 
 def guarded(study: Study, defense: jaxdef.Defense) -> jaxdef.Defense:
@@ -72,12 +78,17 @@ ROWS: dict[str, Callable[[Study], jaxdef.Defense]] = {
     "buzz-2-mrd": lambda x: guarded(x, Vote(secret(x, 2))),
     "disagreeing": lambda x: Vote([x.victim, disagreeing(x, 1), disagreeing(x, 2)]),
     "two-families": lambda x: Vote([x.victim, other_family(x), *secret(x, 2)]),
+    "wider-robust-disagreeing": lambda x: with_robust(x, disagreeing(x, 1), wide=True),
+    "madry": lambda x: x.defense("madry"),
+    "madry-disagreeing": lambda x: Vote([x.defense("madry"), disagreeing(x, 1)]),
 }
 
 
-def own_robust_vote(study: Study) -> jaxdef.Defense:
-    """The attacker's guess at these designs."""
-    return Vote([robust(study, study.preset.radius, True), study.fit("own-plain", seed=201)])
+# The attacker's guesses at these designs.
+SOURCES: dict[str, Callable[[Study], jaxdef.Defense]] = {
+    "own-robust-vote": lambda x: Vote([robust(x, x.preset.radius, True), own_plain(x)]),
+    "own-disagreeing": lambda x: Vote([robust(x, x.preset.radius, True), disagreeing(x, 1, True)]),
+}
 
 
 def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) -> None:
@@ -85,7 +96,7 @@ def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) ->
     sizes = {"sign_images": 300, "boundary_images": 32, "queries": 2000, "zone_points": 1}
     validation = dataclasses.replace(first.data, test=first.held_out)
     study = Study(validation, preset, cache=out, **sizes)
-    sources = {"own-robust-vote": studies.FromStudy(own_robust_vote)}
+    sources = {name: studies.FromStudy(build) for name, build in SOURCES.items()}
     threat_models = {x: x for x in ("pure", "mixed", "boundary")} | sources
     chosen = {name: studies.FromStudy(ROWS[name]) for name in rows}
     results = studies.rank_defenses(study, chosen, ["fgsm", "mim", "ead", "adba"], threat_models)
