@@ -7,10 +7,14 @@ They load on first use, so that the command line starts without importing JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxdef.core import forks as _forks
+
 if TYPE_CHECKING:
     from jaxdef._api import *  # noqa: F403
 
 _MODULES = ("attacks", "defenses", "detectors", "studies", "testing")
+
+_forks.watch_for_forks()
 
 
 def __getattr__(name: str) -> Any:

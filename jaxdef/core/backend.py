@@ -10,10 +10,12 @@ from typing import Any
 import jax
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.forks import check_not_forked
 
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 # Not a context variable, since models outside JAX are called on other threads.
 _deterministic_blocks: list[None] = []
+_traces = 0
 
 
 def on_cpu() -> bool:
@@ -64,6 +66,11 @@ def make_room_for_programs() -> None:
             jax.clear_caches()
 
 
+def count_traces() -> int:
+    """How often the `compiled` functions have been traced. It rises with each new program."""
+    return _traces
+
+
 def compiled(
     function: Callable[..., Any], *, hot: bool = False, **jit_options: Any
 ) -> Callable[..., Any]:
@@ -75,6 +82,8 @@ def compiled(
 
     @functools.wraps(function)
     def in_float32(*arguments: Any) -> Any:
+        global _traces
+        _traces += 1
         with jax.default_matmul_precision("highest"):
             return function(*arguments)
 
@@ -83,6 +92,7 @@ def compiled(
         return jax.jit(in_float32, compiler_options=dict(options), **jit_options)
 
     def jitted() -> Any:
+        check_not_forked()
         return with_options(*_compiler_options(hot).items())
 
     call = functools.wraps(function)(lambda *arguments: jitted()(*arguments))

@@ -58,7 +58,7 @@ class Program:
             )
             for i, x in enumerate(traced.in_avals)
         ]
-        host = machine.host() if rewrite else None
+        host = machine.host_with_room() if rewrite else None
         reader, self.flops = Reader(rewrite, host, training), estimate_flops(traced.jaxpr)
         returned = reader.read(traced, inputs)
         # Nodes run in the order in which these need them, and effects must keep theirs.

@@ -13,6 +13,9 @@ import llvmlite.binding as llvm
 from jaxdef.core.backend import on_cpu
 
 _COMPILING = threading.Lock()
+# A generated function is never freed, and takes two of the process's 65,530 memory mappings.
+_MOST_FUNCTIONS = 8192
+_functions = 0
 
 
 class Machine(NamedTuple):
@@ -39,6 +42,11 @@ def host() -> Machine | None:
     return Machine(8, 16, threads) if features["avx2"] and features["fma"] else None
 
 
+def host_with_room() -> Machine | None:
+    """As `host`, but None once the process has generated as many functions as it may."""
+    return host() if _functions < _MOST_FUNCTIONS else None
+
+
 def processor_name() -> str:
     return llvm.get_host_cpu_name()
 
@@ -55,7 +63,9 @@ def _compiler() -> tuple[Any, Any]:
 
 def compile_function(name: str, source: str) -> int:
     """The address of the function `name`, which stays loaded for the rest of the process."""
+    global _functions
     with _COMPILING:
+        _functions += 1
         target, engine = _compiler()
         module = llvm.parse_assembly(source)
         module.verify()
@@ -64,4 +74,6 @@ def compile_function(name: str, source: str) -> int:
         passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
         engine.add_module(module)
         engine.finalize_object()
-        return engine.get_function_address(name)
+        address = engine.get_function_address(name)
+        engine.remove_module(module)  # Frees the intermediate code, and leaves the machine code.
+        return address

@@ -1,0 +1,43 @@
+"""The commands' cache of compiled programs, which replaces its damaged entries."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+from jax._src import compilation_cache
+
+_read_entry = compilation_cache.get_executable_and_time
+
+
+def _read_or_delete_entry(key: str, *arguments: Any, **options: Any) -> Any:
+    """JAX never overwrites an entry, so one that a full disk or a kill cut short would stay."""
+    try:
+        return _read_entry(key, *arguments, **options)
+    except Exception:
+        entry = Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache")
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+        return None, None  # A miss, after which JAX compiles the program and writes it.
+
+
+def cache_compilations() -> None:
+    """Use the folder that JAX was given, or else the user's cache folder if it can be written.
+
+    Several processes use none, since their hosts' caches would differ; see `join_cluster`.
+    """
+    # JAX has no public way to learn which entry it failed to read.
+    compilation_cache.get_executable_and_time = _read_or_delete_entry
+    if jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized():
+        return
+    folder = platformdirs.user_cache_path("jaxdef")
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
