@@ -6,6 +6,7 @@ import tyro
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import refuse_to_replace
+from jaxdef.core.text import printable
 
 
 def report(
@@ -35,10 +36,10 @@ def report(
         rebuild_report(folder, run)
         for table in headline_tables(run):
             print_table(table)
-        print(f"\nReport: {folder / 'report.html'}")
+        print(f"\nReport: {printable(str(folder / 'report.html'))}")
     if len({folder.resolve() for folder in folders}) > 1:
         named = labelled(folders, runs)
         write_comparison(out, named)
         for table in comparison_tables(named):
             print_table(table)
-        print(f"\nComparison: {out}")
+        print(f"\nComparison: {printable(str(out))}")

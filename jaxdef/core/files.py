@@ -14,7 +14,7 @@ def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     is_folder = path.is_dir()
     # Windows and some network drives cannot do it for a folder.
-    with contextlib.suppress(*[OSError] * is_folder):
+    with contextlib.suppress(OSError) if is_folder else contextlib.nullcontext():
         descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
         try:
             os.fsync(descriptor)
@@ -28,6 +28,7 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(DRAFT_PREFIX + path.name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)  # Writing would follow a link that has the draft's name.
         yield draft
         sync(draft)
         draft.replace(path)
@@ -48,5 +49,6 @@ def refuse_to_replace(path: Path, mark: str) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8. A lone surrogate becomes a `\\u` escape, which JSON reads back unchanged."""
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress
+
+from jaxdef.core.text import printable, printable_lines
 
 _SECONDS_BETWEEN_LINES = 20
 _console: ContextVar[Console | None] = ContextVar("console", default=None)
@@ -27,7 +30,8 @@ def show_progress() -> Iterator[None]:
         >>> found.shape
         (16, 28, 28, 1)
     """
-    token = _console.set(Console(stderr=True, markup=False, highlight=False, soft_wrap=True))
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    token = _console.set(console)
     try:
         yield
     finally:
@@ -36,7 +40,7 @@ def show_progress() -> Iterator[None]:
 
 def say(line: str) -> None:
     if console := _console.get():
-        console.print(line)
+        console.print(printable_lines(line))
 
 
 @contextlib.contextmanager
@@ -45,7 +49,7 @@ def progress(name: str, total: float) -> Iterator[Callable[[float], None]]:
     console = _console.get()
     if console and console.is_terminal:
         with Progress(console=console, transient=True) as bar:
-            task = bar.add_task(name, total=total)
+            task = bar.add_task(escape(printable(name)), total=total)
             yield lambda done: bar.update(task, completed=done)
         return
 

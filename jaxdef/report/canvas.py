@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from jaxdef.core.text import printable_lines
 from jaxdef.report.folder import Run
 
 GREEN, GRAY, RED = "#1b9e77", "#b8b8b8", "#d95f02"
@@ -24,6 +25,10 @@ class Plot(NamedTuple):
 
 
 def as_plot(name: str, caption: str, figure: Figure) -> Plot:
+    # Labels hold users' names, which are no formulas. Numeric ticks get their text only when drawn.
+    for text in figure.findobj(Text):
+        if label := text.get_text():
+            text.set(text=printable_lines(label), parse_math=False, usetex=False)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
     words = " ".join(text.get_text() for text in figure.findobj(Text))

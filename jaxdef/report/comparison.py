@@ -90,6 +90,5 @@ def comparison_plots(runs: dict[str, Run]) -> list[Plot]:
         names = [name for name in swept if runs[name].settings["norm"] == norm]
         lines = [axes.plot(*swept[x].T[:2], "o-")[0] for x in names]
         axes.set(xlabel=f"{norm} radius", ylabel="correct", ylim=(-0.02, 1.02))
-        for text in axes.legend(lines, names, frameon=False).get_texts():
-            text.set_parse_math(False)  # A folder's name is no formula.
+        axes.legend(lines, names, frameon=False)
     return [as_plot("radii", "The share that stays correct, against the radius.", figure)]

@@ -42,9 +42,9 @@ def gap_plot(run: Run) -> Plot | None:
 
 def _profile(axes: Axes, title: str, settings: list[str], lines: dict[str, list[float]]) -> None:
     for label, values in lines.items():
-        axes.plot(settings, values, "o-", markersize=3, label=label)
+        axes.plot(values, "o-", markersize=3, label=label)
     axes.set(title=title, ylabel="AUC", ylim=(0.3, 1))
-    axes.tick_params("x", labelsize=8)
+    axes.set_xticks(range(len(settings)), settings, fontsize=8)
 
 
 def settings_plot(run: Run) -> Plot | None:

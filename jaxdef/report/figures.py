@@ -155,7 +155,7 @@ def radius_plot(run: Run) -> Plot | None:
         if np.diff(radii).min() > radii[-1] / 9:  # Closer labels would overlap.
             axes.set_xticks(radii, [*map(radius_text, radii)])
         axes.set(ylabel="correct", ylim=(-0.02, 1.02))
-        axes.set_xlabel(f"{norm} radius", parse_math=False)
+        axes.set_xlabel(f"{norm} radius")
     columns = 2 * min(len(panels), 2)
     figure.legend(
         handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False

@@ -10,6 +10,7 @@ import rich.table
 from rich.console import Console
 
 from jaxdef.core.files import write_text
+from jaxdef.core.text import printable
 from jaxdef.report.cells import Table
 from jaxdef.report.spreadsheet import csv_text, inert
 
@@ -18,14 +19,24 @@ _LATEX = str.maketrans(
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"β": r"$\beta$", "γ": r"$\gamma$", "δ": r"$\delta$", "·": r"$\cdot$", "−": "$-$", "–": "--"}
     | {"|": r"\textbar{}", "<": r"\textless{}", ">": r"\textgreater{}"}
-    | {"∞": r"$\infty$", "ε": r"$\varepsilon$", "\n": " ", "\r": " "}
+    | {"∞": r"$\infty$", "ε": r"$\varepsilon$", "`": r"\textasciigrave{}"}
 )
 # A cell's own figures may be negative, and are no formula.
 _FIGURES = re.compile(r"-?[\d.]+( \[[-\d., ]+\])?( \([-\d.]+\))?")
+# An underscore inside a word marks nothing, and a bracket marks nothing but a link or a footnote.
+_MARKDOWN = re.compile(r"[\\|<*`&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]|(?<=\[)\^")
+# What would make a paragraph a heading, a quotation or a list.
+_MARKDOWN_BLOCK = re.compile(r"^(\d*)([#>+\-.)])")
+
+
+def _printable(table: Table) -> Table:
+    """Each cell on one line, and with no control characters."""
+    header, *rows = ([*map(printable, row)] for row in (table.header, *table.rows))
+    return Table(table.name, printable(table.title), printable(table.note), header, rows)
 
 
 def print_table(table: Table) -> None:
-    console = Console(markup=False, highlight=False)
+    table, console = _printable(table), Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # A log has no edge to wrap at.
         console.width = 160
     grid = rich.table.Table(*table.header, box=rich.box.SIMPLE_HEAD)
@@ -36,6 +47,7 @@ def print_table(table: Table) -> None:
 
 
 def as_text(table: Table) -> str:
+    table = _printable(table)
     widths = [max(map(len, column)) for column in zip(table.header, *table.rows, strict=True)]
     rows = table.header, ["-" * width for width in widths], *table.rows
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -43,7 +55,7 @@ def as_text(table: Table) -> str:
 
 
 def tag(name: str, text: str) -> str:
-    return f"<{name}>{html.escape(text)}</{name}>"
+    return f"<{name}>{html.escape(printable(text))}</{name}>"
 
 
 def as_html(table: Table) -> str:
@@ -61,25 +73,36 @@ def as_csv(table: Table) -> str:
     return csv_text([[x if _FIGURES.fullmatch(x) else inert(x) for x in row] for row in rows])
 
 
+def _markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+
+
 def as_markdown(table: Table) -> str:
     def line(cells: list[str]) -> str:
-        return "| " + " | ".join(re.sub(r"([\\|<*`])", r"\\\1", cell) for cell in cells) + " |\n"
+        return "| " + " | ".join(map(_markdown, cells)) + " |\n"
 
     body = map(line, [table.header, ["---"] * len(table.header), *table.rows])
-    return "".join(body) + f"\n{table.note}\n"
+    note = _MARKDOWN_BLOCK.sub(r"\1\\\2", _markdown(table.note).strip())
+    return "".join(body) + f"\n{note}\n"
+
+
+def _latex(text: str) -> str:
+    # TeX would join a user's two hyphens into a dash.
+    return "-{}".join(x.translate(_LATEX) for x in re.split(r"-(?=-)", printable(text)))
 
 
 def as_latex(table: Table) -> str:
     def line(cells: list[str]) -> str:
-        text = " & ".join(cell.translate(_LATEX) for cell in cells)
+        text = " & ".join(map(_latex, cells))
         # These would be read as arguments of the line break or the rule before them.
-        return "{}" * text.startswith(("[", "*")) + text + r" \\"
+        guard = "{}" if text.lstrip().startswith(("[", "*")) else ""
+        return guard + text + r" \\"
 
     caption = f"{table.title}. {table.note}" if table.title else table.note
     lines = [
         r"% Needs the booktabs and adjustbox packages.",
         r"\begin{table}",
-        rf"\caption{{{caption.translate(_LATEX)}}}",
+        rf"\caption{{{_latex(caption)}}}",
         r"\begin{adjustbox}{max width=\linewidth}",
         rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
         *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),

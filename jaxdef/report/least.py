@@ -48,7 +48,7 @@ def least_plot(run: Run) -> Plot | None:
     low, high = np.array([proportion(best > radius)[1:3] for radius in grid]).T
     axes.fill_between(grid, low, high, color="k", alpha=0.1, lw=0, step="post")
     axes.set(xlim=(0, end), ylim=(-0.02, 1.02), ylabel="correct")
-    axes.set_xlabel(f"{run.settings['norm']} radius", parse_math=False)
+    axes.set_xlabel(f"{run.settings['norm']} radius")
     axes.legend(frameon=False)
     caption = (
         f"The share of {len(best):,} images with no example within each radius, and the 95% "

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from jaxdef.core.files import replacing, write_text
+from jaxdef.core.text import printable_lines
 from jaxdef.report.comparison import comparison_findings, comparison_plots, comparison_tables
 from jaxdef.report.figures import plots
 from jaxdef.report.findings import findings
@@ -28,7 +29,7 @@ def _render(template: str, **values: Any) -> str:
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.globals["definitions"] = definitions
-    return environment.get_template(template).render(values)
+    return printable_lines(environment.get_template(template).render(values))
 
 
 def report_files(run: Run) -> dict[Path, bytes]:

@@ -1,22 +1,34 @@
 """CSV in which a user's text stays text."""
 
-import csv
-import io
+import re
 from collections.abc import Iterable
 from typing import Any
+
+from jaxdef.core.text import encodable
+
+# Leading apostrophes are skipped, so that `unmarked` can tell a user's own from the added one.
+# Spreadsheets in East Asian locales also take the full-width forms of = + - @.
+_FORMULA = re.compile(r"'*\s*[=+\-@\t\r\n\uff1d\uff0b\uff0d\uff20]")
+# Spreadsheets may split at a semicolon or a tab too. Before Python 3.13, the csv module would
+# leave a carriage return unquoted.
+_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 
 
 def inert(text: str) -> str:
     """A user's text, marked so that a spreadsheet does not run it as a formula."""
-    return "'" + text if text.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else text
+    return "'" + text if _FORMULA.match(text) else text
 
 
 def unmarked(text: str) -> str:
     """The reverse of `inert`."""
-    return text[1:] if text and inert(text[1:]) == text else text
+    return text.removeprefix("'") if _FORMULA.match(text) else text
+
+
+def _field(value: Any) -> str:
+    text = "" if value is None else encodable(str(value))
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue()
+    """Whole lines of CSV, which UTF-8 can encode. Pass users' text through `inert` first."""
+    return "".join(",".join(map(_field, row)) + "\n" for row in rows)
