@@ -47,5 +47,5 @@ def watch_for_forks() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
     # The fork may have come before this import. A JAX that has started here has its threads.
-    if _THREADS.is_dir() and len(os.listdir(_THREADS)) == 1:
+    if _THREADS.is_dir() and len([*_THREADS.iterdir()]) == 1:
         _note_fork()

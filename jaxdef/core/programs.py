@@ -28,6 +28,9 @@ _MOST_GROWTH = 384 << 20
 _FEWEST_MODELS = 3
 # This bounds what the process's size does not show, such as an accelerator's memory.
 _MOST_MODELS = 64
+# A model that looks known counts as new after this many more programs, since it may only print
+# like another, or be attacked in ever new ways.
+_TRACES_A_MODEL = 32
 
 
 @dataclasses.dataclass
@@ -37,8 +40,9 @@ class _SinceFreed:
     mappings: int = 0
     resident_bytes: int | None = None
     """Until programs are first freed, the size when the first model came."""
-    models: set[int] = dataclasses.field(default_factory=set)
-    traces_checked: int = 0
+    models: list[int] = dataclasses.field(default_factory=list)
+    traces_at_last_model: int = 0
+    traces_at_last_check: int = 0
 
 
 _since_freed = _SinceFreed()
@@ -110,11 +114,13 @@ def make_room_for(model: Any, image_shape: tuple[int, ...]) -> None:
     leaves, structure = jax.tree.flatten(model)
     # A hash of the text, since the structure itself would keep the model alive.
     key = hash((str(structure), image_shape, *map(np.shape, leaves)))
-    if key not in _since_freed.models:
-        many = len(_since_freed.models) >= _MOST_MODELS
-        if many or _has_grown() or _has_used_mappings(1 / 2):
+    traces = backend.count_traces()
+    is_new = key not in _since_freed.models
+    if is_new or traces - _since_freed.traces_at_last_model > _TRACES_A_MODEL:
+        if len(_since_freed.models) >= _MOST_MODELS or _has_grown() or _has_used_mappings(1 / 2):
             _free_programs()
-    elif _since_freed.traces_checked != backend.count_traces() and _has_used_mappings(3 / 4):
+        _since_freed.models.append(key)
+        _since_freed.traces_at_last_model = traces
+    elif traces != _since_freed.traces_at_last_check and _has_used_mappings(3 / 4):
         _free_programs()
-    _since_freed.models.add(key)
-    _since_freed.traces_checked = backend.count_traces()
+    _since_freed.traces_at_last_check = traces
