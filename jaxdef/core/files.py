@@ -1,6 +1,7 @@
 """Writing a file so that it appears whole or not at all."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,20 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def link_error(link: Path) -> InputError:
+    return InputError(
+        f"{link} is a symbolic link, and jaxdef writes nothing through one; remove it, or put "
+        "what it points to in its place"
+    )
+
+
+def refuse_links(folder: Path) -> None:
+    """Refuse a folder that is or holds a symbolic link, through which a write could escape it."""
+    for path in itertools.chain([folder], folder.rglob("*")):
+        if path.is_symlink():
+            raise link_error(path)
 
 
 def refuse_to_replace(path: Path, mark: str) -> None:

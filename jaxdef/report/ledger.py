@@ -1,13 +1,16 @@
-"""Which files in a run's folder are ours. No other is ever replaced or deleted."""
+"""Which files in a run's folder are ours. No other is ever replaced or deleted.
+
+The folder may be someone else's, so neither its ledger nor its links can name a file outside it.
+"""
 
 import contextlib
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import write_text
+from jaxdef.core.files import link_error, write_text
 from jaxdef.report.folder import HALF_WRITTEN, RUN_FILES, read_run
 from jaxdef.report.page import report_files
 from jaxdef.report.results import subject_name
@@ -31,6 +34,15 @@ def _digest(path: Path) -> str:
         file.seek(max(size - _END, file.tell()))
         digest.update(file.read())
     return f"{size}-{digest.hexdigest()[:16]}"
+
+
+def _climbs_out(name: Path) -> bool:
+    return bool(name.anchor) or ".." in name.parts
+
+
+def _link_above(folder: Path, name: Path) -> Path | None:
+    """A link on the way to a file. The file itself may be one: a rename does not follow that."""
+    return next((folder / x for x in name.parents[:-1] if (folder / x).is_symlink()), None)
 
 
 def _of_first_release(folder: Path) -> list[Path]:
@@ -58,14 +70,15 @@ class Ledger:
         self.folder = folder
         try:
             entries = json.loads((folder / _LEDGER).read_bytes())["files"].items()
-            inside = (x for x in entries if ".." not in x[0] and not PurePosixPath(x[0]).anchor)
-            self._digests = {Path(name): [*digests] for name, digests in inside}
+            self._digests = {Path(name): [*digests] for name, digests in entries}
             self._unsure = False
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             self._digests = {x: [_digest(folder / x)] for x in _of_first_release(folder)}
             self._unsure = (folder / HALF_WRITTEN).exists()  # Its run.json may be gone.
 
     def is_ours(self, name: Path) -> bool:
+        if _climbs_out(name) or _link_above(self.folder, name):
+            return False
         digest = _digest(self.folder / name)
         return bool(digest) and digest in self._digests.get(name, ())
 
@@ -74,15 +87,21 @@ class Ledger:
         return [x for x in self._digests if wanted & {x, *x.parents} and self.is_ours(x)]
 
     def check(self, names: Iterable[Path]) -> None:
-        """Refuse to write these if that would lose anything."""
+        """Refuse to write these if that would lose anything, or reach outside the folder."""
         for name in names:
             path = self.folder / name
+            if _climbs_out(name):
+                raise InputError(f"{path} would lie outside {self.folder}")
+            if link := _link_above(self.folder, name):
+                raise link_error(link)
             holds = any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size
             if holds and not (self._unsure or self.is_ours(name)):
-                how = "has been changed since" if name in self._digests else "is not a file that"
+                if name in self._digests:
+                    cause = "has been changed since jaxdef wrote it"
+                else:
+                    cause = "is not a file that jaxdef wrote"
                 raise InputError(
-                    f"{path} {how} jaxdef wrote{' it' * (name in self._digests)}, and would be "
-                    "replaced; move it away, or choose another folder"
+                    f"{path} {cause}, and would be replaced; move it away, or choose another folder"
                 )
 
     def expect(self, sources: Mapping[Path, Path]) -> None:

@@ -1,6 +1,8 @@
 """`report.html`: one file that needs no other."""
 
 import base64
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ from jaxdef.report.least import least_files
 from jaxdef.report.tables import detailed_tables, headline_tables
 
 COMPARISON_MARK = "jaxdef runs compared</title>"
+# A character takes up to four of the 255 bytes that a file's name may have.
+_LONGEST_STEM = 56
 
 
 def _render(template: str, **values: Any) -> str:
@@ -32,6 +36,15 @@ def _render(template: str, **values: Any) -> str:
     return printable_lines(environment.get_template(template).render(values))
 
 
+def _file_in_report(name: str, suffix: str, taken: Iterable[Path]) -> Path:
+    """A table may be named after a cell of `results.csv`, which can hold any text."""
+    stem = re.sub(r"[^\w+.-]+", "-", name)[:_LONGEST_STEM].strip("-.") or "table"
+    used = {path.name.casefold() for path in taken}  # Some file systems ignore case.
+    while f"{stem}.{suffix}".casefold() in used:
+        stem += "_"
+    return Path("report", f"{stem}.{suffix}")
+
+
 def report_files(run: Run) -> dict[Path, bytes]:
     """The page, and each table and figure as a file for a paper."""
     headlines, details, figures = headline_tables(run), detailed_tables(run), plots(run)
@@ -42,9 +55,9 @@ def report_files(run: Run) -> dict[Path, bytes]:
     files = {Path("report.html"): page.encode(), **dict(least_files(run))}
     for table in headlines + details:
         for suffix, as_text in FORMATS.items():
-            files[Path("report", f"{table.name}.{suffix}")] = as_text(table).encode()
+            files[_file_in_report(table.name, suffix, files)] = as_text(table).encode()
     for figure in filter(None, (*figures, gallery_plot(run))):
-        files[Path("report", f"{figure.name}.png")] = figure.png
+        files[_file_in_report(figure.name, "png", files)] = figure.png
     return files
 
 

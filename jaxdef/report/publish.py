@@ -1,6 +1,8 @@
 """Moving a finished run's files into its folder, so that they never mix with an earlier run's."""
 
 import contextlib
+import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +12,7 @@ import filelock
 
 from jaxdef.core import hosts
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import DRAFT_PREFIX, sync
+from jaxdef.core.files import DRAFT_PREFIX, refuse_links, sync
 from jaxdef.report.folder import (
     EXAMPLES,
     HALF_WRITTEN,
@@ -61,14 +63,15 @@ def publish(
     sync((folder / HALF_WRITTEN).parent)
     emptied: list[Path] = []
     for number, part in enumerate({*moving, *(set(ledger.ours_in(outdated)) - parts.keys())}):
-        # An attack that this run leaves out can be reused by a later one only with its examples.
-        if EXAMPLES in part.parents and part not in parts:
-            waiting = folder / WAITING_EXAMPLES / part.relative_to(EXAMPLES)
-            waiting.parent.mkdir(parents=True, exist_ok=True)
-            (folder / part).replace(waiting)
+        path = folder / part
+        # Examples that this run leaves out or replaces are finished work, which another may reuse.
+        if EXAMPLES in part.parents and path.exists() and not path.is_symlink():
+            kept = folder / WAITING_EXAMPLES / part.relative_to(EXAMPLES).with_suffix("")
+            kept.mkdir(parents=True, exist_ok=True)
+            path.rename(kept / f"earlier-{secrets.token_hex(8)}.npz")
             emptied += part.parents[:-2]
-        elif (folder / part).exists():
-            (folder / part).rename(replaced / str(number))
+        elif os.path.lexists(path):
+            path.rename(replaced / str(number))
     for part, source in moving.items():
         source.rename(folder / part)
     for parent in {(folder / part).parent for part in moving}:
@@ -85,6 +88,7 @@ def _claim(folder: Path, products: Iterable[Path] | None, stack: contextlib.Exit
         raise InputError(f"--out {folder} is a file; name a folder")
     if products is not None:
         Ledger(folder).check([*RUN_FILES, Path("report.html"), *products])
+    refuse_links(folder / "stages")
     (stages := folder.resolve() / "stages").mkdir(parents=True, exist_ok=True)
     # As a singleton it lets the thread that holds the folder save into it.
     lock = filelock.FileLock(stages / ".lock", blocking=False, is_singleton=True)
