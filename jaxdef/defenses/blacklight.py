@@ -1,7 +1,9 @@
 """Blacklight (Li et al., 2022): rejecting a query that resembles an earlier one."""
 
+import dataclasses
+import secrets
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,12 @@ from jaxdef.adapters import as_defense
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
+from jaxdef.core.secrecy import HoldsSecret
 from jaxdef.core.stateful import StatefulDefense
 
 # A fingerprint is stored as a Bloom filter, which takes another hash for its own once in a million.
 _TABLES, _ROWS_A_HASH = 8, 5
+_EXPERIMENT_SEED = 0
 
 
 class _History(NamedTuple):
@@ -44,7 +48,7 @@ def _most_shared(filters: Array, rows: Array, slots: Array) -> Array:
     return reduce(jnp.maximum, [counts >> 8 * byte & 255 for byte in range(4)]).max()
 
 
-class Blacklight(StatefulDefense, saved_as="blacklight"):
+class Blacklight(StatefulDefense, HoldsSecret, saved_as="blacklight"):
     """Abstains on a query whose fingerprint shares many hashes with an earlier query's.
 
     Pixels are salted, rounded and laid out channel by channel. Each window of them is hashed, and
@@ -62,7 +66,9 @@ class Blacklight(StatefulDefense, saved_as="blacklight"):
         threshold: A query is rejected if it shares this many hashes with an earlier one.
         history: How many of the latest queries are remembered; older ones are forgotten. Each takes
             five bytes a hash, for each image in flight.
-        seed: Of the secret salt.
+        seed: Of the secret salt. With none, the salt comes from the system's entropy, and
+            `replace` and `jaxdef.save` keep it. `run`, `craft`, `evaluate` and the BUZZ study then
+            attack a copy with a fixed salt, so that their figures repeat.
 
     Example:
         >>> guard = jaxdef.defenses.Blacklight(model, history=100)
@@ -84,11 +90,16 @@ class Blacklight(StatefulDefense, saved_as="blacklight"):
     hashes: int = static(default=50)
     threshold: int = 25
     history: int = static(default=10_000)
-    seed: int = static(default=0)
+    seed: int | None = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    _drawn_seed: int | None = dataclasses.field(
+        default=None, repr=False, kw_only=True, metadata={"static": True}
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "defense", as_defense(self.defense))
-        for name in ("window", "hashes", "history", "seed"):
+        if self.seed is None and self._drawn_seed is None:
+            object.__setattr__(self, "_drawn_seed", secrets.randbits(128))
+        for name in ("window", "hashes", "history", "_drawn_seed" if self.seed is None else "seed"):
             if not isinstance(value := getattr(self, name), int | np.integer):
                 raise InputError(f"Blacklight's {name} is {value!r}; pass a whole number")
         require_range(self, "quantum", "hashes", low=1, high=255)
@@ -96,9 +107,20 @@ class Blacklight(StatefulDefense, saved_as="blacklight"):
         require_range(self, "threshold", low=1, high=self.hashes)
         require_range(self, "seed", low=0)
 
+    @property
+    def _is_public(self) -> bool:
+        return self.seed is None and self._drawn_seed == _EXPERIMENT_SEED
+
+    def _repeatable(self) -> Self:
+        """No attack knows the salt, so one salt measures the defense as well as another."""
+        if self.seed is not None or self._is_public:
+            return self
+        return self.replace(_drawn_seed=_EXPERIMENT_SEED)
+
     def _secrets(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """For each pixel value, what is added to it, and what its hash starts from."""
-        words = np.random.SeedSequence(self.seed).generate_state(2 * size).reshape(2, size)
+        seed = self._drawn_seed if self.seed is None else self.seed
+        words = np.random.SeedSequence(seed).generate_state(2 * size).reshape(2, size)
         return (words[0] / 2**32 * 255).astype(np.float32), words[1]
 
     def _window_hashes(self, image: Array) -> Array:

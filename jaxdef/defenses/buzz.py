@@ -1,5 +1,6 @@
 """BUZZ: networks behind secret transforms, which must agree (Mahmood et al.)."""
 
+import dataclasses
 from typing import Literal, Self
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxdef.core.defense import Transform
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import static
+from jaxdef.core.secrecy import HoldsSecret
 from jaxdef.defenses.preprocess import Preprocess
 from jaxdef.defenses.vote import Vote
 from jaxdef.training.recipe import Recipe
@@ -32,7 +34,7 @@ def bicubic_matrix(old: int, new: int) -> np.ndarray:
     return matrix
 
 
-class SecretTransform(Transform, saved_as="secret-transform"):
+class SecretTransform(Transform, HoldsSecret, saved_as="secret-transform"):
     """BUZZ's secret: resize(X·A + b), on pixels centred at zero, without clipping.
 
     Example:
@@ -48,9 +50,15 @@ class SecretTransform(Transform, saved_as="secret-transform"):
     _matrix: np.ndarray | None
     _offset: np.ndarray
     _shape: tuple[int, int] = static()
+    _from_study: bool = dataclasses.field(default=False, kw_only=True, metadata={"static": True})
+
+    @property
+    def _is_public(self) -> bool:
+        return self._from_study
 
     def __repr__(self) -> str:
-        return f"SecretTransform(to {self._shape[0]}×{self._shape[1]})"
+        origin = ", from a study's public seed" if self._from_study else ""
+        return f"SecretTransform(to {self._shape[0]}×{self._shape[1]}{origin})"
 
     @classmethod
     def draw(

@@ -23,14 +23,24 @@ ATTACKER_SEED = 1_000_003
 _ANCHOR_SEED, _MEMBER_START_SEED = 200, 500_009
 
 
+def _owner(attacker: bool) -> str:
+    """The prefix of a stage's name."""
+    return "own-" if attacker else ""
+
+
 def design(study: Study, recipe: Recipe | None = None, attacker: bool = False) -> dict[str, Any]:
     """A row's `arch` and `recipe`. Where rows are fine-tuned, an attacker has their own start."""
     preset = study.preset
     if not preset.fine_tune:
         return {"arch": preset.arch, "recipe": recipe or preset.recipe}
     seed = study.seed + attacker * ATTACKER_SEED
-    start = study.fit(f"{'own-' * attacker}start", pretrain, seed=seed)
+    start = study.fit(f"{_owner(attacker)}start", pretrain, seed=seed)
     return {"arch": start, "recipe": recipe or preset.member_recipe}
+
+
+def _secret(study: Study, size: int, seed: int) -> SecretTransform:
+    """It follows from the recorded seed, and is marked so that it cannot be deployed."""
+    return SecretTransform.draw(study.data.image_shape, size, seed=seed).replace(_from_study=True)
 
 
 def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
@@ -39,9 +49,9 @@ def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
     if not study.preset.fine_tune:
         return found
     seed = study.seed + attacker * ATTACKER_SEED + _MEMBER_START_SEED
-    secret = SecretTransform.draw(study.data.image_shape, SIZES[1][0], seed=seed)
+    secret = _secret(study, SIZES[1][0], seed)
     options = {"transform": secret, "recipe": study.preset.member_start_recipe, "seed": seed}
-    name = f"{'own-' * attacker}member-start"
+    name = f"{_owner(attacker)}member-start"
     return found | {"arch": study.fit(name, pretrain, arch=found["arch"], **options)}
 
 
@@ -49,9 +59,9 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
     seed, options = study.seed + attacker * ATTACKER_SEED, _member_design(study, attacker)
     members = [
         study.fit(
-            f"{'own-' * attacker}member-{size}",
+            f"{_owner(attacker)}member-{size}",
             train_member,
-            secret=SecretTransform.draw(study.data.image_shape, study.preset.side(size), seed=seed),
+            secret=_secret(study, study.preset.side(size), seed),
             seed=seed + size,
             **options,
         )
@@ -63,7 +73,7 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
 def anchor(study: Study, radius: float, attacker: bool = False) -> Defense:
     seed = study.seed + _ANCHOR_SEED * (1 + attacker)
     options = {"threat": Linf(radius), "steps": 2, "seed": seed, **design(study, None, attacker)}
-    return study.fit(f"{'own-' * attacker}anchor-{radius:g}", defenses.train_madry, **options)
+    return study.fit(f"{_owner(attacker)}anchor-{radius:g}", defenses.train_madry, **options)
 
 
 def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:

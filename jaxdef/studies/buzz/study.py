@@ -10,6 +10,7 @@ from jaxdef import attacks, detectors
 from jaxdef.adapters import as_defense
 from jaxdef.core.defense import Defense, Detector, Transform
 from jaxdef.core.metrics import proportion
+from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import L2, Linf
 from jaxdef.defenses import Guard, Preprocess
 from jaxdef.engine.predict import predict
@@ -41,6 +42,10 @@ class BuzzStudy(Study):
 
     def _own_victim(self) -> Defense:
         return self.fit("vanilla", **design(self))
+
+    def _resolve(self, name: str, entry: Any) -> Any:
+        built = super()._resolve(name, entry)
+        return repeatable(built) if isinstance(built, Defense) else built
 
     @cached_property
     def _defenses(self) -> dict[str, Any]:
@@ -92,7 +97,8 @@ class BuzzStudy(Study):
             name: For its stages.
 
         Returns:
-            The defense.
+            The defense. BUZZ's secrets follow from the study's seed, so such a row can be measured
+            but not saved. To deploy BUZZ, use `defenses.train_buzz`.
         """
         (entry,) = choose("defense", {name: entry}, self._defenses, self._open, variant).values()
         built = self._resolve(name, entry)
