@@ -12,6 +12,7 @@ from jaxdef.adapters.hosted import Hosted, ModelMemoryError, hosted_parts
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import looks_channels_first
+from jaxdef.core.programs import make_room_for
 from jaxdef.core.pytree import Pytree
 
 # The forward pass has been traced by then, and a backward pass of the user's may raise anything.
@@ -84,7 +85,8 @@ def _explain(error: Exception, shape: tuple[int, ...]) -> str:
 
 
 def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
-    """Trace the defense, without running it."""
+    """Trace the defense, without running it. All work on a model starts here."""
+    make_room_for(defense, image_shape)
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     try:
         verdict = jax.eval_shape(_in_a_lane, defense, jax.random.key(0), images)
