@@ -38,6 +38,8 @@ def guard(
         limit: Use at most this many test images.
         seed: Fixes every random draw.
     """
+    from jaxdef.adapters import as_defense
+    from jaxdef.adapters.channels import with_models_channels
     from jaxdef.adapters.saved import MODEL_FOLDER
     from jaxdef.core.errors import collecting_warnings
     from jaxdef.data.dataset import in_memory
@@ -55,16 +57,20 @@ def guard(
         raise InputError(f"--false-alarms is {false_alarms}; pass a share from 0 to below 1")
     cache_compilations()
     flags: dict[str, Any] = {"resize": resize, "crop": crop, "interpolation": interpolation}
-    dataset = data_for(model, data, **flags, classes=classes, labels=labels, limit=limit, lazy=True)
+    flags |= {"classes": classes, "labels": labels, "limit": limit}
+    with collecting_warnings():  # The dataset keeps its notes, for the report.
+        dataset = data_for(model, data, **flags, lazy=True)
+    names = model, *(x for x in surrogates if x != "none")
+    models = [opened(x, dataset.class_names, [], False) for x in names]
+    dataset = with_models_channels(dataset, as_defense(models[0]))
     if len(test := in_memory(dataset.test)) < guarding.FEWEST_IMAGES:
         raise InputError(
             f"{dataset.name} gives {len(test)} test images; a detector needs at least "
             f"{guarding.FEWEST_IMAGES}, and is better with thousands"
         )
-    notes: list[str] = []
+    notes = list(dataset._warnings)
     victim, *sources = (
-        checked_model(x, opened(x, dataset.class_names, [], False), dataset, test, notes)
-        for x in (model, *(x for x in surrogates if x != "none"))
+        checked_model(name, x, dataset, test, notes) for name, x in zip(names, models, strict=True)
     )
     with workspace(out, [Path(MODEL_FOLDER)]) as space:
         with collecting_warnings() as texts:

@@ -1,5 +1,6 @@
 """`jaxdef predict`."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -7,16 +8,24 @@ import tyro
 
 from jaxdef.cli.settings import check_seed
 from jaxdef.core.errors import InputError
+from jaxdef.core.text import printable
 
-_HEADER = ["image", "label", "score"]
-_ESCAPES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r"})
+
+def _show(row: tuple[str, ...]) -> None:
+    """Print one line of text, even if the output's encoding lacks a character of a file's name."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\t".join(map(printable, row)).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _tell(note: str) -> None:
+    print(printable(note), file=sys.stderr)
 
 
 def predict(
     images: tyro.conf.Positional[tuple[Path, ...]],
     model: str,
     csv: Path | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     victim: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
 ) -> None:
     """Print a label or "rejected", and a score, for each image.
@@ -29,31 +38,29 @@ def predict(
             change what a detector looks for, so only timm and Hugging Face models do it.
         model: A checkpoint folder, a run of train or detection, file.py:function, timm:NAME,
             hf:NAME, or such a model's folder.
-        csv: Also write the rows to this .csv file.
-        seed: Fixes the draws of a random defense.
+        csv: Also write the rows to this .csv file. One that exists is replaced only if this
+            command wrote it and nobody has changed it since.
+        seed: Fixes the draws of a random defense, so that a run can be repeated. By default they
+            come from the system's entropy, so that an attacker cannot foresee them.
         victim: If --model guards a model of your own, that model again, since a checkpoint holds
             no code. Repeat the flag for an extractor of your own.
     """
-    from jaxdef.core.files import refuse_to_replace, write_text
     from jaxdef.evaluation.screening import describe_score, image_files, open_for_screening, screen
-    from jaxdef.report.spreadsheet import csv_text, inert
+    from jaxdef.evaluation.verdict_file import writing_verdicts
 
-    check_seed(seed)
+    if seed is not None:
+        check_seed(seed)
     if not images:
         raise InputError("name at least one image file")
-    if csv and csv.suffix.lower() != ".csv":  # `--csv *.png` would overwrite the first image.
-        raise InputError(f"--csv is {csv}; name a file that ends in .csv")
-    if csv:
-        refuse_to_replace(csv, ",".join(_HEADER) + "\n")
-    images = tuple(image_files(images))
-    defense, class_names, card = open_for_screening(model, victim)
-    answers = screen(defense, class_names, images, seed, card)
-    rows = [
-        (str(path), label, f"{score:.4f}")
-        for path, (label, score) in zip(images, answers, strict=True)
-    ]
-    print(describe_score(defense), file=sys.stderr)
-    print("\n".join("\t".join(cell.translate(_ESCAPES) for cell in row) for row in rows))
-    if csv:
-        cells = [[inert(path), inert(label), score] for path, label, score in rows]
-        write_text(csv, csv_text([_HEADER, *cells]))
+    with writing_verdicts(csv) if csv else contextlib.nullcontext() as write:
+        found = image_files(images)
+        defense, class_names, card = open_for_screening(model, victim)
+        for path in found.left_out:
+            _tell(f"{path} is not screened: it is hidden, or no image in a known format.")
+        _tell(describe_score(defense))
+        answers = screen(defense, class_names, found.images, seed, card, _tell)
+        for path, (label, score) in zip(found.images, answers, strict=True):
+            row = str(path), label, f"{score:.4f}"
+            _show(row)
+            if write:
+                write(*row)

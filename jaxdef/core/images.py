@@ -17,6 +17,11 @@ def check_images(images: ArrayLike) -> np.ndarray:
         raise InputError(f"there are no images (shape {array.shape}); pass at least one")
     if array.dtype == np.uint8:
         return array
+    if array.dtype == np.uint16:
+        raise InputError(
+            "images have type uint16, and a 16-bit array does not say which value is white; divide "
+            "them by that value, such as 65535, and pass floats in [0, 1]"
+        )
     if array.dtype.kind != "f":
         raise InputError(f"images have type {array.dtype}; pass uint8, or floats in [0, 1]")
     low, high = array.min(), array.max()
@@ -44,6 +49,13 @@ def to_float(images: np.ndarray) -> np.ndarray:
 def to_bytes(images: np.ndarray) -> np.ndarray:
     """Round checked images to 8 bits."""
     return images if images.dtype == np.uint8 else np.round(images * 255).astype(np.uint8)
+
+
+def is_eight_bit(images: np.ndarray) -> bool:
+    """Whether rounding checked images to 8 bits loses nothing."""
+    if images.dtype == np.uint8:
+        return True
+    return all(np.abs(image * 255 - np.round(image * 255)).max() <= 1e-3 for image in images)
 
 
 def check_labels(labels: ArrayLike, count: int, classes: int, name: str = "labels") -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data.dataset import Dataset, Split
 from jaxdef.data.guards import MAX_CLASSES, check_side, naming
 from jaxdef.data.rows import Rows
+from jaxdef.data.text import as_seen
 
 _CHANNELS = (1, 3)
 _MISSING = "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"
@@ -52,6 +53,8 @@ def labels_from_text(
     texts: Sequence[str], names: Sequence[str] = ()
 ) -> tuple[np.ndarray, tuple[str, ...], bool]:
     """Labels, class names, and whether those are real names. Whole numbers stay what they are."""
+    seen = {text: as_seen(text) for text in set(texts)}
+    texts = [seen[text] for text in texts]
     words = {text for text in set(texts) if not re.fullmatch(r"-?[0-9]+", text)}
     if words and words != set(texts) and all(x.lower() in _MISSING for x in words):
         raise InputError(f"some images have the class {min(words)}; give them one, or remove them")

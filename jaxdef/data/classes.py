@@ -13,7 +13,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.dataset import Dataset, Split
 from jaxdef.data.guards import MAX_CLASSES, naming
-from jaxdef.data.text import composed, read_text
+from jaxdef.data.text import as_seen, composed, read_text
 
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n[0-9]{8}(?![0-9])")
 Classes = str | os.PathLike[str] | Sequence[str]
@@ -33,7 +33,8 @@ def read_class_file(path: Path) -> tuple[str, ...]:
         # A spreadsheet quotes a name that has a comma.
         quoted = re.compile(r'"((?:[^"]|"")*)"')
         names = [x[1].replace('""', '"') if (x := quoted.fullmatch(y)) else y for y in lines]
-        names = [x.strip() for x in names if x.strip() and not x.startswith(("# ", "sep="))]
+        names = [as_seen(x).strip() for x in names]
+        names = [x for x in names if x and not x.startswith(("# ", "sep="))]
         names = names[1:] if names and _loose(names[0]) in _HEADINGS else names
         if not 2 <= len(names) <= MAX_CLASSES:
             raise InputError(
@@ -43,7 +44,7 @@ def read_class_file(path: Path) -> tuple[str, ...]:
 
 
 def _loose(name: str) -> str:
-    plain = " ".join(re.sub(r"[_/:-]", " ", composed(name).casefold()).split())
+    plain = " ".join(re.sub(r"[_/:-]", " ", as_seen(name).casefold()).split())
     return str(int(plain)) if re.fullmatch(r"[0-9]{1,9}", plain) else plain
 
 
@@ -60,12 +61,16 @@ def _keys(name: str) -> Iterator[list[str]]:
     yield [*map(_loose, synonyms)]
 
 
+def _share_a_synonym(first: str, second: str) -> bool:
+    return not {*[*_keys(first)][-1]}.isdisjoint([*_keys(second)][-1])
+
+
 def _with_wordnet_ids(names: Sequence[str]) -> Sequence[str]:
     """Models and class files often give ImageNet's classes by their words alone."""
     if len(names) not in (1000, 1001) or any(map(WORDNET_ID.search, names)):
         return names
     pairs = list(zip(names[-1000:], imagenet_classes(), strict=True))
-    agreeing = sum(not {*[*_keys(a)][-1]}.isdisjoint([*_keys(b)][-1]) for a, b in pairs)
+    agreeing = sum(_share_a_synonym(a, b) for a, b in pairs)
     return [*names[:-1000], *(f"{b.split()[0]} {a}" for a, b in pairs)] if agreeing > 700 else names
 
 
@@ -84,7 +89,14 @@ def _candidates(names: Sequence[str], outputs: Sequence[str]) -> list[list[int]]
                 return found
         return []
 
-    return [find(name) for name in names]
+    found = [find(name) for name in names]
+    if (placed := _with_wordnet_ids(names)) is not names:
+        # The data list ImageNet's classes in its order, which tells apart two that share a name,
+        # such as the bird and the machine called crane.
+        for number, official in enumerate(imagenet_classes(), len(names) - 1000):
+            if not found[number] or _share_a_synonym(names[number], official):
+                found[number] = find(placed[number])
+    return found
 
 
 def _renumbered(data: Dataset, outputs: Sequence[int | str], names: Sequence[str]) -> Dataset:
@@ -137,10 +149,42 @@ def _to_outputs(data: Dataset, names: Sequence[str], given: bool) -> Dataset:
     return _renumbered(data, [output(x) for x in found], names)
 
 
+def _settle_empty_folders(data: Dataset, outputs: int | None) -> Dataset:
+    """An empty folder keeps its number, unless the model has outputs only for the other classes."""
+    empty = data._empty_classes
+    names = [name for name in data.class_names if name not in empty]
+    if not empty or outputs == data.num_classes:
+        return data
+    if outputs == len(names):
+        places = {name: place for place, name in enumerate(names)}
+        data = _renumbered(data, [places.get(x, "has no images") for x in data.class_names], names)
+        note = (
+            f"The folder {empty[0]} is empty and the model has no output for it, so it is no class."
+        )
+    else:
+        note = (
+            f"The folder {empty[0]} is empty, and still counts as a class. Remove it if it is none."
+        )
+    notes = (*data._warnings, note)
+    return dataclasses.replace(data, _by_name=True, _warnings=notes, _empty_classes=())
+
+
+def _tell_nothing(known: Sequence[str], data: Dataset) -> bool:
+    """Whether a model's class names are only transformers' defaults: LABEL_0, LABEL_1 and so on."""
+    if not data._by_name or any(name != f"LABEL_{i}" for i, name in enumerate(known)):
+        return False
+    # Numbered folders for only some of the outputs cannot be in the order of training.
+    are_some_numbers = data.num_classes != len(known) and all(map(str.isdigit, data.class_names))
+    return not are_some_numbers and not all(_candidates(data.class_names, known))
+
+
 def match_classes(
     data: Dataset, classes: Classes | None, known: Sequence[str] = (), outputs: int | None = None
 ) -> Dataset:
     """Number the labels as `classes` says, or else by the `known` names of a model's `outputs`."""
+    if classes is None:
+        data = _settle_empty_folders(data, outputs)
+        known = () if _tell_nothing(known, data) else known
     if classes is None and not known and all(map(WORDNET_ID.fullmatch, data.class_names)):
         ids = {name.split()[0] for name in imagenet_classes()}
         classes = "imagenet" if outputs in (1000, 1001) and ids >= {*data.class_names} else None

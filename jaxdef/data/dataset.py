@@ -17,8 +17,8 @@ class Split:
     """Images and their labels. A slice, a mask or a list of rows gives another `Split`.
 
     Args:
-        pixels: NHWC, as stored: uint8, or float32 in [0, 1]. Loaded with `lazy=True`, they may
-            still be in their files, and `np.asarray` reads them.
+        pixels: NHWC: uint8 from 8-bit files, and otherwise float32 in [0, 1]. Loaded with
+            `lazy=True`, they may still be in their files, and `np.asarray` reads them.
         labels: One int32 class number an image.
         indices: Each image's place in the whole split as it was loaded.
         files: Each image's file, within the data's folder. None for arrays.
@@ -82,6 +82,8 @@ class Dataset:
     # Whether the labels stand for `class_names`, and not for a model's outputs as they are.
     _by_name: bool = field(default=False, repr=False)
     _warnings: tuple[str, ...] = field(default=(), repr=False)
+    # The classes that are only empty folders, and so may be no classes at all.
+    _empty_classes: tuple[str, ...] = field(default=(), repr=False)
 
     def _mapped(self, change: Callable[[Split], Split]) -> "Dataset":
         train = None if self._train is None else lambda: change(self.train)

@@ -11,6 +11,8 @@ from jaxdef.data.guards import MAX_SIDE, naming
 from jaxdef.data.rows import Rows, in_threads
 
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
+Size = int | tuple[int, int]
+"""One side, or a height and a width, as in torchvision."""
 Fit = Callable[[np.ndarray], np.ndarray]
 """From an HWC image to one of the same type, in the size that is wanted."""
 
@@ -23,13 +25,16 @@ def check_aspect(height: int, width: int) -> None:
         raise InputError(f"a {width}×{height} image is too thin to resize; crop it")
 
 
-def _resized(pixels: np.ndarray, shorter: int, interpolation: str) -> np.ndarray:
+def _resized(pixels: np.ndarray, wanted: Size, interpolation: str) -> np.ndarray:
     from PIL import Image
 
     height, width, channels = pixels.shape
-    check_aspect(height, width)
-    longer = int(shorter * max(height, width) / min(height, width))
-    size = (shorter, longer) if width <= height else (longer, shorter)
+    if isinstance(wanted, tuple):
+        size = wanted[1], wanted[0]
+    else:
+        check_aspect(height, width)
+        longer = int(wanted * max(height, width) / min(height, width))
+        size = (wanted, longer) if width <= height else (longer, wanted)
     resample = Image.Resampling[interpolation.upper()]
     if pixels.dtype == np.uint8 and channels == 3:
         return np.asarray(Image.fromarray(pixels).resize(size, resample))
@@ -38,23 +43,25 @@ def _resized(pixels: np.ndarray, shorter: int, interpolation: str) -> np.ndarray
     return resized if pixels.dtype == np.uint8 else resized.clip(0, 1)
 
 
-def _cropped(pixels: np.ndarray, side: int) -> np.ndarray:
+def _cropped(pixels: np.ndarray, wanted: Size) -> np.ndarray:
     """A smaller image gets a black border."""
-    missing = (max(side - size, 0) for size in pixels.shape[:2])
+    height, width = wanted if isinstance(wanted, tuple) else (wanted, wanted)
+    missing = max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0)
     pixels = np.pad(pixels, [*((x // 2, (x + 1) // 2) for x in missing), (0, 0)])
-    top, left = (round((size - side) / 2) for size in pixels.shape[:2])
-    return pixels[top : top + side, left : left + side]
+    top, left = round((pixels.shape[0] - height) / 2), round((pixels.shape[1] - width) / 2)
+    # A copy, since a view would keep the whole photo in memory.
+    return pixels[top : top + height, left : left + width].copy()
 
 
 @dataclasses.dataclass(frozen=True)
 class ResizeAndCrop:
-    resize: int | None
-    crop: int | None
+    resize: Size | None
+    crop: Size | None
     interpolation: str
 
     def __post_init__(self) -> None:
         for name, side in (("resize", self.resize), ("crop", self.crop)):
-            if side is not None and not 1 <= side <= MAX_SIDE:
+            if side is not None and not 1 <= np.min(side) <= np.max(side) <= MAX_SIDE:
                 raise InputError(f"--{name} is {side}; it must be from 1 to {MAX_SIDE}")
         if self.interpolation not in (known := get_args(Interpolation)):
             raise InputError(f"--interpolation is {self.interpolation!r}; use {', '.join(known)}")
@@ -65,7 +72,7 @@ class ResizeAndCrop:
 
 
 class Fitted(Rows):
-    """Images of one size, each brought to another."""
+    """Images of one size, each brought to another size or number of channels."""
 
     def __init__(self, source: object, pixels: np.ndarray | Rows, fit: Fit) -> None:
         self._pixels, self._fit = pixels, fit

@@ -1,7 +1,7 @@
 """Folders of images: one a class, ordered as in torchvision's ImageFolder, or with a table."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,44 +14,71 @@ from jaxdef.data.arrays import labels_from_text
 from jaxdef.data.dataset import Dataset, Split, split_of_files
 from jaxdef.data.guards import check_count, naming
 from jaxdef.data.label_table import read_label_table
-from jaxdef.data.photos import Photos, Wanted, is_photo
-from jaxdef.data.text import composed
+from jaxdef.data.listing import Found, describe_left_out, entries, find_images, is_image
+from jaxdef.data.photos import Photos, Wanted
+from jaxdef.data.text import as_seen, composed
 
 _TRAIN = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")
 _TABLES = (".csv", ".tsv", ".txt")
-_MOST_LEVELS = 4
 # As ImageNet names its training files.
 _CLASS_IN_NAME = re.compile(r"(n[0-9]{8})_.*")
+# As file managers name a folder until the user does.
+_UNNAMED = re.compile(r"(new|untitled) folder( \(?[0-9]+\)?)?", re.IGNORECASE)
+# Inside every class's folder, these hold something other than the images to evaluate.
+_NOT_TO_MIX = {*_TRAIN, "mask", "masks", "labels", "annotations", "segmentations"}
+
+Classes = Mapping[str, Sequence[Path]]
+"""The folders of each class. It has several if their names differ only invisibly."""
 
 
 def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     """Read train/ and test/ of class folders, or class folders alone as a test split."""
-    loose = [path for path in entries(root) if is_photo(path)]
-    if loose and all(_CLASS_IN_NAME.fullmatch(x.name) for x in loose) and not _subfolders(root):
+    loose = [] if _subfolders(root) else find_images(root).images
+    if loose and all(_CLASS_IN_NAME.fullmatch(x.name) for x in loose):
         labels, names, _ = labels_from_text([path.name[:9] for path in loose])
         return Dataset(name, names, _split_of(root, loose, labels, wanted), _by_name=True)
     train, test = _find_splits(root)
-    test_classes = _classes(test)
-    if len(test_classes) == 1:
-        _refuse_unread_table(test)
-    class_names = tuple(_classes(train) if train else test_classes)
-    if unknown := sorted(test_classes.keys() - set(class_names)):
+    folders = _class_folders(test)
+    found = _images_by_class(test, folders)
+    _check_level(test, {x: y for x, y in folders.items() if found[x].images}, test == root)
+    listed = _class_folders(train) if train else folders
+    # The training split may be large, so its folders are searched only if the test's are bare.
+    imageless = [
+        x
+        for x, paths in listed.items()
+        if not (x in found and found[x].images) and not _find_in(paths).images
+    ]
+    empty = [x for x in imageless if _may_hold_a_place(x, listed[x])]
+    class_names = tuple(x for x in listed if x in empty or x not in imageless)
+    if unknown := [x for x in found if found[x].images and x not in class_names]:
         raise InputError(
             f"{test}: class {unknown[0]!r} has no training folder; spell it the same in both, "
             "or if a table gives the classes, pass its folder and --labels"
         )
-    split = _read_split(root, test, class_names, wanted)
-    if train is None:
-        return Dataset(name, class_names, split, _by_name=True)
-    where = root.absolute(), train.absolute()
-    read_train = partial(_read_split, *where, class_names, wanted, split.pixels)
-    return Dataset(name, class_names, split, read_train, _by_name=True)
+    notes = describe_left_out([path for x in found.values() for path in x.left_out])
+    notes += [
+        f"The folder {x} holds no images, so it is no class."
+        for x in imageless
+        if x not in empty and not _UNNAMED.fullmatch(x)
+    ]
+    notes += [
+        f"{len(paths)} folders are all called {x}, apart from invisible characters. They were read "
+        "as one class."
+        for x, paths in listed.items()
+        if len(paths) > 1
+    ]
+    split = _split_of_classes(root, found, class_names, wanted)
+    read_train = None
+    if train:
+        where = root.absolute(), train.absolute()
+        read_train = partial(_read_train, *where, class_names, wanted, split.pixels)
+    return Dataset(name, class_names, split, read_train, True, tuple(notes), tuple(empty))
 
 
 def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Dataset:
     """Read the images in and below `root` that `table` lists, in the order of their paths."""
-    paths = list(photos_below(root))
+    paths = find_images(root).images
     if not paths:
         raise InputError(f"{root}: there are no images; pass the folder that {table.name} lists")
     with naming(table):
@@ -68,29 +95,13 @@ def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Datas
     train, tested = np.isin(parts, _TRAIN), next((x for x in _TEST if x in parts), None)
     if not (train.any() and tested):
         return Dataset(name, names, part(np.ones(len(rows), bool)), None, by_name, tuple(notes))
+    if others := [x for x in parts.tolist() if x not in (*_TRAIN, *_TEST)]:
+        notes.append(
+            f"{len(others):,} images are in neither the training nor the {tested} split, but in "
+            f"one such as {others[0]!r}. They were left out."
+        )
     test = part(parts == tested)
     return Dataset(name, names, test, partial(part, train, test.pixels), by_name, tuple(notes))
-
-
-def photos_below(folder: Path, levels: int = _MOST_LEVELS) -> Iterator[Path]:
-    for path in entries(folder):
-        if is_photo(path) and not path.is_dir():
-            yield path
-        elif levels and path.is_dir():
-            yield from photos_below(path, levels - 1)
-
-
-def _refuse_unread_table(folder: Path) -> None:
-    """Its only folder, as Tiny ImageNet's images/, would pass for its only class."""
-    for table in (path for path in entries(folder) if path.suffix.lower() in _TABLES):
-        classes: dict[int, str] = {}
-        with suppress(InputError, OSError):
-            classes = read_label_table(table, _relative(folder, [*photos_below(folder)]))[0]
-        if len(set(classes.values())) > 1:
-            raise InputError(
-                f"{folder} has one folder, which would be its only class, beside a table of "
-                f"classes; pass --data {folder} --labels {table}"
-            )
 
 
 def _relative(root: Path, paths: list[Path]) -> list[str]:
@@ -108,18 +119,6 @@ def _split_of(
 
     photos = Photos(root, len(paths), locate, wanted, like)
     return split_of_files(photos, labels, _relative(root, paths))
-
-
-def entries(folder: Path) -> list[Path]:
-    """List a folder without what operating systems, editors and our own runs leave in it."""
-    with naming(folder):
-        visible = [p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX"))]
-        visible = [p for p in visible if is_photo(p) or not (p / "stages" / ".lock").exists()]
-    return sorted(visible, key=_text)
-
-
-def _text(path: Path) -> str:
-    return composed(path.name)
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -144,42 +143,88 @@ def _find_splits(root: Path) -> tuple[Path | None, Path]:
     return None, root
 
 
-def _classes(folder: Path) -> dict[str, Path]:
-    paths = _subfolders(folder)
-    classes = {_text(path): path for path in paths}
-    if len(classes) < len(paths):
-        raise InputError(f"{folder}: two classes differ only in an accent's encoding; merge them")
-    return classes
-
-
-def _list_images(folder: Path, class_names: tuple[str, ...]) -> tuple[list[Path], list[int]]:
+def _class_folders(folder: Path) -> Classes:
+    classes: dict[str, list[Path]] = {}
     for path in entries(folder):
-        if is_photo(path) and path.is_file():
+        if path.is_dir():
+            classes.setdefault(as_seen(path.name), []).append(path)
+        elif is_image(path):
             raise InputError(
                 f"{path}: the image has no class; move it into a class's folder, or pass a table "
                 "of file names and classes as --labels"
             )
-    classes = _classes(folder)
-    paths, labels = [], []
-    for label, name in enumerate(class_names):
-        for path in entries(classes[name]) if name in classes else ():
-            if path.is_dir():
-                raise InputError(
-                    f"{path}: a class's folder holds another folder; pass the folder that has "
-                    "CLASS/IMAGE or test/CLASS/IMAGE directly inside"
-                )
-            if is_photo(path):
-                paths.append(path)
-                labels.append(label)
-    if not paths:
+    return classes
+
+
+def _find_in(folders: Sequence[Path]) -> Found:
+    parts = [find_images(folder) for folder in folders]
+    return Found([y for x in parts for y in x.images], [y for x in parts for y in x.left_out])
+
+
+def _images_by_class(folder: Path, classes: Classes) -> dict[str, Found]:
+    found = {name: _find_in(paths) for name, paths in classes.items()}
+    if not any(x.images for x in found.values()):
         raise InputError(
-            f"{folder}: there are no images; pass class folders of images, a folder of IDX or "
-            "CIFAR files, or an .npz file"
+            f"{folder}: there are no images; pass class folders of PNG, JPEG or TIFF files, a "
+            "folder of IDX or CIFAR files, or an .npz file"
         )
-    return paths, labels
+    return found
 
 
-def _read_split(
-    root: Path, folder: Path, class_names: tuple[str, ...], wanted: Wanted, like: Any = None
+def _may_hold_a_place(name: str, folders: Sequence[Path]) -> bool:
+    """An empty folder may stand for a class without images, to keep the others' numbers."""
+    return not _UNNAMED.fullmatch(name) and not any(map(entries, folders))
+
+
+def _check_level(folder: Path, classes: Classes, is_root: bool) -> None:
+    """Images may lie at any depth in a class, so refuse folders that only look like classes."""
+    tops = [paths[0] for paths in classes.values()]
+    if len(tops) == 1:
+        _refuse_unread_table(folder)
+    inside = []
+    for top in tops:
+        if any(map(is_image, entries(top))):
+            return
+        inside.append({path.name.lower() for path in _subfolders(top)})
+    shared = set.intersection(*inside)
+    if len(shared) > 1 and (unwanted := shared & _NOT_TO_MIX):
+        raise InputError(
+            f"{folder}: each class's folder holds {min(unwanted)}/ beside other folders, and they "
+            "would be mixed; pass a table of the images to evaluate as --labels"
+        )
+    words = {word for top in tops for word in re.split(r"[^a-z]+", top.name.lower())}
+    are_splits = not words.isdisjoint(_TRAIN) and not words.isdisjoint(_TEST)
+    # Domains, severities and sites each hold the same classes, and are usually fewer than those.
+    are_domains = len(shared) >= max(len(tops), 2)
+    if (is_root and (are_splits or are_domains)) or (len(tops) == 1 and len(shared) > 1):
+        raise InputError(
+            f"{tops[0]} holds only folders, so the classes could be at either level; pass the "
+            f"folder that has CLASS/IMAGE directly inside or, if {tops[0].name} is a class, move "
+            "the classes into test/"
+        )
+
+
+def _refuse_unread_table(folder: Path) -> None:
+    """Its only folder, as Tiny ImageNet's images/, would pass for its only class."""
+    for table in (path for path in entries(folder) if path.suffix.lower() in _TABLES):
+        classes: dict[int, str] = {}
+        with suppress(InputError, OSError):
+            classes = read_label_table(table, _relative(folder, find_images(folder).images))[0]
+        if len(set(classes.values())) > 1:
+            raise InputError(
+                f"{folder} has one folder, which would be its only class, beside a table of "
+                f"classes; pass --data {folder} --labels {table}"
+            )
+
+
+def _split_of_classes(
+    root: Path, found: Mapping[str, Found], names: Sequence[str], wanted: Wanted, like: Any = None
 ) -> Split:
-    return _split_of(root, *_list_images(folder, class_names), wanted, like)
+    images = [found[name].images if name in found else [] for name in names]
+    labels = np.repeat(np.arange(len(names)), [len(paths) for paths in images])
+    return _split_of(root, [path for paths in images for path in paths], labels, wanted, like)
+
+
+def _read_train(root: Path, folder: Path, names: Sequence[str], wanted: Wanted, like: Any) -> Split:
+    found = _images_by_class(folder, _class_folders(folder))
+    return _split_of_classes(root, found, names, wanted, like)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.classes import WORDNET_ID, imagenet_classes
-from jaxdef.data.photos import SUFFIXES
-from jaxdef.data.text import read_text
+from jaxdef.data.listing import SUFFIXES
+from jaxdef.data.text import as_seen, read_text
 
 # Headings of the class column, without case or punctuation. The first that is there counts.
 _HEADINGS = (
@@ -25,7 +25,7 @@ _NAME_THEN_CLASS = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s
 
 def _plain(cell: str) -> str:
     """A spreadsheet drops a number's leading zeros, and may add decimals."""
-    number = re.fullmatch(r"0*([0-9]+)([.,]0+)?", cell := cell.strip())
+    number = re.fullmatch(r"0*([0-9]+)([.,]0+)?", cell := as_seen(cell).strip())
     return number[1] if number else cell
 
 
@@ -40,7 +40,7 @@ class _Finder:
             path = PurePosixPath(file)
             for whole in {file, path.name, str(path.with_suffix("")), path.stem}:
                 self._exact.setdefault(whole, []).append(number)
-            for whole in {path.name.casefold(), _plain(path.stem).casefold()}:
+            for whole in {as_seen(path.name).casefold(), _plain(path.stem).casefold()}:
                 self._loose.setdefault(whole, []).append(number)
 
     def matches(self, cell: str) -> list[int]:

@@ -3,20 +3,24 @@
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.cifar import CIFAR_FILES, read_cifar
+from jaxdef.data.colour import describe_conversion, with_channels
 from jaxdef.data.dataset import Dataset, in_memory
-from jaxdef.data.fitting import Fitted
-from jaxdef.data.folders import entries, read_folders, read_with_table
+from jaxdef.data.fitting import Fit, Fitted
+from jaxdef.data.folders import read_folders, read_with_table
 from jaxdef.data.guards import naming
 from jaxdef.data.idx import IDX_NAME, read_idx
+from jaxdef.data.listing import entries
 from jaxdef.data.named import NAMES, read_named
 from jaxdef.data.npy import pairs_in, read_pairs
 from jaxdef.data.npz import read_npz
-from jaxdef.data.parquet import parquet_files, read_parquet
-from jaxdef.data.photos import Wanted
+from jaxdef.data.parquet import read_parquet
+from jaxdef.data.parquet_splits import parquet_files
+from jaxdef.data.photos import Photos, Wanted
 
 _SAMPLE = Path(__file__).parent / "sample" / "fashion_mnist.npz"
 _CIFAR_NAME = re.compile(r"(cifar-100?)-(batches-py|batches-bin|python|binary)(\.tar(\.gz)?)?")
@@ -30,9 +34,23 @@ def load_data(source: str | os.PathLike[str]) -> Dataset:
 def read_data(source: str | os.PathLike[str], labels: Path | None, wanted: Wanted) -> Dataset:
     """Photos are still in their files, and arrays too if `wanted` is lazy."""
     data = _read(source, labels, wanted)
-    if not wanted.fit or data.test.files is not None:
+    if isinstance(photos := data.test.pixels, Photos):
+        return replace(data, _warnings=(*data._warnings, *photos.notes()))
+    if wanted.channels:
+        data = in_channels(data, wanted.channels)
+    return _fitted(data, wanted.fit) if wanted.fit else data
+
+
+def _fitted(data: Dataset, fit: Fit) -> Dataset:
+    return data._mapped(lambda x: replace(x, pixels=Fitted(data.name, x.pixels, fit)))  # type: ignore[arg-type]
+
+
+def in_channels(data: Dataset, channels: int) -> Dataset:
+    """The data with one channel or three, and a note if that changed them."""
+    if data.image_shape[2] == channels:
         return data
-    return data._mapped(lambda x: replace(x, pixels=Fitted(source, x.pixels, wanted.fit)))  # type: ignore[arg-type]
+    data = _fitted(data, partial(with_channels, channels=channels))
+    return replace(data, _warnings=(*data._warnings, describe_conversion(channels)))
 
 
 def _read(source: str | os.PathLike[str], labels: Path | None, wanted: Wanted) -> Dataset:

@@ -2,9 +2,9 @@
 
 import importlib.util
 import json
-import re
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,34 +16,35 @@ from jaxdef.data.arrays import labels_from_text
 from jaxdef.data.dataset import Dataset, Split, split_of_files
 from jaxdef.data.guards import MAX_CLASSES, MAX_ROW_GROUP_BYTES, check_count, naming
 from jaxdef.data.image_file import Encoded
+from jaxdef.data.parquet_splits import (
+    TEST,
+    TRAIN,
+    are_hub_shards,
+    check_whole,
+    describe_lone_shard,
+    files_by_split,
+    splits_called,
+    words_in,
+)
 from jaxdef.data.photos import Photos, Wanted
+from jaxdef.data.text import as_seen
 
 _LABELS = "label", "labels", "fine_label", "class", "target"
-_TEST, _TRAIN = ("test", "validation", "val", "valid"), ("train",)
 _ROWS_AT_ONCE = 64
-
-
-def parquet_files(root: Path) -> list[Path]:
-    """In the folder, or up to two below it, as in `data/` and `CONFIG/SPLIT/`."""
-    for pattern in ("*.parquet", "*/*.parquet", "*/*/*.parquet"):
-        visible = (
-            x for x in root.glob(pattern) if "/." not in f"/{x.relative_to(root).as_posix()}"
-        )
-        if found := sorted(visible):
-            return found
-    return []
 
 
 class _Shards:
     """One split's files."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], class_names: Sequence[str] = ()) -> None:
+        """Labels are numbered by `class_names`, or else by the first file that names its own."""
         import pyarrow
         import pyarrow.parquet
 
         self.paths, self._naming = paths, partial(_naming, pyarrow.ArrowException)
         self._open = partial(pyarrow.parquet.ParquetFile, buffer_size=1 << 20, pre_buffer=False)
-        self._groups: list[tuple[Path, int]] = []
+        self._groups: list[tuple[Path, int, str]] = []
+        self.class_names = tuple(class_names)
         self.labels: list[Any] = []
         self.files: list[str] = []
         sizes = [size for path in paths for size in self._add(path)]
@@ -55,8 +56,7 @@ class _Shards:
     def _add(self, path: Path) -> list[int]:
         with self._naming(path), self._open(path) as file:
             schema = file.schema_arrow
-            self._image, label = _columns(schema)
-            self.class_names = _class_names(schema, label)
+            image, label = _columns(schema)
             check_count(len(self.labels) + file.metadata.num_rows)
             groups = [*map(file.metadata.row_group, range(file.num_row_groups))]
             if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
@@ -64,26 +64,47 @@ class _Shards:
                     f"a row group is past the limit of {MAX_ROW_GROUP_BYTES >> 30} GiB; write the "
                     "file with a smaller row_group_size"
                 )
-            self.labels += file.read([label]).column(0).to_pylist()
+            labels = file.read([label]).column(0).to_pylist()
+            self.labels += self._renumbered(labels, _class_names(schema, label))
             names = [None] * file.metadata.num_rows
-            if (column := self._image.removesuffix("bytes") + "path") in _leaves(schema):
+            if (column := image.removesuffix("bytes") + "path") in _leaves(schema):
                 names = file.read([column]).flatten().column(0).to_pylist()
             self.files += [name or f"{path.name}#{row}" for row, name in enumerate(names)]
-            self._groups += [(path, number) for number in range(len(groups))]
+            self._groups += [(path, number, image) for number in range(len(groups))]
             return [group.num_rows for group in groups]
+
+    def _renumbered(self, labels: list[Any], names: tuple[str, ...]) -> list[Any]:
+        """A file's labels stand for its own `names`, which may be others or in another order."""
+        if not self.class_names:
+            self.class_names = names
+        if not names or names == self.class_names:
+            return labels
+        if len(set(names)) < len(names):
+            raise InputError(
+                "its class names differ from the other files', and one occurs twice; write all "
+                "files with the same names"
+            )
+        self.class_names += tuple(x for x in names if x not in self.class_names)
+        places = {name: place for place, name in enumerate(self.class_names)}
+        numbers = [x for x in labels if isinstance(x, int)]
+        if max(numbers, default=0) >= len(names):
+            raise InputError(
+                f"it has the label {max(numbers)}, but names {len(names)} classes; name them all"
+            )
+        return [places[names[x]] if isinstance(x, int) and x >= 0 else x for x in labels]
 
     def fetch(self, number: int) -> Encoded:
         """A few rows are in memory at a time, so going back reads a row group from its start."""
         group = int(np.searchsorted(self._starts, number, "right")) - 1
-        (path, own), row = self._groups[group], number - self._starts[group]
+        (path, own, image), row = self._groups[group], number - self._starts[group]
         with self._lock, self._naming(path):
             if group != self._group or row < self._passed:
-                self._batches = self._open(path).iter_batches(_ROWS_AT_ONCE, [own], [self._image])
+                self._batches = self._open(path).iter_batches(_ROWS_AT_ONCE, [own], [image])
                 self._group, self._passed, self._batch = group, 0, []
             while row >= self._passed + len(self._batch):
                 self._passed += len(self._batch)
                 cells = next(self._batches).column(0)
-                self._batch = (cells.field(0) if "." in self._image else cells).to_pylist()
+                self._batch = (cells.field(0) if "." in image else cells).to_pylist()
             if not (content := self._batch[row - self._passed]):
                 raise InputError(f"{self.files[number]} has no bytes; embed the images in the file")
         return Encoded(f"{path}, {self.files[number]}", content)
@@ -113,19 +134,11 @@ def _class_names(schema: Any, label: str) -> tuple[str, ...]:
         case {"info": {"features": dict(features)}}:
             match features.get(label):
                 case {"names": list(names)}:
-                    return tuple(map(str, names[:MAX_CLASSES]))
+                    return tuple(as_seen(str(name)) for name in names[:MAX_CLASSES])
     return ()
 
 
-def _of_split(root: Path, paths: list[Path], name: str) -> list[Path]:
-    word = re.compile(rf"(?<![a-z]){name}(?![a-z])")
-    chosen = [x for x in paths if word.search(x.relative_to(root).as_posix().lower())]
-    if len(folders := sorted({x.parent for x in chosen})) > 1:
-        raise InputError(f"{root}: there are several data sets; pass {folders[0]} or another")
-    return chosen
-
-
-def _split(shards: _Shards, names: Sequence[str], wanted: Wanted, like: Any = None) -> Dataset:
+def _split(shards: _Shards, wanted: Wanted, like: Any = None) -> Dataset:
     source = shards.paths[0]
     with naming(source):
         if not shards.labels:
@@ -135,27 +148,50 @@ def _split(shards: _Shards, names: Sequence[str], wanted: Wanted, like: Any = No
         ]:
             raise InputError(f"{shards.files[bad[0]]} has no single label; pass a labelled split")
         texts = [x if isinstance(x, str) else str(int(x)) for x in shards.labels]
-        labels, names, by_name = labels_from_text(texts, names or shards.class_names)
+        labels, names, by_name = labels_from_text(texts, shards.class_names)
     photos = Photos(source, len(labels), shards.fetch, wanted, like)
     return Dataset("", names, split_of_files(photos, labels, shards.files), _by_name=by_name)
+
+
+def _test_candidates(root: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """The splits that could be evaluated on, best first."""
+    if names := splits_called(root, list(splits), TEST):
+        return {name: splits[name] for name in names}
+    paths = sorted(path for files in splits.values() for path in files)
+    if splits_called(root, list(splits), [TRAIN]) or (len(splits) > 1 and are_hub_shards(paths)):
+        raise InputError(
+            f"{root}: there is no test or validation split, only {', '.join(splits)}; pass one "
+            ".parquet file"
+        )
+    return {"": paths}
 
 
 def read_parquet(root: Path, name: str, wanted: Wanted) -> Dataset:
     """A file, as the test split; or a folder of them, whose names tell their splits."""
     if importlib.util.find_spec("pyarrow") is None:
         raise InputError(f"{root} needs pyarrow; run pip install '.[parquet]' in jaxdef's clone")
-    paths = parquet_files(root) if root.is_dir() else []
-    train = [x for split in _TRAIN for x in _of_split(root, paths, split)]
-    tests = [found for split in _TEST if (found := _of_split(root, paths, split))]
-    if train and not tests:
-        raise InputError(f"{root}: there is no test or validation split; pass one .parquet file")
-    for candidate in tests or [paths or [root]]:
-        if set((shards := _Shards(candidate)).labels) != {-1}:  # ImageNet's test labels are secret.
+    if not root.is_dir():
+        data = _split(_Shards([root]), wanted)
+        return replace(data, name=name, _warnings=tuple(describe_lone_shard(root)))
+    splits, notes = files_by_split(root), []
+    for tested, paths in _test_candidates(root, splits).items():
+        for part in [paths] if tested else splits.values():
+            check_whole(root, part)
+        if set((shards := _Shards(paths)).labels) != {-1}:  # ImageNet's test labels are secret.
             break
-    data = _split(shards, (), wanted)
-    names = data.class_names if data._by_name else ()
+    data = _split(shards, wanted)
+    trains = [x for x in splits if x != tested and TRAIN in words_in(x)]
+    if tested and (others := [x for x in splits if x not in (tested, *TEST, *trains)]):
+        notes.append(f"The split {tested} was read, and these were left out: {', '.join(others)}.")
 
     def read_train() -> Split:
-        return _split(_Shards(train), names, wanted, data.test.pixels).test
+        (split,) = splits_called(root, trains, [TRAIN])
+        check_whole(root, splits[split])
+        names = data.class_names if data._by_name else ()
+        train = _split(_Shards(splits[split], names), wanted, data.test.pixels)
+        if names and train.test.labels.max() >= len(names):
+            unknown = train.class_names[train.test.labels.max()]
+            raise InputError(f"{root}: class {unknown!r} is not in the test split; name it in both")
+        return train.test
 
-    return Dataset(name, data.class_names, data.test, read_train if train else None, data._by_name)
+    return replace(data, name=name, _train=read_train if trains else None, _warnings=tuple(notes))

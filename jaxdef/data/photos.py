@@ -1,5 +1,6 @@
 """Encoded images, in files or in a table's cells, as rows of one shape."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -7,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdef.core.errors import InputError
+from jaxdef.data.colour import background_for, describe_conversion, is_gray, with_channels
 from jaxdef.data.fitting import Fit
 from jaxdef.data.guards import naming
-from jaxdef.data.image_file import Encoded, is_gray, read_image, read_size
+from jaxdef.data.image_file import Encoded, read_header, read_image, read_samples
 from jaxdef.data.rows import Rows, in_threads
+from jaxdef.data.text import composed
 
-# The last five cannot be read. They are listed so that they are refused, not skipped in silence.
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"}
-SUFFIXES |= {".tif", ".tiff", ".webp", ".jpe", ".heic", ".heif", ".avif", ".jp2", ".jxl"}
+_SURVEYED_PHOTOS = 16
 
 
 class Wanted(NamedTuple):
@@ -25,18 +26,17 @@ class Wanted(NamedTuple):
     lazy: bool = False
 
 
-def is_photo(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
-
-
-def _channels_of(images: Iterable[np.ndarray]) -> int:
+def _channels_of(photos: Iterable[Path | Encoded]) -> int:
     """One if some files are gray and the others were merely saved as RGB. Colour ends the look."""
-    gray_file = False
-    for image in images:
-        if not is_gray(image):
+    has_gray_file = False
+    for photo in photos:
+        if read_header(photo).is_gray:
+            has_gray_file = True
+            continue
+        if not is_gray(image := read_image(photo)):
             return 3
-        gray_file |= image.shape[2] == 1
-    return 1 if gray_file else 3
+        has_gray_file |= image.shape[2] == 1  # Its palette is gray.
+    return 1 if has_gray_file else 3
 
 
 class Photos(Rows):
@@ -49,23 +49,26 @@ class Photos(Rows):
         like: Rows | None = None,
     ) -> None:
         """They take the shape of the first photo, or that of the test split `like`."""
-        self._fetch, self._fit, self._channels = fetch, wanted.fit, wanted.channels
+        self._fetch, self._wanted = fetch, wanted
         self._in_files = isinstance(fetch(0), Path)
-        if like is not None:
-            self._first, shape, self._channels = "the test split", like.shape[1:], like.shape[3]
+        if like is None:
+            self._channels = wanted.channels or _channels_of(map(fetch, range(count)))
+            self._first, first = str(fetch(0)), self._fitted(fetch(0))
+            super().__init__(source, (count, *first.shape), first.dtype)
         else:
-            decoded = (read_image(fetch(number)) for number in range(count))
-            self._channels = wanted.channels or _channels_of(decoded)
-            self._first, shape = str(fetch(0)), self._fitted(fetch(0)).shape
-        super().__init__(source, (count, *shape))
+            self._first, self._channels = "the test split", like.shape[3]
+            super().__init__(source, (count, *like.shape[1:]))
 
     def _fitted(self, photo: Path | Encoded) -> np.ndarray:
-        image = read_image(photo, self._channels)
+        image = read_image(photo)
         with naming(photo):
-            return self._fit(image) if self._fit else image
+            if self._channels == 1 and not self._wanted.channels and not is_gray(image):
+                raise InputError("the image is in colour, but the test images are gray; convert it")
+            image = with_channels(image, self._channels)
+            return self._wanted.fit(image) if self._wanted.fit else image
 
     def _refuse_size(self, photo: Path | Encoded, height: int, width: int) -> None:
-        remedy = "add --crop" if self._fit else "pass --resize and --crop"
+        remedy = "add --crop" if self._wanted.fit else "pass --resize and --crop"
         raise InputError(
             f"{photo}: the image is {width}×{height}, but {self._first} is "
             f"{self.shape[2]}×{self.shape[1]}; {remedy} to bring all images to one size"
@@ -81,6 +84,36 @@ class Photos(Rows):
 
     def check(self) -> None:
         for photo in map(self._fetch, self._numbers.tolist() if self._in_files else ()):
-            size = read_size(photo)
-            if not self._fit and sorted(size) != sorted(self.shape[1:3]):  # EXIF may turn it.
+            size = read_header(photo)[:2]
+            # EXIF may turn it.
+            if not self._wanted.fit and sorted(size) != sorted(self.shape[1:3]):
                 self._refuse_size(photo, *size)
+
+    def notes(self) -> list[str]:
+        """What reading does to these photos that a user may not expect, judged from a few."""
+        # The rows of a table are quick to read only in their order.
+        step = max(len(self) // _SURVEYED_PHOTOS, 1) if self._in_files else 1
+        notes, gray = {}, []
+        for photo in map(self._fetch, self._numbers[::step][:_SURVEYED_PHOTOS].tolist()):
+            with contextlib.suppress(InputError):  # A damaged file is refused when it is read.
+                header, name = read_header(photo), composed(str(photo))
+                gray.append(header.is_gray)
+                if header.has_more_frames:
+                    notes["frames"] = (
+                        f"Some files, such as {name}, hold several frames or pages. Only the "
+                        "first of each was read."
+                    )
+                if header.has_alpha and "alpha" not in notes and _lies_in_alpha(photo):
+                    notes["alpha"] = (
+                        f"In some files, such as {name}, the picture lies in the alpha channel. It "
+                        "was put on a plain background, which is white for black strokes."
+                    )
+        is_converted = all(gray) if self._channels == 3 else not any(gray)
+        if self._wanted.channels and is_converted:
+            notes["channels"] = describe_conversion(self._channels)
+        return list(notes.values())
+
+
+def _lies_in_alpha(photo: Path | Encoded) -> bool:
+    samples = read_samples(photo)
+    return samples.shape[2] in (2, 4) and background_for(samples) is not None

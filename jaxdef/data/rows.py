@@ -10,6 +10,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
+from jaxdef.core.images import to_float
 from jaxdef.data.guards import check_bytes, naming
 
 _MOST_THREADS = 8
@@ -48,6 +49,10 @@ class Rows:
         # Files are quickest to read from their start to their end.
         order = np.argsort(self._numbers, kind="stable")
         for place, image in zip(order, self._read(self._numbers[order].tolist()), strict=True):
+            if image.dtype != pixels.dtype:  # Files of 8 and of 16 bits may be mixed.
+                with naming(self.source):
+                    check_bytes(self.shape, np.float32().itemsize)
+                    pixels, image = to_float(pixels), to_float(image)
             pixels[place] = image
         return np.asarray(pixels, dtype)
 

@@ -1,19 +1,29 @@
 """A small text file, as an editor or a spreadsheet saved it."""
 
+import re
 import unicodedata
 from pathlib import Path
 
 import charset_normalizer
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.text import encodable
 from jaxdef.data.guards import MAX_TEXT_BYTES
 
 _SPREADSHEETS = ".xlsx", ".xls", ".ods", ".numbers", ".json", ".mat"
+_SPACES = re.compile(r"[ \xa0\u2000-\u200a\u202f\u205f\u3000]+")
+# Soft hyphens, spaces of no width, and marks of direction.
+_INVISIBLE = re.compile(r"[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 
 
 def composed(text: str) -> str:
     """macOS spells an accent as a second code point, and a file's name need not be UTF-8."""
-    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
+    return unicodedata.normalize("NFC", encodable(text))
+
+
+def as_seen(name: str) -> str:
+    """A name without the differences that a reader cannot see, such as a no-break space."""
+    return _SPACES.sub(" ", _INVISIBLE.sub("", composed(name))).strip(" ")
 
 
 def read_text(path: Path) -> str:

@@ -14,7 +14,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError, collecting_warnings
 from jaxdef.core.images import check_images, check_labels, to_bytes
 from jaxdef.core.threats import L2, Linf, Threat
-from jaxdef.detectors.triples import Triples, triples_from
+from jaxdef.detectors.triples import Triples, in_own_depth, triples_from
 from jaxdef.engine.run import craft
 from jaxdef.engine.warnings import warn
 
@@ -47,7 +47,8 @@ def mixed_triples(
 
     Args:
         victim: The model that must get the clean and noisy images right, and the examples wrong.
-        images: Sources that the victim did not train on. They are rounded to 8 bits first.
+        images: Sources that the victim did not train on. If they have 8 bits, so will the
+            examples.
         labels: Their classes.
         radius: In L∞. The attacks range from a quarter of it to twice it.
         surrogates: Other classifiers, whose examples are transferred to the victim. An
@@ -68,7 +69,8 @@ def mixed_triples(
             f"the radius is {radius:g} and repeats is {repeats}; pass a radius above 0 and up to "
             "0.5, such as 8/255, and at least 1 repeat"
         )
-    victim, clean = as_defense(victim), to_bytes(check_images(images))
+    victim, clean = as_defense(victim), in_own_depth(check_images(images))
+    eight_bit = clean.dtype == np.uint8
     labels = check_labels(labels, len(clean), int(np.max(labels)) + 1)
     generator, mixture, parts = np.random.default_rng(seed), [*_mixture(radius, clean[0].size)], []
     for place, model in enumerate((victim, *map(as_defense, surrogates))):
@@ -77,7 +79,8 @@ def mixed_triples(
             for number, (attack, threat) in enumerate(mixture):
                 if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
                     inputs = attack, model, clean[rows], labels[rows], threat
-                    parts.append((rows, to_bytes(craft(*inputs, eight_bit=True, seed=seed))))
+                    made = craft(*inputs, eight_bit=eight_bit, seed=seed)
+                    parts.append((rows, to_bytes(made) if eight_bit else made))
         # The attacks repeat one warning with other counts, and do not say whose model it is about.
         kinds = {re.sub(r"\d+", "", text): text for text in texts}
         warn([f"Surrogate {place}: " * bool(place) + text for text in kinds.values()])

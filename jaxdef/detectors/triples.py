@@ -8,7 +8,7 @@ from jaxdef.adapters.access import count_classes
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.errors import InputError
-from jaxdef.core.images import check_images, to_bytes
+from jaxdef.core.images import check_images, is_eight_bit, to_bytes, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
 from jaxdef.engine.predict import Stream, map_images, stream_key
@@ -16,9 +16,10 @@ from jaxdef.engine.run import craft
 
 
 class Triples(Pytree, saved_as="triples"):
-    """A clean, a noisy and an adversarial version of each source image, in 8 bits.
+    """A clean, a noisy and an adversarial version of each source image.
 
-    The victim gets each clean and noisy image right, and each adversarial one wrong.
+    The victim gets each clean and noisy image right, and each adversarial one wrong. All three are
+    uint8 if the sources had 8 bits, and otherwise float32.
 
     Args:
         clean: The source images that were kept.
@@ -40,18 +41,31 @@ class Triples(Pytree, saved_as="triples"):
     source: np.ndarray = None  # type: ignore[assignment]  # Absent from the first checkpoints.
 
 
+def in_own_depth(images: np.ndarray) -> np.ndarray:
+    """uint8 if that loses nothing, and otherwise float32.
+
+    Examples and noise are made in the same type, so that a detector cannot tell them by rounding.
+    """
+    return to_bytes(images) if is_eight_bit(images) else to_float(images)
+
+
 def _with_noise(
     clean: np.ndarray, adversarial: np.ndarray, seed: int, sigma: float | None = None
 ) -> np.ndarray:
     """Gaussian; or each image's own perturbation, shuffled and with random signs."""
     generator = np.random.default_rng(seed)
+    in_bytes = clean.dtype == np.uint8
+    white = 255 if in_bytes else 1
     if sigma is not None:
-        noise = np.rint(255 * sigma * generator.standard_normal(clean.shape, np.float32))
+        noise = white * sigma * generator.standard_normal(clean.shape, np.float32)
+        noise = np.rint(noise) if in_bytes else noise
     else:
-        changes = (adversarial.astype(np.int16) - clean).reshape(len(clean), -1)
+        changes = (adversarial.astype(np.int16 if in_bytes else np.float32) - clean).reshape(
+            len(clean), -1
+        )
         shuffled = generator.permuted(changes, axis=1)
         noise = shuffled * generator.choice(np.array([-1, 1], np.int16), changes.shape)
-    return np.clip(clean + noise.reshape(clean.shape), 0, 255).astype(np.uint8)
+    return np.clip(clean + noise.reshape(clean.shape), 0, white).astype(clean.dtype)
 
 
 def triples_from(
@@ -62,7 +76,7 @@ def triples_from(
     seed: int,
     noise: float | None = None,
 ) -> Triples:
-    adversarial = to_bytes(examples)
+    adversarial = to_bytes(examples) if clean.dtype == np.uint8 else examples
     noisy = _with_noise(clean, adversarial, seed, noise)
     victim, key = as_defense(victim), stream_key(seed=0, stream=Stream.CLEAN)
     count_classes(victim, clean.shape[1:])
@@ -92,7 +106,8 @@ def make_triples(
     Args:
         attack: It runs whole, with no early stop.
         victim: The model that must get the clean and noisy images right, and the examples wrong.
-        images: Sources that the victim did not train on. They are rounded to 8 bits first.
+        images: Sources that the victim did not train on. If they have 8 bits, so will the
+            examples.
         labels: Their classes.
         threat: The changes that are allowed, such as `Linf(8 / 255)`.
         surrogate: Attack this model in the victim's place, which gives black-box examples.
@@ -116,6 +131,7 @@ def make_triples(
     """
     if noise is not None and not 0 <= noise < np.inf:
         raise InputError(f"noise is {noise}; pass a σ of at least 0, on pixels in [0, 1]")
-    clean, attacked = to_bytes(check_images(images)), victim if surrogate is None else surrogate
-    examples = craft(attack, attacked, clean, labels, threat, eight_bit=True, seed=seed)
+    clean, attacked = in_own_depth(check_images(images)), victim if surrogate is None else surrogate
+    eight_bit = clean.dtype == np.uint8
+    examples = craft(attack, attacked, clean, labels, threat, eight_bit=eight_bit, seed=seed)
     return triples_from(victim, clean, np.asarray(labels), examples, seed, noise)

@@ -1,42 +1,35 @@
 """A defense's answers for image files."""
 
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
+from jax import Array
 from scipy.special import softmax
 
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.channels import channels_taken
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card
 from jaxdef.adapters.saved import load_with_class_names
 from jaxdef.adapters.source import names_a_function, open_defense
 from jaxdef.core.defense import Defense, name_of_class
 from jaxdef.core.errors import InputError
-from jaxdef.core.images import to_bytes
-from jaxdef.data.folders import photos_below
-from jaxdef.data.image_file import is_gray, read_image
+from jaxdef.data.colour import is_gray, with_channels
+from jaxdef.data.guards import naming
+from jaxdef.data.image_file import read_header, read_image
+from jaxdef.data.listing import Found, find_images
+from jaxdef.data.rows import Rows, in_threads
 from jaxdef.defenses import Guard
-from jaxdef.engine.predict import predict
+from jaxdef.engine.predict import Stream, batch_width, map_images, mesh_for, stream_key
 
-
-def _channels_for(defense: Defense, path: Path) -> int:
-    """A gray picture may be saved in colour, and the reverse; the model decides."""
-    image = read_image(path)
-    height, width, own = image.shape
-    try:
-        count_classes(defense, image.shape)
-        return own
-    except InputError as error:
-        refusal = InputError(f"{path}: {error}")
-    if not is_gray(image):
-        raise refusal
-    try:
-        count_classes(defense, (height, width, 4 - own))
-        return 4 - own
-    except InputError:
-        raise refusal from None
+# Files are screened in chunks, so that memory does not grow with their number. A chunk has as many
+# whole batches as both limits allow, and at least one.
+_CHUNK_BYTES, _CHUNK_IMAGES = 32 * 2**20, 2048
 
 
 def describe_score(defense: Defense) -> str:
@@ -45,12 +38,16 @@ def describe_score(defense: Defense) -> str:
     return "The score is the probability of the leading class."
 
 
-def image_files(paths: Sequence[Path]) -> Iterator[Path]:
-    """Each file, and the images in and below each folder."""
+def image_files(paths: Sequence[Path]) -> Found:
+    """Each file, and what lies in and below each folder."""
+    whole = Found()
     for path in paths:
-        if not (found := [*photos_below(path)] if path.is_dir() else [path]):
+        found = find_images(path) if path.is_dir() else Found([path])
+        if not found.images:
             raise InputError(f"{path} holds no image files")
-        yield from found
+        whole.images += found.images
+        whole.left_out += found.left_out
+    return whole
 
 
 def _fitted_shape(defense: Defense) -> tuple[int, ...] | None:
@@ -78,54 +75,108 @@ def open_for_screening(
     return defense, class_names, next(cards, None)
 
 
-def _read(card: Card, path: Path) -> np.ndarray:
-    pixels = read_image(path)
+def _fitted_by(card: Card, path: Path) -> np.ndarray:
+    image = read_image(path)
+    with naming(path):
+        return card.fit_in_own_type(image)
+
+
+def _unchanged(channels: int, path: Path) -> np.ndarray:
+    """A gray picture may be saved in colour, and the reverse. No other change is made."""
+    image = read_image(path)
+    if channels == 1 and not is_gray(image):
+        raise InputError(f"{path}: the image is in colour, but the model takes gray; convert it")
+    return with_channels(image, channels)
+
+
+class _Files(Rows):
+    """Image files, as a defense is to be given them."""
+
+    def __init__(self, paths: Sequence[Path], defense: Defense, card: Card | None) -> None:
+        self._paths, self._resizes = paths, card is not None
+        self._prepare: Callable[[Path], np.ndarray]
+        if card:
+            self._prepare = partial(_fitted_by, card)
+        else:
+            shape, fitted = read_image(paths[0]).shape, _fitted_shape(defense)
+            channels = fitted[2] if fitted else channels_taken(defense, shape)
+            self._prepare = partial(_unchanged, channels)
+        first = self._prepare(paths[0])
+        super().__init__(paths[0], (len(paths), *first.shape), first.dtype)
+
+    def _refuse_size(self, path: Path, height: int, width: int) -> None:
+        raise InputError(
+            f"{path} is {width}×{height} and {self._paths[0]} is {self.shape[2]}×{self.shape[1]}; "
+            "pass images of one size"
+        )
+
+    def _decoded(self, number: int) -> np.ndarray:
+        if (image := self._prepare(self._paths[number])).shape != self.shape[1:]:
+            self._refuse_size(self._paths[number], *image.shape[:2])
+        return image
+
+    def _read(self, numbers: list[int]) -> Iterator[np.ndarray]:
+        return in_threads(self._decoded, numbers, ahead=16)
+
+    def check_headers(self, tell: Callable[[str], None]) -> None:
+        for path in self._paths:
+            header = read_header(path)
+            if header.has_more_frames:
+                tell(f"Only the first frame of {path} is screened.")
+            size = header[:2]
+            if not self._resizes and sorted(size) != sorted(self.shape[1:3]):  # EXIF may turn it.
+                self._refuse_size(path, *size)
+
+
+def _check_shape(defense: Defense, path: Path, shape: tuple[int, ...]) -> None:
     try:
-        return card.fit(pixels)
+        count_classes(defense, shape)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if (fitted := _fitted_shape(defense)) and fitted != shape:
+        raise InputError(
+            f"{path} has shape {shape}, and the detector was fitted to {fitted}. Its scores mean "
+            "nothing at another size; resize and crop the images as its data were"
+        )
 
 
-def _untouched_or_fitted(card: Card, path: Path) -> np.ndarray:
-    pixels = read_image(path, card.shape[2])
-    return pixels if pixels.shape == card.shape else _read(card, path)
+def _key_for(seed: int | None) -> Array:
+    """An attacker who could foresee a random defense's draws could aim at those very ones."""
+    if seed is not None:
+        return stream_key(seed, Stream.CLEAN)
+    words = np.array([secrets.randbits(32), secrets.randbits(32)], np.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def _of_one_size(defense: Defense, paths: Sequence[Path]) -> Iterator[np.ndarray]:
-    channels, first = _channels_for(defense, paths[0]), None
-    for path in paths:
-        image = read_image(path, channels)
-        if image.shape != (first := first or image.shape):
-            sizes = ["{1}×{0}".format(*x) for x in (image.shape, first)]
-            raise InputError(
-                f"{path} is {sizes[0]} and {paths[0]} is {sizes[1]}; pass images of one size"
-            )
-        yield image
+def _chunk_size(defense: Defense, files: _Files) -> int:
+    first = files[0]
+    like_all = np.broadcast_to(first, files.shape)
+    width = batch_width(None, like_all, mesh_for(defense))
+    return width * max(min(_CHUNK_BYTES // first.nbytes, _CHUNK_IMAGES) // width, 1)
 
 
 def screen(
     defense: Defense,
     class_names: Sequence[str],
     paths: Sequence[Path],
-    seed: int,
+    seed: int | None,
     card: Card | None,
-) -> list[tuple[str, float]]:
-    if card is None:
-        images = np.stack([*_of_one_size(defense, paths)])
-    elif isinstance(defense, Guard):
-        # As `load_data` gave them to the detector; an example of the model's size stays untouched.
-        images = np.stack([to_bytes(_untouched_or_fitted(card, path)) for path in paths])
-    else:
-        images = np.stack([_read(card, path) for path in paths])
-    if (shape := _fitted_shape(defense)) and shape != images.shape[1:]:
-        raise InputError(
-            f"{paths[0]} has shape {images.shape[1:]}, and the detector was fitted to {shape}. Its "
-            "scores mean nothing at another size; resize and crop the images as its data were"
-        )
-    verdict = predict(defense, images, seed=seed)
-    if isinstance(defense, Guard):
-        scores = defense.threshold - verdict.margins[:, -1]
-    else:
-        scores = softmax(verdict.scores, -1).max(-1)
-    labels = [name_of_class(label, class_names) for label in verdict.label.tolist()]
-    return list(zip(labels, scores.tolist(), strict=True))
+    tell: Callable[[str], None],
+) -> Iterator[tuple[str, float]]:
+    """Yield each file's label and score, once every header is checked. `tell` is given notes."""
+    files, key = _Files(paths, defense, card), _key_for(seed)
+    _check_shape(defense, paths[0], files.shape[1:])
+    files.check_headers(tell)
+    size = _chunk_size(defense, files)
+    # The last chunk is batched as the others are, so that one compiled program serves all.
+    like = np.broadcast_to(files[0], files[:size].shape)
+    for first in range(0, len(files), size):
+        images = np.asarray(files[first : first + size])
+        verdict = map_images(defense, images, key, like=like, first=first)
+        del images  # Before the next chunk is read.
+        if isinstance(defense, Guard):
+            scores = defense.threshold - verdict.margins[:, -1]
+        else:
+            scores = softmax(verdict.scores, -1).max(-1)
+        labels = [name_of_class(label, class_names) for label in verdict.label.tolist()]
+        yield from zip(labels, scores.tolist(), strict=True)

@@ -251,3 +251,46 @@ def test_a_model_from_the_hub_knows_a_photo_and_falls_to_pgd(tmp_path, capsys):
     images, labels = card.fit(data.coffee())[None], [card.class_names.index("espresso")]
     outcome = jaxdef.run(jaxdef.attacks.PGD(), jaxdef.load(name), images, labels, jaxdef.Linf(0.02))
     assert outcome.clean_prediction[0] == labels[0] and outcome.success.all()
+
+
+@torch.no_grad()
+def test_a_processor_nested_in_processor_config_comes_first(tmp_path):
+    write_vit(tmp_path)
+    nested = json.loads((tmp_path / "preprocessor_config.json").read_text())
+    nested["image_mean"] = [0.9, 0.1, 0.5]
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": nested}))
+    model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
+    processor = transformers.ViTImageProcessor(size=32, **SCALING | {"image_mean": [0.9, 0.1, 0.5]})
+    expected = model(**processor(Image.fromarray(PHOTO), return_tensors="pt")).logits
+    np.testing.assert_allclose(scores_for(tmp_path, PHOTO), expected, atol=1e-5)
+    (tmp_path / "preprocessor_config.json").unlink()
+    np.testing.assert_allclose(scores_for(tmp_path, PHOTO), expected, atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_timm_model_wrapped_by_transformers_agrees_with_its_pipeline(tmp_path):
+    model = transformers.AutoModelForImageClassification.from_pretrained(write_timm(tmp_path / "a"))
+    model.save_pretrained(folder := tmp_path / "wrapped")
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    expected = model.eval()(**processor(Image.fromarray(PHOTO))).logits
+    np.testing.assert_allclose(scores_for(folder, PHOTO), expected, atol=1e-5)
+    assert open_named(folder).card[:5] == ((32, 32, 3), 0.8, True, "bicubic", tuple(NAMES))
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"interpolation": "bilinear"}, {"interpolation": "bicubic"}, {"crop": 32}]
+)
+def test_a_model_that_squashes_does_so_with_flags_too(tmp_path, flags):
+    ramp = np.tile(2 * np.arange(128, dtype=np.uint8), (64, 1))
+    np.savez(tmp_path / "a.npz", x_test=ramp[None], y_test=[0])
+    with pytest.warns(jaxdef.EvaluationWarning, match="gray was repeated"):
+        data = jaxdef.load_data(tmp_path / "a.npz", model=write_vit(tmp_path / "vit"), **flags)
+    assert data.image_shape == (32, 32, 3)
+    np.testing.assert_allclose(data.test.pixels[0, 9, :, 0], 3 + 8 * np.arange(32), atol=1)
+
+
+@pytest.mark.parametrize("write", [write_timm, write_vit])
+def test_a_models_own_resizing_keeps_16_bits(tmp_path, write):
+    card, gray = open_named(write(tmp_path)).card, PHOTO[..., :1] // 2 + 64
+    narrow = card.fit((1000 + gray.astype(np.float32)) / 65535)
+    np.testing.assert_allclose(65535 * narrow - 1000, 255 * card.fit(gray), atol=1.5)

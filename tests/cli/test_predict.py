@@ -1,4 +1,7 @@
 import csv
+import os
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,3 +65,94 @@ def test_a_bare_network_gives_a_number_and_its_probability(folder, network, righ
 def test_bad_input_is_named(folder, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
         main(["predict", "--model", "bare", *arguments])
+
+
+MODELS = """
+import jax, jaxdef
+
+def corner():
+    return lambda x: x[:, 0, 0]
+
+class Noisy(jaxdef.Defense):
+    def __call__(self, key, x):
+        return jaxdef.Verdict.from_logits(x[:, 0, 0] + jax.random.normal(key, (len(x), 3)))
+"""
+
+
+@pytest.fixture
+def predict(tmp_path, monkeypatch, capsys):
+    """Run the command on the folder `inbox`, and return its rows and its notes."""
+    monkeypatch.chdir(tmp_path)
+    Path("m.py").write_text(MODELS)
+
+    def run(*flags, model="corner"):
+        main(["predict", "--model", f"m.py:{model}", "inbox", *flags])
+        out, err = capsys.readouterr()
+        return [line.split("\t") for line in out.splitlines()], err
+
+    return run
+
+
+def receive(*names, side=4):
+    """An image's class is its place among `names`, modulo 3."""
+    for number, name in enumerate(names):
+        (path := Path("inbox", name)).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (side, side), ("red", "lime", "blue")[number % 3]).save(path, "PNG")
+
+
+def test_every_file_is_screened_or_named_and_its_name_stays_text(predict):
+    receive("1/2/3/4/5/6/deep.png", os.fsdecode(b"a\r\x1b\xff.png"), "bare", ".hidden.png")
+    Path("inbox/scan.dcm").write_bytes(b"DICM")
+    rows, notes = predict("--csv", "out.csv")
+    assert [row[:2] for row in rows] == [
+        ["inbox/1/2/3/4/5/6/deep.png", "0"],
+        [r"inbox/a\r\x1b\xff.png", "1"],
+        ["inbox/bare", "2"],
+    ]
+    assert ".hidden.png is not screened" in notes and "scan.dcm is not screened" in notes
+    with Path("out.csv").open(encoding="utf-8", newline="") as file:
+        assert [*csv.reader(file)][2] == ["inbox/a\r\x1b\\xff.png", *rows[1][1:]]
+
+
+def test_a_csv_file_is_replaced_only_while_it_is_as_it_was_written(predict):
+    receive("a.png")
+    predict("--csv", "out.csv")
+    receive("a.png", "b.png")
+    predict("--csv", "out.csv")
+    written = Path("out.csv").read_text()
+    assert len(written.splitlines()) == 3
+    Path("inbox/c.png").write_text("damaged")
+    with pytest.raises(SystemExit, match=r"c\.png"):
+        predict("--csv", "out.csv")
+    assert Path("out.csv").read_text() == written
+    edited = written.replace(",1,", ",2,")
+    for name, cause in ("out.csv", "has been changed"), ("own.csv", "not a file that jaxdef wrote"):
+        Path(name).write_text(edited)
+        with pytest.raises(SystemExit, match=cause):
+            predict("--csv", name)
+        assert Path(name).read_text() == edited
+
+
+def test_draws_are_fresh_unless_seeded_and_do_not_depend_on_chunks(predict, monkeypatch):
+    receive(*(f"{number:02}.png" for number in range(21)))
+    assert predict(model="Noisy")[0] != predict(model="Noisy")[0]
+    whole, _ = predict("--seed", "3", model="Noisy")
+    monkeypatch.setattr("jaxdef.evaluation.screening._chunk_size", lambda *_: 8)
+    assert predict("--seed", "3", model="Noisy")[0] == whole
+    assert len({score for _, _, score in whole}) > 15
+
+
+def test_memory_does_not_grow_with_the_number_of_files(predict, monkeypatch):
+    monkeypatch.setattr("jaxdef.evaluation.screening._chunk_size", lambda *_: 4)
+
+    def peak(count):
+        receive(*(f"{number}.png" for number in range(count)), side=256)
+        tracemalloc.start()
+        assert len(predict()[0]) == count
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(4)  # The first call also imports and compiles.
+    few, many = peak(8), peak(80)
+    assert many - few < 20 * 256 * 256 * 3

@@ -1,3 +1,4 @@
+import os
 import struct
 import zlib
 
@@ -5,7 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import jaxdef
 from jaxdef.data import load_data
+from jaxdef.data.classes import match_classes
 from jaxdef.data.image_file import read_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
@@ -27,7 +30,7 @@ def save(root, *names, image=COLOUR, **options):
         (COLOUR.quantize(), RGB),
         (MONO.convert("LA"), GRAY),
         (MONO.convert("P"), GRAY),
-        (Image.fromarray(GRAY[..., 0].astype(np.uint16) * 257), GRAY),
+        (Image.fromarray(GRAY[..., 0].astype(np.uint16) * 257), GRAY / np.float32(255)),
     ],
 )
 def test_modes(tmp_path, image, clean):
@@ -88,7 +91,10 @@ def test_mixed_channels(tmp_path, images, clean):
         (["train/a/1.png"], "no test/"),
         (["train/1.png", "test/1.png"], "no test/"),
         (["train/a/1.png", "test/A/1.png"], "'A' has no training folder"),
-        (["one/a/1.png", "two/a/1.png"], "holds another folder"),
+        (["one/a/1.png", "one/b/1.png", "two/a/1.png", "two/b/1.png"], "at either level"),
+        (["set/a/1.png", "set/b/1.png"], "at either level"),
+        (["seg_test/a/1.png", "seg_train/a/1.png"], "at either level"),
+        ([f"{x}/{y}/1.png" for x in "abc" for y in ("images", "masks")], "masks/ beside"),
     ],
 )
 def test_wrong_layouts(tmp_path, refused, names, message):
@@ -134,3 +140,43 @@ def test_total_size_is_checked_before_decoding(tmp_path, refused, monkeypatch):
     (save(tmp_path, "a/1.png") / "a/2.png").touch()
     with refused("limit"):
         load_data(tmp_path)
+
+
+def test_images_are_found_at_any_depth_and_under_any_suffix(tmp_path):
+    names = ["a/1/2/3/4/5/6/deep.png", "a/bare", "a/scan.0001", "b/site/x.png.bak"]
+    save(tmp_path, *names, "b/.hidden.png", format="PNG")
+    (tmp_path / "a/1/up").symlink_to(tmp_path)
+    (tmp_path / "a/notes.txt").write_text("BM is no bitmap")
+    (tmp_path / "a/scan.dcm").write_bytes(bytes(128) + b"DICM")
+    os.mkfifo(tmp_path / "b/pipe.png")
+    with pytest.warns(jaxdef.EvaluationWarning, match=r"3 files, such as .*scan.dcm, were left"):
+        test = jaxdef.load_data(tmp_path).test
+    assert (test.files.tolist(), test.labels.tolist()) == (names, [0, 0, 0, 1])
+
+
+@pytest.mark.parametrize("split", ["", "train/"])
+def test_junk_folders_make_no_class(tmp_path, split):
+    save(tmp_path, *(f"{x}{y}/1.png" for x in {split, split and "test/"} for y in "bd"))
+    junk = "@eaDir/t.png", "$RECYCLE.BIN/t.png", "__MACOSX/b/t.png", "b/@eaDir/1.png/t.png"
+    root = save(tmp_path / split, *junk)
+    for name in "__pycache__", "lost+found", "New folder (2)", "annotations":
+        (root / name).mkdir()
+    (root / "annotations/1.xml").touch()
+    with pytest.warns(jaxdef.EvaluationWarning, match="annotations holds no images"):
+        data = jaxdef.load_data(tmp_path)
+    assert (data.class_names, data.test.labels.tolist()) == (("b", "d"), [0, 1])
+
+
+@pytest.mark.parametrize(("outputs", "labels"), [(2, [0, 1]), (3, [0, 2]), (None, [0, 2])])
+def test_an_empty_folder_is_a_class_if_the_model_has_room_for_it(tmp_path, outputs, labels):
+    (save(tmp_path, "a/1.png", "c/1.png") / "b").mkdir()
+    data = match_classes(load_data(tmp_path), None, (), outputs)
+    assert data.test.labels.tolist() == labels
+    assert bool(data._warnings) == (outputs != 3)
+
+
+def test_invisible_characters_in_a_folders_name_make_no_class(tmp_path):
+    save(tmp_path, "train/sea lion/1.png", "train/sea\xa0lion/1.png", "train/seal/1.png")
+    data = load_data(save(tmp_path, "test/sea\u202flion /1.png", "test/seal\u200b/1.png"))
+    assert data.class_names == ("sea lion", "seal")
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 0, 1], [0, 1])

@@ -1,7 +1,5 @@
-"""Photos as people keep them: any size and depth, in tables, Parquet or pairs of arrays."""
+"""Photos as people keep them: any size and depth, in tables or pairs of arrays."""
 
-import io
-import json
 import struct
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 from PIL import Image
 
 from jaxdef import EvaluationWarning, load_data
+from jaxdef.core.images import to_float
 from jaxdef.data.classes import imagenet_classes, match_classes
 from jaxdef.data.image_file import read_image
 from jaxdef.data.rows import Rows
@@ -85,7 +84,9 @@ LEVELS = np.array([0, 85, 170, 255])
 )
 def test_deep_and_inverted_gray_files(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
-    assert read_image(tmp_path / "a").ravel().tolist() == LEVELS.tolist()
+    np.testing.assert_allclose(
+        to_float(read_image(tmp_path / "a")).ravel(), LEVELS / 255, atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("bits", [8, 16])
@@ -102,6 +103,7 @@ TABLE = "file,label\n007.png,café noir\nb 1.JPEG,cat\nc.png,cat\n"
     "content",
     [
         TABLE.encode(),
+        "file,label\n007.png,café\xa0noir\nb\xa01.JPEG,cat\u200b\nc.png,\ufeffcat\xa0\n".encode(),
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace(",", ";").replace("\n", "\r").encode("cp1252"),
         TABLE.replace(",", "\t").encode("utf-16"),
@@ -109,7 +111,7 @@ TABLE = "file,label\n007.png,café noir\nb 1.JPEG,cat\nc.png,cat\n"
         f"My labels,\n,\n{TABLE.replace(',', ' , ')},\n\n".encode(),
         ',Class,size,Image\n0,cat,4,"images\\c.png"\n1,cafe\u0301 noir,4,7\n2,cat,4,B 1\n'.encode(),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 @pytest.mark.filterwarnings("error")
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
@@ -221,7 +223,12 @@ def test_classes_by_number_by_wordnet_id_and_by_a_models_own_names(tmp_path, ref
     assert labels("00", "01", "02", classes=["2", "0", "1"]) == [1, 2, 0]
     assert labels("T-shirt_top", known=["coat", "T-shirt/top"]) == [1]
     assert labels("ant", "car", "dog", known=["ant", "automobile", "dog"]) == [0, 1, 2]
-    assert labels("ant", "bee", known=["LABEL_0", "LABEL_1"]) == [0, 1]
+    unnamed = [f"LABEL_{number}" for number in range(11)]
+    assert labels("ant", "bee", known=unnamed[:2]) == [0, 1]
+    assert labels(*range(11), known=unnamed) == [*range(11)]  # In ImageFolder's order: 0, 1, 10, 2.
+    assert (
+        labels("10", "3", known=unnamed) == labels("LABEL_10", "LABEL_3", known=unnamed) == [10, 3]
+    )
     with refused("'crane' could be output 134 or 517"):
         labels("crane", "tench", classes="imagenet")
     with refused("'cow' is none of the 3"):
@@ -232,7 +239,7 @@ def test_classes_by_number_by_wordnet_id_and_by_a_models_own_names(tmp_path, ref
     assert load_data(flat, classes="imagenet").test.labels.tolist() == [0, 1]
 
 
-def test_a_limit_spans_class_folders_and_takes_the_first_of_arrays(tmp_path):
+def test_a_limit_spans_class_folders(tmp_path):
     names = [
         f"{kind}/{i}.png"
         for kind, count in zip("abc", (8, 4, 1), strict=True)
@@ -243,9 +250,6 @@ def test_a_limit_spans_class_folders_and_takes_the_first_of_arrays(tmp_path):
     assert set(few.indices) < set(more.indices)
     assert more.files.tolist() == [names[x] for x in more.indices]
     assert more.pixels[:, 0, 0, 0].tolist() == more.indices.tolist()
-    np.savez(tmp_path / "a.npz", x_test=IMAGES, y_test=[0, 0, 0, 1, 1, 1])
-    with pytest.warns(EvaluationWarning, match="sorted by class"):
-        assert load_data(tmp_path / "a.npz", limit=2).test.indices.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed, None])
@@ -273,38 +277,3 @@ def test_lazy_photos_are_read_only_when_asked_for(tmp_path, refused):
     assert test[[3, 1]].images.shape == (2, 4, 4, 3)
     with refused("2.png: this is not an image"):
         test.pixels.check()
-
-
-def write_parquet(path, images, labels, **columns):
-    pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
-    cells = []
-    for number, image in enumerate(images):
-        Image.fromarray(image).save(file := io.BytesIO(), "PNG")
-        cells.append({"bytes": file.getvalue(), "path": f"{number}.png" if number else None})
-    features = {"label": {"names": ["dog", "cat"], "_type": "ClassLabel"}}
-    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    table = pyarrow.table({"img": cells, "label": labels, **columns}, metadata=metadata)
-    parquet.write_table(table, path, row_group_size=3)
-
-
-def test_parquet_as_the_hub_ships_it(tmp_path, refused, monkeypatch):
-    monkeypatch.setattr("jaxdef.data.parquet._ROWS_AT_ONCE", 2)
-    write_parquet(tmp_path / "data/validation-00000-of-00002.parquet", IMAGES[:4], [1, 0, 1, 1])
-    write_parquet(tmp_path / "data/validation-00001-of-00002.parquet", IMAGES[4:], [0, 0])
-    write_parquet(tmp_path / "data/test-00000-of-00001.parquet", IMAGES[:2], [-1, -1])
-    write_parquet(tmp_path / "data/train-00000-of-00001.parquet", IMAGES[:1], [1])
-    data = load_data(put(tmp_path, "assets/teaser.png"), classes=["cat", "dog"])
-    assert data.test.labels.tolist() == [0, 1, 0, 0, 1, 1] and data.train.labels.tolist() == [0]
-    assert data.test.files[:2].tolist() == ["validation-00000-of-00002.parquet#0", "1.png"]
-    np.testing.assert_array_equal(data.test.pixels, IMAGES)
-    lazy = load_data(tmp_path, lazy=True).test.pixels
-    np.testing.assert_array_equal([lazy[2], lazy[0], lazy[5]], IMAGES[[2, 0, 5]])
-    with refused("no single label"):
-        load_data(tmp_path / "data/test-00000-of-00001.parquet")
-    write_parquet(tmp_path / "two.parquet", IMAGES[:1], [0], mask=[b"x"])
-    with refused("its columns are img, label, mask"):
-        load_data(tmp_path / "two.parquet")
-    (tmp_path / "cut.parquet").write_bytes((tmp_path / "two.parquet").read_bytes()[:-9])
-    with refused("cut.parquet: .*damaged"):
-        load_data(tmp_path / "cut.parquet")

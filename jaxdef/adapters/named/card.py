@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from jaxdef.data.fitting import check_aspect
+from jaxdef.core.images import is_eight_bit, to_bytes, to_float
+from jaxdef.data.colour import with_channels
+from jaxdef.data.fitting import ResizeAndCrop, Size, check_aspect
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -19,20 +21,42 @@ class Card(NamedTuple):
     keeps_aspect: bool
     interpolation: str
     class_names: tuple[str, ...]
-    resize: Callable[["Image"], np.ndarray]
-    """The library's own resizing and cropping, to HWC pixels in [0, 1]."""
+    resize: Callable[["Image | np.ndarray"], np.ndarray]
+    """The library's own resizing and cropping, of an 8-bit photo or of HWC floats in [0, 1]."""
 
     def fit(self, pixels: np.ndarray) -> np.ndarray:
-        """A uint8 photo as the model takes it. One of the right size keeps every pixel."""
+        """A photo as the model takes it, in [0, 1]. One of the right size keeps every pixel."""
         from PIL import Image
 
-        height, width, channels = pixels.shape
-        check_aspect(height, width)
-        photo = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
-        photo = photo.convert("L" if self.shape[2] == 1 else "RGB")
-        if (height, width) == self.shape[:2]:
-            return np.asarray(photo, np.float32).reshape(self.shape) / 255
-        return self.resize(photo).clip(0, 1).astype(np.float32)
+        check_aspect(*pixels.shape[:2])
+        pixels = with_channels(pixels, self.shape[2])
+        if pixels.shape == self.shape:
+            return to_float(pixels)
+        if is_eight_bit(pixels):
+            resized = self.resize(
+                Image.fromarray(to_bytes(pixels.squeeze(2) if self.shape[2] == 1 else pixels))
+            )
+        else:
+            resized = self.resize(pixels)
+        return resized.clip(0, 1).astype(np.float32)
+
+    def fit_in_own_type(self, pixels: np.ndarray) -> np.ndarray:
+        """As `fit`, but uint8 stays uint8."""
+        fitted = self.fit(pixels)
+        return to_bytes(fitted) if pixels.dtype == np.uint8 else fitted
+
+    def changed(
+        self, resize: int | None, crop: int | None, interpolation: str | None
+    ) -> ResizeAndCrop:
+        """The model's resizing and cropping, with the user's settings in place of its own."""
+        height, width = self.shape[:2] if crop is None else (crop, crop)
+        scaled = int(height / self.crop_fraction), int(width / self.crop_fraction)
+        own: Size = max(scaled) if self.keeps_aspect else scaled
+        return ResizeAndCrop(
+            own if resize is None else resize,
+            (height, width) if crop is None else crop,
+            interpolation or self.interpolation,
+        )
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:

@@ -1,12 +1,15 @@
 """A model's files, on the Hub or in a folder. Only JSON and safetensors are ever read."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 from jaxdef.core.errors import InputError
 
-CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
+CONFIG = "config.json"
+# transformers reads an image processor that is nested in the first before it turns to the second.
+PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -53,7 +56,8 @@ def check(folder: Path, spec: str) -> list[Path]:
     redirected = read_json(folder / CONFIG).get("transformers_weights", _WEIGHTS) != _WEIGHTS
     if redirected or (folder / "adapter_config.json").exists():
         raise InputError(f"{spec} takes weights from other files; save it whole, as {_WEIGHTS}")
-    return [path for name in (CONFIG, PREPROCESSOR, *weights) if (path := folder / name).is_file()]
+    names = CONFIG, PROCESSOR, PREPROCESSOR, *weights
+    return [path for name in names if (path := folder / name).is_file()]
 
 
 def _fetch(repository: str, name: str) -> Path | None:
@@ -82,12 +86,19 @@ def _fetch(repository: str, name: str) -> Path | None:
         ) from None
 
 
+def _fetch_if_reachable(repository: str, name: str) -> None:
+    """Offline, the client cannot tell a file that does not exist from one that is not cached."""
+    with contextlib.suppress(InputError):
+        _fetch(repository, name)
+
+
 def download(repository: str) -> Path:
     if (config := _fetch(repository, CONFIG)) is None:
         raise InputError(f"the Hub has no {CONFIG} for {repository!r}; check the name")
     is_transformers = library_of(config.parent) == "hf"
     if is_transformers:
-        _fetch(repository, PREPROCESSOR)
+        _fetch_if_reachable(repository, PREPROCESSOR)
+        _fetch_if_reachable(repository, PROCESSOR)
     if (config.parent / _INDEX).is_file() or not _fetch(repository, _WEIGHTS):
         index = _fetch(repository, _INDEX) if is_transformers else None
         for shard in _shards(index) if index else ():

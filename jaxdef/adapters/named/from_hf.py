@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.utils import logging
 
 from jaxdef.adapters.named.card import Card
-from jaxdef.adapters.named.files import CONFIG, PREPROCESSOR, read_json
+from jaxdef.adapters.named.files import CONFIG, PREPROCESSOR, PROCESSOR, read_json
 from jaxdef.adapters.named.normalised import Normalised
 from jaxdef.core.errors import InputError
 
@@ -33,6 +33,13 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _has_image_processor(folder: Path) -> bool:
+    is_nested = (folder / PROCESSOR).is_file() and "image_processor" in read_json(
+        folder / PROCESSOR
+    )
+    return is_nested or (folder / PREPROCESSOR).is_file()
+
+
 def _read_config(folder: Path) -> Any:
     kind = read_json(folder / CONFIG)["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
@@ -43,7 +50,8 @@ def _read_config(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         raise InputError(f"a {kind} model is no image classifier; name one that is")
-    if not (folder / PREPROCESSOR).is_file():
+    # A wrapped timm model keeps its preprocessing in its config.
+    if kind != "timm_wrapper" and not _has_image_processor(folder):
         raise InputError(f"{PREPROCESSOR} is missing; save the image processor beside the model")
     config._attn_implementation = None  # A config may name a kernel to be downloaded and run.
     return config
@@ -87,8 +95,23 @@ def load(folder: Path) -> tuple[Normalised, Card, bool]:
         model, has_head = _read_network(folder, config)
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
 
-    def process(photo: Image.Image) -> np.ndarray:
-        return processor(photo, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
+    names = tuple(str(config.id2label.get(i, i)) for i in range(config.num_labels * has_head))
+    if settings := getattr(processor, "data_config", None):  # A wrapped timm model's.
+        from jaxdef.adapters.named.from_timm import card_of
+
+        return (
+            Normalised(model, settings["mean"], settings["std"]),
+            card_of(settings, names),
+            has_head,
+        )
+
+    def process(photo: Image.Image | np.ndarray) -> np.ndarray:
+        # A processor takes floats on the scale of bytes, and does not round them.
+        image = (
+            torch.tensor(255 * photo).permute(2, 0, 1) if isinstance(photo, np.ndarray) else photo
+        )
+        options = {"return_tensors": "pt", "input_data_format": "channels_first"}
+        return processor(image, **options)["pixel_values"][0].permute(1, 2, 0).numpy()
 
     # Processors differ in how they scale, shift and order channels, so that is measured.
     mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
@@ -100,14 +123,14 @@ def load(folder: Path) -> tuple[Normalised, Card, bool]:
     deviation, bgr = 1 / (white - black), channels == 3 and bool(red[0] == black[0])
     mean = -black * deviation
 
-    def resize(photo: Image.Image) -> np.ndarray:
+    def resize(photo: Image.Image | np.ndarray) -> np.ndarray:
         return (process(photo) * deviation + mean)[..., :: -1 if bgr else 1]
 
     card = Card(
         (height, width, channels),
         *_geometry(processor, height),
         Image.Resampling(getattr(processor, "resample", None) or 0).name.lower(),
-        tuple(str(config.id2label.get(i, i)) for i in range(config.num_labels * has_head)),
+        names,
         resize,
     )
     return Normalised(model, mean.tolist(), deviation.tolist(), bgr), card, has_head

@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import timm.data
+import torch
+from PIL.Image import Image
 
 from jaxdef.adapters.named.card import Card
 from jaxdef.adapters.named.normalised import Normalised
@@ -36,18 +39,29 @@ def _class_names(model: Any) -> tuple[str, ...]:
     return ()
 
 
-def load(folder: Path) -> tuple[Normalised, Card, bool]:
-    """The module, its card, and whether it has a trained head."""
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True)
-    settings = timm.data.resolve_model_data_config(model)
+def card_of(settings: dict[str, Any], class_names: tuple[str, ...]) -> Card:
+    """`settings` are timm's data configuration."""
     to_pixels = timm.data.create_transform(**settings, normalize=False)
+
+    def resize(photo: Image | np.ndarray) -> np.ndarray:
+        if isinstance(photo, np.ndarray):
+            return to_pixels(torch.tensor(photo).permute(2, 0, 1)).permute(1, 2, 0).numpy()
+        return to_pixels(photo).permute(1, 2, 0).numpy() / 255
+
     channels, height, width = settings["input_size"]
-    card = Card(
+    return Card(
         (height, width, channels),
         settings["crop_pct"],
         settings["crop_mode"] != "squash",
         settings["interpolation"],
-        _class_names(model),
-        lambda photo: to_pixels(photo).permute(1, 2, 0).numpy() / 255,
+        class_names,
+        resize,
     )
+
+
+def load(folder: Path) -> tuple[Normalised, Card, bool]:
+    """The module, its card, and whether it has a trained head."""
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    settings = timm.data.resolve_model_data_config(model)
+    card = card_of(settings, _class_names(model))
     return Normalised(model, settings["mean"], settings["std"]), card, bool(model.num_classes)

@@ -1,0 +1,103 @@
+"""Which Parquet files make up which split, by the names that the Hugging Face Hub gives them."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxdef.core.errors import InputError
+
+TEST, TRAIN = ("test", "validation", "val", "valid"), "train"
+_MOST_LEVELS = 6
+# As in test-00001-of-00004, which an older client ends with a hash.
+_COUNTED = re.compile(r"(?P<stem>.*?)[-_]?(?P<number>[0-9]+)-of-(?P<total>[0-9]+)(-[0-9a-f]+)?")
+# As in test_1, or test/0001.
+_NUMBERED = re.compile(r"((?P<stem>.*)[-_.])?(?P<number>[0-9]+)")
+
+
+def parquet_files(root: Path) -> list[Path]:
+    """In the folder or below it, as in `data/` and `CONFIG/SPLIT/`."""
+    found = []
+    for place, folders, files in os.walk(root, followlinks=True):
+        is_deepest = len(Path(place).parts) - len(root.parts) >= _MOST_LEVELS
+        folders[:] = [] if is_deepest else [x for x in folders if not x.startswith((".", "__"))]
+        found += [Path(place, x) for x in files if x.lower().endswith(".parquet") and x[0] != "."]
+    return sorted(found)
+
+
+def words_in(name: str) -> set[str]:
+    return set(re.split(r"[^a-z]+", name))
+
+
+def _split_of(root: Path, path: Path) -> str:
+    stem = path.stem.lower()
+    if shard := _COUNTED.fullmatch(stem) or _NUMBERED.fullmatch(stem):
+        stem = shard["stem"] or ""
+    if words_in(stem).isdisjoint((*TEST, TRAIN)):
+        for folder in reversed(path.relative_to(root).parts[:-1]):
+            if not words_in(folder.lower()).isdisjoint((*TEST, TRAIN)):
+                return folder.lower().removeprefix("split=")
+    return stem
+
+
+def files_by_split(root: Path) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for path in parquet_files(root):
+        splits.setdefault(_split_of(root, path), []).append(path)
+    return splits
+
+
+def splits_called(root: Path, splits: Sequence[str], kinds: Sequence[str]) -> list[str]:
+    """The splits with one of these names, best first; or else the one whose name contains one."""
+    if exact := [kind for kind in kinds if kind in splits]:
+        return exact
+    for kind in kinds:
+        near = [name for name in splits if kind in words_in(name)]  # Such as mnist-test.
+        if len(near) > 1:
+            raise InputError(
+                f"{root}: no split is called {kind}, and it could be {' or '.join(near)}; pass a "
+                "folder with the files of one"
+            )
+        if near:
+            return near
+    return []
+
+
+def are_hub_shards(paths: Sequence[Path]) -> bool:
+    return all(_COUNTED.fullmatch(path.stem) for path in paths)
+
+
+def check_whole(root: Path, paths: Sequence[Path]) -> None:
+    """Refuse a split that lacks a shard, or that mixes the shards of two data sets."""
+    if len(folders := sorted({x.parent for x in paths})) > 1:
+        raise InputError(f"{root}: there are several data sets; pass {folders[0]} or another")
+    counted = [x for path in paths if (x := _COUNTED.fullmatch(path.stem))]
+    shards = counted or [x for path in paths if (x := _NUMBERED.fullmatch(path.stem))]
+    numbers, totals = {int(x["number"]) for x in shards}, {int(x["total"]) for x in counted}
+    if counted and (len(totals) > 1 or len(numbers) < len(paths)):
+        raise InputError(
+            f"{folders[0]}: {paths[0].name} and the files beside it are of different versions of "
+            "one split; keep one version"
+        )
+    if counted:
+        expected = totals.pop()
+    elif len(shards) > 1 and max(numbers) < 1000:  # Larger numbers may be years or dates.
+        expected = max(numbers) + (0 in numbers)
+    else:
+        return
+    if len(numbers) < expected:
+        raise InputError(
+            f"{folders[0]}: only {len(numbers)} of the {expected} shards that go with "
+            f"{paths[0].name} are there; download the others, or pass one .parquet file"
+        )
+
+
+def describe_lone_shard(path: Path) -> list[str]:
+    """A note, if the file is only a part of its split."""
+    shard = _COUNTED.fullmatch(path.stem)
+    if not shard or int(shard["total"]) < 2:
+        return []
+    return [
+        f"{path.name} is one of {int(shard['total'])} shards, and the others were left out. Pass "
+        "their folder to read all."
+    ]

@@ -1,0 +1,58 @@
+"""The CSV file of `jaxdef predict`, which never takes the place of a user's work."""
+
+import contextlib
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jaxdef.core.errors import InputError
+from jaxdef.core.files import replacing, write_text
+from jaxdef.report.spreadsheet import csv_text, inert
+
+_HEADER = "image", "label", "score"
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _receipt_of(path: Path) -> Path:
+    """A hidden file beside it, which lists the digests of what was written there."""
+    return path.with_name(f".{path.name}.jaxdef")
+
+
+def _check_replaceable(path: Path) -> list[str]:
+    """Return the digest of the file that will be replaced, if there is one."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return []
+    if not path.is_file() or not _receipt_of(path).is_file():
+        raise InputError(f"{path} is not a file that jaxdef wrote; give --csv another name")
+    if (digest := _digest(path)).encode() not in _receipt_of(path).read_bytes():
+        raise InputError(f"{path} has been changed since jaxdef wrote it; give --csv another name")
+    return [digest]
+
+
+@contextlib.contextmanager
+def writing_verdicts(path: Path) -> Iterator[Callable[[str, str, str], None]]:
+    """Yield a function that takes an image's row. The file appears once all rows are in it."""
+    if path.suffix.lower() != ".csv":  # `--csv *.png` would overwrite the first image.
+        raise InputError(f"--csv is {path}; name a file that ends in .csv")
+    _check_replaceable(path)
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as rows:
+
+        def write(image: str, label: str, score: str) -> None:
+            rows.write(csv_text([(inert(image), inert(label), score)]))
+
+        rows.write(csv_text([_HEADER]))
+        yield write
+        rows.seek(0)
+        with replacing(path) as draft:
+            with draft.open("w", encoding="utf-8", newline="") as file:
+                shutil.copyfileobj(rows, file)
+            # The user may have edited the old file meanwhile. If not, both versions are recorded,
+            # so that a stop before the rename leaves a file that is still known.
+            digests = [*_check_replaceable(path), _digest(draft)]
+            write_text(_receipt_of(path), "\n".join(digests) + "\n")
