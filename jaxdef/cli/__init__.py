@@ -20,6 +20,7 @@ from jaxdef.cli.repeats import join_repeated_lists
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
+from jaxdef.core.text import printable_lines
 
 COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
 
@@ -78,9 +79,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             config=(tyro.conf.FlagCreatePairsOff,),
         )
     except InputError as error:
-        sys.exit(f"jaxdef: {error}")
+        sys.exit(f"jaxdef: {printable_lines(str(error))}")
     except OSError as error:
-        sys.exit(f"jaxdef: {_describe(error)}")
+        sys.exit(f"jaxdef: {printable_lines(_describe(error))}")
     except MemoryError:
         sys.exit("jaxdef: out of memory; lower --batch-size, or use fewer or smaller images")
     except KeyboardInterrupt:

@@ -52,7 +52,8 @@ def plan_convolution(machine: Machine, window: Window, inputs: int, outputs: int
         return layers[int(np.argmin(costs))]
     name = hashlib.sha256(f"{processor_name()}{machine}{shape}".encode()).hexdigest()[:24]
     with contextlib.suppress(OSError):
-        _timed.setdefault(name, int(_record_of(name).read_bytes() == b"1"))
+        if (record := _record_of(name).read_bytes()) in (b"0", b"1"):  # Or it is timed again.
+            _timed.setdefault(name, int(record))
     if name not in _timed:
         # Another thread is outside any JAX trace that the caller is in.
         with ThreadPoolExecutor(1) as thread:

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 from jaxdef.optimiser.kernels import threefry
 from jaxdef.optimiser.kernels.epilogue import Epilogue
 from jaxdef.optimiser.kernels.machine import Machine
+from jaxdef.optimiser.limits import takes_size
 
 _KIND = "threefry2x32"
 
@@ -37,6 +38,6 @@ def as_kernel(operation: JaxprEqn, machine: Machine) -> Callable[..., list[Array
     keys: Any = operation.invars[0].aval
     result: Any = operation.outvars[0].aval
     usual = jax.config.values["jax_threefry_partitionable"] and str(keys.dtype) == "key<fry>"
-    if not usual or params.get("bit_width", 32) != 32 or not 0 < result.size < 2**31:
+    if not usual or params.get("bit_width", 32) != 32 or not takes_size(result.size):
         return None
     return partial(_draw, machine, result, math.prod(params.get("shape", ())))

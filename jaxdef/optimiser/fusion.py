@@ -9,8 +9,9 @@ import numpy as np
 from jaxdef.optimiser import graph
 from jaxdef.optimiser.folding import LAYERS
 from jaxdef.optimiser.graph import Node, unreshaped
-from jaxdef.optimiser.kernels.epilogue import OPERATIONS, Epilogue, Operand
+from jaxdef.optimiser.kernels.epilogue import Epilogue, Operand
 from jaxdef.optimiser.kernels.machine import Machine
+from jaxdef.optimiser.limits import takes_elementwise, takes_layer
 from jaxdef.optimiser.lowering import TOTALS, lower, lower_total
 
 
@@ -25,19 +26,13 @@ class _Group:
 
 
 def _starts_group(node: Node, width: int) -> bool:
-    if node.op != "concatenate":
-        return node.op in (*LAYERS, *TOTALS)
-    joins_channels = node.params == len(node.shape) - 1 and node.shape[-1] >= width
-    return joins_channels and node.dtype == np.float32 and math.prod(node.shape[:-1]) > 1
-
-
-def is_supported(node: Node) -> bool:
-    kinds = [x.dtype for x in (*node.inputs, node)]
-    if node.op in ("and", "or", "not"):
-        return all(kind == np.bool_ for kind in kinds)
-    if node.op in ("select_n", "bool_to_float"):
-        return kinds[0] == np.bool_ and all(kind == np.float32 for kind in kinds[1:])
-    return node.op in OPERATIONS and all(kind == np.float32 for kind in kinds[:-1])
+    if node.op == "concatenate":
+        joins_channels = node.params == len(node.shape) - 1 and node.shape[-1] >= width
+        return joins_channels and math.prod(node.shape[:-1]) > 1 and takes_layer(node)
+    if node.op == "convolution":
+        return takes_layer(node)
+    # These are made only where a kernel can take them, as XLA has no way to run them.
+    return node.op in (*LAYERS, *TOTALS)
 
 
 def _hides_broadcast(inputs: Sequence[Node], channels: int) -> bool:
@@ -49,7 +44,7 @@ def _hides_broadcast(inputs: Sequence[Node], channels: int) -> bool:
 
 def _normalises(node: Node, width: int) -> bool:
     """Whether it applies a batch's statistics, which exist only once their layer is done."""
-    if len(node.shape) < 2 or node.shape[-1] < width or not is_supported(node):
+    if len(node.shape) < 2 or node.shape[-1] < width or not takes_elementwise(node):
         return False
     varying = any(not x.fixed and unreshaped(x).op == "broadcast" for x in node.inputs)
     return varying and not _hides_broadcast(node.inputs, node.shape[-1])
@@ -65,7 +60,7 @@ def _find_groups(nodes: Sequence[Node], width: int) -> dict[Node, _Group]:
             continue
         if _starts_group(node, width):
             groups[node], waits_for[node] = _Group([node]), number
-        elif last >= 0 and (node.op == "reshape" or is_supported(node)):
+        elif last >= 0 and (node.op == "reshape" or takes_elementwise(node)):
             group = groups[nodes[last]]
             outside = [x for x in node.inputs if groups.get(x) is not group]
             if group.layer.op in TOTALS:

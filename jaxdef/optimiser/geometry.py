@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# Arrays with no more channels than this fill too little of a vector.
+THIN = 4
+
 
 class Axis(NamedTuple):
     """A window's course along the height or the width."""
@@ -101,6 +104,13 @@ class Window(NamedTuple):
             reads = np.pad(self._reads(phase), edges, constant_values=-1)
             parts.append(reads.reshape(-1, rows, reads.shape[1]).swapaxes(1, 2).ravel())
         return np.concatenate(parts)
+
+
+def has_thin_inputs(window: Window, channels: int) -> bool:
+    """Whether a row of the window can be read as one tap; see `thin.merge_thin_inputs`."""
+    across = window.across
+    plain = (across.spacing, across.dilation) == (1, 1) and min(across.padding) >= 0
+    return channels <= THIN and across.taps > 1 and plain
 
 
 def pixel_numbers(shape: tuple[int, int, int], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

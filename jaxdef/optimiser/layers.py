@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
@@ -14,6 +15,7 @@ from jaxdef.optimiser import graph
 from jaxdef.optimiser.geometry import Axis, Window
 from jaxdef.optimiser.graph import Node
 from jaxdef.optimiser.kernels.batched import Course, Products
+from jaxdef.optimiser.limits import takes_layer
 from jaxdef.optimiser.views import View
 
 POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "select_and_scatter_add": "unpool"}
@@ -30,7 +32,12 @@ def _convolve(settings: Convolution, x: Array, kernel: Array) -> Array:
     window, groups, precision = settings
     if groups == 1 and all(axis == Axis(axis.size) for axis in window[1:]):
         return jnp.matmul(x, kernel[0, 0], precision=precision)
-    axes = window.down, window.across
+    axes = [window.down, window.across]
+    if min(*window.down.padding, *window.across.padding) < 0:
+        # On a CPU, XLA's convolution reads out of bounds under negative padding.
+        edges = [(*axis.padding, axis.spacing - 1) for axis in axes]
+        x = lax.pad(x, np.float32(0), [(0, 0, 0), *edges, (0, 0, 0)])
+        axes = [axis._replace(padding=(0, 0), spacing=1) for axis in axes]
     return lax.conv_general_dilated(
         x,
         kernel,
@@ -112,7 +119,7 @@ def read_weight_gradient(operation: JaxprEqn, x: View, gradient: View) -> View |
     node = Node(
         "weight_gradient", nodes, tuple(shape[i] for i in order), inputs.dtype, None, window
     )
-    return View.of(node, order)
+    return View.of(node, order) if takes_layer(node) else None
 
 
 def perform_channels_last(operation: JaxprEqn, inputs: Sequence[Any]) -> list[Array]:
@@ -197,7 +204,7 @@ def read_products(operation: JaxprEqn, *sides: View) -> View | None:
     products = Products(shared, course(row), course(-1), course(column))
     nodes = tuple(graph.unreshaped(sides[i].node) for i in (left, right))
     node = Node("batched", nodes, tuple(shape[i] for i in order), nodes[0].dtype, None, products)
-    return View(node, shape, tuple(order))
+    return View(node, shape, tuple(order)) if takes_layer(node) else None
 
 
 def _pool(how: str, sources: Sequence[Node], window: Window) -> Node:
@@ -229,4 +236,4 @@ def read_pool(operation: JaxprEqn, *inputs: View) -> View | None:
         images, window = _without_padding(images, window) if how == "sum" else (images, window)
         node = _pool(how, [images], window)
     shape = [*(x.shape[i] for i in others[:-1]), *node.shape[1:]]
-    return View.of(graph.reshape(node, shape), order)
+    return View.of(graph.reshape(node, shape), order) if takes_layer(node) else None

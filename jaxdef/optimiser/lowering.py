@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdef.optimiser import graph, thin
 from jaxdef.optimiser.choice import plan_convolution
-from jaxdef.optimiser.geometry import Window
+from jaxdef.optimiser.geometry import Window, has_thin_inputs
 from jaxdef.optimiser.graph import Node
 from jaxdef.optimiser.kernels import (
     batched,
@@ -23,6 +23,7 @@ from jaxdef.optimiser.kernels.epilogue import Epilogue
 from jaxdef.optimiser.kernels.layer import Call, Layer
 from jaxdef.optimiser.kernels.machine import Machine
 from jaxdef.optimiser.kernels.runtime import Access
+from jaxdef.optimiser.limits import takes_size
 
 _TABLES = 2
 # Kernels that add up over the pixels, and so have no epilogue.
@@ -36,7 +37,7 @@ def _in_place(node: Node, channels: int) -> tuple[Node, Access]:
     inner = graph.unreshaped(node)
     if inner.op == "slice" and inner.shape[-1] == channels:
         whole, (starts, _, steps) = inner.inputs[0], inner.params
-        if inner.shape[:-1] == whole.shape[:-1] and steps[-1] == 1:
+        if inner.shape[:-1] == whole.shape[:-1] and steps[-1] == 1 and takes_size(whole.size):
             return graph.unreshaped(whole), Access(whole.shape[-1], starts[-1])
     return inner, Access(channels)
 
@@ -67,7 +68,7 @@ def _choose(machine: Machine, node: Node) -> tuple[Layer, list[tuple[Node, Acces
         layer = channelwise.plan(machine, window, channels, "depthwise")
     elif groups > 1:
         layer = direct.plan(machine, window, kernel.shape[2], channels, groups)
-    elif thin.has_thin_inputs(window, x.shape[-1]):
+    elif has_thin_inputs(window, x.shape[-1]):
         sources[0], window = _merged(machine, x, window)
         kernel = graph.reshape(kernel, (kernel.shape[0], 1, math.prod(kernel.shape[1:3]), channels))
         layer = direct.plan(machine, window, kernel.shape[2], channels)
@@ -93,7 +94,7 @@ def lower_total(machine: Machine, node: Node) -> Node:
         parts = len(layer.tasks)
     else:
         window, depth = node.params, node.shape[2]
-        if thin.has_thin_inputs(window, depth):
+        if has_thin_inputs(window, depth):
             inputs[0], window = _merged(machine, node.inputs[0], window)
             depth *= node.shape[1]
         layer, parts = weight_gradient.plan(machine, window, depth, channels)

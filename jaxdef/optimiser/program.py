@@ -46,6 +46,28 @@ def _convolves(node: Node) -> bool:
     return any(x.primitive.name == "conv_general_dilated" for x in (node.params, *inner))
 
 
+def _as_graph(
+    traced: ClosedJaxpr,
+    inputs: Sequence[Node],
+    rewrite: bool,
+    host: machine.Machine | None,
+    training: bool,
+) -> tuple[Reader, list[Node]]:
+    """The reader, and the nodes of its effects followed by those of the results."""
+    reader = Reader(rewrite, host, training)
+    returned = reader.read(traced, inputs)
+    # Nodes run in the order in which these need them, and effects must keep theirs.
+    outputs = [*reader.effects, *returned]
+    if rewrite:
+        outputs = fold_normalisation(factor_gradients(outputs))
+    if host and training:
+        outputs = gather_sums(outputs)
+    if host:
+        outputs = flatten_images(fuse(block_thin_outputs(outputs, host.width), host))
+        overwrite_operands(outputs)
+    return reader, outputs
+
+
 class Program:
     """`function(weights, *arguments)`, as `prepare(weights)` and then `program(prepared, ...)`."""
 
@@ -59,17 +81,11 @@ class Program:
             for i, x in enumerate(traced.in_avals)
         ]
         host = machine.host_with_room() if rewrite else None
-        reader, self.flops = Reader(rewrite, host, training), estimate_flops(traced.jaxpr)
-        returned = reader.read(traced, inputs)
-        # Nodes run in the order in which these need them, and effects must keep theirs.
-        outputs = [*reader.effects, *returned]
-        if rewrite:
-            outputs = fold_normalisation(factor_gradients(outputs))
-        if host and training:
-            outputs = gather_sums(outputs)
-        if host:
-            outputs = flatten_images(fuse(block_thin_outputs(outputs, host.width), host))
-            overwrite_operands(outputs)
+        try:
+            reader, outputs = _as_graph(traced, inputs, rewrite, host, training)
+        except OverflowError:  # An offset that only a kernel's plan shows, as into packed weights.
+            reader, outputs = _as_graph(traced, inputs, rewrite, None, training)
+        self.flops = estimate_flops(traced.jaxpr)
         hoisted = _hoisted(outputs)
         nodes = graph.in_order(outputs, hoisted.__contains__)
         self._prepared = [node for node in nodes if node in hoisted]

@@ -32,6 +32,9 @@ def _elementwise(operation: JaxprEqn, *inputs: View) -> View | None:
     (result,), name = _avals(operation), operation.primitive.name
     if name == "bitcast_convert_type" and result.shape != inputs[0].shape:
         return None
+    # The rewrites take arithmetic to keep its operands' type, which `out_dtype` may change.
+    if "out_dtype" in operation.params and any(x.node.dtype != result.dtype for x in inputs):
+        return None
     order = list(leading(inputs).stored)
     if len(varying := {axis for x in inputs for axis in x.stored}) > len(order):
         order = sorted(varying)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdef.optimiser import graph
-from jaxdef.optimiser.fusion import as_epilogue, is_supported
+from jaxdef.optimiser.fusion import as_epilogue
 from jaxdef.optimiser.graph import Node, unreshaped
+from jaxdef.optimiser.limits import takes_elementwise, takes_size
 
 _FEWEST_PIXELS = 64
 
@@ -18,7 +19,7 @@ def _sums_pixels(node: Node) -> bool:
         return False
     *pixels, channels = node.inputs[0].shape or (1,)
     many = channels > 1 and math.prod(pixels) >= _FEWEST_PIXELS
-    return many and node.params == tuple(range(len(pixels)))
+    return many and node.params == tuple(range(len(pixels))) and takes_size(node.inputs[0].size)
 
 
 def gather_sums(outputs: Sequence[Node]) -> list[Node]:
@@ -29,7 +30,7 @@ def gather_sums(outputs: Sequence[Node]) -> list[Node]:
 
     def is_read(node: Node) -> bool:
         """From memory, where the others are computed on the way."""
-        return node.fixed or len(set(users[node])) > 1 or not is_supported(node)
+        return node.fixed or len(set(users[node])) > 1 or not takes_elementwise(node)
 
     def place_of(node: Node) -> int:
         return places.get(unreshaped(graph.repeated_vector(node, node.shape[-1]) or node), -1)

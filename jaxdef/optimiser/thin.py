@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxdef.optimiser import graph, layers
-from jaxdef.optimiser.geometry import Axis, Window
+from jaxdef.optimiser.geometry import THIN, Axis, Window
 from jaxdef.optimiser.graph import Node
 from jaxdef.optimiser.kernels import winograd
 from jaxdef.optimiser.kernels.layer import Call
+from jaxdef.optimiser.limits import takes_layer
 
-THIN = 4
+_MOST_DILATION = 4
 
 
 def _block_taps(axis: Axis, block: int) -> tuple[Axis, np.ndarray]:
@@ -38,18 +39,42 @@ def _block_kernel(window: Window, blocks: tuple[int, int], kernel: Any) -> Any:
     return blocked.reshape(*blocked.shape[:3], -1)
 
 
+def _ungrouped_kernel(groups: int, kernel: Any) -> Any:
+    """Each output has zeros for the inputs of the other groups."""
+    xp, outputs = kernel.__array_namespace__(), kernel.shape[-1]
+    group = np.arange(outputs) // (outputs // groups)
+    return xp.concatenate([xp.where(group == x, kernel, 0) for x in range(groups)], 2)
+
+
+def _ungrouped_if_wide(layer: Node) -> Node:
+    """A wide blur of an image has too large a table, unless a row of it is read as one tap."""
+    (x, kernel), settings = layer.inputs, layer.params
+    if settings.groups == 1 or x.shape[-1] > THIN or takes_layer(layer):
+        return layer
+    shape = *kernel.shape[:2], x.shape[-1], kernel.shape[-1]
+    kernel = graph.on_host(Call(_ungrouped_kernel, (settings.groups,)), kernel, shape=shape)
+    ungrouped = layers.convolution(x, kernel, settings._replace(groups=1))
+    return ungrouped if takes_layer(ungrouped) else layer
+
+
 def _in_blocks(width: int, _: Node, layer: Node) -> Node:
     if layer.op != "convolution" or layer.shape[-1] > THIN:
         return layer
+    layer = _ungrouped_if_wide(layer)
     (x, kernel), (window, groups, _) = layer.inputs, layer.params
     if groups > 1 or window.taps == 1 or winograd.applies(window):
         return layer
     channels, rows, columns = layer.shape[-1], window.down.spacing, window.across.spacing
     columns *= int(np.clip(2 * width // (channels * rows * columns), 1, THIN))
+    # Blocks fill in the gaps between a dilated window's taps.
+    if window.down.dilation * window.across.dilation > _MOST_DILATION:
+        return layer
     down, across = (axis for axis, _ in map(_block_taps, window[1:], (rows, columns)))
     shape = down.taps, across.taps, kernel.shape[2], rows * columns * channels
     kernel = graph.on_host(Call(_block_kernel, (window, (rows, columns))), kernel, shape=shape)
     y = layers.convolution(x, kernel, layers.Convolution(Window(window.images, down, across)))
+    if not takes_layer(y):
+        return layer
     y = graph.transpose(graph.reshape(y, (*y.shape[:3], rows, columns * channels)), (0, 1, 3, 2, 4))
     y = graph.reshape(y, (window.images, down.outputs * rows, across.outputs * columns, channels))
     return graph.cut(y, (0, 0, 0, 0), layer.shape)
@@ -58,12 +83,6 @@ def _in_blocks(width: int, _: Node, layer: Node) -> Node:
 def block_thin_outputs(outputs: Sequence[Node], width: int) -> list[Node]:
     """Compute a block of output pixels at each position, as if they were channels."""
     return graph.rebuild(outputs, partial(_in_blocks, width))
-
-
-def has_thin_inputs(window: Window, channels: int) -> bool:
-    across = window.across
-    plain = (across.spacing, across.dilation) == (1, 1) and min(across.padding) >= 0
-    return channels <= THIN and across.taps > 1 and plain
 
 
 def merge_thin_inputs(x: Node, window: Window) -> tuple[Node, Window]:

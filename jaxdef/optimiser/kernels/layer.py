@@ -15,6 +15,8 @@ from jaxdef.optimiser.kernels.runtime import Access, Header, register
 
 # Waking a thread costs about as much as this many vector operations.
 _WORTH_A_THREAD = 60_000
+# Settings and tables are int32.
+LARGEST_OFFSET = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,10 @@ class Layer(NamedTuple):
         tasks = len(self.tasks), start, self.tasks.shape[1], start + self.tasks.size
         header = Header(self.threads(machine), self._scratch(), *tasks, sources, channels, *fetched)
         parts = header, np.ravel(accesses), self.tasks.ravel(), np.zeros(self.zeros)
-        return np.concatenate(parts).astype(np.int32)
+        numbers = np.concatenate(parts)
+        if (largest := np.abs(numbers).max()) > LARGEST_OFFSET:
+            raise OverflowError(f"a kernel's offset of {largest:,.0f} does not fit in 32 bits")
+        return numbers.astype(np.int32)
 
     def run(
         self,
