@@ -45,6 +45,7 @@ def predict(
         victim: If --model guards a model of your own, that model again, since a checkpoint holds
             no code. Repeat the flag for an extractor of your own.
     """
+    from jaxdef.core.secrecy import refuse_public_secrets
     from jaxdef.evaluation.screening import describe_score, image_files, open_for_screening, screen
     from jaxdef.evaluation.verdict_file import writing_verdicts
 
@@ -55,6 +56,7 @@ def predict(
     with writing_verdicts(csv) if csv else contextlib.nullcontext() as write:
         found = image_files(images)
         defense, class_names, card = open_for_screening(model, victim)
+        refuse_public_secrets(defense)
         for path in found.left_out:
             _tell(f"{path} is not screened: it is hidden, or no image in a known format.")
         _tell(describe_score(defense))

@@ -58,6 +58,30 @@ def is_eight_bit(images: np.ndarray) -> bool:
     return all(np.abs(image * 255 - np.round(image * 255)).max() <= 1e-3 for image in images)
 
 
+def _is_narrow(images: np.ndarray) -> bool:
+    """Whether deep images use so little of [0, 1] that 8 bits would leave them under 64 levels."""
+    return np.ptp(images) < 0.25 and not is_eight_bit(images)
+
+
+def for_display(images: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Both in 8 bits. The narrow range of deep images, such as a CT's, is stretched to be seen."""
+    if _is_narrow(images):
+        low, high = min(images.min(), examples.min()), max(images.max(), examples.max())
+        if high > low:
+            images, examples = (images - low) / (high - low), (examples - low) / (high - low)
+    return to_bytes(images), to_bytes(examples)
+
+
+def check_survives_rounding(images: np.ndarray, user: str) -> None:
+    """Refuse images that `user`, which works in 8 bits, would reduce to a few levels."""
+    if _is_narrow(images):
+        raise InputError(
+            f"{user} works in 8 bits, and at that depth these images, which range from "
+            f"{images.min():.4g} to {images.max():.4g}, would lose their detail; stretch them to "
+            "[0, 1], or use jaxdef guard, which keeps their depth"
+        )
+
+
 def check_labels(labels: ArrayLike, count: int, classes: int, name: str = "labels") -> np.ndarray:
     """Return one int32 class number for each of `count` images."""
     array = np.asarray(labels)

@@ -55,8 +55,8 @@ def _fair_order(split: Split) -> np.ndarray:
 def _shows_the_same_pictures(split: Split, size: int) -> bool:
     """Whether images of the first block each resemble their own counterpart in the second most."""
     rows = np.flatnonzero(split.labels[:size] == split.labels[0])[:_COMPARED_IMAGES]
-    if len(rows) < 4:  # Too few to tell, and a fair sample across blocks does no harm.
-        return size >= len(split) // size
+    if len(rows) < 4:  # Too few to tell. A long block, as of one image a class, may well be one.
+        return size >= 100
     images = split[np.concatenate([rows, rows + size])].images.reshape(2 * len(rows), -1)
     images = images - images.mean(1, keepdims=True)
     first, second = np.split(images / (np.linalg.norm(images, axis=1, keepdims=True) + 1e-9), 2)

@@ -79,9 +79,9 @@ def test_a_guard_refuses_another_size_though_its_model_takes_any(tmp_path):
     guard = jaxdef.defenses.Guard(Pooling(), Fitted(), 1.0)
     for side in (4, 8):
         Image.new("RGB", (side, side), "blue").save(tmp_path / f"{side}.png")
-    assert screen(guard, "rgb", [tmp_path / "4.png"], 0, None)[0][0] == "b"
+    assert next(screen(guard, "rgb", [tmp_path / "4.png"], 0, None, print))[0] == "b"
     with pytest.raises(jaxdef.InputError, match=r"fitted to \(4, 4, 3\)"):
-        screen(guard, "rgb", [tmp_path / "8.png"], 0, None)
+        next(screen(guard, "rgb", [tmp_path / "8.png"], 0, None, print))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import jaxdef
 from jaxdef import EvaluationWarning, load_data
+from jaxdef.core.images import check_survives_rounding, for_display
 from jaxdef.data.image_file import read_image
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (5, 7, 4), np.uint16)
@@ -73,6 +75,26 @@ def test_a_narrow_range_survives_resizing_beside_8_bit_files(tmp_path, shallow):
         65535 * images["a/1.png"][0, :, 0], 1009 + 4 * np.arange(12), atol=0.01
     )
     np.testing.assert_allclose(images[f"a/{shallow}"], 0.2)
+
+
+def test_a_narrow_range_is_stretched_for_display_and_never_rounded_away(refused):
+    narrow = (1000 + SHADES[None].astype(np.float32)) / 65535
+    np.testing.assert_array_equal(for_display(narrow, narrow)[0][0], SHADES)
+    with refused("works in 8 bits"):
+        check_survives_rounding(narrow, "the study")
+    dark = SHADES[None] // 8
+    np.testing.assert_array_equal(for_display(dark, dark / np.float32(255)), [dark, dark])
+
+
+def test_a_detectors_triples_keep_the_depth_of_their_sources():
+    def model(x):
+        return (65535 * x.mean((1, 2)) - 1010) * np.array([-1, 1])
+
+    images, threat = np.full((2, 8, 8, 1), 1000 / 65535, np.float32), jaxdef.Linf(20 / 65535)
+    made = jaxdef.detectors.make_triples(jaxdef.attacks.FGSM(), model, images, [0, 0], threat)
+    np.testing.assert_array_equal(made.clean, images)
+    np.testing.assert_allclose(65535 * made.adversarial, 1020, atol=0.01)
+    np.testing.assert_allclose(abs(65535 * made.noisy - 1000), 20, atol=0.01)
 
 
 def with_alpha(colour, alpha=SHADES):
