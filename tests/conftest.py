@@ -18,7 +18,7 @@ import pytest
 from hypothesis import settings
 
 import jaxdef
-from jaxdef.core.backend import make_room_for_programs
+from jaxdef.core.programs import make_room_for_programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

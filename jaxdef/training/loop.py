@@ -16,6 +16,7 @@ from jaxdef.core.backend import compiled
 from jaxdef.core.devices import ROWS, WHOLE, constrain, mesh_of, naming_batch_size, place
 from jaxdef.core.images import to_float
 from jaxdef.core.precision import in_bfloat16
+from jaxdef.core.programs import make_room_for
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.models.layers import Variables
@@ -129,6 +130,7 @@ def fit_variables(
     seed: int,
 ) -> Variables:
     """Train onward from `variables`. uint8 inputs are read as pixels."""
+    make_room_for((trainer, variables), inputs.shape[1:])
     everything = trainer, variables, inputs, labels, recipe, seed
     together, mesh = hosts.share_work(everything), None
     if not (hosted := hosted_parts(trainer)):
