@@ -1,6 +1,7 @@
 """From arrays in any usual layout to a checked `Dataset`."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from jaxdef.data.text import as_seen
 
 _CHANNELS = (1, 3)
 _MISSING = "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"
+# What spreadsheets and pandas write for a missing value. These are no class even among names.
+_ERROR_CELL = re.compile(r"#[A-Z/0]+[!?]|#N/A|N/A|n/a|<NA>|NaN|nan")
 
 
 def from_arrays(
@@ -49,17 +52,33 @@ def from_arrays(
     return Dataset(name, names, test, train, _by_name=names != numbered)
 
 
+def _refuse_stray_cells(texts: Sequence[str], words: set[str]) -> None:
+    """One cell that is no class would become one, and shift the numbers of the others."""
+    counts = Counter(texts)
+    among_numbers = len(words) < len(counts)
+    all_missing = among_numbers and all(word.lower() in _MISSING for word in words)
+    if missing := [word for word in words if all_missing or _ERROR_CELL.fullmatch(word)]:
+        raise InputError(
+            f"some images have the class {min(missing)}; give them one, or remove them"
+        )
+    are_rare = all(counts[word] == 1 for word in words) and len(words) <= len(texts) / 10
+    if words and are_rare:
+        raise InputError(
+            f"an image has the class {min(words)!r} and the others have numbers; give it a number, "
+            "or remove it"
+        )
+
+
 def labels_from_text(
     texts: Sequence[str], names: Sequence[str] = ()
 ) -> tuple[np.ndarray, tuple[str, ...], bool]:
     """Labels, class names, and whether those are real names. Whole numbers stay what they are."""
     seen = {text: as_seen(text) for text in set(texts)}
     texts = [seen[text] for text in texts]
-    words = {text for text in set(texts) if not re.fullmatch(r"-?[0-9]+", text)}
-    if words and words != set(texts) and all(x.lower() in _MISSING for x in words):
-        raise InputError(f"some images have the class {min(words)}; give them one, or remove them")
+    words = {text for text in set(texts) if not re.fullmatch(r"-?\d+", text)}
+    _refuse_stray_cells(texts, words)
     if not words:
-        labels, count = _labels(np.array(texts, float), len(texts))
+        labels, count = _labels(np.array([float(text) for text in texts]), len(texts))
         if names and count > len(names):
             raise InputError(f"the labels need {count} classes, but {len(names)} are named")
         numbered = tuple(map(str, range(len(names) or count)))

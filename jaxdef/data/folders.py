@@ -14,7 +14,14 @@ from jaxdef.data.arrays import labels_from_text
 from jaxdef.data.dataset import Dataset, Split, split_of_files
 from jaxdef.data.guards import check_count, naming
 from jaxdef.data.label_table import read_label_table
-from jaxdef.data.listing import Found, describe_left_out, entries, find_images, is_image
+from jaxdef.data.listing import (
+    Found,
+    describe_left_out,
+    entries,
+    files_below,
+    find_images,
+    is_image,
+)
 from jaxdef.data.photos import Photos, Wanted
 from jaxdef.data.text import as_seen, composed
 
@@ -34,10 +41,11 @@ Classes = Mapping[str, Sequence[Path]]
 
 def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     """Read train/ and test/ of class folders, or class folders alone as a test split."""
-    loose = [] if _subfolders(root) else find_images(root).images
-    if loose and all(_CLASS_IN_NAME.fullmatch(x.name) for x in loose):
-        labels, names, _ = labels_from_text([path.name[:9] for path in loose])
-        return Dataset(name, names, _split_of(root, loose, labels, wanted), _by_name=True)
+    loose = Found() if _subfolders(root) else find_images(root)
+    if loose.images and all(_CLASS_IN_NAME.fullmatch(x.name) for x in loose.images):
+        labels, names, _ = labels_from_text([path.name[:9] for path in loose.images])
+        split = _split_of(root, loose.images, labels, wanted)
+        return Dataset(name, names, split, None, True, tuple(describe_left_out(loose.left_out)))
     train, test = _find_splits(root)
     folders = _class_folders(test)
     found = _images_by_class(test, folders)
@@ -57,23 +65,39 @@ def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
             "or if a table gives the classes, pass its folder and --labels"
         )
     notes = describe_left_out([path for x in found.values() for path in x.left_out])
-    notes += [
-        f"The folder {x} holds no images, so it is no class."
-        for x in imageless
-        if x not in empty and not _UNNAMED.fullmatch(x)
-    ]
-    notes += [
-        f"{len(paths)} folders are all called {x}, apart from invisible characters. They were read "
-        "as one class."
-        for x, paths in listed.items()
-        if len(paths) > 1
-    ]
+    notes += _about_folders(listed, class_names) + _about_other_splits(root, test)
     split = _split_of_classes(root, found, class_names, wanted)
     read_train = None
     if train:
         where = root.absolute(), train.absolute()
         read_train = partial(_read_train, *where, class_names, wanted, split.pixels)
     return Dataset(name, class_names, split, read_train, True, tuple(notes), tuple(empty))
+
+
+def _about_folders(listed: Classes, class_names: Sequence[str]) -> list[str]:
+    notes, kept = [], set(class_names)
+    for name, paths in listed.items():
+        if name not in kept and not _UNNAMED.fullmatch(name):
+            notes.append(f"The folder {name} holds no images, so it is no class.")
+        elif len(paths) > 1:
+            notes.append(
+                f"{len(paths)} folders are all called {name}, apart from invisible characters. "
+                "They were read as one class."
+            )
+    return notes
+
+
+def _about_other_splits(root: Path, test: Path) -> list[str]:
+    """Name the folders of images, such as test_hard/, that lie beside the usual splits."""
+    others = [
+        composed(folder.name)
+        for folder in (_subfolders(root) if test != root else [])
+        if folder.name.lower() not in (*_TRAIN, *_TEST)
+        and any(is_image(path) for path, _ in files_below(folder))
+    ]
+    if not others:
+        return []
+    return [f"The folder {test.name} was read, and these were left out: {', '.join(others)}."]
 
 
 def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Dataset:
@@ -85,6 +109,11 @@ def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Datas
         classes, splits, notes = read_label_table(table, _relative(root, paths))
         rows = sorted(classes)
         labels, names, by_name = labels_from_text([classes[row] for row in rows])
+    if by_name and (twins := _differing_in_case(names)):
+        notes.append(
+            f"{table.name} has both {twins[0]} and {twins[1]}, which count as two classes. If they "
+            "are one, spell them alike."
+        )
     parts = np.array([splits[row] for row in rows])
 
     def part(chosen: np.ndarray, like: Any = None) -> Split:
@@ -102,6 +131,14 @@ def read_with_table(root: Path, table: Path, name: str, wanted: Wanted) -> Datas
         )
     test = part(parts == tested)
     return Dataset(name, names, test, partial(part, train, test.pixels), by_name, tuple(notes))
+
+
+def _differing_in_case(names: Sequence[str]) -> tuple[str, str] | None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (first := seen.setdefault(name.casefold(), name)) != name:
+            return first, name
+    return None
 
 
 def _relative(root: Path, paths: list[Path]) -> list[str]:

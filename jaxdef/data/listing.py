@@ -37,10 +37,10 @@ class Found:
 
 
 def _is_junk(path: Path) -> bool:
-    return bool(_JUNK.fullmatch(path.name)) or _is_run(path)
+    return bool(_JUNK.fullmatch(path.name)) or is_run_folder(path)
 
 
-def _is_run(path: Path) -> bool:
+def is_run_folder(path: Path) -> bool:
     """A run's folder may lie among its data."""
     return path.suffix.lower() not in SUFFIXES and os.path.lexists(path / "stages" / ".lock")
 

@@ -14,12 +14,12 @@ from jaxdef.data.fitting import Fit, Fitted
 from jaxdef.data.folders import read_folders, read_with_table
 from jaxdef.data.guards import naming
 from jaxdef.data.idx import IDX_NAME, read_idx
-from jaxdef.data.listing import entries
+from jaxdef.data.listing import entries, is_run_folder
 from jaxdef.data.named import NAMES, read_named
 from jaxdef.data.npy import pairs_in, read_pairs
 from jaxdef.data.npz import read_npz
 from jaxdef.data.parquet import read_parquet
-from jaxdef.data.parquet_splits import parquet_files
+from jaxdef.data.parquet_splits import has_hub_layout, parquet_files
 from jaxdef.data.photos import Photos, Wanted
 
 _SAMPLE = Path(__file__).parent / "sample" / "fashion_mnist.npz"
@@ -53,10 +53,18 @@ def in_channels(data: Dataset, channels: int) -> Dataset:
     return replace(data, _warnings=(*data._warnings, describe_conversion(channels)))
 
 
+def _read_by_name(name: str) -> Dataset:
+    data = read_npz(_SAMPLE, name) if name == "sample" else read_named(name)
+    if not Path(name).is_dir() or is_run_folder(Path(name)):
+        return data
+    note = f"The data set called {name} was read. For the folder of that name, pass ./{name}."
+    return replace(data, _warnings=(*data._warnings, note))
+
+
 def _read(source: str | os.PathLike[str], labels: Path | None, wanted: Wanted) -> Dataset:
     is_name = isinstance(source, str) and source in ("sample", *NAMES)
     if is_name and not labels:
-        return read_npz(_SAMPLE, "sample") if source == "sample" else read_named(str(source))
+        return _read_by_name(str(source))
     path = Path(source).expanduser()
     with naming(path):
         if not is_name and (source == "" or not path.exists()):
@@ -91,7 +99,7 @@ def _read_other_folder(root: Path, name: str, wanted: Wanted) -> Dataset:
         return read_pairs(pairs, name, wanted.lazy)
     # A data set's page on the Hub may have pictures, and class folders a table of features.
     shards = parquet_files(root)
-    if any(re.match(r"(train|test|val|valid|validation)\b", x.name) for x in shards):
+    if has_hub_layout(root, shards):
         return read_parquet(root, name, wanted)
     try:
         return read_folders(root, name, wanted)

@@ -40,6 +40,16 @@ def _split_of(root: Path, path: Path) -> str:
     return stem
 
 
+def has_hub_layout(root: Path, paths: Sequence[Path]) -> bool:
+    """Whether some file is named as a split, or is numbered within a split's folder."""
+    for path in paths:
+        is_shard = _COUNTED.fullmatch(path.stem) or path.stem.isdigit()
+        name = _split_of(root, path) if is_shard else path.stem
+        if re.match(rf"({'|'.join((*TEST, TRAIN))})\b", name):
+            return True
+    return False
+
+
 def files_by_split(root: Path) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
     for path in parquet_files(root):

@@ -12,8 +12,8 @@ from jaxdef.data.guards import MAX_TEXT_BYTES
 
 _SPREADSHEETS = ".xlsx", ".xls", ".ods", ".numbers", ".json", ".mat"
 _SPACES = re.compile(r"[ \xa0\u2000-\u200a\u202f\u205f\u3000]+")
-# Soft hyphens, spaces of no width, and marks of direction.
-_INVISIBLE = re.compile(r"[\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
+# Padding, soft hyphens, spaces of no width, and marks of direction.
+_INVISIBLE = re.compile(r"[\x00\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
 
 
 def composed(text: str) -> str:

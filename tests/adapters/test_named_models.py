@@ -294,3 +294,14 @@ def test_a_models_own_resizing_keeps_16_bits(tmp_path, write):
     card, gray = open_named(write(tmp_path)).card, PHOTO[..., :1] // 2 + 64
     narrow = card.fit((1000 + gray.astype(np.float32)) / 65535)
     np.testing.assert_allclose(65535 * narrow - 1000, 255 * card.fit(gray), atol=1.5)
+
+
+def test_flags_change_a_processors_geometry_only_if_it_is_understood(tmp_path):
+    levit = transformers.LevitImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    card = open_named(write_vit(tmp_path, processor=levit)).card
+    np.testing.assert_allclose(
+        card.changed(None, 32, None)(PHOTO) / 255, card.fit(PHOTO), atol=0.01
+    )
+    cropping_first = transformers.PerceiverImageProcessor(size=32, crop_size=40)
+    with pytest.raises(jaxdef.InputError, match="also pass --resize"):
+        open_named(write_vit(tmp_path, processor=cropping_first)).card.changed(None, 32, None)

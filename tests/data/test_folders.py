@@ -180,3 +180,12 @@ def test_invisible_characters_in_a_folders_name_make_no_class(tmp_path):
     data = load_data(save(tmp_path, "test/sea\u202flion /1.png", "test/seal\u200b/1.png"))
     assert data.class_names == ("sea lion", "seal")
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([0, 0, 1], [0, 1])
+
+
+def test_images_beside_the_splits_and_a_folder_behind_a_name_are_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "sample", "test/a/1.png", "test_hard/a/1.png")
+    with pytest.warns(jaxdef.EvaluationWarning, match="left out: test_hard"):
+        jaxdef.load_data("./sample")
+    with pytest.warns(jaxdef.EvaluationWarning, match=r"pass \./sample"):
+        jaxdef.load_data("sample")

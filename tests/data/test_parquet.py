@@ -73,6 +73,9 @@ def test_parquet_as_the_hub_ships_it(tmp_path, refused, monkeypatch):
     ],
 )
 def test_a_split_is_found_by_its_exact_name(tmp_path, tested, others):
+    if tested[0].startswith("en/"):
+        (tmp_path / "assets").mkdir()
+        Image.fromarray(IMAGES[5]).save(tmp_path / "assets/teaser.png")
     data = load_data(write_shards(tmp_path, *tested, *others))
     np.testing.assert_array_equal(data.test.pixels, IMAGES[: len(tested)])
 

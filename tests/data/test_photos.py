@@ -147,6 +147,7 @@ def test_imagenets_tables(tmp_path, table):
         ("a.png,1,2\nb.png,2,1\n", "2 columns could hold"),
         ("a.png,1\nb.png,-1\n", "label -1"),
         ("a.png,1\nb.png,NA\n", "the class NA"),
+        ("a.png,ant\nb.png,#REF!\n", "the class #REF!"),
         ("a.png,1,0,0,0,0\nb.png,0,1,0,0,0\n", "5 columns could hold"),
         ("file,x,y,kind\na.png,1,2,ant\n", "3 columns could hold"),
         ("a.png,1\nc.png,2\n", "could be x/c.png and y/c.png"),
@@ -161,6 +162,7 @@ def test_an_ambiguous_table_is_refused(tmp_path, refused, table, message):
 @pytest.mark.parametrize(
     ("table", "classes"),
     [
+        ("0.png,１０\n1.png,2\n", ["10", "2"]),
         (",id,label\n0,1,bee\n1,0,ant\n", ["ant", "bee"]),
         ("0.png Boeing 737\n1.png Boeing 747\n", ["Boeing 737", "Boeing 747"]),
         ("0.png 1.000000e+01\n1.png 2.000000e+00\n", ["10", "2"]),
@@ -178,6 +180,19 @@ def test_a_table_may_hold_both_splits(tmp_path, table):
     (put(tmp_path, "train/a.png", "val/b.png") / "t.csv").write_text(table)
     data = load_data(tmp_path, labels=tmp_path / "t.csv")
     assert classes_of(data) == {1: "x"} and data.train.labels.tolist() == [1]
+
+
+def test_a_slip_in_one_cell_does_not_renumber_the_classes_in_silence(tmp_path, refused):
+    def load(*cells):
+        table = put(tmp_path, *(f"{x}.png" for x in range(len(cells)))) / "t.csv"
+        table.write_text("".join(f"{number}.png,{x}\n" for number, x in enumerate(cells)))
+        return load_data(tmp_path, labels=table)
+
+    with pytest.warns(EvaluationWarning, match="both Cat and cat"):
+        load("cat", "Cat", "dog")
+    with refused("'l' and the others have numbers"):
+        load(*range(11), "l")
+    assert load(*range(10), "X", "X").class_names[-1] == "X"
 
 
 def test_what_a_table_leaves_out_is_said_and_an_unread_one_is_refused(tmp_path, refused):

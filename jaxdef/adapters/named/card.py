@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxdef.core.errors import InputError
 from jaxdef.core.images import is_eight_bit, to_bytes, to_float
 from jaxdef.data.colour import with_channels
 from jaxdef.data.fitting import ResizeAndCrop, Size, check_aspect
@@ -49,14 +50,31 @@ class Card(NamedTuple):
         self, resize: int | None, crop: int | None, interpolation: str | None
     ) -> ResizeAndCrop:
         """The model's resizing and cropping, with the user's settings in place of its own."""
-        height, width = self.shape[:2] if crop is None else (crop, crop)
-        scaled = int(height / self.crop_fraction), int(width / self.crop_fraction)
-        own: Size = max(scaled) if self.keeps_aspect else scaled
+        size = self.shape[:2] if crop is None else (crop, crop)
+        if resize is None:
+            self._check_geometry()
         return ResizeAndCrop(
-            own if resize is None else resize,
-            (height, width) if crop is None else crop,
+            self._resized(size) if resize is None else resize,
+            size if crop is None else crop,
             interpolation or self.interpolation,
         )
+
+    def _resized(self, crop: tuple[int, int]) -> Size:
+        height, width = (int(side / self.crop_fraction) for side in crop)
+        return max(height, width) if self.keeps_aspect else (height, width)
+
+    def _check_geometry(self) -> None:
+        """Refuse to stand in for a library that shows the model another part of a photo."""
+        size = self.shape[:2]
+        rows, columns = np.mgrid[0 : 1 : 2j * size[0], 0 : 1 : 3j * size[1]]
+        ramps = to_bytes(np.dstack([rows, columns, columns])[..., -self.shape[2] :])
+        ours = ResizeAndCrop(self._resized(size), size, self.interpolation)(ramps)
+        theirs = self.fit(ramps)
+        if theirs.shape != ours.shape or np.abs(theirs - to_float(ours)).mean() > 0.01:
+            raise InputError(
+                "this model's library prepares photos in a way that --crop or --interpolation "
+                "cannot change in part; leave them out, or also pass --resize"
+            )
 
 
 def describe_shape(shape: tuple[int, ...]) -> str:

@@ -83,6 +83,8 @@ def _geometry(processor: Any, height: int) -> tuple[float, bool]:
     """The crop fraction, and whether a photo keeps its aspect."""
     size = getattr(processor, "size", None) or {}
     shortest, fraction = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
+    if shortest and type(processor).__name__.startswith("Levit"):
+        return 224 / 256, True
     if fraction and not getattr(processor, "do_center_crop", False):
         return (fraction, True) if height < 384 else (1.0, False)  # ConvNeXt's and ResNet's rule.
     return fraction or height / (shortest or size.get("height") or height), bool(shortest)
