@@ -2,6 +2,7 @@
 
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.datasets import load_data
+from jaxdef.adapters.normalisation import normalised
 from jaxdef.adapters.saved import load, save
 from jaxdef.core.attack import Answer, GradientAttack, Objective, Probe, QueryAttack, Task
 from jaxdef.core.defense import ABSTAIN, Classifier, Defense, Detector, Transform, Verdict
@@ -13,6 +14,7 @@ from jaxdef.core.pytree import static
 from jaxdef.core.stateful import StatefulDefense
 from jaxdef.core.threats import L1, L2, Linf, Threat
 from jaxdef.data import Dataset, Split
+from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.judge import judge
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.perturb import perturb
@@ -37,6 +39,7 @@ __all__ = [
     "Dataset",
     "Defense",
     "Detector",
+    "Diagnostic",
     "Estimate",
     "EvaluationWarning",
     "GradientAttack",
@@ -67,6 +70,7 @@ __all__ = [
     "judge",
     "load",
     "load_data",
+    "normalised",
     "perturb",
     "predict",
     "proportion",

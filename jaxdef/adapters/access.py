@@ -42,6 +42,14 @@ def gives_scores(defense: Defense) -> bool:
     return all(box.returns != "labels" for box in _black_boxes(defense))
 
 
+def refuse_known_faults(defense: Defense) -> None:
+    """For callers that run no checks, and take no `allow`. The defense must have been traced."""
+    for part in hosted_parts(defense):
+        for diagnostic in part._diagnostics():
+            if diagnostic.handling == "refused":
+                raise InputError(str(diagnostic))
+
+
 def gradient_of(defense: Defense, key: Array, images: Array) -> Array:
     def total(x: Array) -> Array:
         verdict = defense(key, x)

@@ -12,6 +12,7 @@ from jax import Array
 from jaxdef.core.backend import on_cpu
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
+from jaxdef.diagnostics import Diagnostic
 
 
 class NoGradientError(InputError):
@@ -39,9 +40,21 @@ class Hosted(Defense):
         """Arrays or text that change whenever the model does."""
         raise NotImplementedError
 
-    def _faults(self, image_shape: tuple[int, ...]) -> list[str]:
-        """Warnings about what it was seen to do."""
+    def _diagnostics(self) -> list[Diagnostic]:
+        """What it was seen to do when it was traced."""
         return []
+
+    def _without_softmax(self) -> "Hosted | None":
+        """The same model with the logits behind its final softmax as output, if it has one."""
+        return None
+
+    def _normalisation(self) -> Any:
+        """The `Normalisation` that `normalised` has put inside it, if any."""
+        return None
+
+    def _is_published(self) -> bool:
+        """Whether it was opened by name, and so normalises as its publisher says."""
+        return False
 
 
 def hosted_parts(tree: Any) -> list[Hosted]:

@@ -1,17 +1,22 @@
 """`jaxdef evaluate`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize
+from jaxdef.cli.model_flags import Normalise, parse_normalisation
 from jaxdef.cli.settings import check_seed, override, parse_number
 from jaxdef.core.errors import InputError
 
 if TYPE_CHECKING:
     from jaxdef.core.attack import Attack
     from jaxdef.core.threats import Threat
+
+# The run's folder was written, but some figures were withheld.
+_WITHHELD_STATUS = 4
 
 
 def _several(given: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -79,6 +84,8 @@ def evaluate(
     hide_other_classes: bool = False,
     examples: Literal["all", "none"] = "all",
     effort: Literal["quick", "standard", "thorough"] | None = None,
+    normalise: Normalise = (),
+    allow: tuple[str, ...] = (),
 ) -> None:
     """Attack models, and report how often each is correct, wrong, or abstains.
 
@@ -113,16 +120,19 @@ def evaluate(
         hide_other_classes: Let the model choose only among the classes that the data have.
         examples: With none, adversarial/ holds each image's results but not its example.
         effort: Of auto, which trades time for strength; by default, standard.
+        allow: Kinds of diagnostic that are only to be warned of, and not refused or corrected. A
+            refusal names its kind. one-draw and zero-gradient give a naive attacker's figure.
     """
     if distributed:
         join_cluster()
 
     from jaxdef.adapters.datasets import DataOptions
-    from jaxdef.core.progress import say
+    from jaxdef.diagnostics import allowed_kinds
     from jaxdef.evaluation.attacking import Options
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.inputs import Request
     from jaxdef.evaluation.naming import choose_attacks, choose_threats
+    from jaxdef.evaluation.notices import Printer
     from jaxdef.runs.workspace import cache_compilations, workspace
 
     check_seed(seed)
@@ -139,14 +149,16 @@ def evaluate(
     chosen = override(chosen, set)
     cache_compilations()
     data_options = DataOptions(resize, crop, interpolation, classes, labels)
-    request = Request(model, sources, os.fspath(data), limit, data_options, hide_other_classes)
-    options = Options(targeted, eight_bit, not all_steps, seed, batch_size, precision)
+    fitting = data_options, hide_other_classes, parse_normalisation(normalise)
+    request = Request(_several(model), _several(sources), os.fspath(data), limit, *fitting)
+    options = Options(
+        targeted, eight_bit, not all_steps, seed, batch_size, precision, allowed_kinds(allow)
+    )
     grid = Grid(
         request, chosen, files, threats, options, {x: written[y] for x, y in threats.items()}
     )
-
-    def announce(notes: list[str]) -> None:
-        for note in notes:
-            say(f"Warning: {note}")
-
-    grid.run(out, examples == "all", announce, workspace)
+    results = grid.run(out, examples == "all", Printer(), workspace)
+    if results.withheld:
+        count = len(results.withheld)
+        print(f"jaxdef: figures withheld: {count}; the warnings say why", file=sys.stderr)
+        sys.exit(_WITHHELD_STATUS)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -43,8 +43,11 @@ def cause_of(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def collecting_warnings() -> Iterator[list[str]]:
-    """The texts of the `EvaluationWarning`s that are raised meanwhile. Others pass as usual."""
+def collecting_warnings(each: Callable[[str], None] = lambda text: None) -> Iterator[list[str]]:
+    """The texts of the `EvaluationWarning`s that are raised meanwhile. Others pass as usual.
+
+    `each` is called with every new text, as it comes.
+    """
     texts: list[str] = []
 
     def show(message: Any, category: type[Warning], *where: Any) -> None:
@@ -52,6 +55,7 @@ def collecting_warnings() -> Iterator[list[str]]:
             usual(message, category, *where)
         elif str(message) not in texts:
             texts.append(str(message))
+            each(texts[-1])
 
     with warnings.catch_warnings(action="always", category=EvaluationWarning):
         usual, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]

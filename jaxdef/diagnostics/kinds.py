@@ -103,6 +103,16 @@ _REFUSED = {
         "The model cannot be differentiated ({cause}).",
         "Pass --attacks auto, or use adaptive or a query attack.",
     ),
+    "no-scores": Kind(
+        "refused",
+        "{attack} needs scores and the model gives only labels.",
+        "Pass --attacks auto, or use adba or ttba.",
+    ),
+    "nan-scores": Kind(
+        "refused",
+        "The model returns NaN for {broken} of {checked} clean images.",
+        "Check its weights, and how it wants its pixels (--normalise).",
+    ),
     "blind-scores": _refused(
         "The model's scores carry no more than its label, so an attack that follows them is blind.",
         "Pass --attacks auto, or use adba or ttba, which need only labels.",

@@ -14,11 +14,11 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.auto_queries import apart_attacks, apart_queries
 from jaxdef.core.progress import say
+from jaxdef.diagnostics.search import about_failed_queries
 from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.problem import Problem
 from jaxdef.engine.survey import query_access
-from jaxdef.engine.warnings import about_search, about_stalls
 
 # By effort: images, and the operations that their queries may take if none stops early.
 _SAMPLES = {"quick": (16, 1e12), "standard": (32, 6e12), "thorough": (100, 6e13)}
@@ -49,17 +49,12 @@ def _sample(problem: Problem, size: int) -> np.ndarray:
     return np.flatnonzero(np.isin(problem.first + np.arange(count), chosen))
 
 
-def _about_failures(outcome: Outcome) -> list[str]:
-    no_start = about_search(np.zeros(0, bool), outcome.no_start)
-    return no_start + about_stalls(np.asarray(outcome.stalled))
-
-
 def _of_rows(outcome: Outcome, rows: np.ndarray) -> Outcome:
     whole = outcome.replace(curve_queries=None, curve=outcome.curve[:, :0])
     sample = jax.tree.map(lambda x: x[rows], whole).replace(curve_queries=outcome.curve_queries[:0])
-    # These warnings count images, and must count those of the sample.
-    others = [x for x in outcome.warnings if x not in _about_failures(outcome)]
-    return sample.replace(warnings=(*_about_failures(sample), *others))
+    # These diagnostics count images, and must count those of the sample.
+    others = [x for x in outcome.diagnostics if x.kind not in ("no-start", "stalled")]
+    return sample._diagnosed(about_failed_queries(sample.no_start, sample.stalled) + others)
 
 
 def _building_on(weaker: Outcome, own: Outcome) -> Outcome:

@@ -12,13 +12,14 @@ from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
+from jaxdef.diagnostics import Diagnostic
+from jaxdef.diagnostics.search import about_failed_queries, about_flat_search, about_nan_gates
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.geometry import contained, distances
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import Problem
 from jaxdef.engine.searched import Searched
-from jaxdef.engine.warnings import about_nan_gates, about_search, about_stalls
 
 _NUDGES = 1e-4, 1e-3
 # A walk along the edge of a zone of abstention has half of its queries refused.
@@ -80,13 +81,13 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
     curve = np.zeros((count, len(problem.curve_queries)), np.float32)
     abstained = np.zeros(count, np.int32)
 
-    notes: set[str] = set()
+    diagnostics: list[Diagnostic] = []
 
     def judge(chosen: np.ndarray) -> np.ndarray:
         if len(chosen):
             verdict = problem.verdicts(x_adv, Stream.JUDGE, chosen)
             prediction[chosen] = verdict.label
-            notes.update(about_nan_gates(verdict))
+            diagnostics.extend(about_nan_gates(verdict))
         return np.asarray(goals.achieved(prediction))
 
     def search(problem: Problem, chosen: np.ndarray) -> np.ndarray:
@@ -118,15 +119,16 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
             if len(left := undone(success)):
                 success = judge(_nudge(problem, x_adv, left, share))
         if len(left := undone(success)):
-            as_given = Searched(problem.defense, rewrite=False)
+            as_given = Searched.as_given(problem.defense, images)
             success = search(dataclasses.replace(problem, searched=as_given, narrow=True), left)
 
     asks = isinstance(problem.attack, QueryAttack)
     vanished = np.isin(np.arange(count), numbers) & _within(problem.threat, closest) & ~success
     no_start = needs_start(problem.attack) & np.isinf(closest) & ~success
     stalled = _stalled(problem, curve, queries, abstained) & ~no_start & ~success
-    flat = (not asks) & ~had_gradient & ~success
-    return Outcome(
+    if not asks:
+        diagnostics += about_flat_search(~had_gradient & ~success, had_gradient[numbers])
+    outcome = Outcome(
         x_adv=x_adv,
         label=np.asarray(goals.label),
         clean_prediction=np.asarray(baseline.clean.label),
@@ -137,9 +139,9 @@ def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_earl
         no_start=no_start,
         curve_queries=problem.curve_queries,
         curve=curve,
-        warnings=(*about_search(flat, no_start), *about_stalls(stalled), *notes),
         vanished=vanished,
         threat_model=problem.attack.threat_model,
         abstained_queries=abstained,
         stalled=stalled,
     )
+    return outcome._diagnosed(about_failed_queries(no_start, stalled) + diagnostics)

@@ -8,17 +8,19 @@ from jaxdef.attacks.cascade import Cascade, Pass
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.progress import say
 from jaxdef.core.threat_models import strongest
-from jaxdef.engine import warnings
+from jaxdef.diagnostics import Diagnostic, allowing, search
 from jaxdef.engine.attempt import Baseline
 from jaxdef.engine.evaluator import BROKEN
 from jaxdef.engine.geometry import distances, widest_radius
+from jaxdef.engine.gradients import check_gradient, follows_true_gradient
 from jaxdef.engine.near_misses import near_misses
 from jaxdef.engine.outcome import Outcome, worst_case
 from jaxdef.engine.pairing import about_geometry
 from jaxdef.engine.predict import Stream
-from jaxdef.engine.problem import Problem, check_gradient
+from jaxdef.engine.problem import Problem
 from jaxdef.engine.survey import survey
 from jaxdef.engine.survivors import Survivors
+from jaxdef.engine.warnings import announce
 
 _OTHER_RADII = (0.25, 0.5, 2.0)
 _UNBOUNDED_IMAGES = 8
@@ -35,7 +37,7 @@ class _Record:
         self.survivors, self.no_start = survivors, np.ones(len(survivors.harm), bool)
         self.passes: list[tuple[str, int, int]] = []
         self.attacks: list[Attack] = []
-        self.notes: list[str] = []
+        self.diagnostics: list[Diagnostic] = []
         self.gained = 0
         """Images that query attacks broke after gradient attacks had failed."""
 
@@ -56,6 +58,10 @@ class _Record:
         self.no_start &= outcome.no_start
         return outcome
 
+    def note(self, diagnostics: list[Diagnostic]) -> None:
+        self.diagnostics += diagnostics
+        announce(diagnostics)
+
     def used_gradients(self) -> bool:
         return any(isinstance(x, GradientAttack) for x in self.attacks)
 
@@ -66,8 +72,8 @@ class _Record:
 
 def _run_auto(record: _Record, auto: Auto, prefix: str = "", turn: int = 0) -> None:
     survivors, problem = record.survivors, record.survivors.problem
-    access, notes = survey(problem, survivors.baseline, auto.access)
-    record.notes += notes
+    access, found = survey(problem, survivors.baseline, auto.access)
+    record.note(found)
     nearest, masked = np.full(len(survivors.harm), np.inf), np.zeros(len(survivors.harm), bool)
     for place, (name, attack, which, nearness) in enumerate(auto._choose(access, problem.threat)):
         numbers, own_turn = survivors.numbers(), turn
@@ -87,48 +93,45 @@ def _run_auto(record: _Record, auto: Auto, prefix: str = "", turn: int = 0) -> N
 
 def check_later_gradients(problem: Problem, attacks: list[Attack]) -> None:
     """Refuse now what would fail only after earlier attacks had spent their queries."""
-    for attack in attacks[1:]:
-        # `Adaptive` and users' own attacks may have gradients where the model has none.
-        plain = type(attack).__module__.startswith("jaxdef.") and not hasattr(attack, "surrogate")
-        if plain and isinstance(attack, GradientAttack):
-            return check_gradient(problem.searched.defense, problem.images.shape[1:])
-    return None
+    if any(map(follows_true_gradient, attacks[1:])):
+        check_gradient(problem.searched.defense, problem.images.shape[1:])
 
 
 def _run_listed(record: _Record, passes: list[Pass]) -> None:
     survivors = record.survivors
     check_later_gradients(survivors.problem, [x.attack for x in passes])
+    blind = 0
     for turn, (name, attack, *_) in enumerate(passes):
         if record.is_idle(numbers := survivors.numbers()):
             break
         if isinstance(attack, Auto):
             _run_auto(record, attack, f"{name}/", turn)
         elif isinstance(attack, GradientAttack):
-            record.notes += [
-                f"{name}: {x}" for x in record.attack(name, attack, numbers, turn).warnings
-            ]
+            found = record.attack(name, attack, numbers, turn).diagnostics
+            blind += any(x.kind == "zero-gradient" for x in found)
+            # One blind attack does not spoil the figure, if another can see.
+            record.note([x._within(name) for x in allowing(found, ["zero-gradient"])])
         else:  # Whether it found a start matters only if no other attack did.
             record.attack(name, attack, numbers, turn)
-    if record.used_gradients() and not any(isinstance(x.attack, Auto) for x in passes):
-        draws = max(getattr(x, "draws", 1) for x in record.attacks)
-        record.notes += warnings.about_single_draws(survivors.baseline.random, draws)
+    if blind == len(passes):
+        record.diagnostics.append(Diagnostic("zero-gradient"))
 
 
 def _sweep(
     survivors: Survivors, attack: Attack, first: Outcome, numbers: np.ndarray
-) -> tuple[dict[float, np.ndarray], list[str]]:
-    """Repeat the first attack at other radii. Return its predictions by radius, and warnings."""
+) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
+    """Repeat the first attack at other radii. Return its predictions by radius, and doubts."""
     problem, radius, random = survivors.problem, survivors.radius, survivors.baseline.random
     widest = widest_radius(problem.threat, problem.images.shape[1:])
     predictions, successes = {}, {}
     for other in sorted({radius, *(min(radius * factor, widest) for factor in _OTHER_RADII)}):
         found = first if other == radius else survivors.attack(attack, numbers, other)
         predictions[other], successes[other] = found.prediction, found.success[numbers].sum()
-    notes = warnings.about_radii(successes, len(numbers), random)
+    diagnostics = search.about_radii(successes, len(numbers), random)
     if np.isfinite(widest) and len(left := survivors.numbers()[:_UNBOUNDED_IMAGES]):
         unbounded = survivors.attack(attack, left, widest)
-        notes += warnings.about_unbounded(unbounded.success[left], random)
-    return predictions, notes
+        diagnostics += search.about_unbounded(unbounded.success[left], random)
+    return predictions, diagnostics
 
 
 def _shares(predictions: dict[float, np.ndarray], labels: np.ndarray, random: bool) -> np.ndarray:
@@ -150,26 +153,28 @@ def run_cascade(
         _run_auto(record, cascade)
     else:
         _run_listed(record, cascade._passes())
-    notes = record.notes + warnings.about_query_gain(record.gained)
-    notes += about_geometry(record.attacks, problem.threat)
+    diagnostics = record.diagnostics + search.about_query_gain(record.gained)
+    diagnostics += about_geometry(record.attacks, problem.threat)
     predictions: dict[float, np.ndarray] = {}
     first, left = record.first, len(survivors.numbers())
     if len(swept) and survivors.radius > 0:
         predictions, more = _sweep(survivors, record.attacks[0], first, swept)
-        notes += more
+        diagnostics += more
         if broken := left - len(survivors.numbers()):
             record.passes.append(("smaller radii", len(swept), broken))
 
     verdict = problem.verdicts(survivors.x_adv, Stream.JUDGE)
-    notes += [x for x in warnings.about_nan_gates(verdict) if not any(x in y for y in notes)]
+    diagnostics += [
+        x for x in search.about_nan_gates(verdict) if all(x.kind != y.kind for y in diagnostics)
+    ]
     prediction = np.asarray(verdict.label)
     success, sweep = np.asarray(problem.goals.achieved(prediction)), None
     if predictions:
         predictions = {0.0: first.clean_prediction, **predictions, survivors.radius: prediction}
         sweep = _shares(predictions, first.label[: int(sweep_images)], baseline.random)
     no_start, stalled = record.no_start & ~success, survivors.stalled() & ~success
-    notes += warnings.about_search(np.zeros(0, bool), no_start) + warnings.about_stalls(stalled)
-    return first.replace(
+    diagnostics += search.about_failed_queries(no_start, stalled)
+    outcome = first.replace(
         x_adv=survivors.x_adv,
         prediction=prediction,
         success=success,
@@ -178,7 +183,6 @@ def run_cascade(
         no_start=no_start,
         curve_queries=np.zeros(0, np.int32),
         curve=np.zeros((len(success), 0), np.float32),
-        warnings=tuple(notes),
         passes=tuple(record.passes),
         threat_model=strongest(x.threat_model for x in record.attacks),
         sweep=sweep,
@@ -186,3 +190,4 @@ def run_cascade(
         abstained_queries=survivors.abstained_queries,
         stalled=stalled,
     )
+    return outcome._diagnosed(diagnostics)

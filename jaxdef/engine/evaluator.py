@@ -18,6 +18,11 @@ CORRECT, OTHER, BROKEN = 0.0, 0.5 / _TRIAL_DRAWS, 1.0
 _BOUNDARY_POINTS, _HALVINGS = 4, 12
 
 
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` of the rows below `count`, evenly spaced, since data may be sorted by class."""
+    return np.linspace(0, count - 1, min(count, most)).astype(int)
+
+
 def _agree(first: Verdict, second: Verdict) -> bool:
     pairs = zip(first, second, strict=True)
     return all(np.allclose(a, b, 1e-4, 1e-4, equal_nan=True) for a, b in pairs)

@@ -1,5 +1,7 @@
 """Judging examples that were made elsewhere, as in a transfer attack."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,6 +11,8 @@ from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
+from jaxdef.diagnostics import allowed_kinds, enforce
+from jaxdef.diagnostics.search import about_nan_gates
 from jaxdef.engine.arguments import check_not_traced, check_one_radius
 from jaxdef.engine.checks import check_setup
 from jaxdef.engine.checks.purity import about_changed_answers
@@ -17,7 +21,7 @@ from jaxdef.engine.geometry import contained, distances
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import make_goals
-from jaxdef.engine.warnings import about_nan_gates, warn
+from jaxdef.engine.warnings import warn
 
 
 def judge(
@@ -30,6 +34,7 @@ def judge(
     targets: ArrayLike | None = None,
     seed: int = 0,
     batch_size: int | None = None,
+    allow: str | Iterable[str] = (),
 ) -> Outcome:
     """Show a model one example for each image. Examples outside the threat are refused.
 
@@ -42,6 +47,7 @@ def judge(
         targets: the class that each example should reach; by default, any wrong class will do.
         seed: of a random defense's draws.
         batch_size: images shown at once.
+        allow: as for `run`.
 
     Returns:
         An `Outcome` with no queries, whose threat model is `pure`.
@@ -53,6 +59,7 @@ def judge(
     """
     check_not_traced("judge")
     check_one_radius(threat)
+    allowed = allowed_kinds(allow)
     defense, images, x_adv = as_defense(model), check_images(images), check_images(examples)
     if x_adv.shape != images.shape:
         raise InputError(f"examples have shape {x_adv.shape} and images {images.shape}")
@@ -60,8 +67,11 @@ def judge(
     evaluator = Evaluator(defense, images, goals, seed, batch_size)
     clean = evaluator.verdicts(images, Stream.CLEAN)
     outcome = judged(evaluator, clean, False, to_float(x_adv), threat)
-    warn(notes := [*check_setup(evaluator, clean), *outcome.warnings])
-    return outcome.replace(warnings=tuple(notes))
+    outcome = outcome._diagnosed(
+        enforce([*check_setup(evaluator, clean), *outcome.diagnostics], allowed)
+    )
+    warn(outcome.warnings)
+    return outcome
 
 
 def judged(
@@ -76,10 +86,10 @@ def judged(
     if not (threat._is_norm_ball or (inside := contained(threat, evaluator.images, x_adv)).all()):
         raise InputError(f"example {inside.argmin()} is outside {threat}: its projection moves it")
     verdict = evaluator.verdicts(x_adv, Stream.JUDGE)
-    prediction, notes = np.asarray(verdict.label), about_nan_gates(verdict)
+    prediction, diagnostics = np.asarray(verdict.label), about_nan_gates(verdict)
     if counts_queries(evaluator.defense):
-        notes += about_changed_answers(evaluator, clean, random)
-    return Outcome(
+        diagnostics += about_changed_answers(evaluator, clean, random)
+    outcome = Outcome(
         x_adv=x_adv,
         label=np.asarray(goals.label),
         clean_prediction=np.asarray(clean.label),
@@ -90,6 +100,6 @@ def judged(
         no_start=np.zeros(count, bool),
         curve_queries=np.zeros(0, np.int32),
         curve=np.zeros((count, 0), np.float32),
-        warnings=tuple(notes),
         threat_model="pure",
     )
+    return outcome._diagnosed(diagnostics)

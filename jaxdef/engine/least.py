@@ -38,16 +38,6 @@ def correct_at(distances: np.ndarray, radii: ArrayLike) -> np.ndarray:
     return len(distances) - np.searchsorted(found, np.multiply(radii, 1 + 1e-5) + 1e-7, "right")
 
 
-def about_missing(distances: np.ndarray, within: float) -> list[str]:
-    """With no bound, every image has an example."""
-    if np.isfinite(within) or not (missing := np.isinf(distances).sum()):
-        return []
-    return [
-        f"No example was found for {missing} of {len(distances)} images. They count as correct at "
-        "every radius, so the curve of accuracy against radius flatters the model."
-    ]
-
-
 def checked_radii(radii: ArrayLike, within: float) -> np.ndarray:
     if not within:
         raise InputError(

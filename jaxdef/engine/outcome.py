@@ -1,13 +1,16 @@
 """What an attack achieved, image by image."""
 
 import textwrap
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.pytree import Pytree, static
-from jaxdef.engine.least import about_missing, checked_radii, correct_at, least_distances
+from jaxdef.diagnostics import Diagnostic
+from jaxdef.diagnostics.search import about_missing_examples
+from jaxdef.engine.least import checked_radii, correct_at, least_distances
 from jaxdef.engine.warnings import warn
 
 _SHOWN_WARNINGS = 3
@@ -28,7 +31,8 @@ class Outcome(Pytree, saved_as="outcome"):
             robustness.
         curve_queries: (points,) query counts, the same for all images; empty for a gradient attack.
         curve: (images, points) the distance of the closest success within that many queries.
-        warnings: signs that the figure reflects a failed evaluation.
+        warnings: the `diagnostics` as text: what jaxdef corrected, and signs that the figure
+            reflects a failed evaluation.
         passes: from a cascade, each attack that ran, the images it was given, and those it broke.
         sweep: from `Auto`, rows of a radius, the shares correct, wrong and abstained, and the
             number of images.
@@ -44,6 +48,7 @@ class Outcome(Pytree, saved_as="outcome"):
         apart_rows: which images those are.
         minimal_within: from `run`, the radius up to which `distance` is the least that the attack
             could find. It is 0 if the attack did not seek that.
+        diagnostics: what the checks found, each as a `Diagnostic`.
 
     Example:
         >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
@@ -76,16 +81,22 @@ class Outcome(Pytree, saved_as="outcome"):
     by_threat_model: "dict[str, Outcome] | None" = None
     apart_rows: np.ndarray | None = None
     minimal_within: float = static(default=0.0)
+    diagnostics: tuple[Diagnostic, ...] = static(default=())
 
     _later_fields = (
         *("passes", "sweep", "modules", "vanished", "threat_model"),
         *("abstained_queries", "stalled"),
-        *("by_threat_model", "apart_rows", "minimal_within"),
+        *("by_threat_model", "apart_rows", "minimal_within", "diagnostics"),
     )
 
     def __post_init__(self) -> None:
         if not self.threat_model:
             object.__setattr__(self, "threat_model", self._inferred_threat_model())
+
+    def _diagnosed(self, diagnostics: Iterable[Diagnostic]) -> "Outcome":
+        """A copy with these diagnostics, each once, and with their texts as its warnings."""
+        distinct = tuple(dict.fromkeys(diagnostics))
+        return self.replace(diagnostics=distinct, warnings=tuple(map(str, distinct)))
 
     def _inferred_threat_model(self) -> str:
         """For outcomes stored before attacks declared one. Only a cascade named its attacks."""
@@ -159,7 +170,7 @@ class Outcome(Pytree, saved_as="outcome"):
             (4,)
         """
         radii, distances = checked_radii(radii, self.minimal_within), least_distances(self)
-        warn(about_missing(distances, self.minimal_within))
+        warn(about_missing_examples(distances, self.minimal_within))
         return correct_at(distances, radii) / len(distances)
 
 

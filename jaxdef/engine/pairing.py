@@ -8,6 +8,7 @@ from jaxdef.attacks.cascade import Cascade, members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
+from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.arguments import check_one_radius
 
 
@@ -36,13 +37,10 @@ def check_pairing(attack: Attack, threat: Threat) -> None:
             raise InputError(f"{name} needs a finite radius; set eps")
 
 
-def about_geometry(attacks: Sequence[Attack], threat: Threat) -> list[str]:
+def about_geometry(attacks: Sequence[Attack], threat: Threat) -> list[Diagnostic]:
     """Some attacks move in a way of their own. One that follows the threat makes up for them."""
     bases = [getattr(attack, "base", attack) for attack in attacks]
     if threat._is_norm_ball or not all(hasattr(base, "_geometry") for base in bases):
         return []
-    return [
-        f"{type(bases[0]).__name__} searches {bases[0]._geometry}, and reaches {threat.name} only "  # type: ignore[union-attr]
-        "by projection, so the figure may flatter the model. Use an attack that is written for "
-        "this threat, or PGD or APGD if there are gradients."
-    ]
+    facts = {"attack": type(bases[0]).__name__, "threat": threat.name}
+    return [Diagnostic("own-geometry", {}, facts | {"geometry": bases[0]._geometry})]  # type: ignore[union-attr]

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, adopt_modules, as_defense
-from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.access import count_classes, refuse_known_faults
 from jaxdef.adapters.black_box import muted
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.core import hosts
@@ -196,4 +196,5 @@ def predict(
     """
     defense, images = as_defense(model), check_images(images)
     count_classes(defense, images.shape[1:])
+    refuse_known_faults(defense)
     return map_images(defense, images, stream_key(seed, Stream.CLEAN), batch_size)

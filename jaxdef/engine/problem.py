@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.access import count_classes, gives_scores, why_no_gradient
+from jaxdef.adapters.access import count_classes, gives_scores
 from jaxdef.attacks.cascade import members
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
@@ -18,9 +18,11 @@ from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_labels, to_float
 from jaxdef.core.precision import InBfloat16, Precision, check_precision
 from jaxdef.core.threats import Linf, Threat
+from jaxdef.diagnostics import Diagnostic, RefusalError
 from jaxdef.engine.checks.threat import about_threat
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.geometry import confined
+from jaxdef.engine.gradients import check_gradient
 from jaxdef.engine.narrowing import bounds_waste, narrowest
 from jaxdef.engine.pairing import check_pairing
 from jaxdef.engine.predict import (
@@ -61,17 +63,7 @@ def random_targets(labels: np.ndarray, num_classes: int, seed: int) -> np.ndarra
 def check_scores(attack: Attack, defense: Defense) -> None:
     for member in members(attack):
         if getattr(member, "needs_scores", False) and not gives_scores(defense):
-            raise InputError(
-                f"{type(member).__name__} needs scores and the model gives only labels; use auto, "
-                "adba or ttba"
-            )
-
-
-def check_gradient(defense: Defense, image_shape: tuple[int, ...]) -> None:
-    if cause := why_no_gradient(defense, image_shape):
-        raise InputError(
-            f"the model cannot be differentiated ({cause}); use auto, adaptive or a query attack"
-        )
+            raise RefusalError(Diagnostic("no-scores", {}, {"attack": type(member).__name__}))
 
 
 def check_eight_bit(images: np.ndarray) -> None:
@@ -94,7 +86,9 @@ class Problem(Evaluator):
     """Size the lanes to the images that are searched, at the price of compiling for them."""
     turn: int = 0
     """The attack's place in a user's cascade. Each place has random draws of its own."""
-    notes: tuple[str, ...] = ()
+    allow: frozenset[str] = frozenset()
+    """The kinds of diagnostic that the user wants neither refused nor corrected."""
+    diagnostics: tuple[Diagnostic, ...] = ()
     """Doubts about the threat."""
 
     def __post_init__(self) -> None:
@@ -108,7 +102,7 @@ class Problem(Evaluator):
         points = np.geomspace(1, budget, _CURVE_POINTS) if budget else np.zeros(0)
         self.curve_queries = points.round().astype(np.int32)
         if self.searched is None:
-            self.notes = tuple(about_threat(self.threat, self.images, self.eight_bit))
+            self.diagnostics = tuple(about_threat(self.threat, self.images, self.eight_bit))
             self.searched = Searched.optimised(self.defense, self.images)
             self.attack = with_compiled_surrogate(self.attack, self.images)
 

@@ -1,39 +1,45 @@
 """The engine's two questions: can each image be broken, and what is its strongest example."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.access import count_classes, counts_queries
+from jaxdef.adapters.access import count_classes, counts_queries, refuse_known_faults
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade, members
-from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
+from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.precision import Precision
+from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import Threat
-from jaxdef.engine import warnings
+from jaxdef.diagnostics import Diagnostic, allowed_kinds, allowing, enforce, search
 from jaxdef.engine.apart import with_weaker_attackers
 from jaxdef.engine.arguments import check_not_traced
 from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.cascade import check_later_gradients, run_cascade
 from jaxdef.engine.checks import check_setup
+from jaxdef.engine.checks.attack import about_gradient, about_scores, confirmed
+from jaxdef.engine.checks.images import about_radius
 from jaxdef.engine.checks.pixels import about_layout
 from jaxdef.engine.checks.purity import about_changed_answers
+from jaxdef.engine.corrections import about_logits, corrected
 from jaxdef.engine.least import minimal_within
 from jaxdef.engine.outcome import Outcome
 from jaxdef.engine.pairing import about_geometry
 from jaxdef.engine.predict import Stream
 from jaxdef.engine.problem import Problem, make_goals
 from jaxdef.engine.starts import Starts
+from jaxdef.engine.warnings import WarnOnce, announce, listening, warn
 
 
 def _problem(model: Model, images: Any, goals: Any, starts: Any, **settings: Any) -> Problem:
-    defense, images = as_defense(model), check_images(images)
+    defense, images = repeatable(as_defense(model)), check_images(images)
     about_layout(defense, images.shape)  # Refused before a twin is made for that shape.
     classes = count_classes(defense, images.shape[1:])
     goals = make_goals(*goals, len(images), classes)  # type: ignore[call-arg]
@@ -42,27 +48,42 @@ def _problem(model: Model, images: Any, goals: Any, starts: Any, **settings: Any
     return Problem(defense, images, goals, starts=starts, num_classes=classes, **settings)
 
 
-def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
-    """Attack and judge, with the warnings that the search itself gives cause for."""
+def _about_outcome(problem: Problem, baseline: Baseline, outcome: Outcome) -> list[Diagnostic]:
+    """The search's own diagnostics, and those that only its finished outcome gives cause for."""
     attack, random = problem.attack, baseline.random
-    notes = list(problem.notes)
-    if isinstance(attack, Cascade):
+    found = [confirmed(problem, x, (~outcome.success).sum()) for x in outcome.diagnostics]
+    if not isinstance(attack, Cascade):
+        found += about_geometry([attack], problem.threat)
+    if outcome.threat_model == "white-box":
+        found += search.about_ignored_gates(outcome.clean_prediction, outcome.prediction)
+    # A gradient attack on a random defense sees many lucky draws, and relies on none.
+    if not random or isinstance(attack, QueryAttack) or counts_queries(problem.defense):
+        broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
+        found += search.about_vanished(np.asarray(outcome.vanished).sum(), broken)
+    if hosted_parts(problem.searched.defense):
+        found += about_changed_answers(problem, baseline.clean, random)
+    return found
+
+
+def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
+    """Attack and judge. An attack that is known to be blind is refused first.
+
+    Refusals that only the search shows stay among the outcome's diagnostics, as do those that were
+    allowed. The caller enforces them, so that a stored outcome serves with any `allow`.
+    """
+    found = [*about_gradient(problem), *about_scores(problem, baseline.clean), *problem.diagnostics]
+    enforce(found, problem.allow)
+    problem, corrections = corrected(problem, baseline)
+    found += corrections
+    announce(allowing(found, problem.allow))
+    if isinstance(attack := problem.attack, Cascade):
         outcome = run_cascade(attack, problem, baseline, stop_early)
         if isinstance(attack, Auto):
             outcome = with_weaker_attackers(problem, baseline, outcome)
     else:
         outcome = attempt(problem, baseline, baseline.open, stop_early)
-        notes += about_geometry([attack], problem.threat)
-    notes += outcome.warnings
-    if isinstance(attack, GradientAttack):
-        notes += warnings.about_single_draws(random, getattr(attack, "draws", 1))
-    # A gradient attack on a random defense sees many lucky draws, and relies on none.
-    if not random or isinstance(attack, QueryAttack) or counts_queries(problem.defense):
-        broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
-        notes += warnings.about_vanished(int(np.asarray(outcome.vanished).sum()), broken)
-    if hosted_parts(problem.searched.defense):
-        notes += about_changed_answers(problem, baseline.clean, random)
-    return outcome.replace(warnings=tuple(notes), modules=problem.searched.describe())
+    found += _about_outcome(problem, baseline, outcome)
+    return outcome.replace(modules=problem.searched.describe())._diagnosed(found)
 
 
 def _refuse_auto(attack: Attack) -> None:
@@ -70,7 +91,7 @@ def _refuse_auto(attack: Attack) -> None:
         raise InputError("auto needs the verdicts of its target; to transfer, use mim or taig")
 
 
-def make_examples(problem: Problem) -> tuple[np.ndarray, list[str]]:
+def make_examples(problem: Problem) -> tuple[np.ndarray, list[Diagnostic]]:
     """A cascade's later attacks get the images whose examples do not yet fool this model."""
     _refuse_auto(problem.attack)
     attacks, count = members(problem.attack), len(problem.images)
@@ -87,8 +108,9 @@ def make_examples(problem: Problem) -> tuple[np.ndarray, list[str]]:
             moved = (found.point != to_float(problem.images[done])).any((1, 2, 3))
             x_adv[done[moved]] = found.point[moved]
             flat[done] &= ~found.had_gradient & (not isinstance(attack, QueryAttack))
-    notes = [*problem.notes, *about_geometry(attacks, problem.threat)]
-    return x_adv, notes + warnings.about_search(flat, np.zeros(count, bool))
+    found_before = [*problem.diagnostics, *about_logits(problem)]
+    doubts = about_geometry(attacks, problem.threat) + search.about_flat_search(flat, ~flat)
+    return x_adv, found_before + doubts
 
 
 def run(
@@ -105,11 +127,14 @@ def run(
     seed: int = 0,
     batch_size: int | None = None,
     precision: Precision = "float32",
+    allow: str | Iterable[str] = (),
 ) -> Outcome:
     """Attack each image, and judge the results.
 
     An image that already meets its goal returns unchanged. Against a random defense every image
     gets the whole attack, since a success along the way may be a lucky draw.
+
+    A figure that is known to be wrong is refused with an `InputError`; see docs/checks.md.
 
     Args:
         attack: one of `jaxdef.attacks`, or your own.
@@ -124,6 +149,8 @@ def run(
         seed: of every random draw, the attack's and the defense's.
         batch_size: images in flight at once. It changes no random draw.
         precision: of a gradient attack's search. Verdicts are always judged in float32.
+        allow: kinds of diagnostic that are only to be warned of, and not refused or corrected.
+            `one-draw` and `zero-gradient` give a naive attacker's figure.
 
     Returns:
         An `Outcome`, with a row for each image.
@@ -134,16 +161,20 @@ def run(
         ((16, 28, 28, 1), True)
     """
     check_not_traced("run")
-    search = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
-    problem = _problem(
-        model, images, (labels, targets), starts, seed=seed, batch_size=batch_size, **search
+    settings = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
+    settings |= {"seed": seed, "batch_size": batch_size, "allow": allowed_kinds(allow)}
+    problem = _problem(model, images, (labels, targets), starts, **settings)
+    baseline, warn_once = Baseline.of(problem), WarnOnce()
+    found = check_setup(problem, baseline.clean, baseline.random)
+    found += about_radius(threat, problem.images, np.asarray(problem.goals.label))
+    warn_once(enforce(found, problem.allow))
+    with listening(warn_once):
+        outcome = solve(problem, baseline, stop_early)
+    outcome = outcome._diagnosed(enforce([*found, *outcome.diagnostics], problem.allow))
+    warn_once(outcome.diagnostics)
+    return outcome.replace(
+        minimal_within=minimal_within(attack, threat, stop_early, baseline.random)
     )
-    baseline = Baseline.of(problem)
-    warnings.warn(notes := check_setup(problem, baseline.clean, baseline.random))
-    outcome = solve(problem, baseline, stop_early)
-    warnings.warn(more := [note for note in outcome.warnings if note not in notes])
-    within = minimal_within(attack, threat, stop_early, baseline.random)
-    return outcome.replace(warnings=(*notes, *more), minimal_within=within)
 
 
 def craft(
@@ -183,10 +214,10 @@ def craft(
     """
     _refuse_auto(attack)
     check_not_traced("craft")
-    search = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
-    problem = _problem(
-        model, images, (labels, targets), starts, seed=seed, batch_size=batch_size, **search
-    )
-    x_adv, notes = make_examples(problem)
-    warnings.warn(notes)
+    settings = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
+    settings |= {"seed": seed, "batch_size": batch_size}
+    problem = _problem(model, images, (labels, targets), starts, **settings)
+    refuse_known_faults(problem.defense)
+    x_adv, diagnostics = make_examples(problem)
+    warn(diagnostics)
     return x_adv

@@ -9,6 +9,8 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.black_box import muted
+from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.adapters.logits import BehindSoftmax, ends_in_softmax
 from jaxdef.adapters.twins import ModulePath, compile_modules
 from jaxdef.attacks.cascade import Cascade
 from jaxdef.core.attack import Attack, QueryAttack
@@ -16,6 +18,7 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.stateful import Memory, fresh_memory, keeps_state
+from jaxdef.engine.gradients import has_gradient_path
 from jaxdef.engine.predict import map_images
 from jaxdef.optimiser import has_hard_steps_between_layers
 from jaxdef.optimiser.cost import estimate_flops
@@ -51,19 +54,52 @@ def _survives_rewriting(defense: Defense, traced: ClosedJaxpr, images: np.ndarra
     return differs.mean() < 0.5
 
 
+def _trace(defense: Defense, images: np.ndarray) -> ClosedJaxpr:
+    return jax.jit(_answer).trace(defense, jax.random.key(0), to_float(images[:1])).jaxpr
+
+
+def _on_logits(defense: Defense, traced: ClosedJaxpr) -> Defense | None:
+    """The defense with the logits behind its final softmax as scores, if it has one."""
+    if ends_in_softmax(traced):
+        return BehindSoftmax(defense)
+    # A module on the bridge gives logits in place of its output, which a gate or a mean over
+    # several modules would read otherwise.
+    hosted, gates = hosted_parts(defense), traced.out_avals[-1].shape[1]  # type: ignore[attr-defined]
+    if len(hosted) != 1 or gates or not (opened := hosted[0]._without_softmax()):
+        return None
+    return jax.tree.map(
+        lambda x: opened if x is hosted[0] else x, defense, is_leaf=lambda x: x is hosted[0]
+    )
+
+
 class Searched(NamedTuple):
     defense: Defense
     rewrite: bool
     paths: tuple[ModulePath, ...] = ()
     flops: float = 0
     """Of one image's forward pass."""
+    on_logits: bool = False
+    """Whether its scores are the logits behind the model's final softmax."""
+    has_gradient_path: bool = True
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
         twin, paths = _compiled(defense, images)
-        traced = jax.jit(_answer).trace(twin, jax.random.key(0), to_float(images[:1])).jaxpr
-        rewrite = _survives_rewriting(twin, traced, images)
-        return cls(twin, rewrite, tuple(paths), estimate_flops(traced.jaxpr))
+        traced = _trace(twin, images)
+        rewrite, opened = _survives_rewriting(twin, traced, images), _on_logits(twin, traced)
+        return cls(
+            opened or twin,
+            rewrite,
+            tuple(paths),
+            estimate_flops(traced.jaxpr),
+            on_logits=opened is not None,
+            has_gradient_path=has_gradient_path(traced),
+        )
+
+    @classmethod
+    def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
+        """With no twin and no rewriting, so that its labels are exactly the judge's."""
+        return cls(_on_logits(defense, _trace(defense, images)) or defense, rewrite=False)
 
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""

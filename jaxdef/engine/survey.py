@@ -1,9 +1,7 @@
 """What a model offers to `Auto`, learnt from a few clean images."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxdef.adapters.access import NO_GRADIENT, counts_queries, why_no_gradient
 from jaxdef.attacks.auto_queries import Access
@@ -14,32 +12,17 @@ from jaxdef.core.attack import QueryAttack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
-from jaxdef.core.pytree import Pytree
-from jaxdef.engine import warnings
+from jaxdef.diagnostics import Diagnostic
+from jaxdef.diagnostics.search import about_clean_gradients
 from jaxdef.engine.attempt import Baseline
 from jaxdef.engine.checks.outputs import carry_only_labels
+from jaxdef.engine.gradients import GradientHealth
 from jaxdef.engine.predict import Stream, map_images, stream_key
 from jaxdef.engine.problem import Problem
 from jaxdef.engine.searched import memory_for
 
 _CHECKED_IMAGES = 8
 _SOFTNESS = Softness(*np.ones(2, np.float32))
-
-
-class _GradientHealth(Pytree):
-    """Whether the gradient of the leading class's lead is finite, and anywhere other than zero."""
-
-    defense: Defense
-
-    def __call__(self, key: Array, images: Array) -> tuple[Array, Array]:
-        def lead(x: Array) -> Array:
-            scores = self.defense(key, x).scores
-            # Where all scores tie, the gradients of the highest and the lowest would cancel.
-            tied = scores.max(-1) == scores.min(-1)
-            return jnp.where(tied, scores[:, 0] - scores[:, 1], jnp.ptp(scores, -1)).sum()
-
-        gradient = jax.grad(lead)(images).reshape(len(images), -1)
-        return jnp.isfinite(gradient).all(-1), (jnp.abs(gradient) > 0).any(-1)
 
 
 def query_access(problem: Problem, baseline: Baseline, allowed: str = "all") -> Access:
@@ -59,16 +42,18 @@ def _query_access(problem: Problem, baseline: Baseline, allowed: str) -> Access:
     return Access(False, False, scores, baseline.random, gates, stateful=bool(memory))
 
 
-def survey(problem: Problem, baseline: Baseline, allowed: str = "all") -> tuple[Access, list[str]]:
+def survey(
+    problem: Problem, baseline: Baseline, allowed: str = "all"
+) -> tuple[Access, list[Diagnostic]]:
     defense, images = problem.searched.defense, problem.images[:_CHECKED_IMAGES]
     access = query_access(problem, baseline, allowed)
     if allowed == "scores" and not problem.has_scores:
         raise InputError("auto's access is scores and the model gives only labels; use labels")
     if allowed != "all":
-        return access, warnings.about_noisy_queries(baseline.random, False)
+        return access, [Diagnostic("noisy-queries")] if baseline.random else []
 
     def health(model: Defense) -> tuple[np.ndarray, np.ndarray] | None:
-        probe, key = _GradientHealth(model), stream_key(problem.seed, Stream.CLEAN)
+        probe, key = GradientHealth(model), stream_key(problem.seed, Stream.CLEAN)
         try:
             jax.eval_shape(probe, key, to_float(images[:1]))
         except NO_GRADIENT:
@@ -87,7 +72,10 @@ def survey(problem: Problem, baseline: Baseline, allowed: str = "all") -> tuple[
         hard_steps = stepped and has_gradient(SoftReLUs(bridged, _SOFTNESS))
         asleep = gradients or hard_steps
     access = access._replace(gradients=gradients, hard_steps=hard_steps, asleep=asleep)
-    notes = warnings.about_gradients(*true, hard_steps or asleep) if true else []
+    found = about_clean_gradients(*true, hard_steps or asleep) if true else []
     if not (true or hard_steps or counts_queries(defense)):
-        notes += warnings.about_no_gradient(why_no_gradient(defense, images.shape[1:]))
-    return access, notes + warnings.about_noisy_queries(baseline.random, gradients or hard_steps)
+        cause = str(why_no_gradient(defense, images.shape[1:]))
+        found.append(Diagnostic("queries-only", {}, {"cause": cause}))
+    if baseline.random and not (gradients or hard_steps):
+        found.append(Diagnostic("noisy-queries"))
+    return access, found

@@ -1,18 +1,18 @@
 """Checking the set-up, and then running each attack on each chunk as a stage."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdef.adapters.access import count_classes, gives_scores
+from jaxdef.adapters.access import count_classes, counts_queries, gives_scores
 from jaxdef.attacks import Auto, CGAttack, PriorGuided
 from jaxdef.attacks.cascade import members
 from jaxdef.core import hosts
-from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_labels
@@ -23,32 +23,35 @@ from jaxdef.data import Split
 from jaxdef.data.rows import Rows
 from jaxdef.data.sampling import across_classes
 from jaxdef.defenses import Ensemble
-from jaxdef.engine.checks import check_setup, labels
+from jaxdef.diagnostics import Diagnostic, RefusalError, enforce, labels
+from jaxdef.engine.checks.attack import about_gradient
+from jaxdef.engine.checks.images import about_radius
 from jaxdef.engine.evaluator import Evaluator
+from jaxdef.engine.gradients import check_gradient, follows_true_gradient
 from jaxdef.engine.judge import judged
 from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import Stream, batch_width, mesh_for
+from jaxdef.engine.predict import batch_width, mesh_for
 from jaxdef.engine.problem import (
     Problem,
-    check_gradient,
     check_scores,
     make_goals,
     random_targets,
 )
 from jaxdef.engine.run import make_examples, solve
-from jaxdef.engine.searched import Searched
 from jaxdef.engine.starts import Starts
+from jaxdef.engine.warnings import listening
 from jaxdef.evaluation.chunks import Chunk, chunk_size, read_ahead
 from jaxdef.evaluation.examples import Examples
 from jaxdef.evaluation.models import OpenModel
 from jaxdef.evaluation.pairs import Pair, needs_flow, needs_surrogate, with_sources
+from jaxdef.evaluation.setup import check_model, check_source
 from jaxdef.evaluation.tally import Tally
 from jaxdef.runs.identity import attack_identity
 from jaxdef.store.stages import Stages
 from jaxdef.transfer.flow import train_flow
 
-# Of data in several chunks, the set-up is checked on this many; and of sources, on this many.
-_CHECKED_IMAGES, _CHECKED_ON_SOURCES = 128, 64
+# Of data in several chunks, the set-up is checked on this many.
+_CHECKED_IMAGES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Options:
     seed: int
     batch_size: int | None
     precision: Precision
+    allow: frozenset[str] = frozenset()
+    """The kinds of diagnostic that the user wants neither refused nor corrected."""
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
@@ -76,6 +81,10 @@ class Finished(NamedTuple):
     stage: str
     rows: range
     tally: Tally
+
+
+Tell = Callable[[Pair, Iterable[Diagnostic]], None]
+"""Shows the user what was found about a pair."""
 
 
 @dataclasses.dataclass
@@ -119,6 +128,10 @@ class Evaluation:
         pool = self.starts.pixels, self.starts.labels, self.shape, classes
         self._starts = {transfers: Starts(*pool) for transfers in (False, True)}
         self.warnings = [note for x in (self.model, *self.sources) for note in x.warnings]
+        self.diagnostics: list[Diagnostic] = []
+        """About the set-up. They hold no refusal."""
+        self.withheld: dict[Pair, Diagnostic] = {}
+        """The pairs whose figures would be wrong, and why. They are no longer among `pairs`."""
 
     def transfers(self, attack: Attack) -> bool:
         return bool(self.sources) and not isinstance(attack, CGAttack | PriorGuided | Auto)
@@ -126,33 +139,39 @@ class Evaluation:
     def _attacked(self, attack: Attack) -> Defense:
         return self._ensemble if self._ensemble and self.transfers(attack) else self.model.defense
 
-    @cached_property
-    def _differentiated(self) -> Defense:
-        """The twin that all gradient attacks search on."""
-        defense = self._ensemble or self.model.defense
-        return Searched.optimised(defense, np.asarray(self.test.pixels[:1])).defense
+    def _withhold(self, pairs: Iterable[Pair], refusal: Diagnostic) -> None:
+        self.withheld |= {pair: refusal for pair in pairs if pair not in self.withheld}
+        self.pairs = [pair for pair in self.pairs if pair not in self.withheld]
 
-    def _why_not(self, attack: Attack) -> InputError | None:
+    def _note(self, found: list[Diagnostic], pairs: Iterable[Pair]) -> None:
+        """Take in diagnostics about the set-up. A refusal among them withholds `pairs`."""
+        try:
+            self.diagnostics += enforce(found, self.options.allow)
+        except RefusalError as error:
+            self._withhold(pairs, error.diagnostic)
+
+    def _why_not(self, attack: Attack) -> Diagnostic | None:
+        """Why an attack does not suit a `BlackBox`, which declares what it gives."""
         defense = self._attacked(attack)
-        # `Adaptive` and users' own attacks may have gradients where the model has none.
-        plain = [x for x in members(attack) if type(x).__module__.startswith("jaxdef.")]
         try:
             check_scores(attack, defense)
-            if any(isinstance(x, GradientAttack) and not hasattr(x, "surrogate") for x in plain):
-                check_gradient(self._differentiated, self.shape)
-        except InputError as error:
-            return error
+            if counts_queries(defense) and any(map(follows_true_gradient, members(attack))):
+                check_gradient(defense, self.shape)
+        except RefusalError as error:
+            return error.diagnostic
         return None
 
     def leave_out_what_cannot_run(self) -> None:
+        """That is no fault, unless it leaves a threat with no attack."""
         attacks = {pair.name: pair.attack for pair in self.pairs}
         faults = {name: x for name, attack in attacks.items() if (x := self._why_not(attack))}
-        left = [pair for pair in self.pairs if pair.name not in faults]
+        served = {pair.threat_name for pair in self.pairs if pair.name not in faults}
         for pair in self.pairs:
-            if not any(x.threat_name == pair.threat_name for x in left):
-                raise faults[pair.name]
-        self.pairs = left
-        self.warnings += [f"{name} was left out: {fault}." for name, fault in faults.items()]
+            if pair.threat_name not in served:
+                self._withhold([pair], faults[pair.name])
+        left_out = dict.fromkeys(pair.name for pair in self.pairs if pair.name in faults)
+        self.warnings += [f"{name} was left out. {faults[name]}" for name in left_out]
+        self.pairs = [pair for pair in self.pairs if pair.name not in faults]
 
     def _with_flow(self, pair: Pair, stages: Stages) -> Pair:
         if not needs_flow(pair.attack) or self.flow_images is None:
@@ -170,21 +189,16 @@ class Evaluation:
         )
 
     def _check(self, chunk: Chunk) -> None:
-        baseline = chunk.baseline
-        self._doubts = check_setup(
-            chunk.evaluator, baseline.clean, baseline.random, self.ordered_names
-        )
-        count = len(chunk.evaluator.images)
-        sample = f" (From a sample of {count} images.)" * (count < len(self.test))
-        self.warnings += [note + sample for note in self._doubts]
-        few = across_classes(np.asarray(chunk.evaluator.goals.label), _CHECKED_ON_SOURCES)
-        goals = jax.tree.map(lambda leaf: leaf[few], chunk.evaluator.goals)
-        for source in self.sources:  # One that does not belong to the data makes weak examples.
-            images = chunk.evaluator.images[few]
-            evaluator = Evaluator(source.defense, images, goals, self.seed, self.batch_size)
-            notes = check_setup(evaluator, evaluator.verdicts(images, Stream.CLEAN))
-            about = f"About the source {source.name}"
-            self.warnings += [f"{about}: {note}" for note in notes if note not in self._doubts]
+        found = check_model(chunk, self.starts, self.ordered_names)
+        self._note(found, self.pairs)
+        evaluator, kinds = chunk.evaluator, {x.kind for x in found}
+        for name, threat in {x.threat_name: x.threat for x in self.pairs}.items():
+            doubts = about_radius(threat, evaluator.images, np.asarray(evaluator.goals.label))
+            self._note(doubts, [x for x in self.pairs if x.threat_name == name])
+        for source in self.sources if self.pairs else ():
+            own = [x for x in check_source(source.defense, chunk) if x.kind not in kinds]
+            users = [x for x in self.pairs if not isinstance(x.attack, Auto)]
+            self._note([x._within(f"About the source {source.name}") for x in own], users)
 
     def _attack(self, pair: Pair, chunk: Chunk) -> Outcome:
         attack, threat = pair.attack, pair.threat
@@ -205,16 +219,17 @@ class Evaluation:
             num_classes=self.classes,
             eight_bit=self.options.eight_bit,
             precision=self.options.precision,
+            allow=self.options.allow,
         )
         if not transfers:
             return solve(problem, chunk.baseline, self.options.stop_early)
-        examples, notes = make_examples(problem)
+        before = [x._within("About the sources") for x in about_gradient(problem)]
+        enforce(before, self.options.allow)
+        examples, found = make_examples(problem)
         baseline = chunk.baseline
         outcome = judged(evaluator, baseline.clean, baseline.random, examples, threat)
-        return outcome.replace(
-            warnings=(*outcome.warnings, *(f"About the sources: {note}" for note in notes)),
-            modules=problem.searched.describe(),
-        )
+        found = [*outcome.diagnostics, *before, *(x._within("About the sources") for x in found)]
+        return outcome.replace(modules=problem.searched.describe())._diagnosed(found)
 
     def _identity(self, name: str, attack: Attack, images: np.ndarray) -> object:
         source = self.attack_files.get(name)
@@ -229,6 +244,7 @@ class Evaluation:
             [(evaluator.images, np.asarray(evaluator.goals.label)), pool],
             (threat, options.targeted, options.eight_bit, options.stop_early, self.seed),
             *([] if options.precision == "float32" else [options.precision]),
+            *(["one-draw"] if "one-draw" in options.allow else []),
             *([evaluator.first] if evaluator.first else []),
             *([getattr(evaluator.goals, "target")] if options.targeted else []),  # noqa: B009
         )
@@ -264,7 +280,7 @@ class Evaluation:
         )
 
     def check(self) -> None:
-        """Look at the set-up, and add to `warnings`."""
+        """Look at the set-up, and add to `diagnostics` and `withheld`."""
         images = self.test.pixels
         lanes = batch_width(self.batch_size, images, mesh_for(self.model.defense))
         # Hosts may differ in their devices, and must still make the same chunks.
@@ -284,8 +300,20 @@ class Evaluation:
             say(f"Images {first + 1:,} to {first + len(split):,} of {len(self.test):,}")
             yield self._chunk(split.pixels, slice(first, first + self._size), first)
 
-    def run(self, stages: Stages, kept: Mapping[Pair, Examples]) -> dict[Pair, list[Finished]]:
-        """Call `check` first."""
+    def _check_all_answers(self, finished: list[Finished]) -> None:
+        """A few misplaced classes among many show only in the whole of the data."""
+        answers = np.concatenate([x.tally.outcome.clean_prediction for x in finished])
+        found = labels.about_order(self.test.labels, answers, self.classes, self.ordered_names)
+        known = {x.kind for x in self.diagnostics}
+        self._note([x for x in found if x.handling == "refused" or x.kind not in known], self.pairs)
+
+    def run(
+        self, stages: Stages, kept: Mapping[Pair, Examples], during: Tell, after: Tell
+    ) -> dict[Pair, list[Finished]]:
+        """Call `check` first. A pair that is refused on some chunk is withheld from then on.
+
+        `during` is told what a search finds as it runs, and `after` all that a stage has found.
+        """
         pairs = [self._with_flow(pair, stages) for pair in self.pairs]
         finished: dict[Pair, list[Finished]] = {pair: [] for pair in pairs}
         for chunk in self._chunks():
@@ -293,13 +321,19 @@ class Evaluation:
                 identities = {
                     x: self._identity(x.name, x.attack, chunk.evaluator.images) for x in pairs
                 }
-            for pair in pairs:
-                finished[pair].append(
-                    self._stage(stages, pair, identities[pair], chunk, kept[pair])
-                )
-        if len(self.test) > self._size and not self._doubts:
-            # A few misplaced classes show only in the whole.
-            answers = [x.tally.outcome.clean_prediction for x in finished[pairs[0]]]
-            whole = self.test.labels, np.concatenate(answers), self.classes, self.ordered_names
-            self.warnings += labels.about_order(*whole)
-        return finished
+            for pair in (x for x in pairs if x not in self.withheld):
+                try:
+                    with listening(partial(during, pair)):
+                        done = self._stage(stages, pair, identities[pair], chunk, kept[pair])
+                    found = enforce(done.tally.outcome.diagnostics, self.options.allow)
+                except RefusalError as error:
+                    self._withhold([pair], error.diagnostic)
+                    say(f"{pair.name}: withheld ({error.diagnostic.kind})")
+                    continue
+                finished[pair].append(done)
+                after(pair, found)
+            if not self.pairs:
+                return {}
+        if len(self.test) > self._size:
+            self._check_all_answers(finished[self.pairs[0]])
+        return {pair: finished[pair] for pair in self.pairs}

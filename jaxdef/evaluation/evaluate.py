@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias, TypeVar
-from warnings import warn
 
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model
 from jaxdef.core.attack import Attack
-from jaxdef.core.errors import EvaluationWarning
 from jaxdef.core.precision import Precision
 from jaxdef.core.threats import Threat
 from jaxdef.data import Dataset, Split
+from jaxdef.diagnostics import allowed_kinds
 from jaxdef.engine.arguments import check_not_traced
+from jaxdef.engine.warnings import WarnOnce
 from jaxdef.report.results import Results
 
 T = TypeVar("T")
@@ -38,12 +38,14 @@ def evaluate(
     seed: int = 0,
     batch_size: int | None = None,
     precision: Precision = "float32",
+    allow: str | Iterable[str] = (),
 ) -> Results:
     """Attack every model with every attack, within every threat.
 
     `attacks`, `models` and `threats` are each one item, a sequence, or a mapping from names to
     items. All are checked before any attack runs. An attack that does not fit some threat or
-    model is left out there, with a warning.
+    model is left out there, with a warning. A figure that is known to be wrong is withheld, and
+    listed in `Results.withheld`. If no figure is left, that is an `InputError`.
 
     Args:
         attacks: Instances, or what `--attacks` takes, such as "pgd" or "auto".
@@ -64,6 +66,7 @@ def evaluate(
         seed: Fixes every random draw.
         batch_size: Images in flight at once. It changes no random draw.
         precision: Of gradient attacks' search. Verdicts are always judged in float32.
+        allow: Kinds of diagnostic that are only to be warned of, and not refused or corrected.
 
     Returns:
         For each model and threat: the `clean_accuracy`; and for each attack, and for "all", the
@@ -83,16 +86,9 @@ def evaluate(
     from jaxdef.evaluation.naming import choose_attacks, choose_threats
 
     check_not_traced("evaluate")
-    options = Options(targeted, eight_bit, stop_early, seed, batch_size, precision)
+    options = Options(
+        targeted, eight_bit, stop_early, seed, batch_size, precision, allowed_kinds(allow)
+    )
     request = Request(models, sources, as_data(images, labels), limit)
     grid = Grid(request, *choose_attacks(attacks), choose_threats(threats), options)
-    said: set[str] = set()
-
-    def announce(notes: list[str], depth: int = 5) -> None:
-        for note in (x for x in notes if x not in said):
-            said.add(note)
-            warn(note, EvaluationWarning, stacklevel=depth)
-
-    results = grid.run(None if out is None else Path(out).expanduser(), keep_examples, announce)
-    announce(results.warnings, depth=3)
-    return results
+    return grid.run(None if out is None else Path(out).expanduser(), keep_examples, WarnOnce())

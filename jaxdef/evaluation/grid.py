@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
+from jaxdef.diagnostics import RefusalError
 from jaxdef.evaluation.attacking import Evaluation, Options
 from jaxdef.evaluation.examples import Examples, check_disk
 from jaxdef.evaluation.inputs import Inputs, Request, naming_model, open_inputs
 from jaxdef.evaluation.naming import folder_name
+from jaxdef.evaluation.notices import Notices, withheld_entries
 from jaxdef.evaluation.pairs import Pair, needs_flow, pair_up
 from jaxdef.evaluation.summary import Summary, across_radii
 from jaxdef.report.cells import radius_text
@@ -54,6 +57,12 @@ class Grid:
         for inputs in self.inputs:
             with self._naming(inputs):
                 self.evaluations.append(self._evaluation(inputs))
+        self._refuse_if_nothing_is_left()
+
+    def _refuse_if_nothing_is_left(self) -> None:
+        if not any(x.pairs for x in self.evaluations):
+            with self._naming(self.inputs[0]):
+                raise RefusalError(next(iter(self.evaluations[0].withheld.values())))
 
     def _naming(self, inputs: Inputs) -> contextlib.AbstractContextManager[None]:
         return naming_model(inputs.model.name if len(self.inputs) > 1 else None)
@@ -69,9 +78,7 @@ class Grid:
             ordered_names=inputs.ordered_names,
         )
         evaluation.warnings += inputs.data._warnings
-        # A lone attack finds that out by itself, and at no cost.
-        if len({x.name for x in evaluation.pairs}) > 1 or len(self.inputs) > 1:
-            evaluation.leave_out_what_cannot_run()
+        evaluation.leave_out_what_cannot_run()
         return evaluation
 
     def _places(self, evaluation: Evaluation, pair: Pair) -> tuple[str, str]:
@@ -111,41 +118,55 @@ class Grid:
             "all_steps": not options.stop_early,
             "batch_size": options.batch_size,
             "precision": options.precision,
+            **({"allow": sorted(options.allow)} if options.allow else {}),
+            **({"normalise": str(inputs.normalisation)} if inputs.normalisation else {}),
             **{x: str(y) if x == "labels" else y for x, y in flags.items()},
             **({"visible_classes": len(inputs.class_names)} if self.request.hide else {}),
         }
 
-    def _prefixed(self, evaluation: Evaluation, notes: Sequence[str]) -> list[str]:
-        about = f"{subject_name(evaluation.model.name)}: " * (not self.is_single)
-        return [about + note for note in notes]
-
-    def _check(self, announce: Callable[[list[str]], None]) -> None:
+    def _check(self, notices: Notices) -> None:
         for inputs, evaluation in zip(self.inputs, self.evaluations, strict=True):
             with self._naming(inputs):
-                evaluation.check()
-        announce(self._doubts())
+                if evaluation.pairs:
+                    evaluation.check()
+        self._refuse_if_nothing_is_left()
+        notices.announce(self._doubts(notices))
 
-    def _doubts(self) -> list[str]:
-        return self.warnings + [y for x in self.evaluations for y in self._prefixed(x, x.warnings)]
+    def _doubts(self, notices: Notices) -> list[str]:
+        """What is withheld, and then the doubts about the set-up."""
+        withheld = [text for x in self.evaluations for text in notices.about_withheld(x)]
+        about_models = [text for x in self.evaluations for text in notices.about_setup(x)]
+        return withheld + self.warnings + about_models
 
-    def _attack(self, stages: Stages, kept: list[dict[Pair, Examples]]) -> list[list[Summary]]:
-        """For each model, a summary for each threat."""
+    def _attack(
+        self, stages: Stages, kept: list[dict[Pair, Examples]], notices: Notices
+    ) -> list[list[Summary]]:
+        """For each model, a summary for each threat that is not withheld."""
         summaries = []
         for inputs, evaluation, own in zip(self.inputs, self.evaluations, kept, strict=True):
+            tell = partial(notices.during, evaluation), partial(notices.after, evaluation)
             with self._naming(inputs):
-                finished = evaluation.run(stages, own)
+                finished = evaluation.run(stages, own, *tell) if evaluation.pairs else {}
+            threats = [x for x in self.threats if any(x == y.threat_name for y in finished)]
             summaries.append(
-                [Summary(evaluation, x, finished, inputs.class_names) for x in self.threats]
+                [Summary(evaluation, x, finished, inputs.class_names) for x in threats]
             )
+        self._refuse_if_nothing_is_left()
         return summaries
 
-    def _results(self, summaries: list[list[Summary]]) -> tuple[dict[str, Any], Results]:
-        cells, warnings = [], self._doubts()
+    def _results(
+        self, summaries: list[list[Summary]], notices: Notices
+    ) -> tuple[dict[str, Any], Results]:
+        cells, warnings = [], self._doubts(notices)
         for inputs, own in zip(self.inputs, summaries, strict=True):
+            if own:
+                warnings += notices.about_model(own[0].evaluation, across_radii(own))
             cells += [(self._settings(inputs, x), x.results()) for x in own]
-            warnings += self._prefixed(own[0].evaluation, across_radii(own))
         settings, results = cells[0] if self.is_single else join_cells(cells)
         results.warnings[:0] = warnings
+        if withheld := [entry for x in self.evaluations for entry in withheld_entries(x)]:
+            results.details["withheld"] = withheld
+        notices.announce(results.warnings)
         return settings, results
 
     def _predictions(self, summaries: list[list[Summary]]) -> list[list[str]]:
@@ -172,7 +193,7 @@ class Grid:
         announce: Callable[[list[str]], None],
         hold: Callable[..., contextlib.AbstractContextManager[Workspace]] = quiet_workspace,
     ) -> Results:
-        """`announce` gets the doubts about the set-up, before any attack runs."""
+        """`announce` gets each of the results' warnings once, as soon as it is known."""
         # Weights that a function closes over escape the engine's own comparison.
         if not (same := hosts.agree(self._identify_models)):
             self.warnings.append(
@@ -180,38 +201,39 @@ class Grid:
                 "the figures of the first process's model."
             )
         with hosts.sharing(same):
-            return self._run(out, keep_examples, announce, hold)
+            return self._run(out, keep_examples, Notices(announce, self.is_single), hold)
 
     def _run(
         self,
         out: Path | None,
         keep_examples: bool,
-        announce: Callable[[list[str]], None],
+        notices: Notices,
         hold: Callable[..., contextlib.AbstractContextManager[Workspace]],
     ) -> Results:
         kept = self._kept(out, keep_examples)
         about = "evaluate", self.inputs[0].data.name, self.options.seed
         if out is None:
-            self._check(announce)
-            settings, results = self._results(self._attack(stages := Stages(None), kept))
+            self._check(notices)
+            summaries = self._attack(stages := Stages(None), kept, notices)
+            settings, results = self._results(summaries, notices)
             results.warnings += stages.warnings
             return describe(results, *about, settings, stages.times)
 
         files = [(x, pair.threat.name) for own in kept for pair, x in own.items()]
         with hold(out, [PREDICTIONS, *(x.name for x, _ in files)]) as space:
             hosts.on_first(lambda: check_disk(out, files))
-            self._check(announce)
-            settings, results = self._results(summaries := self._attack(space.stages, kept))
+            self._check(notices)
+            summaries = self._attack(space.stages, kept, notices)
+            settings, results = self._results(summaries, notices)
 
             def write(folder: Path) -> dict[Path, Path]:
                 write_users_csv(folder / PREDICTIONS, self._predictions(summaries))
                 ready = {}
                 for inputs, own, examples in zip(self.inputs, summaries, kept, strict=True):
-                    by_threat = {x.threat_name: x for x in own}
-                    for pair, x in examples.items():
-                        ready[x.name] = by_threat[pair.threat_name].join(
-                            pair.name, x, inputs.outputs
-                        )
+                    for summary in own:
+                        for pair in summary.pairs:
+                            x = examples[pair]
+                            ready[x.name] = summary.join(pair.name, x, inputs.outputs)
                 return ready
 
             space.finish(*about, settings, results, write, (EXAMPLES, PREDICTIONS))

@@ -13,6 +13,8 @@ from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.datasets import DataOptions
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card, describe_shape
+from jaxdef.adapters.normalisation import Normalisation, with_normalisation
+from jaxdef.adapters.source import names_a_function
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data import Dataset, Split
@@ -38,6 +40,14 @@ class Request:
     limit: int | None
     options: DataOptions = dataclasses.field(default_factory=DataOptions)
     hide: bool = False
+    normalisation: Normalisation | None = None
+
+    def normalisation_for(self, model: Any) -> Normalisation | None:
+        """Checkpoints and named models normalise themselves, so it skips them beside a user's."""
+        if self.normalisation is None:
+            return None
+        own = [x for x in (*self.models, *self.sources) if names_a_function(str(x))]
+        return self.normalisation if model in own or not own else None
 
 
 @dataclasses.dataclass
@@ -52,6 +62,7 @@ class Inputs:
     outputs: np.ndarray
     """For each label, the model's own number. They differ if some classes are hidden."""
     class_names: Sequence[str]
+    normalisation: Normalisation | None
 
     @property
     def ordered_names(self) -> Sequence[str]:
@@ -63,6 +74,13 @@ class Inputs:
 
 def _hiding(model: OpenModel, kept: np.ndarray) -> OpenModel:
     return model._replace(defense=Subset(model.defense, kept), identity=(model.identity, kept))  # type: ignore[arg-type]
+
+
+def _normalising(model: OpenModel, step: Normalisation | None) -> OpenModel:
+    if step is None:
+        return model
+    defense = with_normalisation(model.defense, step)
+    return model._replace(defense=defense, identity=(model.identity, str(step)))
 
 
 def _among(split: Split, kept: np.ndarray) -> Split:
@@ -117,7 +135,8 @@ class _Shared:
     def sources(self, few: np.ndarray) -> list[OpenModel]:
         if (key := (few.shape, few.tobytes())) not in self._sources:
             listed = entries(self.request.sources, "sources", required=False)
-            opened = (open_model(x.item, few) for x in listed)
+            wanted = self.request.normalisation_for
+            opened = (_normalising(open_model(x.item, few), wanted(x.item)) for x in listed)
             self._sources[key] = [
                 y._replace(name=x.name or y.name) for x, y in zip(listed, opened, strict=True)
             ]
@@ -143,7 +162,8 @@ def _open(model: Any, shared: _Shared, like: Split | None) -> Inputs:
     named = open_named(model) if isinstance(model, str) and is_named(model) else None
     data = shared.data(named.card if named else None)
     few = np.asarray(data.test.pixels[:_IDENTIFYING_IMAGES])
-    models = [open_model(model, few, named), *shared.sources(few)]
+    step = shared.request.normalisation_for(model)
+    models = [_normalising(open_model(model, few, named), step), *shared.sources(few)]
     count, known = count_classes(models[0].defense, few.shape[1:]), models[0].class_names
     data = match_classes(data, data_options.classes, known if len(known) == count else (), count)
     outputs = np.arange(count, dtype=np.int32)
@@ -161,13 +181,13 @@ def _open(model: Any, shared: _Shared, like: Split | None) -> Inputs:
         by_name = data._by_name and len(names) == data.num_classes
         data = data._mapped(lambda split: _among(split, outputs))
         data = dataclasses.replace(data, _by_name=by_name)
-    step = 1 if isinstance(data.test.pixels, Rows) else len(data.test) // _START_IMAGES | 1
+    stride = 1 if isinstance(data.test.pixels, Rows) else len(data.test) // _START_IMAGES | 1
     chosen = limited(data, shared.request.limit)
     # A sample across the classes follows their numbers, which models may assign differently.
     if like is not None and not np.array_equal(like.indices, chosen.test.indices):  # type: ignore[arg-type]
         rows = np.flatnonzero(np.isin(data.test.indices, like.indices))  # type: ignore[arg-type]
         chosen = dataclasses.replace(chosen, test=data.test[rows])
-    return Inputs(models[0], models[1:], chosen, data.test[::step], outputs, names)
+    return Inputs(models[0], models[1:], chosen, data.test[::stride], outputs, names, step)
 
 
 def _folders(models: Sequence[Any]) -> list[str]:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxdef.engine.least import about_missing, least_distances, minimal_within
+from jaxdef.diagnostics.search import about_missing_examples
+from jaxdef.engine.least import least_distances, minimal_within
 from jaxdef.report.results import Results
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def add_least_distances(results: Results, summary: "Summary") -> None:
         # A transferred example is the closest only on its sources.
         if within and not evaluation.transfers(attack):
             curves[f"least/{name}"] = distances[name]
-            results.warnings += [f"{name}: {x}" for x in about_missing(distances[name], within)]
+            missing = about_missing_examples(distances[name], within)
+            results.warnings += [str(x._within(name)) for x in missing]
     if curves:
         results.arrays |= curves | {"least/all": np.min([*distances.values()], 0)}

@@ -12,9 +12,10 @@ from jaxdef.core.attack import GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, name_of_class
 from jaxdef.core.metrics import mean_of, proportion
 from jaxdef.core.threat_models import strongest
+from jaxdef.diagnostics import Diagnostic
+from jaxdef.diagnostics.search import about_query_gain, about_radii
 from jaxdef.engine.attempt import needs_start
 from jaxdef.engine.outcome import Outcome, worst_case
-from jaxdef.engine.warnings import about_query_gain, about_radii
 from jaxdef.evaluation.attacking import Evaluation, Finished
 from jaxdef.evaluation.examples import Examples
 from jaxdef.evaluation.least import add_least_distances
@@ -36,11 +37,13 @@ class Summary:
     ) -> None:
         """`class_names` are those of the model's outputs, as far as they are known."""
         self.evaluation, self.threat_name, self.class_names = evaluation, threat_name, class_names
-        pairs = [x for x in evaluation.pairs if x.threat_name == threat_name]
+        self.pairs = pairs = [x for x in evaluation.pairs if x.threat_name == threat_name]
         self.threat, self.attacks = pairs[0].threat, {x.name: x.attack for x in pairs}
         self.finished = {x.name: finished[x] for x in pairs}
         self.outcomes = {x: joined([z.tally.outcome for z in y]) for x, y in self.finished.items()}
         self.subject = subject_name(evaluation.model.name)
+        self.smaller: Sequence[Summary] = ()
+        """The same threat at smaller radii, if their examples must count in the worst case."""
 
     def _threat_model(self, name: str) -> str:
         if self.evaluation.transfers(attack := self.attacks[name]):
@@ -50,7 +53,8 @@ class Summary:
 
     def _all_answers(self) -> np.ndarray:
         chunks = zip(*self.finished.values(), strict=True)
-        return np.hstack([worst_answers([x.tally for x in chunk]) for chunk in chunks])
+        own = np.hstack([worst_answers([x.tally for x in chunk]) for chunk in chunks])
+        return np.vstack([own, *(y.prediction for x in self.smaller for y in x.outcomes.values())])
 
     def results(self) -> Results:
         """Their warnings are the attacks', without those about the set-up."""
@@ -74,7 +78,7 @@ class Summary:
                 self._add_gallery(results, name)
                 self._add_weaker_attackers(results, name)
         add_least_distances(results, self)
-        results.warnings += self._compare_kinds()
+        results.warnings += map(str, self._compare_kinds())
         if modules := [*dict.fromkeys(x for outcome in outcomes.values() for x in outcome.modules)]:
             results.details["modules"] = modules
         eps = float(self.threat.eps)  # type: ignore[arg-type]
@@ -111,7 +115,7 @@ class Summary:
             queries = apart_queries(self.attacks[name].queries)  # type: ignore[attr-defined]
             results.details.setdefault("apart_queries", {})[row[1]] = queries
 
-    def _compare_kinds(self) -> list[str]:
+    def _compare_kinds(self) -> list[Diagnostic]:
         by_gradient, by_query = (
             [x.success for name, x in self.outcomes.items() if isinstance(self.attacks[name], kind)]
             for kind in (GradientAttack, QueryAttack)
@@ -121,8 +125,8 @@ class Summary:
         return about_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
 
     def _describe(self, results: Results, threat_model: str, name: str, outcome: Outcome) -> None:
-        said = self.evaluation.warnings
-        results.warnings += [f"{name}: {note}" for note in outcome.warnings if note not in said]
+        said = self.evaluation.diagnostics
+        results.warnings += [str(x._within(name)) for x in outcome.diagnostics if x not in said]
         clean = outcome.clean_prediction == outcome.label
         if (broken := clean & outcome.success).any():
             results.details.setdefault("medians", {})[name] = {
@@ -188,17 +192,26 @@ class Summary:
         return columns | {name: self._named(x.prediction) for name, x in self.outcomes.items()}
 
 
-def across_radii(summaries: Sequence[Summary]) -> list[str]:
-    """Warnings about one model's attacks that do worse with a larger radius."""
-    successes: dict[tuple[str, ...], dict[float, int]] = defaultdict(dict)
+def across_radii(summaries: Sequence[Summary]) -> list[Diagnostic]:
+    """Find one model's attacks that do worse with a larger radius.
+
+    An example within a smaller radius lies within the larger too. So where an attack does worse,
+    each summary of that threat is given those at smaller radii, to count in its worst case.
+    """
+    by_kind: dict[tuple[str, str], dict[float, Summary]] = defaultdict(dict)
     for summary in summaries:
         kind = summary.threat.name, str(recorded(summary.threat) | {"eps": None})
-        for name, outcome in summary.outcomes.items():
-            successes[name, *kind][float(summary.threat.eps)] = int(outcome.success.sum())  # type: ignore[arg-type]
-    count = len(summaries[0].evaluation.test)
+        by_kind[kind][float(summary.threat.eps)] = summary  # type: ignore[arg-type]
+    count, found = len(summaries[0].evaluation.test), []
     random = any(x[0].tally.luck for x in summaries[0].finished.values())
-    return [
-        f"{name}: {note}"
-        for (name, *_), counts in successes.items()
-        for note in about_radii(dict(sorted(counts.items())), count, random)
-    ]
+    for by_radius in by_kind.values():
+        rising, falls = dict(sorted(by_radius.items())), []
+        for name in dict.fromkeys(name for x in rising.values() for name in x.outcomes):
+            ran = {radius: x.outcomes[name] for radius, x in rising.items() if name in x.outcomes}
+            successes = {radius: int(x.success.sum()) for radius, x in ran.items()}
+            falls += [x._within(name) for x in about_radii(successes, count, random)]
+        if falls and not random:
+            for radius, summary in rising.items():
+                summary.smaller = [x for smaller, x in rising.items() if smaller < radius]
+        found += falls
+    return found

@@ -1,6 +1,5 @@
 """What is left of an attack on a chunk once its examples are stored, and the sum over chunks."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ import numpy as np
 from jaxdef.core.images import to_bytes, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threat_models import strongest
+from jaxdef.diagnostics import Diagnostic, merged
 from jaxdef.engine.outcome import Outcome
 from jaxdef.evaluation.chunks import Chunk
 
@@ -16,7 +16,6 @@ _SHOWN_IMAGES = 4
 _COLUMNS = "label", "clean_prediction", "prediction", "success", "distance", "queries", "no_start"
 # Transferred examples, and stages from older releases, have none of these.
 _LATER_COLUMNS = "abstained_queries", "stalled"
-_SHARE = re.compile(r"(\d+) of (\d+)")
 
 
 def _gallery(outcome: Outcome, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -66,21 +65,12 @@ def worst_answers(tallies: Sequence[Tally]) -> np.ndarray:
     return np.tile(picked, (len(tallies) + 1, 1))
 
 
-def _merged_warnings(outcomes: Sequence[Outcome]) -> tuple[str, ...]:
-    """One of each kind, with its counts added up."""
-    if len(outcomes) == 1:
-        return outcomes[0].warnings
-    kinds = defaultdict(list)
-    for note in (note for outcome in outcomes for note in outcome.warnings):
-        kinds[re.sub(r"[\d.]+( images?)?", "", note)].append(note)
-    merged = []
-    for notes in kinds.values():
-        shares = [[*map(int, x.groups())] for note in notes if (x := _SHARE.search(note))]
-        text = (
-            _SHARE.sub("{} of {}".format(*np.sum(shares, 0)), notes[0], 1) if shares else notes[0]
-        )
-        merged.append(f"{text} (From {len(notes)} of the {len(outcomes)} chunks of the data.)")
-    return tuple(merged)
+def _merged_diagnostics(outcomes: Sequence[Outcome]) -> list[Diagnostic]:
+    totals = {"images": sum(len(x.label) for x in outcomes), "breaks": 0}
+    for x in outcomes:
+        broken = x.success & (x.clean_prediction == x.label)
+        totals["breaks"] += broken.sum() + (0 if x.vanished is None else x.vanished.sum())
+    return merged((diagnostic for x in outcomes for diagnostic in x.diagnostics), totals)
 
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
@@ -94,15 +84,15 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
     apart = defaultdict(list)
     for name, part in (x for y in outcomes for x in (y.by_threat_model or {}).items()):
         apart[name].append(part)
-    return outcomes[0].replace(
+    whole = outcomes[0].replace(
         **columns,
         by_threat_model={name: joined(parts) for name, parts in apart.items()} or None,
         apart_rows=None,
-        warnings=_merged_warnings(outcomes),
         passes=tuple((name, *counts.tolist()) for name, counts in passes.items()),
         vanished=None,
         threat_model=strongest(x.threat_model for x in outcomes),
     )
+    return whole._diagnosed(_merged_diagnostics(outcomes))
 
 
 def columns_of(outcome: Outcome) -> dict[str, np.ndarray]:

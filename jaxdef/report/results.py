@@ -76,7 +76,7 @@ class Results:
             `attack`, `metric`, `value`, `n`, the interval `low` and `high`, and the `paper`'s
             figure. An evaluation's also have the `threat`'s name, its `norm` and its `eps`.
         details: Figures that are not fractions, such as distances and query counts.
-        warnings: Reasons to doubt the figures.
+        warnings: What was withheld or corrected, and reasons to doubt the figures.
         arrays: What the plots are drawn from, named `kind/label`.
 
     Example:
@@ -96,6 +96,15 @@ class Results:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _origin: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, kw_only=True)
     """The other fields of the `Run` that these came from."""
+
+    @property
+    def withheld(self) -> list[dict[str, str]]:
+        """The figures that an evaluation left out because they would be wrong.
+
+        Each entry has the `subject`, `threat` and `attack`, the `kind` of diagnostic, and the
+        `reason` in sentences.
+        """
+        return self.details.get("withheld", [])
 
     def add(
         self, subject: str, threat_model: str, attack: str, metric: str, estimate: Estimate

@@ -20,10 +20,12 @@ from jaxdef.core.errors import InputError, cause_of, collecting_warnings
 from jaxdef.core.images import to_float
 from jaxdef.core.metrics import Estimate
 from jaxdef.core.policy import capping_batches
+from jaxdef.core.progress import say
 from jaxdef.core.threats import Linf
 from jaxdef.data.dataset import Dataset, Split, in_memory
 from jaxdef.data.sampling import unsorted
 from jaxdef.detectors.method import Method
+from jaxdef.diagnostics import RefusalError
 from jaxdef.engine.judge import judge
 from jaxdef.engine.warnings import warn
 from jaxdef.report.publish import holding
@@ -58,6 +60,10 @@ def train_own(
     return trainer(np.array(to_float(images)), labels.astype(np.int64), **options)
 
 
+def _show(warning: str) -> None:
+    say(f"Warning: {warning}")
+
+
 def checked_model(name: str, model: Any, data: Dataset, images: Split, notes: list[str]) -> Defense:
     """A user's model, refused if it cannot answer for these data, and else tried on some."""
     try:
@@ -70,6 +76,8 @@ def checked_model(name: str, model: Any, data: Dataset, images: Split, notes: li
         images = images[:_CHECKED_IMAGES]
         with collecting_warnings():
             found = judge(defense, images.pixels, images.labels, images.pixels, Linf(0.1))
+    except RefusalError as error:
+        raise InputError(str(error.diagnostic._within(name))) from error
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     notes += [f"{name}: {note}" for note in found.warnings]
@@ -259,7 +267,7 @@ class Study:
     def _run(self, work: Callable[[], T]) -> T:
         """Hold the cache against other runs, and keep the warnings for the results."""
         lock = holding(self._cache, None) if self._cache else contextlib.nullcontext()
-        with lock, capping_batches(self._batch_size), collecting_warnings() as texts:
+        with lock, capping_batches(self._batch_size), collecting_warnings(_show) as texts:
             found = work()
         if isinstance(found, Results):
             found.warnings += [x for x in texts if not any(y.endswith(x) for y in found.warnings)]

@@ -19,6 +19,9 @@ from jaxdef.engine.run import craft, run
 from jaxdef.testing.suite import expect
 from jaxdef.testing.toy import Toy, toy_problem
 
+# These checks give an attack faulty models on purpose, to see what it does with them.
+_ALLOWED = "zero-gradient", "blind-scores", "mixed-batch", "one-draw", "radius"
+
 
 @dataclasses.dataclass
 class Trial:
@@ -36,7 +39,7 @@ class Trial:
         """Run the attack, and check what must hold of every outcome."""
         images, labels = data
         threat = self.threat(eps)
-        outcome = run(self.attack, model, images, labels, threat, **more)
+        outcome = run(self.attack, model, images, labels, threat, allow=_ALLOWED, **more)
         change = (outcome.x_adv.astype(np.float64) - images).reshape(len(images), -1)
         distance = np.linalg.norm(change, np.inf if self.norm == "linf" else 2, axis=1)
         expect(((outcome.x_adv >= 0) & (outcome.x_adv <= 1)).all(), "pixels left [0, 1]")

@@ -5,7 +5,7 @@ import pytest
 
 import jaxdef
 from jaxdef import L2, Linf, attacks, defenses
-from jaxdef.engine import warnings
+from jaxdef.diagnostics.search import about_radii
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.problem import make_goals
 from jaxdef.testing.toy import toy_problem
@@ -142,9 +142,9 @@ def test_an_unbounded_attack_that_fails_is_named():
 
 
 def test_success_that_falls_with_the_radius_is_named():
-    assert not warnings.about_radii({0.1: 20, 0.2: 19, 0.4: 30}, 32, random=False)
-    (note,) = warnings.about_radii({0.1: 2, 0.2: 20, 0.4: 3}, 32, random=False)
-    assert "20 of 32 images at 0.2 and 3 at 0.4" in note
+    assert not about_radii({0.1: 20, 0.2: 19, 0.4: 30}, 32, random=False)
+    (note,) = about_radii({0.1: 2, 0.2: 20, 0.4: 3}, 32, random=False)
+    assert "20 of 32 images at 0.2 and 3 at 0.4" in str(note)
 
 
 def test_it_cannot_craft():

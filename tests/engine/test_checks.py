@@ -10,7 +10,7 @@ from scipy.sparse import bmat, eye
 
 import jaxdef
 from jaxdef import BlackBox, InputError, Linf, attacks
-from jaxdef.engine.checks.labels import about_chance, about_order
+from jaxdef.diagnostics.labels import about_chance, about_order
 
 DATA = jaxdef.load_data("sample")
 TRAIN, TEST = DATA.train[:2000], DATA.test[:64]

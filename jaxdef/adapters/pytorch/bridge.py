@@ -34,6 +34,7 @@ from jaxdef.adapters.pytorch.state import outline_of
 from jaxdef.core.errors import InputError, cause_of
 
 T = TypeVar("T")
+_ROUNDING_GAP, _CLEAR_GAP = 1e-4, 0.01
 
 
 class Form(NamedTuple):
@@ -46,6 +47,18 @@ class Form(NamedTuple):
     draws: bool = False
     """Whether it draws random numbers, which it may then share among a batch's images."""
     drops_out: bool = False
+    batch_gap: float = 0.0
+    """How far the other images of a batch move an image's output, as a share of its size."""
+    sums_to_one: bool = False
+
+    @property
+    def mixes_batch(self) -> bool:
+        return self.batch_gap > _CLEAR_GAP
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether a batch's images could affect one another, through draws or statistics."""
+        return self.draws or self.batch_gap > _ROUNDING_GAP
 
 
 Seeds = tuple[int, ...]
@@ -56,10 +69,20 @@ def _seeds(key_data: np.ndarray) -> Seeds:
     return tuple(zlib.crc32(key.tobytes()) for key in key_data.reshape(-1, key_data.shape[-1]))
 
 
-def _gap(found: Tensor, expected: Tensor) -> float:
-    """How far the first image's answers lie apart, as a share of their size."""
-    ours, theirs = to_numpy(found)[0], to_numpy(expected)[0]
+def _gap(found: Tensor, expected: Tensor, row: int = 0) -> float:
+    """How far the answer in `row` lies from the first expected one, as a share of its size."""
+    ours, theirs = to_numpy(found)[row], to_numpy(expected)[0]
     return float(np.abs(ours - theirs).max() / (np.abs(theirs).max() + 1e-30))
+
+
+def _trial_images(shape: Shape) -> np.ndarray:
+    """An image, and two companions that give a batch different means, minima and maxima."""
+    image, wide, narrow = np.random.default_rng(0).random((3, *shape), np.float32)
+    return np.stack([0.25 + 0.5 * image, wide, 0.3 + 0.1 * narrow])
+
+
+def _sums_to_one(outputs: np.ndarray) -> bool:
+    return bool(outputs.ndim == 2 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, 0.02))
 
 
 class Bridge:
@@ -74,7 +97,7 @@ class Bridge:
 
     # Equal bridges share a compiled program, which holds no weights.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Bridge) and other.module is self.module
+        return type(other) is type(self) and other.module is self.module
 
     def __hash__(self) -> int:
         return id(self.module)
@@ -115,7 +138,7 @@ class Bridge:
 
     def _run(self, seeds: Seeds, batch: Batch, gradient: bool) -> tuple[Tensor, Tensor]:
         form = self.form(shape := tuple(batch.shape[1:]))
-        seeds = seeds if form.draws else seeds[:1]
+        seeds = seeds if form.one_at_a_time else seeds[:1]
         if form.channels_last:
             try:
                 return self._call(seeds, batch, gradient, channels_last=True)
@@ -127,7 +150,8 @@ class Bridge:
 
     def _probe(self, shape: Shape) -> Form:
         """For most modules, two forward passes answer every question."""
-        batch, no_gradient = np.random.default_rng(0).random((2, *shape), np.float32), None
+        images, no_gradient = _trial_images(shape), None
+        batch = images[:2]
         try:
             outputs = self._call((0,), batch, True, False, watch := Draws(self.module))[1].detach()
         except RuntimeError as error:  # As when it turns its input into a NumPy array.
@@ -141,28 +165,37 @@ class Bridge:
                 "image, such as logits of shape (images, classes)"
             )
 
-        def gap(batch: np.ndarray, channels_last: bool = False) -> float:
-            return _gap(self._call((0,), batch, False, channels_last)[1], outputs)
+        # The image comes second in the other batch, to show a dependence on earlier rows too. A
+        # random draw, and the rounding of half precision, may depend on its place.
+        is_exact = outputs.dtype in (torch.float32, torch.float64) and not watch.drew
+        row = 1 if is_exact and first_weight(self.module).dtype == outputs.dtype else 0
+        other_batch = np.roll(images[[0, 2]], row, 0)
 
-        other_batch = np.stack([batch[0], batch[1] / 2])
+        def gap(batch: np.ndarray, row: int, channels_last: bool = False) -> float:
+            return _gap(self._call((0,), batch, False, channels_last)[1], outputs, row)
+
         try:
-            channels_last = len(shape) == 3 and gap(other_batch, channels_last=True) < 1e-4
+            channels_last = len(shape) == 3 and gap(other_batch, row, True) < _ROUNDING_GAP
         except (RuntimeError, AssertionError) as error:  # `view` needs contiguous maps.
             if is_out_of_memory(error):
                 raise
             channels_last = False
         # A module may draw from a generator that the seed does not reach.
-        unseeded = not channels_last and gap(batch) > 1e-5
-        if not (channels_last or unseeded or watch.unseeded) and gap(other_batch) > 0.01:
-            raise InputError(
-                "the module's answer for an image depends on the rest of its batch; if it was "
-                "traced in training mode, call .eval() and trace it again"
-            )
-        output = to_numpy(outputs).shape[1:]
-        return Form(output, channels_last, no_gradient, watch.drew or unseeded, watch.dropped_out)
+        unseeded = not channels_last and gap(batch, 0) > 1e-5
+        is_settled = channels_last or unseeded or watch.unseeded
+        return Form(
+            to_numpy(outputs).shape[1:],
+            channels_last,
+            no_gradient,
+            draws=watch.drew or unseeded,
+            drops_out=watch.dropped_out,
+            batch_gap=0.0 if is_settled else gap(other_batch, row),
+            sums_to_one=_sums_to_one(to_numpy(outputs)),
+        )
 
-    def drops_out(self) -> bool:
-        return any(form.drops_out for form in self._forms.values())
+    def known_forms(self) -> dict[Shape, Form]:
+        """For each shape of input that it has been given."""
+        return dict(self._forms)
 
     @in_worker
     def why_no_gradient(self, shape: Shape) -> str | None:
@@ -210,10 +243,10 @@ class Bridge:
         """`work` for each run of the batch's rows that fits the module's device."""
         shape = tuple(batch.shape[1:])
         # A random module's draws for one seed depend on all the images that it gets with it.
-        unit = len(batch) // len(seeds) if self.form(shape).draws else 1
+        unit = len(batch) // len(seeds) if self.form(shape).one_at_a_time else 1
 
         def part(start: int, end: int) -> T:
-            own = seeds[start:end] if self.form(shape).draws else seeds[:1]
+            own = seeds[start:end] if self.form(shape).one_at_a_time else seeds[:1]
             return work(own, slice(start * unit, end * unit))
 
         if (shape, gradient) not in self._limits:

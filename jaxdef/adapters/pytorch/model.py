@@ -12,12 +12,14 @@ from jaxdef.adapters.pytorch.compiled import CompiledModule
 from jaxdef.adapters.pytorch.compiler import compile_module
 from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.adapters.pytorch.notes import notes_on
+from jaxdef.adapters.pytorch.softmax import LogitsBridge
 from jaxdef.adapters.pytorch.state import digest_of, digest_of_module
 from jaxdef.adapters.pytorch.tracing import Trace, trace
 from jaxdef.adapters.pytorch.verification import trial_inputs
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
+from jaxdef.diagnostics import Diagnostic
 
 
 def _digests(found: Trace) -> list[str]:
@@ -54,12 +56,27 @@ class TorchModel(Hosted):
             traces = []
         return traces or digest_of_module(module)
 
-    def _faults(self, image_shape: tuple[int, ...]) -> list[str]:
-        return [
-            f"{self.name} applies dropout even in evaluation mode, so it is attacked as a random "
-            "defense. If that is not meant, pass training=self.training to F.dropout, and check "
-            "any train() method of its own."
-        ] * self._bridge.drops_out()
+    def _diagnostics(self) -> list[Diagnostic]:
+        forms, found = self._bridge.known_forms().values(), []
+        if any(form.mixes_batch for form in forms):
+            found.append(Diagnostic("mixed-batch"))
+        if any(form.drops_out for form in forms):
+            found.append(Diagnostic("dropout", {}, {"module": self.name}))
+        return found
+
+    def _without_softmax(self) -> "TorchModel | None":
+        for shape, form in self._bridge.known_forms().items():
+            if form.sums_to_one:
+                bridge = LogitsBridge(self._bridge, form.output[0])
+                if bridge.stands_for_the_module(trial_inputs(shape)):
+                    return TorchModel(bridge)
+        return None
+
+    def _normalisation(self) -> Any:
+        return getattr(self._bridge.module, "normalisation", None)
+
+    def _is_published(self) -> bool:
+        return type(self._bridge.module).__module__.startswith("jaxdef.adapters.named")
 
     def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
         """The module as it is now, compiled and checked. It may be called during a JAX trace."""

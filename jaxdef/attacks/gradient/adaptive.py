@@ -191,3 +191,25 @@ class Adaptive(GradientAttack, saved_as="adaptive"):
 
     def result(self, task: Task, state: Any) -> Array:
         return self.base.result(task, state)
+
+
+class _OverDraws(Adaptive):
+    """Its base with nothing changed but that each gradient is a mean over draws."""
+
+    def __post_init__(self) -> None:
+        """Unlike the gates' losses, a mean suits minimal attacks too."""
+
+    @property
+    def minimal(self) -> bool:  # type: ignore[override]
+        return self.base.minimal
+
+    @property
+    def threat_model(self) -> str:  # type: ignore[override]
+        return self.base.threat_model
+
+
+def over_draws(attack: GradientAttack, draws: int) -> GradientAttack:
+    """The attack with each gradient averaged over this many draws of the defense."""
+    if isinstance(attack, Adaptive):
+        return attack.replace(draws=draws)
+    return _OverDraws(base=attack, draws=draws, bpda=False, gates="ignore")

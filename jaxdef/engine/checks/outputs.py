@@ -4,12 +4,15 @@ import numpy as np
 
 from jaxdef.adapters.access import gives_scores
 from jaxdef.core.defense import ABSTAIN, Verdict
-from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
+from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.predict import Stream
+from jaxdef.engine.searched import Searched
 
 _BLENDS = 4
+# No vote has so many voters that one's share would be smaller.
+_SMALLEST_SHARE = 1e-4
 
 
 def _are_two_numbers(verdict: Verdict) -> bool:
@@ -41,31 +44,25 @@ def carry_only_labels(evaluator: Evaluator, clean: Verdict) -> bool:
     shares = np.linspace(0.5, 0.7, _BLENDS, dtype=np.float32).reshape(-1, 1, 1, 1)
     blended = evaluator.verdicts(shares * images + 0.25 * images[::-1], Stream.REPEAT)
     answered = (np.asarray(blended.label) != ABSTAIN).sum() > 1
-    return (answered and _are_two_numbers(blended)) or _repeat_their_labels_row([clean, blended])
+    if not ((answered and _are_two_numbers(blended)) or _repeat_their_labels_row([clean, blended])):
+        return False
+    # A softmax that has saturated looks the same, but the search sees behind it.
+    return not Searched.optimised(evaluator.defense, evaluator.images).on_logits
 
 
-def about_scores(clean: Verdict) -> list[str]:
-    scores = np.asarray(clean.scores)
-    if broken := np.isnan(scores).any(-1).sum():
-        raise InputError(
-            f"the model returns NaN for {broken} of {len(scores)} clean images; check its weights, "
-            "and that it takes pixels in [0, 1]"
-        )
+def are_probabilities(scores: np.ndarray) -> bool:
+    """Whether these are probabilities, other than the coarse shares of a vote or a one-hot row."""
     # Rounding moves the sums a little, and hidden classes take their share away.
     sums = scores.sum(-1)
-    if scores.min() >= 0 and sums.max() < 1.05 and np.quantile(sums, 0.75) > 0.95:
-        return [
-            "The model's outputs are non-negative and sum to 1, so they look like probabilities. "
-            "Attacks expect logits: remove the final softmax."
-        ]
-    return []
+    if not (scores.min() >= 0 and sums.max() < 1.05 and np.quantile(sums, 0.75) > 0.95):
+        return False
+    is_tiny = (scores > 0) & (scores < _SMALLEST_SHARE)
+    return bool(scores.all() or is_tiny.any()) and bool(np.ptp(scores, 1).any())
 
 
-def about_outputs(evaluator: Evaluator, clean: Verdict) -> list[str]:
-    if carry_only_labels(evaluator, clean):
-        return [
-            "The model's scores carry no more than its label, so attacks that follow scores or "
-            "gradients are blind. Return the logits, or use auto, adba or ttba, which need only "
-            "labels."
-        ]
-    return about_scores(clean) if gives_scores(evaluator.defense) else []
+def about_outputs(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:
+    if not gives_scores(evaluator.defense):
+        return []
+    if broken := np.isnan(clean.scores).any(-1).sum():
+        return [Diagnostic("nan-scores", {"broken": broken, "checked": len(clean.scores)})]
+    return [Diagnostic("label-scores")] if carry_only_labels(evaluator, clean) else []

@@ -1,6 +1,7 @@
 """Signs that the model wants its pixels in another form."""
 
-from collections.abc import Callable
+import math
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,90 +9,194 @@ import numpy as np
 from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import hosted_parts
-from jaxdef.core.defense import Defense
+from jaxdef.adapters.normalisation import Layout, Normalisation, normalisations_in
+from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import looks_channels_first, to_float
-from jaxdef.engine.checks.labels import is_jump, is_near_chance
+from jaxdef.diagnostics import Diagnostic
+from jaxdef.diagnostics.evidence import Change
+from jaxdef.diagnostics.labels import is_near_chance
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.predict import Stream
 
-_MEAN, _DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
-_CAFFE_MEAN = np.array([103.939, 116.779, 123.68], np.float32)
-# Above this accuracy no jump is possible that a few images could show.
-_SUSPECT = 0.8
-# Each form is tried on a few mistakes, and the best one on more images.
-_MISTAKES, _MENDED, _CONFIRMING = 8, 3, 64
+# With fewer mistakes to mend, not even a warning could be borne out.
+_FEWEST_MISTAKES = 6
+# Every form is tried on a few mistakes, and the best few on more, with as many right images.
+_FIRST_MISTAKES, _BEST_FORMS, _SECOND_IMAGES = 8, 4, 16
+# The forms that still look better are tested on this many images, until the evidence is clear.
+_SAMPLE_SIZES = 128, 512, 2048
+_IMAGES_AT_ONCE = 128
+# A jump mends this share of the mistakes, or gains this share of all the images.
+_MENDED_SHARE, _GAINED_SHARE = 0.2, 0.1
 
-Form = Callable[[np.ndarray], np.ndarray]
 
-
-def about_layout(defense: Defense, shape: tuple[int, ...]) -> list[str]:
+def about_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
     if not looks_channels_first(shape):
         return []
-    advice = (
-        f"images of shape {shape} seem to have their channels first; pass them as NHWC, as "
-        "images.permute(0, 2, 3, 1) or np.moveaxis(images, 1, -1) gives"
-    )
     if any(not isinstance(part, BlackBox) for part in hosted_parts(defense)):
-        raise InputError(f"{advice}. A PyTorch module still gets NCHW")
-    return [f"The {advice}. Square and RayS rely on that layout."]
+        raise InputError(
+            f"images of shape {shape} seem to have their channels first; pass them as NHWC, as "
+            "images.permute(0, 2, 3, 1) or np.moveaxis(images, 1, -1) gives. A PyTorch module "
+            "still gets NCHW"
+        )
+    return [Diagnostic("channels-first", {}, {"shape": str(shape)})]
 
 
-def _forms(sample: np.ndarray) -> dict[str, Form]:
-    mean, deviation = sample.mean((0, 1, 2)), sample.std((0, 1, 2)) + 1e-6
-    forms: dict[str, Form] = {"multiplied by 255": lambda x: x * 255}
-    if sample.shape[3] == 3:
-        forms |= {
-            "standardised by ImageNet's mean and deviation": lambda x: (x - _MEAN) / _DEVIATION,
-            "in BGR order": lambda x: x[..., ::-1],
-            "in BGR order, in 0–255, less Caffe's mean": lambda x: x[..., ::-1] * 255 - _CAFFE_MEAN,
-            "with their channels first": lambda x: x.transpose(0, 3, 1, 2).reshape(x.shape),
-        }
-    else:
-        forms["inverted"] = lambda x: 1 - x
-    if sample.shape[1] == sample.shape[2]:
-        forms["with rows and columns swapped"] = lambda x: x.swapaxes(1, 2)
-    return forms | {
-        "scaled to [−1, 1]": lambda x: 2 * x - 1,
-        "standardised by the data's mean and deviation": lambda x: (x - mean) / deviation,
-    }
+class _Form(NamedTuple):
+    """A form of the pixels, and how a user asks for it."""
+
+    description: str
+    normalisation: Normalisation
+    flag: str
+    arguments: str
 
 
-def _spread(rows: np.ndarray, count: int) -> np.ndarray:
-    return rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
+def _scaled(description: str, mean: Any, deviation: Any) -> _Form:
+    words = [f"{x:g}" for x in np.r_[mean, deviation]]
+    arguments = f"{mean}, {deviation}"
+    return _Form(description, Normalisation.of(mean, deviation), " ".join(words), arguments)
 
 
-def _best_form(evaluator: Evaluator, right: np.ndarray) -> list[str]:
-    labels = np.asarray(evaluator.goals.label)
-    mistakes = _spread(np.flatnonzero(~right), _MISTAKES)
-    rows = _spread(np.arange(len(right)), _CONFIRMING)
-    few, more = (to_float(evaluator.images[x]) for x in (mistakes, rows))
-    forms = _forms(more)
-    tried = np.concatenate([form(few) for form in forms.values()])
-    answers = evaluator.verdicts(tried, Stream.REPEAT).label.reshape(len(forms), -1)
-    if (mended := (answers == labels[mistakes]).sum(1)).max() < _MENDED:
-        return []
-    name = [*forms][mended.argmax()]
-    after = evaluator.verdicts(forms[name](more), Stream.REPEAT).label == labels[rows]
-    if not is_jump(right[rows], after):
-        return []
-    return [
-        f"The model seems to want its pixels {name}: on {len(rows)} images that raises clean "
-        f"accuracy from {right[rows].mean():.1%} to {after.mean():.1%}. It gets pixels in [0, 1], "
-        "in which the radius is measured, so put that step inside the model."
+def _named(description: str, name: str) -> _Form:
+    return _Form(description, Normalisation.of(name), name, f'"{name}"')
+
+
+def _rearranged(description: str, layout: Layout) -> _Form:
+    return _Form(description, Normalisation.of(0, 1, layout), layout, f'0, 1, layout="{layout}"')
+
+
+_UNCHANGED = _scaled("in [0, 1]", 0, 1)
+
+
+def _forms(sample: np.ndarray) -> list[_Form]:
+    """The customary ones come first, since they are preferred among forms that do about as well."""
+    _, height, width, channels = sample.shape
+    mean = sample.mean((0, 1, 2), np.float64).round(3).tolist()
+    deviation = sample.std((0, 1, 2), np.float64).round(3).clip(0.001).tolist()
+    forms = []
+    if channels == 3:
+        forms.append(_named("standardised by ImageNet's mean and deviation", "imagenet"))
+    forms += [
+        _scaled("standardised by the data's mean and deviation", mean, deviation),
+        _scaled("scaled to [−1, 1]", 0.5, 0.5),
+        _Form("multiplied by 255", Normalisation.of(0, 1 / 255), "0 1/255", "0, 1 / 255"),
     ]
+    if channels == 3:
+        forms += [
+            _named("in BGR order, in 0–255, less Caffe's mean", "caffe"),
+            _rearranged("in BGR order", "bgr"),
+            _rearranged("with their channels first", "channels-first"),
+        ]
+    else:
+        forms.append(_rearranged("inverted", "inverted"))
+    if height == width:
+        forms.append(_rearranged("with rows and columns swapped", "transposed"))
+    return forms
 
 
-def about_scaling(evaluator: Evaluator, answers: np.ndarray) -> list[str]:
-    labels = np.asarray(evaluator.goals.label)
-    right, classes = answers == labels, 1 + int(max(labels.max(), answers.max()))
-    if right.mean() >= _SUSPECT or (~right).sum() < 5 or not users_parts(evaluator.defense):
+class _Trial:
+    """Shows the model other forms of the images that it answered, in a fixed random order.
+
+    Abstentions are left out, since larger pixels may just make a model sure enough to answer.
+    """
+
+    def __init__(self, evaluator: Evaluator, answers: np.ndarray) -> None:
+        self.evaluator, self.labels = evaluator, np.asarray(evaluator.goals.label)
+        self.answers, self.right = answers, answers == self.labels
+        answered = np.flatnonzero(answers != ABSTAIN)
+        self.rows = np.random.default_rng(0).permutation(answered)[: _SAMPLE_SIZES[-1]]
+        self.forms = _forms(to_float(evaluator.images[self.rows[:_IMAGES_AT_ONCE]]))
+        # Another form must take the place of the user's --normalise, so that one is undone.
+        given = normalisations_in(evaluator.defense)
+        self.given = given[0] if len(given) == 1 else None
+        if self.given:
+            self.forms.insert(0, _UNCHANGED)
+        self._known: dict[str, dict[int, bool]] = {x.description: {} for x in self.forms}
+
+    def right_with(self, form: _Form, rows: np.ndarray) -> np.ndarray:
+        """Whether each of these images is classified rightly in this form."""
+        known = self._known[form.description]
+        new = np.array([x for x in rows if x not in known], int)
+        for start in range(0, len(new), _IMAGES_AT_ONCE):
+            part = new[start : start + _IMAGES_AT_ONCE]
+            inputs = form.normalisation(to_float(self.evaluator.images[part]))
+            inputs = self.given.undo(inputs) if self.given else inputs
+            answers = self.evaluator.verdicts(inputs, Stream.REPEAT).label
+            known.update(zip(part, answers == self.labels[part], strict=True))
+        return np.array([known[x] for x in rows], bool)
+
+    def change(self, form: _Form, rows: np.ndarray) -> Change:
+        return Change.between(self.right[rows], self.right_with(form, rows))
+
+    def promising_forms(self) -> list[_Form]:
+        """A cheap first look, which usually leaves a healthy model no form to test."""
+        right, mistakes = self.rows[self.right[self.rows]], self.rows[~self.right[self.rows]]
+
+        def first_mended(form: _Form) -> int:
+            return self.right_with(form, mistakes[:_FIRST_MISTAKES]).sum()
+
+        def may_gain(form: _Form) -> bool:
+            mended = self.right_with(form, mistakes[:_SECOND_IMAGES]).mean()
+            # One loss is forgiven, since even the true form misses some images.
+            losses = (~self.right_with(form, right[:_SECOND_IMAGES])).sum() - 1
+            return mended * len(mistakes) > losses * max(len(right) / _SECOND_IMAGES, 1)
+
+        best = sorted(self.forms, key=first_mended, reverse=True)[:_BEST_FORMS]
+        kept = {x.description for x in best if first_mended(x) and may_gain(x)}
+        return [x for x in self.forms if x.description in kept]
+
+    def helps_the_classes(self, form: _Form, rows: np.ndarray) -> bool:
+        """Pixels that drive the model to the commonest class gain images, but no mean recall."""
+        _, classes, sizes = np.unique(self.labels[rows], return_inverse=True, return_counts=True)
+        gains = np.bincount(classes, self.right_with(form, rows).astype(int) - self.right[rows])
+        return len(sizes) > 1 and (gains / sizes).sum() > 0
+
+    def unsteady_answers(self, rows: np.ndarray) -> int:
+        """How many answers another draw changes. Larger pixels may just drown a defense's noise."""
+        again = self.evaluator.verdicts(self.evaluator.images, Stream.REPEAT, rows).label
+        return int((again != self.answers[rows]).sum())
+
+    def diagnostic(self, form: _Form, rows: np.ndarray, handling: str) -> Diagnostic:
+        before, after = self.right[rows].mean(), self.right_with(form, rows).mean()
+        facts: dict[str, Any] = {"before": float(before), "after": float(after)}
+        if form is _UNCHANGED:
+            return Diagnostic("double-normalisation", {"checked": len(rows)}, facts, handling)
+        facts |= {"form": form.description, "flag": form.flag, "arguments": form.arguments}
+        return Diagnostic("normalisation", {"checked": len(rows)}, facts, handling)
+
+
+def _best_form(trial: _Trial) -> list[Diagnostic]:
+    sizes = sorted({min(x, len(trial.rows)) for x in _SAMPLE_SIZES})
+    log_tests = math.log(len(trial.forms) * len(sizes))
+    forms = trial.promising_forms()
+    for rows in (trial.rows[:size] for size in sizes):
+        forms = [x for x in forms if trial.change(x, rows).net > 0]
+        if not forms:
+            return []
+        most = max(trial.change(x, rows).net for x in forms)
+        form = next(x for x in forms if trial.change(x, rows).net >= most - math.sqrt(most) / 2)
+        change, mistakes = trial.change(form, rows), (~trial.right[rows]).sum()
+        is_jump = change.net >= min(_MENDED_SHARE * mistakes, _GAINED_SHARE * len(rows))
+        if is_jump and change.is_decisive(log_tests):
+            is_explained = not trial.helps_the_classes(form, rows)
+            is_explained = is_explained or change.net <= 2 * trial.unsteady_answers(rows)
+            return [trial.diagnostic(form, rows, "warned" if is_explained else "refused")]
+    return [trial.diagnostic(form, rows, "warned")] if change.is_suggestive() else []
+
+
+def about_scaling(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:
+    labels, answers = np.asarray(evaluator.goals.label), np.asarray(clean.label)
+    mistakes, defense = ((answers != labels) & (answers != ABSTAIN)).sum(), evaluator.defense
+    if mistakes < _FEWEST_MISTAKES or not users_parts(defense):
         return []
     # A service is paid for each image, so it gets odd ones only if all else is in vain.
-    if counts_queries(evaluator.defense) and not is_near_chance(labels, answers, max(classes, 2)):
+    if counts_queries(defense) and not is_near_chance(labels, answers, clean.scores.shape[1]):
+        return []
+    is_published = any(part._is_published() for part in hosted_parts(defense))
+    if is_published and 2 * mistakes < len(labels):  # It brings its own normalisation.
         return []
     try:
-        return _best_form(evaluator, right)
+        return _best_form(_Trial(evaluator, answers))
     except Exception:  # The model may refuse pixels outside [0, 1].
         jax.effects_barrier()
         return []

@@ -1,21 +1,28 @@
 """Signs that a model is no pure function of one image and one key."""
 
-import math
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from jaxdef.adapters.access import users_parts
+from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.hosted import Hosted, hosted_parts
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
+from jaxdef.core.images import to_float
+from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.predict import Stream
 from jaxdef.optimiser.cost import operations
 
 _ASKED_AGAIN = 8
-_REDUCTIONS, _TESTS = ("reduce_sum", "reduce_max", "reduce_min"), ("gt", "ge", "lt", "le")
+# A gap in the scores, as a share of the largest, that rounding cannot explain.
+_CLEAR_GAP = 1e-3
+# A random model with few answers repeats a pattern of this length once in 30,000 trials at most.
+_ALTERNATIONS = 8
+# The parameter that names the axis along which each of these operations mixes values.
+_MIXING_AXES = {"sort": "dimension", "concatenate": "dimension", "rev": "dimensions"}
+_MIXING_AXES |= dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis")
 # Two functions, so that JAX traces the model twice, and then remembers both traces.
 _CALLS = (
     jax.jit(lambda defense, key, images: defense(key, images)),
@@ -41,41 +48,111 @@ def _same_constants(one: ClosedJaxpr, other: ClosedJaxpr) -> bool:
     )
 
 
-def _reduced(traced: ClosedJaxpr) -> set[int]:
-    """How many values each sum, maximum or minimum takes in, unless it serves only a test."""
-    every: list[Any] = [*operations(traced.jaxpr)]
-    computed_with = {id(y) for x in every if x.primitive.name not in _TESTS for y in x.invars}
-    found = [
-        x for x in every if x.primitive.name in _REDUCTIONS and id(x.outvars[0]) in computed_with
-    ]
-    return {math.prod(x.invars[0].aval.shape[i] for i in x.params["axes"]) for x in found}
+def _differ(one: Any, other: Any) -> bool:
+    """Whether the scores or the margins of two verdicts' first images lie clearly apart."""
+    for ours, theirs in ((one.scores, other.scores), (one.margins, other.margins)):
+        ours, theirs = (np.nan_to_num(x[0], posinf=0, neginf=0) for x in (ours, theirs))
+        if np.abs(ours - theirs).max(initial=0) > _CLEAR_GAP * np.abs(ours).max(initial=0):
+            return True
+    return False
 
 
-def about_function(defense: Defense, image_shape: tuple[int, ...]) -> list[str]:
-    notes = [note for part in hosted_parts(defense) for note in part._faults(image_shape)]
-    if all(isinstance(part, Hosted) for part in users_parts(defense)):
-        return notes
+def _batch_axes(narrow: Any, wide: Any) -> set[int]:
+    """The axes of one value that grew with the batch, going by the same value in two traces."""
+    shapes = (getattr(x.aval, "shape", ()) for x in (narrow, wide))
+    return {axis for axis, (a, b) in enumerate(zip(*shapes, strict=False)) if a != b}
+
+
+def _may_mix(narrow: Any, wide: Any) -> bool:
+    """Whether an operation uses up a batch axis, or moves values along one."""
+    inputs = [*map(_batch_axes, narrow.invars, wide.invars)]
+    outputs = [*map(_batch_axes, narrow.outvars, wide.outvars)]
+    name = narrow.primitive.name
+    if not any(inputs):
+        return False
+    if name in _MIXING_AXES:
+        return bool(set().union(*inputs) & {*np.ravel(narrow.params[_MIXING_AXES[name]])})
+    if name == "gather":
+        return any(narrow.params["slice_sizes"][axis] == 1 for axis in inputs[0])
+    return max(map(len, outputs), default=1) != max(map(len, inputs))
+
+
+def _may_mix_its_batch(narrow: ClosedJaxpr, wide: ClosedJaxpr) -> bool:
+    """From traces on two sizes of batch. It spares most models the compiling of a real test."""
+    ours, theirs = [*operations(narrow.jaxpr)], [*operations(wide.jaxpr)]
+    if [x.primitive for x in ours] != [x.primitive for x in theirs]:
+        return True
+    return any(map(_may_mix, ours, theirs))
+
+
+def _companions(images: np.ndarray) -> list[np.ndarray]:
+    """Two images whose means, minima and maxima differ, from each other's and from most."""
+    noise = np.random.default_rng(0).random(images.shape[1:], np.float32)
+    return [noise.round(), 0.4 + 0.1 * noise]
+
+
+def _mixes_its_batch(defense: Defense, images: np.ndarray) -> bool:
+    """An image keeps its place and the key stays the same, so its random draws do too."""
+    image = 0.25 + 0.5 * to_float(images[0])  # Its own extremes must not decide the batch's.
+    for place in (0, 1):
+        verdicts = []
+        for companion in _companions(images):
+            batch = np.roll([image, companion], place, 0)
+            verdict = jax.device_get(_CALLS[0](defense, jax.random.key(0), batch))
+            verdicts.append(Verdict(*(x[place:] for x in verdict)))
+        if _differ(*verdicts):
+            return True
+    return False
+
+
+def _freezes_draws(defense: Defense, images: np.ndarray) -> bool:
+    batch = to_float(images[[0, -1]])
+    return _differ(*(jax.device_get(call(defense, jax.random.key(0), batch)) for call in _CALLS))
+
+
+def _host_mixes_its_batch(evaluator: Evaluator) -> bool:
+    """A model outside JAX that seems random may just answer otherwise in other company."""
+    image = to_float(evaluator.images[0])
+    batches = [np.stack([image, x]) for x in _companions(evaluator.images)]
+    first, second = (evaluator.verdicts(x, Stream.REPEAT) for x in batches)
+    if not _differ(first, second):
+        return False
+    for batch, earlier in [*zip(batches, (first, second), strict=True)] * (_ALTERNATIONS - 1):
+        if _differ(evaluator.verdicts(batch, Stream.REPEAT), earlier):
+            return False
+    return True
+
+
+def _about_traces(defense: Defense, images: np.ndarray) -> list[Diagnostic]:
+    shape = images.shape[1:]
     try:
-        one, again = (_trace(call, defense, (2, *image_shape)) for call in _CALLS)
-        wider = _trace(_CALLS[0], defense, (3, *image_shape))
+        one, again = (_trace(call, defense, (2, *shape)) for call in _CALLS)
+        wider = _trace(_CALLS[0], defense, (3, *shape))
     except Exception:  # It takes only batches of one, which is all that it gets.
-        return notes
-    if not _same_constants(one, again):
-        notes.append(
-            "The model computes something else each time that it is traced, as when it draws from "
-            "NumPy's generator. Each compiled program freezes one draw, so the attack and the "
-            "judge see different models. Write a jaxdef.Defense that draws from its key."
-        )
-    if _reduced(one) != _reduced(wider):
-        notes.append(
-            "The model takes a sum or an extreme over its whole batch, as BatchNorm does in "
-            "training mode. It is given one image at a time, so its answers may not be those that "
-            "you know. Put it in evaluation mode, with use_running_average=True."
-        )
-    return notes
+        return []
+    # A service is paid for each image, so what the traces suggest is not tested on it.
+    if counts_queries(defense):
+        return []
+    if not _same_constants(one, again) and _freezes_draws(defense, images):
+        return [Diagnostic("frozen-draw")]
+    if _may_mix_its_batch(one, wider) and _mixes_its_batch(defense, images):
+        return [Diagnostic("mixed-batch")]
+    return []
 
 
-def about_changed_answers(evaluator: Evaluator, clean: Verdict, random: bool) -> list[str]:
+def about_function(evaluator: Evaluator, random: bool) -> list[Diagnostic]:
+    defense, hosted = evaluator.defense, hosted_parts(evaluator.defense)
+    found = [x for part in hosted for x in part._diagnostics()]
+    if any(x.kind == "mixed-batch" for x in found):
+        return found
+    if random and hosted and _host_mixes_its_batch(evaluator):
+        return [*found, Diagnostic("mixed-batch")]
+    if all(isinstance(part, Hosted) for part in users_parts(defense)):
+        return found
+    return found + _about_traces(defense, evaluator.images)
+
+
+def about_changed_answers(evaluator: Evaluator, clean: Verdict, random: bool) -> list[Diagnostic]:
     """Ask a model outside JAX about a few clean images again."""
     rows = np.flatnonzero(np.asarray(clean.label) != ABSTAIN)[:_ASKED_AGAIN]
     if not (hosted_parts(evaluator.defense) and len(rows)):
@@ -84,13 +161,5 @@ def about_changed_answers(evaluator: Evaluator, clean: Verdict, random: bool) ->
     changed = int((now != np.asarray(clean.label)[rows]).sum())
     if not changed or (random and changed < max(4, 0.75 * len(rows))):
         return []
-    if (now == ABSTAIN).sum() == changed:
-        return [
-            f"Asked again, the model refused {changed} of {len(rows)} clean images that it had "
-            "answered. It has run out of quota, or refuses repeats. Refusals count as failed "
-            "attacks, so the figure flatters it: lift that limit, and use a new --out."
-        ]
-    return [
-        f"Asked again, the model gave another answer for {changed} of {len(rows)} clean images. "
-        "It keeps state, has changed, or is random on some images, so the figure may not hold."
-    ]
+    kind = "quota" if (now == ABSTAIN).sum() == changed else "changed-answers"
+    return [Diagnostic(kind, {"changed": changed, "checked": len(rows)})]

@@ -14,6 +14,7 @@ from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat, clip_pixels
+from jaxdef.diagnostics import Diagnostic
 
 _CHECKED_IMAGES, _STEPS, _ENOUGH_GAIN = 4, 40, 0.9
 _LENGTHS = np.array([1e-3, 0.01, 0.1, 0.3, 1, 3, 30, 1e3], np.float32)
@@ -149,7 +150,7 @@ def _survives_rounding(threat: Threat, image: Array) -> Array:
     return threat._contains(image, task.snap(far))
 
 
-def about_threat(threat: Threat, images: np.ndarray, eight_bit: bool) -> list[str]:
+def about_threat(threat: Threat, images: np.ndarray, eight_bit: bool) -> list[Diagnostic]:
     if threat._is_norm_ball:
         return []
     chosen = to_float(images[np.arange(_CHECKED_IMAGES) % len(images)])
@@ -161,4 +162,4 @@ def about_threat(threat: Threat, images: np.ndarray, eight_bit: bool) -> list[st
             f"rounding to 8 bits takes points out of {name}, so every attack would seem to fail; "
             "let it allow whole levels of 1/255, or leave out eight_bit"
         )
-    return [f"{name}'s {fault.text}." for fault in faults]
+    return [Diagnostic("own-threat", {}, {"threat": name, "fault": x.text}) for x in faults]

@@ -12,15 +12,16 @@ from jaxdef.attacks import Auto
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, Defense
-from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import proportion
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
 from jaxdef.defenses import SecretTransform, Vote
+from jaxdef.diagnostics import RefusalError
+from jaxdef.diagnostics.search import about_nan_gates
 from jaxdef.engine.predict import predict
-from jaxdef.engine.problem import check_gradient, check_scores, make_goals, random_targets
+from jaxdef.engine.problem import make_goals, random_targets
 from jaxdef.engine.run import craft, run
-from jaxdef.engine.warnings import about_nan_gates, warn
+from jaxdef.engine.warnings import warn
 from jaxdef.report.results import Results
 from jaxdef.studies.buzz.defenses import ATTACKER_SEED, anchored_buzz, buzz
 from jaxdef.studies.buzz.scoring import Broken
@@ -255,17 +256,16 @@ class _Direct(ThreatModel):
         ]
         starts = study.train[:1000]
         for label, (attack, threat) in attacks.items():
-            try:
-                check_scores(attack, subject.defense)
-                if _declared(attack) == "white-box":
-                    check_gradient(subject.defense, study.data.image_shape)
-            except InputError as error:
-                results.warnings.append(f"{subject.name} has no {label} figures: {error}.")
-                continue
             stage = self._stage(label, attack, subject.name)
             inputs = attack, subject.defense, chosen.pixels, chosen.labels, threat
             options = {"starts": (starts.pixels, starts.labels), "seed": study.seed}
-            outcome = study._stages.run(stage, run, *inputs, **options)
+            try:
+                outcome = study._stages.run(stage, run, *inputs, **options)
+            except RefusalError as error:
+                results.warnings.append(
+                    f"{subject.name} has no {label} figures. {error.diagnostic}"
+                )
+                continue
             broken.setdefault(kind := _declared(attack), {})[label] = outcome.success
             results.warnings += [f"{subject.name}, {label}: {note}" for note in outcome.warnings]
             if kind == "boundary":

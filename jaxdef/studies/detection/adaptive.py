@@ -7,6 +7,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.metrics import proportion
 from jaxdef.core.threats import Linf
 from jaxdef.detectors import ActivationChange
+from jaxdef.diagnostics import RefusalError
 from jaxdef.engine import run as engine
 from jaxdef.engine.predict import predict
 from jaxdef.studies.detection.detectors import VARIANTS
@@ -36,6 +37,12 @@ def run(scorer: Scorer) -> None:
         for name, attack in _attackers(5 * preset.pgd_linf.steps, preset.queries).items():
             inputs = attack, guard, test.pixels, test.labels, Linf(preset.radius)
             options = {"eight_bit": True, "seed": study.seed}
-            found = study.cached(f"{name}-{subject}", engine.run, *inputs, **options)
+            try:
+                found = study.cached(f"{name}-{subject}", engine.run, *inputs, **options)
+            except RefusalError as error:
+                scorer.results.warnings.append(
+                    f"{subject} has no {name} figure. {error.diagnostic}"
+                )
+                continue
             key = subject, attack.threat_model, name, "evasion_rate"
             scorer.results.add(*key, proportion(found.success))

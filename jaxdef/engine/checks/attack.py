@@ -1,0 +1,43 @@
+"""Whether an attack is blind on a model, so that its figure would say nothing of robustness."""
+
+from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.attacks.cascade import members
+from jaxdef.core.defense import Verdict
+from jaxdef.diagnostics import Diagnostic
+from jaxdef.engine.checks.outputs import carry_only_labels
+from jaxdef.engine.gradients import check_gradient, follows_true_gradient, is_flat_everywhere
+from jaxdef.engine.problem import Problem
+
+
+def _needs_true_gradient(problem: Problem) -> bool:
+    return all(map(follows_true_gradient, members(problem.attack)))
+
+
+def about_gradient(problem: Problem) -> list[Diagnostic]:
+    """What can be known before the search, without compiling the model's gradient."""
+    searched = problem.searched
+    if not _needs_true_gradient(problem):
+        return []
+    if not searched.has_gradient_path:
+        return [Diagnostic("zero-gradient")]
+    if hosted_parts(searched.defense):
+        check_gradient(searched.defense, problem.images.shape[1:])
+        if is_flat_everywhere(searched.defense, problem.images, problem.batch_size):
+            return [Diagnostic("zero-gradient")]
+    return []
+
+
+def confirmed(problem: Problem, found: Diagnostic, unbroken: int) -> Diagnostic:
+    """A search that was flat on all of a few images is refused if the model is flat elsewhere."""
+    was_flat = found.kind == "masked-gradient" and found.counts["flat"] >= unbroken
+    if not (was_flat and _needs_true_gradient(problem)):
+        return found
+    is_blind = is_flat_everywhere(problem.searched.defense, problem.images, problem.batch_size)
+    return Diagnostic("zero-gradient") if is_blind else found
+
+
+def about_scores(problem: Problem, clean: Verdict) -> list[Diagnostic]:
+    follows_scores = all(getattr(x, "needs_scores", False) for x in members(problem.attack))
+    if follows_scores and carry_only_labels(problem, clean):
+        return [Diagnostic("blind-scores")]
+    return []
