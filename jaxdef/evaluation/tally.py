@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdef.core.images import to_bytes, to_float
+from jaxdef.core.images import for_display, to_bytes, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threat_models import strongest
 from jaxdef.diagnostics import Diagnostic, merged
@@ -27,8 +27,9 @@ def _gallery(outcome: Outcome, images: np.ndarray) -> dict[str, np.ndarray]:
     change = outcome.x_adv[rows] - to_float(images[rows])
     largest = np.abs(change).max((1, 2, 3), keepdims=True)
     gains = np.where(largest > 0, np.maximum(np.floor(0.5 / (largest + 1e-9) + 1e-3), 0.5), 1)
-    panels = images[rows], 0.5 + gains * change, outcome.x_adv[rows]
-    return {"rows": rows, "gains": gains.ravel(), "panels": np.stack([*map(to_bytes, panels)], 1)}
+    before, after = for_display(images[rows], outcome.x_adv[rows])
+    panels = np.stack([before, to_bytes(0.5 + gains * change), after], 1)
+    return {"rows": rows, "gains": gains.ravel(), "panels": panels}
 
 
 def _without_examples(outcome: Outcome) -> Outcome:

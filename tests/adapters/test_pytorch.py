@@ -60,11 +60,11 @@ def test_a_random_module_follows_the_seed_and_gets_averaged_gradients():
     assert np.linalg.norm(many - exact) < 0.7 * np.linalg.norm(one - exact)
 
 
-def test_a_module_without_gradients_is_reported_as_masked():
+def test_a_module_without_gradients_is_refused_as_masked():
     module = Net()
     module.register_forward_hook(lambda module, inputs, logits: logits.detach())
     labels = jaxdef.predict(module, IMAGES).label
-    with pytest.warns(jaxdef.EvaluationWarning, match="masked"):
+    with pytest.raises(jaxdef.InputError, match="masked"):
         jaxdef.run(attacks.FGSM(), module, IMAGES, labels, Linf(0.1))
 
 

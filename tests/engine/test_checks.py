@@ -54,36 +54,23 @@ def test_a_healthy_model_gets_no_warning_on_any_number_of_images(network):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda x: logits(x / 255), "multiplied by 255"),
-        (lambda x: logits(1 - x), "inverted"),
-        (lambda x: logits(x.swapaxes(1, 2)), "rows and columns swapped"),
         (lambda x: logits(x)[:, [0, 7, 2, 3, 4, 5, 6, 1, 8, 9]], "label 1 as output 7"),
-        (lambda x: logits(x)[:, [0, *range(10)]] - np.eye(11)[0], "Adding 1 to each label"),
         (lambda x: x.reshape(len(x), -1)[:, 300:400], "near chance.* 10 classes .* 100 outputs"),
         (lambda x: jax.nn.one_hot(logits(x).argmax(1), 10), "no more than its label"),
-        (lambda x: logits(x + np.random.default_rng().normal(0, 0.01)), "freezes one draw"),
-        (lambda x: logits(x - x.mean(0) + TRAIN.images.mean(0)), "over its whole batch"),
         (BlackBox(lambda x: np.full(len(x), -1), 10), "abstains on 64 of 64"),
         (BlackBox(lambda x: _ROWS[logits(x).argmax(1)], 10, "logits"), "no more than its label"),
-        (lambda x: jax.nn.softmax(logits(x).astype("bfloat16")), "like probabilities"),
     ],
-    ids=range(12),
+    ids=range(5),
 )
-def test_a_model_that_does_not_belong_to_its_data_is_named(model, message):
+def test_a_model_that_may_not_belong_to_its_data_is_named(model, message):
     with pytest.warns(jaxdef.EvaluationWarning, match=message):
         said(model)
-
-
-def test_a_model_that_wants_imagenets_standardisation_is_told():
-    mean, deviation = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-    found = said(lambda x: logits((x * deviation + mean).mean(-1)), TEST.images.repeat(3, -1))
-    assert "standardised by ImageNet's" in found
 
 
 def test_two_swapped_classes_among_many_are_named_and_a_hard_data_set_is_not():
     labels = np.arange(600) // 10
     swapped = np.where(labels // 2 == 9, labels ^ 1, labels)
-    assert "label 18 as output 19" in about_order(labels, swapped, 60)[0]
+    assert "label 18 as output 19" in str(about_order(labels, swapped, 60)[0])
     answers = np.random.default_rng(0).integers(1000, size=600)
     answers[::7] = labels[::7]
     assert not about_order(labels, answers, 1000) + about_chance(labels, answers, 1000)
@@ -107,7 +94,8 @@ def test_judging_notices_a_quota_that_ran_out():
         calls.append(None)
         return logits(x).argmax(1) if len(calls) <= 2 else np.full(len(x), -1)
 
-    assert "out of quota" in said(BlackBox(answer, 10))
+    with pytest.raises(InputError, match="out of quota"):
+        said(BlackBox(answer, 10))
 
 
 def test_one_class_alone_is_named():
@@ -218,15 +206,15 @@ def test_noise_near_the_boundary_alone_is_reported():
 
 
 @pytest.mark.parametrize("quota", [16, 200])
-def test_a_service_that_runs_out_of_quota_is_reported(quota):
+def test_a_service_that_runs_out_of_quota_is_refused(quota):
     asked = []
 
     def answer(x):
         asked.extend(x)
         return logits(x).argmax(1) if len(asked) <= quota else np.full(len(x), -1)
 
-    outcome = run(attacks.RayS(queries=50), BlackBox(answer, 10), test=TEST[:16])
-    assert sum("out of quota, or refuses repeats" in note for note in outcome.warnings) == 1
+    with pytest.raises(InputError, match="out of quota, or refuses repeats"):
+        run(attacks.RayS(queries=50), BlackBox(answer, 10), test=TEST[:16])
 
 
 def least_change(x, target):

@@ -72,8 +72,8 @@ def test_distances_that_are_not_minimal_give_no_curve():
 def test_images_with_no_example_stay_correct_with_a_warning(tmp_path):
     missing = (LABELS == 0).sum()
     with pytest.warns(EvaluationWarning, match=f"No example was found for {missing} of 12"):
-        assert run(model=FLAT).accuracy_at(np.inf) == missing / 12
-    results = evaluate(FMN(), FLAT, out=tmp_path)
+        assert run(model=FLAT, allow="zero-gradient").accuracy_at(np.inf) == missing / 12
+    results = evaluate(FMN(), FLAT, out=tmp_path, allow="zero-gradient")
     assert any(x.startswith("fmn: No example was found") for x in results.warnings)
     assert "is not reached" in (tmp_path / "report.html").read_text()
 

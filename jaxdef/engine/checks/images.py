@@ -10,7 +10,7 @@ from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.evaluator import spread
 from jaxdef.engine.geometry import distances, widest_radius
 
-_COMPARED_IMAGES = 32
+_COMPARED_IMAGES, _FEWEST_ALIKE = 32, 4
 # Fewer images may lie close together by chance.
 _FEWEST_FOR_A_DIAMETER = 16
 
@@ -22,7 +22,7 @@ def about_identical(images: np.ndarray, labels: np.ndarray) -> list[Diagnostic]:
     for row in rows:
         labels_by_image[images[row].tobytes()].append(labels[row])
     alike = max(labels_by_image.values(), key=len)
-    if 2 * len(alike) <= len(rows) or len(set(alike)) == 1:
+    if len(alike) < max(_FEWEST_ALIKE, len(rows) // 2 + 1) or len(set(alike)) == 1:
         return []
     return [Diagnostic("identical-images", {"alike": len(alike), "checked": len(rows)})]
 

@@ -28,6 +28,8 @@ _SAMPLE_SIZES = 128, 512, 2048
 _IMAGES_AT_ONCE = 128
 # A jump mends this share of the mistakes, or gains this share of all the images.
 _MENDED_SHARE, _GAINED_SHARE = 0.2, 0.1
+# A form that leaves the accuracy below this is not the one that the model was trained on.
+_LEAST_ACCURACY = 0.25
 
 
 def about_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
@@ -181,7 +183,8 @@ def _best_form(trial: _Trial) -> list[Diagnostic]:
             is_explained = not trial.helps_the_classes(form, rows)
             is_explained = is_explained or change.net <= 2 * trial.unsteady_answers(rows)
             return [trial.diagnostic(form, rows, "warned" if is_explained else "refused")]
-    return [trial.diagnostic(form, rows, "warned")] if change.is_suggestive() else []
+    is_likely = change.is_suggestive() and trial.right_with(form, rows).mean() >= _LEAST_ACCURACY
+    return [trial.diagnostic(form, rows, "warned")] if is_likely else []
 
 
 def about_scaling(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdef.adapters import as_defense
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
-from jaxdef.core.images import to_bytes
+from jaxdef.core.images import check_survives_rounding, to_bytes
 from jaxdef.core.threats import Threat
 from jaxdef.data import Split
 from jaxdef.detectors.bank import measurer
@@ -92,6 +92,8 @@ class Protocol:
         """Sources are images that the victim gets right. Alarms are counted on all clean images."""
         study, count = self.study, self.preset.test_images
         parts = study._fitting, study._validation, study.test
+        for part in parts:
+            check_survives_rounding(part.pixels, "the detection study")
         fitting, validation, test = (Split(to_bytes(x.pixels), x.labels) for x in parts)
         return {
             "fitting": self._right(fitting),
