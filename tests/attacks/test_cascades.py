@@ -60,9 +60,11 @@ def test_craft_keeps_the_first_example_that_fools_the_model_or_else_the_last():
 
 
 def test_the_warnings_of_its_attacks_are_kept():
-    assert "bim: The gradient was zero" in str(
-        run(Cascade([BOLD]), TOY.replace(levels=64.0), Linf(1e-5)).warnings
-    )
+    rounding, blind = TOY.replace(levels=64.0), Cascade([BOLD, BOLD])
+    outcome = run(Cascade([BOLD, jaxdef.attacks.Square(queries=5)]), rounding, Linf(1e-5))
+    assert outcome.warnings[0].startswith("bim: The ") and "masked" in outcome.warnings[0]
+    with pytest.raises(jaxdef.InputError, match="zero or not finite on every image"):
+        run(blind, rounding, Linf(1e-5))
     assert "one draw" in str(run(Cascade([BOLD]), TOY.replace(error_rate=0.3)).warnings)
 
 

@@ -182,10 +182,10 @@ def test_an_attack_that_mends_a_wrong_image_does_not_improve_the_worst_case(tmp_
     assert rows["all", "correct_rate"]["value"] == rows["none", "clean_accuracy"]["value"]
 
 
-def test_a_source_with_a_masked_gradient_is_reported(tmp_path):
+def test_a_source_with_a_masked_gradient_is_refused(tmp_path):
     (tmp_path / "flat.py").write_text(MODEL_FILE.replace("(images.", "(images.round()."))
-    evaluate("--sources", "flat.py:build")
-    assert "masked" in record(tmp_path)["warnings"][0]
+    with pytest.raises(SystemExit, match=r"About the sources: .* masked"):
+        evaluate("--sources", "flat.py:build")
 
 
 def test_train_then_evaluate(sample):
