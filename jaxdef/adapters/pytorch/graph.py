@@ -3,14 +3,22 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxdef.adapters.pytorch.operators import OPERATORS
+from jaxdef.adapters.pytorch.operators.elementwise import cast
+from jaxdef.adapters.pytorch.operators.rounding import rounding_each_operation
+
+# Operators whose float results jump. So do all that give integers or booleans.
+_HARD_STEPS = {
+    *("floor", "ceil", "round", "trunc", "frac", "sign", "sgn", "fmod", "remainder"),
+    *("floor_divide", "threshold", "hardshrink"),
+}
+_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
 
 
 class UntraceableError(Exception):
@@ -64,6 +72,28 @@ def needed_for(nodes: Sequence[Node], wanted: Iterable[Value]) -> tuple[list[Nod
     return kept[::-1], read
 
 
+def _is_hard_step(node: Node, used: set[Value]) -> bool:
+    discrete = any(x.value in used and x.dtype.kind in "biu" for x in node.results)
+    rounds = dict(node.options).get("rounding_mode") is not None
+    return discrete or rounds or node.operator in _HARD_STEPS
+
+
+def _deciding_hard_steps(nodes: Sequence[Node], used: set[Value]) -> set[Value]:
+    """The results of the hard steps on the pixels, and of all the arithmetic before them.
+
+    A hard step after a product is left out, since no two libraries sum a product alike.
+    """
+    after_product: set[Value] = set()
+    steps = []
+    for node in nodes:
+        results = [result.value for result in node.results]
+        if node.operator in _PRODUCTS or not after_product.isdisjoint(values_in(node.arguments)):
+            after_product.update(results)
+        elif _is_hard_step(node, used):
+            steps += results
+    return needed_for(nodes, steps)[1]
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """Equal by structure. It holds no weights, so other weights share its compiled programs."""
@@ -111,9 +141,12 @@ class Graph:
         """`batch` holds one input, in PyTorch's layout."""
         known = {INPUT: batch, **dict(zip(self.weights, weights, strict=True))}
         nodes, used = needed_for(self.nodes, wanted)
+        deciding = _deciding_hard_steps(nodes, used)
         for node in nodes:
             arguments, options = _substituted((node.arguments, node.options), known)
-            found = OPERATORS[node.operator](*arguments, **dict(options))
+            compute = partial(OPERATORS[node.operator], *arguments, **dict(options))
+            is_deciding = any(result.value in deciding for result in node.results)
+            found = rounding_each_operation(compute) if is_deciding else compute()
             found = found if isinstance(found, tuple | list) else (found,)
             # Rules leave out results that only PyTorch's backward pass reads.
             if any(result.value in used for result in node.results[len(found) :]):
@@ -121,5 +154,5 @@ class Graph:
             for (value, shape, dtype), array in zip(node.results, found, strict=False):
                 if array.shape != shape:
                     raise UntraceableError(f"this use of {node.operator} has no rule")
-                known[value] = array if array.dtype == dtype else jnp.asarray(array, dtype)
+                known[value] = cast(array, dtype)
         return [known[value] for value in wanted]

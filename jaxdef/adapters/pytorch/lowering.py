@@ -13,6 +13,7 @@ _RESAMPLING = {
     *("_upsample_nearest_exact2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
     *("_upsample_lanczos2d_aa", "_adaptive_avg_pool2d"),
 }
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 # Operators that are tagged as random are so only if these arguments are set.
 _SWITCHES = "dropout_p", "train", "training"
 
@@ -35,6 +36,10 @@ def _named(operator: Any, arguments: Any, options: dict[str, Any]) -> dict[str, 
 
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.ndim and not (x.is_floating_point() or x.is_complex())
 
 
 def why_refused(
@@ -83,6 +88,14 @@ def lowered(
         bounds = (None, low) if name == "clamp_max" else (low, high)
         slope = _CLAMP_SLOPES["Tensor" if "Tensor" in operator._overloadname else "default"]
         return "clamp", (x, *bounds, slope)
+    if name == "div" and not options:
+        x, divisor = arguments
+        # CUDA's kernel multiplies by a number's reciprocal, which rounds differently.
+        if isinstance(divisor, int | float) and divisor and x.is_cuda:
+            return "mul", (x, 1 / divisor)
+    if name in _COMPARISONS and _is_integer(other := arguments[1]) and not is_live(other):
+        # A tensor with no axes takes its partner's type in PyTorch, and would widen it in JAX.
+        return name, (arguments[0], other.to(torch.result_type(*arguments)))
     if name in ("mm", "addmm") and not options:
         *bias, x, weight = arguments
         if not is_live(weight) and weight.t().is_contiguous():  # Saves a transposed copy.

@@ -16,6 +16,10 @@ from jaxdef.optimiser import optimised
 # Relative errors, on the closest image and on the farthest. A wrong operator shows on every image;
 # rounding flips a ReLU or a pooling tie on some, which moves gradients far more than outputs.
 _TOLERANCES = {"outputs": (2e-3, 2e-2), "input gradients": (5e-2, 0.3)}
+# On 8-bit images, for the farthest. After a blur or a resize, any two libraries round some pixels
+# to neighbouring levels, and the twin is still the better model to search on.
+_EIGHT_BIT_TOLERANCE = 2e-2
+_NOISE = 0.02
 
 
 def trial_inputs(shape: tuple[int, ...], images: np.ndarray | None = None) -> np.ndarray:
@@ -27,7 +31,13 @@ def trial_inputs(shape: tuple[int, ...], images: np.ndarray | None = None) -> np
     sizes = zip(images.shape, noise.shape, strict=True)
     nearest = images[np.ix_(*(np.arange(new) * old // new for old, new in sizes))]
     # Flat regions tie in every pooling window, and 8-bit pixels lie on the edges of rounding.
-    return (0.98 * nearest + 0.02 * noise).astype(np.float32)
+    return ((1 - _NOISE) * nearest + _NOISE * noise).astype(np.float32)
+
+
+def _in_eight_bits(inputs: np.ndarray) -> np.ndarray:
+    """Trial inputs on multiples of 1/255, with their black and white pixels at 0 and 1 again."""
+    stretched = np.clip((inputs - _NOISE) / (1 - 2 * _NOISE), 0, 1)
+    return np.round(stretched * 255) / np.float32(255)
 
 
 def _outputs_and_gradient(twin: CompiledModule, inputs: Array, weights: Array) -> list[Array]:
@@ -70,4 +80,11 @@ def fault_of(twin: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | 
         errors, (closest, farthest) = _errors(ours, theirs), _TOLERANCES[name]
         if errors.min() > closest or errors.max() > farthest:
             return f"its twin's {name} differ from its own by {errors.max():.1%}"
+    # Gradients are left out here, since a tie may send one to either of two pixels.
+    pixels = _in_eight_bits(inputs)
+    ours = jax.device_get(_run_twin(twin, pixels, weights)[0])
+    if (
+        error := _errors(ours, bridge.outputs(shape, key_data, pixels)).max()
+    ) > _EIGHT_BIT_TOLERANCE:
+        return f"its twin's outputs on 8-bit images differ from its own by {error:.1%}"
     return None

@@ -16,9 +16,30 @@ def _times(x: Any, factor: Any) -> Any:
 def _divide(x: Array, y: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return jnp.true_divide(x, y)
-    if rounding_mode == "floor" and not jnp.issubdtype(jnp.result_type(x, y), jnp.floating):
+    if rounding_mode == "floor":  # Of the exact quotient, and not of the rounded one.
         return jnp.floor_divide(x, y)
-    return (jnp.floor if rounding_mode == "floor" else _truncate)(jnp.true_divide(x, y))
+    if jnp.issubdtype(dtype := jnp.result_type(x, y), jnp.integer):
+        return lax.div(*(z.astype(dtype) for z in jnp.broadcast_arrays(x, y)))
+    return _truncate(jnp.true_divide(x, y))
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """A float beyond a narrow integer's range wraps around in PyTorch, where XLA would clip it."""
+    if x.dtype == dtype:
+        return x
+    if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+        x = jnp.asarray(x, jnp.int32)
+    return jnp.asarray(x, dtype)
+
+
+def _sign(x: Array) -> Array:
+    """That of NaN is 0, as after 0 / 0 on a black pixel."""
+    return jnp.sign(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x))
+
+
+def _lerp(x: Array, y: Array, weight: Any) -> Array:
+    """From the nearer end, so that both ends are met exactly."""
+    return jnp.where(abs(weight) < 0.5, x + weight * (y - x), y - (y - x) * (1 - weight))
 
 
 def _truncate(x: Array) -> Array:
@@ -66,12 +87,14 @@ def _power(x: Any, exponent: Any) -> Array:
 def _round(x: Array, decimals: int = 0) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    rounded = lax.round(_times(x, 10.0**decimals), lax.RoundingMethod.TO_NEAREST_EVEN)
-    return rounded / 10.0**decimals if decimals else rounded
+    to_even, scale = lax.RoundingMethod.TO_NEAREST_EVEN, 10.0 ** abs(decimals)
+    if decimals < 0:
+        return lax.round(x / scale, to_even) * scale
+    return lax.round(x * scale, to_even) / scale if decimals else lax.round(x, to_even)
 
 
 def _filled(x: Array, value: Any) -> Array:
-    return jnp.broadcast_to(jnp.asarray(value).astype(x.dtype), x.shape)
+    return jnp.broadcast_to(cast(jnp.asarray(value), x.dtype), x.shape)
 
 
 def _fill_where(x: Array, mask: Array, value: Array) -> Array:
@@ -81,7 +104,7 @@ def _fill_where(x: Array, mask: Array, value: Array) -> Array:
 _AS_IN_NUMPY = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "sin", "sinh"),
     *("tan", "tanh", "exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "logaddexp", "sqrt"),
-    *("ceil", "floor", "sign", "fmod", "remainder", "floor_divide", "maximum", "minimum", "hypot"),
+    *("ceil", "floor", "fmod", "remainder", "floor_divide", "maximum", "minimum", "hypot"),
     *("isinf", "isnan", "logical_and", "logical_not", "logical_or", "logical_xor", "where"),
     *("bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "bitwise_left_shift"),
     *("bitwise_right_shift", "reciprocal", "angle"),
@@ -96,14 +119,15 @@ RULES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "neg": jnp.negative,
     "abs": absolute,
-    "sgn": jnp.sign,
+    "sign": _sign,
+    "sgn": _sign,
     "pow": _power,
     "rsqrt": lambda x: lax.rsqrt(x.astype(jnp.float32)),
-    "erf": lax.erf,
-    "erfc": lax.erfc,
-    "addcmul": lambda x, a, b, value=1: x + _times(a * b, value),
-    "addcdiv": lambda x, a, b, value=1: x + _times(a / b, value),
-    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "erf": lambda x: lax.erf(x.astype(jnp.float32)),
+    "erfc": lambda x: lax.erfc(x.astype(jnp.float32)),
+    "addcmul": lambda x, a, b, value=1: x + _times(a, value) * b,
+    "addcdiv": lambda x, a, b, value=1: x + _times(a, value) / b,
+    "lerp": _lerp,
     "round": _round,
     "trunc": _truncate,
     "frac": lambda x: x - _truncate(x),
@@ -137,7 +161,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
     "hardshrink": lambda x, size=0.5: jnp.where(jnp.abs(x) <= size, 0, x),
     "softshrink": lambda x, size=0.5: x - _clamp(x, -size, size, slope_at_bounds=1),
-    "sigmoid": lax.logistic,
+    "sigmoid": lambda x: lax.logistic(x.astype(jnp.float32)),
     "log_sigmoid_forward": jax.nn.log_sigmoid,
     "silu": lambda x: x * lax.logistic(x),
     "gelu": _gelu,

@@ -54,6 +54,13 @@ def _norm(
     return _root(_over(jnp.sum)(powers, axes, keepdim), order)
 
 
+def _running_sum(x: Array, axis: int, dtype: Any = None) -> Array:
+    """PyTorch widens integers, where JAX would let 8-bit pixels overflow."""
+    if dtype is None and jnp.issubdtype(x.dtype, jnp.integer):
+        dtype = jnp.int32
+    return jnp.cumsum(x, axis, dtype)
+
+
 def _picked(x: Array, places: Array, axis: int, keepdim: bool = True) -> tuple[Array, Array]:
     values = jnp.take_along_axis(x, places, axis)
     return (values, places) if keepdim else (values.squeeze(axis), places.squeeze(axis))
@@ -119,7 +126,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
     "max": partial(_extreme, jnp.max, jnp.argmax),
     "min": partial(_extreme, jnp.min, jnp.argmin),
-    "cumsum": lambda x, axis, dtype=None: jnp.cumsum(x, axis, dtype),
+    "cumsum": _running_sum,
     "sort": _sort,
     "topk": _top,
     "kthvalue": _kth,
