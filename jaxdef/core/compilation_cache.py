@@ -22,7 +22,7 @@ def _read_or_delete_entry(key: str, *arguments: Any, **options: Any) -> Any:
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
         else:
-            entry.unlink()
+            entry.unlink(missing_ok=True)
         return None, None  # A miss, after which JAX compiles the program and writes it.
 
 

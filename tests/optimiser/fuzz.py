@@ -125,7 +125,7 @@ def _pool(start, reduce, draw):
 
 
 def products(draw):
-    sizes = dict(b=draw.number(1, 3), h=draw.number(1, 4))
+    sizes = {"b": draw.number(1, 3), "h": draw.number(1, 4)}
     sizes |= {name: draw.among(*CHANNELS[1:15]) for name in "qkd"}
     left, right, result = (
         "".join(draw.generator.permutation([*names])) for names in ("bhqd", "bhkd", "bhqk")
