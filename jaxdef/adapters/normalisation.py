@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Function, Model, as_defense
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import Hosted
+from jaxdef.adapters.source import names_a_function
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
@@ -125,6 +126,15 @@ def with_normalisation(model: Model, normalisation: Normalisation) -> Defense:
     if isinstance(defense, Classifier | Function):
         return Classifier(_logits, _Normalised(normalisation, defense))
     return _Normalised(normalisation, defense)
+
+
+def is_meant_for(spec: str, specs: Sequence[str]) -> bool:
+    """Whether --normalise applies to `spec`, among all the models that a command names.
+
+    Checkpoints and named models normalise themselves, so it skips them beside a user's own.
+    """
+    own = [x for x in specs if names_a_function(x)]
+    return spec in own or not own
 
 
 def normalisations_in(defense: Defense) -> Sequence[Normalisation]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize
+from jaxdef.cli.model_flags import Normalise
 from jaxdef.cli.studies import open_study, run_in
 
 _OWN_BUZZ, _FORMER_NAME = "own-buzz", "adaptive"
@@ -28,6 +29,7 @@ def buzz(
     labels: Labels = None,
     victim: str | None = None,
     batch_size: int | None = None,
+    normalise: Normalise = (),
 ) -> None:
     """Rank the BUZZ paper's defenses by δ under pure, mixed and boundary attacks.
 
@@ -63,7 +65,15 @@ def buzz(
     flags = {"resize": resize, "crop": crop, "interpolation": interpolation}
     flags |= {"classes": classes, "labels": labels}  # type: ignore[dict-item]
     study = open_study(
-        BuzzStudy, data, flags, preset, set, victim=victim, seed=seed, batch_size=batch_size
+        BuzzStudy,
+        data,
+        flags,
+        preset,
+        set,
+        normalise,
+        victim=victim,
+        seed=seed,
+        batch_size=batch_size,
     )
     chosen = [_OWN_BUZZ if name == _FORMER_NAME else name for name in threat_models]
     ranking = Ranking(study, defenses or None, attacks or None, chosen or None)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize
+from jaxdef.cli.model_flags import Normalise
 from jaxdef.cli.studies import open_study, run_in
 
 _FORMER_NAMES = {"readings": "published-inputs"}
@@ -32,6 +33,7 @@ def detection(
     extractor: str | None = None,
     batch_size: int | None = None,
     sources: tuple[str, ...] = (),
+    normalise: Normalise = (),
 ) -> None:
     """Fit PRD, FRD and their rivals to white-box examples, and test them on black-box ones.
 
@@ -77,7 +79,15 @@ def detection(
     flags |= {"classes": classes, "labels": labels}  # type: ignore[dict-item]
     models = {"victim": victim, "extractor": extractor, "sources": sources, "vaes": vaes}
     study = open_study(
-        DetectionStudy, data, flags, preset, set, **models, seed=seed, batch_size=batch_size
+        DetectionStudy,
+        data,
+        flags,
+        preset,
+        set,
+        normalise,
+        **models,
+        seed=seed,
+        batch_size=batch_size,
     )
     chosen = [_FORMER_NAMES.get(x, x) for x in analyses or ANALYSES if x != "none"]
     comparison = Comparison(

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize
+from jaxdef.cli.model_flags import Normalise, parse_normalisation, with_normalise
 from jaxdef.cli.settings import check_seed, parse_number
 from jaxdef.cli.studies import data_for
 from jaxdef.core.errors import InputError
@@ -23,6 +24,7 @@ def guard(
     interpolation: Interpolation = None,
     classes: Classes = None,
     labels: Labels = None,
+    normalise: Normalise = (),
 ) -> None:
     """Fit the MRD detector to your model, so that `jaxdef predict` rejects adversarial images.
 
@@ -55,6 +57,7 @@ def guard(
         raise InputError(f"--eps is {eps}; pass a radius above 0 and up to 0.5, such as 8/255")
     if not 0 <= false_alarms < 1:
         raise InputError(f"--false-alarms is {false_alarms}; pass a share from 0 to below 1")
+    normalisation = parse_normalisation(normalise)
     cache_compilations()
     flags: dict[str, Any] = {"resize": resize, "crop": crop, "interpolation": interpolation}
     flags |= {"classes": classes, "labels": labels, "limit": limit}
@@ -62,6 +65,7 @@ def guard(
         dataset = data_for(model, data, **flags, lazy=True)
     names = model, *(x for x in surrogates if x != "none")
     models = [opened(x, dataset.class_names, [], False) for x in names]
+    models = with_normalise(names, models, normalisation)
     dataset = with_models_channels(dataset, as_defense(models[0]))
     if len(test := in_memory(dataset.test)) < guarding.FEWEST_IMAGES:
         raise InputError(
@@ -81,6 +85,7 @@ def guard(
             guarded, results = guarding.guard_and_measure(space.stages.run, *inputs)
         results.warnings = [*dict.fromkeys([*notes, *texts, *results.warnings])]
         settings = {"model": name_of(model), "eps": radius, "false_alarms": false_alarms}
+        settings |= {"normalise": str(normalisation)} if normalisation else {}
         settings["surrogates"] = [*map(name_of, surrogates)] or ["small-cnn"] * len(sources)
 
         def write(folder: Path) -> None:

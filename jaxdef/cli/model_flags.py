@@ -1,7 +1,7 @@
 """The flag that goes with `--model` or `--victim`, in every command that takes a user's model."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tyro.conf import arg
 
@@ -20,6 +20,18 @@ Normalise = Annotated[
         "bgr, inverted, transposed or channels-first may come before those, or alone.",
     ),
 ]
+
+
+def with_normalise(
+    specs: Sequence[str], models: Sequence[Any], step: "Normalisation | None"
+) -> list[Any]:
+    """The models that `specs` name, with --normalise in front of those that it is meant for."""
+    from jaxdef.adapters.normalisation import is_meant_for, with_normalisation
+
+    return [
+        with_normalisation(model, step) if step and is_meant_for(spec, specs) else model
+        for spec, model in zip(specs, models, strict=True)
+    ]
 
 
 def parse_normalisation(given: Sequence[str]) -> "Normalisation | None":

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxdef.cli.model_flags import parse_normalisation, with_normalise
 from jaxdef.cli.settings import check_seed, override
+from jaxdef.core.errors import InputError
 
 if TYPE_CHECKING:
+    from jaxdef.adapters.normalisation import Normalisation
     from jaxdef.data import Dataset
     from jaxdef.report.results import Results
     from jaxdef.studies import Study
@@ -21,16 +24,47 @@ def data_for(model: str | None, data: str, **flags: Any) -> "Dataset":
     return load_data(data, model=model if knows_classes else None, **flags)
 
 
+def _normalised_models(
+    options: dict[str, Any], dataset: "Dataset", step: "Normalisation"
+) -> dict[str, Any]:
+    """The study's `victim` and `sources`, opened, with --normalise in front."""
+    from jaxdef.studies.entries import is_ready, opened
+
+    victim, sources = options["victim"], options.get("sources", ())
+    specs = [*sources] if victim is None else [victim, *sources]
+    models = [opened(x, dataset.class_names, [], False) for x in specs]
+    if not (models and all(map(is_ready, models))):
+        raise InputError("--normalise is for a trained model of your own; name it with --victim")
+    models = with_normalise(specs, models, step)
+    found = {} if victim is None else {"victim": models.pop(0)}
+    return found | {"sources": models} if sources else found
+
+
 def open_study(
-    kind: Any, data: str, flags: dict[str, Any], preset: str, set: Sequence[str], **options: Any
+    kind: Any,
+    data: str,
+    flags: dict[str, Any],
+    preset: str,
+    set: Sequence[str],
+    normalise: Sequence[str],
+    **options: Any,
 ) -> Any:
     from jaxdef.runs.workspace import cache_compilations
+    from jaxdef.studies.entries import name_of
 
     check_seed(options["seed"])
+    normalisation = parse_normalisation(normalise)
     cache_compilations()
     dataset = data_for(options["victim"], data, **flags)
     changes = vars(override(kind._preset_for(preset, dataset), set)) if set else {}
-    return kind(dataset, preset, **options, **changes)
+    if normalisation is None:
+        return kind(dataset, preset, **options, **changes)
+    models = _normalised_models(options, dataset, normalisation)
+    study = kind(dataset, preset, **(options | models), **changes)
+    study._settings["normalise"] = str(normalisation)
+    if options["victim"]:
+        study._settings["victim"] = name_of(options["victim"])
+    return study
 
 
 def run_in(

@@ -1,7 +1,6 @@
 """Examples of many attacks, radii and source models, so that a detector learns no single one."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -11,11 +10,12 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks import PGD, DeepFool
 from jaxdef.core.attack import Attack
-from jaxdef.core.errors import InputError, collecting_warnings
+from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_bytes
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.triples import Triples, in_own_depth, triples_from
-from jaxdef.engine.run import craft
+from jaxdef.diagnostics import Diagnostic, merged
+from jaxdef.engine.run import craft_with_diagnostics
 from jaxdef.engine.warnings import warn
 
 
@@ -75,15 +75,14 @@ def mixed_triples(
     generator, mixture, parts = np.random.default_rng(seed), [*_mixture(radius, clean[0].size)], []
     for place, model in enumerate((victim, *map(as_defense, surrogates))):
         turns = repeats * generator.permutation(len(clean))
-        with collecting_warnings() as texts:
-            for number, (attack, threat) in enumerate(mixture):
-                if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
-                    inputs = attack, model, clean[rows], labels[rows], threat
-                    made = craft(*inputs, eight_bit=eight_bit, seed=seed)
-                    parts.append((rows, to_bytes(made) if eight_bit else made))
-        # The attacks repeat one warning with other counts, and do not say whose model it is about.
-        kinds = {re.sub(r"\d+", "", text): text for text in texts}
-        warn([f"Surrogate {place}: " * bool(place) + text for text in kinds.values()])
+        diagnostics: list[Diagnostic] = []
+        for number, (attack, threat) in enumerate(mixture):
+            if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
+                inputs = attack, model, clean[rows], labels[rows], threat
+                crafted, found = craft_with_diagnostics(*inputs, eight_bit=True, seed=seed)
+                parts.append((rows, to_bytes(crafted)))
+                diagnostics += found
+        warn(x._within(f"Surrogate {place}") if place else x for x in merged(diagnostics, {}))
     rows, examples = (np.concatenate(x) for x in zip(*parts, strict=True))
     sigmas = [None] * 4 + [radius * x for x in (0.25, 0.5, 1.0, 2.0)]
     shares, kept = np.array_split(generator.permutation(len(rows)), len(sigmas)), []

@@ -113,6 +113,19 @@ def make_examples(problem: Problem) -> tuple[np.ndarray, list[Diagnostic]]:
     return x_adv, found_before + doubts
 
 
+def craft_with_diagnostics(
+    attack: Attack, model: Model, images: Any, labels: Any, threat: Threat, **options: Any
+) -> tuple[np.ndarray, list[Diagnostic]]:
+    """As `craft`, with its options, but it returns the diagnostics and issues no warnings."""
+    _refuse_auto(attack)
+    check_not_traced("craft")
+    goals, starts = (labels, options.pop("targets", None)), options.pop("starts", None)
+    settings = {"eight_bit": False, "precision": "float32", "seed": 0, "batch_size": None} | options
+    problem = _problem(model, images, goals, starts, attack=attack, threat=threat, **settings)
+    refuse_known_faults(problem.defense)
+    return make_examples(problem)
+
+
 def run(
     attack: Attack,
     model: Model,
@@ -212,12 +225,9 @@ def craft(
         >>> round(float(np.abs(examples - images).max()), 4)
         0.1
     """
-    _refuse_auto(attack)
-    check_not_traced("craft")
-    settings = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
-    settings |= {"seed": seed, "batch_size": batch_size}
-    problem = _problem(model, images, (labels, targets), starts, **settings)
-    refuse_known_faults(problem.defense)
-    x_adv, diagnostics = make_examples(problem)
+    options = {"targets": targets, "starts": starts, "eight_bit": eight_bit, "precision": precision}
+    x_adv, diagnostics = craft_with_diagnostics(
+        attack, model, images, labels, threat, seed=seed, batch_size=batch_size, **options
+    )
     warn(diagnostics)
     return x_adv

@@ -13,8 +13,7 @@ from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.datasets import DataOptions
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card, describe_shape
-from jaxdef.adapters.normalisation import Normalisation, with_normalisation
-from jaxdef.adapters.source import names_a_function
+from jaxdef.adapters.normalisation import Normalisation, is_meant_for, with_normalisation
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data import Dataset, Split
@@ -41,13 +40,12 @@ class Request:
     options: DataOptions = dataclasses.field(default_factory=DataOptions)
     hide: bool = False
     normalisation: Normalisation | None = None
+    """From the command line, where the models and the sources are all strings."""
 
     def normalisation_for(self, model: Any) -> Normalisation | None:
-        """Checkpoints and named models normalise themselves, so it skips them beside a user's."""
-        if self.normalisation is None:
-            return None
-        own = [x for x in (*self.models, *self.sources) if names_a_function(str(x))]
-        return self.normalisation if model in own or not own else None
+        if self.normalisation and is_meant_for(model, [*self.models, *self.sources]):
+            return self.normalisation
+        return None
 
 
 @dataclasses.dataclass
