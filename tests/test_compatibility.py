@@ -86,23 +86,15 @@ def test_version_1_runs_of_each_command_are_compared(runs, capsys):
     assert "0.417 [0.193, 0.680]" in Path("comparison.html").read_text(encoding="utf-8")
 
 
-def test_a_version_1_evaluation_resumes_from_its_stages(runs):
-    before = Path("evaluate/results.csv").read_text()
-    flags = "--attacks pgd rays --queries 50 --norm linf --eps 0.1 --out evaluate"
+@pytest.mark.parametrize("name", ["evaluate", "tallied"])
+def test_an_earlier_releases_stages_are_computed_again_and_its_examples_stay(runs, name):
+    examples = Path(name, "adversarial/pgd.npz").read_bytes()
+    stages = [*Path(name).glob("stages/*")]
+    flags = f"--attacks pgd --norm linf --eps 0.1 --out {name}"
     main(f"evaluate --model train --data data.npz {flags}".split())
-    stages = json.loads(Path("evaluate/run.json").read_text())["stages"]
-    assert stages["pgd"]["reused"] and stages["rays"]["reused"]
-    assert Path("evaluate/results.csv").read_text() == before
-    assert "An earlier version of jaxdef made" in Path("evaluate/run.json").read_text()
-
-
-def test_a_run_that_keeps_its_examples_outside_its_stages_resumes(runs):
-    before = Path("tallied/adversarial/pgd.npz").read_bytes()
-    flags = "--attacks pgd --norm linf --eps 0.1 --out tallied"
-    main(f"evaluate --model train --data data.npz {flags}".split())
-    assert json.loads(Path("tallied/run.json").read_text())["stages"]["pgd"]["reused"]
-    assert Path("tallied/adversarial/pgd.npz").read_bytes() == before
-    assert "Examples from pgd" in Path("tallied/report.html").read_text(encoding="utf-8")
+    assert not json.loads(Path(name, "run.json").read_text())["stages"]["pgd"]["reused"]
+    assert examples in [x.read_bytes() for x in Path(name).rglob("*.npz")]
+    assert stages and all(x.exists() for x in stages)
 
 
 def test_the_other_kinds_of_version_1_stage_open(runs):

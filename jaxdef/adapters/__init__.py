@@ -11,6 +11,7 @@ from jax import Array
 from jaxdef.adapters.outputs import logits_in
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
+from jaxdef.core.forks import check_not_forked
 from jaxdef.core.pytree import static
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ def misplaced_module(error: BaseException) -> InputError | None:
 
 def as_defense(model: Model) -> Defense:
     """Accept a JAX function, or a Flax or PyTorch module, wherever a defense is wanted."""
+    check_not_forked()
     if isinstance(model, Defense):
         return adopt_modules(model)
     if _is_module_of("torch.nn", model):

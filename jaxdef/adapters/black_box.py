@@ -1,7 +1,6 @@
 """A plain Python function that gives only labels or scores."""
 
 import dataclasses
-import uuid
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -51,9 +50,6 @@ class BlackBox(Hosted):
         require_range(self, "num_classes", low=2)
         if self.returns not in ("labels", "logits", "probabilities"):
             raise InputError(f"returns is {self.returns!r}; use labels, logits or probabilities")
-
-    def _identity(self) -> Any:
-        return self.version or uuid.uuid4().hex
 
     def _scores(self, images: np.ndarray) -> np.ndarray:
         answer, count = np.asarray(self.function(images)), len(images)

@@ -36,10 +36,6 @@ class Hosted(Defense):
         @property
         def _host(self) -> Host: ...
 
-    def _identity(self) -> Any:
-        """Arrays or text that change whenever the model does."""
-        raise NotImplementedError
-
     def _diagnostics(self) -> list[Diagnostic]:
         """What it was seen to do when it was traced."""
         return []

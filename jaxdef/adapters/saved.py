@@ -20,6 +20,7 @@ def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
 
     The folder appears whole or not at all, and holds no code. So your own models are left out, and
     `load` must be given them again. Of a Flax module that jaxdef has trained, the weights are kept.
+    If it holds secrets, such as BUZZ's transforms, only you can read the folder.
 
     Args:
         folder: A path that does not exist yet, or an empty folder.

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.saved import load_with_class_names
 from jaxdef.core.attack import Attack
@@ -24,10 +22,10 @@ def names_a_function(spec: str) -> bool:
     return spec.rpartition(":")[0].endswith(".py")
 
 
-def source_of(spec: str) -> tuple[str, np.ndarray]:
-    """A name for `file.py:function`, and the file's bytes."""
+def name_of_function(spec: str) -> str:
+    """A name for `file.py:function`."""
     file, _, function = spec.rpartition(":")
-    return f"{Path(file).stem}-{function}", np.fromfile(file, np.uint8)
+    return f"{Path(file).stem}-{function}"
 
 
 def _home_of(module: Any) -> Path | None:
@@ -68,12 +66,12 @@ def call_factory(spec: str) -> Any:
     return names[function]()
 
 
-def open_attack(spec: str) -> tuple[str, Attack, np.ndarray]:
-    """Its name, the attack, and its file's bytes."""
-    attack, (name, source) = call_factory(spec), source_of(spec)
+def open_attack(spec: str) -> tuple[str, Attack]:
+    """Its name, and the attack."""
+    attack = call_factory(spec)
     if not isinstance(attack, Attack):
         raise InputError(f"{spec} returned a {type(attack).__name__}; return an attack")
-    return name, attack, source
+    return name_of_function(spec), attack
 
 
 def open_threat(spec: str) -> Threat:

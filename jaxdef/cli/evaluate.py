@@ -141,7 +141,7 @@ def evaluate(
             raise InputError(f"{flag} is {value}; it must be at least 1")
     written = dict(_threats(_several(norm), _several(eps)))
     threats = choose_threats([*written])
-    chosen, files = choose_attacks(attacks or "")
+    chosen = choose_attacks(attacks or "")
     if effort is not None:
         chosen = _with_effort(chosen, effort)
     if queries is not None:
@@ -154,9 +154,7 @@ def evaluate(
     options = Options(
         targeted, eight_bit, not all_steps, seed, batch_size, precision, allowed_kinds(allow)
     )
-    grid = Grid(
-        request, chosen, files, threats, options, {x: written[y] for x, y in threats.items()}
-    )
+    grid = Grid(request, chosen, threats, options, {x: written[y] for x, y in threats.items()})
     results = grid.run(out, examples == "all", Printer(), workspace)
     if results.withheld:
         count = len(results.withheld)

@@ -38,10 +38,8 @@ def _parse(text: str, kind: Any, name: str) -> Any:
     if name.endswith(".base"):  # An attack that another one wraps.
         from jaxdef.evaluation.naming import choose_attacks
 
-        attacks, files = choose_attacks(text)
-        if files:  # A resumed run could not tell whether the file had changed.
-            raise InputError(f"{name} takes a built-in attack; wrap your own in its file")
-        return attacks[text]
+        (attack,) = choose_attacks(text).values()
+        return attack
     if dataclasses.is_dataclass(kind):
         raise InputError(f"{name} has settings of its own; write {name}.SETTING=VALUE")
     return text

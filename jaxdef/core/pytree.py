@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
@@ -88,8 +88,8 @@ class Pytree:
 
     _saved_name: ClassVar[str | None] = None
     _keywords_only: ClassVar[bool] = False
-    # Fields added since a release are not stored while at their default, so that the stages in
-    # older run folders keep their digests.
+    # Fields added since a release are not stored while at their default, so that the release
+    # still opens such a checkpoint.
     _later_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
@@ -129,6 +129,22 @@ class Pytree:
             The copy, checked as a new instance is.
         """
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def children_of(node: Any) -> Iterable[Any]:
+    """A container's items, or all of a `Pytree`'s fields, the static ones too."""
+    if isinstance(node, Pytree):
+        return vars(node).values()
+    if isinstance(node, dict):
+        return node.values()
+    return node if isinstance(node, tuple | list) else ()
+
+
+def nodes_of(tree: Any) -> Iterator[Any]:
+    """The tree and all that it holds, parents first."""
+    yield tree
+    for child in children_of(tree):
+        yield from nodes_of(child)
 
 
 def require_range(node: Pytree, *names: str, low: float, high: float = float("inf")) -> None:

@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
 from jaxdef.adapters import adopt_modules
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.adapters.twins import compile_modules
 from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
@@ -85,7 +86,10 @@ def measurer(
 ) -> Callable[[np.ndarray], dict[str, Any]]:
     """From images like `examples` to each method's features, on the networks' optimised twins."""
     sample, key = to_float(examples[:_CHECKED_IMAGES]), jax.random.key(seed)
-    methods = compile_modules(adopt_modules(methods), _each, sample)[0]
+    methods = adopt_modules(methods)
+    for method in methods.values():
+        refresh_model(method, sample.shape[1:], gradient=False)
+    methods = compile_modules(methods, _each, sample)[0]
     # A hard step could turn the optimiser's rounding into features that a guard never sees.
     bank, rewrite = as_arrays(Bank.of(methods)), not _has_hard_steps(methods, key, sample[:1])
     return lambda images: map_images(bank, images, key, like=examples, rewrite=rewrite)

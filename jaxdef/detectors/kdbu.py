@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.detectors.control import Activations
@@ -71,6 +72,7 @@ class KDBU(Method, saved_as="kd-bu"):
             The method, for `fit`.
         """
         network, images = as_defense(model_of(network)), check_images(images)
+        refresh_model(network, images.shape[1:], gradient=False)
         classes = count_classes(network, images.shape[1:])
         if not isinstance(network, Network):
             network = _with_open_head(network, images.shape[1:])

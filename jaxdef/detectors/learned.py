@@ -10,6 +10,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.adapters.saved import models_in
 from jaxdef.core.defense import Detector
 from jaxdef.core.errors import InputError
@@ -70,7 +71,9 @@ class FittedDetector(Detector, saved_as="fitted-detector"):
         Returns:
             A number for each image, higher if it looks adversarial.
         """
-        return map_images(self, check_images(images), jax.random.key(seed))
+        images = check_images(images)
+        refresh_model(self, images.shape[1:], gradient=False)
+        return map_images(self, images, jax.random.key(seed))
 
     def calibrate(
         self, model: Model, clean_images: ArrayLike, false_alarms: float = 0.05, *, seed: int = 0

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import static
@@ -62,6 +63,7 @@ class LID(Method, saved_as="lid"):
         """
         images = check_images(clean_images)
         layers = Activations(at_every_layer(model, images.shape[1:]))
+        refresh_model(layers, images.shape[1:], gradient=False)
         neighbours = tuple(np.atleast_1d(neighbours).tolist())
         if not 2 <= min(neighbours, default=0) <= max(neighbours) <= len(images):
             raise InputError(

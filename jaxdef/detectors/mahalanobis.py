@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.pytree import static
@@ -92,6 +93,7 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
         steps = tuple(np.atleast_1d(eps).tolist())
         if min(steps, default=-1) < 0:
             raise InputError(f"eps is {eps}; pass one or more steps of at least 0")
+        refresh_model(layers, images.shape[1:], gradient=False)
         pooled = map_images(layers, images, jax.random.key(0))
         return cls(layers, {x: _gaussians(pooled[x], labels) for x in _distinct(pooled)}, steps)
 

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, counts_queries
+from jaxdef.adapters.identity import refresh_attack, refresh_model
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
@@ -63,7 +64,9 @@ def judge(
     defense, images, x_adv = as_defense(model), check_images(images), check_images(examples)
     if x_adv.shape != images.shape:
         raise InputError(f"examples have shape {x_adv.shape} and images {images.shape}")
+    refresh_model(defense, images.shape[1:])
     goals = make_goals(labels, targets, len(images), count_classes(defense, images.shape[1:]))
+    refresh_attack(None, threat, images.shape[1:], goals)
     evaluator = Evaluator(defense, images, goals, seed, batch_size)
     clean = evaluator.verdicts(images, Stream.CLEAN)
     outcome = judged(evaluator, clean, False, to_float(x_adv), threat)

@@ -15,6 +15,7 @@ from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes, refuse_known_faults
 from jaxdef.adapters.black_box import muted
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core import hosts
 from jaxdef.core.backend import compiled
 from jaxdef.core.defense import Verdict
@@ -195,6 +196,7 @@ def predict(
         ((16,), (16, 10))
     """
     defense, images = as_defense(model), check_images(images)
+    refresh_model(defense, images.shape[1:], gradient=False)
     count_classes(defense, images.shape[1:])
     refuse_known_faults(defense)
     return map_images(defense, images, stream_key(seed, Stream.CLEAN), batch_size)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, gives_scores
+from jaxdef.adapters.identity import refresh_attack
 from jaxdef.attacks.cascade import members
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
@@ -102,6 +103,8 @@ class Problem(Evaluator):
         points = np.geomspace(1, budget, _CURVE_POINTS) if budget else np.zeros(0)
         self.curve_queries = points.round().astype(np.int32)
         if self.searched is None:
+            task = self.images.shape[1:], self.goals, self.num_classes, self.eight_bit
+            refresh_attack(self.attack, self.threat, *task)
             self.diagnostics = tuple(about_threat(self.threat, self.images, self.eight_bit))
             self.searched = Searched.optimised(self.defense, self.images)
             self.attack = with_compiled_surrogate(self.attack, self.images)

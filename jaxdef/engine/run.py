@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, counts_queries, refuse_known_faults
 from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade, members
 from jaxdef.core.attack import Attack, QueryAttack
@@ -40,6 +41,7 @@ from jaxdef.engine.warnings import WarnOnce, announce, listening, warn
 
 def _problem(model: Model, images: Any, goals: Any, starts: Any, **settings: Any) -> Problem:
     defense, images = repeatable(as_defense(model)), check_images(images)
+    refresh_model(defense, images.shape[1:])
     about_layout(defense, images.shape)  # Refused before a twin is made for that shape.
     classes = count_classes(defense, images.shape[1:])
     goals = make_goals(*goals, len(images), classes)  # type: ignore[call-arg]

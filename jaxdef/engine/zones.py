@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.attack import finite
 from jaxdef.core.backend import compiled
 from jaxdef.core.defense import Defense
@@ -59,6 +60,7 @@ def buffer_zone_map(
         Classification", supplement, D.4.
     """
     defense, pixels = as_defense(model), to_float(check_images(np.asarray(image)[None]))[0]
+    refresh_model(defense, pixels.shape)
     check_labels([label], 1, count_classes(defense, pixels.shape))
     gradient, other = jax.device_get(plane_axes(defense, jax.random.key(seed), pixels, label))
     steps = np.linspace(-extent, extent, points, dtype=np.float32).reshape(-1, 1, 1, 1)

@@ -46,7 +46,6 @@ from jaxdef.evaluation.models import OpenModel
 from jaxdef.evaluation.pairs import Pair, needs_flow, needs_surrogate, with_sources
 from jaxdef.evaluation.setup import check_model, check_source
 from jaxdef.evaluation.tally import Tally
-from jaxdef.runs.identity import attack_identity
 from jaxdef.store.stages import Stages
 from jaxdef.transfer.flow import train_flow
 
@@ -100,7 +99,6 @@ class Evaluation:
     options: Options
     flow_images: Split | None = None
     """Training images for CG-Attack's flow."""
-    attack_files: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     ordered_names: Sequence[str] = ()
     """The data's classes, if only their order ties them to the model's outputs."""
 
@@ -231,10 +229,6 @@ class Evaluation:
         found = [*outcome.diagnostics, *before, *(x._within("About the sources") for x in found)]
         return outcome.replace(modules=problem.searched.describe())._diagnosed(found)
 
-    def _identity(self, name: str, attack: Attack, images: np.ndarray) -> object:
-        source = self.attack_files.get(name)
-        return attack if source is None else attack_identity(attack, source, images)
-
     def _inputs(self, threat: Threat, chunk: Chunk) -> tuple[Any, ...]:
         evaluator, starts, options = chunk.evaluator, self.starts, self.options
         # Starts that are still in their files shape the search, but no verdict.
@@ -249,32 +243,24 @@ class Evaluation:
             *([getattr(evaluator.goals, "target")] if options.targeted else []),  # noqa: B009
         )
 
-    def _stage(
-        self, stages: Stages, pair: Pair, identity: Any, chunk: Chunk, kept: Examples
-    ) -> Finished:
+    def _stage(self, stages: Stages, pair: Pair, chunk: Chunk, kept: Examples) -> Finished:
         evaluator = chunk.evaluator
-        inputs: tuple[Any, ...] = identity, self._inputs(pair.threat, chunk)
+        inputs: tuple[Any, ...] = pair.attack, self._inputs(pair.threat, chunk)
         if isinstance(pair.attack, Auto) and len(self.test) > len(evaluator.images):
             inputs += (len(self.test),)  # Its sample is drawn from all the chunks.
         on_disk = stages.name_of(kept.stage_name(pair.name), inputs)
         stage = f"{pair.name}-{on_disk.rpartition('-')[2]}"  # The same in a grid and alone.
 
-        def tally(outcome: Outcome) -> Tally:
+        def compute() -> Tally:
+            outcome = self._attack(pair, chunk)
             hosts.on_first(lambda: kept.add(stage, outcome.x_adv))
             return Tally.of(outcome, chunk)
 
-        def compute() -> Tally:
-            return tally(self._attack(pair, chunk))
-
-        def has_examples(stored: Tally | Outcome) -> bool:
-            return (
-                isinstance(stored, Outcome) or not hosts.from_first(lambda: [kept.lacks(stage)])[0]
-            )
+        def has_examples(_: Tally) -> bool:
+            return not hosts.from_first(lambda: [kept.lacks(stage)])[0]
 
         hosts.on_first(lambda: kept.take_over(stage))
-        found: Tally | Outcome = stages.named(on_disk, compute, has_examples)
-        if isinstance(found, Outcome):  # The first release kept the examples in the stage.
-            found = tally(found)
+        found = stages.named(on_disk, compute, has_examples)
         return Finished(
             stage, range(evaluator.first, evaluator.first + len(evaluator.images)), found
         )
@@ -317,14 +303,10 @@ class Evaluation:
         pairs = [self._with_flow(pair, stages) for pair in self.pairs]
         finished: dict[Pair, list[Finished]] = {pair: [] for pair in pairs}
         for chunk in self._chunks():
-            if not chunk.evaluator.first:
-                identities = {
-                    x: self._identity(x.name, x.attack, chunk.evaluator.images) for x in pairs
-                }
             for pair in (x for x in pairs if x not in self.withheld):
                 try:
                     with listening(partial(during, pair)):
-                        done = self._stage(stages, pair, identities[pair], chunk, kept[pair])
+                        done = self._stage(stages, pair, chunk, kept[pair])
                     found = enforce(done.tally.outcome.diagnostics, self.options.allow)
                 except RefusalError as error:
                     self._withhold([pair], error.diagnostic)

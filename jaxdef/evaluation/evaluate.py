@@ -90,5 +90,5 @@ def evaluate(
         targeted, eight_bit, stop_early, seed, batch_size, precision, allowed_kinds(allow)
     )
     request = Request(models, sources, as_data(images, labels), limit)
-    grid = Grid(request, *choose_attacks(attacks), choose_threats(threats), options)
+    grid = Grid(request, choose_attacks(attacks), choose_threats(threats), options)
     return grid.run(None if out is None else Path(out).expanduser(), keep_examples, WarnOnce())

@@ -1,13 +1,25 @@
-"""Where adversarial examples are kept: compressed, once, and never all in memory."""
+"""Where adversarial examples are kept: compressed, once, and never all in memory.
+
+The latest run's are published in `adversarial/`. Each attack in each cell also has a folder in
+`stages/examples/`, which holds three kinds of file:
+
+- `STAGE.npz`, one chunk's examples, until the run's chunks are joined;
+- `joined-*.npz`, a whole run's, until it is published;
+- `earlier-*.npz`, a published file that a run with other settings has displaced.
+
+A file is deleted only once another holds the examples of all its stages.
+"""
 
 import contextlib
 import math
+import secrets
 import shutil
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,6 +27,7 @@ from numpy.lib import format as npy
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import replacing
 from jaxdef.report.folder import EXAMPLES, WAITING_EXAMPLES
+from jaxdef.store.paths import require_inside
 
 # The share that compression leaves. In L∞ most values lie at the radius, and so repeat.
 _SHARES = {"linf": 0.5}
@@ -49,14 +62,24 @@ def _examples_in(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _stages_in(path: Path) -> list[str]:
+class _Contents(NamedTuple):
+    stages: frozenset[str]
+    has_examples: bool
+
+
+def _contents(path: Path) -> _Contents:
+    """Of a joined file. One that is damaged, or from the first release, names no stages."""
     with contextlib.suppress(*_DAMAGED), np.load(path) as arrays:
-        return arrays["stages"].tolist() if "x_adv" in arrays else []
-    return []
+        return _Contents(frozenset(arrays["stages"].tolist()), "x_adv" in arrays)
+    return _Contents(frozenset(), False)
 
 
-def _files(out: Path, place: str) -> list[Path]:
-    return [out / folder / f"{place}.npz" for folder in (WAITING_EXAMPLES, EXAMPLES)]
+def _joined_files(out: Path, place: str) -> list[Path]:
+    """The published one is last. Releases kept a left-out attack's file beside the folder."""
+    folder = out / WAITING_EXAMPLES / place
+    files = [*folder.glob("joined-*.npz"), *folder.glob("earlier-*.npz")]
+    files += [out / parent / f"{place}.npz" for parent in (WAITING_EXAMPLES, EXAMPLES)]
+    return [path for path in files if path.is_file()]
 
 
 class Examples:
@@ -73,14 +96,24 @@ class Examples:
         self.name, self._shape, self.keep = EXAMPLES / f"{place}.npz", shape, keep and bool(out)
         self._out, self._place, self._former = out, place, former
         self._row_bytes = 4 * math.prod(shape[1:])
+        self._places = [place, former] if former else [place]
         if out:
-            self._pieces, self._own = out / WAITING_EXAMPLES / place, _files(out, place)
-            self._waiting = self._own[0]
-            others = _files(out, former) if former else []
-            self._joined = {x: _stages_in(x) for x in (*self._own, *others)}
+            self._folders = [out / WAITING_EXAMPLES / x for x in self._places]
+
+    @cached_property
+    def _joined(self) -> dict[Path, _Contents]:
+        """The files of earlier runs, read once this run holds the folder."""
+        assert self._out
+        return {x: _contents(x) for place in self._places for x in _joined_files(self._out, place)}
+
+    def _own_file(self, name: str) -> Path:
+        """A path to write to, which no symbolic link leads out of the run's folder."""
+        assert self._out
+        require_inside(self._out, path := self._folders[0] / f"{name}.npz")
+        return path
 
     def stage_name(self, stage: str, place: str = "") -> str:
-        """A stage's name on disk. Each cell has its own, so it supersedes only its own stages."""
+        """A stage's name on disk. Each cell of a grid has its own."""
         return "_".join([*(place or self._place).split("/")[:-1], stage])
 
     def take_over(self, stage: str) -> None:
@@ -90,33 +123,47 @@ class Examples:
                 self._out / "stages" / self.stage_name(stage, x) for x in (self._former, "")
             )
             if old.is_dir() and not new.exists():
+                require_inside(self._out, old)
                 old.rename(new)
 
-    def remove_former(self) -> None:
-        """Once the run is published, examples that were taken over are there twice."""
-        if self._out and self._former:
-            former = _files(self._out, self._former)[0]
-            if (stages := _stages_in(former)) and stages == _stages_in(self._out / self.name):
-                former.unlink()
+    def remove_copies(self) -> None:
+        """Once the run is published, delete the files that hold nothing beyond its own."""
+        if not self._out:
+            return
+        published = _contents(self._out / self.name)
+        for place in self._places:
+            for path in _joined_files(self._out, place):
+                if not path.is_relative_to(self._out / WAITING_EXAMPLES):
+                    continue
+                stages, has_examples = _contents(path)
+                is_covered = bool(stages) and stages <= published.stages
+                if is_covered and (published.has_examples or not has_examples):
+                    require_inside(self._out, path)
+                    path.unlink()
 
     def _source(self, stage: str) -> Path | None:
-        if (piece := self._pieces / f"{stage}.npz").exists():
-            return piece
-        return next((path for path, stages in self._joined.items() if stage in stages), None)
+        """The file with a stage's examples. If the stage was computed twice, the later one."""
+        pieces = [x / f"{stage}.npz" for x in self._folders]
+        joined = [x for x, y in self._joined.items() if y.has_examples and stage in y.stages]
+        files = [path for path in (*pieces, *joined) if path.exists()]
+        if pieces[0] in files:
+            return pieces[0]
+        return max(files, key=lambda path: path.stat().st_mtime_ns, default=None)
 
     def lacks(self, stage: str) -> bool:
         return self.keep and not self._source(stage)
 
     def add(self, stage: str, x_adv: np.ndarray) -> None:
-        if self.keep:
+        # Unwanted examples are written too if older ones would otherwise pass for them.
+        if self.keep or (self._out and self._source(stage)):
             rows = (np.ascontiguousarray(row, "<f4").data for row in x_adv)
-            _write(self._pieces / f"{stage}.npz", {}, x_adv.shape, rows)
+            _write(self._own_file(stage), {}, x_adv.shape, rows)
 
     def bytes_needed(self, norm: str) -> float:
         """Less what a stopped run has written. A finished run's may be of other settings."""
         whole = self._shape[0] * self._row_bytes * _SHARES.get(norm, 0.95) * self.keep
-        written = self._waiting, *self._pieces.glob("*.npz")
-        return max(whole - sum(x.stat().st_size for x in written if x.exists()), 0)
+        written = (x for x in self._folders[0].glob("*.npz") if not x.name.startswith("earlier-"))
+        return max(whole - sum(x.stat().st_size for x in written), 0)
 
     def _blocks(self, chunks: Mapping[str, range]) -> Iterator[bytes]:
         with contextlib.ExitStack() as stack:
@@ -148,12 +195,19 @@ class Examples:
     def join(self, chunks: Mapping[str, range], columns: Mapping[str, np.ndarray]) -> Path:
         """The whole file, which may be the one that is already published."""
         columns = {**columns, "stages": np.array([*chunks])}
-        is_new = self._pieces.exists()
-        current = (x for x in self._own if not is_new and self._is_current(x, columns))
-        if not (path := next(current, None)):
-            blocks = self._blocks(chunks) if self.keep else None
-            _write(path := self._waiting, columns, self._shape, blocks)
-        shutil.rmtree(self._pieces, ignore_errors=True)
+        pieces = [x / f"{stage}.npz" for x in self._folders for stage in chunks]
+        pieces = [path for path in pieces if self.keep and path.exists()]
+        assert self._out
+        if not pieces:
+            for path in reversed(_joined_files(self._out, self._place)):
+                is_source = not self.keep or all(self._source(x) == path for x in chunks)
+                if is_source and self._is_current(path, columns):
+                    return path
+        path = self._own_file(f"joined-{secrets.token_hex(8)}")
+        _write(path, columns, self._shape, self._blocks(chunks) if self.keep else None)
+        for piece in pieces:
+            require_inside(self._out, piece)
+            piece.unlink()
         return path
 
 

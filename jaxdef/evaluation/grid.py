@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
@@ -42,7 +40,6 @@ class Grid:
 
     request: Request
     attacks: dict[str, Attack]
-    attack_files: dict[str, np.ndarray]
     threats: dict[str, Threat]
     options: Options
     radii: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -74,7 +71,6 @@ class Grid:
             self.pairs,
             self.options,
             flow_images=inputs.training_images(_FLOW_IMAGES) if trains_flow else None,
-            attack_files=self.attack_files,
             ordered_names=inputs.ordered_names,
         )
         evaluation.warnings += inputs.data._warnings
@@ -216,7 +212,6 @@ class Grid:
             self._check(notices)
             summaries = self._attack(stages := Stages(None), kept, notices)
             settings, results = self._results(summaries, notices)
-            results.warnings += stages.warnings
             return describe(results, *about, settings, stages.times)
 
         files = [(x, pair.threat.name) for own in kept for pair, x in own.items()]
@@ -238,5 +233,5 @@ class Grid:
 
             space.finish(*about, settings, results, write, (EXAMPLES, PREDICTIONS))
             for examples, _ in files:
-                hosts.on_first(examples.remove_former)
+                hosts.on_first(examples.remove_copies)
         return results

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxdef import attacks as built_in
 from jaxdef.adapters.source import names_a_function, open_attack
 from jaxdef.core.attack import Attack
@@ -100,9 +98,9 @@ def known_attacks() -> dict[str, type[Attack]]:
     return {x._saved_name: x for x in classes if x is not built_in.Cascade}  # It has no default.
 
 
-def _open(given: Any) -> tuple[str, Attack, np.ndarray | None]:
+def _open(given: Any) -> tuple[str, Attack]:
     if isinstance(given, Attack):
-        return given._saved_name or hyphenated(type(given)), given, None
+        return given._saved_name or hyphenated(type(given)), given
     if not isinstance(given, str):
         kind = (
             f"the class {given.__name__}"
@@ -117,23 +115,26 @@ def _open(given: Any) -> tuple[str, Attack, np.ndarray | None]:
             f"no attack is named {given!r}; pass file.py:function, or choose from "
             + ", ".join(sorted(known))
         )
-    return given, known[given](), None
+    return given, known[given]()
 
 
-def choose_attacks(given: Any) -> tuple[dict[str, Attack], dict[str, np.ndarray]]:
-    """The attacks by name, and the source of each that comes from a user's file."""
+def _is_from_file(given: Any) -> bool:
+    return isinstance(given, str) and names_a_function(given)
+
+
+def choose_attacks(given: Any) -> dict[str, Attack]:
+    """The attacks by name."""
     listed = without_repeats(entries(given, "attacks"))
-    defaults, attacks, sources = zip(*(_open(x.item) for x in listed), strict=True)
+    defaults, attacks = zip(*(_open(x.item) for x in listed), strict=True)
     # `--set` needs a file's attack under the name that the user expects, or not at all.
     opened = [
-        Entry(x.name or (None if source is None else default), attack)
-        for x, default, attack, source in zip(listed, defaults, attacks, sources, strict=True)
+        Entry(x.name or (default if _is_from_file(x.item) else None), attack)
+        for x, default, attack in zip(listed, defaults, attacks, strict=True)
     ]
     names = [*map(subject_name, told_apart(opened, defaults, "attacks"))]
     if taken := [x for x in names if x in _TAKEN]:
         raise InputError(f"the tables need the name {taken[0]!r} themselves; rename that attack")
-    files = {name: x for name, x in zip(names, sources, strict=True) if x is not None}
-    return dict(zip(names, attacks, strict=True)), files
+    return dict(zip(names, attacks, strict=True))
 
 
 def choose_threats(given: Any) -> dict[str, Threat]:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import absl.logging
-import jax
-import platformdirs
 
+from jaxdef.adapters.identity import behaviours_in
 from jaxdef.core import hosts
+from jaxdef.core.compilation_cache import cache_compilations
 from jaxdef.core.errors import EvaluationWarning
 from jaxdef.core.progress import say, show_progress
 from jaxdef.report.folder import origin
@@ -22,11 +22,9 @@ from jaxdef.report.results import Results
 from jaxdef.store.stages import Stages
 
 
-def cache_compilations() -> None:
-    """Not for several processes, whose hosts' caches would differ; see `join_cluster`."""
-    if not (jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized()):
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdef"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+def open_stages(folder: Path | None) -> Stages:
+    """The stage cache of a run's folder. With None, nothing is kept."""
+    return Stages(None if folder is None else folder / "stages", behaviours_in)
 
 
 @contextlib.contextmanager
@@ -84,7 +82,6 @@ class Workspace:
         outdated: Iterable[Path] = (),
     ) -> None:
         """Write the run's files and products all together, and print its tables."""
-        results.warnings += [x for x in self.stages.warnings if x not in results.warnings]
         results.details |= {"not_cached": self.stages.notes} if self.stages.notes else {}
         run = describe(results, command, data, seed, settings, self.stages.times)._run()
 
@@ -94,14 +91,13 @@ class Workspace:
                 print_results(results, self.folder)
 
         hosts.on_first(write)
-        self.stages.remove_superseded()
 
 
 @contextlib.contextmanager
 def quiet_workspace(folder: Path, products: Iterable[Path] | None = ()) -> Iterator[Workspace]:
     """A folder that is held, and its stages. It prints nothing, and changes no global setting."""
     with holding(folder, products):
-        yield Workspace(folder, Stages(folder / "stages"), prints=False)
+        yield Workspace(folder, open_stages(folder), prints=False)
 
 
 @contextlib.contextmanager

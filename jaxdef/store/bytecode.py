@@ -3,6 +3,7 @@
 import ast
 import dis
 import functools
+import itertools
 import linecache
 import types
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ class Code(NamedTuple):
     imports: list[tuple[str, int]]
     """Modules that it imports as it runs, each with its number of leading dots."""
     texts: list[str]
+    passed: list[str]
+    """Names whose values it uses whole, as in a call, and not only for an attribute."""
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -35,10 +38,33 @@ def _constant(value: Any) -> str:
     return "code" if isinstance(value, types.CodeType) else repr(value)
 
 
+def _texts_in(constant: Any) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, tuple | frozenset):
+        yield from sorted(text for item in constant for text in _texts_in(item))
+
+
+def _passed_whole(steps: list[dis.Instruction]) -> Iterator[str]:
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for step, following in itertools.pairwise(steps):
+        loads_a_name = step.opname.startswith("LOAD_") and step.opcode not in dis.hasconst
+        if loads_a_name and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield from _texts_in(step.argval)
+
+
+def _aliases(steps: list[dis.Instruction]) -> Iterator[tuple[str, str]]:
+    """What it imports, each with the name that it is given."""
+    for step, following in itertools.pairwise(steps):
+        if step.opname.startswith("IMPORT_") and following.opname.startswith("STORE_"):
+            yield from ((step.argval, alias) for alias in _texts_in(following.argval))
+
+
 @functools.lru_cache(4096)
 def read_code(code: types.CodeType) -> Code:
     parts: list[Any] = []
-    found = Code("", [], [], [], [])
+    aliases: list[tuple[str, str]] = []
+    found = Code("", [], [], [], [], [])
     for part in _nested(code):
         parts += part.co_argcount, part.co_kwonlyargcount, part.co_flags, part.co_exceptiontable
         parts += part.co_varnames, part.co_freevars, part.co_cellvars
@@ -54,8 +80,10 @@ def read_code(code: types.CodeType) -> Code:
             elif step.opname == "IMPORT_NAME":
                 earlier = [x for x in steps[:place] if x.opname != "EXTENDED_ARG"]
                 found.imports.append((step.argval, earlier[-2].argval))
-            elif isinstance(value, str):
-                found.texts.append(value)
+            found.texts.extend(_texts_in(value))
+        found.passed.extend(_passed_whole(steps))
+        aliases += _aliases(steps)
+    found.passed.extend(name for name, alias in aliases if alias in found.passed)
     digest = digest_of_text(repr((parts, found.names)))
     return Code(digest, *(list(dict.fromkeys(x)) for x in found[1:]))  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ import jax
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import DRAFT_PREFIX, sync
-from jaxdef.store.codec import Arrays, decode, encode, format_of
+from jaxdef.store.codec import Arrays, decode, encode, format_of, holds_secrets
 from jaxdef.store.left_out import Filling, LeavingOut
 
 FORMAT_VERSION = 2
@@ -53,7 +53,11 @@ def _write(draft: Path, manifest: dict[str, Any], arrays: dict[str, Any]) -> Non
     files = sorted(path for path in draft.rglob("*") if path.is_file())
     digests = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
     (draft / MANIFEST).write_text(json.dumps(manifest | {"files": digests}), encoding="utf-8")
+    is_private = holds_secrets(manifest["tree"])
     for path in (*draft.rglob("*"), draft):
+        # Until now the draft's temporary parent, which only its owner can enter, has hidden it.
+        if is_private:
+            path.chmod(0o700 if path.is_dir() else 0o600)
         sync(path)
 
 

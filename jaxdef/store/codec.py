@@ -16,6 +16,7 @@ from jaxdef.core.pytree import (
     is_built_in,
     name_in_checkpoints,
 )
+from jaxdef.core.secrecy import HoldsSecret
 
 Arrays = dict[str, np.ndarray]
 Hook = Callable[[Any, Callable[[Any], Any]], Any]
@@ -128,6 +129,22 @@ def format_of(structure: Any) -> int:
         case list():
             return max(map(format_of, structure), default=1)
     return 1
+
+
+def holds_secrets(structure: Any) -> bool:
+    """Whether it may. A random key, or an object of a user's class, is taken for a secret."""
+    match structure:
+        case {"key": _, "kind": _} | {"pytree": _, "with": _}:
+            return True
+        case {"class": str(name), "fields": dict(fields)}:
+            kind = SAVED_CLASSES[name]
+            is_secret = issubclass(kind, HoldsSecret) or not is_built_in(kind)
+            return is_secret or holds_secrets([*fields.values()])
+        case dict():
+            return holds_secrets(list(structure.values()))
+        case list():
+            return any(map(holds_secrets, structure))
+    return False
 
 
 def fingerprint(tree: Any) -> str:

@@ -50,7 +50,7 @@ def _tensor(tensor: Any) -> list[Any]:
     dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
     content = dense.cpu().resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
     form = f"{tensor.dtype}{tensor.shape}{tensor.requires_grad}"
-    return [form + digest_of_array(content, tensor)]
+    return [form + digest_of_array(content)]
 
 
 def _torch_module(module: Any) -> list[Any]:
@@ -123,10 +123,16 @@ def contents_of(item: Any) -> list[Any]:
             raise UnidentifiedError("a traced value")
         case jax.tree_util.PyTreeDef():
             return [item.node_data(), item.children()]
+        case UnidentifiedError():
+            raise item
         case jax.Device():
             return []
     if isinstance(item, _INERT) or is_from("flax.nnx.tracers", "TraceState", item):
         return []
+    if is_from("jaxdef.adapters.identity", "Behaviour", item):
+        return [item.identity]
+    if is_from("jaxdef.adapters.pytorch.bridge", "Bridge", item):
+        return [item.module]
     if is_from("torch", "Tensor", item):
         return _tensor(item)
     if is_from("torch.nn", "Module", item):

@@ -1,4 +1,4 @@
-"""Digests of what is large: arrays, files and installed packages. Each is hashed once."""
+"""SHA-256 digests of what is large: arrays, files and installed packages."""
 
 import functools
 import hashlib
@@ -6,16 +6,13 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-_BLOCK = 4096
-_MULTIPLIERS = np.random.PCG64(0).random_raw(_BLOCK) | np.uint64(1)
-_MOST_REMEMBERED = 20_000
-_remembered: dict[tuple[int, bytes], str] = {}
-
+# File systems record times coarsely, so a file this recent may change again at the same time.
+_RECENT_NANOSECONDS = 3 * 10**9
 _STANDARD = sysconfig.get_path("stdlib")
 # An upgrade of one of these changes only rounding, so it redoes nothing.
 _FRAMEWORKS = frozenset(
@@ -27,23 +24,20 @@ def digest_of_text(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-def digest_of_array(array: np.ndarray, owner: Any) -> str:
-    """A checksum, several times as quick, tells whether `owner` has been written to since."""
+def digest_of_array(array: np.ndarray) -> str:
+    """It reads every byte each time, since nothing cheaper shows that an array was written to."""
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    whole = len(content) - len(content) % (8 * _BLOCK)
-    sums = np.einsum("ij,j", content[:whole].view(np.uint64).reshape(-1, _BLOCK), _MULTIPLIERS)
-    seen = id(owner), hashlib.sha256(sums.tobytes() + content[whole:].tobytes()).digest()
-    if len(_remembered) > _MOST_REMEMBERED:
-        _remembered.clear()
-    if whole and seen not in _remembered:
-        _remembered[seen] = hashlib.sha256(content.data).hexdigest()
-    return f"{array.dtype}{array.shape}{_remembered[seen] if whole else seen[1].hex()}"
+    return f"{array.dtype}{array.shape}{hashlib.sha256(content.data).hexdigest()}"
+
+
+def _read_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @functools.cache
-def _digest_of_file(path: Path, size: int, changed_at: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _remembered_digest(path: Path, inode: int, size: int, changed_at: int) -> str:
+    return _read_digest(path)
 
 
 def digest_of_file(name: str | os.PathLike[str]) -> str:
@@ -51,9 +45,22 @@ def digest_of_file(name: str | os.PathLike[str]) -> str:
     try:
         if not (path := Path(name)).is_file():
             return ""
-        return _digest_of_file(path.absolute(), (status := path.stat()).st_size, status.st_ctime_ns)
+        status = path.stat()
+        changed_at = max(status.st_ctime_ns, status.st_mtime_ns)
+        if time.time_ns() - changed_at < _RECENT_NANOSECONDS:
+            return _read_digest(path)
+        return _remembered_digest(path.absolute(), status.st_ino, status.st_size, changed_at)
     except (OSError, ValueError):
         return ""
+
+
+@functools.cache
+def is_library_file(file: str) -> bool:
+    """Whether it belongs to Python itself, or lies where installers put packages."""
+    path = Path(file)
+    is_in_site = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_frozen = file == "frozen" or file.startswith("<frozen")
+    return is_in_site or is_frozen or path.is_relative_to(_STANDARD)
 
 
 def _locations(package: str) -> list[str]:
@@ -70,8 +77,7 @@ def is_installed(package: str) -> bool:
         return True
     if package in ("__main__", "__mp_main__"):
         return False
-    places = ("-packages" in x or x.startswith((_STANDARD, "frozen")) for x in _locations(package))
-    return any(places)
+    return any(map(is_library_file, _locations(package)))
 
 
 @functools.cache

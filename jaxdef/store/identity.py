@@ -1,5 +1,6 @@
-"""A digest of any object, which changes whenever its behaviour may, and otherwise never.
+"""A digest of any Python object: its values, and the code that it may run.
 
+This is for what cannot be traced, such as a trainer or a PyTorch module that branches on its input.
 jaxdef's code is named by its modules. A user's code is read from the live objects, since a
 notebook has no file, and followed through its globals and closures. What cannot be seen is
 reported, and never passed over.
@@ -13,7 +14,7 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
@@ -21,10 +22,10 @@ import jax
 import numpy as np
 
 from jaxdef.core.errors import cause_of
-from jaxdef.core.pytree import Pytree, is_built_in
+from jaxdef.core.pytree import Pytree, is_built_in, nodes_of
 from jaxdef.store.bytecode import Code, closure_of, read_code, seed_calls
 from jaxdef.store.codec import class_when_loaded, is_key
-from jaxdef.store.contents import UnidentifiedError, contents_of, is_module
+from jaxdef.store.contents import UnidentifiedError, contents_of, is_from, is_module
 from jaxdef.store.digests import (
     digest_of_array,
     digest_of_file,
@@ -44,11 +45,6 @@ _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 Owner = Literal["user", "protocol", "jaxdef", "library"]
 
 
-def torch_module_in(node: Any) -> Any:
-    """The module behind a PyTorch-backed defense, and otherwise None."""
-    return getattr(vars(node).get("_bridge"), "module", None) if isinstance(node, Pytree) else None
-
-
 def _is_importable(item: Any, module: str) -> bool:
     name = getattr(item, "__qualname__", None) or getattr(item, "__name__", None)
     found: Any = sys.modules.get(module)
@@ -58,9 +54,14 @@ def _is_importable(item: Any, module: str) -> bool:
 
 
 class Identity:
-    """One walk. It remembers objects by their address, so it must not outlive a change to them."""
+    """Hashes objects' contents, memoised by `id()`. Make a new one once an object may have changed.
 
-    def __init__(self) -> None:
+    Args:
+        stand_in: gives what is to be hashed in an object's place, or None for the object itself.
+    """
+
+    def __init__(self, stand_in: Callable[[Any], Any] = lambda item: None) -> None:
+        self._stand_in = stand_in
         self.modules: set[str] = set()
         """jaxdef's, whose code the digests leave out."""
         self.unidentified: list[str] = []
@@ -138,10 +139,12 @@ class Identity:
     def _describe(self, item: Any) -> list[str]:
         """A tree must have the digest that it will have once it has been stored and read."""
         kind = type(item)
+        if (other := self._stand_in(item)) is not None:
+            return ["stand-in", self.of(other)]
         if isinstance(item, np.ndarray | np.generic | jax.Array) and item.dtype != object:
             if isinstance(item, jax.Array) and is_key(item):
                 return [str(item.dtype), self.of(jax.random.key_data(item))]
-            return [digest_of_array(np.asarray(item), item)]
+            return [digest_of_array(np.asarray(item))]
         if kind in (tuple, list) or (isinstance(item, tuple) and is_built_in(kind)):
             return ["list" if kind is list else "tuple", *map(self.of, item)]
         if kind is dict or isinstance(item, set | frozenset):
@@ -174,14 +177,11 @@ class Identity:
 
     def _pytree(self, node: Pytree) -> list[str]:
         kind, fields = class_when_loaded(node), dict(sorted(vars(node).items()))
-        if (module := torch_module_in(node)) is not None:
-            fields["_bridge"] = module
-        elif is_built_in(kind) and hasattr(node, "_identity"):
+        if is_from("jaxdef.adapters.black_box", "BlackBox", node):
             # What runs outside this process is known only by the version that it declares.
-            if (declared := node._identity()) != node._identity():
-                raise UnidentifiedError(f"a {kind.__name__} with no version")
-            names = {x: getattr(y, "__name__", "") for x, y in fields.items() if callable(y)}
-            fields |= names | {"_identity": declared}
+            if not fields["version"]:
+                raise UnidentifiedError("a BlackBox with no version")
+            fields["function"] = getattr(fields["function"], "__name__", "")
         with self._within(not is_built_in(kind)):
             return [self.of(kind), *(f"{name}={self.of(x)}" for name, x in fields.items())]
 
@@ -226,11 +226,17 @@ class Identity:
         with self._within(owner == "user"):
             for name in read.globals:
                 value = scope.get(name)
-                is_namespace = isinstance(value, types.ModuleType)
-                found += self._module(value, read) if is_namespace else [self.of(value)]  # type: ignore[arg-type]
+                if isinstance(value, types.ModuleType) and not self._is_passed(value, name, read):
+                    found += self._module(value, read)
+                else:
+                    found.append(self.of(value))
             for name, dots in read.imports:
                 found += self._import("." * dots + name, scope.get("__package__"), read)
         return found + (self._surroundings(code, read, scope) if owner == "user" else [])
+
+    def _is_passed(self, module: types.ModuleType, name: str, read: Code) -> bool:
+        """Whether the code hands a user's module on, so that any of its members may be read."""
+        return name in read.passed and self._owner(module.__name__) == "user"
 
     def _surroundings(self, code: types.CodeType, read: Code, scope: dict) -> list[str]:
         """The files and the environment's variables that a function names, and global seeds."""
@@ -256,6 +262,8 @@ class Identity:
             with contextlib.suppress(ImportError):
                 if not hasattr(module, part):
                     importlib.import_module(f"{name}.{part}")
+        if self._is_passed(module, name, read):
+            return [self.of(module)]
         return self._module(module, read)
 
     def _module(
@@ -274,7 +282,8 @@ class Identity:
                 return [self.of(x) for x in vars(module).items() if not x[0].startswith("__")]
         found = []
         for attribute in read.names:
-            if not isinstance(member := getattr(module, attribute, None), types.ModuleType):
+            member = getattr(module, attribute, None)
+            if not isinstance(member, types.ModuleType) or self._is_passed(member, attribute, read):
                 found.append(self.of(member))
             elif member not in (module, *outer):
                 found += self._module(member, read, (module, *outer))
@@ -321,10 +330,7 @@ def _member(owner: Any, name: str) -> Any:
     return getattr(owner, name, None)
 
 
-def _classes_in(node: Any) -> Iterator[type]:
-    if isinstance(node, Pytree):
-        yield class_when_loaded(node)
-        node = vars(node)
-    if isinstance(node, dict | tuple | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _classes_in(child)
+def _classes_in(tree: Any) -> Iterator[type]:
+    """jaxdef's own. A user's class is among the stage's inputs, which have been identified."""
+    ours = (x for x in nodes_of(tree) if isinstance(x, Pytree) and is_built_in(type(x)))
+    return map(class_when_loaded, ours)

@@ -34,6 +34,8 @@ def journals_in(folder: Path | None) -> Iterator[None]:
 
 def _write(path: Path, arrays: Sequence[Any]) -> None:
     with replacing(path) as draft:
+        # A search's state may hold a defense's memory, which is made with its secrets.
+        draft.touch(mode=0o600)
         np.savez(draft, *arrays, allow_pickle=False)
 
 

@@ -1,8 +1,13 @@
-"""Users' models in a checkpoint. It holds no code, so it holds only what will recognise them."""
+"""Users' models in a checkpoint. It holds no code, so it holds only what will recognise them.
+
+As in a stage's key, that is a model's answers on probe images and the values that it reads. But a
+checkpoint must open on other hardware and with other versions of JAX, so both are compared within a
+tolerance, and the trace's operations are not compared.
+"""
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +15,12 @@ import numpy as np
 
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import EvaluationWarning, InputError, cause_of
-from jaxdef.core.pytree import SAVED_CLASSES, Pytree
+from jaxdef.core.pytree import SAVED_CLASSES, Pytree, nodes_of
+from jaxdef.store.behaviour import answers, call_model, fresh_trace, uncached
 from jaxdef.store.codec import cannot_be_saved, is_key
 from jaxdef.store.contents import is_from
 from jaxdef.store.holes import as_defense
-from jaxdef.store.identity import Identity, torch_module_in
+from jaxdef.store.identity import Identity
 
 Shape = tuple[int, ...]
 
@@ -25,12 +31,9 @@ _PROBED_SCORES = 32
 _SCORES_APART, _WEIGHTS_APART = 0.02, 1e-5
 
 
-def _nodes(node: Any) -> Iterator[Any]:
-    yield node
-    children = vars(node) if isinstance(node, Pytree) else node
-    if isinstance(children, dict | tuple | list):
-        for child in children.values() if isinstance(children, dict) else children:
-            yield from _nodes(child)
+def _torch_module_in(node: Any) -> Any:
+    """The module behind a PyTorch-backed defense, and otherwise None."""
+    return getattr(vars(node).get("_bridge"), "module", None) if isinstance(node, Pytree) else None
 
 
 def is_left_out(node: Any) -> bool:
@@ -41,16 +44,15 @@ def is_left_out(node: Any) -> bool:
 
 
 def holds_users_model(tree: Any) -> bool:
-    return any(map(is_left_out, _nodes(tree)))
+    return any(map(is_left_out, nodes_of(tree)))
 
 
 def _black_boxes(model: Any) -> list[Any]:
-    hosted = (x for x in _nodes(model) if isinstance(x, Defense) and hasattr(x, "_identity"))
-    return [x for x in hosted if torch_module_in(x) is None]
+    return [x for x in nodes_of(model) if is_from("jaxdef.adapters.black_box", "BlackBox", x)]
 
 
 def _name(model: Any) -> str:
-    if (module := torch_module_in(model)) is not None:
+    if (module := _torch_module_in(model)) is not None:
         return f"the PyTorch module {type(module).__name__}"
     if model._saved_name == _TRAINED:
         return f"the Flax module {model.apply.name}"
@@ -61,8 +63,8 @@ def _scores(model: Any, shape: Sequence[int], seed: int = 0) -> np.ndarray:
     """For two fixed images, a fine pattern and a coarse one."""
     places = np.arange(np.prod(shape)).reshape(shape)
     images = 0.5 + 0.5 * np.sin([places**2 % 1009, 20 * places / places.size + places % shape[-1]])
-    with jax.default_matmul_precision("highest"):
-        verdict = jax.jit(type(model).__call__)(model, jax.random.key(seed), np.float32(images))
+    with uncached():
+        verdict = answers(model, images.astype(np.float32), seed)
     return np.asarray(verdict.scores, np.float64)[:, :_PROBED_SCORES]
 
 
@@ -77,16 +79,41 @@ def _probe(model: Any, shapes: Sequence[Shape]) -> dict[str, Any] | None:
     return None
 
 
-def _weights(model: Any, captured: bool) -> list[float]:
-    """Each array's norm. With `captured`, also of those that its functions can reach."""
-    found: list[Any] = [*_nodes(model), *jax.tree.leaves(model)]
-    for module in filter(lambda x: x is not None, map(torch_module_in, _nodes(model))):
+def _arrays(model: Any, captured: bool) -> list[Any]:
+    """Its weights. With `captured`, a function's are those that its code can reach."""
+    found: list[Any] = [*nodes_of(model), *jax.tree.leaves(model)]
+    for module in filter(lambda x: x is not None, map(_torch_module_in, nodes_of(model))):
         found += module.state_dict().values()
     if captured and not any(map(_is_weight, found)):
         (walk := Identity()).of(model)
         found = list(walk.by_digest().values())
-    norms = {_norm(x) for x in {id(x): x for x in found}.values() if _is_weight(x)}
-    return sorted(x for x in norms if np.isfinite(x))
+    return [x for x in {id(x): x for x in found}.values() if _is_weight(x)]
+
+
+def _weights(model: Any, captured: bool) -> list[float]:
+    """Each array's norm."""
+    return sorted({x for x in map(_norm, _arrays(model, captured)) if np.isfinite(x)})
+
+
+def _values_read(model: Any, shapes: Sequence[Shape]) -> dict[str, Any]:
+    """A summary of each array that it holds or reads, on the first shape that it takes."""
+    arrays, taken = None, None
+    for shape in shapes if isinstance(model, Defense) else ():
+        images = jax.ShapeDtypeStruct((1, *shape), np.float32)
+        if (trace := fresh_trace(call_model, model, jax.random.key(0), images)).digest:
+            arrays, taken = [*_arrays(model, False), *filter(_is_weight, trace.constants)], shape
+            break
+    summaries = [_summary(x) for x in arrays or _arrays(model, True) if len(x.shape)]
+    return {"shape": taken, "arrays": [x for x in summaries if np.isfinite(x["norm"])]}
+
+
+def _summary(array: Any) -> dict[str, Any]:
+    """Unlike a norm, a random projection changes when values change places."""
+    values = _in_float64(array).ravel()
+    # NumPy promises that this generator's stream never changes.
+    direction = np.random.RandomState(0).uniform(-1, 1, len(values))
+    norm, projection = float(np.linalg.norm(values)), float(values @ direction)
+    return {"shape": list(array.shape), "norm": norm, "projection": projection}
 
 
 def _is_weight(item: Any) -> bool:
@@ -96,11 +123,15 @@ def _is_weight(item: Any) -> bool:
     return is_array and jax.dtypes.issubdtype(item.dtype, np.floating)
 
 
+def _in_float64(array: Any) -> np.ndarray:
+    if is_from("torch", "Tensor", array):
+        return array.detach().to_dense().cpu().double().numpy()
+    return np.asarray(array, np.float64)
+
+
 def _norm(array: Any) -> float:
     """It is shifted, so that a change of sign shows."""
-    if is_from("torch", "Tensor", array):
-        array = array.detach().to_dense().cpu().double().numpy()
-    values = np.asarray(array, np.float64)
+    values = _in_float64(array)
     return float(np.linalg.norm(values + 0.5 * np.abs(values)))
 
 
@@ -116,7 +147,7 @@ class LeavingOut:
         self._described: dict[str, dict[str, Any]] = {}
 
     def _shapes(self) -> list[Shape]:
-        fields = (vars(x) for x in _nodes(self._tree) if isinstance(x, Pytree))
+        fields = (vars(x) for x in nodes_of(self._tree) if isinstance(x, Pytree))
         known = (x.get("_image_shape") or x.get("image_shape") for x in fields)
         return list(dict.fromkeys([*map(tuple, filter(None, known)), *_USUAL_SHAPES]))
 
@@ -134,6 +165,7 @@ class LeavingOut:
                 hole["trained"] = visit((model.params, model._image_shape))
             else:
                 hole |= {"weights": _weights(model, not probe), "versions": _versions(model)}
+                hole["reads"] = _values_read(model, [probe["shape"]] if probe else self._shapes())
             self._described[digest] = hole
         return self._described[digest]
 
@@ -167,6 +199,22 @@ def _compare_weights(model: Any, hole: dict[str, Any]) -> None:
             raise _AnotherModelError("its weights differ")
 
 
+def _unmatched_shapes(some: list[dict[str, Any]], others: list[dict[str, Any]]) -> set[Shape]:
+    def match(one: dict[str, Any], other: dict[str, Any]) -> bool:
+        gap = abs(one["projection"] - other["projection"])
+        return one["shape"] == other["shape"] and gap <= _WEIGHTS_APART * one["norm"]
+
+    return {tuple(x["shape"]) for x in some if not any(match(x, other) for other in others)}
+
+
+def _compare_values_read(model: Any, saved: dict[str, Any]) -> None:
+    """An array that only one side has is no proof, since JAX's own constants vary by version."""
+    shapes = [saved["shape"]] if saved["shape"] else []
+    ours, theirs = _values_read(model, shapes)["arrays"], saved["arrays"]
+    if _unmatched_shapes(ours, theirs) & _unmatched_shapes(theirs, ours):
+        raise _AnotherModelError("its weights differ")
+
+
 class Filling:
     """`decode`'s hook. Each hole takes the model that fits it, so their order does not matter."""
 
@@ -185,6 +233,8 @@ class Filling:
         if _versions(model) != hole["versions"]:
             raise _AnotherModelError("it is not a BlackBox of the same version and classes")
         _compare_weights(model, hole)
+        if "reads" in hole:  # Earlier releases recorded only the norms.
+            _compare_values_read(model, hole["reads"])
         return model
 
     def _choose(self, hole: dict[str, Any], visit: Callable[[Any], Any]) -> Any:

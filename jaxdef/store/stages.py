@@ -1,7 +1,9 @@
-"""The cache that lets a run resume: each stage is stored under a digest of its inputs and code."""
+"""The cache that lets a run resume: each stage is stored under a digest of its inputs and code.
+
+No run deletes a stage that was made from other inputs, so going back to earlier settings is free.
+"""
 
 import json
-import re
 import secrets
 import shutil
 import time
@@ -15,24 +17,22 @@ import numpy as np
 import platformdirs
 
 from jaxdef.core import hosts
-from jaxdef.core.backend import make_room_for_programs
-from jaxdef.core.errors import EvaluationWarning, InputError, cause_of, collecting_warnings
-from jaxdef.core.files import DRAFT_PREFIX
+from jaxdef.core.errors import EvaluationWarning, cause_of, collecting_warnings
+from jaxdef.core.files import DRAFT_PREFIX, refuse_links
+from jaxdef.core.programs import make_room_for_programs
 from jaxdef.core.progress import say
 from jaxdef.core.pytree import Pytree
-from jaxdef.store.checkpoint import MANIFEST, Encoded, naming_damage, read_encoded, write_encoded
-from jaxdef.store.codec import decode, fingerprint, format_of, is_key
+from jaxdef.store.checkpoint import Encoded, naming_damage, read_encoded, write_encoded
+from jaxdef.store.codec import decode, format_of, is_key
 from jaxdef.store.digests import digest_of_text
 from jaxdef.store.holes import HoleError, Holes
 from jaxdef.store.identity import Identity
 from jaxdef.store.journal import journals_in
+from jaxdef.store.paths import require_inside
 from jaxdef.store.sources import Sources
 
 T = TypeVar("T")
 
-_NAME = re.compile(r"(.+)-[0-9a-f]{16}")
-# A stage that took this many seconds outlives one change of its settings, which may be a slip.
-_COSTLY = 60
 _CONTAINERS = dict, list, tuple, Pytree
 
 
@@ -46,13 +46,13 @@ class _Key(NamedTuple):
     """Whether every process has the same inputs and code."""
 
 
-def _read(path: Path) -> Encoded | None:
+def _read(locate: Callable[[], Path]) -> Encoded | None:
     """Only the first process reads, so the others need no shared disk."""
     if not hosts.are_several():
-        return read_encoded(path) if path.exists() else None
+        return read_encoded(path) if (path := locate()).exists() else None
 
     def read() -> list[Any]:
-        if not path.exists():
+        if not (path := locate()).exists():
             return ["null"]
         structure, arrays, notes = read_encoded(path)
         return [json.dumps([structure, list(arrays), notes]), *arrays.values()]
@@ -64,17 +64,6 @@ def _read(path: Path) -> Encoded | None:
 
 def _first_text(make: Callable[[], str]) -> str:
     return str(hosts.from_first(lambda: [make()])[0])
-
-
-def _notes(stage: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((stage / MANIFEST).read_bytes())["notes"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-
-
-def _seconds(stage: Path) -> float:
-    return seconds if isinstance(seconds := _notes(stage).get("seconds"), int | float) else 0
 
 
 def _on_host(result: T) -> T:
@@ -96,27 +85,33 @@ class Stages:
     or all compute it.
     """
 
-    def __init__(self, folder: Path | None) -> None:
-        """With no `folder`, nothing is kept."""
+    def __init__(
+        self, folder: Path | None, behaviours: Callable[[Any], Any] = lambda inputs: None
+    ) -> None:
+        """With no `folder`, nothing is kept. `behaviours` identifies the models among inputs."""
+        if folder is not None:
+            hosts.on_first(lambda: refuse_links(folder))
         self.folder: Any = folder
+        self._behaviours = behaviours
         self.times: dict[str, dict[str, Any]] = {}
-        self.warnings: list[str] = []
-        """Reasons to doubt a reused result."""
         self.notes: list[str] = []
         """Why some stages were not kept."""
         self._used: set[str] = set()
         self._keys: dict[str, _Key] = {}
         self._sources = Sources()
-        self._old: set[str] = set()
         self._causes: set[str] = set()
 
-    @property
-    def _unfinished(self) -> Path:
+    def _path(self, *names: str) -> Path:
+        require_inside(self.folder.parent, path := self.folder.joinpath(*names))
+        return path
+
+    def _journals(self, stage: str) -> Path:
         """Where this process keeps its progress inside a stage."""
         if hosts.is_first():
-            return self.folder / ".unfinished"
+            return self._path(".unfinished", stage)
         run = digest_of_text(str(self.folder.resolve()))[:16]
-        return platformdirs.user_cache_path("jaxdef") / f"process-{jax.process_index()}" / run
+        cache = platformdirs.user_cache_path("jaxdef")
+        return cache / f"process-{jax.process_index()}" / run / stage
 
     def run(self, name: str, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Return `function(*arguments, **options)`, which may depend on nothing else."""
@@ -144,38 +139,15 @@ class Stages:
     def _name(self, name: str, inputs: Any, function: Any = None, compute: Any = None) -> str:
         if self.folder is None:
             return f"{name}-{secrets.token_hex(8)}"
-        walk = Identity()
+        # Tracing runs a user's code, which may fill its own caches, so it comes before the walk.
+        behaviours, walk = self._behaviours(inputs), Identity()
         digest = walk.of(parts := (inputs, function))
-        code = walk.of_code(compute) + self._sources.digest(walk.modules)
-        own = f"{name}-{digest_of_text(digest + code)[:16]}"
-
-        def choose() -> str:
-            if walk.unidentified:
-                return f"{name}-{secrets.token_hex(8)}"
-            if walk.meets_users_code or (self.folder / own).exists():
-                return own
-            return self._old_name(name, inputs) or own
-
+        rest = walk.of(behaviours) + walk.of_code(compute) + self._sources.digest(walk.modules)
+        own = f"{name}-{digest_of_text(digest + rest)[:16]}"
         is_common = hosts.agree(lambda: "unidentified" if walk.unidentified else own, about=name)
-        self._keys[stage := _first_text(choose)] = _Key(parts, digest, walk, is_common)
+        stage = _first_text(lambda: f"{name}-{secrets.token_hex(8)}" if walk.unidentified else own)
+        self._keys[stage] = _Key(parts, digest, walk, is_common)
         return stage
-
-    def _old_name(self, name: str, inputs: Any) -> str | None:
-        """A stage from before keys covered code. Its digest is slow, so it is made only at need."""
-        others = [x for x in self.folder.glob("*") if x.name.rpartition("-")[0] == name]
-        if not (old := [x.name for x in others if "code" not in _notes(x)]):
-            return None
-        try:
-            stage = f"{name}-{fingerprint((1, inputs))[:16]}"
-        except (InputError, TypeError):
-            return None
-        return stage if stage in old else None
-
-    def remove(self, stage: str) -> None:
-        def remove() -> None:  # Half a checkpoint must never lie under its own name.
-            shutil.rmtree((self.folder / stage).rename(self.folder / f"{DRAFT_PREFIX}{stage}"))
-
-        hosts.on_first(remove)
 
     def _result(
         self, stage: str, code: str, compute: Callable[[], T], usable: Callable = lambda _: True
@@ -186,9 +158,11 @@ class Stages:
             self._record(stage, notes, reused=False)
             return result
         key = self._keys.pop(stage, None) or _Key(None, "None", Identity())
-        holes, journals = Holes(key.walk), self._unfinished / stage
-        if stored := self._stored(stage, code, holes, usable):
-            result, notes = stored
+        holes, journals = Holes(key.walk), self._journals(stage)
+        own = self._stored(stage, code, holes, usable)
+        reused = hosts.in_all(own is not None)
+        if own and reused:
+            result, notes = own
         else:
             if resumed := (journals / code).exists():
                 say(f"{name}: resuming")
@@ -199,13 +173,15 @@ class Stages:
                 result, notes = self._compute(compute, shared=key.is_common)
             # A resumed stage's time covers only its last part.
             notes |= {"resumed": True} if resumed else {}
-            hosts.on_first(lambda: self._keep(stage, key, holes, result, notes | {"code": code}))
+            # If only another process could not read the stored result, the first's stays.
+            hosts.on_first(lambda: own or self._keep(stage, key, holes, result, notes, code))
             # All go on from the first's result, as they would in a resumed run.
             if not hosts.agree(lambda: Identity().of(result)):
                 firsts = self._stored(stage, code, holes, lambda _: True)
-                result = firsts[0] if firsts else result
+                if hosts.in_all(firsts is not None) and firsts:
+                    result = firsts[0]
         shutil.rmtree(journals, ignore_errors=True)
-        self._record(stage, notes, reused=bool(stored))
+        self._record(stage, notes, reused=reused)
         return result
 
     def _compute(self, compute: Callable[[], T], shared: bool) -> tuple[T, dict[str, Any]]:
@@ -219,39 +195,23 @@ class Stages:
     def _stored(
         self, stage: str, code: str, holes: Holes, usable: Callable[[Any], bool]
     ) -> tuple[Any, dict[str, Any]] | None:
-        if not (stored := _read(self.folder / stage)):
+        """The result and its notes, if this process can use them. All processes must call it."""
+        if not (stored := _read(lambda: self._path(stage))):
             return None
         with naming_damage(self.folder / stage):
-            is_old = "code" not in stored.notes
             try:
-                is_current = stored.notes.pop("code", code) == code
+                is_current = stored.notes.pop("code", None) == code
                 result = is_current and decode(stored.structure, stored.arrays, holes.fill)
             except HoleError:
                 is_current = False
-        if not hosts.in_all(is_current):
-            # If only another process cannot read it, the first's work stays.
-            if not hosts.from_first(lambda: [is_current])[0]:
-                self.remove(stage)
-            return None
-        if not hosts.in_all(usable(result)):
-            self.remove(stage)
-            return None
-        if is_old:
-            self._warn_of_old(stage.rpartition("-")[0])
-        return result, stored.notes
+        # `usable` may itself ask the other processes, so all call it or none does.
+        if hosts.in_all(is_current):
+            is_current = usable(result)
+        return (result, stored.notes) if is_current else None
 
-    def _warn_of_old(self, name: str) -> None:
-        self._old.add(name)
-        names = sorted(self._old)
-        listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
-        self.warnings[:] = [
-            f"An earlier version of jaxdef made some of the stages that were reused ({listed}), so "
-            "they lack any correction made since. To redo them, delete the run's stages folder."
-        ]
-
-    def _keep(self, stage: str, key: _Key, holes: Holes, result: Any, notes: dict) -> None:
-        if jax.process_count() > 1 and (self.folder / stage).exists():
-            return None
+    def _keep(
+        self, stage: str, key: _Key, holes: Holes, result: Any, notes: dict, code: str
+    ) -> None:
         if key.walk.unidentified:
             return self._note(stage, f"it depends on {key.walk.unidentified[0]}")
         try:
@@ -262,7 +222,17 @@ class Stages:
             return self._note(stage, f"its result holds {error}")
         except Exception as error:  # The work is done, and must not be lost to the cache.
             return self._note(stage, f"its result cannot be stored ({cause_of(error)})")
-        write_encoded(self.folder / stage, Encoded(structure, arrays, notes))
+        self._write(stage, Encoded(structure, arrays, notes | {"code": code}))
+
+    def _write(self, stage: str, encoded: Encoded) -> None:
+        """An earlier result under this name stays until the new one is whole."""
+        if not (path := self._path(stage)).exists():
+            return write_encoded(path, encoded)
+        new, old = (self._path(f"{DRAFT_PREFIX}{secrets.token_hex(8)}") for _ in range(2))
+        write_encoded(new, encoded)
+        path.rename(old)
+        new.rename(path)
+        return shutil.rmtree(old)
 
     def _note(self, stage: str, cause: str) -> None:
         if cause not in self._causes:
@@ -282,23 +252,3 @@ class Stages:
             self.times[name] = total | notes | {"seconds": seconds}
             self.times[name]["reused"] &= reused
         say(f"{name}: " + ("reused" if reused else f"{notes['seconds']:.1f} s"))
-
-    def _superseded(self, folder: Path) -> list[Path]:
-        found = (x for x in folder.glob("*") if x.name not in self._used)
-        return [x for x in found if (y := _NAME.fullmatch(x.name)) and y[1] in self.times]
-
-    def remove_superseded(self) -> None:
-        """Stages that this run has computed anew, from other inputs. Call it in every process."""
-        if self.folder is None:
-            return
-
-        def choose() -> list[str]:
-            old = [x for x in self._superseded(self.folder) if (x / MANIFEST).is_file()]
-            old.sort(key=lambda path: (path / MANIFEST).stat().st_mtime)
-            spared = {x.name.rpartition("-")[0]: x for x in old if _seconds(x) >= _COSTLY}
-            return [path.name for path in old if path not in spared.values()]
-
-        for stage in hosts.from_first(choose):
-            self.remove(str(stage))
-        for journals in self._superseded(self._unfinished):
-            shutil.rmtree(journals, ignore_errors=True)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdef import attacks
 from jaxdef.adapters.named import is_named
 from jaxdef.adapters.saved import MODEL_FOLDER, load
-from jaxdef.adapters.source import call_factory, names_a_function, source_of
+from jaxdef.adapters.source import call_factory, name_of_function, names_a_function
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.errors import InputError
@@ -94,7 +94,7 @@ def opened(entry: Any, class_names: Sequence[str], models: Sequence[Any], featur
 
 def name_of(spec: str) -> str:
     if names_a_function(spec):
-        return source_of(spec)[0]
+        return name_of_function(spec)
     return Path(spec).resolve().name if Path(spec).is_dir() else spec
 
 

@@ -30,9 +30,8 @@ from jaxdef.engine.judge import judge
 from jaxdef.engine.warnings import warn
 from jaxdef.report.publish import holding
 from jaxdef.report.results import Results
-from jaxdef.runs.workspace import describe
+from jaxdef.runs.workspace import describe, open_stages
 from jaxdef.store.identity import Identity
-from jaxdef.store.stages import Stages
 from jaxdef.studies.entries import (
     FromStudy,
     is_architecture,
@@ -132,7 +131,7 @@ class Study:
             raise InputError(f"the batch size is {batch_size}; it must be at least 1")
         self._batch_size = batch_size
         self._cache = None if cache is None else Path(cache)
-        self._stages = Stages(self._cache and self._cache / "stages")
+        self._stages = open_stages(self._cache)
         self._made: dict[str, tuple[Any, Any]] = {}
         self._built: dict[str, Any] = {}
         self._warnings: list[str] = []
@@ -284,8 +283,6 @@ class Study:
             warn([note])
 
     def _finish(self, command: str, results: Results, **settings: Any) -> Results:
-        results.warnings = [
-            *dict.fromkeys([*self._warnings, *results.warnings, *self._stages.warnings])
-        ]
+        results.warnings = [*dict.fromkeys([*self._warnings, *results.warnings])]
         settings = self._settings | settings | {command: dataclasses.asdict(self.preset)}
         return describe(results, command, self.data.name, self.seed, settings, self._stages.times)

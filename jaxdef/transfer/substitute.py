@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.errors import InputError
@@ -126,6 +127,7 @@ def train_substitute(
     if rounds < 1:
         raise InputError(f"a substitute needs at least 1 round, not {rounds}")
     defense, new = as_defense(model), to_float(check_images(images))
+    refresh_model(defense, new.shape[1:], gradient=False)
     oracle = LabelOracle(defense, seed)
     trainer = Supervised(blueprint_of(arch, new.shape[1:], count_classes(defense, new.shape[1:])))
     variables, known, labels = trainer.init(seed), new[:0], np.zeros(0, np.int32)

@@ -5,8 +5,6 @@ import pytest
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.adapters import as_defense
-from jaxdef.evaluation.models import open_model
-from jaxdef.store.codec import fingerprint
 from jaxdef.testing.toy import toy_problem
 
 torch = pytest.importorskip("torch")
@@ -93,20 +91,3 @@ def test_a_function_that_calls_pytorch_is_named():
 def test_a_module_for_other_images_is_named():
     with pytest.raises(jaxdef.InputError, match="NCHW in PyTorch"):
         jaxdef.predict(Net(), IMAGES[..., :1])
-
-
-def test_a_change_of_weights_that_the_first_images_hide_changes_the_identity(tmp_path):
-    source = (
-        "import torch\n"
-        "def build():\n"
-        "    head = torch.nn.Linear(72, 2, bias=False)\n"
-        f"    torch.nn.init.constant_(head.weight, float(open({str(tmp_path / 'w')!r}).read()))\n"
-        "    return torch.nn.Sequential(torch.nn.Flatten(), head)\n"
-    )
-    (tmp_path / "model.py").write_text(source)
-
-    def identity(weight):
-        (tmp_path / "w").write_text(weight)
-        return fingerprint(open_model(f"{tmp_path}/model.py:build", 0 * IMAGES).identity)
-
-    assert identity("1") == identity("1") != identity("2")

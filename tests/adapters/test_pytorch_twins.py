@@ -322,7 +322,8 @@ def test_the_bridge_gives_channels_last_maps_only_to_modules_that_take_them():
 IDENTITIES = """
 import sys, numpy as np, torch
 from jaxdef.adapters import as_defense
-from jaxdef.store.codec import fingerprint
+from jaxdef.adapters.identity import Behaviour
+from jaxdef.store.identity import Identity
 
 class Net(torch.nn.Module):
     def __init__(self, branches):
@@ -335,9 +336,7 @@ class Net(torch.nn.Module):
         return x.mean((2, 3)) * self.gains[0] * torch.tensor(self.gains[1]).float() * GAIN
 
 def identity(module):
-    model = as_defense(module)
-    model(np.zeros((1, 2, 2, 3), np.float32))
-    return fingerprint(model._identity())
+    return Identity().of(Behaviour(as_defense(module), np.ones((1, 2, 2, 3), np.float32)))
 
 for branches in (False, True):
     GAIN, limit = 1, [1]

@@ -10,9 +10,6 @@ import pytest
 import jaxdef
 from jaxdef import Linf, Recipe, attacks, defenses, detectors
 from jaxdef.core import backend
-from jaxdef.evaluation.models import open_model
-from jaxdef.runs import identity
-from jaxdef.store.codec import fingerprint
 from jaxdef.testing.toy import toy_problem
 from jaxdef.training import loop
 
@@ -109,44 +106,3 @@ def test_determinism_is_an_option_of_each_program(monkeypatch):
     monkeypatch.setenv("JAXDEF_DETERMINISTIC", "yes")
     with pytest.raises(jaxdef.InputError, match="JAXDEF_DETERMINISTIC is 'yes'"):
         double(1.0)
-
-
-_MODELS = {
-    "function": "return lambda x: x.mean((1, 2)) * np.full(3, scale, np.float32)",
-    "callback": (
-        "return lambda x: jax.pure_callback(lambda y: y * scale, m := x.mean((1, 2)), m, "
-        "vmap_method='expand_dims')"
-    ),
-    "module": (
-        "import torch; head = torch.nn.Linear(72, 2, bias=False); head.weight.data[:] = scale; "
-        "return torch.nn.Sequential(torch.nn.Flatten(), head)"
-    ),
-}
-
-
-@pytest.mark.parametrize("kind", _MODELS)
-def test_an_identity_ignores_an_accelerators_noise_and_no_change(kind, tmp_path, monkeypatch):
-    if kind == "module":
-        pytest.importorskip("torch")
-    (tmp_path / "model.py").write_text(
-        "import os, jax, numpy as np\n"
-        "def build():\n"
-        "    scale = float(os.environ['SCALE'])\n"
-        f"    {_MODELS[kind]}\n"
-    )
-    generator = np.random.default_rng(0)
-
-    def noisy(*arguments):
-        """Only a callback's scores are needed, and deterministic kernels repeat those."""
-        verdict = jaxdef.predict(*arguments)
-        if kind == "callback" and backend.is_deterministic():
-            return verdict
-        return verdict.replace(scores=verdict.scores + generator.normal(0, 1e-7))
-
-    def identify(scale):
-        monkeypatch.setenv("SCALE", str(scale))
-        return fingerprint(open_model(f"{tmp_path}/model.py:build", IMAGES).identity)
-
-    monkeypatch.setattr(identity, "predict", noisy)
-    monkeypatch.setattr(identity, "on_cpu", lambda: False)
-    assert identify(1) == identify(1) != identify(1 + 2**-22)

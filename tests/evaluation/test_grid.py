@@ -19,6 +19,7 @@ from jaxdef import L2, EvaluationWarning, InputError, Linf, Results
 from jaxdef.attacks import FGSM, PGD, TAIG, Auto, Cascade, RayS, Square
 from jaxdef.cli import main
 from jaxdef.cli.evaluate import evaluate as command
+from jaxdef.core.backend import count_traces
 
 GENERATOR = np.random.default_rng(0)
 IMAGES = GENERATOR.uniform(0.3, 0.7, (24, 4, 4, 3)).astype(np.float32)
@@ -93,16 +94,10 @@ def test_each_cell_has_its_closed_form_and_nothing_else_changes(capsys):
 
 
 def test_radii_and_weights_share_their_programs():
-    traces = []
-
-    def counted(weights, images):
-        traces.append(images.shape)
-        return logits(weights, images)
-
-    evaluate(models=jaxdef.Classifier(counted, DIRECTION))
-    alone = len(traces)
-    evaluate(models=jaxdef.Classifier(counted, OTHER), threats=[LARGE, Linf(0.03), Linf(0.04)])
-    assert len(traces) == alone > 0
+    evaluate(models=jaxdef.Classifier(logits, DIRECTION))
+    alone = count_traces()
+    evaluate(models=jaxdef.Classifier(logits, OTHER), threats=[LARGE, Linf(0.03), Linf(0.04)])
+    assert count_traces() == alone > 0
 
 
 def test_a_grid_grows_and_shrinks_without_repeating_work(capsys):
@@ -129,7 +124,7 @@ def test_a_grid_grows_and_shrinks_without_repeating_work(capsys):
     changed = MODELS | {"plain": jaxdef.Classifier(logits, 2 * DIRECTION)}
     evaluate(models=changed, threats=[SMALL, LARGE], out="out")
     assert [*reused().values()] == [False, False, True, True]
-    assert len(examples()) == len([*Path("out/stages").glob("*fgsm-*")]) == 4
+    assert len(examples()) == 4 and len([*Path("out/stages").glob("*fgsm-*")]) == 6
     assert capsys.readouterr() == ("", "")
 
 

@@ -133,5 +133,4 @@ def test_with_no_folder_nothing_is_kept(tmp_path, monkeypatch):
     stages, calls = Stages(None), []
     for _ in range(2):
         stages.run("stage", calls.append, 1)
-    stages.remove_superseded()
     assert calls == [1, 1] and not stages.times["stage"]["reused"] and not list(tmp_path.iterdir())

@@ -52,8 +52,6 @@ STAGES = """
 import jaxdef
 from jaxdef.cli.cluster import join_cluster
 from jaxdef.core import hosts
-from jaxdef.store.checkpoint import write_checkpoint
-from jaxdef.store.codec import fingerprint
 from jaxdef.store.stages import Stages
 join_cluster()
 folder, seen = pathlib.Path("stages"), {}
@@ -84,9 +82,6 @@ def own_object(number):
 mine = [abs, round][me]
 twice("holes", lambda stages: stages.run("holes", own_object, mine)["of"] is mine)
 
-if me == 0:
-    write_checkpoint(folder / f"old-{fingerprint((1, 5))[:16]}", 42, {"seconds": 1})
-seen["old"] = (stages := Stages(folder)).named(stages.name_of("old", 5), lambda: 0)
 seen["random"] = Stages(folder).name_of("random", (x for x in ()))
 seen["astray"] = refusal(lambda: Stages(folder).run(["one", "other"][me], abs, 1))
 seen["failure"] = refusal(lambda: hosts.on_first(lambda: {}["key"]))
@@ -175,7 +170,7 @@ def test_processes_that_differ_follow_the_first(tmp_path):
         assert seen["results"] == [[[0, True], False], [[0, True], True]]
         # The second cannot fill the stored result's hole, so both compute it again.
         assert seen["holes"] == [[True, False], [True, False]]
-        assert (seen["old"], seen["random"]) == (42, first["random"])
+        assert seen["random"] == first["random"]
         assert "different paths" in seen["astray"] and seen["failure"] == "'key'"
         assert seen["warned"] and not seen["nested"]
     assert first["clean"] == 1

@@ -18,7 +18,6 @@ import pytest
 import jaxdef
 from jaxdef import attacks
 from jaxdef.store import sources
-from jaxdef.store.digests import digest_of_array
 from jaxdef.store.identity import Identity
 from jaxdef.store.stages import Stages
 
@@ -163,12 +162,37 @@ def test_a_pytorch_model_is_known_by_its_weights_and_hooks_and_not_by_its_use():
 
 def test_an_array_that_is_written_to_gets_a_new_digest():
     array = np.random.default_rng(0).random(50_000, np.float32)
-    found = [digest_of_array(array, array)]
-    for change in (np.negative, np.flip, lambda x: np.r_[x[:-1], 0], lambda x: np.roll(x, 8192)):
+    found = [Identity().of(array)]
+    # The last flips the top bit of each 64-bit word, which cancels in a sum of words.
+    for change in (np.negative, np.flip, lambda x: x * np.resize(np.float32([1, -1]), len(x))):
         array[:] = change(array)
-        found.append(digest_of_array(array, array))
-        assert found[-1] == digest_of_array(array.copy(), None)
-    assert len(set(found)) == 5
+        found.append(Identity().of(array))
+        assert found[-1] == Identity().of(array.copy())
+    assert len(set(found)) == 4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return helper(beside)",
+        "import beside as other\n return helper(other)",
+        "return [open(name) for name in ('a.txt', 'gain.txt')]",
+    ],
+)
+def test_a_module_that_is_handed_on_counts_whole_and_so_do_files_in_a_tuple(
+    tmp_path, monkeypatch, body
+):
+    (folder := tmp_path / "my-packages").mkdir()
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    source = f"import beside\ndef helper(x): return x.GAIN\ndef f():\n {body}\nPARTS = {{'f': f}}"
+    found = []
+    for gain in "112":
+        (folder / "beside.py").write_text(f"GAIN = {gain}")
+        (folder / "gain.txt").write_text(gain)
+        found.append(digests(folder, source)["f"])
+        del sys.modules["beside"]
+    assert found[0] == found[1] != found[2]
 
 
 def test_members_of_different_cycles_differ():

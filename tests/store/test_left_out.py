@@ -116,6 +116,37 @@ def test_a_model_that_cannot_be_tried_is_known_by_the_weights_that_it_has_captur
         jaxdef.load(tmp_path, model=function(1))
 
 
+@pytest.mark.parametrize("is_random", [False, True])
+def test_weights_that_the_probes_and_the_norms_miss_still_count(tmp_path, is_random):
+    def model(weights):
+        def logits(images):  # The probes look at the first 32 classes.
+            return images.mean((1, 2)) @ weights
+
+        return defenses.Preprocess(defenses.RandomNoise(0.1 if is_random else 0.0), logits)
+
+    class Own(jaxdef.Defense):
+        inner: jaxdef.Defense
+
+        def __call__(self, key, images):
+            return self.inner(key, images)
+
+    weights = np.sin(np.arange(120, dtype=np.float32)).reshape(3, 40)
+    jaxdef.save(tmp_path, defenses.Threshold(Own(model(weights)), 0.5))
+    jaxdef.load(tmp_path, model=Own(model(weights.copy())))
+    with pytest.raises(InputError, match="its weights differ"):
+        jaxdef.load(tmp_path, model=Own(model(weights[:, [*range(38), 39, 38]])))
+
+
+def test_an_edited_global_makes_another_model(tmp_path):
+    settings = {"gain": 1.0}
+    apply = jax.jit(lambda weights, images: settings["gain"] * images.mean((1, 2)) @ weights)
+    model = jaxdef.Classifier(apply, np.eye(3, dtype=np.float32))
+    jaxdef.save(tmp_path, defenses.Threshold(model, 0.5))
+    settings["gain"] = 2.0
+    with pytest.raises(InputError, match="scores on a test image differ"):
+        jaxdef.load(tmp_path, model=model)
+
+
 def test_a_black_box_is_known_by_its_version_and_is_not_queried(tmp_path):
     queries = []
 

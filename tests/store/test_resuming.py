@@ -1,7 +1,5 @@
-import sys
 from functools import partial
 
-import jax
 import numpy as np
 import pytest
 
@@ -99,15 +97,3 @@ def test_a_diverged_run_is_an_error_whether_or_not_its_loss_stays_finite(sample,
     train, recipe = sample.train[:512], jaxdef.Recipe(2, 64, "adam", rate)
     with pytest.raises(jaxdef.InputError, match=r"diverged.*lower the learning rate"):
         jaxdef.train(train.pixels, train.labels, recipe=recipe)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
-def test_programs_are_dropped_only_near_the_limit_on_memory_mappings(tmp_path, monkeypatch):
-    program, limit = jax.jit(lambda x: x + 1), tmp_path / "limit"
-    monkeypatch.setattr("jaxdef.core.backend._MOST_MAPPINGS", limit)
-    monkeypatch.setattr(jax, "clear_caches", program.clear_cache)  # Other tests keep theirs.
-    for most, kept in ((10**9, 1), (100, 0)):
-        program(1)
-        limit.write_text(f"{most}\n")
-        Stages(tmp_path).run("stage", abs, most)
-        assert program._cache_size() == kept

@@ -30,7 +30,6 @@ from jaxdef.adapters.pytorch.dlpack import by_dlpack, shares_memory
 from jaxdef.adapters.pytorch.draws import Draws
 from jaxdef.adapters.pytorch.memory import Limit, is_out_of_memory, no_room
 from jaxdef.adapters.pytorch.notes import Shape, notes_on
-from jaxdef.adapters.pytorch.state import outline_of
 from jaxdef.core.errors import InputError, cause_of
 
 T = TypeVar("T")
@@ -89,11 +88,20 @@ class Bridge:
     """Runs the module on NHWC arrays. JAX's backward pass reuses the last forward pass's graph."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self._forms = module, dict[Shape, Form]()
-        self._random: dict[Shape, bool] = {}
+        self.module, notes = module, notes_on(module)
+        # Equal bridges share these, since a compiled program goes on calling an earlier one.
+        self._forms: dict[Shape, Form] = notes.forms
+        self._random, self._backward_faults = notes.is_random, notes.backward_faults
         self._last: tuple[Seeds, Tensor, Tensor, Tensor] | None = None
         self._limits: dict[tuple[Shape, bool], Limit] = {}
-        self._backward_faults: dict[Shape, str | None] = {}
+        self._shapes: set[Shape] = set()
+        self.forget()
+
+    @in_worker
+    def forget(self) -> None:
+        """Try the module again before its next use, since it may have changed."""
+        for findings in (self._shapes, self._forms, self._random, self._backward_faults):
+            findings.clear()
 
     # Equal bridges share a compiled program, which holds no weights.
     def __eq__(self, other: object) -> bool:
@@ -195,7 +203,7 @@ class Bridge:
 
     def known_forms(self) -> dict[Shape, Form]:
         """For each shape of input that it has been given."""
-        return dict(self._forms)
+        return {shape: self.form(shape) for shape in sorted(self._shapes)}
 
     @in_worker
     def why_no_gradient(self, shape: Shape) -> str | None:
@@ -216,16 +224,13 @@ class Bridge:
     @in_worker
     def form(self, shape: Shape) -> Form:
         if shape not in self._forms:
-            notes = notes_on(self.module)
-            if shape not in notes.forms or notes.forms[shape][1] != outline_of(self.module):
-                try:
-                    notes.forms[shape] = self._probe(shape), outline_of(self.module)
-                except RuntimeError as error:
-                    if is_out_of_memory(error):
-                        raise no_room(first_weight(self.module).device, 2) from error
-                    raise
-            self._forms[shape] = notes.forms[shape][0]
-            notes.shapes.add(shape)
+            try:
+                self._forms[shape] = self._probe(shape)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise no_room(first_weight(self.module).device, 2) from error
+                raise
+        self._shapes.add(shape)
         return self._forms[shape]
 
     @in_worker

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,19 +16,28 @@ from jaxdef.adapters.pytorch.verification import fault_of, trial_inputs
 
 
 def _checked(bridge: Bridge, shape: Shape, images: np.ndarray | None) -> Checked:
+    """The last twin is kept if a fresh trace, its weights and the module's answers are the same."""
     inputs, twins = trial_inputs(shape, images), notes_on(bridge.module).twins
+    last = twins.get(shape)
 
     def copy_if_new(found: Trace) -> Trace | None:
-        last = twins.get(shape)
         if last and last.graph == found.graph and same_weights(last.weights, found.weights):
             return None
         # On a CPU, JAX would share the module's memory, and so follow its changes.
         return Trace(found.graph, [_aligned_copy(x) for x in found.weights])
 
-    if new := trace(bridge, inputs, copy_if_new):
-        weights = tuple(jax.device_put(new.weights))
-        fault = fault_of(CompiledModule((new.graph,), (weights,)), bridge, inputs)
-        twins[shape] = Checked(new.graph, weights, fault)
+    new = trace(bridge, inputs, copy_if_new)
+    answers = bridge.outputs(shape, np.zeros(2, np.uint32), trial_inputs(shape)[:1])
+    if new:
+        graph, weights = new.graph, tuple(jax.device_put(new.weights))
+    else:
+        assert last
+        # A GPU's sums come in any order.
+        if np.allclose(answers, last.answers, rtol=1e-4, atol=1e-6, equal_nan=True):
+            return last
+        graph, weights = last.graph, last.weights
+    fault = fault_of(CompiledModule((graph,), (weights,)), bridge, inputs)
+    twins[shape] = Checked(graph, weights, answers, fault)
     return twins[shape]
 
 
@@ -52,3 +62,14 @@ def compile_module(
             if twins[-1].fault:
                 raise UntraceableError(twins[-1].fault)
     return CompiledModule(tuple(x.graph for x in twins), tuple(x.weights for x in twins))
+
+
+def graphs_and_weights(
+    bridge: Bridge, shapes: Iterable[Shape], images: np.ndarray
+) -> tuple[list[str], Any] | None:
+    """All that the module computes now, or None if no twin gives the module's own answers."""
+    try:
+        twin = compile_module(bridge, shapes, images)
+    except UntraceableError:
+        return None
+    return [graph.digest for graph in twin.graphs], twin.weights

@@ -11,19 +11,12 @@ from jaxdef.adapters.pytorch.bridge import Bridge, across
 from jaxdef.adapters.pytorch.compiled import CompiledModule
 from jaxdef.adapters.pytorch.compiler import compile_module
 from jaxdef.adapters.pytorch.graph import UntraceableError
-from jaxdef.adapters.pytorch.notes import notes_on
 from jaxdef.adapters.pytorch.softmax import LogitsBridge
-from jaxdef.adapters.pytorch.state import digest_of, digest_of_module
-from jaxdef.adapters.pytorch.tracing import Trace, trace
 from jaxdef.adapters.pytorch.verification import trial_inputs
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
 from jaxdef.diagnostics import Diagnostic
-
-
-def _digests(found: Trace) -> list[str]:
-    return [found.graph.digest, *map(digest_of, found.weights)]
 
 
 class TorchModel(Hosted):
@@ -46,15 +39,6 @@ class TorchModel(Hosted):
     @property
     def _host(self) -> Host:
         return self._bridge.host
-
-    def _identity(self) -> Any:
-        module = self._bridge.module
-        shapes = sorted(notes_on(module).shapes)
-        try:
-            traces = [trace(self._bridge, trial_inputs(shape), _digests) for shape in shapes]
-        except (UntraceableError, RuntimeError):  # It may no longer take an earlier shape.
-            traces = []
-        return traces or digest_of_module(module)
 
     def _diagnostics(self) -> list[Diagnostic]:
         forms, found = self._bridge.known_forms().values(), []

@@ -4,6 +4,7 @@ import dataclasses
 import weakref
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxdef.adapters.hosted import Host
@@ -17,15 +18,17 @@ class Checked(NamedTuple):
 
     graph: Graph
     weights: tuple[Array, ...]
+    answers: np.ndarray
+    """The module's own outputs for fixed noise, which show what a trace cannot see."""
     fault: str | None
 
 
 @dataclasses.dataclass
 class Notes:
-    shapes: set[Shape] = dataclasses.field(default_factory=set)
-    """Of one input, for each kind of input that the module has been given."""
-    forms: dict[Shape, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    """What the bridge's trial found, and the module's outline then."""
+    forms: dict[Shape, Any] = dataclasses.field(default_factory=dict)
+    """By the shape of one input, what the bridge's trial found. So are the next two."""
+    is_random: dict[Shape, bool] = dataclasses.field(default_factory=dict)
+    backward_faults: dict[Shape, str | None] = dataclasses.field(default_factory=dict)
     twins: dict[Shape, Checked] = dataclasses.field(default_factory=dict)
     host: Host = dataclasses.field(default_factory=Host)
 

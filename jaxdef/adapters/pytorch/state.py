@@ -1,13 +1,11 @@
-"""A walk over all that a module can read: its attributes, and its code's globals and closures."""
+"""The Python state that a module can reach, to see whether a call changes it or draws from it."""
 
 import collections
 import enum
 import functools
-import hashlib
 import logging
 import random
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
@@ -17,24 +15,20 @@ import jax
 import numpy as np
 import torch
 
+from jaxdef.store.digests import digest_of_array, is_library_file
+
 _PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype),
     *(enum.Enum, PurePath, torch.dtype, torch.device),
 )
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
-_STANDARD = sysconfig.get_path("stdlib")
 _Children = Iterable[tuple[str, Any]]
-
-
-@functools.cache
-def _is_installed(file: str) -> bool:
-    return "-packages" in file or file.startswith((_STANDARD, "<frozen"))
 
 
 def _is_users(module_name: str | None) -> bool:
     if (module_name or "").partition(".")[0] in (*sys.stdlib_module_names, "torch", "jaxdef"):
         return False
-    return not _is_installed(getattr(sys.modules.get(module_name or ""), "__file__", None) or "")
+    return not is_library_file(getattr(sys.modules.get(module_name or ""), "__file__", None) or "")
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -52,7 +46,7 @@ def _function_parts(function: types.FunctionType) -> _Children:
             yield f".{name}", cell.cell_contents
         except ValueError:  # Not yet assigned.
             continue
-    if _is_installed(code.co_filename):
+    if is_library_file(code.co_filename):
         return
     yield ".defaults", (function.__defaults__, function.__kwdefaults__, vars(function))
     codes = list(_codes(code))
@@ -154,11 +148,6 @@ def _leaves(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
             waiting += [(path + step, part) for step, part in _parts(item)][::-1]
 
 
-def digest_of(array: np.ndarray) -> str:
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return f"{array.dtype}{array.shape}{hashlib.sha256(content).hexdigest()}"
-
-
 def generator_state(generator: Any) -> str:
     match generator:
         case random.SystemRandom():
@@ -168,18 +157,8 @@ def generator_state(generator: Any) -> str:
         case np.random.Generator():
             return repr(generator.bit_generator.state)
         case torch.Generator():
-            return digest_of(generator.get_state().numpy())
+            return digest_of_array(generator.get_state().numpy())
     return repr([x.tolist() if isinstance(x, np.ndarray) else x for x in generator.get_state()])
-
-
-def _text(item: Any) -> str:
-    if isinstance(item, torch.Tensor):
-        if torch.nn.parameter.is_lazy(item) or item.is_meta:
-            return "unset"
-        dense = item.dequantize() if item.is_quantized else item.detach().to_dense()
-        exact = dense.float() if dense.is_floating_point() and dense.element_size() < 4 else dense
-        return f"{item.dtype}{digest_of(exact.cpu().resolve_conj().numpy())}"
-    return digest_of(item) if isinstance(item, np.ndarray) else repr(item)
 
 
 def python_state(module: torch.nn.Module) -> dict[str, str]:
@@ -192,29 +171,10 @@ def python_state(module: torch.nn.Module) -> dict[str, str]:
         if isinstance(item, _GENERATORS):
             state[f"the state of the random generator {path}"] = generator_state(item)
         elif not isinstance(item, torch.Tensor):
-            state[path] = state.get(path, "") + _text(item)
+            text = digest_of_array(item) if isinstance(item, np.ndarray) else repr(item)
+            state[path] = state.get(path, "") + text
     return state
 
 
 def generators_of(module: torch.nn.Module) -> list[Any]:
     return [item for _, item in _leaves(module) if isinstance(item, _GENERATORS)]
-
-
-def outline_of(module: torch.nn.Module) -> list[tuple[str, Any]]:
-    """All that it reads, but for the values of its large tensors. A small one may be a switch."""
-
-    def outline(item: Any) -> Any:
-        if isinstance(item, torch.Tensor) and not torch.nn.parameter.is_lazy(item):
-            return _text(item) if item.numel() <= 1 else (item.shape, item.dtype, item.device)
-        return type(item) if isinstance(item, _GENERATORS) else _text(item)
-
-    return [(path, outline(item)) for path, item in _leaves(module)]
-
-
-def digest_of_module(module: torch.nn.Module) -> str:
-    """Equal between processes. A generator's state is left out, as it need not be seeded."""
-    digest = hashlib.sha256()
-    for path, item in _leaves(module):
-        text = type(item).__name__ if isinstance(item, _GENERATORS) else _text(item)
-        digest.update(f"{path}={text}\n".encode())
-    return digest.hexdigest()
