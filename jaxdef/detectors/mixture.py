@@ -79,8 +79,8 @@ def mixed_triples(
         for number, (attack, threat) in enumerate(mixture):
             if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
                 inputs = attack, model, clean[rows], labels[rows], threat
-                crafted, found = craft_with_diagnostics(*inputs, eight_bit=True, seed=seed)
-                parts.append((rows, to_bytes(crafted)))
+                crafted, found = craft_with_diagnostics(*inputs, eight_bit=eight_bit, seed=seed)
+                parts.append((rows, to_bytes(crafted) if eight_bit else crafted))
                 diagnostics += found
         warn(x._within(f"Surrogate {place}") if place else x for x in merged(diagnostics, {}))
     rows, examples = (np.concatenate(x) for x in zip(*parts, strict=True))
