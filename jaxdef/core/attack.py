@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.eight_bit import onto_grid, rounded
 from jaxdef.core.goals import Goal
 from jaxdef.core.pytree import Pytree, require_range, static
 from jaxdef.core.threats import Threat
@@ -67,21 +68,15 @@ class Task(Pytree):
             point: an image of the same shape.
 
         Returns:
-            The point itself, or with `eight_bit` its rounding, which does not leave the radius.
+            The point itself, or with `eight_bit` an 8-bit image that does not leave the radius. In
+            L∞ each value is rounded. In other threats the change keeps its length, which goes to
+            its largest values.
         """
-        if not self.eight_bit:
-            return point
-        levels, change = jnp.round(self.image * 255), (point - self.image) * 255
+        return onto_grid(self.threat, self.image, point) if self.eight_bit else point
 
-        def moved(by: Array) -> Array:
-            point = (levels + by) / 255
-            # Dividing may change a float's last digit, which a threat that counts pixels would see.
-            return point if self.threat._is_norm_ball else jnp.where(by == 0, self.image, point)
-
-        nearest = moved(jnp.round(change))
-        inward = moved(jnp.trunc(change + 1e-3 * jnp.sign(change)))
-        was_inside, stays = (self.threat.allows(self.distance(x)) for x in (point, nearest))
-        return jnp.where(was_inside & ~stays, inward, nearest)
+    def _probe_around(self, point: Array, probe: Array) -> Array:
+        """`point + probe`. With `eight_bit` the probe moves what is shown for `point`."""
+        return self.snap(point) + rounded(probe) if self.eight_bit else point + probe
 
 
 def finite(gradient: Array) -> Array:
@@ -325,7 +320,8 @@ class QueryAttack(Attack):
         Args:
             task: the image, goal and threat.
             state: as `ask` was given it.
-            point: what the defense was shown: the query, cut to the pixel range.
+            point: the query, cut to the pixel range. The defense was shown `task.snap(point)`. In
+                L∞ the two are the same; elsewhere a rounded point would lose small steps.
             answer: what the defense made of it.
 
         Returns:

@@ -10,13 +10,15 @@ from jax import Array
 from jaxdef.attacks import Auto
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack
+from jaxdef.core.eight_bit import reaches_grid
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.threats import Linf, Threat
+from jaxdef.engine.geometry import refuse_unreachable_grid
 from jaxdef.engine.pairing import check_pairing
-from jaxdef.engine.problem import check_eight_bit, make_goals
+from jaxdef.engine.problem import make_goals
 
 # Mixing or resizing images inside a program may leave a pixel this far outside [0, 1].
 _ROUNDING = 1e-5
@@ -28,14 +30,12 @@ def _traced(*values: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in values)
 
 
-def checked_images(images: Any, eight_bit: bool = False) -> Any:
+def checked_images(images: Any) -> Any:
     if isinstance(images, Array) and jnp.issubdtype(images.dtype, jnp.floating):
         with jax.ensure_compile_time_eval():  # Known pixels stay known, to be checked.
             images = images.astype(jnp.float32)
     if not _traced(images):
         checked = check_images(images)
-        if eight_bit:
-            check_eight_bit(checked)
         return images if isinstance(images, Array) else checked
     check_images(np.broadcast_to(np.zeros((), images.dtype), images.shape))
     return images
@@ -195,12 +195,26 @@ class Batch(Pytree):
 
         return jax.vmap(draw)(keys, images, goals)
 
+    def _reach_grid(self) -> Array:
+        def one(own: list[Any], image: Array) -> Array:
+            return reaches_grid(with_leaves(self.threat, own), image)
+
+        return jax.vmap(one)(self.own_leaves(), self.pixels())
+
+    def check_eight_bit(self) -> None:
+        if self.images.dtype == np.uint8 or _traced(self.images, *jax.tree.leaves(self.threat)):
+            return
+        with jax.ensure_compile_time_eval():
+            reaches = self._reach_grid()
+        if not _traced(reaches):  # A user's threat may close over traced values.
+            refuse_unreachable_grid(np.asarray(reaches))
+
     def valid(self, classes: int, may_be_unbounded: bool, eight_bit: bool) -> Array:
         """The images that pass the checks which their traced values escaped."""
         rows, goals = self.pixels().reshape(len(self.images), -1), self.goals()
         valid = ((rows >= -_ROUNDING) & (rows <= 1 + _ROUNDING)).all(1)
         if eight_bit:
-            valid &= (jnp.abs(rows * 255 - jnp.round(rows * 255)) <= 1e-3).all(1)
+            valid &= self._reach_grid()
         for numbers in jax.tree.leaves(goals):
             valid &= (numbers >= 0) & (numbers < classes)
         if self.targets is not None:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.core.attack import Task
 from jaxdef.core.backend import compiled
+from jaxdef.core.eight_bit import onto_grid, reaches_grid
+from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
@@ -48,9 +49,28 @@ def contained(threat: Threat, images: np.ndarray, points: np.ndarray) -> np.ndar
     return _each(type(threat)._contains, threat, images, points)
 
 
+def _reaches_grid(threat: Threat, image: Array, _: Array) -> Array:
+    return reaches_grid(threat, image)
+
+
+def refuse_unreachable_grid(reaches: np.ndarray) -> None:
+    """With no 8-bit image inside the radius, every attack would fail and flatter the model."""
+    if not reaches.all():
+        raise InputError(
+            f"{(~reaches).sum()} of {len(reaches)} images are not 8-bit, and rounding them would "
+            "alone exceed the radius; pass 8-bit images (uint8), or leave out eight_bit"
+        )
+
+
+def check_eight_bit(threat: Threat, images: np.ndarray) -> None:
+    if images.dtype != np.uint8:
+        refuse_unreachable_grid(_each(_reaches_grid, threat, images, images))
+
+
 def confine(threat: Threat, image: Array, point: Array, eight_bit: bool = False) -> Array:
-    task = Task(image, None, threat, None, 0, eight_bit)  # type: ignore[arg-type]
-    projected = task.snap(task.project(point))
+    projected = threat.project(image, point)
+    if eight_bit:
+        projected = onto_grid(threat, image, projected)
     instead = jnp.where(threat._contains(image, projected), projected, image)
     return jnp.where(threat._contains(image, point), point, instead)
 

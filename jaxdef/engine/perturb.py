@@ -207,7 +207,7 @@ def perturb(
         loss: `loss(scores, label)` gives the number to raise for one image. With `targets`, it is
             given the target in place of the label. An attack that would ignore it is refused.
         starts: images and labels that boundary attacks may start from; by default, `images`.
-        eight_bit: search on multiples of 1/255.
+        eight_bit: search on multiples of 1/255, within the radius; see `Task.snap`.
         precision: of a gradient attack's convolutions and matrix products.
 
     Returns:
@@ -223,12 +223,14 @@ def perturb(
     check_precision(precision)
     if not (loss is None or callable(loss)):
         raise InputError(f"the loss is a {type(loss).__name__}; pass a function of (scores, label)")
-    defense, images = as_defense(model), batch.checked_images(images, eight_bit)
+    defense, images = as_defense(model), batch.checked_images(images)
     batch.check_attack(attack, threat)
     shape = images.shape[1:]
     classes = count_classes(defense, shape)
     check_scores(attack, defense)
     given = Batch.of(key, images, labels, threat, targets, starts, classes, soft=loss is not None)
+    if eight_bit:
+        given.check_eight_bit()
     defense = with_twins(defense, shape)
     attacks = [_with_twin_surrogate(x, shape) for x in members(attack)]
     warn(about_geometry(attacks, threat))

@@ -12,6 +12,7 @@ from jaxdef.adapters.black_box import muted
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
 from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.eight_bit import reaches_grid, rounds_each_value
 from jaxdef.core.goals import Goal
 from jaxdef.core.policy import policy
 from jaxdef.core.pytree import Pytree, select, static
@@ -133,8 +134,11 @@ def _objective(search: Search, task: Task, lane: Lane, number: Array, idle: Arra
     return Objective(task, attack_key, muted(search.defense, idle), defense_key)
 
 
-def _ask(attack: QueryAttack, objective: Objective, state: Any) -> Array:
-    return objective.task.snap(clip_pixels(attack.ask(objective.key, objective.task, state)))
+def _ask(attack: QueryAttack, objective: Objective, state: Any) -> tuple[Array, Array]:
+    """The query as the attack is told of it, and as the defense is shown it."""
+    task = objective.task
+    shown = task.snap(query := clip_pixels(attack.ask(objective.key, task, state)))
+    return shown if rounds_each_value(task.threat) else query, shown
 
 
 def _answer(
@@ -180,12 +184,15 @@ def _points_a_step(search: Search, job: Job) -> int:
     return max(min(most, room // _lanes_beside(job)), 1)
 
 
-def _ask_many(search: Search, task: Task, lane: Lane, width: int) -> tuple[Lane, Array, Answer]:
+def _ask_many(
+    search: Search, task: Task, lane: Lane, width: int
+) -> tuple[Lane, tuple[Array, Array], Answer]:
     """Ask up to `width` queries. The lane has taken in all but the last, which is returned."""
     attack, rows = search.attack, jnp.arange(width)
     assert isinstance(attack, QueryAttack)
     numbers, objective = lane.steps + 1 + rows, partial(_objective, search, task, lane)
-    points = jax.vmap(lambda n: _ask(attack, objective(n, lane.finished), lane.state))(numbers)
+    ask = jax.vmap(lambda n: _ask(attack, objective(n, lane.finished), lane.state))
+    queries, points = ask(numbers)
     distances = jax.vmap(task.distance)(points)
 
     # Nothing is asked beyond a point that could end the search, so every query made is counted.
@@ -205,14 +212,14 @@ def _ask_many(search: Search, task: Task, lane: Lane, width: int) -> tuple[Lane,
         (lane.closest, lane.closest_distance),
     )
     lane = lane._replace(
-        state=attack._tell_early(lane.state, points, answers, early),
+        state=attack._tell_early(lane.state, queries, answers, early),
         steps=lane.steps + last,
         closest=closest,
         closest_distance=distance,
         curve=jnp.minimum(lane.curve, jnp.where(within, distances, jnp.inf).min(1)),
         abstained_queries=lane.abstained_queries + (early & answers.abstained).sum(),
     )
-    return lane, points[last], jax.tree.map(lambda leaf: leaf[last], answers)
+    return lane, (queries[last], points[last]), jax.tree.map(lambda leaf: leaf[last], answers)
 
 
 def step_one(search: Search, job: Job, before: Lane) -> Lane:
@@ -222,12 +229,12 @@ def step_one(search: Search, job: Job, before: Lane) -> Lane:
     attack, task, lane = search.attack, search.task(job), before
     if isinstance(attack, QueryAttack):
         if (width := _points_a_step(search, job)) > 1:
-            lane, point, answer = _ask_many(search, task, lane, width)
+            lane, (query, point), answer = _ask_many(search, task, lane, width)
         else:
             objective = _objective(search, task, lane, lane.steps + 1, lane.finished)
-            point = _ask(attack, objective, lane.state)
+            query, point = _ask(attack, objective, lane.state)
             memory, answer = _answer(attack, objective, point, memory)
-        state, achieved = attack.tell(task, lane.state, point, answer), answer.achieved
+        state, achieved = attack.tell(task, lane.state, query, answer), answer.achieved
         out_of_queries, had_gradient = lane.steps + 1 >= attack.queries, lane.had_gradient
         lane = lane._replace(abstained_queries=lane.abstained_queries + answer.abstained)
     else:
@@ -267,6 +274,8 @@ def harvest_one(search: Search, job: Job, lane: Lane) -> Found:
     point = task.snap(
         jnp.where(task.threat.allows(task.distance(point)), point, task.project(point))
     )
+    if task.eight_bit:  # A small radius around an image that is not 8-bit may hold none that is.
+        point = jnp.where(reaches_grid(task.threat, task.image), point, task.image)
     succeeded = task.threat.allows(lane.closest_distance)
     return Found(
         point=jnp.where(succeeded & search.stop_early, lane.closest, point),

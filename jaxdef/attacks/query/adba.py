@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxdef.attacks.query.blocks import block_paths
 from jaxdef.core.attack import Answer, QueryAttack, Task
+from jaxdef.core.eight_bit import scattered
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, select, static
 
@@ -42,8 +43,7 @@ def _along(task: Task, corner: Array, radius: Array) -> Array:
     if task.eight_bit:
         # Plain rounding would make all radii between two grey levels one query. Here the values
         # pass to the next level one by one, in an order that the golden ratio scatters.
-        order = np.arange(task.image.size).reshape(task.image.shape) * 0.6180339887 % 1
-        radius = jnp.floor(255 * radius + order.astype(np.float32)) / 255
+        radius = jnp.floor(255 * radius + scattered(task.image.shape)) / 255
     return task.image + jnp.clip(corner - task.image, -radius, radius)
 
 

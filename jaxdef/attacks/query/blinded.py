@@ -11,6 +11,7 @@ from jaxdef.attacks.query.adba import ADBA
 from jaxdef.attacks.query.oars import adapted
 from jaxdef.attacks.query.wrapper import AroundQueries
 from jaxdef.core.attack import Answer, QueryAttack, Task
+from jaxdef.core.eight_bit import rounds_each_value
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import TINY, clip_pixels
 
@@ -74,7 +75,8 @@ class Blinded(AroundQueries, saved_as="blinded"):
 
     def _wanted(self, task: Task, state: _State) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), state.queries)
-        return task.snap(clip_pixels(self._inner().ask(key, task, state.base)))
+        query = clip_pixels(self._inner().ask(key, task, state.base))
+        return task.snap(query) if rounds_each_value(task.threat) else query
 
     def _is_trial(self, task: Task, state: _State) -> Array:
         due = (state.queries + 1) % _TRIAL_EVERY == 0
@@ -83,7 +85,8 @@ class Blinded(AroundQueries, saved_as="blinded"):
     def ask(self, key: Array, task: Task, state: _State) -> Array:
         noise = state.noise * jax.random.uniform(key, task.image.shape, minval=-1)
         trial = task.project(self.result(task, state))
-        return jnp.where(self._is_trial(task, state), trial, self._wanted(task, state) + noise)
+        noisy = task._probe_around(self._wanted(task, state), noise)
+        return jnp.where(self._is_trial(task, state), trial, noisy)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
         rejected = jnp.asarray(answer.abstained)

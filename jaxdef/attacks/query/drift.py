@@ -103,7 +103,7 @@ class _Drifting(QueryAttack):
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
         probe = self._amplitude(task, state) * _tiles(key, task.image.shape, state.probes)
-        probed = _within(task, state.change, state.reach) + probe
+        probed = task._probe_around(_within(task, state.change, state.reach), probe)
         return jnp.where(state.tests > 0, self.result(task, state), probed)
 
     def _step(self, task: Task, state: _State, point: Array, gain: Array) -> _State:

@@ -104,7 +104,7 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         length = self.precision * jnp.linalg.norm((state.point - task.image).ravel())
         if task.eight_bit:  # A shorter probe would be rounded away.
             length = jnp.maximum(length, 0.4 / 255 * task.image.size**0.5)
-        probe = state.point + length * unit(direction)
+        probe = task._probe_around(state.point, length * unit(direction))
 
         size = task.distance(state.point) / jnp.sqrt(state.iteration) * 0.5**state.spent
         step = state.point + size * task.threat.ascent(self._normal(state))
@@ -164,5 +164,7 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         return select(distance < new.best_distance, closer, new)
 
     def result(self, task: Task, state: _State) -> Array:
+        if task.eight_bit:
+            return state.best
         # A point this near the boundary could flip with float32 rounding on another device.
         return state.best + 1e-4 * (state.best - task.image)

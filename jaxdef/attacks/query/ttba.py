@@ -167,7 +167,7 @@ class TtBA(QueryAttack, saved_as="ttba"):
         if task.eight_bit:  # A shorter probe would be rounded away.
             length = jnp.maximum(length, 0.5 / 255 * root)
         outward = change / jnp.maximum(distance, TINY)
-        probe = state.point + length * (direction + state.lift / root * outward)
+        probe = task._probe_around(state.point, length * (direction + state.lift / root * outward))
 
         lower = task.image + (1 - state.bracket.trial) * state.aim
         turned = _turned(task, state, state.bracket.trial)
