@@ -1,6 +1,7 @@
 """Bringing photos to one size, pixel for pixel as torchvision's `Resize` and `CenterCrop` do."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Literal, get_args
 
@@ -18,6 +19,7 @@ Fit = Callable[[np.ndarray], np.ndarray]
 
 # A thinner strip would be enlarged to gigabytes before it is cropped.
 _MAX_ASPECT = 100
+_READ_AT_ONCE = 16
 
 
 def check_aspect(height: int, width: int) -> None:
@@ -81,4 +83,10 @@ class Fitted(Rows):
         super().__init__(source, (len(pixels), *first.shape), first.dtype)
 
     def _read(self, numbers: list[int]) -> Iterable[np.ndarray]:
-        return in_threads(self._fit, (self._pixels[number] for number in numbers), ahead=8)
+        starts = range(0, len(numbers), _READ_AT_ONCE)
+        groups = (np.asarray(self._pixels[numbers[x : x + _READ_AT_ONCE]]) for x in starts)
+        return in_threads(self._fit, itertools.chain.from_iterable(groups), ahead=_READ_AT_ONCE)
+
+    def check(self) -> None:
+        if isinstance(self._pixels, Rows):
+            self._pixels[self._numbers].check()

@@ -18,8 +18,8 @@ from jaxdef.data.listing import (
     Found,
     describe_left_out,
     entries,
-    files_below,
     find_images,
+    holds_images,
     is_image,
 )
 from jaxdef.data.photos import Photos, Wanted
@@ -55,7 +55,7 @@ def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     imageless = [
         x
         for x, paths in listed.items()
-        if not (x in found and found[x].images) and not _find_in(paths).images
+        if not (x in found and found[x].images) and not any(map(holds_images, paths))
     ]
     empty = [x for x in imageless if _may_hold_a_place(x, listed[x])]
     class_names = tuple(x for x in listed if x in empty or x not in imageless)
@@ -92,8 +92,7 @@ def _about_other_splits(root: Path, test: Path) -> list[str]:
     others = [
         composed(folder.name)
         for folder in (_subfolders(root) if test != root else [])
-        if folder.name.lower() not in (*_TRAIN, *_TEST)
-        and any(is_image(path) for path, _ in files_below(folder))
+        if folder.name.lower() not in (*_TRAIN, *_TEST) and holds_images(folder)
     ]
     if not others:
         return []

@@ -103,14 +103,14 @@ def _raw_mode(file: "ImageFile") -> str:
 def _upright(file: "ImageFile") -> np.ndarray:
     from PIL import ImageOps
 
-    return np.atleast_3d(ImageOps.exif_transpose(file))  # type: ignore[arg-type]
+    return np.atleast_3d(np.array(ImageOps.exif_transpose(file)))
 
 
 def _decoded_as(photo: Path | Encoded, raw_mode: str) -> np.ndarray:
     """Decode a PNG or TIFF file as if its samples were laid out as `raw_mode` says."""
     with _opened(photo) as file:
         file.tile = [
-            tile._replace(args=raw_mode if file.format == "PNG" else (raw_mode, *tile.args[1:]))  # type: ignore[index, misc]
+            tile._replace(args=raw_mode if file.format == "PNG" else (raw_mode, *tile.args[1:]))  # type: ignore[index]
             for tile in file.tile
         ]
         return _upright(file)
@@ -137,7 +137,7 @@ def _deep_colour(photo: Path | Encoded, file: "ImageFile") -> np.ndarray:
 def _deep_colour_ppm(file: "ImageFile") -> np.ndarray | None:
     """Pillow would round these to 8 bits. Returns None for any other PPM file."""
     (tile,) = file.tile
-    if file.mode != "RGB" or tile.codec_name == "raw" or (largest := tile.args[-1]) < 256:  # type: ignore[index]
+    if file.mode != "RGB" or tile.codec_name == "raw" or (largest := int(tile.args[-1])) < 256:  # type: ignore[index]
         return None
     assert file.fp
     file.fp.seek(tile.offset)

@@ -26,6 +26,9 @@ _JUNK = re.compile(
 _TEXT_SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".yml"}
 _TEXT_SUFFIXES |= {".md", ".html", ".log", ".py", ".ipynb", ".sh"}
 
+Entry = Path | os.DirEntry[str]
+"""A directory's entry knows its own type, which saves a system call for each file."""
+
 
 @dataclasses.dataclass
 class Found:
@@ -36,64 +39,69 @@ class Found:
     """Hidden images, and files of unknown kinds, which may be images in other formats."""
 
 
-def _is_junk(path: Path) -> bool:
-    return bool(_JUNK.fullmatch(path.name)) or is_run_folder(path)
+def _suffix(entry: Entry) -> str:
+    return os.path.splitext(entry.name)[1].lower()  # noqa: PTH122  # A Path is slow to make.
 
 
-def is_run_folder(path: Path) -> bool:
+def is_run_folder(folder: Entry) -> bool:
     """A run's folder may lie among its data."""
-    return path.suffix.lower() not in SUFFIXES and os.path.lexists(path / "stages" / ".lock")
+    return folder.is_dir() and os.path.lexists(Path(folder, "stages", ".lock"))
 
 
-def _children(folder: Path) -> list[Path]:
-    with naming(folder):
-        paths = [path for path in folder.iterdir() if not _is_junk(path)]
-    return sorted(paths, key=lambda path: (composed(path.name), path.name))
+def _children(folder: Entry) -> list[os.DirEntry[str]]:
+    with naming(os.fspath(folder)), os.scandir(folder) as listed:
+        kept = [x for x in listed if not _JUNK.fullmatch(x.name) and not is_run_folder(x)]
+    return sorted(kept, key=lambda x: (composed(x.name), x.name))
 
 
 def entries(folder: Path) -> list[Path]:
     """List a folder without junk and hidden files."""
-    return [path for path in _children(folder) if not path.name.startswith(".")]
+    return [folder / x.name for x in _children(folder) if not x.name.startswith(".")]
 
 
-def is_image(path: Path) -> bool:
+def is_image(entry: Entry) -> bool:
     """Whether a file is an image by its suffix or, failing that, by its content."""
-    if path.suffix.lower() in SUFFIXES:
+    if _suffix(entry) in SUFFIXES:
         # A broken link counts, so that it is refused by name. Reading a pipe would never end.
-        return path.is_file() or not path.exists()
-    return path.is_file() and has_image_header(path)
+        return entry.is_file() or not Path(entry).exists()
+    return entry.is_file() and has_image_header(Path(entry))
 
 
-def files_below(folder: Path) -> Iterator[tuple[Path, bool]]:
-    """Each file at any depth, and whether it or a folder above it is hidden.
+def _files_below(folder: Path) -> Iterator[tuple[Path, os.DirEntry[str], bool]]:
+    """Each file at any depth: its folder, its entry, and whether it or a folder above is hidden.
 
     Links are followed, except those that lead back to a folder on their own path.
     """
-    waiting = [(x, False, (folder.resolve(),)) for x in reversed(_children(folder))]
+    above: tuple[Path, ...] = (folder.resolve(),)
+    waiting = [(folder, x, False, above) for x in reversed(_children(folder))]
     while waiting:
-        path, is_hidden, above = waiting.pop()
-        is_hidden = is_hidden or path.name.startswith(".")
-        with naming(path):
-            is_folder = path.is_dir()
-        if not is_folder:
-            yield path, is_hidden
-        elif not any(x.is_relative_to(path.resolve()) for x in above):
-            inside = (*above, path.resolve())
-            waiting += [(x, is_hidden, inside) for x in reversed(_children(path))]
+        parent, entry, is_hidden, above = waiting.pop()
+        is_hidden = is_hidden or entry.name.startswith(".")
+        if not entry.is_dir():
+            yield parent, entry, is_hidden
+            continue
+        path = parent / entry.name
+        real = path.resolve()
+        if not any(x.is_relative_to(real) for x in above):
+            waiting += [(path, x, is_hidden, (*above, real)) for x in reversed(_children(path))]
 
 
 def find_images(folder: Path) -> Found:
     found = Found()
-    for path, is_hidden in files_below(folder):
+    for parent, entry, is_hidden in _files_below(folder):
         if is_hidden:
-            if path.suffix.lower() in SUFFIXES:
-                found.left_out.append(path)
-        elif is_image(path):
-            found.images.append(path)
+            if _suffix(entry) in SUFFIXES:
+                found.left_out.append(parent / entry.name)
+        elif is_image(entry):
+            found.images.append(parent / entry.name)
             check_count(len(found.images))
-        elif path.suffix.lower() not in _TEXT_SUFFIXES:
-            found.left_out.append(path)
+        elif _suffix(entry) not in _TEXT_SUFFIXES:
+            found.left_out.append(parent / entry.name)
     return found
+
+
+def holds_images(folder: Path) -> bool:
+    return any(is_image(entry) for _, entry, is_hidden in _files_below(folder) if not is_hidden)
 
 
 def describe_left_out(paths: Sequence[Path]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -36,13 +35,13 @@ def _is_grouped(labels: np.ndarray) -> bool:
     """Whether the class changes from one row to the next far less often than in a random order."""
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     changes, expected = np.count_nonzero(np.diff(labels)), len(labels) * (1 - shares @ shares)
-    return 0 < changes == len(shares) - 1 or changes < expected / 2
+    return bool(0 < changes == len(shares) - 1 or changes < expected / 2)
 
 
 def _fair_order(split: Split) -> np.ndarray:
     """All rows, in an order of which every prefix stands for the whole."""
     rows = np.arange(len(split))
-    folders = set() if split.files is None else {PurePosixPath(x).parent for x in split.files}
+    folders = set() if split.files is None else {x.rpartition("/")[0] for x in split.files.tolist()}
     is_nested = len(folders) > len(np.unique(split.labels))
     if not is_nested and not _is_grouped(split.labels):
         return rows

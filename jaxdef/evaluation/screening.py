@@ -145,7 +145,7 @@ def _key_for(seed: int | None) -> Array:
     if seed is not None:
         return stream_key(seed, Stream.CLEAN)
     words = np.array([secrets.randbits(32), secrets.randbits(32)], np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
 
 
 def _chunk_size(defense: Defense, files: _Files) -> int:
