@@ -5,15 +5,19 @@ import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.channels import with_models_channels
 from jaxdef.adapters.datasets import DataOptions
-from jaxdef.adapters.named import is_named, open_named
+from jaxdef.adapters.named import NamedModel, is_named, open_named
 from jaxdef.adapters.named.card import Card, describe_shape
 from jaxdef.adapters.normalisation import Normalisation, is_meant_for, with_normalisation
+from jaxdef.adapters.source import open_defense
+from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data import Dataset, Split
@@ -74,11 +78,27 @@ def _hiding(model: OpenModel, kept: np.ndarray) -> OpenModel:
     return model._replace(defense=Subset(model.defense, kept), identity=(model.identity, kept))  # type: ignore[arg-type]
 
 
-def _normalising(model: OpenModel, step: Normalisation | None) -> OpenModel:
-    if step is None:
-        return model
-    defense = with_normalisation(model.defense, step)
-    return model._replace(defense=defense, identity=(model.identity, str(step)))
+class _Loaded(NamedTuple):
+    """A model as the user gave it, loaded if that was a string, and with --normalise in front."""
+
+    defense: Defense
+    named: NamedModel | None = None
+    opened: tuple[Defense, Sequence[str]] | None = None
+
+
+def _load(model: Any, step: Normalisation | None) -> _Loaded:
+    def finished(given: Any) -> Defense:
+        return with_normalisation(given, step) if step else as_defense(given)
+
+    if not isinstance(model, str):
+        return _Loaded(as_defense(model))
+    if is_named(model):
+        named = open_named(model)
+        defense = finished(named.module)
+        return _Loaded(defense, named=named._replace(module=defense))
+    given, class_names = open_defense(model)
+    defense = finished(given)
+    return _Loaded(defense, opened=(defense, class_names))
 
 
 def _among(split: Split, kept: np.ndarray) -> Split:
@@ -132,12 +152,11 @@ class _Shared:
 
     def sources(self, few: np.ndarray) -> list[OpenModel]:
         if (key := (few.shape, few.tobytes())) not in self._sources:
-            listed = entries(self.request.sources, "sources", required=False)
-            wanted = self.request.normalisation_for
-            opened = (_normalising(open_model(x.item, few), wanted(x.item)) for x in listed)
-            self._sources[key] = [
-                y._replace(name=x.name or y.name) for x, y in zip(listed, opened, strict=True)
-            ]
+            self._sources[key] = []
+            for name, item in entries(self.request.sources, "sources", required=False):
+                _, named, opened = _load(item, self.request.normalisation_for(item))
+                source = open_model(item, few, named, opened)
+                self._sources[key].append(source._replace(name=name or source.name))
         return self._sources[key]
 
 
@@ -157,11 +176,13 @@ def _fitted(data: Dataset, options: DataOptions, card: Card | None) -> Dataset:
 def _open(model: Any, shared: _Shared, like: Split | None) -> Inputs:
     """`like` are the images that an earlier model gets."""
     data_options, hide = shared.request.options, shared.request.hide
-    named = open_named(model) if isinstance(model, str) and is_named(model) else None
-    data = shared.data(named.card if named else None)
-    few = np.asarray(data.test.pixels[:_IDENTIFYING_IMAGES])
     step = shared.request.normalisation_for(model)
-    models = [_normalising(open_model(model, few, named), step), *shared.sources(few)]
+    defense, named, opened = _load(model, step)
+    data = shared.data(named.card if named else None)
+    if not named:  # A model by name has had its channels from its card.
+        data = with_models_channels(data, defense)
+    few = np.asarray(data.test.pixels[:_IDENTIFYING_IMAGES])
+    models = [open_model(model, few, named, opened), *shared.sources(few)]
     count, known = count_classes(models[0].defense, few.shape[1:]), models[0].class_names
     data = match_classes(data, data_options.classes, known if len(known) == count else (), count)
     outputs = np.arange(count, dtype=np.int32)

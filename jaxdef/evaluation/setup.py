@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
+from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.goals import Untargeted
 from jaxdef.data import Split
@@ -17,7 +18,9 @@ from jaxdef.engine.predict import Stream
 from jaxdef.evaluation.chunks import Chunk
 
 _CHECKED_ON_SOURCES = 64
-# A doubt is settled on 256 photos, or on up to 1,024 small images.
+# Poor accuracy on a few images is looked at again on this many.
+_SECOND_LOOK = 128
+# A doubt that remains is settled on 256 photos, or on up to 1,024 small images.
 _FEWEST_TO_SETTLE, _MOST_TO_SETTLE, _VALUES_TO_SETTLE = 256, 1024, 1 << 24
 _DOUBTS_OF_FIT = {
     *("normalisation", "double-normalisation", "near-chance", "unmatched-classes"),
@@ -25,39 +28,48 @@ _DOUBTS_OF_FIT = {
 }
 
 
-def _is_in_doubt(evaluator: Evaluator, answers: np.ndarray, found: list[Diagnostic]) -> bool:
-    """Whether the model may not fit the data, though these images were too few to prove it."""
-    if any(x.handling == "refused" for x in found) or counts_queries(evaluator.defense):
-        return False
+def _is_refused(found: list[Diagnostic]) -> bool:
+    return any(x.handling == "refused" for x in found)
+
+
+def _is_doubted(found: list[Diagnostic]) -> bool:
+    return any(x.kind in _DOUBTS_OF_FIT and x.handling == "warned" for x in found)
+
+
+def _does_poorly(evaluator: Evaluator, answers: np.ndarray) -> bool:
+    """A model by name brings its own normalisation, so it is suspected less readily."""
+    is_published = any(part._is_published() for part in hosted_parts(evaluator.defense))
     mistakes = (answers != np.asarray(evaluator.goals.label)) & (answers != ABSTAIN)
-    return mistakes.mean() >= 0.5 or any(x.kind in _DOUBTS_OF_FIT for x in found)
+    return mistakes.mean() > (0.5 if is_published else 0.25)
 
 
-def _settled(
-    evaluator: Evaluator, found: list[Diagnostic], pool: Split, ordered_names: Sequence[str]
+def _fit_on_more(
+    evaluator: Evaluator, pool: Split, count: int, ordered_names: Sequence[str]
 ) -> list[Diagnostic]:
-    """The diagnostics, with a refusal in place of a doubt if more images from `pool` bear one."""
-    count = np.clip(
-        _VALUES_TO_SETTLE // evaluator.images[0].size, _FEWEST_TO_SETTLE, _MOST_TO_SETTLE
-    )
-    more = pool[across_classes(pool.labels, int(count))]
+    more = pool[across_classes(pool.labels, count)]
     if len(more) <= len(evaluator.images):
-        return found
+        return []
     images, goals = np.asarray(more.pixels), Untargeted(more.labels)  # type: ignore[arg-type]
     wider = Evaluator(evaluator.defense, images, goals, evaluator.seed, evaluator.batch_size)
-    causes = check_fit(wider, wider.verdicts(images, Stream.CLEAN), ordered_names)
-    if not any(x.handling == "refused" for x in causes):
-        return found
-    return [x for x in found if x.kind not in _DOUBTS_OF_FIT] + causes
+    return check_fit(wider, wider.verdicts(images, Stream.CLEAN), ordered_names)
 
 
 def check_model(chunk: Chunk, pool: Split, ordered_names: Sequence[str]) -> list[Diagnostic]:
     """`pool` holds images from the whole split, so that a small --limit hides no fault."""
     evaluator, baseline = chunk.evaluator, chunk.baseline
     found = check_setup(evaluator, baseline.clean, baseline.random, ordered_names)
-    if _is_in_doubt(evaluator, np.asarray(baseline.clean.label), found):
-        return _settled(evaluator, found, pool, ordered_names)
-    return found
+    if _is_refused(found) or counts_queries(evaluator.defense):  # The user may pay for each image.
+        return found
+    later: list[Diagnostic] = []
+    if _does_poorly(evaluator, np.asarray(baseline.clean.label)):
+        later = _fit_on_more(evaluator, pool, _SECOND_LOOK, ordered_names)
+    if _is_doubted(found + later) and not _is_refused(later):
+        affordable = _VALUES_TO_SETTLE // evaluator.images[0].size
+        count = min(max(affordable, _FEWEST_TO_SETTLE), _MOST_TO_SETTLE)
+        later = _fit_on_more(evaluator, pool, count, ordered_names)
+    if not _is_refused(later):
+        return found
+    return [x for x in found if x.kind not in _DOUBTS_OF_FIT] + later
 
 
 def check_source(source: Defense, chunk: Chunk) -> list[Diagnostic]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxdef.adapters import adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.channels import with_models_channels
 from jaxdef.adapters.datasets import load_data
 from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.errors import InputError, cause_of, collecting_warnings
@@ -125,8 +126,7 @@ class Study:
         **changes: Any,
     ) -> None:
         check_names("preset", [preset], ("quick", "cpu", "paper"))
-        self.data = data = data if isinstance(data, Dataset) else load_data(data)
-        self.preset, self.seed = changed(self._preset_for(preset, data), changes), seed
+        self.data, self.seed = data if isinstance(data, Dataset) else load_data(data), seed
         if batch_size is not None and batch_size < 1:
             raise InputError(f"the batch size is {batch_size}; it must be at least 1")
         self._batch_size = batch_size
@@ -134,13 +134,17 @@ class Study:
         self._stages = open_stages(self._cache)
         self._made: dict[str, tuple[Any, Any]] = {}
         self._built: dict[str, Any] = {}
-        self._warnings: list[str] = []
         self._models: list[Any] = []
         self._settings: dict[str, Any] = {"preset": preset + " with changes" * bool(changes)}
         self._victim = self._given("victim", victim)
+        has_victim = victim is not None and is_ready(self._victim)
+        if has_victim:
+            self.data = with_models_channels(self.data, as_defense(self._victim))
+        self._warnings = list(self.data._warnings)
+        self.preset = changed(self._preset_for(preset, self.data), changes)
         self._open_models()
         self._split(self.preset.held_out, seen=bool(self._models))
-        if victim is not None and is_ready(self._victim):
+        if has_victim:
             self._victim = self._checked("victim", self._victim, self._warnings)
 
     def _open_models(self) -> None:

@@ -45,7 +45,7 @@ class LogitsBridge(Bridge):
         self._given, self._classes = given, classes
 
     def form(self, shape: Shape) -> Form:
-        return self._forms.setdefault(shape, self._given.form(shape))
+        return self._given.form(shape)
 
     def _logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
         softmax = _UniformSoftmax((len(inputs), self._classes))
