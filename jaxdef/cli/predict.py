@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tyro
 
+from jaxdef.cli.model_flags import Normalise, parse_normalisation
 from jaxdef.cli.settings import check_seed
 from jaxdef.core.errors import InputError
 from jaxdef.core.text import printable
@@ -27,6 +28,7 @@ def predict(
     csv: Path | None = None,
     seed: int | None = None,
     victim: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
+    normalise: Normalise = (),
 ) -> None:
     """Print a label or "rejected", and a score, for each image.
 
@@ -51,11 +53,17 @@ def predict(
 
     if seed is not None:
         check_seed(seed)
+    # The flag takes every word that follows it, so in `--normalise imagenet dog.jpg` the file too.
+    files = [x for x in normalise[1:] if Path(x).exists() and not x.isdecimal()]
+    normalisation = parse_normalisation(
+        [*normalise[:1], *(x for x in normalise[1:] if x not in files)]
+    )
+    images = (*images, *map(Path, files))
     if not images:
         raise InputError("name at least one image file")
     with writing_verdicts(csv) if csv else contextlib.nullcontext() as write:
         found = image_files(images)
-        defense, class_names, card = open_for_screening(model, victim)
+        defense, class_names, card = open_for_screening(model, victim, normalisation)
         refuse_public_secrets(defense)
         for path in found.left_out:
             _tell(f"{path} is not screened: it is hidden, or no image in a known format.")

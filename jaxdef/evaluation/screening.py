@@ -15,6 +15,7 @@ from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.channels import channels_taken
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card
+from jaxdef.adapters.normalisation import Normalisation, with_normalisation
 from jaxdef.adapters.saved import load_with_class_names
 from jaxdef.adapters.source import names_a_function, open_defense
 from jaxdef.core.defense import Defense, name_of_class
@@ -57,11 +58,15 @@ def _fitted_shape(defense: Defense) -> tuple[int, ...] | None:
 
 
 def open_for_screening(
-    spec: str, own_models: Sequence[str]
+    spec: str, own_models: Sequence[str], normalisation: Normalisation | None = None
 ) -> tuple[Defense, Sequence[str], Card | None]:
     """The defense, its classes' names, and the preprocessing of the model by name that it holds."""
     if own_models and (is_named(spec) or names_a_function(spec)):
         raise InputError(f"{spec} is a whole model by itself; leave out --victim")
+    if normalisation and names_a_function(spec):
+        return with_normalisation(open_defense(spec)[0], normalisation), (), None
+    if normalisation and not own_models:
+        raise InputError(f"{spec} normalises its pixels itself; leave out --normalise")
     if is_named(spec):
         named = open_named(spec)
         return as_defense(named.module), named.card.class_names, named.card
@@ -69,6 +74,8 @@ def open_for_screening(
         return *open_defense(spec), None
     by_name = {x: open_named(x, needs_head=False) for x in own_models if is_named(x)}
     models = [by_name[x].module if x in by_name else open_defense(x)[0] for x in own_models]
+    if normalisation:  # The first is the victim, and any other an extractor.
+        models[0] = with_normalisation(models[0], normalisation)
     defense, class_names = load_with_class_names(spec, models)
     # An extractor, or a model whose data were cropped otherwise, did not get its own size.
     cards = (x.card for x in by_name.values() if _fitted_shape(defense) in (None, x.card.shape))

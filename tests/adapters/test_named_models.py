@@ -11,7 +11,7 @@ import jaxdef
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.cli import main
 from jaxdef.evaluation.models import open_model
-from jaxdef.store.codec import fingerprint
+from jaxdef.store.identity import Identity
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")
@@ -180,7 +180,7 @@ def test_a_checkpoint_beside_a_config_is_still_ours(tmp_path, network):
 
 def test_the_identity_covers_weights_and_preprocessing(tmp_path):
     def identity():
-        return fingerprint(open_model(str(tmp_path), IMAGES).identity)
+        return Identity().of(open_model(str(tmp_path), IMAGES).identity)
 
     write_vit(tmp_path)
     seen = [identity()]

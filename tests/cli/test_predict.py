@@ -156,3 +156,10 @@ def test_memory_does_not_grow_with_the_number_of_files(predict, monkeypatch):
     peak(4)  # The first call also imports and compiles.
     few, many = peak(8), peak(80)
     assert many - few < 20 * 256 * 256 * 3
+
+
+def test_normalise_goes_in_front_of_the_model_and_may_precede_the_files(predict, capsys):
+    receive("red.png")
+    main(["predict", "--model", "m.py:corner", "--normalise", "imagenet", "inbox/red.png"])
+    odds = np.exp((np.array([1, 0, 0]) - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
+    assert capsys.readouterr().out.split() == ["inbox/red.png", "0", f"{odds[0] / odds.sum():.4f}"]

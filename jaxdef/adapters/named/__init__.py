@@ -22,9 +22,6 @@ class NamedModel(NamedTuple):
     module: "torch.nn.Module"
     """From NCHW pixels in [0, 1] to logits."""
     card: Card
-    files: list[Path]
-    """All that was read: weights, architecture and preprocessing."""
-    package: str
 
 
 def _split(spec: str) -> tuple[str | None, str]:
@@ -69,7 +66,8 @@ def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedMo
     """Without `needs_head`, a model that has no trained head gives its features as logits."""
     spec = os.fspath(spec)
     name, folder = _folder_of(spec)
-    library, read = files.library_of(folder), files.check(folder, spec)
+    library = files.library_of(folder)
+    files.check(folder, spec)
     _require(library, spec)
     loader = importlib.import_module(f"{__name__}.from_{library}")
     try:
@@ -87,4 +85,4 @@ def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedMo
             f"{spec} has no trained classification head, so its labels would be random; name a "
             "fine-tuned model, or use it as an extractor with jaxdef.load(..., features=True)"
         )
-    return NamedModel(name, module.eval(), card, read, _PACKAGES[library][0])
+    return NamedModel(name, module.eval(), card)

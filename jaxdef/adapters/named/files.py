@@ -42,22 +42,22 @@ def _shards(index: Path) -> list[str]:
     return names
 
 
-def check(folder: Path, spec: str) -> list[Path]:
-    """The files that will be read, once it is sure that no library will turn to a pickle."""
-    if (folder / _WEIGHTS).is_file():
-        weights = [_WEIGHTS]
-    elif library_of(folder) == "hf" and (folder / _INDEX).is_file():
-        weights = _shards(folder / _INDEX)
-    else:
+def _check_shards(folder: Path, spec: str) -> None:
+    if library_of(folder) != "hf" or not (folder / _INDEX).is_file():
         raise InputError(
             f"{spec} has no {_WEIGHTS}, and pickled weights are never read; save them as "
             "safetensors, or pass a file.py:function that loads them"
         )
+    _shards(folder / _INDEX)
+
+
+def check(folder: Path, spec: str) -> None:
+    """Make sure that no library will turn to a pickle for the weights."""
+    if not (folder / _WEIGHTS).is_file():
+        _check_shards(folder, spec)
     redirected = read_json(folder / CONFIG).get("transformers_weights", _WEIGHTS) != _WEIGHTS
     if redirected or (folder / "adapter_config.json").exists():
         raise InputError(f"{spec} takes weights from other files; save it whole, as {_WEIGHTS}")
-    names = CONFIG, PROCESSOR, PREPROCESSOR, *weights
-    return [path for name in names if (path := folder / name).is_file()]
 
 
 def _fetch(repository: str, name: str) -> Path | None:
