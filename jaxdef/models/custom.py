@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.adapters.identity import refresh_function
 from jaxdef.core.defense import Classifier, Verdict
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.pytree import static
@@ -71,9 +72,15 @@ class ModuleBlueprint(Blueprint, saved_as="jaxdef.module-blueprint"):
         return TrainedModule(self.arch, _joined(variables), self.image_shape)
 
 
+def _in_both_modes(module: FlaxModule, key: Array, images: Array) -> Any:
+    variables = module.variables(key, images)
+    return variables, [module.run(variables, key, images, train) for train in (True, False)]
+
+
 def _count_outputs(module: FlaxModule, image_shape: tuple[int, ...]) -> int:
     """Trace it in both modes, so that a fault shows before any training."""
     key, images = jax.random.key(0), jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
+    refresh_function(_in_both_modes, module, key, images)
     advice = f"it must take float32 NHWC images of shape {image_shape}, and need no other argument"
     try:
         variables = jax.eval_shape(module.variables, key, images)

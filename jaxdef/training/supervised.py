@@ -7,6 +7,7 @@ import optax
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.defense import Transform, require_kind
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.models.custom import Architecture as Architecture
@@ -55,6 +56,7 @@ def training_inputs(
     labels = check_labels(labels, len(images), classes)
     if transform is not None:
         require_kind(transform, Transform)
+        refresh_model(transform, shape, gradient=False)
         example = jax.ShapeDtypeStruct((1, *shape), jnp.float32)
         shape = jax.eval_shape(lambda x: transform(jax.random.key(0), x), example).shape[1:]
     return images, labels, blueprint_of(arch, shape, classes, exact=bool(num_classes))

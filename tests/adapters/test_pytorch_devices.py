@@ -8,6 +8,7 @@ import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import why_no_gradient
+from jaxdef.engine.predict import map_images
 from jaxdef.testing.toy import toy_problem
 
 torch = pytest.importorskip("torch")
@@ -188,7 +189,7 @@ def test_dlpack_gives_what_the_host_gives(monkeypatch):
     given.clear()
     module.room = 0
     with pytest.raises(jaxdef.InputError, match="out of memory"):
-        jaxdef.predict(defense, IMAGES)
+        map_images(defense, IMAGES, KEYS[0])  # `predict` would try the module first, on the host.
     assert given == {torch.Tensor}
 
 

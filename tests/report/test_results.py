@@ -95,4 +95,4 @@ def test_examples_stay_only_beside_their_own_run(results, tmp_path):
     assert (folder / "adversarial/pgd.npz").exists()
     results.save(folder)
     assert not (folder / "adversarial/pgd.npz").exists()
-    assert (folder / "stages/examples/pgd.npz").exists()
+    assert [*folder.glob("stages/examples/pgd/earlier-*.npz")]

@@ -266,6 +266,34 @@ def test_a_module_that_does_not_compile_is_known_by_all_that_it_reads(noise):
     assert identity(module) is None
 
 
+def test_a_step_that_runs_only_without_gradients_counts():
+    torch = pytest.importorskip("torch")
+
+    class Guarded(torch.nn.Module):
+        gain = 1.001
+
+        def forward(self, x):
+            return x.flatten(1) * (1 if torch.is_grad_enabled() else self.gain)
+
+    first = identity(module := Guarded())
+    module.gain = 1.002
+    assert first and identity(module) != first
+
+
+def test_training_follows_an_edit(edit):
+    class Head(nn.Module):
+        @nn.compact
+        def __call__(self, images):
+            return nn.Dense(2)(GAIN * images.reshape(len(images), -1))
+
+    arch, kernels = Head(), []
+    for gain in (1.0, -1.0):
+        edit(gain)
+        trained = jaxdef.train(IMAGES, LABELS, arch, jaxdef.Recipe(1, 8, "adam", 0.01))
+        kernels.append(trained.params["params"]["Dense_0"]["kernel"])
+    assert not np.array_equal(*kernels)
+
+
 def test_a_module_is_tried_again_once_it_has_changed(edit, compilations):
     torch = pytest.importorskip("torch")
     module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))

@@ -1,6 +1,6 @@
 """From a module to its checked twin, which is kept while the module stays the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,6 +13,12 @@ from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.adapters.pytorch.notes import Checked, Shape, notes_on
 from jaxdef.adapters.pytorch.tracing import Trace, same_weights, trace
 from jaxdef.adapters.pytorch.verification import fault_of, trial_inputs
+
+
+def _agree(one: np.ndarray, other: np.ndarray) -> bool:
+    """Within rounding, which varies with the batch's size and with a GPU's order of sums."""
+    rounding = 1e-4 * np.abs(one[np.isfinite(one)]).max(initial=0)
+    return np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True)
 
 
 def _checked(bridge: Bridge, shape: Shape, images: np.ndarray | None) -> Checked:
@@ -32,8 +38,7 @@ def _checked(bridge: Bridge, shape: Shape, images: np.ndarray | None) -> Checked
         graph, weights = new.graph, tuple(jax.device_put(new.weights))
     else:
         assert last
-        # A GPU's sums come in any order.
-        if np.allclose(answers, last.answers, rtol=1e-4, atol=1e-6, equal_nan=True):
+        if _agree(answers, last.answers):
             return last
         graph, weights = last.graph, last.weights
     fault = fault_of(CompiledModule((graph,), (weights,)), bridge, inputs)
@@ -64,12 +69,22 @@ def compile_module(
     return CompiledModule(tuple(x.graph for x in twins), tuple(x.weights for x in twins))
 
 
+def _is_judged_as_recorded(bridge: Bridge, inputs: np.ndarray) -> bool:
+    """A trace sees one image with gradients on, and the judge sends a batch with them off."""
+    shape, key_data = inputs.shape[1:], np.zeros(2, np.uint32)
+    recorded = np.concatenate([bridge.outputs(shape, key_data, x[None], keep=True) for x in inputs])
+    judged = bridge.outputs(shape, key_data, inputs)
+    return _agree(recorded, judged)
+
+
 def graphs_and_weights(
-    bridge: Bridge, shapes: Iterable[Shape], images: np.ndarray
+    bridge: Bridge, shapes: Sequence[Shape], images: np.ndarray
 ) -> tuple[list[str], Any] | None:
     """All that the module computes now, or None if no twin gives the module's own answers."""
     try:
         twin = compile_module(bridge, shapes, images)
     except UntraceableError:
+        return None
+    if not all(_is_judged_as_recorded(bridge, trial_inputs(shape, images)) for shape in shapes):
         return None
     return [graph.digest for graph in twin.graphs], twin.weights
