@@ -13,6 +13,7 @@ from jaxdef.core.text import printable, printable_lines
 
 _SECONDS_BETWEEN_LINES = 20
 _console: ContextVar[Console | None] = ContextVar("console", default=None)
+_said: ContextVar[set[str]] = ContextVar("said")
 
 
 @contextlib.contextmanager
@@ -31,16 +32,25 @@ def show_progress() -> Iterator[None]:
         (16, 28, 28, 1)
     """
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    token = _console.set(console)
+    console_token, said_token = _console.set(console), _said.set(set())
     try:
         yield
     finally:
-        _console.reset(token)
+        _console.reset(console_token)
+        _said.reset(said_token)
 
 
 def say(line: str) -> None:
     if console := _console.get():
         console.print(printable_lines(line))
+
+
+def say_once(line: str) -> None:
+    """As `say`, unless this line has been said within the same `show_progress`."""
+    said = _said.get(set())
+    if line not in said:
+        said.add(line)
+        say(line)
 
 
 @contextlib.contextmanager

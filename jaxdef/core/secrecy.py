@@ -4,7 +4,7 @@ A secret comes from the system's entropy unless a seed is given. An experiment h
 its secrets are public, and a defense that holds one may be measured but not deployed.
 """
 
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 
@@ -15,8 +15,6 @@ T = TypeVar("T")
 
 class HoldsSecret:
     """A mixin for a pytree class that has a secret among its own fields."""
-
-    _holds_secrets: ClassVar[bool] = True
 
     @property
     def _is_public(self) -> bool:

@@ -9,6 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.defense import ABSTAIN, Defense, Detector, Verdict, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
@@ -66,7 +67,9 @@ class Guard(Defense, saved_as="guard"):
         if not 0 <= false_alarms < 1:
             raise InputError(f"false_alarms is {false_alarms}; pass a share from 0 to below 1")
         require_kind(detector, Detector)
-        scores = map_images(detector, check_images(clean_images), jax.random.key(seed))
+        images = check_images(clean_images)
+        refresh_model(detector, images.shape[1:], gradient=False)
+        scores = map_images(detector, images, jax.random.key(seed))
         # The quantile would be NaN, and a guard that rejects everything looks robust.
         if unscored := int(np.isnan(scores).sum()):
             raise InputError(

@@ -9,6 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.identity import refresh_model
 from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import Pytree, require_range, static
@@ -83,7 +84,9 @@ class OddsDetector(Detector, saved_as="odds"):
             The detector.
         """
         shifts = _Shifts(as_defense(model), noise, draws)
-        predicted, gains = map_images(shifts, check_images(clean_images), jax.random.key(seed))
+        images = check_images(clean_images)
+        refresh_model(shifts, images.shape[1:], gradient=False)
+        predicted, gains = map_images(shifts, images, jax.random.key(seed))
         groups = [gains[predicted == label] for label in range(gains.shape[1])]
         # A class that is hardly ever predicted borrows the statistics of all images.
         groups = [group if len(group) > 2 else gains for group in groups]
