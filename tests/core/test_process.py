@@ -17,6 +17,8 @@ from jaxdef.core import programs
 from jaxdef.core.compilation_cache import cache_compilations
 
 IMAGES = np.random.default_rng(0).random((2, 4, 4, 3), np.float32)
+# Read at import, since the other tests lift these limits to keep their programs.
+LIMITS = {name: getattr(programs, name) for name in ("_MOST_GROWTH", "_MOST_MODELS")}
 
 
 def run_python(source):
@@ -53,6 +55,8 @@ def process(monkeypatch, tmp_path):
     def clear_caches():
         state.update(mappings=1000, bytes=1 << 30, freed=state["freed"] + 1)
 
+    for name, value in LIMITS.items():
+        monkeypatch.setattr(programs, name, value)
     (tmp_path / "limit").write_text("65530\n")
     monkeypatch.setattr(programs, "_MOST_MAPPINGS", tmp_path / "limit")
     monkeypatch.setattr(programs, "_since_freed", programs._SinceFreed())

@@ -1,7 +1,7 @@
 """Random layers through the kernels, between guard pages, against XLA.
 
-The tests run a few seeds. For more: `python -m tests.optimiser.fuzz FIRST STOP`. It prints each
-seed before it runs, since a stray access ends the process.
+The tests run a few seeds. For more: `python -m tests.optimiser.fuzz FIRST STOP [--avx2]`. It prints
+each seed before it runs, since a stray access ends the process.
 """
 
 import sys
@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import llvmlite.binding as llvm
 import numpy as np
 from jax import lax
 
@@ -20,7 +21,7 @@ from tests.optimiser.guard_pages import guarding_kernels
 from tests.optimiser.support import normal
 
 LAYOUT = "NHWC", "HWIO", "NHWC"
-CHANNELS = 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65, 100, 130
+CHANNELS = 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 33, 48, 65, 100, 130, 290
 
 
 class Draws:
@@ -40,11 +41,11 @@ class Draws:
         while True:
             axis = Axis(
                 size=self.among(self.number(1, 6), self.number(1, 19)),
-                taps=self.among(1, 2, 3, 3, 4, 5, 7),
-                stride=self.among(1, 1, 2, 3, 5),
+                taps=self.among(1, 1, 2, 3, 3, 3, 4, 5, 7, 13),
+                stride=self.among(1, 1, 1, 2, 2, 3, 5, 16),
                 padding=(self.number(least_padding, 4), self.number(least_padding, 4)),
-                spacing=self.among(1, 1, 1, 1, 2, 3),
-                dilation=self.among(1, 1, 1, 2, 3),
+                spacing=self.among(*[1] * 7, 2, 2, 3, 7),
+                dilation=self.among(*[1] * 5, 2, 3, 6),
             )
             if axis.outputs:
                 return axis
@@ -165,6 +166,15 @@ def _elementwise_step(draw, shape):
     return draw.among(*steps)
 
 
+def _source(draw, x):
+    """How a layer's input is made, and from what. Kernels read slices and vectors in place."""
+    ways = [(lambda x: x, x)] * 3
+    ways.append((lambda wider: wider[..., 2:-1], draw.array(*x.shape[:-1], x.shape[-1] + 3)))
+    ways.append((lambda vector: jnp.broadcast_to(vector, x.shape), draw.array(x.shape[-1])))
+    ways.append((lambda row: jnp.broadcast_to(row, x.shape), draw.array(*x.shape[1:])))
+    return draw.among(*ways)
+
+
 def _normalised(y):
     pixels = tuple(range(y.ndim - 1))
     centred = y - y.mean(pixels)
@@ -175,12 +185,15 @@ def _as_step(kind, draw, training):
     """The layer and some elementwise work, with their gradients."""
     layer, weights, x = kind(draw)
     shape = jax.eval_shape(partial(layer, weights, x, False)).shape
+    leaves, structure = jax.tree.flatten(x)
+    makers, x = zip(*(_source(draw, leaf) for leaf in leaves), strict=True)
     steps = [_elementwise_step(draw, shape) for _ in range(draw.number(0, 3))]
     operands, fixed = [z for _, z in steps], [draw.among(True, False) for _ in steps]
     residual, narrowed = draw.among(False, False, True), draw.among(False, False, True)
 
     def step(ours, constants, x, varying):
         def forward(weights, x):
+            x = structure.unflatten(make(leaf) for make, leaf in zip(makers, x, strict=True))
             y = layer(weights, x, ours)
             if residual:  # The second kernel may write over the first one's result.
                 y = y + layer(weights, jax.tree.map(jnp.sin, x), ours)
@@ -254,9 +267,18 @@ def check(seed):
     return drivers
 
 
+def _without_avx512():
+    """Generate code as for a processor with AVX2 alone, whose masked loads and stores differ."""
+    features = llvm.get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx5", "avx1", "amx"))})
+    llvm.get_host_cpu_features, llvm.get_host_cpu_name = lambda: features, lambda: "haswell"
+
+
 if __name__ == "__main__":
+    if "--avx2" in sys.argv:
+        _without_avx512()
     failed = []
-    for seed in range(*map(int, sys.argv[1:])):
+    for seed in range(*map(int, sys.argv[1:3])):
         print(seed, flush=True)
         try:
             check(seed)
