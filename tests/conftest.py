@@ -18,7 +18,7 @@ import pytest
 from hypothesis import settings
 
 import jaxdef
-from jaxdef.core.programs import make_room_for_programs
+from jaxdef.core import programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,8 +35,11 @@ def _private_compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _room_for_programs():
-    make_room_for_programs()
+def _room_for_programs(monkeypatch):
+    """Tests share their compiled programs, so these are freed only when mappings run short."""
+    monkeypatch.setattr(programs, "_MOST_GROWTH", 1 << 50)
+    monkeypatch.setattr(programs, "_MOST_MODELS", 1 << 30)
+    programs.make_room_for_programs()
 
 
 @pytest.fixture(scope="session")
