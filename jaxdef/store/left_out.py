@@ -194,7 +194,9 @@ def _compare_weights(model: Any, hole: dict[str, Any]) -> None:
     ours, theirs = _weights(model, not hole["probe"]), hole["weights"]
     if hole["probe"] and not (ours and theirs):  # A function's weights cannot be listed.
         return
-    for some, others in ((ours, theirs), (theirs, ours)):
+    # A function's code may reach more arrays now than an earlier release could find in it.
+    is_function = not _arrays(model, captured=False)
+    for some, others in [(theirs, ours)] if is_function else [(theirs, ours), (ours, theirs)]:
         if not all(np.isclose(x, others, _WEIGHTS_APART, 0).any() for x in some):
             raise _AnotherModelError("its weights differ")
 

@@ -3,6 +3,7 @@
 No run deletes a stage that was made from other inputs, so going back to earlier settings is free.
 """
 
+import contextlib
 import json
 import secrets
 import shutil
@@ -22,6 +23,7 @@ from jaxdef.core.files import DRAFT_PREFIX, refuse_links
 from jaxdef.core.programs import make_room_for_programs
 from jaxdef.core.progress import say
 from jaxdef.core.pytree import Pytree
+from jaxdef.store.behaviour import uncached
 from jaxdef.store.checkpoint import Encoded, naming_damage, read_encoded, write_encoded
 from jaxdef.store.codec import decode, format_of, is_key
 from jaxdef.store.digests import digest_of_text
@@ -64,6 +66,11 @@ def _read(locate: Callable[[], Path]) -> Encoded | None:
 
 def _first_text(make: Callable[[], str]) -> str:
     return str(hosts.from_first(lambda: [make()])[0])
+
+
+def _is_users_function(item: Any) -> bool:
+    module = getattr(getattr(item, "func", item), "__module__", None)
+    return callable(item) and not isinstance(item, Pytree) and not str(module).startswith("jaxdef.")
 
 
 def _on_host(result: T) -> T:
@@ -116,7 +123,14 @@ class Stages:
     def run(self, name: str, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Return `function(*arguments, **options)`, which may depend on nothing else."""
         stage = self._name(name, (arguments, options), function)
-        return self._result(stage, "", lambda: function(*arguments, **options))
+
+        def compute() -> T:
+            # The key is of a user's code as it is now, so JAX must not run an older trace of it.
+            is_users = any(map(_is_users_function, (function, *arguments)))
+            with uncached() if is_users else contextlib.nullcontext():
+                return function(*arguments, **options)
+
+        return self._result(stage, "", compute)
 
     def cached(self, name: str, inputs: Any, compute: Callable[[], T]) -> T:
         """Return `compute()`, or its stored result if `inputs` and its code are as they were."""

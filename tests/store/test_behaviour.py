@@ -16,6 +16,7 @@ from jaxdef import Classifier, Linf, Verdict, attacks, defenses
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.identity import Behaviour
 from jaxdef.store.identity import Identity
+from jaxdef.store.stages import Stages
 
 GENERATOR = np.random.default_rng(0)
 IMAGES = GENERATOR.uniform(0.3, 0.7, (8, 2, 2, 1)).astype(np.float32)
@@ -292,6 +293,13 @@ def test_training_follows_an_edit(edit):
         trained = jaxdef.train(IMAGES, LABELS, arch, jaxdef.Recipe(1, 8, "adam", 0.01))
         kernels.append(trained.params["params"]["Dense_0"]["kernel"])
     assert not np.array_equal(*kernels)
+
+
+def test_a_stage_runs_a_users_jitted_code_as_it_is_now(tmp_path, edit):
+    for gain in (1.0, 2.0):
+        edit(gain)
+        found = Stages(tmp_path).run("scores", inner_jit, WEIGHTS, IMAGES)
+        np.testing.assert_allclose(found, gain * SCORES, atol=1e-6)
 
 
 def test_a_module_is_tried_again_once_it_has_changed(edit, compilations):
