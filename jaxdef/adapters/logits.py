@@ -28,6 +28,8 @@ _ARITHMETIC = {"mul": jnp.add, "div": jnp.subtract, "add": jnp.logaddexp}
 # A constant this close to 0 or 1 only keeps a probability away from them.
 _GUARD = 1e-3
 _SMALLEST = 1e-37
+# Below any logit, yet finite, so that differences of scores stay numbers.
+_LOG_OF_ZERO = -1e9
 
 Lazy = Callable[[], Array]
 
@@ -58,7 +60,8 @@ class _Value(NamedTuple):
         if self.log is not None:
             return self.log()
         assert self.constant is not None
-        return jnp.full(jnp.shape(self.exact), math.log(max(self.constant, _SMALLEST)), jnp.float32)
+        log = math.log(self.constant) if self.constant else _LOG_OF_ZERO
+        return jnp.full(jnp.shape(self.exact), log, jnp.float32)
 
 
 def _given(value: Any) -> _Value:

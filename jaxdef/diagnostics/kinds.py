@@ -214,6 +214,11 @@ _WARNED = {
         "its noise, so more queries may break more.",
         "Also attack a substitute.",
     ),
+    "lucky-answers": _warned(
+        "The model is random, and one lucky answer can freeze {attack}, so the figure may flatter "
+        "it.",
+        "Also use auto, drift or score-drift.",
+    ),
     "ignored-gate": _warned(
         "The defense rejected the examples for {rejected} of {images} images, and this attack "
         "does not aim past its gates.",

@@ -23,18 +23,18 @@ _PROBED_IMAGES = 4
 
 
 class GradientHealth(Pytree):
-    """Whether the gradient of the leading class's lead is finite, and anywhere other than zero."""
+    """Whether the gradient of the differences between scores is finite, and anywhere not zero."""
 
     defense: Defense
 
     def __call__(self, key: Array, images: Array) -> tuple[Array, Array]:
-        def lead(x: Array) -> Array:
+        def contrast(x: Array) -> Array:
             scores = self.defense(key, x).scores
-            # Where all scores tie, the gradients of the highest and the lowest would cancel.
-            tied = scores.max(-1) == scores.min(-1)
-            return jnp.where(tied, scores[:, 0] - scores[:, 1], jnp.ptp(scores, -1)).sum()
+            # Unequal weights, so that no two classes' gradients cancel.
+            weights = np.sqrt(np.arange(scores.shape[1], dtype=np.float32))
+            return ((scores - scores[:, :1]) * weights).sum()
 
-        gradient = jax.grad(lead)(images).reshape(len(images), -1)
+        gradient = jax.grad(contrast)(images).reshape(len(images), -1)
         return jnp.isfinite(gradient).all(-1), (jnp.abs(gradient) > 0).any(-1)
 
 

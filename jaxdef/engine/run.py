@@ -25,7 +25,7 @@ from jaxdef.engine.arguments import check_not_traced
 from jaxdef.engine.attempt import Baseline, attempt
 from jaxdef.engine.cascade import check_later_gradients, run_cascade
 from jaxdef.engine.checks import check_setup
-from jaxdef.engine.checks.attack import about_gradient, about_scores, confirmed
+from jaxdef.engine.checks.attack import about_gradient, about_luck, about_scores, confirmed
 from jaxdef.engine.checks.images import about_radius
 from jaxdef.engine.checks.pixels import about_layout
 from jaxdef.engine.checks.purity import about_changed_answers
@@ -76,7 +76,7 @@ def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
     found = [*about_gradient(problem), *about_scores(problem, baseline.clean), *problem.diagnostics]
     enforce(found, problem.allow)
     problem, corrections = corrected(problem, baseline)
-    found += corrections
+    found += corrections + about_luck(problem.attack, baseline.random)
     announce(allowing(found, problem.allow))
     if isinstance(attack := problem.attack, Cascade):
         outcome = run_cascade(attack, problem, baseline, stop_early)

@@ -21,8 +21,8 @@ def check_fit(
     answers = np.asarray(clean.label)
     seen = np.asarray(evaluator.goals.label), answers, clean.scores.shape[1], ordered_names
     causes = pixels.about_scaling(evaluator, clean) + labels.about_order(*seen)
-    if not any(x.handling == "refused" for x in causes):
-        causes += labels.about_chance(*seen) + labels.about_count(*seen)
+    causes.sort(key=lambda x: x.facts["after"], reverse=True)  # The best mend comes first.
+    causes += labels.about_chance(*seen) + labels.about_count(*seen)
     refusals = [x for x in causes if x.handling == "refused"]
     return (refusals or causes)[:1]
 

@@ -2,7 +2,11 @@
 
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.cascade import members
+from jaxdef.attacks.query.drift import Drift, ScoreDrift
+from jaxdef.attacks.query.repeated import Repeated
+from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.defense import Verdict
+from jaxdef.core.pytree import is_built_in
 from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.checks.outputs import carry_only_labels
 from jaxdef.engine.gradients import check_gradient, follows_true_gradient, is_flat_everywhere
@@ -34,6 +38,22 @@ def confirmed(problem: Problem, found: Diagnostic, unbroken: int) -> Diagnostic:
         return found
     is_blind = is_flat_everywhere(problem.searched.defense, problem.images, problem.batch_size)
     return Diagnostic("zero-gradient") if is_blind else found
+
+
+def _trusts_single_answers(attack: Attack) -> bool:
+    """Of a user's own attack, that is not known."""
+    if isinstance(attack, Drift | ScoreDrift | Repeated) or not is_built_in(type(attack)):
+        return False
+    base = getattr(attack, "base", None)
+    return isinstance(attack, QueryAttack) and (base is None or _trusts_single_answers(base))
+
+
+def about_luck(attack: Attack, random: bool) -> list[Diagnostic]:
+    """Repeating queries is no correction, since on a short budget it can be the weaker."""
+    attacks = members(attack)
+    if random and all(map(_trusts_single_answers, attacks)):
+        return [Diagnostic("lucky-answers", {}, {"attack": type(attacks[0]).__name__})]
+    return []
 
 
 def about_scores(problem: Problem, clean: Verdict) -> list[Diagnostic]:

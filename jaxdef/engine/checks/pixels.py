@@ -85,8 +85,8 @@ def _forms(sample: np.ndarray) -> list[_Form]:
     ]
     if channels == 3:
         forms += [
-            _named("in BGR order, in 0–255, less Caffe's mean", "caffe"),
             _rearranged("in BGR order", "bgr"),
+            _named("in BGR order, in 0–255, less Caffe's mean", "caffe"),
             _rearranged("with their channels first", "channels-first"),
         ]
     else:
