@@ -103,7 +103,7 @@ def _combined(operation: JaxprEqn, inputs: list[_Value]) -> Lazy | None:
     if name in _ARITHMETIC:
         return lambda: _ARITHMETIC[name](*logs())
     if name == "reduce_sum":
-        return lambda: jax.nn.logsumexp(*logs(), axis=operation.params["axes"])
+        return lambda: jax.nn.logsumexp(logs()[0], axis=operation.params["axes"])
     if name == "select_n":
         return lambda: perform(operation, [inputs[0].exact, *logs()])[0]
     if name in _JOINS | {"max", "min", "clamp", "reduce_max"}:

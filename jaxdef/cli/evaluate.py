@@ -128,11 +128,11 @@ def evaluate(
 
     from jaxdef.adapters.datasets import DataOptions
     from jaxdef.diagnostics import allowed_kinds
+    from jaxdef.engine.warnings import show
     from jaxdef.evaluation.attacking import Options
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.inputs import Request
     from jaxdef.evaluation.naming import choose_attacks, choose_threats
-    from jaxdef.evaluation.notices import Printer
     from jaxdef.runs.workspace import cache_compilations, workspace
 
     check_seed(seed)
@@ -155,7 +155,7 @@ def evaluate(
         targeted, eight_bit, not all_steps, seed, batch_size, precision, allowed_kinds(allow)
     )
     grid = Grid(request, chosen, threats, options, {x: written[y] for x, y in threats.items()})
-    results = grid.run(out, examples == "all", Printer(), workspace)
+    results = grid.run(out, examples == "all", show, workspace)
     if results.withheld:
         count = len(results.withheld)
         print(f"jaxdef: figures withheld: {count}; the warnings say why", file=sys.stderr)

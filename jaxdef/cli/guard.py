@@ -45,6 +45,7 @@ def guard(
     from jaxdef.adapters.saved import MODEL_FOLDER
     from jaxdef.core.errors import collecting_warnings
     from jaxdef.data.dataset import in_memory
+    from jaxdef.engine.warnings import show
     from jaxdef.report.results import PLAIN
     from jaxdef.runs.workspace import cache_compilations, workspace
     from jaxdef.store.checkpoint import write_checkpoint
@@ -77,7 +78,8 @@ def guard(
         checked_model(name, x, dataset, test, notes) for name, x in zip(names, models, strict=True)
     )
     with workspace(out, [Path(MODEL_FOLDER)]) as space:
-        with collecting_warnings() as texts:
+        show(notes)
+        with collecting_warnings(show) as texts:
             if not surrogates and dataset._train is not None:
                 design = dataset.num_classes, radius, guarding.SURROGATE_RECIPE, seed
                 sources = guarding.train_surrogates(space.stages.run, dataset.train, *design)

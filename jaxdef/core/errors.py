@@ -43,10 +43,12 @@ def cause_of(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def collecting_warnings(each: Callable[[str], None] = lambda text: None) -> Iterator[list[str]]:
+def collecting_warnings(
+    listener: Callable[[list[str]], None] = lambda texts: None,
+) -> Iterator[list[str]]:
     """The texts of the `EvaluationWarning`s that are raised meanwhile. Others pass as usual.
 
-    `each` is called with every new text, as it comes.
+    `listener` is given each new text as it comes, in a list of one.
     """
     texts: list[str] = []
 
@@ -55,7 +57,7 @@ def collecting_warnings(each: Callable[[str], None] = lambda text: None) -> Iter
             usual(message, category, *where)
         elif str(message) not in texts:
             texts.append(str(message))
-            each(texts[-1])
+            listener(texts[-1:])
 
     with warnings.catch_warnings(action="always", category=EvaluationWarning):
         usual, warnings.showwarning = warnings.showwarning, show  # type: ignore[assignment]

@@ -159,7 +159,8 @@ def about_chance(
         # The sign test asks whether a model that is right half of the time could do this badly.
         certain = Change(count - abstained - right, right).is_decisive()
         unmatched = len(names) not in (0, classes)
-        facts = {"accuracy": float(right / count), "mismatch": _mismatch(names, labels, classes)}
+        facts: dict[str, str | float] = {"accuracy": float(right / count)}
+        facts["mismatch"] = _mismatch(names, labels, classes)
         kind = "unmatched-classes" if unmatched else "near-chance"
         return [Diagnostic(kind, {}, facts, "refused" if unmatched and certain else "warned")]
     constant = len(np.unique(answers)) == 1 < len(np.unique(labels))

@@ -22,7 +22,7 @@ from jaxdef.core.threats import Linf, Threat
 from jaxdef.diagnostics import Diagnostic, RefusalError
 from jaxdef.engine.checks.threat import about_threat
 from jaxdef.engine.evaluator import Evaluator
-from jaxdef.engine.geometry import confined
+from jaxdef.engine.geometry import check_eight_bit, confined
 from jaxdef.engine.gradients import check_gradient
 from jaxdef.engine.narrowing import bounds_waste, narrowest
 from jaxdef.engine.pairing import check_pairing
@@ -67,12 +67,6 @@ def check_scores(attack: Attack, defense: Defense) -> None:
             raise RefusalError(Diagnostic("no-scores", {}, {"attack": type(member).__name__}))
 
 
-def check_eight_bit(images: np.ndarray) -> None:
-    for image in () if images.dtype == np.uint8 else images:
-        if np.abs(image * 255 - np.round(image * 255)).max() > 1e-3:
-            raise InputError("8-bit examples need 8-bit images; pass uint8, or multiples of 1/255")
-
-
 @dataclasses.dataclass
 class Problem(Evaluator):
     attack: Attack
@@ -97,8 +91,6 @@ class Problem(Evaluator):
         check_precision(self.precision)
         self.has_scores = gives_scores(self.defense)
         check_scores(self.attack, self.defense)
-        if self.eight_bit:
-            check_eight_bit(self.images)
         budget = int(self.attack.queries) if isinstance(self.attack, QueryAttack) else 0
         points = np.geomspace(1, budget, _CURVE_POINTS) if budget else np.zeros(0)
         self.curve_queries = points.round().astype(np.int32)
@@ -106,6 +98,8 @@ class Problem(Evaluator):
             task = self.images.shape[1:], self.goals, self.num_classes, self.eight_bit
             refresh_attack(self.attack, self.threat, *task)
             self.diagnostics = tuple(about_threat(self.threat, self.images, self.eight_bit))
+            if self.eight_bit:
+                check_eight_bit(self.threat, self.images)
             self.searched = Searched.optimised(self.defense, self.images)
             self.attack = with_compiled_surrogate(self.attack, self.images)
 

@@ -64,7 +64,7 @@ def _on_logits(defense: Defense, traced: ClosedJaxpr) -> Defense | None:
         return BehindSoftmax(defense)
     # A module on the bridge gives logits in place of its output, which a gate or a mean over
     # several modules would read otherwise.
-    hosted, gates = hosted_parts(defense), traced.out_avals[-1].shape[1]  # type: ignore[attr-defined]
+    hosted, gates = hosted_parts(defense), traced.out_avals[-1].shape[1]
     if len(hosted) != 1 or gates or not (opened := hosted[0]._without_softmax()):
         return None
     return jax.tree.map(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 
 from jaxdef.core.errors import EvaluationWarning
+from jaxdef.core.progress import say_once
 from jaxdef.diagnostics import Diagnostic
 
 Listener = Callable[[Iterable[Diagnostic]], None]
@@ -24,6 +25,12 @@ def _callers_level() -> int:
 def warn(notes: Iterable[Diagnostic | str]) -> None:
     for note in notes:
         warnings.warn(str(note), EvaluationWarning, stacklevel=_callers_level())
+
+
+def show(notes: Iterable[Diagnostic | str]) -> None:
+    """Print each warning that is new, where progress is shown."""
+    for note in notes:
+        say_once(f"Warning: {note}")
 
 
 class WarnOnce:

@@ -95,7 +95,7 @@ def _load(model: Any, step: Normalisation | None) -> _Loaded:
     if is_named(model):
         named = open_named(model)
         defense = finished(named.module)
-        return _Loaded(defense, named=named._replace(module=defense))
+        return _Loaded(defense, named=named._replace(module=defense))  # type: ignore[arg-type]
     given, class_names = open_defense(model)
     defense = finished(given)
     return _Loaded(defense, opened=(defense, class_names))

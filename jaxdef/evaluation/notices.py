@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from jaxdef.core.progress import say
 from jaxdef.diagnostics import Diagnostic, RefusalError
+from jaxdef.engine.warnings import show
 from jaxdef.evaluation.attacking import Evaluation
 from jaxdef.evaluation.pairs import Pair
 from jaxdef.report.results import subject_name
@@ -20,26 +20,11 @@ def withheld_entries(evaluation: Evaluation) -> list[dict[str, str]]:
     ]
 
 
-class Printer:
-    """Prints each warning once, where progress is shown."""
-
-    def __init__(self) -> None:
-        self.said: set[str] = set()
-
-    def __call__(self, texts: Iterable[str]) -> None:
-        for text in texts:
-            if text not in self.said:
-                self.said.add(text)
-                say(f"Warning: {text}")
-
-
 class Notices:
     """In a grid of several cells, each text begins with the model or the cell that it is about."""
 
     def __init__(self, announce: Callable[[list[str]], None], is_single: bool) -> None:
         self.announce, self._is_single = announce, is_single
-        # Python's warnings are held back inside a stage, so there they can only be printed.
-        self._print = announce if isinstance(announce, Printer) else Printer()
         self._first_texts: dict[tuple[object, ...], str] = {}
 
     def about_model(self, evaluation: Evaluation, notes: Iterable[Diagnostic | str]) -> list[str]:
@@ -72,7 +57,8 @@ class Notices:
         return texts
 
     def during(self, evaluation: Evaluation, pair: Pair, diagnostics: Iterable[Diagnostic]) -> None:
-        self._print(self._about_pair(evaluation, pair, diagnostics))
+        """Python's warnings are held back inside a stage, so these can only be printed."""
+        show(self._about_pair(evaluation, pair, diagnostics))
 
     def after(self, evaluation: Evaluation, pair: Pair, diagnostics: Iterable[Diagnostic]) -> None:
         self.announce(self._about_pair(evaluation, pair, diagnostics))

@@ -21,14 +21,13 @@ from jaxdef.core.errors import InputError, cause_of, collecting_warnings
 from jaxdef.core.images import to_float
 from jaxdef.core.metrics import Estimate
 from jaxdef.core.policy import capping_batches
-from jaxdef.core.progress import say
 from jaxdef.core.threats import Linf
 from jaxdef.data.dataset import Dataset, Split, in_memory
 from jaxdef.data.sampling import unsorted
 from jaxdef.detectors.method import Method
 from jaxdef.diagnostics import RefusalError
 from jaxdef.engine.judge import judge
-from jaxdef.engine.warnings import warn
+from jaxdef.engine.warnings import show, warn
 from jaxdef.report.publish import holding
 from jaxdef.report.results import Results
 from jaxdef.runs.workspace import describe, open_stages
@@ -58,10 +57,6 @@ def train_own(
     if next(iter(inspect.signature(trainer).parameters)) == "key":
         trainer = functools.partial(trainer, options.pop("key"))
     return trainer(np.array(to_float(images)), labels.astype(np.int64), **options)
-
-
-def _show(warning: str) -> None:
-    say(f"Warning: {warning}")
 
 
 def checked_model(name: str, model: Any, data: Dataset, images: Split, notes: list[str]) -> Defense:
@@ -270,7 +265,8 @@ class Study:
     def _run(self, work: Callable[[], T]) -> T:
         """Hold the cache against other runs, and keep the warnings for the results."""
         lock = holding(self._cache, None) if self._cache else contextlib.nullcontext()
-        with lock, capping_batches(self._batch_size), collecting_warnings(_show) as texts:
+        with lock, capping_batches(self._batch_size), collecting_warnings(show) as texts:
+            show(self._warnings)
             found = work()
         if isinstance(found, Results):
             found.warnings += [x for x in texts if not any(y.endswith(x) for y in found.warnings)]

@@ -214,7 +214,10 @@ def test_judge_scores_examples_made_elsewhere():
         ({"threat": Linf()}, "finite radius"),
         ({"threat": 0.1}, "such as Linf"),
         ({"batch_size": 0}, "at least 1"),
-        ({"images": np.full((4, 4, 4, 3), 0.3001), "eight_bit": True}, "8-bit images"),
+        (
+            {"images": np.full((4, 4, 4, 3), 0.3001), "eight_bit": True, "threat": Linf(0.001)},
+            "8-bit images",
+        ),
         ({"model": lambda x: x.sum((1, 2, 3))}, "one number an image"),
         ({"model": lambda x: x[:, 0, :, 0] * jnp.nan}, "NaN"),
         ({"model": lambda x: (x[:, 0, :, 0], None)}, "returned a tuple"),
