@@ -17,6 +17,8 @@ _FEWEST_IMAGES = 8
 # A model that belongs to its data gets at least this far from chance toward a perfect score.
 _LEAST_SKILL = 0.5
 _MOST_LISTED_CLASSES = 20
+# The accuracy by which a free reordering must beat a simpler one, to be named in its place.
+_CLEAR_LEAD = 0.1
 
 
 def is_near_chance(labels: np.ndarray, answers: np.ndarray, classes: int) -> bool:
@@ -142,11 +144,13 @@ def about_order(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str] = ()
 ) -> list[Diagnostic]:
     """The simplest renumbering of the labels that makes the accuracy jump, if any does."""
-    return (
-        _about_numeric_names(labels, answers, names)
-        or _about_shift(labels, answers)
-        or _about_reordering(labels, answers, classes, names)
-    )
+    simple = _about_numeric_names(labels, answers, names) or _about_shift(labels, answers)
+    general = _about_reordering(labels, answers, classes, names)
+    if not (simple and general):
+        return simple or general
+    # Swapping neighbours looks half like a shift.
+    lead = float(general[0].facts["after"]) - float(simple[0].facts["after"])
+    return general if lead > _CLEAR_LEAD and general[0].handling == "refused" else simple
 
 
 def about_chance(

@@ -184,7 +184,7 @@ def test_a_model_that_mixes_its_batch_is_refused_however_it_is_written(name):
 
 def test_mixing_is_found_in_a_median_and_behind_a_callback(no_search):
     assert refusal(judge, lambda x: logits(x - jnp.median(x, 0)), 1).kind == "mixed-batch"
-    box = jaxdef.BlackBox(lambda x: logits(x / x.max()), 4, "logits")
+    box = jaxdef.BlackBox(lambda x: logits(x - x.mean() + 0.5), 4, "logits")
     assert refusal(run, attacks.RayS(), box, 64).kind == "mixed-batch"
 
 
