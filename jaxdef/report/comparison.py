@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxdef.report.canvas import Plot, as_plot, new_panels
 from jaxdef.report.cells import Table, cell, counts
+from jaxdef.report.entries import query_budgets, with_budget
 from jaxdef.report.figures import sweep_of
 from jaxdef.report.findings import findings
 from jaxdef.report.folder import Run
@@ -36,7 +37,8 @@ def _conditions(run: Run) -> str:
     settings = run.settings
     if run.command == "evaluate":
         flags = [name.replace("_", "-") for name in ("targeted", "eight_bit") if settings.get(name)]
-        return ", ".join([f"{settings['norm']} {settings['eps']}", *settings["attacks"], *flags])
+        attacks = [with_budget(x, query_budgets(run).get(x)) for x in settings["attacks"]]
+        return ", ".join([f"{settings['norm']} {settings['eps']}", *attacks, *flags])
     return settings.get("preset") or settings.get("arch", "")
 
 
@@ -49,7 +51,7 @@ def _overview(runs: dict[str, Run]) -> Table:
         [name, run.command, run.data, _conditions(run), str(run.seed), run.hardware["device"]]
         for name, run in runs.items()
     ]
-    note = "Figures compare only where the data, the radius and the attacks agree."
+    note = "Figures compare only where the data, the radius, the attacks and their budgets agree."
     return Table(
         "runs", "Runs", note, ["run", "command", "data", "settings", "seed", "device"], rows
     )
@@ -57,7 +59,7 @@ def _overview(runs: dict[str, Run]) -> Table:
 
 def _metric(runs: dict[str, Run], metric: str) -> Table | None:
     """A column a run. An evaluation has one subject, which its column already names."""
-    found = {}
+    found, budgets = {}, {}
     for name, run in runs.items():
         rows = [row for row in run.results.rows if row.metric == metric]
         rows = [row for row in rows if row.attack == "all"] or rows  # The worst case, if any.
@@ -66,6 +68,9 @@ def _metric(runs: dict[str, Run], metric: str) -> Table | None:
             attack = "" if row.attack in ("all", "none") else f", {row.attack}"
             threat = f", {row.threat}" if run.command == PLAIN and row.threat else ""
             found[subject, row.threat_model + attack + threat, name] = row
+        # A study has one worst case for each threat model, and its own tables give their budgets.
+        if run.command == "evaluate" and metric != "clean_accuracy":
+            budgets[name] = sum(query_budgets(run).values())
     if not found:
         return None
     names = list(dict.fromkeys(key[2] for key in found))
@@ -74,7 +79,8 @@ def _metric(runs: dict[str, Run], metric: str) -> Table | None:
         for key in dict.fromkeys(key[:2] for key in found)
     ]
     note = f"With 95% intervals, over {counts(list(found.values()))} images."
-    return Table(metric, _TITLES[metric], note, ["subject", "threat model", *names], body)
+    header = ["subject", "threat model", *(with_budget(x, budgets.get(x)) for x in names)]
+    return Table(metric, _TITLES[metric], note, header, body)
 
 
 def comparison_tables(runs: dict[str, Run]) -> list[Table]:
@@ -91,4 +97,8 @@ def comparison_plots(runs: dict[str, Run]) -> list[Plot]:
         lines = [axes.plot(*swept[x].T[:2], "o-")[0] for x in names]
         axes.set(xlabel=f"{norm} radius", ylabel="correct", ylim=(-0.02, 1.02))
         axes.legend(lines, names, frameon=False)
-    return [as_plot("radii", "The share that stays correct, against the radius.", figure)]
+    caption = (
+        "The share of each run's first images that stays correct, against the radius. Only a run's "
+        "own radius got the whole cascade, so the others flatter the model more."
+    )
+    return [as_plot("radii", caption, figure)]

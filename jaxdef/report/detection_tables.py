@@ -1,6 +1,7 @@
 """A detection run's rows, in the layouts of the paper's tables."""
 
 from jaxdef.report.cells import Table, cell, counts, rows_of
+from jaxdef.report.entries import is_users, query_budgets, with_budget
 from jaxdef.report.folder import Run
 from jaxdef.report.study_findings import own_attacks
 
@@ -61,7 +62,8 @@ def _lines(*subjects: str) -> list[Line]:
 
 
 def comparison(run: Run) -> Table:
-    sources = counts([x for x in rows_of(run, "auc") if x.threat_model in settings_of(run)])
+    settings = settings_of(run)
+    sources = counts([x for x in rows_of(run, "auc") if x.threat_model in settings])
     preset, has_pooled = run.settings["detection"], bool(rows_of(run, "pooled_auc"))
     note = "Each figure is the mean AUC of one detector for each white-box training attack. "
     note += "It is a mean over" if has_pooled else "An AUC pools"
@@ -75,7 +77,7 @@ def comparison(run: Run) -> Table:
         note += (
             " Unlike in the paper, PRD and FRD also see the signed change, and SID ranks logits."
         )
-    if "mrd" in detectors_of(run):
+    if "mrd" in detectors_of(run) and not is_users(run, "mrd"):
         note += (
             " mrd is jaxdef's own: one detector, fitted to many attacks and to transferred ones."
         )
@@ -91,7 +93,7 @@ def comparison(run: Run) -> Table:
 
 def _rates(run: Run) -> Table:
     share = run.settings["detection"]["false_alarms"]
-    note = f"Thresholds reject {100 * share:g}% of held-out clean images."
+    note = f"Thresholds are set to reject {100 * share:g}% of held-out clean images."
     setting = settings_of(run)[0]
     columns = {
         "alarms, clean": ("clean", "all", "false_alarm_rate"),
@@ -124,8 +126,9 @@ def _gains(run: Run) -> Table:
         if any(row)
     ]
     note = (
-        "Differences of the mean AUC, with paired 95% intervals. The baselines are "
-        "lid, mahalanobis and sid; the control has the same extractor and no reconstruction."
+        "Differences of the mean AUC, with paired 95% intervals. The baselines are those of "
+        "lid, mahalanobis and the paper's sid that ran; the control has the same extractor and "
+        "no reconstruction."
     )
     return Table("gains", "Gains", note, ["detector", *columns], rows)
 
@@ -172,22 +175,29 @@ def _by_training_attack(run: Run) -> Table:
 
 def _by_test_attack(run: Run) -> Table:
     subjects = [x for x in detectors_of(run) if run.row(x, "all", "all", "auc")]
-    rows = []
+    rows, budgets = [], query_budgets(run)
     for setting in settings_of(run):
         for attack in run.distinct("attack", threat_model=setting, metric="auc_on_attack"):
             found = [run.row(x, setting, attack, "auc_on_attack") for x in subjects]
             sources = counts([row for row in found if row])
-            rows.append([f"{setting}, {attack}", sources, *map(cell, found)])
+            rows.append(
+                [
+                    with_budget(f"{setting}, {attack}", budgets.get(attack)),
+                    sources,
+                    *map(cell, found),
+                ]
+            )
     note = "The mean AUC of each method's detectors, on one test attack at a time."
     return Table("test-attacks", "Each test attack", note, ["attack", "sources", *subjects], rows)
 
 
 def _variants(run: Run, name: str, title: str, note: str) -> Table:
-    table = _by_setting(run, name, title, note, "auc", _lines(*_VARIANTS[name]))
+    ours = [x for x in _VARIANTS[name] if not is_users(run, x)]
+    table = _by_setting(run, name, title, note, "auc", _lines(*ours))
     if name == "published-inputs" and "readings" in run.settings["analyses"]:
         return table._replace(name="readings")  # A run that asked by this former name keeps it.
     # Its rows may have been chosen among the detectors.
-    is_chosen = {*_VARIANTS[name]} - {*_MAIN_ROWS} & {*detectors_of(run)}
+    is_chosen = {*ours} - {*_MAIN_ROWS} & {*detectors_of(run)}
     return table if is_chosen or name in run.settings["analyses"] else table._replace(rows=[])
 
 
@@ -207,9 +217,11 @@ def _unseen_attacks(run: Run, name: str, title: str, threat_models: dict[str, st
         if row.attack.partition("-")[0] in threat_models:
             note += f" {row.attack} fooled the victim on {row.value:.0%} of {row.n:,} images"
             queries = run.results.details.get("queries", {}).get(row.attack)
-            mean = f", with {queries['mean']:.0f} queries on average" if queries else ""
-            note += mean + ", failures included" * bool(queries) + "."
-    header = ["detector", *(f"{kind} {x}" for kind in ("AUC", "caught") for _, x in attacks)]
+            if queries:
+                note += f", with {queries['mean']:.0f} queries on average, failures included"
+            note += "."
+    labels = [with_budget(x, query_budgets(run).get(x)) for _, x in attacks]
+    header = ["detector", *(f"{kind} {x}" for kind in ("AUC", "caught") for x in labels)]
     return Table(name, title, note + _BRACKETS, header, rows)
 
 
@@ -232,9 +244,10 @@ def _strengths(run: Run) -> Table:
 def _listing(run: Run, name: str, title: str, note: str, *metrics: str) -> Table:
     # Tables 7 to 9 are all about one detector.
     unsaid = ("none",) if name == "adaptive" else ("none", "frd-base-pha")
+    budgets = query_budgets(run)
     rows = [
         [
-            ", ".join(x for x in row[:3] if x not in unsaid),
+            with_budget(", ".join(x for x in row[:3] if x not in unsaid), budgets.get(row.attack)),
             metric.replace("_", " "),
             cell(row, interval=True, paper=True, digits=5 if metric.endswith("error") else 3),
             f"{row.n:,}",

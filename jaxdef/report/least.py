@@ -51,9 +51,9 @@ def least_plot(run: Run) -> Plot | None:
     axes.set_xlabel(f"{run.settings['norm']} radius")
     axes.legend(frameon=False)
     caption = (
-        f"The share of {len(best):,} images with no example within each radius, and the 95% "
-        "interval of the lowest curve. The median distance, over the images that are correct when "
-        f"clean, is {_median(best)}. A stronger attack may find closer examples."
+        f"The share of {len(best):,} images for which no example was found within each radius, "
+        "and the 95% interval of the lowest curve. The median distance, over the images that are "
+        f"correct when clean, is {_median(best)}. A stronger attack may find closer examples."
     )
     if run.settings.get("targeted"):
         caption += " These attacks aimed at a target, and another wrong class is usually closer."
@@ -68,6 +68,6 @@ def least_files(run: Run) -> Iterator[tuple[Path, bytes]]:
             for radius, share in zip(*_steps(distances), strict=True)
         ]
         if rows:
-            name = _NAME + f"-{number + 1}" * run.is_grid
+            name = f"{_NAME}-{number + 1}" if run.is_grid else _NAME
             text = csv_text([["attack", "radius", "correct", "n"], *rows])
             yield Path("report", f"{name}.csv"), text.encode()

@@ -16,7 +16,8 @@ from jaxdef.report.findings import findings
 from jaxdef.report.folder import Run, as_json
 from jaxdef.report.formats import FORMATS
 from jaxdef.report.gallery import galleries, gallery_plot
-from jaxdef.report.glossary import definitions
+from jaxdef.report.glossary import Glossary
+from jaxdef.report.grids import cells_of
 from jaxdef.report.least import least_files
 from jaxdef.report.tables import detailed_tables, headline_tables
 
@@ -25,14 +26,14 @@ COMPARISON_MARK = "jaxdef runs compared</title>"
 _LONGEST_STEM = 56
 
 
-def _render(template: str, **values: Any) -> str:
+def _render(template: str, glossary: Glossary, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxdef.report", "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    environment.globals["definitions"] = definitions
+    environment.globals["definitions"] = glossary.definitions
     return printable_lines(environment.get_template(template).render(values))
 
 
@@ -51,7 +52,9 @@ def report_files(run: Run) -> dict[Path, bytes]:
     settings = as_json(run.settings, 2)
     parts = {"headlines": headlines, "details": details, "figures": figures}
     opening = {"findings": findings(run), "galleries": galleries(run)}
-    page = _render("run.html", run=run, settings=settings, **parts, **opening)
+    page = _render(
+        "run.html", Glossary(cells_of(run)), run=run, settings=settings, **parts, **opening
+    )
     files = {Path("report.html"): page.encode(), **dict(least_files(run))}
     for table in headlines + details:
         for suffix, as_text in FORMATS.items():
@@ -69,5 +72,5 @@ def write_report(folder: Path, run: Run) -> None:
 
 def write_comparison(path: Path, runs: dict[str, Run]) -> None:
     parts = {"tables": comparison_tables(runs), "figures": comparison_plots(runs)}
-    opening = comparison_findings(runs)
-    write_text(path, _render("comparison.html", runs=runs, findings=opening, **parts))
+    opening, glossary = comparison_findings(runs), Glossary(runs.values(), labels=runs)
+    write_text(path, _render("comparison.html", glossary, runs=runs, findings=opening, **parts))

@@ -2,6 +2,7 @@
 
 from jaxdef.report import detection_tables
 from jaxdef.report.cells import Table, cell, counts, rows_of
+from jaxdef.report.entries import is_users, query_budgets, with_budget, with_budgets_of
 from jaxdef.report.folder import Run
 from jaxdef.report.study_findings import own_attacks
 
@@ -24,20 +25,28 @@ def _delta_summary(run: Run) -> Table:
         ]
         for subject in run.distinct("subject", metric="gamma")
     ]
-    note = (
-        f"{_DELTA} β is the share of correctly classified images on which an attack fails. "
-        "δ all is the worst of pure, mixed and boundary. "
-        f"Clean accuracy is over {counts(rows_of(run, 'gamma'))} images.{own_attacks(run)}"
-    )
-    header = ["defense", "clean accuracy", *(f"δ {x}" for x in threat_models)]
+    note = f"{_DELTA} β is the share of correctly classified images on which an attack fails."
+    if "all" in threat_models:
+        note += " δ all is the worst of pure, mixed and boundary."
+    note += f" Clean accuracy is over {counts(rows_of(run, 'gamma'))} images.{own_attacks(run)}"
+    header = ["defense", "clean accuracy"]
+    header += [with_budgets_of(run, x, f"δ {x}") for x in threat_models]
     return Table("delta", "Defenses", note, header, rows)
 
 
+def _attack_columns(run: Run, threat_model: str) -> dict[str, str]:
+    """Each attack with its heading, the targeted ones first, in the paper's order."""
+    found = run.distinct("attack", threat_model=threat_model, metric="defense_accuracy")
+    found = [x for x in found if x != "all"]
+    # A user's own name may end as a targeted attack's does.
+    plain = {x: x if is_users(run, x) else x.removesuffix("-targeted") for x in found}
+    order, budgets = [*_ATTACK_ORDER, *plain.values()], query_budgets(run)
+    found.sort(key=lambda x: (plain[x] == x, order.index(plain[x])))
+    return {x: with_budget(x, budgets.get(x)) if plain[x] == x else f"{plain[x]} T" for x in found}
+
+
 def _threat_table(run: Run, threat_model: str) -> Table:
-    found = run.distinct("attack", threat_model=threat_model)
-    names = dict.fromkeys([*_ATTACK_ORDER, *(x.removesuffix("-targeted") for x in found)])
-    attacks = [x + kind for kind in ("-targeted", "") for x in names if x + kind in found]
-    attacks = [x for x in attacks if x != "all"]
+    attacks = _attack_columns(run, threat_model)
     failures = [
         (attack, metric)
         for metric in ("no_start", "stalled")
@@ -59,7 +68,7 @@ def _threat_table(run: Run, threat_model: str) -> Table:
     )
     if any(row.paper is not None for row in betas):
         note += " Round brackets hold the paper's figures, for its own networks and budgets."
-    header = ["defense", *(x.replace("-targeted", " T") for x in attacks), "min β", "p_d", "γ", "δ"]
+    header = ["defense", *attacks.values(), "min β", "p_d", "γ", "δ"]
     if failures:
         header += [f"{metric.replace('_', ' ')}, {attack}" for attack, metric in failures]
         note += (
@@ -67,7 +76,12 @@ def _threat_table(run: Run, threat_model: str) -> Table:
             "flatters the defense."
         )
     rows = [cells(x) for x in run.distinct("subject", threat_model=threat_model, metric="delta")]
-    name = threat_model + "-attacks" * (threat_model in ("delta", "detection"))
+    asked = run.results.details.get("substitute_queries")
+    if asked and threat_model == "mixed" and not is_users(run, threat_model):
+        header.append("queries")
+        rows = [[*row, f"{asked[row[0]]:,}" if row[0] in asked else "–"] for row in rows]
+        note += " The queries are those that labelled the substitute's images, for all the attacks."
+    name = f"{threat_model}-attacks" if threat_model in ("delta", "detection") else threat_model
     return Table(name, f"{threat_model.capitalize()} attacks", note, header, rows)
 
 

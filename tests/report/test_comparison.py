@@ -17,7 +17,7 @@ def test_runs_of_different_kinds_share_a_page_and_their_names_stay_text(tmp_path
     Path("m.py").write_text(
         "from jaxdef.testing.toy import toy_problem\ndef f(): return toy_problem()[0]"
     )
-    names = {"a/run": "0.004", r"<b>$\x$/run": "0.5"}
+    names = {"a/run": "0.004", r"<b>$\x$/run": "0.3"}
     for out, eps in names.items():
         flags = f"--model m.py:f --data data.npz --attacks fgsm --norm linf --eps {eps} --out {out}"
         main(["evaluate", *flags.split()])

@@ -1,7 +1,7 @@
 """The paper's defenses, as entries like anyone's. Each network is trained once and shared."""
 
 import contextlib
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -152,7 +152,9 @@ _OTHER_VOTES = {
 } | {f"anchored-buzz-{count}": FromStudy(partial(anchored_buzz, count)) for count in SIZES}
 
 
+@cache
 def variant(name: str) -> FromStudy | None:
+    """A row that is not chosen by default. One name always gives the same object."""
     family, _, text = name.partition("-")
     with contextlib.suppress(KeyError, ValueError):
         build, parse, allows = _FAMILIES[family]
