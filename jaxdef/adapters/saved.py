@@ -10,6 +10,7 @@ from jaxdef.adapters import as_defense
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.errors import InputError
+from jaxdef.core.secrecy import refuse_public_secrets
 from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 
 MODEL_FOLDER = "model"
@@ -20,7 +21,8 @@ def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
 
     The folder appears whole or not at all, and holds no code. So your own models are left out, and
     `load` must be given them again. Of a Flax module that jaxdef has trained, the weights are kept.
-    If it holds secrets, such as BUZZ's transforms, only you can read the folder.
+    If it holds secrets, such as BUZZ's transforms, only you can read the folder. A study's defense
+    is refused if it holds any, since anyone can work them out from the study's seed.
 
     Args:
         folder: A path that does not exist yet, or an empty folder.
@@ -35,6 +37,7 @@ def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
         raise InputError(
             f"only a Defense or a Detector can be saved, and this is a {type(defense).__name__}"
         )
+    refuse_public_secrets(defense)
     write_checkpoint(folder, defense, {})
 
 
@@ -52,6 +55,7 @@ def _read(folder: str | os.PathLike[str], model: Any, *kinds: type) -> tuple[Any
     found, notes = read_checkpoint(folder, models_in(model))
     if not isinstance(found, kinds):
         raise InputError(f"{folder} holds a {type(found).__name__}, not a defense")
+    refuse_public_secrets(found)
     return found, notes
 
 

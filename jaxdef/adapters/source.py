@@ -1,9 +1,11 @@
 """What the command line names: a checkpoint folder, `file.py:function`, or a model by name."""
 
+import contextlib
+import importlib
 import inspect
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,12 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
+from jaxdef.store.digests import digest_of_file, is_library_file
 
 # The folders of the files that have been run.
 _folders: set[Path] = set()
+# A user's modules that those files have imported, each with its own file and that file's digest.
+_imported: dict[str, tuple[str, str]] = {}
 
 
 def names_a_function(spec: str) -> bool:
@@ -46,14 +51,38 @@ def _import_from(folder: Path) -> None:
     sys.path.insert(0, str(folder))
 
 
+@contextlib.contextmanager
+def _importing_edited_modules(folder: Path) -> Iterator[None]:
+    """The file is run anew at each call, so the modules beside it must not be older than it is."""
+    if any(digest_of_file(file) != digest for file, digest in _imported.values()):
+        for name in _imported:  # All of them, since any may hold names from the edited one.
+            sys.modules.pop(name, None)
+        _imported.clear()
+        importlib.invalidate_caches()
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in sys.modules.keys() - before:
+            file = str(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
+            is_own = name.partition(".")[0] != "jaxdef" and not is_library_file(file)
+            if is_own and file.endswith(".py") and Path(file).is_relative_to(folder):
+                _imported[name] = file, digest_of_file(file)
+
+
 def call_factory(spec: str) -> Any:
     """What the function in `file.py:function` returns."""
     path, _, function = spec.rpartition(":")
     file = Path(path)
     if not file.is_file():
         raise InputError(f"there is no file {file}")
-    _import_from(file.resolve().parent)
-    names = runpy.run_path(str(file))
+    _import_from(folder := file.resolve().parent)
+    with _importing_edited_modules(folder):
+        return _function_in(file, function)()
+
+
+def _function_in(file: Path, function: str) -> Callable[[], Any]:
+    spec, names = f"{file}:{function}", runpy.run_path(str(file))
     if not callable(names.get(function)):
         raise InputError(f"{file} defines no function named {function!r}")
     try:
@@ -63,7 +92,7 @@ def call_factory(spec: str) -> Any:
             f"{spec} must take no arguments ({error}); give them defaults, or name a function "
             "that returns this one"
         ) from None
-    return names[function]()
+    return names[function]
 
 
 def open_attack(spec: str) -> tuple[str, Attack]:

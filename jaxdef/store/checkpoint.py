@@ -13,6 +13,7 @@ import jax
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import DRAFT_PREFIX, sync
+from jaxdef.core.forks import check_not_forked
 from jaxdef.store.codec import Arrays, decode, encode, format_of, holds_secrets
 from jaxdef.store.left_out import Filling, LeavingOut
 
@@ -29,6 +30,7 @@ class Encoded(NamedTuple):
 
 def _checkpointer() -> Any:
     """It works in this process alone, and has finished when it returns."""
+    check_not_forked()  # TensorStore would abort the process.
     import orbax.checkpoint as ocp
 
     here = jax.process_index()

@@ -24,7 +24,7 @@ ATTACK_FILE = """
 import imported_helper, jaxdef, numpy as np
 
 def build():
-    weights = np.load("surrogate.npy")
+    weights = imported_helper.GAIN * np.load("surrogate.npy")
     surrogate = lambda images: images.reshape(len(images), -1) @ weights
     return jaxdef.attacks.Adaptive(base=jaxdef.attacks.FGSM(), surrogate=surrogate)
 """
@@ -120,7 +120,7 @@ def test_a_changed_radius_model_or_data_is_never_answered_from_the_cache(tmp_pat
 
 
 def test_a_change_in_an_imported_module_or_a_surrogate_is_never_answered_from_the_cache(tmp_path):
-    (tmp_path / "imported_helper.py").write_text("LIMIT = 1")
+    (tmp_path / "imported_helper.py").write_text("GAIN = 1")
     (tmp_path / "attack.py").write_text(ATTACK_FILE)
 
     def reused():
@@ -131,8 +131,8 @@ def test_a_change_in_an_imported_module_or_a_surrogate_is_never_answered_from_th
     assert [reused(), reused()] == [[False, False], [True, True]]
     np.save("surrogate.npy", -np.load("weights.npy"))
     assert reused() == [True, False]
-    (tmp_path / "imported_helper.py").write_text("LIMIT = 2")
-    assert reused() == [False, False]
+    (tmp_path / "imported_helper.py").write_text("GAIN = 0.5")
+    assert reused() == [True, False]
 
 
 def test_two_attack_files_of_one_name_are_refused(tmp_path):

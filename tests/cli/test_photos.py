@@ -174,7 +174,8 @@ def test_a_stopped_run_keeps_its_chunks_and_examples_are_kept_once(small_chunks,
     np.testing.assert_array_equal(arrays()["x_adv"][:32], first[:32])
     Path("out/adversarial/pgd.npz").unlink()
     evaluate()
-    assert firsts == [32, 0, 16, 32] and len(list(Path("out/stages").glob("pgd-*"))) == 3
+    # The file from before the edit still holds the first two chunks' examples.
+    assert firsts == [32, 32] and len(list(Path("out/stages").glob("pgd-*"))) == 4
 
 
 @pytest.mark.slow
