@@ -149,6 +149,14 @@ def save_run(folder: Path, run: Run) -> None:
 def rebuild_report(folder: Path, run: Run) -> None:
     with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as scratch:
         draft = Path(scratch)
-        write_report(draft, run)
+        try:
+            write_report(draft, run)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # The files may have been edited in any way.
+            raise InputError(
+                f"run.json, results.csv and figures.npz in {folder} do not describe one whole run "
+                f"({type(error).__name__}: {error}); repeat its command to write them again"
+            ) from error
         for part, source in _announced(draft, Ledger(folder), {}).items():
             source.replace(folder / part)

@@ -139,3 +139,9 @@ def test_images_off_the_grid_are_attacked_if_the_radius_reaches_it():
     with pytest.raises(InputError, match="rounding them would alone exceed the radius"):
         fgsm(L2(5 / 255))
     assert jnp.isnan(jax.jit(fgsm)(L2(5 / 255))).all()
+
+    outcome = jaxdef.run(attacks.PGD(), model, images, LABELS, L2(9 / 255), eight_bit=True)
+    assert_on_grid(outcome.x_adv)
+    assert ((outcome.x_adv - images) * NORMAL).sum() > 0.97 * ((best - images) * NORMAL).sum()
+    with pytest.raises(InputError, match="exceed the radius"):
+        jaxdef.craft(attacks.PGD(), model, images, LABELS, L2(5 / 255), eight_bit=True)

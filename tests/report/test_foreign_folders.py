@@ -96,6 +96,15 @@ def test_the_ledger_cannot_claim_a_file_outside(outside):
         Ledger(Path("theirs")).check([Path("../new")])
 
 
+def test_files_that_disagree_get_a_message_and_leave_the_report_as_it_was(outside):
+    record = json.loads((path := Path("theirs/run.json")).read_text())
+    path.write_text(json.dumps(record | {"command": "detection"}))
+    before = contents(Path("theirs"))
+    with pytest.raises(SystemExit, match="do not describe one whole run"):
+        main(["report", "theirs"])
+    assert contents(Path("theirs")) == before
+
+
 def test_the_folder_itself_and_files_that_jaxdef_leaves_alone_may_be_links(outside):
     Path("theirs/data").symlink_to(outside)
     Path("shortcut").symlink_to("theirs")
