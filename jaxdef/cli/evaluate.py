@@ -104,8 +104,8 @@ def evaluate(
             ead, deepfool, adba, ttba, hsja and rays seek the closest example.
         out: The run's folder. A second run reuses its finished attacks, also in a larger grid.
         queries: The hard limit for each image, in auto and the attacks that query.
-        limit: Use only this many test images: across the classes if files are grouped by class,
-            and otherwise the first.
+        limit: Use only this many test images: the first, or a fair sample if the data are grouped
+            by class or stack several versions of one set.
         batch_size: Images in flight at once; by default it suits the device.
         seed: Fixes every random draw.
         set: Attack settings, such as pgd.steps=100 pgd.step_size=2/255.

@@ -161,7 +161,8 @@ def about_chance(
         return [Diagnostic("abstains", {"abstained": abstained, "checked": count})]
     if is_near_chance(labels, answers, classes):
         # The sign test asks whether a model that is right half of the time could do this badly.
-        certain = Change(count - abstained - right, right).is_decisive()
+        # With no image right, nothing bears out the guess that the classes are the first outputs.
+        certain = right == 0 or Change(count - abstained - right, right).is_decisive()
         unmatched = len(names) not in (0, classes)
         facts: dict[str, str | float] = {"accuracy": float(right / count)}
         facts["mismatch"] = _mismatch(names, labels, classes)

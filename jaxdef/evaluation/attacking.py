@@ -168,7 +168,7 @@ class Evaluation:
             if pair.threat_name not in served:
                 self._withhold([pair], faults[pair.name])
         left_out = dict.fromkeys(pair.name for pair in self.pairs if pair.name in faults)
-        self.warnings += [f"{name} was left out. {faults[name]}" for name in left_out]
+        self.warnings += [f"{name} was left out: {faults[name]}" for name in left_out]
         self.pairs = [pair for pair in self.pairs if pair.name not in faults]
 
     def _with_flow(self, pair: Pair, stages: Stages) -> Pair:

@@ -72,15 +72,17 @@ def arrays(attack="pgd", out="out"):
 
 
 def test_numbered_folders_are_read_as_numbers_or_their_order_is_named():
-    right, wrong = evaluate(), evaluate("")
+    right = evaluate()
     assert right["none", "clean_accuracy"] == 1 and not right["warnings"]
-    assert "to 100.0%. Pass --classes numeric" in wrong["warnings"][0]
+    with pytest.raises(SystemExit, match=r"to 100\.0%\. Pass --classes numeric"):
+        evaluate("")
 
 
 def test_some_of_a_models_classes_need_their_names_and_may_hide_the_others():
     for kind in (7, 19, 33, 50):
         put(f"some/kind {kind:02}", kind)
-    assert "4 classes and the model has 60" in evaluate("--data some", "sixty")["warnings"][0]
+    with pytest.raises(SystemExit, match="4 classes and the model has 60"):
+        evaluate("--data some", "sixty")
     Path("names").write_text("\n".join(f"Kind_{kind:02}" for kind in range(60)))
     flags = "--data some --classes names --targeted"
     assert evaluate(flags, "sixty")["none", "clean_accuracy"] == 1

@@ -29,7 +29,7 @@ def _handlings(labels, answers, classes, names=()):
 
 
 def test_no_answers_on_nine_images_bear_a_refusal():
-    labels, names = np.arange(9), [*map(str, range(1, 10))]
+    labels, names = np.arange(9), [*map(str, range(1, 101))]
     for answers in (labels + 1, labels[::-1], 0 * labels + 20):
         assert "refused" not in _handlings(labels, answers, 100, names)
 
