@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ import jax
 from jaxdef.core.errors import InputError
 from jaxdef.core.forks import check_not_forked
 
-_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 # Not a context variable, since models outside JAX are called on other threads.
 _deterministic_blocks: list[None] = []
 _traces = 0
@@ -56,14 +54,6 @@ def _compiler_options(hot: bool) -> dict[str, Any]:
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
     # Not JAX 0.12's oneDNN calls: on a network with folded normalisation, gradients were wrong.
     return options
-
-
-def make_room_for_programs() -> None:
-    """A CPU program takes up to thousands of memory mappings, and XLA crashes at Linux's limit."""
-    if _MOST_MAPPINGS.exists():
-        used = _MAPPINGS.read_bytes().count(b"\n")
-        if used > int(_MOST_MAPPINGS.read_bytes()) // 2:
-            jax.clear_caches()
 
 
 def count_traces() -> int:
