@@ -71,7 +71,7 @@ def refresh_function(function: Callable[..., Any], *arguments: Any) -> Trace:
 def _gradient(part: Any, key: Array, images: Array) -> Array:
     def total(x: Array) -> Array:
         outputs = jax.tree.leaves(part(key, x))
-        return sum(y.sum() for y in outputs if jnp.issubdtype(y.dtype, jnp.floating))
+        return jnp.stack([y.sum() for y in outputs if jnp.issubdtype(y.dtype, jnp.floating)]).sum()
 
     return jax.grad(total)(images)
 

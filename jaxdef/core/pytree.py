@@ -88,9 +88,6 @@ class Pytree:
 
     _saved_name: ClassVar[str | None] = None
     _keywords_only: ClassVar[bool] = False
-    # Fields added since a release are not stored while at their default, so that the release
-    # still opens such a checkpoint.
-    _later_fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=cls._keywords_only)(cls)

@@ -51,8 +51,6 @@ class FittedDetector(Detector, saved_as="fitted-detector"):
     _image_shape: tuple[int, ...] | None = static(default=None)
     """Set if it holds a user's model, which a checkpoint then tries on images of this shape."""
 
-    _later_fields = ("_image_shape",)
-
     @property
     def chosen(self) -> tuple[str, ...]:
         """The names of the method's groups that it uses."""

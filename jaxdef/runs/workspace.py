@@ -15,6 +15,8 @@ from jaxdef.core import hosts
 from jaxdef.core.compilation_cache import cache_compilations
 from jaxdef.core.errors import EvaluationWarning
 from jaxdef.core.progress import say, show_progress
+from jaxdef.core.text import printable
+from jaxdef.engine.warnings import show
 from jaxdef.report.folder import origin
 from jaxdef.report.formats import print_table
 from jaxdef.report.publish import Products, holding, publish_run
@@ -56,13 +58,14 @@ def describe(
 
 
 def print_results(results: Results, folder: Path) -> None:
+    show(results.warnings)  # Most were shown when they were found.
     for table in results._tables():
         print_table(table)
     for sentence in results.details.get("modules", ()):
         say(sentence)
-    for warning in results.warnings:
-        say(f"Warning: {warning}")
-    print(f"\nReport: {folder / 'report.html'}")
+    if results.warnings:
+        say(f"Warnings: {len(results.warnings)}. They stand above, and at the top of the report.")
+    print(f"\nReport: {printable(str(folder / 'report.html'))}")
 
 
 @dataclasses.dataclass

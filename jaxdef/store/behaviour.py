@@ -109,7 +109,7 @@ class _Reader:
         if isinstance(program, ClosedJaxpr) and program.jaxpr is not program:
             parts = [self.program(program.jaxpr)]
         else:
-            parts = self._steps(program)  # type: ignore[arg-type]
+            parts = self._steps(program)
         parts += map(self._constant, getattr(program, "consts", ()))
         self._digests[id(program)] = hashlib.sha256("\n".join(parts).encode()).hexdigest()
         return self._digests[id(program)]

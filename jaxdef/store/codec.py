@@ -1,7 +1,5 @@
-"""Trees as JSON plus named arrays: a form that can be stored and hashed, and holds no code."""
+"""Trees as JSON plus named arrays: a form that can be stored, and holds no code."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +19,6 @@ from jaxdef.core.secrecy import HoldsSecret
 Arrays = dict[str, np.ndarray]
 Hook = Callable[[Any, Callable[[Any], Any]], Any]
 """It is given a node, and the function that converts the node's parts."""
-
-
-def _is_stored(node: Pytree, field: str, value: Any) -> bool:
-    if field not in node._later_fields:
-        return True
-    default = getattr(type(node), field)
-    return type(value) is not type(default) or value != default
 
 
 def is_key(array: Any) -> bool:
@@ -81,7 +72,7 @@ def encode(tree: Any, leave_out: Hook = lambda node, visit: None) -> tuple[Any, 
                 return {"dict": [[key, visit(node[key])] for key in sorted(node)]}
             case Pytree() if saved := name_in_checkpoints(type(node)):
                 _check_name(node, saved)
-                fields = sorted(item for item in vars(node).items() if _is_stored(node, *item))
+                fields = sorted(vars(node).items())
                 return {"class": saved, "fields": {key: visit(value) for key, value in fields}}
         raise cannot_be_saved(node)
 
@@ -145,13 +136,3 @@ def holds_secrets(structure: Any) -> bool:
         case list():
             return any(map(holds_secrets, structure))
     return False
-
-
-def fingerprint(tree: Any) -> str:
-    """A digest that changes with any setting, weight or pixel in `tree`."""
-    structure, arrays = encode(tree)
-    digest = hashlib.sha256(json.dumps(structure).encode())
-    for array in arrays.values():
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()

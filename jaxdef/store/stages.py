@@ -187,8 +187,12 @@ class Stages:
                 result, notes = self._compute(compute, shared=key.is_common)
             # A resumed stage's time covers only its last part.
             notes |= {"resumed": True} if resumed else {}
-            # If only another process could not read the stored result, the first's stays.
-            hosts.on_first(lambda: own or self._keep(stage, key, holes, result, notes, code))
+
+            def keep() -> None:
+                if not own:  # If only another process could not use the stored result, it stays.
+                    self._keep(stage, key, holes, result, notes, code)
+
+            hosts.on_first(keep)
             # All go on from the first's result, as they would in a resumed run.
             if not hosts.agree(lambda: Identity().of(result)):
                 firsts = self._stored(stage, code, holes, lambda _: True)

@@ -4,7 +4,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, InputError, Linf
 from jaxdef.attacks import BIM, CW, FGSM, PGD, Auto, Cascade, RayS, Square
-from jaxdef.store.codec import decode, encode, fingerprint
+from jaxdef.store.codec import decode, encode
 from jaxdef.testing.toy import toy_problem
 
 TOY, IMAGES, LABELS = toy_problem(32)
@@ -103,10 +103,10 @@ def test_what_is_no_list_of_attacks_is_refused(given):
         Cascade(given)
 
 
-def test_a_cascade_is_saved_in_order_and_auto_as_in_the_first_release():
+def test_a_cascade_is_saved_in_order():
     again = decode(*encode(Cascade({"z": TIMID, "a": FGSM()})))
     assert again.names == ("z", "a") and [type(x) for x in again.attacks] == [BIM, FGSM]
-    assert isinstance(Auto(), Cascade) and fingerprint(Auto()).startswith("cd7b99544c7bfd9b")
+    assert isinstance(Auto(), Cascade)
 
 
 def test_an_outcome_prints_in_a_few_lines():

@@ -8,7 +8,8 @@ from jaxdef import detectors
 from jaxdef.detectors.reconstruction.autoencoder import coding_for, principal_components
 from jaxdef.detectors.reconstruction.spectrum import join, split
 from jaxdef.engine.predict import map_images
-from jaxdef.store.codec import decode, encode, fingerprint
+from jaxdef.store.codec import decode, encode
+from jaxdef.store.identity import Identity
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((2, 7, 10, 3), np.float32)
@@ -101,7 +102,7 @@ def test_prd_and_frd_take_their_own_domains_and_are_saved_as_the_general_form(
     with pytest.raises(jaxdef.InputError, match="compare is 'ratio'"):
         right(network, vae, "ratio")
     method, general = right(network, vae), detectors.ActivationChange(network, vae, "absolute")
-    assert fingerprint(method) == fingerprint(general)
+    assert Identity().of(method) == Identity().of(general)
     assert type(decode(*encode(method))) is detectors.ActivationChange
 
 

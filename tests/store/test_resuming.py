@@ -7,7 +7,7 @@ import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.engine import lane, schedule
 from jaxdef.store import journal
-from jaxdef.store.codec import fingerprint
+from jaxdef.store.identity import Identity
 from jaxdef.store.stages import Stages
 from jaxdef.testing.toy import toy_problem
 from jaxdef.training import loop
@@ -48,7 +48,7 @@ def test_an_attack_goes_on_from_the_step_where_it_stopped(tmp_path, monkeypatch,
     expected, total = attack(name=name), steps.count
     steps.broken_run(tmp_path, compute := partial(attack, name=name), total * 2 // 3)
     found = Stages(tmp_path).cached("stage", (), compute)
-    assert fingerprint(found) == fingerprint(expected) and steps.count == total + 1
+    assert Identity().of(found) == Identity().of(expected) and steps.count == total + 1
     assert not any((tmp_path / ".unfinished").iterdir())
 
 
@@ -80,7 +80,7 @@ def test_training_repeats_only_the_epoch_that_was_cut(tmp_path, monkeypatch, sam
 
     expected = compute()
     steps.broken_run(tmp_path, compute, 11)
-    assert fingerprint(Stages(tmp_path).cached("stage", (), compute)) == fingerprint(expected)
+    assert Identity().of(Stages(tmp_path).cached("stage", (), compute)) == Identity().of(expected)
     assert steps.count == 11 + 4
 
 

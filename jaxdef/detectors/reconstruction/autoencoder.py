@@ -81,8 +81,6 @@ class Reconstruction(Transform, saved_as="reconstruction"):
     params: Variables
     refiner: Variables | None = None
 
-    _later_fields = ("refiner",)
-
     def _unclipped(self, images: Array) -> Array:
         coding, vae = self.coding, VAE(self.coding.latent, train=False)
         if images.shape[1:] != coding.mean.shape:
