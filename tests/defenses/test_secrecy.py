@@ -10,6 +10,8 @@ import jaxdef
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets, repeatable, secrets_in
 from jaxdef.defenses import Blacklight, Preprocess, SecretTransform, Threshold
+from jaxdef.store.checkpoint import write_checkpoint
+from jaxdef.testing.toy import toy_problem
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +51,27 @@ def test_an_experiment_fixes_only_the_salts_that_have_no_seed(network):
         refuse_public_secrets(repeatable(given))
 
 
-def test_a_studys_buzz_is_marked_and_ones_own_is_not(network):
+def test_a_studys_buzz_cannot_be_saved_or_loaded_and_ones_own_can(network, tmp_path):
     study = jaxdef.studies.BuzzStudy("sample", victim=lambda x: x.mean((1, 3))[:, :10])
     study.fit = lambda name, trainer, secret, **_: Preprocess(secret, network)
     with pytest.raises(InputError, match="train_buzz"):
-        refuse_public_secrets(study.defense("buzz-2"))
+        jaxdef.save(tmp_path / "vote", study.defense("buzz-2"))
+    write_checkpoint(tmp_path / "stage", study.defense("buzz-1").members[0], {})
+    with pytest.raises(InputError, match="train_buzz"):
+        jaxdef.load(tmp_path / "stage")
     assert "study's public seed" in repr(study.defense("buzz-1"))
     assert salt(study.defense(Blacklight(network))) == salt(study.defense(Blacklight(network)))
-    refuse_public_secrets(Preprocess(SecretTransform.draw((28, 28, 1), 32, seed=0), network))
+    jaxdef.save(
+        tmp_path / "own", Preprocess(SecretTransform.draw((28, 28, 1), 32, seed=0), network)
+    )
+
+
+@pytest.mark.slow
+def test_an_evaluation_of_a_new_default_blacklight_is_reused(tmp_path):
+    model, images, labels = toy_problem(2)
+    for _ in range(2):
+        guard = Blacklight(model, window=4, hashes=8, threshold=4, history=8)
+        attack = jaxdef.attacks.Square(queries=5)
+        jaxdef.evaluate(attack, guard, images, labels, jaxdef.Linf(0.01), out=tmp_path)
+    stages = json.loads((tmp_path / "run.json").read_text())["stages"]
+    assert stages and all(x["reused"] for x in stages.values())
