@@ -63,7 +63,6 @@ class Square(QueryAttack, saved_as="square"):
     norms = ("linf", "l2")
     needs_scores = True
     _geometry = "over squares of one colour"
-    _later_fields = ("restarts", "nudges", "fit_schedule")
 
     queries: int = 5000
     initial_area: float = 0.8
