@@ -43,14 +43,19 @@ class _Value(NamedTuple):
     """Its logarithm, if that can be had without underflow."""
     log_of_rest: Lazy | None = None
     """For a sigmoid p: the logarithm of 1 − p."""
-    is_logged: bool = False
-    """Whether the model took the logarithm itself, so that `log` stands for the value."""
+    ranking: Lazy | None = None
+    """If it only rescales probabilities within each row, as a second softmax does: their `log`."""
     constant: float | None = None
     """The number that it is filled with, if that is known."""
 
     @property
     def is_probability(self) -> bool:
-        return self.log is not None and not self.is_logged
+        return self.log is not None
+
+    @property
+    def logits(self) -> Lazy | None:
+        """What a search should follow in this value's place."""
+        return self.ranking or self.log
 
     @property
     def is_guard(self) -> bool:
@@ -81,7 +86,9 @@ def _moved(operation: JaxprEqn, inputs: list[_Value]) -> _Value:
     def move(log: Lazy | None) -> Lazy | None:
         return log and (lambda: perform(operation, [log(), *(x.exact for x in indices)])[0])
 
-    return first._replace(log=move(first.log), log_of_rest=move(first.log_of_rest))
+    return _Value(
+        None, move(first.log), move(first.log_of_rest), move(first.ranking), first.constant
+    )
 
 
 def _combined(operation: JaxprEqn, inputs: list[_Value]) -> Lazy | None:
@@ -113,32 +120,53 @@ def _combined(operation: JaxprEqn, inputs: list[_Value]) -> Lazy | None:
     return None
 
 
-def _inside_call(operation: JaxprEqn, inputs: list[_Value]) -> Lazy | None:
+def _ranking(operation: JaxprEqn, inputs: list[_Value]) -> Lazy | None:
+    """The first input's logits, if the operation keeps the order within each of its rows."""
+    name, first = operation.primitive.name, inputs[0]
+    if name in ("exp", "log"):
+        return first.logits
+    if name not in ("sub", "mul", "div"):
+        return None
+    own, other = (x.aval.shape[-1:] for x in operation.invars)  # type: ignore[attr-defined]
+    if other not in ((), (1,)) or own in ((), (1,)):
+        return None
+    if name == "sub":
+        return first.logits
+    is_positive = inputs[1].is_probability or (inputs[1].constant or 0) > 0
+    return first.ranking if is_positive else None
+
+
+def _inside_call(operation: JaxprEqn, inputs: list[_Value]) -> _Value:
     """A function with a derivative of its own, as `jax.nn.softmax` can be, is opened at need."""
     body = operation.params["call_jaxpr"]
-    if not interpret(body, inputs, _inspect, _given)[0].is_probability:
-        return None
-    return lambda: interpret(body, inputs, _evaluate, _given)[0].logarithm()
+    known = interpret(body, inputs, _inspect, _given)[0]
+
+    def opened() -> Any:
+        return interpret(body, inputs, _evaluate, _given)[0]
+
+    return _Value(
+        log=known.log and (lambda: opened().log()),
+        ranking=known.ranking and (lambda: opened().ranking()),
+    )
 
 
 def _knowledge(operation: JaxprEqn, inputs: list[_Value]) -> _Value:
     """What is known of the operation's one output."""
     name, first = operation.primitive.name, inputs[0]
     if name == "exp":
-        return _Value(log=lambda: jnp.asarray(first.exact, jnp.float32))
+        log = partial(jnp.asarray, first.exact, jnp.float32)
+        return _Value(log=log, ranking=_ranking(operation, inputs))
     if name == "logistic":
 
         def log_sigmoid(sign: int) -> Array:
             return jax.nn.log_sigmoid(sign * jnp.asarray(first.exact, jnp.float32))
 
         return _Value(log=partial(log_sigmoid, 1), log_of_rest=partial(log_sigmoid, -1))
-    if name == "log" and first.is_probability:
-        return _Value(log=first.log, is_logged=True)
     if name in _MOVES | _PICKS | _COPIES:
         return _moved(operation, inputs)
     if name == "custom_jvp_call":
-        return _Value(log=_inside_call(operation, inputs))
-    return _Value(log=_combined(operation, inputs))
+        return _inside_call(operation, inputs)
+    return _Value(log=_combined(operation, inputs), ranking=_ranking(operation, inputs))
 
 
 def _inspect(operation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
@@ -155,7 +183,7 @@ def _evaluate(operation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
 def ends_in_softmax(traced: ClosedJaxpr) -> bool:
     """Whether `BehindSoftmax` applies to the defense, of which this is a trace."""
     _, scores, _ = interpret(traced, [_Value()] * len(traced.jaxpr.invars), _inspect, _given)
-    return scores.log is not None
+    return scores.logits is not None
 
 
 class _WithOtherScores(Defense):
@@ -174,7 +202,7 @@ class BehindSoftmax(_WithOtherScores):
         given = [_Value(x) for x in jax.tree.leaves(arguments)]
         label, scores, margins = interpret(traced, given, _evaluate, _given)
         # A defense may compute otherwise for another size of batch.
-        logits = scores.log() if scores.log else scores.exact
+        logits = scores.logits() if scores.logits else scores.exact
         return Verdict(label.exact, logits, margins.exact)
 
 

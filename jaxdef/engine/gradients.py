@@ -9,6 +9,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxdef.adapters.access import why_no_gradient
+from jaxdef.attacks.gradient.adaptive import OverDraws
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
@@ -40,6 +41,8 @@ class GradientHealth(Pytree):
 
 def follows_true_gradient(attack: Attack) -> bool:
     """`Adaptive` and users' own attacks may have gradients where the model has none."""
+    if isinstance(attack, OverDraws):
+        return follows_true_gradient(attack.base)
     is_ours = isinstance(attack, GradientAttack) and is_built_in(type(attack))
     return is_ours and not hasattr(attack, "surrogate")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxdef.adapters.access import counts_queries
+from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.goals import Untargeted
@@ -22,6 +22,9 @@ _CHECKED_ON_SOURCES = 64
 _SECOND_LOOK = 128
 # A doubt that remains is settled on 256 photos, or on up to 1,024 small images.
 _FEWEST_TO_SETTLE, _MOST_TO_SETTLE, _VALUES_TO_SETTLE = 256, 1024, 1 << 24
+# On images this small, as MNIST's, a model may lose only a point or two without its normalisation.
+# That shows only on many images, which cost little there.
+_SMALL_IMAGE = 1024
 _DOUBTS_OF_FIT = {
     *("normalisation", "double-normalisation", "near-chance", "unmatched-classes"),
     *("numeric-classes", "shifted-labels", "class-order"),
@@ -61,9 +64,10 @@ def check_model(chunk: Chunk, pool: Split, ordered_names: Sequence[str]) -> list
     if _is_refused(found) or counts_queries(evaluator.defense):  # The user may pay for each image.
         return found
     later: list[Diagnostic] = []
-    if _does_poorly(evaluator, np.asarray(baseline.clean.label)):
+    is_small = evaluator.images[0].size <= _SMALL_IMAGE and bool(users_parts(evaluator.defense))
+    if not is_small and _does_poorly(evaluator, np.asarray(baseline.clean.label)):
         later = _fit_on_more(evaluator, pool, _SECOND_LOOK, ordered_names)
-    if _is_doubted(found + later) and not _is_refused(later):
+    if (is_small or _is_doubted(found + later)) and not _is_refused(later):
         affordable = _VALUES_TO_SETTLE // evaluator.images[0].size
         count = min(max(affordable, _FEWEST_TO_SETTLE), _MOST_TO_SETTLE)
         later = _fit_on_more(evaluator, pool, count, ordered_names)

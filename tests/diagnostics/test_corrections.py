@@ -41,6 +41,8 @@ def _with_own_derivative(scores):
     [
         _by_hand,
         _with_own_derivative,
+        lambda z: jax.nn.softmax(jax.nn.softmax(z) / 2),
+        lambda z: jax.nn.log_softmax(jax.nn.softmax(z)),
         lambda z: 100 * jax.nn.softmax(z),
         lambda z: jnp.log(jax.nn.softmax(z) + 1e-12),
         lambda z: jnp.clip(jax.nn.softmax(z), 1e-7, 1 - 1e-7),
@@ -48,7 +50,7 @@ def _with_own_derivative(scores):
         lambda z: jnp.stack([jax.nn.softmax(z)] * 2).mean(0),
         lambda z: jax.nn.softmax(z)[:, np.arange(4)].astype(jnp.bfloat16),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_the_logits_are_found_behind_other_endings(ending):
     searched = Searched.as_given(as_defense(lambda x: ending(sharp(x))), IMAGES).defense
@@ -70,8 +72,10 @@ def test_a_sigmoid_and_its_complement_give_the_logit():
 
 
 def test_a_softmax_inside_the_model_is_left_alone():
-    for model in (lambda x: jax.nn.silu(logits(x)), lambda x: jax.nn.log_softmax(logits(x))):
-        assert not Searched.optimised(as_defense(model), IMAGES).on_logits
+    endings = jax.nn.silu, jax.nn.log_softmax, lambda z: jax.nn.sigmoid(z) - np.arange(4)
+    for ending in endings:
+        model = as_defense(lambda x, ending=ending: ending(logits(x)))
+        assert not Searched.optimised(model, IMAGES).on_logits
 
 
 def _scripted():

@@ -193,7 +193,7 @@ class Adaptive(GradientAttack, saved_as="adaptive"):
         return self.base.result(task, state)
 
 
-class _OverDraws(Adaptive):
+class OverDraws(Adaptive):
     """Its base with nothing changed but that each gradient is a mean over draws."""
 
     def __post_init__(self) -> None:
@@ -212,4 +212,4 @@ def over_draws(attack: GradientAttack, draws: int) -> GradientAttack:
     """The attack with each gradient averaged over this many draws of the defense."""
     if isinstance(attack, Adaptive):
         return attack.replace(draws=draws)
-    return _OverDraws(base=attack, draws=draws, bpda=False, gates="ignore")
+    return OverDraws(base=attack, draws=draws, bpda=False, gates="ignore")
