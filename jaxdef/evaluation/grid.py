@@ -20,6 +20,7 @@ from jaxdef.evaluation.notices import Notices, withheld_entries
 from jaxdef.evaluation.pairs import Pair, needs_flow, pair_up
 from jaxdef.evaluation.summary import Summary, across_radii
 from jaxdef.report.cells import radius_text
+from jaxdef.report.entries import about_attacks
 from jaxdef.report.folder import EXAMPLES, PREDICTIONS
 from jaxdef.report.formats import write_users_csv
 from jaxdef.report.grids import join_cells
@@ -109,6 +110,7 @@ class Grid:
             "images": len(test),
             "image_shape": test.pixels.shape[1:],
             "attacks": {name: recorded(x) for name, x in summary.attacks.items()},
+            **about_attacks(summary.attacks),
             "targeted": options.targeted,
             "eight_bit": options.eight_bit,
             "all_steps": not options.stop_early,

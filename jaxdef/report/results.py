@@ -168,9 +168,12 @@ class Results:
             A table of text, with a `header` and `rows`. It prints, and `save(path)` writes it as
             `path.csv`, `path.md` and `path.tex`.
         """
+        from jaxdef.report.entries import budget_note
         from jaxdef.report.layouts import pivot
 
-        return pivot(self.rows, rows, columns, intervals, paper, digits, title)
+        table = pivot(self.rows, rows, columns, intervals, paper, digits, title)
+        budgets = budget_note(self._run()) if self._origin else ""
+        return table._replace(note=table.note + budgets)
 
     def to_pandas(self) -> "pd.DataFrame":
         """Give the rows to pandas, which must be installed.

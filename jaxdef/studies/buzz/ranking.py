@@ -9,6 +9,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import Estimate, proportion
 from jaxdef.core.threats import L2
 from jaxdef.engine.zones import buffer_zone_map
+from jaxdef.report.entries import count_queries
 from jaxdef.report.results import Results
 from jaxdef.studies.buzz.defenses import variant
 from jaxdef.studies.buzz.protocol import (
@@ -72,6 +73,11 @@ class Ranking:
         self.study, self.notes, preset = study, list[str](), study.preset
         self.defenses = choose("defense", defenses, study.defenses, study._open, variant)
         self.own = {x for x, y in self.defenses.items() if y is not study.defenses.get(x, y)}
+        self.users_defenses = [
+            name
+            for name, entry in self.defenses.items()
+            if entry is not (study.defenses.get(name) or variant(name))
+        ]
         self.defenses = {name: self._checked(name, x) for name, x in self.defenses.items()}
         self.attacks = {
             name: paired(name, entry, preset.radius, L2(), preset.queries)
@@ -175,7 +181,14 @@ class Ranking:
             figures = {x: y for x, y in figures.items() if "all" not in x} | deltas
         results.rows = beside(results.rows, figures, unlike)
         names = {x: list(getattr(self, x)) for x in ("defenses", "attacks", "threat_models")}
-        return study._finish("buzz", results, **names, own_attacks=own)
+        usual = THREAT_MODELS | WHITE_BOX
+        threat_models = [x for x, y in self.threat_models.items() if y is not usual.get(x)]
+        users = {
+            "own_attacks": own,
+            "own_names": [*self.users_defenses, *threat_models],
+            "query_budgets": {x: count_queries(self.attacks[x][0]) for x in own},
+        }
+        return study._finish("buzz", results, **names, **users)
 
 
 def rank_defenses(

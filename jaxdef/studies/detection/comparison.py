@@ -10,6 +10,7 @@ from jaxdef.attacks import Auto
 from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import mean_of
 from jaxdef.defenses import Guard
+from jaxdef.report.entries import count_queries
 from jaxdef.report.results import Results
 from jaxdef.studies.detection import (
     ablations,
@@ -247,7 +248,12 @@ class Comparison:
         results.rows = beside(results.rows, detection_figures(study.data.name), unlike)
         own = {x: describe_attack(*y) for x, y in protocol.attacks.items() if x in unlike}
         names = {kind: list(entries) for kind, entries in chosen.items()}
-        return study._finish("detection", results, **names, analyses=self.analyses, own_attacks=own)
+        users = {
+            "own_attacks": own,
+            "own_names": sorted(unlike - {"all"}),
+            "query_budgets": {x: count_queries(protocol.attacks[x][0]) for x in own},
+        }
+        return study._finish("detection", results, **names, analyses=self.analyses, **users)
 
 
 def compare_detectors(
