@@ -1,6 +1,7 @@
 """Anyone's defense, detector, attack, threat or victim is a row like the papers' own."""
 
 import json
+import re
 import runpy
 from functools import partial
 from pathlib import Path
@@ -301,7 +302,8 @@ def test_the_manuals_four_examples_enter_the_buzz_study(tmp_path):
     assert rows == {"vanilla", "my-defense-build", "my-detector-build"}
     for name in ("my-attack-build", "my-threat-build"):
         assert len(results.select(attack=name, metric="defense_accuracy").rows) == 3
-    assert all(f">my-{x}-build<" in page for x in ("defense", "detector", "attack", "threat"))
+    assert all(f">my-{x}-build<" in page for x in ("defense", "detector", "threat"))
+    assert re.search(r">my-attack-build \([\d,]+ queries\)<", page)
 
     main(command)
     stages = json.loads((tmp_path / "run.json").read_text())["stages"]
