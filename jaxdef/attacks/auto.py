@@ -80,8 +80,6 @@ class Auto(Cascade, saved_as="auto"):
     apart_images: int | None = None
     access: Literal["all", "scores", "labels"] = static(default="all")
 
-    _later_fields = ("effort", "apart_images", "access")
-
     def __post_init__(self) -> None:
         require_range(self, "steps", "classes", "draws", low=1)
         require_range(self, "queries", low=25, high=2**31 - 1)

@@ -83,12 +83,6 @@ class Outcome(Pytree, saved_as="outcome"):
     minimal_within: float = static(default=0.0)
     diagnostics: tuple[Diagnostic, ...] = static(default=())
 
-    _later_fields = (
-        *("passes", "sweep", "modules", "vanished", "threat_model"),
-        *("abstained_queries", "stalled"),
-        *("by_threat_model", "apart_rows", "minimal_within", "diagnostics"),
-    )
-
     def __post_init__(self) -> None:
         if not self.threat_model:
             object.__setattr__(self, "threat_model", self._inferred_threat_model())

@@ -48,7 +48,7 @@ class Summary:
     def _threat_model(self, name: str) -> str:
         if self.evaluation.transfers(attack := self.attacks[name]):
             return "pure"
-        # A stage of the first release does not say whether a query attack saw scores.
+        # A cascade's depends on which of its attacks ran.
         return (self.outcomes[name] if isinstance(attack, Cascade) else attack).threat_model
 
     def _all_answers(self) -> np.ndarray:

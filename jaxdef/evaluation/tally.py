@@ -14,8 +14,8 @@ from jaxdef.evaluation.chunks import Chunk
 
 _SHOWN_IMAGES = 4
 _COLUMNS = "label", "clean_prediction", "prediction", "success", "distance", "queries", "no_start"
-# Transferred examples, and stages from older releases, have none of these.
-_LATER_COLUMNS = "abstained_queries", "stalled"
+# Transferred examples have none of these.
+_SEARCH_COLUMNS = "abstained_queries", "stalled"
 
 
 def _gallery(outcome: Outcome, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -76,7 +76,7 @@ def _merged_diagnostics(outcomes: Sequence[Outcome]) -> list[Diagnostic]:
 
 def joined(outcomes: Sequence[Outcome]) -> Outcome:
     columns: dict[str, np.ndarray | None] = {}
-    for name in (*_COLUMNS, "curve", *_LATER_COLUMNS):
+    for name in (*_COLUMNS, "curve", *_SEARCH_COLUMNS):
         parts = [getattr(x, name) for x in outcomes]
         columns[name] = None if any(x is None for x in parts) else np.concatenate(parts)
     passes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, int))
@@ -97,5 +97,5 @@ def joined(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def columns_of(outcome: Outcome) -> dict[str, np.ndarray]:
-    later = [x for x in _LATER_COLUMNS if getattr(outcome, x) is not None]
-    return {x: getattr(outcome, x) for x in (*_COLUMNS, *later, "curve_queries", "curve")}
+    searched = [x for x in _SEARCH_COLUMNS if getattr(outcome, x) is not None]
+    return {x: getattr(outcome, x) for x in (*_COLUMNS, *searched, "curve_queries", "curve")}

@@ -73,7 +73,7 @@ def test_a_hard_vote_falls_only_to_surrogate_gradients():
 
     labels, base = counted_votes(IMAGES).argmax(-1), attacks.BIM(steps=10)
     plain, adapted = (
-        jaxdef.run(attack, counted_votes, IMAGES, labels, Linf(0.05))
+        jaxdef.run(attack, counted_votes, IMAGES, labels, Linf(0.05), allow="zero-gradient")
         for attack in (base, attacks.Adaptive(base=base))
     )
     assert not plain.success.any() and adapted.success.all()

@@ -8,7 +8,7 @@ import jaxdef
 _GENERATOR = np.random.default_rng(0)
 SHAPE, CLASSES = (4, 4, 3), 4
 # Each class is a template with noise, so the model is right on most images and not on all.
-_TEMPLATES = _GENERATOR.uniform(-0.1, 0.1, (CLASSES, *SHAPE)) + [0.45, 0.5, 0.55]
+_TEMPLATES = _GENERATOR.uniform(-0.1, 0.1, (CLASSES, *SHAPE)) + np.array([0.45, 0.5, 0.55])
 LABELS = np.arange(400) % CLASSES
 IMAGES = np.float32(_TEMPLATES[LABELS] + _GENERATOR.uniform(-0.25, 0.25, (400, *SHAPE)))
 WEIGHTS = np.float32(_TEMPLATES.reshape(CLASSES, -1).T)

@@ -9,6 +9,7 @@ import jaxdef
 from jaxdef import attacks
 from jaxdef.adapters.normalisation import Normalisation, with_normalisation
 from jaxdef.cli.model_flags import parse_normalisation
+from jaxdef.diagnostics.evidence import Change
 from tests.diagnostics.support import (
     IMAGES,
     LABELS,
@@ -23,6 +24,7 @@ from tests.diagnostics.support import (
 )
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+LEAN = np.float32([0.1, 0, 0, 0])
 RIGHT = logits(IMAGES).argmax(1) == LABELS
 
 
@@ -59,6 +61,19 @@ def test_a_model_that_does_fairly_well_without_its_normalisation_is_refused():
     assert refusal(judge, model).kind == "normalisation"
     assert "refused" not in kinds(judge(model, 8)).values()
     assert kinds(judge(model, allow="normalisation")) == {"normalisation": "warned"}
+
+
+def test_a_gain_too_small_to_prove_is_refused_if_the_margins_rise_too():
+    def model(x):
+        """It takes [−1, 1], and leans toward one class on brighter pixels."""
+        return (
+            logits((x - x.mean((1, 2, 3), keepdims=True)) / 2 + 0.5)
+            + LEAN * x.mean((1, 2, 3))[:, None]
+        )
+
+    before, after = (model(x).argmax(1) == LABELS[:96] for x in (IMAGES[:96], 2 * IMAGES[:96] - 1))
+    assert not Change.between(before, after).is_decisive(np.log(2))
+    assert refusal(judge, model, 96).kind == "normalisation"
 
 
 def test_normalising_twice_is_refused():

@@ -97,11 +97,9 @@ def test_an_attack_is_told_of_a_refusal():
     assert outcome_of([0.3, 0.9, 0.3, 0.5, 0.3, 0.3], shy=True).queries[0] == 4
 
 
-def test_chunks_are_joined_unless_one_is_from_an_older_release():
+def test_chunks_are_joined():
     new = outcome_of([0.9, 0.5, 0.5, 0.5, 0.5, 0.3])
     assert columns_of(joined([new, new]))["abstained_queries"].tolist() == [4, 0, 4, 0]
-    old = new.replace(abstained_queries=None, stalled=None)
-    assert "stalled" not in columns_of(joined([new, old]))
 
 
 def test_an_older_journal_counts_no_refusals():

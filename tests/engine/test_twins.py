@@ -82,7 +82,7 @@ def test_a_pytorch_module_is_searched_compiled_in_bfloat16_and_through_its_hard_
             return (rounded - 0.5) @ torch.tensor(np.asarray(toy.weights))
 
     arguments = Rounding(), images, jaxdef.predict(Rounding(), images).label, Linf(0.3)
-    blind = jaxdef.run(attacks.BIM(steps=10), *arguments)
+    blind = jaxdef.run(attacks.BIM(steps=10), *arguments, allow="zero-gradient")
     seeing = jaxdef.run(
         attacks.Adaptive(base=attacks.BIM(steps=10)), *arguments, precision="bfloat16"
     )

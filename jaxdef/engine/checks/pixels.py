@@ -1,7 +1,8 @@
 """Signs that the model wants its pixels in another form."""
 
 import math
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,13 +10,14 @@ import numpy as np
 from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import hosted_parts
-from jaxdef.adapters.normalisation import Layout, Normalisation, normalisations_in
+from jaxdef.adapters.normalisation import normalisations_in
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import looks_channels_first, to_float
 from jaxdef.diagnostics import Diagnostic
 from jaxdef.diagnostics.evidence import Change
 from jaxdef.diagnostics.labels import is_near_chance
+from jaxdef.engine.checks.forms import UNCHANGED, Form, forms_for
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.predict import Stream
 
@@ -30,6 +32,9 @@ _IMAGES_AT_ONCE = 128
 _MENDED_SHARE, _GAINED_SHARE = 0.2, 0.1
 # A form that leaves the accuracy below this is not the one that the model was trained on.
 _LEAST_ACCURACY = 0.25
+# A smaller gain counts if the true class also stands out more on most images, by this many
+# deviations of an image's scores.
+_SMALL_GAIN, _SMALL_MENDED_SHARE, _CLEAR_MARGIN = 3, 0.1, 0.02
 
 
 def about_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
@@ -44,56 +49,12 @@ def about_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
     return [Diagnostic("channels-first", {}, {"shape": str(shape)})]
 
 
-class _Form(NamedTuple):
-    """A form of the pixels, and how a user asks for it."""
-
-    description: str
-    normalisation: Normalisation
-    flag: str
-    arguments: str
-
-
-def _scaled(description: str, mean: Any, deviation: Any) -> _Form:
-    words = [f"{x:g}" for x in np.r_[mean, deviation]]
-    arguments = f"{mean}, {deviation}"
-    return _Form(description, Normalisation.of(mean, deviation), " ".join(words), arguments)
-
-
-def _named(description: str, name: str) -> _Form:
-    return _Form(description, Normalisation.of(name), name, f'"{name}"')
-
-
-def _rearranged(description: str, layout: Layout) -> _Form:
-    return _Form(description, Normalisation.of(0, 1, layout), layout, f'0, 1, layout="{layout}"')
-
-
-_UNCHANGED = _scaled("in [0, 1]", 0, 1)
-
-
-def _forms(sample: np.ndarray) -> list[_Form]:
-    """The customary ones come first, since they are preferred among forms that do about as well."""
-    _, height, width, channels = sample.shape
-    mean = sample.mean((0, 1, 2), np.float64).round(3).tolist()
-    deviation = sample.std((0, 1, 2), np.float64).round(3).clip(0.001).tolist()
-    forms = []
-    if channels == 3:
-        forms.append(_named("standardised by ImageNet's mean and deviation", "imagenet"))
-    forms += [
-        _scaled("standardised by the data's mean and deviation", mean, deviation),
-        _scaled("scaled to [−1, 1]", 0.5, 0.5),
-        _Form("multiplied by 255", Normalisation.of(0, 1 / 255), "0 1/255", "0, 1 / 255"),
-    ]
-    if channels == 3:
-        forms += [
-            _rearranged("in BGR order", "bgr"),
-            _named("in BGR order, in 0–255, less Caffe's mean", "caffe"),
-            _rearranged("with their channels first", "channels-first"),
-        ]
-    else:
-        forms.append(_rearranged("inverted", "inverted"))
-    if height == width:
-        forms.append(_rearranged("with rows and columns swapped", "transposed"))
-    return forms
+def _margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The true class's lead over the next, in deviations of the scores, so at any scale."""
+    scores = np.nan_to_num(np.asarray(scores, np.float64), posinf=0, neginf=0)
+    is_true = np.arange(scores.shape[1]) == labels[:, None]
+    leads = scores[is_true] - np.where(is_true, -np.inf, scores).max(1)
+    return leads / (scores.std(1) + 1e-30)
 
 
 class _Trial:
@@ -102,20 +63,22 @@ class _Trial:
     Abstentions are left out, since larger pixels may just make a model sure enough to answer.
     """
 
-    def __init__(self, evaluator: Evaluator, answers: np.ndarray) -> None:
+    def __init__(self, evaluator: Evaluator, clean: Verdict) -> None:
+        answers, self.scores = np.asarray(clean.label), np.asarray(clean.scores)
         self.evaluator, self.labels = evaluator, np.asarray(evaluator.goals.label)
         self.answers, self.right = answers, answers == self.labels
         answered = np.flatnonzero(answers != ABSTAIN)
         self.rows = np.random.default_rng(0).permutation(answered)[: _SAMPLE_SIZES[-1]]
-        self.forms = _forms(to_float(evaluator.images[self.rows[:_IMAGES_AT_ONCE]]))
+        self.forms = forms_for(to_float(evaluator.images[self.rows[:_IMAGES_AT_ONCE]]))
         # Another form must take the place of the user's --normalise, so that one is undone.
         given = normalisations_in(evaluator.defense)
         self.given = given[0] if len(given) == 1 else None
         if self.given:
-            self.forms.insert(0, _UNCHANGED)
-        self._known: dict[str, dict[int, bool]] = {x.description: {} for x in self.forms}
+            self.forms.insert(0, UNCHANGED)
+        self._known: dict[str, dict[int, tuple[bool, float]]] = defaultdict(dict)
+        """By form and image: whether the answer was right, and its margin."""
 
-    def right_with(self, form: _Form, rows: np.ndarray) -> np.ndarray:
+    def right_with(self, form: Form, rows: np.ndarray) -> np.ndarray:
         """Whether each of these images is classified rightly in this form."""
         known = self._known[form.description]
         new = np.array([x for x in rows if x not in known], int)
@@ -123,21 +86,41 @@ class _Trial:
             part = new[start : start + _IMAGES_AT_ONCE]
             inputs = form.normalisation(to_float(self.evaluator.images[part]))
             inputs = self.given.undo(inputs) if self.given else inputs
-            answers = self.evaluator.verdicts(inputs, Stream.REPEAT).label
-            known.update(zip(part, answers == self.labels[part], strict=True))
-        return np.array([known[x] for x in rows], bool)
+            verdict, labels = self.evaluator.verdicts(inputs, Stream.REPEAT), self.labels[part]
+            results = zip(verdict.label == labels, _margins(verdict.scores, labels), strict=True)
+            known.update(zip(part, results, strict=True))
+        return np.array([known[x][0] for x in rows], bool)
 
-    def change(self, form: _Form, rows: np.ndarray) -> Change:
+    def change(self, form: Form, rows: np.ndarray) -> Change:
         return Change.between(self.right[rows], self.right_with(form, rows))
 
-    def promising_forms(self) -> list[_Form]:
+    def change_of_margins(self, form: Form, rows: np.ndarray) -> Change:
+        """The images on which the true class stands out more in this form, and less.
+
+        Every image takes part, so this needs far fewer than the accuracy does.
+        """
+        self.right_with(form, rows)
+        after = np.array([self._known[form.description][x][1] for x in rows])
+        rise = after - _margins(self.scores[rows], self.labels[rows])
+        return Change(int((rise > _CLEAR_MARGIN).sum()), int((rise < -_CLEAR_MARGIN).sum()))
+
+    def evidence(self, form: Form, rows: np.ndarray) -> list[Change]:
+        """The tests that speak for this form, if its gain is large enough for them to count."""
+        change, mistakes, found = self.change(form, rows), (~self.right[rows]).sum(), []
+        if change.net >= min(_MENDED_SHARE * mistakes, _GAINED_SHARE * len(rows)):
+            found.append(change)
+        if form.centres and change.net >= max(_SMALL_GAIN, _SMALL_MENDED_SHARE * mistakes):
+            found.append(self.change_of_margins(form, rows))
+        return found
+
+    def promising_forms(self) -> list[Form]:
         """A cheap first look, which usually leaves a healthy model no form to test."""
         right, mistakes = self.rows[self.right[self.rows]], self.rows[~self.right[self.rows]]
 
-        def first_mended(form: _Form) -> int:
+        def first_mended(form: Form) -> int:
             return self.right_with(form, mistakes[:_FIRST_MISTAKES]).sum()
 
-        def may_gain(form: _Form) -> bool:
+        def may_gain(form: Form) -> bool:
             mended = self.right_with(form, mistakes[:_SECOND_IMAGES]).mean()
             # One loss is forgiven, since even the true form misses some images.
             losses = (~self.right_with(form, right[:_SECOND_IMAGES])).sum() - 1
@@ -147,7 +130,7 @@ class _Trial:
         kept = {x.description for x in best if first_mended(x) and may_gain(x)}
         return [x for x in self.forms if x.description in kept]
 
-    def helps_the_classes(self, form: _Form, rows: np.ndarray) -> bool:
+    def helps_the_classes(self, form: Form, rows: np.ndarray) -> bool:
         """Pixels that drive the model to the commonest class gain images, but no mean recall."""
         _, classes, sizes = np.unique(self.labels[rows], return_inverse=True, return_counts=True)
         gains = np.bincount(classes, self.right_with(form, rows).astype(int) - self.right[rows])
@@ -158,10 +141,10 @@ class _Trial:
         again = self.evaluator.verdicts(self.evaluator.images, Stream.REPEAT, rows).label
         return int((again != self.answers[rows]).sum())
 
-    def diagnostic(self, form: _Form, rows: np.ndarray, handling: str) -> Diagnostic:
+    def diagnostic(self, form: Form, rows: np.ndarray, handling: str) -> Diagnostic:
         before, after = self.right[rows].mean(), self.right_with(form, rows).mean()
         facts: dict[str, Any] = {"before": float(before), "after": float(after)}
-        if form is _UNCHANGED:
+        if form is UNCHANGED:
             return Diagnostic("double-normalisation", {"checked": len(rows)}, facts, handling)
         facts |= {"form": form.description, "flag": form.flag, "arguments": form.arguments}
         return Diagnostic("normalisation", {"checked": len(rows)}, facts, handling)
@@ -169,7 +152,7 @@ class _Trial:
 
 def _best_form(trial: _Trial) -> list[Diagnostic]:
     sizes = sorted({min(x, len(trial.rows)) for x in _SAMPLE_SIZES})
-    log_tests = math.log(len(trial.forms) * len(sizes))
+    log_tests = math.log((len(trial.forms) + sum(x.centres for x in trial.forms)) * len(sizes))
     forms = trial.promising_forms()
     for rows in (trial.rows[:size] for size in sizes):
         forms = [x for x in forms if trial.change(x, rows).net > 0]
@@ -177,13 +160,14 @@ def _best_form(trial: _Trial) -> list[Diagnostic]:
             return []
         most = max(trial.change(x, rows).net for x in forms)
         form = next(x for x in forms if trial.change(x, rows).net >= most - math.sqrt(most) / 2)
-        change, mistakes = trial.change(form, rows), (~trial.right[rows]).sum()
-        is_jump = change.net >= min(_MENDED_SHARE * mistakes, _GAINED_SHARE * len(rows))
-        if is_jump and change.is_decisive(log_tests):
+        change, evidence = trial.change(form, rows), trial.evidence(form, rows)
+        if any(x.is_decisive(log_tests) for x in evidence):
             is_explained = not trial.helps_the_classes(form, rows)
             is_explained = is_explained or change.net <= 2 * trial.unsteady_answers(rows)
             return [trial.diagnostic(form, rows, "warned" if is_explained else "refused")]
-    is_likely = change.is_suggestive() and trial.right_with(form, rows).mean() >= _LEAST_ACCURACY
+    if trial.right_with(form, rows).mean() < _LEAST_ACCURACY:
+        return []
+    is_likely = any(x.is_suggestive() for x in (change, *evidence))
     return [trial.diagnostic(form, rows, "warned")] if is_likely else []
 
 
@@ -199,7 +183,7 @@ def about_scaling(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:
     if is_published and 2 * mistakes < len(labels):  # It brings its own normalisation.
         return []
     try:
-        return _best_form(_Trial(evaluator, answers))
+        return _best_form(_Trial(evaluator, clean))
     except Exception:  # The model may refuse pixels outside [0, 1].
         jax.effects_barrier()
         return []

@@ -1,0 +1,64 @@
+"""The forms in which networks commonly take their pixels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdef.adapters.normalisation import Layout, Normalisation
+
+
+class Form(NamedTuple):
+    """A form of the pixels, and how a user asks for it."""
+
+    description: str
+    normalisation: Normalisation
+    flag: str
+    arguments: str
+
+    @property
+    def centres(self) -> bool:
+        """Whether it makes dark pixels negative, as a model trained on [0, 1] never saw them."""
+        return bool(self.normalisation.mean.min() > 0)
+
+
+def _scaled(description: str, mean: Any, deviation: Any) -> Form:
+    words = [f"{x:g}" for x in np.r_[mean, deviation]]
+    arguments = f"{mean}, {deviation}"
+    return Form(description, Normalisation.of(mean, deviation), " ".join(words), arguments)
+
+
+def _named(description: str, name: str) -> Form:
+    return Form(description, Normalisation.of(name), name, f'"{name}"')
+
+
+def _rearranged(description: str, layout: Layout) -> Form:
+    return Form(description, Normalisation.of(0, 1, layout), layout, f'0, 1, layout="{layout}"')
+
+
+UNCHANGED = _scaled("in [0, 1]", 0, 1)
+
+
+def forms_for(sample: np.ndarray) -> list[Form]:
+    """The customary ones come first, since they are preferred among forms that do about as well."""
+    _, height, width, channels = sample.shape
+    mean = sample.mean((0, 1, 2), np.float64).round(3).tolist()
+    deviation = sample.std((0, 1, 2), np.float64).round(3).clip(0.001).tolist()
+    forms = []
+    if channels == 3:
+        forms.append(_named("standardised by ImageNet's mean and deviation", "imagenet"))
+    forms += [
+        _scaled("standardised by the data's mean and deviation", mean, deviation),
+        _scaled("scaled to [−1, 1]", 0.5, 0.5),
+        Form("multiplied by 255", Normalisation.of(0, 1 / 255), "0 1/255", "0, 1 / 255"),
+    ]
+    if channels == 3:
+        forms += [
+            _rearranged("in BGR order", "bgr"),
+            _named("in BGR order, in 0–255, less Caffe's mean", "caffe"),
+            _rearranged("with their channels first", "channels-first"),
+        ]
+    else:
+        forms.append(_rearranged("inverted", "inverted"))
+    if height == width:
+        forms.append(_rearranged("with rows and columns swapped", "transposed"))
+    return forms
