@@ -13,12 +13,12 @@ from jax._src import compilation_cache
 _read_entry = compilation_cache.get_executable_and_time
 
 
-def _read_or_delete_entry(key: str, *arguments: Any, **options: Any) -> Any:
+def _read_or_delete_entry(cache_key: str, *arguments: Any, **options: Any) -> Any:
     """JAX never overwrites an entry, so one that a full disk or a kill cut short would stay."""
     try:
-        return _read_entry(key, *arguments, **options)
+        return _read_entry(cache_key, *arguments, **options)
     except Exception:
-        entry = Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache")
+        entry = Path(jax.config.values["jax_compilation_cache_dir"], f"{cache_key}-cache")
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
         else:

@@ -83,8 +83,7 @@ def fault_of(twin: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | 
     # Gradients are left out here, since a tie may send one to either of two pixels.
     pixels = _in_eight_bits(inputs)
     ours = jax.device_get(_run_twin(twin, pixels, weights)[0])
-    if (
-        error := _errors(ours, bridge.outputs(shape, key_data, pixels)).max()
-    ) > _EIGHT_BIT_TOLERANCE:
-        return f"its twin's outputs on 8-bit images differ from its own by {error:.1%}"
+    farthest = _errors(ours, bridge.outputs(shape, key_data, pixels)).max()
+    if farthest > _EIGHT_BIT_TOLERANCE:
+        return f"its twin's outputs on 8-bit images differ from its own by {farthest:.1%}"
     return None
