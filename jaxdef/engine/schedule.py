@@ -224,7 +224,7 @@ def run_lanes(
     saved = journal.state()
     for done, *found in journal.records():
         numbers = numbers[~np.isin(numbers, done)]
-        yield done, Found.recorded(found)
+        yield done, Found(*found)
     if not len(numbers):
         return
     parts, job = len(_Seating._fields), jobs_for(numbers[:1])

@@ -103,12 +103,6 @@ class Found(NamedTuple):
     had_gradient: Any
     abstained_queries: Any
 
-    @classmethod
-    def recorded(cls, columns: list[Any]) -> "Found":
-        """An older journal lacks the last counts, which are then taken as zero."""
-        missing = len(cls._fields) - len(columns)
-        return cls(*columns, *[0 * columns[cls._fields.index("steps")]] * missing)
-
 
 def start_one(search: Search, job: Job, key: Array) -> Lane:
     lane = Lane(

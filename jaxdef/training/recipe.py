@@ -53,8 +53,6 @@ class Recipe(Pytree, saved_as="recipe"):
     alternate: bool = static(default=False)
     lookahead: bool = static(default=False)
 
-    _later_fields = ("precision", "alternate", "lookahead")
-
     @classmethod
     def fast(cls, epochs: int, **changes: Any) -> Self:
         """The most accuracy in few epochs, for `fast-cnn` and other networks with BatchNorm.

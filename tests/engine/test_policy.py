@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +21,6 @@ from jaxdef.engine.problem import estimated_bytes
 from jaxdef.store import journal
 from jaxdef.testing.toy import toy_problem
 
-JOURNAL = Path(__file__).parents[1] / "fixtures/journal-v1"
 SLOW_PGD = attacks.PGD(steps=300, step_size=0.0003)
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes."
 
@@ -247,18 +244,6 @@ def journalled(folder):
     attack = attacks.PGD(steps=40, step_size=0.0005)
     with journal.journals_in(folder):
         return jaxdef.run(attack, *toy_problem(14), Linf(0.02), batch_size=4)
-
-
-@pytest.mark.parametrize("lanes", [contextlib.nullcontext, accelerator_lanes])
-def test_the_first_releases_journal_is_resumed(tmp_path, monkeypatch, lanes):
-    expected = journalled(None)
-    shutil.copytree(JOURNAL, tmp_path / "journal")
-    (folder,) = (tmp_path / "journal").iterdir()
-    finished = np.concatenate([np.load(x)["arr_0"] for x in folder.glob("[0-9]*.npz")])
-    calls = Calls(monkeypatch)
-    with lanes():
-        assert_same(journalled(tmp_path / "journal"), expected)
-    assert len(finished) and 0 < calls.used < np.delete(expected.queries, finished).sum()
 
 
 @pytest.mark.slow

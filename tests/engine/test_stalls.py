@@ -7,7 +7,6 @@ import pytest
 import jaxdef
 from jaxdef import Linf, Verdict, attacks
 from jaxdef.engine import apart
-from jaxdef.engine.step import Found
 from jaxdef.evaluation.tally import columns_of, joined
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
@@ -100,7 +99,3 @@ def test_an_attack_is_told_of_a_refusal():
 def test_chunks_are_joined():
     new = outcome_of([0.9, 0.5, 0.5, 0.5, 0.5, 0.3])
     assert columns_of(joined([new, new]))["abstained_queries"].tolist() == [4, 0, 4, 0]
-
-
-def test_an_older_journal_counts_no_refusals():
-    assert Found.recorded([np.ones(3, np.int32)] * 6).abstained_queries.tolist() == [0, 0, 0]
