@@ -19,12 +19,12 @@ from jaxdef.adapters import Function, adopt_modules
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import Host, Hosted, hosted_parts, raising_host_errors
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
-from jaxdef.core.defense import Classifier, Defense, Verdict
+from jaxdef.core.defense import Classifier, Defense, Detector, Transform, Verdict
 from jaxdef.core.goals import Goal, Untargeted
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree, children_of, is_built_in, nodes_of
 from jaxdef.core.threats import Linf, Threat
-from jaxdef.store.behaviour import Trace, answers, call_model, refreshed_trace
+from jaxdef.store.behaviour import Trace, answers, call_model, refresh_parts, refreshed_trace
 from jaxdef.store.contents import UnidentifiedError, is_from
 from jaxdef.store.identity import Identity
 
@@ -98,11 +98,22 @@ def refresh_model(part: Any, image_shape: Shape, gradient: bool = True) -> list[
         return []
     for bridge in filter(_is_bridge, nodes_of(part)):
         bridge.forget()
-    arguments = part, jax.random.key(0), _image_type((1, *image_shape))
-    traces = [refresh_function(call_model, *arguments)]
+    inputs = jax.random.key(0), _image_type((1, *image_shape))
+    traces = [refresh_function(call_model, part, *inputs)]
     if gradient and traces[0].has_custom_derivative:
-        traces.append(refresh_function(_gradient, *arguments))
+        traces.append(refresh_function(_gradient, part, *inputs))
+    if traces[0].digest and not traces[0].was_cached:
+        # Work on the whole may reuse programs of its parts, alone or in an ensemble.
+        refresh_parts(call_model, _inner_parts(part), *inputs)
     return traces
+
+
+def _inner_parts(whole: Any) -> Iterator[Any]:
+    """A user's JAX models, transforms and detectors inside `whole`."""
+    for node in nodes_of(whole):
+        takes_images = isinstance(node, Defense | Transform | Detector)
+        if takes_images and node is not whole and _is_users(type(node)) and not hosted_parts(node):
+            yield node
 
 
 class _AnyModel(Defense):

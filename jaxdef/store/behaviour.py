@@ -9,8 +9,9 @@ import hashlib
 import itertools
 import random
 import re
+import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,8 @@ _MOST_KEPT_OPERATIONS = 40_000
 _kept_operations = 0
 # The digest that each of JAX's cached traces had when it was first seen.
 _first_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+# The digest of each call's latest fresh trace, by the call's `_signature`.
+_latest_digests: dict[int, str] = {}
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -46,6 +49,8 @@ class Trace(NamedTuple):
     """The Python functions that it calls as it runs. The digest cannot see into them."""
     has_custom_derivative: bool = False
     """If so, only a trace of its gradient shows all of it."""
+    was_cached: bool = False
+    """Whether JAX already held this very trace."""
 
 
 _NO_TRACE = Trace("", [], [])
@@ -170,7 +175,7 @@ def _clear_caches() -> None:
 def refreshed_trace(
     function: Callable[..., Any], *arguments: Any, describe: Callable[[Any], str]
 ) -> Trace:
-    """A fresh trace. If JAX's cached trace is another, all of JAX's caches are cleared.
+    """A fresh trace. If JAX may hold programs of another, all of JAX's caches are cleared.
 
     Args:
         function: the same object at each call, so that JAX finds its cached trace.
@@ -178,19 +183,30 @@ def refreshed_trace(
         describe: gives equal text for equivalent lists of the functions that traces call out to.
     """
     fresh = fresh_trace(function, *arguments)
-    if _cached_trace_differs(function, arguments, fresh, describe):
+    cached = _traced(function, arguments)
+    if cached is None and not fresh.digest:
+        return fresh
+    was_cached = cached is not None and cached.jaxpr in _first_digests
+    has_changed = _record(function, arguments, fresh.digest)
+    if has_changed or cached is None or _differs(cached, fresh, describe):
         _clear_caches()
         # Cache the new trace, so that the next edit shows against it.
-        _cached_trace_differs(function, arguments, fresh, describe)
-    return fresh
+        if (cached := _traced(function, arguments)) is not None:
+            _first_digests[cached.jaxpr] = fresh.digest
+        return fresh
+    return fresh._replace(was_cached=was_cached)
 
 
-def _cached_trace_differs(
-    function: Callable[..., Any], arguments: Any, fresh: Trace, describe: Callable[[Any], str]
-) -> bool:
-    cached = _traced(function, arguments)
-    if cached is None:
-        return bool(fresh.digest)
+def refresh_parts(function: Callable[..., Any], parts: Iterable[Any], *arguments: Any) -> None:
+    """Clear JAX's caches if `function(part, *arguments)` has changed for any of the parts."""
+    calls = [(part, *arguments) for part in parts]
+    for call in {_signature(function, x): x for x in calls}.values():
+        digest = fresh_trace(function, *call).digest
+        if digest and _record(function, call, digest):
+            _clear_caches()
+
+
+def _differs(cached: ClosedJaxpr, fresh: Trace, describe: Callable[[Any], str]) -> bool:
     reader = _Reader()
     if cached.jaxpr not in _first_digests or fresh.calls_out:
         # Keep the first digest: a trace follows writes to a NumPy array, but its programs do not.
@@ -198,6 +214,49 @@ def _cached_trace_differs(
     if _first_digests[cached.jaxpr] != fresh.digest:
         return True
     return bool(fresh.calls_out) and describe(reader.calls_out) != describe(fresh.calls_out)
+
+
+def _static_parts(structure: Any) -> Iterator[Any]:
+    """The classes of a tree's nodes, and the values of their static fields."""
+    if node := structure.node_data():
+        kind, fields = node
+        yield kind
+        yield from fields if isinstance(fields, tuple | list) else [fields]
+    for child in structure.children():
+        yield from _static_parts(child)
+
+
+def _signature(function: Callable[..., Any], arguments: Any) -> int:
+    """A hash of what JAX keys its traces by. The key itself would keep the model alive."""
+
+    def hash_of(part: Any) -> int:
+        try:
+            return hash(part)
+        except TypeError:  # JAX only compares static fields, so one may be a dict.
+            return id(part)
+
+    leaves, structure = jax.tree.flatten(arguments)
+    return hash((function, *map(type_of, leaves), *map(hash_of, _static_parts(structure))))
+
+
+def _record(function: Callable[..., Any], arguments: Any, digest: str) -> bool:
+    """Note a call's digest, and return whether its previous one was another.
+
+    JAX's cached trace cannot stand for this. If its caches are cleared in the middle of some work,
+    the trace is gone, while the programs that are compiled after that remain.
+    """
+    signature = _signature(function, arguments)
+    previous = _latest_digests.get(signature)
+    _latest_digests[signature] = digest
+    if previous is None:
+        # Once a part is gone, another may take its address, and so its hash.
+        for part in _static_parts(jax.tree.structure(arguments)):
+            owner = part.__self__ if isinstance(part, types.MethodType) else part
+            if isinstance(owner, type):  # JAX keeps the classes of nodes for ever.
+                continue
+            with contextlib.suppress(TypeError):  # A plain value is hashed by its content.
+                weakref.finalize(owner, _latest_digests.pop, signature, None)
+    return previous not in (None, digest)
 
 
 def call_model(model: Any, key: jax.Array, images: jax.Array) -> Any:

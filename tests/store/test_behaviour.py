@@ -157,6 +157,31 @@ def test_craft_follows_an_edit(kind, edit):
         np.testing.assert_allclose(change, gain * 0.01 * towards_the_other_class, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
+def test_an_edit_is_followed_after_the_caches_were_cleared_in_the_middle_of_a_run(edit):
+    class Clearing(attacks.FGSM):
+        def init(self, key, task):
+            if not cleared:  # As when this attack, or another model of a grid, has been edited.
+                cleared.append(jax.clear_caches())
+            return super().init(key, task)
+
+    model, cleared = Classifier(lambda w, x: scaled(w, x), WEIGHTS), []
+    jaxdef.run(Clearing(), model, IMAGES, LABELS, Linf(0.01))
+    edit(-1.0)
+    np.testing.assert_allclose(jaxdef.predict(model, IMAGES).scores, -SCORES, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
+def test_an_edit_is_followed_when_a_model_comes_back_outside_its_wrapper(tmp_path, edit):
+    source, threat = Classifier(lambda w, x: scaled(w, x), WEIGHTS), Linf(0.01)
+    jaxdef.craft(attacks.FGSM(), defenses.Ensemble([source]), IMAGES, LABELS, threat)
+    edit(-1.0)
+    jaxdef.evaluate("fgsm", PLAIN, IMAGES, LABELS, threat, sources=[source], out=tmp_path)
+    change = (np.load(tmp_path / "adversarial/fgsm.npz")["x_adv"] - IMAGES).reshape(8, 4)
+    towards_the_label = np.sign(WEIGHTS.T[LABELS] - WEIGHTS.T[1 - LABELS])
+    np.testing.assert_allclose(change, 0.01 * towards_the_label, atol=1e-6)
+
+
 def evaluate(model, out):
     """The clean accuracy, and whether the attack's stage was reused."""
     results = jaxdef.evaluate("fgsm", {"m": model}, IMAGES, LABELS, Linf(0.01), out=out)
