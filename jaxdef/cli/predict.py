@@ -66,7 +66,7 @@ def predict(
         defense, class_names, card = open_for_screening(model, victim, normalisation)
         refuse_public_secrets(defense)
         for path in found.left_out:
-            _tell(f"{path} is not screened: it is hidden, or no image in a known format.")
+            _tell(f"{path} is not screened: it is hidden, a backup, or no image in a known format.")
         _tell(describe_score(defense))
         answers = screen(defense, class_names, found.images, seed, card, _tell)
         for path, (label, score) in zip(found.images, answers, strict=True):

@@ -13,6 +13,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.dataset import Dataset, Split
 from jaxdef.data.guards import MAX_CLASSES, naming
+from jaxdef.data.listing import describe_imageless
 from jaxdef.data.text import as_seen, composed, read_text
 
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n[0-9]{8}(?![0-9])")
@@ -149,8 +150,19 @@ def _to_outputs(data: Dataset, names: Sequence[str], given: bool) -> Dataset:
     return _renumbered(data, [output(x) for x in found], names)
 
 
+def _count_imageless_folders(data: Dataset) -> Dataset:
+    """Make a class of each folder, even one that holds only a note or files that cannot be read."""
+    places = {name: place for place, name in enumerate(data._folders)}
+    outdated = {describe_imageless(name) for name in data._folders}
+    notes = tuple(note for note in data._warnings if note not in outdated)
+    data = _renumbered(data, [places[name] for name in data.class_names], data._folders)
+    return dataclasses.replace(data, _by_name=True, _warnings=notes, _empty_classes=())
+
+
 def _settle_empty_folders(data: Dataset, outputs: int | None) -> Dataset:
-    """An empty folder keeps its number, unless the model has outputs only for the other classes."""
+    """Whether a folder without images keeps its number, by how many outputs the model has."""
+    if data.num_classes < len(data._folders) == outputs:
+        return _count_imageless_folders(data)
     empty = data._empty_classes
     names = [name for name in data.class_names if name not in empty]
     if not empty or outputs == data.num_classes:

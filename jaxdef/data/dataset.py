@@ -84,6 +84,8 @@ class Dataset:
     _warnings: tuple[str, ...] = field(default=(), repr=False)
     # The classes that are only empty folders, and so may be no classes at all.
     _empty_classes: tuple[str, ...] = field(default=(), repr=False)
+    # The class folders, with those that have files but no images, and so may be classes after all.
+    _folders: tuple[str, ...] = field(default=(), repr=False)
 
     def _mapped(self, change: Callable[[Split], Split]) -> "Dataset":
         train = None if self._train is None else lambda: change(self.train)

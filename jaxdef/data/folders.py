@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jaxdef.data.guards import check_count, naming
 from jaxdef.data.label_table import read_label_table
 from jaxdef.data.listing import (
     Found,
+    describe_imageless,
     describe_left_out,
     entries,
     find_images,
@@ -33,7 +35,7 @@ _CLASS_IN_NAME = re.compile(r"(n[0-9]{8})_.*")
 # As file managers name a folder until the user does.
 _UNNAMED = re.compile(r"(new|untitled) folder( \(?[0-9]+\)?)?", re.IGNORECASE)
 # Inside every class's folder, these hold something other than the images to evaluate.
-_NOT_TO_MIX = {*_TRAIN, "mask", "masks", "labels", "annotations", "segmentations"}
+_NOT_TO_MIX = {*_TRAIN, "mask", "masks", "labels", "annotations", "segmentations", "thumbnails"}
 
 Classes = Mapping[str, Sequence[Path]]
 """The folders of each class. It has several if their names differ only invisibly."""
@@ -71,14 +73,16 @@ def read_folders(root: Path, name: str, wanted: Wanted) -> Dataset:
     if train:
         where = root.absolute(), train.absolute()
         read_train = partial(_read_train, *where, class_names, wanted, split.pixels)
-    return Dataset(name, class_names, split, read_train, True, tuple(notes), tuple(empty))
+    data = Dataset(name, class_names, split, read_train, True, tuple(notes))
+    all_folders = tuple(x for x in listed if not _UNNAMED.fullmatch(x) or x in class_names)
+    return replace(data, _empty_classes=tuple(empty), _folders=all_folders)
 
 
 def _about_folders(listed: Classes, class_names: Sequence[str]) -> list[str]:
     notes, kept = [], set(class_names)
     for name, paths in listed.items():
         if name not in kept and not _UNNAMED.fullmatch(name):
-            notes.append(f"The folder {name} holds no images, so it is no class.")
+            notes.append(describe_imageless(name))
         elif len(paths) > 1:
             notes.append(
                 f"{len(paths)} folders are all called {name}, apart from invisible characters. "
@@ -212,22 +216,31 @@ def _may_hold_a_place(name: str, folders: Sequence[Path]) -> bool:
     return not _UNNAMED.fullmatch(name) and not any(map(entries, folders))
 
 
+def _shared_subfolders(folders: Sequence[Path]) -> set[str]:
+    """The names, in lower case, of the subfolders that all of these have."""
+    shared = {path.name.lower() for path in _subfolders(folders[0])}
+    for folder in folders[1:]:
+        if shared:  # Usually it is empty at once, and no other class need be listed.
+            shared &= {path.name.lower() for path in _subfolders(folder)}
+    return shared
+
+
 def _check_level(folder: Path, classes: Classes, is_root: bool) -> None:
     """Images may lie at any depth in a class, so refuse folders that only look like classes."""
     tops = [paths[0] for paths in classes.values()]
     if len(tops) == 1:
         _refuse_unread_table(folder)
-    inside = []
-    for top in tops:
-        if any(map(is_image, entries(top))):
-            return
-        inside.append({path.name.lower() for path in _subfolders(top)})
-    shared = set.intersection(*inside)
-    if len(shared) > 1 and (unwanted := shared & _NOT_TO_MIX):
-        raise InputError(
-            f"{folder}: each class's folder holds {min(unwanted)}/ beside other folders, and they "
-            "would be mixed; pass a table of the images to evaluate as --labels"
-        )
+    has_own_images = any(is_image(path) for top in tops for path in entries(top))
+    shared = _shared_subfolders(tops)
+    if len(tops) > 1 and (has_own_images or len(shared) > 1):
+        for name in sorted(shared & _NOT_TO_MIX):
+            if any(holds_images(x) for x in _subfolders(tops[0]) if x.name.lower() == name):
+                raise InputError(
+                    f"{folder}: each class's folder holds {name}/ beside other images, and they "
+                    "would be mixed; pass a table of the images to evaluate as --labels"
+                )
+    if has_own_images:
+        return
     words = {word for top in tops for word in re.split(r"[^a-z]+", top.name.lower())}
     are_splits = not words.isdisjoint(_TRAIN) and not words.isdisjoint(_TEST)
     # Domains, severities and sites each hold the same classes, and are usually fewer than those.

@@ -17,11 +17,13 @@ SUFFIXES |= {".tif", ".tiff", ".webp", ".jpe", ".heic", ".heif", ".avif", ".jp2"
 # What operating systems, file servers and tools leave behind. Some of it holds thumbnails.
 _JUNK = re.compile(
     r"""__macosx | __pycache__ | \._.* | \.ds_store | \.appledouble | icon\r | \.trash.*
-    | thumbs\.db | desktop\.ini | \$recycle\.bin | recycler | system\ volume\ information
+    | thumbs\.db | desktop\.ini | \$recycle\.bin | (?-i:RECYCLER) | system\ volume\ information
     | found\.\d+ | .*:zone\.identifier | lost\+found | @eadir | @recycle | @recently-snapshot
     | \#recycle | \#snapshot | \.@__thumb | \.thumbnails | \.git | \.cache | \.ipynb_checkpoints""",
     re.IGNORECASE | re.VERBOSE,
 )
+# As editors and exiftool name the copy that they keep of an image.
+_BACKUP = re.compile(r"(.+?)(~|\.bak|\.old|\.orig|_original)", re.IGNORECASE)
 # Annotations, notes and scripts, which nobody expects to be read as images.
 _TEXT_SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".yml"}
 _TEXT_SUFFIXES |= {".md", ".html", ".log", ".py", ".ipynb", ".sh"}
@@ -36,7 +38,7 @@ class Found:
 
     images: list[Path] = dataclasses.field(default_factory=list)
     left_out: list[Path] = dataclasses.field(default_factory=list)
-    """Hidden images, and files of unknown kinds, which may be images in other formats."""
+    """Hidden images, backups, and files of unknown kinds, which may be images in other formats."""
 
 
 def _suffix(entry: Entry) -> str:
@@ -67,6 +69,13 @@ def is_image(entry: Entry) -> bool:
     return entry.is_file() and has_image_header(Path(entry))
 
 
+def _is_backup(entry: os.DirEntry[str]) -> bool:
+    """Whether it is a copy, such as a.png~, of an image beside it, which would count twice."""
+    if _suffix(entry) in SUFFIXES or not (name := _BACKUP.fullmatch(entry.name)):
+        return False
+    return Path(entry).with_name(name[1]).is_file()
+
+
 def _files_below(folder: Path) -> Iterator[tuple[Path, os.DirEntry[str], bool]]:
     """Each file at any depth: its folder, its entry, and whether it or a folder above is hidden.
 
@@ -92,7 +101,7 @@ def find_images(folder: Path) -> Found:
         if is_hidden:
             if _suffix(entry) in SUFFIXES:
                 found.left_out.append(parent / entry.name)
-        elif is_image(entry):
+        elif is_image(entry) and not _is_backup(entry):
             found.images.append(parent / entry.name)
             check_count(len(found.images))
         elif _suffix(entry) not in _TEXT_SUFFIXES:
@@ -104,10 +113,14 @@ def holds_images(folder: Path) -> bool:
     return any(is_image(entry) for _, entry, is_hidden in _files_below(folder) if not is_hidden)
 
 
+def describe_imageless(folder: str) -> str:
+    return f"The folder {folder} holds no images, so it is no class."
+
+
 def describe_left_out(paths: Sequence[Path]) -> list[str]:
     """A note about these files, if there are any."""
     if not paths:
         return []
     first = composed(str(paths[0]))
     which = f"{first} was" if len(paths) == 1 else f"{len(paths):,} files, such as {first}, were"
-    return [f"{which} left out, as hidden or as no image in a known format."]
+    return [f"{which} left out, as hidden, a backup, or no image in a known format."]

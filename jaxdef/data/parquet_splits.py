@@ -1,5 +1,6 @@
 """Which Parquet files make up which split, by the names that the Hugging Face Hub gives them."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from jaxdef.core.errors import InputError
 
 TEST, TRAIN = ("test", "validation", "val", "valid"), "train"
 _MOST_LEVELS = 6
+_LONGER_NAME = re.compile(r"(train|test|val|valid|validation)(ing)?(set|data)?")
 # As in test-00001-of-00004, which an older client ends with a hash.
 _COUNTED = re.compile(r"(?P<stem>.*?)[-_]?(?P<number>[0-9]+)-of-(?P<total>[0-9]+)(-[0-9a-f]+)?")
 # As in test_1, or test/0001.
@@ -26,7 +28,9 @@ def parquet_files(root: Path) -> list[Path]:
 
 
 def words_in(name: str) -> set[str]:
-    return set(re.split(r"[^a-z]+", name))
+    """A word such as training or testset counts as the split's usual name."""
+    words = re.split(r"[^a-z]+", name)
+    return {match[1] if (match := _LONGER_NAME.fullmatch(x)) else x for x in words}
 
 
 def _split_of(root: Path, path: Path) -> str:
@@ -52,8 +56,14 @@ def has_hub_layout(root: Path, paths: Sequence[Path]) -> bool:
 
 def files_by_split(root: Path) -> dict[str, list[Path]]:
     splits: dict[str, list[Path]] = {}
-    for path in parquet_files(root):
-        splits.setdefault(_split_of(root, path), []).append(path)
+    paths = parquet_files(root)
+    stems = {(path.parent, path.stem.lower()) for path in paths}
+    for path in paths:
+        name = _split_of(root, path)
+        # Beside a whole test.parquet, test_2.parquet is another split and no shard.
+        if _NUMBERED.fullmatch(path.stem) and (path.parent, name) in stems:
+            name = path.stem.lower()
+        splits.setdefault(name, []).append(path)
     return splits
 
 
@@ -91,7 +101,8 @@ def check_whole(root: Path, paths: Sequence[Path]) -> None:
         )
     if counted:
         expected = totals.pop()
-    elif len(shards) > 1 and max(numbers) < 1000:  # Larger numbers may be years or dates.
+    # Large numbers may be years or dates, and round ones the first rows of the files.
+    elif len(shards) > 1 and max(numbers) < 1000 and math.gcd(*numbers) < 10:
         expected = max(numbers) + (0 in numbers)
     else:
         return

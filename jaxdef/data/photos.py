@@ -26,7 +26,7 @@ class Wanted(NamedTuple):
     lazy: bool = False
 
 
-def _channels_of(photos: Iterable[Path | Encoded]) -> int:
+def channels_of(photos: Iterable[Path | Encoded]) -> int:
     """One if some files are gray and the others were merely saved as RGB. Colour ends the look."""
     has_gray_file = False
     for photo in photos:
@@ -52,7 +52,7 @@ class Photos(Rows):
         self._fetch, self._wanted = fetch, wanted
         self._in_files = isinstance(fetch(0), Path)
         if like is None:
-            self._channels = wanted.channels or _channels_of(map(fetch, range(count)))
+            self._channels = wanted.channels or channels_of(map(fetch, range(count)))
             self._first, first = str(fetch(0)), self._fitted(fetch(0))
             super().__init__(source, (count, *first.shape), first.dtype)
         else:

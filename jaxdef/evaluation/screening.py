@@ -24,6 +24,7 @@ from jaxdef.data.colour import is_gray, with_channels
 from jaxdef.data.guards import naming
 from jaxdef.data.image_file import read_header, read_image
 from jaxdef.data.listing import Found, find_images
+from jaxdef.data.photos import channels_of
 from jaxdef.data.rows import Rows, in_threads
 from jaxdef.defenses import Guard
 from jaxdef.engine.predict import Stream, batch_width, map_images, mesh_for, stream_key
@@ -96,6 +97,15 @@ def _unchanged(channels: int, path: Path) -> np.ndarray:
     return with_channels(image, channels)
 
 
+def _channels_for(defense: Defense, paths: Sequence[Path]) -> int:
+    if fitted := _fitted_shape(defense):
+        return fitted[2]
+    height, width, channels = read_image(paths[0]).shape
+    if channels == 1:  # A model that takes either kind needs colour if any later file has it.
+        channels = channels_of(paths)
+    return channels_taken(defense, (height, width, channels))
+
+
 class _Files(Rows):
     """Image files, as a defense is to be given them."""
 
@@ -105,9 +115,7 @@ class _Files(Rows):
         if card:
             self._prepare = partial(_fitted_by, card)
         else:
-            shape, fitted = read_image(paths[0]).shape, _fitted_shape(defense)
-            channels = fitted[2] if fitted else channels_taken(defense, shape)
-            self._prepare = partial(_unchanged, channels)
+            self._prepare = partial(_unchanged, _channels_for(defense, paths))
         first = self._prepare(paths[0])
         super().__init__(paths[0], (len(paths), *first.shape), first.dtype)
 

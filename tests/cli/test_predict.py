@@ -114,6 +114,15 @@ def test_every_file_is_screened_or_named_and_its_name_stays_text(predict):
         assert [*csv.reader(file)][2] == ["inbox/a\r\x1b\\xff.png", *rows[1][1:]]
 
 
+def test_a_gray_first_file_does_not_make_the_model_a_gray_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("m.py").write_text("def build():\n    return lambda x: x[:, 0, :2].max(-1) * 9\n")
+    Image.new("L", (4, 4)).save("a.png")
+    Image.fromarray(np.uint8([[[0, 0, 0], [0, 0, 255]] * 2] * 4)).save("b.png")
+    main(["predict", "--model", "m.py:build", "a.png", "b.png"])
+    assert [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()] == ["0", "1"]
+
+
 def test_a_csv_file_is_replaced_only_while_it_is_as_it_was_written(predict):
     receive("a.png")
     predict("--csv", "out.csv")

@@ -175,6 +175,25 @@ def test_an_empty_folder_is_a_class_if_the_model_has_room_for_it(tmp_path, outpu
     assert bool(data._warnings) == (outputs != 3)
 
 
+def test_a_folder_without_images_is_a_class_if_the_model_has_an_output_for_it(tmp_path):
+    save(tmp_path, "ant/a.png", "recycler/a.png")
+    (tmp_path / "bee").mkdir()
+    (tmp_path / "bee/README.txt").write_text("No test images yet.")
+    for outputs, labels in ((2, [0, 1]), (3, [0, 2])):
+        data = match_classes(load_data(tmp_path), None, outputs=outputs)
+        assert data.test.labels.tolist() == labels
+        assert any("no class" in note for note in data._warnings) == (outputs == 2)
+
+
+def test_backups_and_masks_do_not_pass_for_images(tmp_path, refused):
+    save(tmp_path, "a/1.png", "a/1.png~", "b/1.png", "b/1.png.bak", "b/2.png.bak", format="PNG")
+    data = load_data(tmp_path)
+    assert data.test.files.tolist() == ["a/1.png", "b/1.png", "b/2.png.bak"]
+    assert "2 files" in data._warnings[0]
+    with refused("masks/ beside other images"):
+        load_data(save(tmp_path, "a/masks/1.png", "b/masks/1.png"))
+
+
 def test_invisible_characters_in_a_folders_name_make_no_class(tmp_path):
     save(tmp_path, "train/sea lion/1.png", "train/sea\xa0lion/1.png", "train/seal/1.png")
     data = load_data(save(tmp_path, "test/sea\u202flion /1.png", "test/seal\u200b/1.png"))

@@ -70,6 +70,10 @@ def test_parquet_as_the_hub_ships_it(tmp_path, refused, monkeypatch):
         (["mnist-test"], ["mnist-train"]),
         (["split=test/part-0"], ["split=train/part-0"]),
         (["part-0", "part-1"], []),
+        (["testing"], ["training"]),
+        (["testset"], ["trainset"]),
+        (["test"], ["test_2"]),
+        (["test_100", "test_200"], []),
     ],
 )
 def test_a_split_is_found_by_its_exact_name(tmp_path, tested, others):
