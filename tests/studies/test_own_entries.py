@@ -223,11 +223,12 @@ def test_a_studys_batch_size_caps_what_a_model_is_shown(sample, network):
     assert max(sizes) == 3
 
 
-def test_a_model_with_its_classes_in_another_order_is_warned_of(study, network):
+def test_a_model_with_its_classes_in_another_order_is_refused(study, network):
     shifted = jaxdef.Classifier(
         lambda x, y: x(None, y).scores[:, np.roll(np.arange(10), 1)], network
     )
-    assert Ranking(study, {"shifted": shifted}, ["fgsm"], None).notes[0].startswith("shifted: ")
+    with pytest.raises(jaxdef.InputError, match=r"shifted: .* --classes FILE"):
+        Ranking(study, {"shifted": shifted}, ["fgsm"], None)
     assert not Ranking(study, ["vanilla"], ["fgsm"], None).notes + study._warnings
 
 
