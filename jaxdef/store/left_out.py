@@ -6,6 +6,7 @@ tolerance, and the trace's operations are not compared.
 """
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,8 @@ Shape = tuple[int, ...]
 _TRAINED = "jaxdef.trained-module"
 _USUAL_SHAPES = (32, 32, 3), (28, 28, 1), (64, 64, 3), (224, 224, 3)
 _PROBED_SCORES = 32
+# Often enough that a model whose draws ignore the seed will not repeat itself by chance.
+_ONE_SEED = (0,) * 12
 # Scores may come from TF32 or bfloat16 elsewhere; weights are summed in float64 on the host.
 _SCORES_APART, _WEIGHTS_APART = 0.02, 1e-5
 
@@ -59,24 +62,39 @@ def _name(model: Any) -> str:
     return f"a {type(model).__name__}".replace("a Function", "a function")
 
 
-def _scores(model: Any, shape: Sequence[int], seed: int = 0) -> np.ndarray:
-    """For two fixed images, a fine pattern and a coarse one."""
+def _scores(model: Any, shape: Sequence[int], seeds: Sequence[int] = (0,)) -> list[np.ndarray]:
+    """Under each seed, for two fixed images: a fine pattern and a coarse one."""
     places = np.arange(np.prod(shape)).reshape(shape)
     images = 0.5 + 0.5 * np.sin([places**2 % 1009, 20 * places / places.size + places % shape[-1]])
     with uncached():
-        verdict = answers(model, images.astype(np.float32), seed)
-    return np.asarray(verdict.scores, np.float64)[:, :_PROBED_SCORES]
+        verdicts = [answers(model, images.astype(np.float32), seed) for seed in seeds]
+    return [np.asarray(x.scores, np.float64)[:, :_PROBED_SCORES] for x in verdicts]
 
 
-def _probe(model: Any, shapes: Sequence[Shape]) -> dict[str, Any] | None:
-    """None for a model that is random, or whose queries may cost something."""
+def _is_steady(one: np.ndarray, other: np.ndarray) -> bool:
+    noise = 1e-6 + 1e-5 * np.abs(one).max()  # A GPU's sums come in any order.
+    return bool(np.isfinite(one).all() and np.allclose(one, other, 1e-4, noise))
+
+
+def _probe(model: Any, shapes: Sequence[Shape], seeds: Sequence[int]) -> dict[str, Any] | None:
+    """None if its scores differ between the seeds, or if its queries may cost something."""
     for shape in shapes if isinstance(model, Defense) and not _black_boxes(model) else ():
         with contextlib.suppress(Exception):  # It takes images of another shape.
-            one, other = (_scores(model, shape, seed) for seed in (0, 1))
-            noise = 1e-6 + 1e-5 * np.abs(one).max()  # A GPU's sums come in any order.
-            steady = np.isfinite(one).all() and np.allclose(one, other, 1e-4, noise)
-            return {"shape": shape, "scores": one.tolist()} if steady else None
+            first, *others = _scores(model, shape, seeds)
+            is_steady = all(_is_steady(first, other) for other in others)
+            return {"shape": shape, "scores": first.tolist()} if is_steady else None
     return None
+
+
+def _source_of_draws(model: Any) -> list[str]:
+    """All that decides which numbers a seed gives the model."""
+    source = [jax.__version__, np.__version__, str(jax.random.bits(jax.random.key(0), (2,)))]
+    for module in filter(lambda x: x is not None, map(_torch_module_in, nodes_of(model))):
+        torch = sys.modules["torch"]
+        devices = {x.device for x in module.parameters()}
+        names = (torch.cuda.get_device_name(x) if x.type == "cuda" else x.type for x in devices)
+        source += [str(torch.__version__), torch.backends.cpu.get_cpu_capability(), *sorted(names)]
+    return source
 
 
 def _arrays(model: Any, captured: bool) -> list[Any]:
@@ -159,13 +177,15 @@ class LeavingOut:
             raise cannot_be_saved(node)
         model: Any = node if isinstance(node, Pytree) else as_defense(node)
         if (digest := self._walk.of(model)) not in self._described:
-            probe = _probe(model, [model._image_shape] if is_trained else self._shapes())
+            probe = _probe(model, [model._image_shape] if is_trained else self._shapes(), (0, 1))
             hole = {"number": len(self._described), "name": _name(model), "probe": probe}
             if is_trained:
                 hole["trained"] = visit((model.params, model._image_shape))
             else:
                 hole |= {"weights": _weights(model, not probe), "versions": _versions(model)}
                 hole["reads"] = _values_read(model, [probe["shape"]] if probe else self._shapes())
+                if not probe and (seeded := _probe(model, self._shapes(), _ONE_SEED)):
+                    hole["seeded_probe"] = seeded | {"draws": _source_of_draws(model)}
             self._described[digest] = hole
         return self._described[digest]
 
@@ -179,7 +199,7 @@ def _compare_scores(model: Any, probe: dict[str, Any]) -> float:
     if _black_boxes(model):
         raise _AnotherModelError("it is a BlackBox")
     try:
-        found = _scores(model, probe["shape"])
+        (found,) = _scores(model, probe["shape"])
     except Exception as error:
         raise _AnotherModelError(f"it fails on a test image ({cause_of(error)})") from error
     if found.shape != expected.shape:
@@ -237,6 +257,8 @@ class Filling:
         _compare_weights(model, hole)
         if "reads" in hole:  # Earlier releases recorded only the norms.
             _compare_values_read(model, hole["reads"])
+        if (seeded := hole.get("seeded_probe")) and seeded["draws"] == _source_of_draws(model):
+            _compare_scores(model, seeded)
         return model
 
     def _choose(self, hole: dict[str, Any], visit: Callable[[Any], Any]) -> Any:

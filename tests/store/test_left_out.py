@@ -137,6 +137,23 @@ def test_weights_that_the_probes_and_the_norms_miss_still_count(tmp_path, is_ran
         jaxdef.load(tmp_path, model=Own(model(weights[:, [*range(38), 39, 38]])))
 
 
+def test_a_random_model_with_another_setting_is_another_model(tmp_path, monkeypatch):
+    class Noisy(jaxdef.Defense):
+        sigma: float
+
+        def __call__(self, key, images):
+            noise = self.sigma * jax.random.normal(key, (len(images), 3))
+            return jaxdef.Verdict.from_logits(images.mean((1, 2)) + noise)
+
+    jaxdef.save(tmp_path, defenses.Threshold(Noisy(0.1), 0.5))
+    jaxdef.load(tmp_path, model=Noisy(0.1))
+    with pytest.raises(InputError, match="scores on a test image differ"):
+        jaxdef.load(tmp_path, model=Noisy(0.5))
+    # Another version may draw other numbers from the same seed, so its scores prove nothing.
+    monkeypatch.setattr(jax, "__version__", "99")
+    jaxdef.load(tmp_path, model=Noisy(0.5))
+
+
 def test_an_edited_global_makes_another_model(tmp_path):
     settings = {"gain": 1.0}
     apply = jax.jit(lambda weights, images: settings["gain"] * images.mean((1, 2)) @ weights)
