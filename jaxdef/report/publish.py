@@ -13,6 +13,7 @@ import filelock
 from jaxdef.core import hosts
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import DRAFT_PREFIX, refuse_links, sync
+from jaxdef.report.earlier import keep_earlier_run
 from jaxdef.report.folder import (
     EXAMPLES,
     HALF_WRITTEN,
@@ -126,6 +127,7 @@ def publish_run(
         ready = write_products(draft) if write_products else None
         write_run(draft, run)
         write_report(draft, run)
+        keep_earlier_run(folder, draft)
         publish(draft, folder, [Path("report"), *outdated], ready or {})
     finally:
         shutil.rmtree(draft, ignore_errors=True)

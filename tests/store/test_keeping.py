@@ -67,6 +67,22 @@ def test_no_sequence_of_other_runs_loses_a_stage_or_an_example():
     assert evaluate() and evaluate(**others[-1]) and len([*Path("out").rglob("*.npz")]) == files
 
 
+def test_figures_that_no_stage_can_bring_back_outlive_a_quick_run():
+    def labels_of(images):
+        return LABELS[np.abs(images[:, None] - IMAGES).sum((2, 3, 4)).argmin(1)]
+
+    box = jaxdef.BlackBox(labels_of, int(LABELS.max()) + 1)
+    attack = jaxdef.attacks.RayS(queries=4)  # The box has no version, so no stage is kept.
+    whole, *_ = [
+        jaxdef.evaluate(attack, box, IMAGES, LABELS, Linf(0.01), out="out", limit=limit)
+        for limit in (None, 4, 4)
+    ]
+    (kept,) = Path("out/stages/earlier-runs").iterdir()
+    assert [(x.n, x.value) for x in jaxdef.Results.load(kept).rows] == [
+        (x.n, x.value) for x in whole.rows
+    ]
+
+
 def test_a_stopped_run_keeps_its_chunks_through_another_run(monkeypatch):
     stop_at_stage(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
