@@ -187,7 +187,8 @@ class Evaluation:
         )
 
     def _check(self, chunk: Chunk) -> None:
-        found = check_model(chunk, self.starts, self.ordered_names)
+        is_limited = len(self.test) < len(self.starts)
+        found = check_model(chunk, self.starts, self.ordered_names, is_limited)
         self._note(found, self.pairs)
         evaluator, kinds = chunk.evaluator, {x.kind for x in found}
         for name, threat in {x.threat_name: x.threat for x in self.pairs}.items():

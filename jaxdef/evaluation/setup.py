@@ -57,7 +57,9 @@ def _fit_on_more(
     return check_fit(wider, wider.verdicts(images, Stream.CLEAN), ordered_names)
 
 
-def check_model(chunk: Chunk, pool: Split, ordered_names: Sequence[str]) -> list[Diagnostic]:
+def check_model(
+    chunk: Chunk, pool: Split, ordered_names: Sequence[str], is_limited: bool
+) -> list[Diagnostic]:
     """`pool` holds images from the whole split, so that a small --limit hides no fault."""
     evaluator, baseline = chunk.evaluator, chunk.baseline
     found = check_setup(evaluator, baseline.clean, baseline.random, ordered_names)
@@ -65,9 +67,10 @@ def check_model(chunk: Chunk, pool: Split, ordered_names: Sequence[str]) -> list
         return found
     later: list[Diagnostic] = []
     is_small = evaluator.images[0].size <= _SMALL_IMAGE and bool(users_parts(evaluator.defense))
-    if not is_small and _does_poorly(evaluator, np.asarray(baseline.clean.label)):
+    wants_many = is_limited and is_small
+    if not wants_many and _does_poorly(evaluator, np.asarray(baseline.clean.label)):
         later = _fit_on_more(evaluator, pool, _SECOND_LOOK, ordered_names)
-    if (is_small or _is_doubted(found + later)) and not _is_refused(later):
+    if (wants_many or _is_doubted(found + later)) and not _is_refused(later):
         affordable = _VALUES_TO_SETTLE // evaluator.images[0].size
         count = min(max(affordable, _FEWEST_TO_SETTLE), _MOST_TO_SETTLE)
         later = _fit_on_more(evaluator, pool, count, ordered_names)
