@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.black_box import BlackBox
@@ -49,7 +50,7 @@ def about_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
     return [Diagnostic("channels-first", {}, {"shape": str(shape)})]
 
 
-def _margins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _margins(scores: ArrayLike, labels: np.ndarray) -> np.ndarray:
     """The true class's lead over the next, in deviations of the scores, so at any scale."""
     scores = np.nan_to_num(np.asarray(scores, np.float64), posinf=0, neginf=0)
     is_true = np.arange(scores.shape[1]) == labels[:, None]
