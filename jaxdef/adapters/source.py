@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import runpy
+import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,12 +16,15 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
-from jaxdef.store.digests import digest_of_file, is_library_file
+from jaxdef.store.bytecode import read_code
+from jaxdef.store.digests import is_library_file
 
 # The folders of the files that have been run.
 _folders: set[Path] = set()
-# A user's modules that those files have imported, each with its own file and that file's digest.
-_imported: dict[str, tuple[str, str]] = {}
+# A user's modules that those files have imported.
+_imported: set[str] = set()
+# Those modules' files and the files that they name, each with its version at the import.
+_versions: dict[Path, tuple[int, ...]] = {}
 
 
 def names_a_function(spec: str) -> bool:
@@ -51,13 +55,34 @@ def _import_from(folder: Path) -> None:
     sys.path.insert(0, str(folder))
 
 
+def _version_of(file: Path) -> tuple[int, ...]:
+    """It changes whenever the file is written, and is empty if there is no such file."""
+    try:
+        status = file.stat()
+    except (OSError, ValueError):
+        return ()
+    is_file = stat.S_ISREG(status.st_mode)
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if is_file else ()
+
+
+def _files_behind(source: Path) -> list[Path]:
+    """A module's own file, and those that it names and so may have read, such as weights."""
+    try:
+        texts = read_code(compile(source.read_bytes(), source, "exec", dont_inherit=True)).texts
+    except (OSError, SyntaxError):  # It has been changed since its import.
+        texts = []
+    named = (folder / text for text in texts for folder in (Path.cwd(), source.parent))
+    return [source, *filter(_version_of, named)]
+
+
 @contextlib.contextmanager
 def _importing_edited_modules(folder: Path) -> Iterator[None]:
     """The file is run anew at each call, so the modules beside it must not be older than it is."""
-    if any(digest_of_file(file) != digest for file, digest in _imported.values()):
+    if any(_version_of(file) != version for file, version in _versions.items()):
         for name in _imported:  # All of them, since any may hold names from the edited one.
             sys.modules.pop(name, None)
         _imported.clear()
+        _versions.clear()
         importlib.invalidate_caches()
     before = set(sys.modules)
     try:
@@ -67,7 +92,8 @@ def _importing_edited_modules(folder: Path) -> Iterator[None]:
             file = str(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
             is_own = name.partition(".")[0] != "jaxdef" and not is_library_file(file)
             if is_own and file.endswith(".py") and Path(file).is_relative_to(folder):
-                _imported[name] = file, digest_of_file(file)
+                _imported.add(name)
+                _versions.update({x: _version_of(x) for x in _files_behind(Path(file))})
 
 
 def call_factory(spec: str) -> Any:

@@ -15,6 +15,7 @@ import jaxdef
 from jaxdef import Classifier, Linf, Verdict, attacks, defenses
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.identity import Behaviour
+from jaxdef.adapters.source import call_factory
 from jaxdef.store.identity import Identity
 from jaxdef.store.stages import Stages
 
@@ -200,6 +201,20 @@ def test_evaluate_follows_an_edit_and_reuses_the_work_of_an_edit_that_is_undone(
         found.append(evaluate(model, tmp_path))
     edited = np.mean((SCORES + np.float32([0, 0.2])).argmax(1) == LABELS)
     assert found == [(1, False), (edited, False), (1, True)] and edited < 1
+
+
+def test_a_model_file_follows_its_helper_and_the_files_that_the_helper_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    helper, gain = tmp_path / "helper_with_gain.py", tmp_path / "gain.txt"
+    (tmp_path / "m.py").write_text("from helper_with_gain import GAIN\nbuild = lambda: GAIN")
+    reading = "import pathlib\nGAIN = int(pathlib.Path(__file__).with_name('gain.txt').read_text())"
+    found = []
+    for code, text in ((reading, "1"), (None, "20"), (reading + " + 300", None)):
+        for file, content in ((helper, code), (gain, text)):
+            if content:
+                file.write_text(content)
+        found.append(call_factory(f"{tmp_path}/m.py:build"))
+    assert found == [1, 20, 320]
 
 
 def test_new_weights_and_radii_compile_nothing(compilations):
