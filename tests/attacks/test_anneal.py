@@ -173,5 +173,6 @@ def test_a_pytorch_module_is_softened_if_it_is_compiled(compiled):
             return torch.stack([0.01 - unit, unit], 1)
 
     grey, attack = np.full((2, 8, 8, 1), 0.5, np.float32), attacks.Anneal(steps=5, revisits=0)
-    outcome = jaxdef.run(attack, Dormant().eval(), grey, np.zeros(2, int), Linf(0.1))
+    labels = np.zeros(2, int)
+    outcome = jaxdef.run(attack, Dormant().eval(), grey, labels, Linf(0.1), allow="zero-gradient")
     assert outcome.success.tolist() == [compiled] * 2
