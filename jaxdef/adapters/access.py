@@ -14,6 +14,7 @@ from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import looks_channels_first
 from jaxdef.core.programs import make_room_for
 from jaxdef.core.pytree import Pytree
+from jaxdef.diagnostics import Diagnostic
 
 # The forward pass has been traced by then, and a backward pass of the user's may raise anything.
 NO_GRADIENT = (Exception,)
@@ -42,12 +43,16 @@ def gives_scores(defense: Defense) -> bool:
     return all(box.returns != "labels" for box in _black_boxes(defense))
 
 
+def known_faults(defense: Defense) -> list[Diagnostic]:
+    """The refusals that tracing the defense has shown. Such a model may fail on real images."""
+    found = (x for part in hosted_parts(defense) for x in part._diagnostics())
+    return [x for x in found if x.handling == "refused"]
+
+
 def refuse_known_faults(defense: Defense) -> None:
     """For callers that run no checks, and take no `allow`. The defense must have been traced."""
-    for part in hosted_parts(defense):
-        for diagnostic in part._diagnostics():
-            if diagnostic.handling == "refused":
-                raise InputError(str(diagnostic))
+    if faults := known_faults(defense):
+        raise InputError(str(faults[0]))
 
 
 def gradient_of(defense: Defense, key: Array, images: Array) -> Array:

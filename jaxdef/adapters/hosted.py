@@ -44,6 +44,10 @@ class Hosted(Defense):
         """The same model with the logits behind its final softmax as output, if it has one."""
         return None
 
+    def _reattached(self) -> "Hosted | None":
+        """The same model with gradients through its `no_grad` and `detach`, if it has any."""
+        return None
+
     def _normalisation(self) -> Any:
         """The `Normalisation` that `normalised` has put inside it, if any."""
         return None
@@ -56,6 +60,18 @@ class Hosted(Defense):
 def hosted_parts(tree: Any) -> list[Hosted]:
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Hosted))
     return [leaf for leaf in leaves if isinstance(leaf, Hosted)]
+
+
+def with_hosted_replaced(
+    defense: Defense, change: Callable[[Hosted], Hosted | None]
+) -> Defense | None:
+    """The defense with what `change` gives for each hosted part, or None if it gives nothing."""
+    changed = {id(part): new for part in hosted_parts(defense) if (new := change(part))}
+    if not changed:
+        return None
+    return jax.tree.map(
+        lambda x: changed.get(id(x), x), defense, is_leaf=lambda x: isinstance(x, Hosted)
+    )
 
 
 def _with_buffers(

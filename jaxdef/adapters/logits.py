@@ -44,7 +44,7 @@ class _Value(NamedTuple):
     log_of_rest: Lazy | None = None
     """For a sigmoid p: the logarithm of 1 − p."""
     ranking: Lazy | None = None
-    """If it only rescales probabilities within each row, as a second softmax does: their `log`."""
+    """If it only keeps the order within each row of some logits, as a sigmoid does: those."""
     constant: float | None = None
     """The number that it is filled with, if that is known."""
 
@@ -127,6 +127,8 @@ def _ranking(operation: JaxprEqn, inputs: list[_Value]) -> Lazy | None:
         return first.logits
     if name not in ("sub", "mul", "div"):
         return None
+    if name == "mul" and (first.constant or 0) > 0:
+        return inputs[1].ranking
     own, other = (x.aval.shape[-1:] for x in operation.invars)  # type: ignore[attr-defined]
     if other not in ((), (1,)) or own in ((), (1,)):
         return None
@@ -153,15 +155,17 @@ def _inside_call(operation: JaxprEqn, inputs: list[_Value]) -> _Value:
 def _knowledge(operation: JaxprEqn, inputs: list[_Value]) -> _Value:
     """What is known of the operation's one output."""
     name, first = operation.primitive.name, inputs[0]
+    operand = partial(jnp.asarray, first.exact, jnp.float32)
     if name == "exp":
-        log = partial(jnp.asarray, first.exact, jnp.float32)
-        return _Value(log=log, ranking=_ranking(operation, inputs))
+        return _Value(log=operand, ranking=_ranking(operation, inputs))
     if name == "logistic":
-
-        def log_sigmoid(sign: int) -> Array:
-            return jax.nn.log_sigmoid(sign * jnp.asarray(first.exact, jnp.float32))
-
-        return _Value(log=partial(log_sigmoid, 1), log_of_rest=partial(log_sigmoid, -1))
+        return _Value(
+            log=lambda: jax.nn.log_sigmoid(operand()),
+            log_of_rest=lambda: jax.nn.log_sigmoid(-operand()),
+            ranking=first.logits or operand,
+        )
+    if name == "tanh":
+        return _Value(ranking=first.logits or operand)
     if name in _MOVES | _PICKS | _COPIES:
         return _moved(operation, inputs)
     if name == "custom_jvp_call":
@@ -204,6 +208,15 @@ class BehindSoftmax(_WithOtherScores):
         # A defense may compute otherwise for another size of batch.
         logits = scores.logits() if scores.logits else scores.exact
         return Verdict(label.exact, logits, margins.exact)
+
+
+class ScoredBy(_WithOtherScores):
+    """Takes the scores from a copy of the defense in which some parts give their logits."""
+
+    on_logits: Defense
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        return self.defense(key, images)._replace(scores=self.on_logits(key, images).scores)
 
 
 class Logarithms(_WithOtherScores):

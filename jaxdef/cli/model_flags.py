@@ -35,11 +35,13 @@ def with_normalise(
 
 
 def parse_normalisation(given: Sequence[str]) -> "Normalisation | None":
-    """Numbers may also be joined by commas, and stand in brackets, as when copied from code."""
+    """It may also be written as in code: `mean=[0.5, 0.5, 0.5], std=[0.2, 0.2, 0.2]`."""
     from jaxdef.adapters.normalisation import LAYOUTS, NAMED, Normalisation
 
     text = given if isinstance(given, str) else " ".join(given)
-    words = text.lower().translate(str.maketrans(",()[]", "     ")).split()
+    words = text.lower().translate(str.maketrans(",()[]=", "      ")).split()
+    if words[:1] == ["mean"] and words[len(words) // 2] == "std":
+        del words[len(words) // 2], words[0]
     if not words:
         return None
     layout = words.pop(0) if words[0] in LAYOUTS else None

@@ -15,7 +15,8 @@ def join_repeated_lists(command: Callable[..., None], arguments: Sequence[str]) 
             target = lists.setdefault(name, [flag])
             target += [value] if equals else []
             continue
-        if word.startswith("-"):
+        is_negative_number = word[1:].lstrip(".")[:1].isdigit()
+        if word.startswith("-") and not is_negative_number:
             target = others
         target.append(word)
     return others + [word for words in lists.values() for word in words]

@@ -1,5 +1,6 @@
 """`jaxdef report`."""
 
+import sys
 from pathlib import Path
 
 import tyro
@@ -34,6 +35,8 @@ def report(
     runs = [read_run(folder) for folder in folders]
     for folder, run in zip(folders, runs, strict=True):
         rebuild_report(folder, run)
+        for warning in run.results.warnings:  # They may say that figures were withheld.
+            print(f"Warning: {printable(warning)}", file=sys.stderr)
         for table in headline_tables(run):
             print_table(table)
         print(f"\nReport: {printable(str(folder / 'report.html'))}")

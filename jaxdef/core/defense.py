@@ -105,12 +105,19 @@ class Defense(Pytree):
         (16,)
     """
 
+    _gates_on_softmax = False
+    """Whether it abstains by the softmax of its scores, which must therefore be logits."""
+
     def __call__(self, key: Array, images: Array) -> Verdict:
         raise NotImplementedError
 
     def _label_of(self, key: Array, image: Array) -> Array:
         """What `__call__` gives one image. A committee may find it with less work."""
         return self(key, image[None]).label[0]
+
+    def _polled(self) -> Sequence[Any]:
+        """The members whose scores it combines, if it is a committee."""
+        return ()
 
 
 class Classifier(Defense):

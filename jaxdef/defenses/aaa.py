@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.adapters import as_defense
+from jaxdef.adapters.detached import straight_through
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
@@ -97,6 +98,6 @@ class AAA(Defense, saved_as="aaa"):
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         verdict = self.defense(key, images)
-        settings, logits = jax.lax.stop_gradient((self, verdict.scores))
+        settings, logits = straight_through((self, verdict.scores))
         change = jax.vmap(settings._shown)(logits) - logits
         return verdict._replace(scores=verdict.scores + jnp.where(jnp.isinf(logits), 0, change))

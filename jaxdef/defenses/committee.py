@@ -53,6 +53,9 @@ class Committee(Defense):
         if not self.members:
             raise InputError(f"{type(self).__name__} has no members; pass at least one")
 
+    def _polled(self) -> Sequence[Model]:
+        return self.members
+
     def _may_skip_members(self) -> bool:
         """An accelerator runs them side by side, and others' code may count its calls."""
         return not policy().stacks_members and _is_ours(self)

@@ -27,6 +27,8 @@ class Threshold(Defense, saved_as="threshold"):
         Classification", supplement.
     """
 
+    _gates_on_softmax = True
+
     defense: Defense
     confidence: float
 

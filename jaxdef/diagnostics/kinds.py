@@ -33,9 +33,15 @@ _RISE = "would raise clean accuracy from {before:.1%} to {after:.1%}"
 _CORRECTED = {
     "probabilities": Kind(
         "corrected",
-        "The model's outputs come from a softmax or a sigmoid, whose gradient vanishes where the "
-        "model is confident.",
+        "The model's outputs come from a softmax, a sigmoid or a tanh, whose gradient vanishes "
+        "where the model is confident.",
         correction="The search ran on {searched}, and the model as given judged the results.",
+    ),
+    "detached": Kind(
+        "corrected",
+        "A part of the model is hidden from its gradient by no_grad, detach or stop_gradient.",
+        correction="The search differentiated through that part, and the model as given judged "
+        "the results.",
     ),
     "one-draw": Kind(
         "corrected",
@@ -96,7 +102,7 @@ _REFUSED = {
     "zero-gradient": _refused(
         "The model's gradient is zero or not finite on every image, so it is masked and a gradient "
         "attack is blind. Look for no_grad, detach, stop_gradient, rounding or a saturated step.",
-        "Pass --attacks auto, which uses surrogate gradients and queries.",
+        "Pass --attacks auto, which differentiates through such steps, and also uses queries.",
     ),
     "no-gradient": Kind(
         "refused",
@@ -112,6 +118,11 @@ _REFUSED = {
         "refused",
         "The model returns NaN for {broken} of {checked} clean images.",
         "Check its weights, and how it wants its pixels (--normalise).",
+    ),
+    "double-softmax": _refused(
+        "The model returns probabilities, and Threshold takes their softmax again, so it "
+        "understates the model's confidence and rejects too much.",
+        "Give Threshold the model's logits, or the logarithms of its probabilities.",
     ),
     "blind-scores": _refused(
         "The model's scores carry no more than its label, so an attack that follows them is blind.",

@@ -4,15 +4,25 @@ import dataclasses
 
 import numpy as np
 
+from jaxdef.adapters.access import counts_queries, why_no_gradient
+from jaxdef.adapters.detached import Reattached
+from jaxdef.adapters.hosted import with_hosted_replaced
 from jaxdef.adapters.logits import Logarithms
 from jaxdef.attacks.auto import Auto
-from jaxdef.attacks.cascade import Cascade
+from jaxdef.attacks.cascade import Cascade, members
 from jaxdef.attacks.gradient.adaptive import over_draws
 from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.defense import Defense
 from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.attempt import Baseline
 from jaxdef.engine.checks.outputs import are_probabilities
+from jaxdef.engine.gradients import step_gain
 from jaxdef.engine.problem import Problem
+
+# Allowing one of these changes the search. Allowing any other kind only lifts a refusal.
+NAIVE_SEARCHES = frozenset({"one-draw", "zero-gradient"})
+# The share by which a gradient through the model's cuts must beat the model's own.
+_CLEAR_GAIN = 0.01
 
 
 def _with_draws(attack: Attack) -> Attack:
@@ -37,9 +47,31 @@ def _averaging(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
     return averaged, [Diagnostic("one-draw", {}, {"draws": Auto.draws})]
 
 
-def _on_logarithms(problem: Problem) -> Problem:
-    searched = problem.searched._replace(defense=Logarithms(problem.searched.defense))
-    return dataclasses.replace(problem, searched=searched)
+def _searching(problem: Problem, defense: Defense) -> Problem:
+    return dataclasses.replace(problem, searched=problem.searched._replace(defense=defense))
+
+
+def _uses_gradients(attack: Attack) -> bool:
+    if isinstance(attack, Auto):
+        return attack.access == "all"
+    return isinstance(attack, GradientAttack) and getattr(attack, "surrogate", None) is None
+
+
+def _reattached(problem: Problem) -> Defense | None:
+    """The searched model without its cuts, if that has the more useful gradient.
+
+    A cut may be meant, as where it gives a hard step a smooth gradient, so both are tried.
+    """
+    given = problem.searched.defense
+    if counts_queries(given) or not any(map(_uses_gradients, members(problem.attack))):
+        return None
+    whole = with_hosted_replaced(given, lambda part: part._reattached())
+    if problem.searched.has_detached_part:
+        whole = Reattached(whole or given)
+    if whole is None or any(why_no_gradient(x, problem.images.shape[1:]) for x in (given, whole)):
+        return None
+    before, after = (step_gain(x, problem.images, problem.batch_size) for x in (given, whole))
+    return whole if after > before + _CLEAR_GAIN * abs(before) else None
 
 
 def about_logits(problem: Problem) -> list[Diagnostic]:
@@ -52,8 +84,11 @@ def corrected(problem: Problem, baseline: Baseline) -> tuple[Problem, list[Diagn
     """The problem to search, and a diagnostic for each correction."""
     found = about_logits(problem)
     if not found and problem.has_scores and are_probabilities(np.asarray(baseline.clean.scores)):
-        problem = _on_logarithms(problem)
+        problem = _searching(problem, Logarithms(problem.searched.defense))
         found.append(Diagnostic("probabilities", {}, {"searched": "their logarithms"}))
+    if "zero-gradient" not in problem.allow and (whole := _reattached(problem)):
+        problem = _searching(problem, whole)
+        found.append(Diagnostic("detached"))
     if baseline.random:
         problem, more = _averaging(problem)
         found += more

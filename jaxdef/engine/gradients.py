@@ -10,8 +10,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxdef.adapters.access import why_no_gradient
 from jaxdef.attacks.gradient.adaptive import OverDraws
-from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.attack import Attack, GradientAttack, finite
 from jaxdef.core.defense import Defense
+from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree, is_built_in
 from jaxdef.core.rewrite import interpret
@@ -21,6 +22,7 @@ from jaxdef.engine.predict import map_images
 
 _WITHOUT_DERIVATIVE = {"stop_gradient", "round", "floor", "ceil", "sign"}
 _PROBED_IMAGES = 4
+_TRIAL_STEP = 2 / 255
 
 
 class GradientHealth(Pytree):
@@ -37,6 +39,28 @@ class GradientHealth(Pytree):
 
         gradient = jax.grad(contrast)(images).reshape(len(images), -1)
         return jnp.isfinite(gradient).all(-1), (jnp.abs(gradient) > 0).any(-1)
+
+
+class _StepGain(Pytree):
+    """How far one small step along the gradient's signs lowers the leading class's lead."""
+
+    defense: Defense
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        def leads(x: Array, leaders: Array) -> Array:
+            scores = self.defense(key, x).scores
+            return jax.vmap(Untargeted.margin)(Untargeted(leaders), scores)
+
+        leaders = self.defense(key, images).scores.argmax(1)
+        gradient = jax.grad(lambda x: leads(x, leaders).sum())(images)
+        stepped = jnp.clip(images - _TRIAL_STEP * jnp.sign(finite(gradient)), 0, 1)
+        return leads(images, leaders) - leads(stepped, leaders)
+
+
+def step_gain(defense: Defense, images: np.ndarray, batch_size: int | None) -> float:
+    """A measure of how useful the defense's gradient is to an attack, on a few of the images."""
+    few = images[spread(len(images), _PROBED_IMAGES)]
+    return float(np.nansum(map_images(_StepGain(defense), few, jax.random.key(0), batch_size)))
 
 
 def follows_true_gradient(attack: Attack) -> bool:

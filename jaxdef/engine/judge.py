@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.access import count_classes, counts_queries
+from jaxdef.adapters.access import count_classes, counts_queries, known_faults
 from jaxdef.adapters.identity import refresh_attack, refresh_model
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
@@ -67,6 +67,7 @@ def judge(
     refresh_model(defense, images.shape[1:])
     goals = make_goals(labels, targets, len(images), count_classes(defense, images.shape[1:]))
     refresh_attack(None, threat, images.shape[1:], goals)
+    enforce(known_faults(defense), allowed)
     evaluator = Evaluator(defense, images, goals, seed, batch_size)
     clean = evaluator.verdicts(images, Stream.CLEAN)
     outcome = judged(evaluator, clean, False, to_float(x_adv), threat)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.access import count_classes, counts_queries, refuse_known_faults
+from jaxdef.adapters.access import count_classes, counts_queries, known_faults, refuse_known_faults
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.identity import refresh_model
 from jaxdef.attacks.auto import Auto
@@ -179,6 +179,7 @@ def run(
     settings = {"attack": attack, "threat": threat, "eight_bit": eight_bit, "precision": precision}
     settings |= {"seed": seed, "batch_size": batch_size, "allow": allowed_kinds(allow)}
     problem = _problem(model, images, (labels, targets), starts, **settings)
+    enforce(known_faults(problem.defense), problem.allow)
     baseline, warn_once = Baseline.of(problem), WarnOnce()
     found = check_setup(problem, baseline.clean, baseline.random)
     found += about_radius(threat, problem.images, np.asarray(problem.goals.label))

@@ -9,8 +9,9 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.black_box import muted
-from jaxdef.adapters.hosted import hosted_parts
-from jaxdef.adapters.logits import BehindSoftmax, ends_in_softmax
+from jaxdef.adapters.detached import has_detached_part
+from jaxdef.adapters.hosted import Hosted, with_hosted_replaced
+from jaxdef.adapters.logits import BehindSoftmax, ScoredBy, ends_in_softmax
 from jaxdef.adapters.twins import ModulePath, compile_modules
 from jaxdef.attacks.cascade import Cascade
 from jaxdef.core.attack import Attack, QueryAttack
@@ -58,18 +59,42 @@ def _trace(defense: Defense, images: np.ndarray) -> ClosedJaxpr:
     return jax.jit(_answer).trace(defense, jax.random.key(0), to_float(images[:1])).jaxpr
 
 
-def _on_logits(defense: Defense, traced: ClosedJaxpr) -> Defense | None:
+def _with_members_on_logits(defense: Defense, images: np.ndarray) -> Defense | None:
+    """A committee takes a softmax of each member's scores, which hides the member's own."""
+
+    def is_committee(part: object) -> bool:
+        return isinstance(part, Defense) and bool(part._polled())
+
+    def gives_probabilities(member: Defense) -> bool:
+        try:
+            return ends_in_softmax(_trace(member, images))
+        except Exception:  # A step before the committee changes the images' size.
+            return False
+
+    committees = filter(is_committee, jax.tree.leaves(defense, is_leaf=is_committee))
+    chosen = {
+        id(x) for committee in committees for x in committee._polled() if gives_probabilities(x)
+    }
+    if not chosen:
+        return None
+    return jax.tree.map(
+        lambda x: BehindSoftmax(x) if id(x) in chosen else x,
+        defense,
+        is_leaf=lambda x: id(x) in chosen,
+    )
+
+
+def _on_logits(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> Defense | None:
     """The defense with the logits behind its final softmax as scores, if it has one."""
     if ends_in_softmax(traced):
         return BehindSoftmax(defense)
-    # A module on the bridge gives logits in place of its output, which a gate or a mean over
-    # several modules would read otherwise.
-    hosted, gates = hosted_parts(defense), traced.out_avals[-1].shape[1]
-    if len(hosted) != 1 or gates or not (opened := hosted[0]._without_softmax()):
+    if counts_queries(defense):  # `ScoredBy` would ask a service twice.
         return None
-    return jax.tree.map(
-        lambda x: opened if x is hosted[0] else x, defense, is_leaf=lambda x: x is hosted[0]
-    )
+    opened = with_hosted_replaced(defense, lambda part: part._without_softmax())
+    if isinstance(defense, Hosted):
+        return opened
+    opened = _with_members_on_logits(opened or defense, images) or opened
+    return opened and ScoredBy(defense, opened)
 
 
 class Searched(NamedTuple):
@@ -81,25 +106,28 @@ class Searched(NamedTuple):
     on_logits: bool = False
     """Whether its scores are the logits behind the model's final softmax."""
     has_gradient_path: bool = True
+    has_detached_part: bool = False
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
         twin, paths = _compiled(defense, images)
         traced = _trace(twin, images)
-        rewrite, opened = _survives_rewriting(twin, traced, images), _on_logits(twin, traced)
+        opened = _on_logits(twin, traced, images)
         return cls(
             opened or twin,
-            rewrite,
+            _survives_rewriting(twin, traced, images),
             tuple(paths),
             estimate_flops(traced.jaxpr),
             on_logits=opened is not None,
             has_gradient_path=has_gradient_path(traced),
+            has_detached_part=has_detached_part(traced),
         )
 
     @classmethod
     def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
         """With no twin and no rewriting, so that its labels are exactly the judge's."""
-        return cls(_on_logits(defense, _trace(defense, images)) or defense, rewrite=False)
+        opened = _on_logits(defense, _trace(defense, images), images)
+        return cls(opened or defense, rewrite=False)
 
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""

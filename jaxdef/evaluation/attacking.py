@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdef.adapters.access import count_classes, counts_queries, gives_scores
+from jaxdef.adapters.access import count_classes, counts_queries, gives_scores, known_faults
 from jaxdef.attacks import Auto, CGAttack, PriorGuided
 from jaxdef.attacks.cascade import members
 from jaxdef.core import hosts
@@ -26,6 +26,7 @@ from jaxdef.defenses import Ensemble
 from jaxdef.diagnostics import Diagnostic, RefusalError, enforce, labels
 from jaxdef.engine.checks.attack import about_gradient
 from jaxdef.engine.checks.images import about_radius
+from jaxdef.engine.corrections import NAIVE_SEARCHES
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.gradients import check_gradient, follows_true_gradient
 from jaxdef.engine.judge import judged
@@ -187,6 +188,10 @@ class Evaluation:
         )
 
     def _check(self, chunk: Chunk) -> None:
+        for fault in known_faults(self.model.defense):
+            if fault.kind not in self.options.allow:
+                self._withhold(self.pairs, fault)
+                return
         is_limited = len(self.test) < len(self.starts)
         found = check_model(chunk, self.starts, self.ordered_names, is_limited)
         self._note(found, self.pairs)
@@ -239,7 +244,7 @@ class Evaluation:
             [(evaluator.images, np.asarray(evaluator.goals.label)), pool],
             (threat, options.targeted, options.eight_bit, options.stop_early, self.seed),
             *([] if options.precision == "float32" else [options.precision]),
-            *(["one-draw"] if "one-draw" in options.allow else []),
+            *sorted(options.allow & NAIVE_SEARCHES),
             *([evaluator.first] if evaluator.first else []),
             *([getattr(evaluator.goals, "target")] if options.targeted else []),  # noqa: B009
         )

@@ -9,6 +9,7 @@ import jaxdef
 from jaxdef import attacks
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.logits import BehindSoftmax
+from jaxdef.attacks.gradient.bpda import with_gradient_of
 from jaxdef.engine.searched import Searched
 from tests.diagnostics.support import IMAGES, kinds, logits, module, robust, run
 
@@ -44,13 +45,15 @@ def _with_own_derivative(scores):
         lambda z: jax.nn.softmax(jax.nn.softmax(z) / 2),
         lambda z: jax.nn.log_softmax(jax.nn.softmax(z)),
         lambda z: 100 * jax.nn.softmax(z),
+        jax.nn.sigmoid,
+        lambda z: 30 * jnp.tanh(z),
         lambda z: jnp.log(jax.nn.softmax(z) + 1e-12),
         lambda z: jnp.clip(jax.nn.softmax(z), 1e-7, 1 - 1e-7),
         lambda z: sum(jax.nn.softmax(z + shift) for shift in (0, 1)) / 2,
         lambda z: jnp.stack([jax.nn.softmax(z)] * 2).mean(0),
         lambda z: jax.nn.softmax(z)[:, np.arange(4)].astype(jnp.bfloat16),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_the_logits_are_found_behind_other_endings(ending):
     searched = Searched.as_given(as_defense(lambda x: ending(sharp(x))), IMAGES).defense
@@ -72,7 +75,12 @@ def test_a_sigmoid_and_its_complement_give_the_logit():
 
 
 def test_a_softmax_inside_the_model_is_left_alone():
-    endings = jax.nn.silu, jax.nn.log_softmax, lambda z: jax.nn.sigmoid(z) - np.arange(4)
+    endings = (
+        jax.nn.silu,
+        jax.nn.gelu,
+        jax.nn.log_softmax,
+        lambda z: jax.nn.sigmoid(z) - np.arange(4),
+    )
     for ending in endings:
         model = as_defense(lambda x, ending=ending: ending(logits(x)))
         assert not Searched.optimised(model, IMAGES).on_logits
@@ -118,7 +126,7 @@ class Glimpse(jaxdef.Defense):
 
     def __call__(self, key, images):
         seen = jnp.arange(3) == jax.random.randint(key, (), 0, 3)
-        scores = logits(jnp.where(seen, images, jax.lax.stop_gradient(images)))
+        scores = logits(jnp.where(seen, images, with_gradient_of(images, 0.0)))
         return jaxdef.Verdict.from_logits(scores + jax.random.normal(key))
 
 

@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdef
 from jaxdef import L2, Linf, attacks
+from jaxdef.attacks.gradient.bpda import with_gradient_of
 from jaxdef.cli import main
 from tests.diagnostics.support import IMAGES, LABELS, THREAT, logits, robust
 
@@ -67,7 +67,7 @@ def test_a_lone_faulty_model_is_an_error_and_the_flag_mends_it(folder):
 
 def steps(x):
     """Its gradient is zero, which only the search shows."""
-    return logits(x + jax.lax.stop_gradient(x) - x)
+    return logits(with_gradient_of(x, 0 * x))
 
 
 def test_a_withheld_attack_or_threat_leaves_the_others_and_stays_withheld_when_reused(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import attacks
 from jaxdef.adapters.normalisation import Normalisation, with_normalisation
+from jaxdef.attacks.gradient.bpda import with_gradient_of
 from jaxdef.cli.model_flags import parse_normalisation
 from jaxdef.diagnostics.evidence import Change
 from tests.diagnostics.support import (
@@ -162,7 +163,7 @@ def test_a_gradient_that_is_cut_is_refused_before_the_search(build, no_search):
 
 def test_a_gradient_that_is_zero_only_in_value_is_refused_after_it():
     def steps(x):
-        return logits(x + jax.lax.stop_gradient(x) - x)
+        return logits(with_gradient_of(x, 0 * x))
 
     assert [refusal(run, attacks.FGSM(), steps, n).kind for n in (2, 32)] == ["zero-gradient"] * 2
     naive = run(attacks.FGSM(), steps, allow="zero-gradient")

@@ -5,6 +5,7 @@ import pytest
 
 import jaxdef
 from jaxdef import L2, Linf, attacks, defenses
+from jaxdef.attacks.gradient.bpda import with_gradient_of
 from jaxdef.diagnostics.search import about_radii
 from jaxdef.engine.evaluator import Evaluator
 from jaxdef.engine.problem import make_goals
@@ -97,7 +98,7 @@ def linear(images):
 
 
 def contrary(images):
-    return linear(2 * jax.lax.stop_gradient(images) - images)
+    return linear(with_gradient_of(images, -images))
 
 
 @pytest.mark.parametrize(("model", "full"), [(linear, False), (contrary, True)])

@@ -48,11 +48,8 @@ class Form(NamedTuple):
     drops_out: bool = False
     batch_gap: float = 0.0
     """How far the other images of a batch move an image's output, as a share of its size."""
-    sums_to_one: bool = False
-
-    @property
-    def mixes_batch(self) -> bool:
-        return self.batch_gap > _CLEAR_GAP
+    mixes_batch: bool = False
+    """Whether they clearly move it, other than by adding one number to all its logits."""
 
     @property
     def one_at_a_time(self) -> bool:
@@ -74,14 +71,15 @@ def _gap(found: Tensor, expected: Tensor, row: int = 0) -> float:
     return float(np.abs(ours - theirs).max() / (np.abs(theirs).max() + 1e-30))
 
 
+def _centred(outputs: Tensor) -> Tensor:
+    are_logits = outputs.ndim == 2 and outputs.shape[1] > 1
+    return outputs.float() - outputs.float().mean(1, keepdim=True) if are_logits else outputs
+
+
 def _trial_images(shape: Shape) -> np.ndarray:
     """An image, and two companions that give a batch different means, minima and maxima."""
     image, wide, narrow = np.random.default_rng(0).random((3, *shape), np.float32)
     return np.stack([0.25 + 0.5 * image, wide, 0.3 + 0.1 * narrow])
-
-
-def _sums_to_one(outputs: np.ndarray) -> bool:
-    return bool(outputs.ndim == 2 and outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, 0.02))
 
 
 class Bridge:
@@ -190,15 +188,19 @@ class Bridge:
             channels_last = False
         # A module may draw from a generator that the seed does not reach.
         unseeded = not channels_last and gap(batch, 0) > 1e-5
-        is_settled = channels_last or unseeded or watch.unseeded
+        batch_gap = centred_gap = 0.0
+        if not (channels_last or unseeded or watch.unseeded):
+            _, others = self._call((0,), other_batch, False, False)
+            batch_gap = _gap(others, outputs, row)
+            centred_gap = _gap(_centred(others), _centred(outputs), row)
         return Form(
             to_numpy(outputs).shape[1:],
             channels_last,
             no_gradient,
             draws=watch.drew or unseeded,
             drops_out=watch.dropped_out,
-            batch_gap=0.0 if is_settled else gap(other_batch, row),
-            sums_to_one=_sums_to_one(to_numpy(outputs)),
+            batch_gap=batch_gap,
+            mixes_batch=min(batch_gap, centred_gap) > _CLEAR_GAP,
         )
 
     def known_forms(self) -> dict[Shape, Form]:

@@ -10,8 +10,9 @@ from jaxdef.adapters.hosted import Host, Hosted
 from jaxdef.adapters.pytorch.bridge import Bridge, across
 from jaxdef.adapters.pytorch.compiled import CompiledModule
 from jaxdef.adapters.pytorch.compiler import compile_module
+from jaxdef.adapters.pytorch.detached import ReattachedBridge, can_be_reattached
 from jaxdef.adapters.pytorch.graph import UntraceableError
-from jaxdef.adapters.pytorch.softmax import LogitsBridge
+from jaxdef.adapters.pytorch.softmax import behind_softmax
 from jaxdef.adapters.pytorch.verification import trial_inputs
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
@@ -50,10 +51,18 @@ class TorchModel(Hosted):
 
     def _without_softmax(self) -> "TorchModel | None":
         for shape, form in self._bridge.known_forms().items():
-            if form.sums_to_one:
-                bridge = LogitsBridge(self._bridge, form.output[0])
-                if bridge.stands_for_the_module(trial_inputs(shape)):
-                    return TorchModel(bridge)
+            if len(form.output) != 1:
+                continue
+            if bridge := behind_softmax(self._bridge, trial_inputs(shape), form.output[0]):
+                return TorchModel(bridge)
+        return None
+
+    def _reattached(self) -> "TorchModel | None":
+        if type(self._bridge) is not Bridge:
+            return None
+        for shape in self._bridge.known_forms():
+            if can_be_reattached(self._bridge, trial_inputs(shape)):
+                return TorchModel(ReattachedBridge(self._bridge))
         return None
 
     def _normalisation(self) -> Any:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdef.adapters.detached import straight_through
 from jaxdef.core.defense import Transform
 from jaxdef.core.errors import InputError
 from jaxdef.core.policy import policy
@@ -98,7 +99,7 @@ def _transform_batch(
     # the images in turn, under this vmap and any that the caller adds.
     one = jax.custom_batching.sequential_vmap(_transform_image) if sequential else _transform_image
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(images)))
-    frozen = lax.stop_gradient(images)
+    frozen = straight_through(images)
     planes = jnp.clip(frozen, 0, 1).astype(jnp.float32).transpose(0, 3, 1, 2)
     planes = jax.vmap(one, (0, 0, None, None))(keys, planes, count, at_most)
     # The bracket is exactly zero, and carries the identity gradient.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdef.adapters.normalisation import Layout, Normalisation
+from jaxdef.adapters.normalisation import NAMED, Layout, Normalisation
 
 
 class Form(NamedTuple):
@@ -35,6 +35,13 @@ def _rearranged(description: str, layout: Layout) -> Form:
     return Form(description, Normalisation.of(0, 1, layout), layout, f'0, 1, layout="{layout}"')
 
 
+def _undoing(mean: Any, deviation: Any) -> Form:
+    """For a wrapper that standardises the pixels, around a network that does so too."""
+    mean, deviation = np.array(mean), np.array(deviation)
+    inverse = (-mean / deviation).round(3).tolist(), (1 / deviation).round(3).tolist()
+    return _scaled("with a standardisation undone, since it applies two", *inverse)
+
+
 UNCHANGED = _scaled("in [0, 1]", 0, 1)
 
 
@@ -56,9 +63,10 @@ def forms_for(sample: np.ndarray) -> list[Form]:
             _rearranged("in BGR order", "bgr"),
             _named("in BGR order, in 0–255, less Caffe's mean", "caffe"),
             _rearranged("with their channels first", "channels-first"),
+            _undoing(*NAMED["imagenet"][:2]),
         ]
     else:
-        forms.append(_rearranged("inverted", "inverted"))
+        forms += [_rearranged("inverted", "inverted"), _undoing(mean, deviation)]
     if height == width:
         forms.append(_rearranged("with rows and columns swapped", "transposed"))
     return forms

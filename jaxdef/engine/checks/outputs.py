@@ -1,9 +1,10 @@
 """Signs that a model's outputs are not the logits that attacks need."""
 
+import jax
 import numpy as np
 
 from jaxdef.adapters.access import gives_scores
-from jaxdef.core.defense import ABSTAIN, Verdict
+from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.images import to_float
 from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.evaluator import Evaluator
@@ -60,9 +61,22 @@ def are_probabilities(scores: np.ndarray) -> bool:
     return bool(scores.all() or is_tiny.any()) and bool(np.ptp(scores, 1).any())
 
 
+def _gates_on_softmax(defense: Defense) -> bool:
+    def is_gate(part: object) -> bool:
+        return isinstance(part, Defense) and part._gates_on_softmax
+
+    return any(map(is_gate, jax.tree.leaves(defense, is_leaf=is_gate)))
+
+
+def _sum_to_one(scores: np.ndarray) -> bool:
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=0.02))
+
+
 def about_outputs(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:
     if not gives_scores(evaluator.defense):
         return []
     if broken := np.isnan(clean.scores).any(-1).sum():
         return [Diagnostic("nan-scores", {"broken": broken, "checked": len(clean.scores)})]
+    if _gates_on_softmax(evaluator.defense) and _sum_to_one(np.asarray(clean.scores)):
+        return [Diagnostic("double-softmax")]
     return [Diagnostic("label-scores")] if carry_only_labels(evaluator, clean) else []

@@ -108,7 +108,9 @@ class _Trial:
     def evidence(self, form: Form, rows: np.ndarray) -> list[Change]:
         """The tests that speak for this form, if its gain is large enough for them to count."""
         change, mistakes, found = self.change(form, rows), (~self.right[rows]).sum(), []
-        if change.net >= min(_MENDED_SHARE * mistakes, _GAINED_SHARE * len(rows)):
+        # A needless --normalise is a likely slip, and a network may do fairly well despite it.
+        share = _SMALL_MENDED_SHARE if form is UNCHANGED else _MENDED_SHARE
+        if change.net >= min(share * mistakes, _GAINED_SHARE * len(rows)):
             found.append(change)
         if form.centres and change.net >= max(_SMALL_GAIN, _SMALL_MENDED_SHARE * mistakes):
             found.append(self.change_of_margins(form, rows))

@@ -99,7 +99,9 @@ def _mixes_its_batch(defense: Defense, images: np.ndarray) -> bool:
         for companion in _companions(images):
             batch = np.roll([image, companion], place, 0)
             verdict = jax.device_get(_CALLS[0](defense, jax.random.key(0), batch))
-            verdicts.append(Verdict(*(x[place:] for x in verdict)))
+            label, scores, margins = (x[place:] for x in verdict)
+            # Adding one number to all of an image's logits changes no answer.
+            verdicts.append(Verdict(label, scores - scores.max(1, keepdims=True), margins))
         if _differ(*verdicts):
             return True
     return False
