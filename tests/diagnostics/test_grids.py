@@ -54,6 +54,8 @@ def test_the_command_withholds_faulty_cells_and_says_so(folder, capsys):
     assert not Path("out/adversarial/m-cut").exists()
     printed = capsys.readouterr().err
     assert printed.index("--normalise 0 1/255") < printed.index("m-whole_")
+    main(["report", "out"])
+    assert "m-cut: Withheld" in capsys.readouterr().err
 
 
 def test_a_lone_faulty_model_is_an_error_and_the_flag_mends_it(folder):

@@ -139,12 +139,23 @@ def test_subtracting_the_batchs_largest_logit_is_not_refused():
 def test_a_model_that_standardises_twice_is_refused_with_a_flag_that_mends_it():
     mean, deviation, _ = map(np.array, NAMED["imagenet"])
 
-    def twice(x):
-        return logits((x - mean) / deviation)
+    def twice(images):
+        x = (images - mean) / deviation
+        out_of_range = (jax.nn.relu(-x) + jax.nn.relu(x - 1)).mean((1, 2, 3))
+        return logits(x) + 100 * out_of_range[:, None] * np.eye(4)[0]
 
     flag = refusal(judge, twice).facts["flag"].split()
     assert join_repeated_lists(evaluate, ["--normalise", *flag]) == ["--normalise", *flag]
     np.testing.assert_allclose(twice(parse_normalisation(flag)(FEW)), logits(FEW), atol=0.01)
+
+
+def test_a_needless_normalisation_is_refused_though_it_costs_few_images():
+    labels = logits(IMAGES).argmax(1)
+    labels[::2] = np.random.default_rng(0).integers(0, 4, 200)
+    shifted = jaxdef.normalised(logits, [0.1, 0, -0.1], 1)
+    with_it = judge(shifted, labels=labels, allow="double-normalisation").diagnostics[0]
+    assert with_it.facts["after"] - with_it.facts["before"] < 0.2 * (1 - with_it.facts["before"])
+    assert refusal(judge, shifted, labels=labels).kind == "double-normalisation"
 
 
 def test_a_normalisation_may_be_copied_from_code():

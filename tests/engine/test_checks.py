@@ -155,7 +155,7 @@ def test_auto_still_runs_where_the_backward_pass_fails():
         return logits(x)
 
     forward.defvjp(lambda x: (logits(x), None), lambda *_: 1 / 0)
-    in_place = module(lambda _, f, x: (f(x) / 100).sigmoid().mul_(400))
+    in_place = module(lambda _, f, x: (f(x) + 1000).sqrt().mul_(60))
     for model in (lambda x: forward(x), in_place):
         outcome = run(attacks.Auto(queries=100, sweep_images=0), model, 0.3, TEST[:4])
         assert "cannot be differentiated" in outcome.warnings[0] and not outcome.correct.all()

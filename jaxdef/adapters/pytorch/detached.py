@@ -33,6 +33,7 @@ class ReattachedBridge(Bridge):
     def __init__(self, given: Bridge) -> None:
         super().__init__(given.module)
         self._given = given
+        self._backward_faults = {}  # Its backward pass is not the module's.
 
     def form(self, shape: Shape) -> Form:
         return self._given.form(shape)

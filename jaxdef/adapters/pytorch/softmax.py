@@ -58,6 +58,7 @@ class LogitsBridge(Bridge):
     def __init__(self, given: Bridge, classes: int, choice: Choice) -> None:
         super().__init__(given.module)
         self._given, self._classes, self._choice = given, classes, choice
+        self._backward_faults = {}  # Its backward pass is not the module's.
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) and other._choice == self._choice  # type: ignore[attr-defined]
