@@ -36,7 +36,7 @@ def report(
     for folder, run in zip(folders, runs, strict=True):
         rebuild_report(folder, run)
         for warning in run.results.warnings:  # They may say that figures were withheld.
-            print(f"Warning: {printable(warning)}", file=sys.stderr)
+            print(f"Warning: {printable(str(warning))}", file=sys.stderr)
         for table in headline_tables(run):
             print_table(table)
         print(f"\nReport: {printable(str(folder / 'report.html'))}")
