@@ -98,14 +98,14 @@ def _frozen_branch(torch, f, x):
     [
         lambda: lambda x: jax.lax.stop_gradient(2 * logits(x)) - logits(x),
         lambda: module(_frozen_branch),
-        lambda: without_twin(_frozen_branch),
+        lambda: without_twin(lambda *x: (SCALE * _frozen_branch(*x)).softmax(1)),
     ],
     ids=["jax", "twin", "bridge"],
 )
 def test_a_detached_branch_gives_the_exact_figure(build):
     outcome = run(attacks.APGDT(steps=10), build())
     assert outcome.correct.tolist() == robust(32).tolist()
-    assert kinds(outcome) == {"detached": "corrected"}
+    assert kinds(outcome)["detached"] == "corrected"
 
 
 def test_a_cut_that_hides_a_hard_step_stays():

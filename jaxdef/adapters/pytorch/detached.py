@@ -30,19 +30,26 @@ class _IgnoringCuts(TorchFunctionMode):
 
 
 class ReattachedBridge(Bridge):
+    """Gives what the bridge `given` does, with gradients through the module's cuts."""
+
     def __init__(self, given: Bridge) -> None:
         super().__init__(given.module)
         self._given = given
         self._backward_faults = {}  # Its backward pass is not the module's.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ReattachedBridge) and other._given == self._given
+
+    __hash__ = Bridge.__hash__
 
     def form(self, shape: Shape) -> Form:
         return self._given.form(shape)
 
     def _logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
         if not inputs.requires_grad:
-            return super()._logits(inputs, channels_last)
+            return self._given._logits(inputs, channels_last)
         with _IgnoringCuts():
-            return super()._logits(inputs, channels_last)
+            return self._given._logits(inputs, channels_last)
 
 
 @in_worker

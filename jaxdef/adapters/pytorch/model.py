@@ -58,8 +58,6 @@ class TorchModel(Hosted):
         return None
 
     def _reattached(self) -> "TorchModel | None":
-        if type(self._bridge) is not Bridge:
-            return None
         for shape in self._bridge.known_forms():
             if can_be_reattached(self._bridge, trial_inputs(shape)):
                 return TorchModel(ReattachedBridge(self._bridge))

@@ -65,6 +65,9 @@ class LogitsBridge(Bridge):
 
     __hash__ = Bridge.__hash__
 
+    def known_forms(self) -> dict[Shape, Form]:
+        return self._given.known_forms()
+
     def form(self, shape: Shape) -> Form:
         return self._given.form(shape)
 
@@ -103,9 +106,11 @@ def behind_softmax(given: Bridge, images: np.ndarray, classes: int) -> LogitsBri
         return bool((np.diff(ordered) >= 0).all() and np.ptp(ordered, 1).all())
 
     _, count = call({})
+    if not count:
+        return None
     # With few classes, one order may agree by chance.
     seeds = range(1 if classes > 4 else 4)
-    for choice in _CHOICES[: 1 if count == 1 else None] if count else ():
+    for choice in _CHOICES if count > 1 else _CHOICES[:1]:
         if all(keeps_order(range(count)[slice(*choice)], seed) for seed in seeds):
             return LogitsBridge(given, classes, choice)
     return None
