@@ -116,7 +116,7 @@ class Defense(Pytree):
         return self(key, image[None]).label[0]
 
     def _polled(self) -> Sequence[Any]:
-        """The members whose scores it combines, if it is a committee."""
+        """The models whose scores it combines, if it takes a vote or a mean."""
         return ()
 
 

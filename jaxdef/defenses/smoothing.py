@@ -76,6 +76,9 @@ class Smoothing(Defense, saved_as="smoothing"):
                 f"{self.alpha:g}, so Smoothing would always abstain; use {least} draws or more"
             )
 
+    def _polled(self) -> tuple[Defense]:
+        return (self.defense,)
+
     def _poll(self, key: Array, images: Array) -> tuple[Array, Array]:
         """Each class's votes, and the log of its mean probability."""
         rounds = -(-self.draws // max(_VALUES_AT_ONCE // math.prod(images.shape[1:]), 1))

@@ -41,7 +41,7 @@ def test_jacobians_equal_pytorchs_own_and_the_module_is_left_as_it_was():
 def test_a_step_costs_one_forward_pass():
     module = Net()
     jaxdef.craft(attacks.PGD(steps=10), module, IMAGES, np.zeros(3, int), Linf(0.1))
-    assert module.passes <= 10 + 7  # Five more check the module, and two try to trace it.
+    assert module.passes <= 10 + 8  # Six more check the module, and two try to trace it.
 
 
 def test_a_random_module_follows_the_seed_and_gets_averaged_gradients():

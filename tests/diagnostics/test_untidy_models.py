@@ -75,8 +75,9 @@ def test_a_sigmoid_that_only_gates_the_logits_of_such_a_module_is_left_alone():
         lambda: defenses.Vote([lambda x: jax.nn.softmax(SCALE * logits(x))] * 2),
         lambda: defenses.Ensemble([lambda x: jax.nn.softmax(SCALE * logits(x))] * 2, True),
         lambda: defenses.Ensemble([without_twin(lambda _, f, x: (SCALE * f(x)).softmax(1))] * 2),
+        lambda: defenses.Smoothing(lambda x: jax.nn.softmax(SCALE * logits(x)), 1e-9, draws=16),
     ],
-    ids=["vote", "mean of probabilities", "no twins"],
+    ids=["vote", "mean of probabilities", "no twins", "smoothing"],
 )
 def test_a_committee_is_searched_on_its_members_logits(build):
     assert_searched_on_logits(build())
