@@ -32,6 +32,8 @@ from jaxdef.engine.predict import Stream, batch_width, map_images, mesh_for, str
 # Files are screened in chunks, so that memory does not grow with their number. A chunk has as many
 # whole batches as both limits allow, and at least one.
 _CHUNK_BYTES, _CHUNK_IMAGES = 32 * 2**20, 2048
+# Probabilities that were rounded to half precision may miss a sum of 1 by this much.
+_SUM_TOLERANCE = 0.01
 
 
 def describe_score(defense: Defense) -> str:
@@ -170,6 +172,12 @@ def _chunk_size(defense: Defense, files: _Files) -> int:
     return width * max(min(_CHUNK_BYTES // first.nbytes, _CHUNK_IMAGES) // width, 1)
 
 
+def _leading_probabilities(scores: np.ndarray) -> np.ndarray:
+    """Take the softmax of logits, and leave the rows that are probabilities already."""
+    are_probabilities = (scores.min(-1) >= 0) & np.isclose(scores.sum(-1), 1, atol=_SUM_TOLERANCE)
+    return np.where(are_probabilities, scores.max(-1), softmax(scores, -1).max(-1))
+
+
 def screen(
     defense: Defense,
     class_names: Sequence[str],
@@ -192,6 +200,6 @@ def screen(
         if isinstance(defense, Guard):
             scores = defense.threshold - verdict.margins[:, -1]
         else:
-            scores = softmax(verdict.scores, -1).max(-1)
+            scores = _leading_probabilities(verdict.scores)
         labels = [name_of_class(label, class_names) for label in verdict.label.tolist()]
         yield from zip(labels, scores.tolist(), strict=True)

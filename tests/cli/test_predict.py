@@ -172,3 +172,14 @@ def test_normalise_goes_in_front_of_the_model_and_may_precede_the_files(predict,
     main(["predict", "--model", "m.py:corner", "--normalise", "imagenet", "inbox/red.png"])
     odds = np.exp((np.array([1, 0, 0]) - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
     assert capsys.readouterr().out.split() == ["inbox/red.png", "0", f"{odds[0] / odds.sum():.4f}"]
+
+
+def test_a_models_own_probability_is_given_as_it_is(folder, capsys):
+    (folder / "sure.py").write_text(
+        "import jax\n"
+        "def build():\n"
+        "    return lambda x: jax.nn.softmax(x.mean((1, 2)) * jax.numpy.array([0.0, 3.0]))\n"
+    )
+    main(["predict", "--model", "sure.py:build", "white.png"])
+    _, label, score = capsys.readouterr().out.split("\t")
+    assert (label, float(score)) == ("1", pytest.approx(1 / (1 + np.exp(-3)), abs=1e-4))
