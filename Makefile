@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # With a worker on each core, PyTorch's threads would spin while they wait for one another.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
-JAX_TESTS := core optimiser adapters engine attacks models store detectors/test_layers.py \
+JAX_TESTS := core compiler adapters search attacks models storage detectors/test_layers.py \
 	test_compatibility.py
 
 .PHONY: demo benchmark test test-slow test-hub test-paper test-jax lint
@@ -49,6 +49,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/import_cycles.py
 	$(BIN)/python .ci/public_only.py experiments
 
 $(BIN)/pip:

@@ -6,6 +6,7 @@ from jaxdef.adapters.normalisation import normalised
 from jaxdef.adapters.saved import load, save
 from jaxdef.core.attack import Answer, GradientAttack, Objective, Probe, QueryAttack, Task
 from jaxdef.core.defense import ABSTAIN, Classifier, Defense, Detector, Transform, Verdict
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import EvaluationWarning, InputError
 from jaxdef.core.goals import Targeted, Untargeted
 from jaxdef.core.metrics import Estimate, auc, delta, detection_rate, proportion
@@ -14,20 +15,19 @@ from jaxdef.core.pytree import static
 from jaxdef.core.stateful import StatefulDefense
 from jaxdef.core.threats import L1, L2, Linf, Threat
 from jaxdef.data import Dataset, Split
-from jaxdef.diagnostics import Diagnostic
 from jaxdef.engine.judge import judge
-from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.perturb import perturb
-from jaxdef.engine.predict import predict
 from jaxdef.engine.run import craft, run
 from jaxdef.engine.zones import buffer_zone_map
 from jaxdef.evaluation.evaluate import evaluate
 from jaxdef.models.network import Network
 from jaxdef.report.results import Results
+from jaxdef.search.outcome import Outcome
+from jaxdef.search.perturb import perturb
+from jaxdef.search.predict import predict
+from jaxdef.training.flow import train_flow
 from jaxdef.training.recipe import Recipe
+from jaxdef.training.substitute import Substitute, train_substitute
 from jaxdef.training.supervised import train
-from jaxdef.transfer.flow import train_flow
-from jaxdef.transfer.substitute import Substitute, train_substitute
 
 __all__ = [
     "ABSTAIN",

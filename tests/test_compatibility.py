@@ -13,7 +13,7 @@ import pytest
 import jaxdef
 from jaxdef.cli import COMMANDS, main
 from jaxdef.models.network import Blueprint
-from jaxdef.store.checkpoint import read_checkpoint
+from jaxdef.storage.checkpoint import read_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -16,15 +16,15 @@ import pytest
 import jaxdef
 from jaxdef import L1, L2, Linf, Recipe, attacks, defenses, detectors
 from jaxdef.attacks.auto import Access
+from jaxdef.compiler.kernels import machine
 from jaxdef.core.policy import ACCELERATOR, using
 from jaxdef.core.precision import InBfloat16
 from jaxdef.core.pytree import as_arrays, is_built_in
-from jaxdef.engine import lane
-from jaxdef.engine.step import Job, Search, harvest_one, start_one
-from jaxdef.optimiser.kernels import machine
+from jaxdef.search import lane
+from jaxdef.search.step import Job, Search, harvest_one, start_one
 from jaxdef.testing.toy import toy_problem
 from jaxdef.training import loop
-from jaxdef.transfer.flow import untrained_flow
+from jaxdef.training.flow import untrained_flow
 
 pytestmark = pytest.mark.slow
 
@@ -157,7 +157,7 @@ def test_every_public_class_and_every_trainer_has_a_case():
     def below(kind):
         return {x for child in kind.__subclasses__() for x in (child, *below(child))}
 
-    for package in ("defenses", "detectors", "studies", "training", "transfer"):
+    for package in ("defenses", "detectors", "studies", "training"):
         path = importlib.import_module(f"jaxdef.{package}").__path__
         for module in pkgutil.walk_packages(path, f"jaxdef.{package}."):
             importlib.import_module(module.name)

@@ -10,11 +10,11 @@ from jaxdef.adapters import Function, misplaced_module
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import Hosted, ModelMemoryError, hosted_parts
 from jaxdef.core.defense import Classifier, Defense, Verdict
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import looks_channels_first
 from jaxdef.core.programs import make_room_for
 from jaxdef.core.pytree import Pytree
-from jaxdef.diagnostics import Diagnostic
 
 # The forward pass has been traced by then, and a backward pass of the user's may raise anything.
 NO_GRADIENT = (Exception,)

@@ -11,8 +11,8 @@ from jax import Array
 
 from jaxdef.core.backend import on_cpu
 from jaxdef.core.defense import Defense
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
-from jaxdef.diagnostics import Diagnostic
 
 
 class NoGradientError(InputError):

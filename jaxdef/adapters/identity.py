@@ -24,9 +24,9 @@ from jaxdef.core.goals import Goal, Untargeted
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree, children_of, is_built_in, nodes_of
 from jaxdef.core.threats import Linf, Threat
-from jaxdef.store.behaviour import Trace, answers, call_model, refresh_parts, refreshed_trace
-from jaxdef.store.contents import UnidentifiedError, is_from
-from jaxdef.store.identity import Identity
+from jaxdef.storage.behaviour import Trace, answers, call_model, refresh_parts, refreshed_trace
+from jaxdef.storage.contents import UnidentifiedError, is_from
+from jaxdef.storage.identity import Identity
 
 Shape = tuple[int, ...]
 

@@ -11,7 +11,7 @@ from jaxdef.adapters.named import is_named, open_named
 from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets
-from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
+from jaxdef.storage.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 
 MODEL_FOLDER = "model"
 

@@ -16,8 +16,8 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
-from jaxdef.store.bytecode import read_code
-from jaxdef.store.digests import is_library_file
+from jaxdef.storage.bytecode import read_code
+from jaxdef.storage.digests import is_library_file
 
 # The folders of the files that have been run.
 _folders: set[Path] = set()

@@ -2,11 +2,11 @@
 
 from typing import ClassVar, Literal, get_args
 
-from jaxdef.attacks.auto_queries import Access, Effort, query_passes
 from jaxdef.attacks.cascade import Cascade, Nearness, Pass
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.anneal import Anneal
 from jaxdef.attacks.gradient.apgd import APGDCE, APGDT
+from jaxdef.auto.query_plan import Access, Effort, query_passes
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static

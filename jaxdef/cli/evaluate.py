@@ -127,13 +127,13 @@ def evaluate(
         join_cluster()
 
     from jaxdef.adapters.datasets import DataOptions
-    from jaxdef.diagnostics import allowed_kinds
-    from jaxdef.engine.warnings import show
+    from jaxdef.core.diagnostic import allowed_kinds
+    from jaxdef.core.warnings import show
     from jaxdef.evaluation.attacking import Options
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.inputs import Request
     from jaxdef.evaluation.naming import choose_attacks, choose_threats
-    from jaxdef.runs.workspace import cache_compilations, workspace
+    from jaxdef.storage.runs.workspace import cache_compilations, workspace
 
     check_seed(seed)
     for flag, value in (("--limit", limit), ("--batch-size", batch_size)):

@@ -44,11 +44,11 @@ def guard(
     from jaxdef.adapters.channels import with_models_channels
     from jaxdef.adapters.saved import MODEL_FOLDER
     from jaxdef.core.errors import collecting_warnings
+    from jaxdef.core.warnings import show
     from jaxdef.data.dataset import in_memory
-    from jaxdef.engine.warnings import show
     from jaxdef.report.results import PLAIN
-    from jaxdef.runs.workspace import cache_compilations, workspace
-    from jaxdef.store.checkpoint import write_checkpoint
+    from jaxdef.storage.checkpoint import write_checkpoint
+    from jaxdef.storage.runs.workspace import cache_compilations, workspace
     from jaxdef.studies import guarding
     from jaxdef.studies.entries import name_of, opened
     from jaxdef.studies.study import checked_model

@@ -20,11 +20,11 @@ def report(
         out: The page that compares them, if there are several.
     """
     from jaxdef.report.comparison import comparison_tables, labelled
-    from jaxdef.report.folder import read_run
     from jaxdef.report.formats import print_table
     from jaxdef.report.page import COMPARISON_MARK, write_comparison
-    from jaxdef.report.publish import rebuild_report
     from jaxdef.report.tables import headline_tables
+    from jaxdef.storage.runs.folder import read_run
+    from jaxdef.storage.runs.publish import rebuild_report
 
     if not folders:
         raise InputError("name at least one run folder")

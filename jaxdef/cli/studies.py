@@ -49,7 +49,7 @@ def open_study(
     normalise: Sequence[str],
     **options: Any,
 ) -> Any:
-    from jaxdef.runs.workspace import cache_compilations
+    from jaxdef.storage.runs.workspace import cache_compilations
     from jaxdef.studies.entries import name_of
 
     check_seed(options["seed"])
@@ -76,7 +76,7 @@ def run_in(
     write: Callable[[Path, "Results"], None] = lambda folder, results: None,
     outdated: Iterable[Path] = (),
 ) -> None:
-    from jaxdef.runs.workspace import workspace
+    from jaxdef.storage.runs.workspace import workspace
 
     with workspace(out, products) as space:
         study._stages = space.stages

@@ -42,11 +42,11 @@ def train(
 
     from jaxdef.adapters.saved import MODEL_FOLDER
     from jaxdef.core.metrics import proportion
-    from jaxdef.engine.predict import predict
     from jaxdef.models.network import Blueprint
     from jaxdef.report.results import Results
-    from jaxdef.runs.workspace import workspace
-    from jaxdef.store.checkpoint import write_checkpoint
+    from jaxdef.search.predict import predict
+    from jaxdef.storage.checkpoint import write_checkpoint
+    from jaxdef.storage.runs.workspace import workspace
     from jaxdef.training import supervised
     from jaxdef.training.recipe import Recipe
 

@@ -14,7 +14,7 @@ from jaxdef.core.defense import ABSTAIN, Defense, Detector, Verdict, require_kin
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.defenses.committee import Committee
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 
 
 class Guard(Defense, saved_as="guard"):

@@ -9,10 +9,10 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.precision import Precision, search_precision
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import Threat
-from jaxdef.engine.pairing import check_pairing
-from jaxdef.engine.perturb import perturb
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network
+from jaxdef.search.compatibility import check_pairing
+from jaxdef.search.perturb import perturb
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Architecture, Supervised, training_inputs

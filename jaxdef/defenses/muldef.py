@@ -13,8 +13,8 @@ from jaxdef.attacks import FGSM
 from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
 from jaxdef.core.threats import Threat
-from jaxdef.defenses.asking import label_if
 from jaxdef.defenses.committee import Committee
+from jaxdef.defenses.early_exit import label_if
 from jaxdef.engine.run import craft
 from jaxdef.models.network import Network
 from jaxdef.training.recipe import Recipe

@@ -14,7 +14,7 @@ from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import Pytree, require_range, static
 from jaxdef.core.threats import clip_pixels
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 
 
 class _Shifts(Pytree, saved_as="odds-shifts"):

@@ -16,10 +16,10 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.precision import Precision, search_precision
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import Threat
-from jaxdef.engine.pairing import check_pairing
-from jaxdef.engine.perturb import perturb, with_twins
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network
+from jaxdef.search.compatibility import check_pairing
+from jaxdef.search.perturb import perturb, with_twins
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Architecture, Supervised, training_inputs

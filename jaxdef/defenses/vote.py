@@ -8,8 +8,8 @@ from jax import Array
 from jaxdef.adapters import as_defense
 from jaxdef.core.defense import ABSTAIN, Verdict
 from jaxdef.core.pytree import require_range
-from jaxdef.defenses.asking import label_if
 from jaxdef.defenses.committee import Committee
+from jaxdef.defenses.early_exit import label_if
 
 
 class Vote(Committee, saved_as="vote"):

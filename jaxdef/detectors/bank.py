@@ -13,12 +13,12 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxdef.adapters import adopt_modules
 from jaxdef.adapters.identity import refresh_model
-from jaxdef.adapters.twins import compile_modules
+from jaxdef.adapters.pytorch.search_copies import compile_modules
+from jaxdef.compiler import has_hard_steps_between_layers
 from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree, as_arrays, static
-from jaxdef.engine.predict import map_images
-from jaxdef.optimiser import has_hard_steps_between_layers
+from jaxdef.search.predict import map_images
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
-from jaxdef.engine.predict import map_images
 from jaxdef.models.layers import Variables, initialise
 from jaxdef.models.mlp import MLP
+from jaxdef.search.predict import map_images
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 

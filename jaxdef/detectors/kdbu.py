@@ -18,8 +18,8 @@ from jaxdef.detectors.control import Activations
 from jaxdef.detectors.hidden.extractor import Layers, NoLayersError
 from jaxdef.detectors.layers import model_of, squared_distances
 from jaxdef.detectors.method import Choice, Chosen, Groups, Method
-from jaxdef.engine.predict import map_images
 from jaxdef.models.network import Network
+from jaxdef.search.predict import map_images
 
 _PASSES = 50
 # Shares of the features' spread. The paper's absolute bandwidths suit only its own networks.

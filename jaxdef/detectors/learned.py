@@ -21,10 +21,10 @@ from jaxdef.defenses.guard import Guard
 from jaxdef.detectors.bank import measurer
 from jaxdef.detectors.heads import ADVERSARIAL, Head, fit_head
 from jaxdef.detectors.method import INCONSISTENT, Choice, Chosen, Method
-from jaxdef.engine.predict import map_images
 from jaxdef.models.layers import Variables
-from jaxdef.store.checkpoint import read_checkpoint, write_checkpoint
-from jaxdef.store.left_out import holds_users_model
+from jaxdef.search.predict import map_images
+from jaxdef.storage.checkpoint import read_checkpoint, write_checkpoint
+from jaxdef.storage.external_models import holds_users_model
 from jaxdef.training.recipe import Recipe
 
 Table = dict[str, np.ndarray]

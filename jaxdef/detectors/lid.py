@@ -16,7 +16,7 @@ from jaxdef.core.pytree import static
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.layers import at_every_layer, squared_distances
 from jaxdef.detectors.method import Choice, Groups, Method
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 
 
 class LID(Method, saved_as="lid"):

@@ -16,7 +16,7 @@ from jaxdef.core.pytree import static
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.layers import squared_distances
 from jaxdef.detectors.method import Choice, Groups, Method
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 
 # Lee et al.'s grid over the channels' deviation of 0.2, as Gao et al.'s code applies it to pixels.
 INPUT_STEPS = (0.0, 0.0025, 0.005, 0.007, 0.01, 0.025, 0.05)

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks import PGD, DeepFool
 from jaxdef.core.attack import Attack
+from jaxdef.core.diagnostic import Diagnostic, merged
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_bytes
 from jaxdef.core.threats import L2, Linf, Threat
+from jaxdef.core.warnings import warn
 from jaxdef.detectors.triples import Triples, in_own_depth, triples_from
-from jaxdef.diagnostics import Diagnostic, merged
 from jaxdef.engine.run import craft_with_diagnostics
-from jaxdef.engine.warnings import warn
 
 
 def _mixture(radius: float, size: int) -> Iterator[tuple[Attack, Threat]]:

@@ -11,8 +11,8 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, is_eight_bit, to_bytes, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
-from jaxdef.engine.predict import Stream, map_images, stream_key
 from jaxdef.engine.run import craft
+from jaxdef.search.predict import Stream, map_images, stream_key
 
 
 class Triples(Pytree, saved_as="triples"):

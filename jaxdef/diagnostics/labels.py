@@ -10,7 +10,7 @@ from statistics import NormalDist
 import numpy as np
 
 from jaxdef.core.defense import ABSTAIN
-from jaxdef.diagnostics.diagnostic import Diagnostic
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.diagnostics.evidence import Change
 
 _FEWEST_IMAGES = 8
@@ -77,7 +77,7 @@ def _relabelling(
     return Diagnostic(kind, {}, {**facts, **accuracies}, "refused" if certain else "warned")
 
 
-def _about_numeric_names(
+def _check_numeric_names(
     labels: np.ndarray, answers: np.ndarray, names: Sequence[str]
 ) -> list[Diagnostic]:
     if not (names and all(x.isdecimal() for x in names)):
@@ -88,7 +88,7 @@ def _about_numeric_names(
     return [_relabelling("numeric-classes", labels, answers, numbers, 0)]
 
 
-def _about_shift(labels: np.ndarray, answers: np.ndarray) -> list[Diagnostic]:
+def _check_shift(labels: np.ndarray, answers: np.ndarray) -> list[Diagnostic]:
     for shift, words in ((-1, "Subtracting 1 from"), (1, "Adding 1 to")):
         new = labels + shift
         change = Change.between(labels == answers, (new == answers) & (answers != ABSTAIN))
@@ -110,7 +110,7 @@ def _order_that_fits(labels: np.ndarray, new: np.ndarray, names: Sequence[str]) 
     return f" This order fits: {', '.join(by_output[x] for x in range(len(names)))}."
 
 
-def _about_reordering(
+def _check_reordering(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str]
 ) -> list[Diagnostic]:
     right, present = labels == answers, len(np.unique(labels))
@@ -140,12 +140,12 @@ def _about_reordering(
     return [found]
 
 
-def about_order(
+def check_order(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str] = ()
 ) -> list[Diagnostic]:
     """The simplest renumbering of the labels that makes the accuracy jump, if any does."""
-    simple = _about_numeric_names(labels, answers, names) or _about_shift(labels, answers)
-    general = _about_reordering(labels, answers, classes, names)
+    simple = _check_numeric_names(labels, answers, names) or _check_shift(labels, answers)
+    general = _check_reordering(labels, answers, classes, names)
     if not (simple and general):
         return simple or general
     # Swapping neighbours looks half like a shift.
@@ -153,7 +153,7 @@ def about_order(
     return general if lead > _CLEAR_LEAD and general[0].handling == "refused" else simple
 
 
-def about_chance(
+def check_chance(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str] = ()
 ) -> list[Diagnostic]:
     count, abstained, right = len(labels), (answers == ABSTAIN).sum(), (labels == answers).sum()
@@ -174,7 +174,7 @@ def about_chance(
     return []
 
 
-def about_count(
+def check_count(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str]
 ) -> list[Diagnostic]:
     """Where a folder is missing, all that follow it are numbered wrongly."""
@@ -184,7 +184,7 @@ def about_count(
     return [Diagnostic("class-count", {}, {"classes": _in_words(len(names)), "outputs": classes})]
 
 
-def about_one_class(labels: np.ndarray) -> list[Diagnostic]:
+def check_one_class(labels: np.ndarray) -> list[Diagnostic]:
     if len(labels) < _FEWEST_IMAGES or (labels != labels[0]).any():
         return []
     return [Diagnostic("one-class", {"checked": len(labels)}, {"label": int(labels[0])})]

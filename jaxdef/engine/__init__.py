@@ -1,1 +1,1 @@
-"""Runs any attack against any defense, and alone judges the outcome."""
+"""`run`, `craft` and `judge`, which check a set-up, search, and report the outcome."""

@@ -9,20 +9,20 @@ from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, counts_queries, known_faults
 from jaxdef.adapters.identity import refresh_attack, refresh_model
 from jaxdef.core.defense import Verdict
+from jaxdef.core.diagnostic import allowed_kinds, enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
-from jaxdef.diagnostics import allowed_kinds, enforce
-from jaxdef.diagnostics.search import about_nan_gates
-from jaxdef.engine.arguments import check_not_traced, check_one_radius
-from jaxdef.engine.checks import check_setup
-from jaxdef.engine.checks.purity import about_changed_answers
-from jaxdef.engine.evaluator import Evaluator
-from jaxdef.engine.geometry import contained, distances
-from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import Stream
-from jaxdef.engine.problem import make_goals
-from jaxdef.engine.warnings import warn
+from jaxdef.core.warnings import warn
+from jaxdef.diagnostics.purity import check_changed_answers
+from jaxdef.diagnostics.setup import check_setup
+from jaxdef.search.arguments import check_not_traced, check_one_radius
+from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.geometry import contained, distances
+from jaxdef.search.outcome import Outcome
+from jaxdef.search.predict import Stream
+from jaxdef.search.problem import make_goals
+from jaxdef.search.warning_signs import check_nan_gates
 
 
 def judge(
@@ -90,9 +90,9 @@ def judged(
     if not (threat._is_norm_ball or (inside := contained(threat, evaluator.images, x_adv)).all()):
         raise InputError(f"example {inside.argmin()} is outside {threat}: its projection moves it")
     verdict = evaluator.verdicts(x_adv, Stream.JUDGE)
-    prediction, diagnostics = np.asarray(verdict.label), about_nan_gates(verdict)
+    prediction, diagnostics = np.asarray(verdict.label), check_nan_gates(verdict)
     if counts_queries(evaluator.defense):
-        diagnostics += about_changed_answers(evaluator, clean, random)
+        diagnostics += check_changed_answers(evaluator, clean, random)
     outcome = Outcome(
         x_adv=x_adv,
         label=np.asarray(goals.label),

@@ -13,36 +13,42 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.identity import refresh_model
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade, members
+from jaxdef.auto.weaker_attackers import with_weaker_attackers
 from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.core.diagnostic import Diagnostic, allowed_kinds, allowing, enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.precision import Precision
 from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import Threat
-from jaxdef.diagnostics import Diagnostic, allowed_kinds, allowing, enforce, search
-from jaxdef.engine.apart import with_weaker_attackers
-from jaxdef.engine.arguments import check_not_traced
-from jaxdef.engine.attempt import Baseline, attempt
-from jaxdef.engine.cascade import check_later_gradients, run_cascade
-from jaxdef.engine.checks import check_setup
-from jaxdef.engine.checks.attack import about_gradient, about_luck, about_scores, confirmed
-from jaxdef.engine.checks.images import about_radius
-from jaxdef.engine.checks.pixels import about_layout
-from jaxdef.engine.checks.purity import about_changed_answers
-from jaxdef.engine.corrections import about_logits, corrected
-from jaxdef.engine.least import minimal_within
-from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.pairing import about_geometry
-from jaxdef.engine.predict import Stream
-from jaxdef.engine.problem import Problem, make_goals
-from jaxdef.engine.starts import Starts
-from jaxdef.engine.warnings import WarnOnce, announce, listening, warn
+from jaxdef.core.warnings import WarnOnce, announce, listening, warn
+from jaxdef.diagnostics.blind_attack import (
+    check_gradient_attack,
+    check_luck,
+    check_score_attack,
+    confirmed,
+)
+from jaxdef.diagnostics.corrections import check_logits, corrected
+from jaxdef.diagnostics.images import check_radius
+from jaxdef.diagnostics.pixels import check_layout
+from jaxdef.diagnostics.purity import check_changed_answers
+from jaxdef.diagnostics.setup import check_setup
+from jaxdef.search import warning_signs as search
+from jaxdef.search.arguments import check_not_traced
+from jaxdef.search.attempt import Baseline, attempt
+from jaxdef.search.cascade import check_later_gradients, run_cascade
+from jaxdef.search.compatibility import check_geometry
+from jaxdef.search.least_distance import minimal_within
+from jaxdef.search.outcome import Outcome
+from jaxdef.search.predict import Stream
+from jaxdef.search.problem import Problem, make_goals
+from jaxdef.search.starts import Starts
 
 
 def _problem(model: Model, images: Any, goals: Any, starts: Any, **settings: Any) -> Problem:
     defense, images = repeatable(as_defense(model)), check_images(images)
     refresh_model(defense, images.shape[1:])
-    about_layout(defense, images.shape)  # Refused before a twin is made for that shape.
+    check_layout(defense, images.shape)  # Refused before a twin is made for that shape.
     classes = count_classes(defense, images.shape[1:])
     goals = make_goals(*goals, len(images), classes)  # type: ignore[call-arg]
     pool, labels = starts or (images, goals.label)
@@ -50,20 +56,20 @@ def _problem(model: Model, images: Any, goals: Any, starts: Any, **settings: Any
     return Problem(defense, images, goals, starts=starts, num_classes=classes, **settings)
 
 
-def _about_outcome(problem: Problem, baseline: Baseline, outcome: Outcome) -> list[Diagnostic]:
+def _check_outcome(problem: Problem, baseline: Baseline, outcome: Outcome) -> list[Diagnostic]:
     """The search's own diagnostics, and those that only its finished outcome gives cause for."""
     attack, random = problem.attack, baseline.random
     found = [confirmed(problem, x, (~outcome.success).sum()) for x in outcome.diagnostics]
     if not isinstance(attack, Cascade):
-        found += about_geometry([attack], problem.threat)
+        found += check_geometry([attack], problem.threat)
     if outcome.threat_model == "white-box":
-        found += search.about_ignored_gates(outcome.clean_prediction, outcome.prediction)
+        found += search.check_ignored_gates(outcome.clean_prediction, outcome.prediction)
     # A gradient attack on a random defense sees many lucky draws, and relies on none.
     if not random or isinstance(attack, QueryAttack) or counts_queries(problem.defense):
         broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
-        found += search.about_vanished(np.asarray(outcome.vanished).sum(), broken)
+        found += search.check_vanished(np.asarray(outcome.vanished).sum(), broken)
     if hosted_parts(problem.searched.defense):
-        found += about_changed_answers(problem, baseline.clean, random)
+        found += check_changed_answers(problem, baseline.clean, random)
     return found
 
 
@@ -73,10 +79,14 @@ def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
     Refusals that only the search shows stay among the outcome's diagnostics, as do those that were
     allowed. The caller enforces them, so that a stored outcome serves with any `allow`.
     """
-    found = [*about_gradient(problem), *about_scores(problem, baseline.clean), *problem.diagnostics]
+    found = [
+        *check_gradient_attack(problem),
+        *check_score_attack(problem, baseline.clean),
+        *problem.diagnostics,
+    ]
     enforce(found, problem.allow)
     problem, corrections = corrected(problem, baseline)
-    found += corrections + about_luck(problem.attack, baseline.random)
+    found += corrections + check_luck(problem.attack, baseline.random)
     announce(allowing(found, problem.allow))
     if isinstance(attack := problem.attack, Cascade):
         outcome = run_cascade(attack, problem, baseline, stop_early)
@@ -84,7 +94,7 @@ def solve(problem: Problem, baseline: Baseline, stop_early: bool) -> Outcome:
             outcome = with_weaker_attackers(problem, baseline, outcome)
     else:
         outcome = attempt(problem, baseline, baseline.open, stop_early)
-    found += _about_outcome(problem, baseline, outcome)
+    found += _check_outcome(problem, baseline, outcome)
     return outcome.replace(modules=problem.searched.describe())._diagnosed(found)
 
 
@@ -110,8 +120,8 @@ def make_examples(problem: Problem) -> tuple[np.ndarray, list[Diagnostic]]:
             moved = (found.point != to_float(problem.images[done])).any((1, 2, 3))
             x_adv[done[moved]] = found.point[moved]
             flat[done] &= ~found.had_gradient & (not isinstance(attack, QueryAttack))
-    found_before = [*problem.diagnostics, *about_logits(problem)]
-    doubts = about_geometry(attacks, problem.threat) + search.about_flat_search(flat, ~flat)
+    found_before = [*problem.diagnostics, *check_logits(problem)]
+    doubts = check_geometry(attacks, problem.threat) + search.check_flat_search(flat, ~flat)
     return x_adv, found_before + doubts
 
 
@@ -182,7 +192,7 @@ def run(
     enforce(known_faults(problem.defense), problem.allow)
     baseline, warn_once = Baseline.of(problem), WarnOnce()
     found = check_setup(problem, baseline.clean, baseline.random)
-    found += about_radius(threat, problem.images, np.asarray(problem.goals.label))
+    found += check_radius(threat, problem.images, np.asarray(problem.goals.label))
     warn_once(enforce(found, problem.allow))
     with listening(warn_once):
         outcome = solve(problem, baseline, stop_early)

@@ -15,7 +15,7 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.core.threats import unit
-from jaxdef.engine.predict import predict
+from jaxdef.search.predict import predict
 
 
 @compiled

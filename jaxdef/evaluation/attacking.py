@@ -14,41 +14,42 @@ from jaxdef.attacks.cascade import members
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
+from jaxdef.core.diagnostic import Diagnostic, RefusalError, enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_labels
 from jaxdef.core.precision import Precision, check_precision
 from jaxdef.core.progress import say
 from jaxdef.core.threats import Threat
+from jaxdef.core.warnings import listening
 from jaxdef.data import Split
 from jaxdef.data.rows import Rows
 from jaxdef.data.sampling import across_classes
 from jaxdef.defenses import Ensemble
-from jaxdef.diagnostics import Diagnostic, RefusalError, enforce, labels
-from jaxdef.engine.checks.attack import about_gradient
-from jaxdef.engine.checks.images import about_radius
-from jaxdef.engine.corrections import NAIVE_SEARCHES
-from jaxdef.engine.evaluator import Evaluator
-from jaxdef.engine.gradients import check_gradient, follows_true_gradient
+from jaxdef.diagnostics import labels
+from jaxdef.diagnostics.blind_attack import check_gradient_attack
+from jaxdef.diagnostics.corrections import NAIVE_SEARCHES
+from jaxdef.diagnostics.images import check_radius
 from jaxdef.engine.judge import judged
-from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import batch_width, mesh_for
-from jaxdef.engine.problem import (
-    Problem,
-    check_scores,
-    make_goals,
-    random_targets,
-)
 from jaxdef.engine.run import make_examples, solve
-from jaxdef.engine.starts import Starts
-from jaxdef.engine.warnings import listening
 from jaxdef.evaluation.chunks import Chunk, chunk_size, read_ahead
 from jaxdef.evaluation.examples import Examples
 from jaxdef.evaluation.models import OpenModel
 from jaxdef.evaluation.pairs import Pair, needs_flow, needs_surrogate, with_sources
 from jaxdef.evaluation.setup import check_model, check_source
 from jaxdef.evaluation.tally import Tally
-from jaxdef.store.stages import Stages
-from jaxdef.transfer.flow import train_flow
+from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.gradients import check_gradient, follows_true_gradient
+from jaxdef.search.outcome import Outcome
+from jaxdef.search.predict import batch_width, mesh_for
+from jaxdef.search.problem import (
+    Problem,
+    check_scores,
+    make_goals,
+    random_targets,
+)
+from jaxdef.search.starts import Starts
+from jaxdef.storage.stages import Stages
+from jaxdef.training.flow import train_flow
 
 # Of data in several chunks, the set-up is checked on this many.
 _CHECKED_IMAGES = 128
@@ -197,7 +198,7 @@ class Evaluation:
         self._note(found, self.pairs)
         evaluator, kinds = chunk.evaluator, {x.kind for x in found}
         for name, threat in {x.threat_name: x.threat for x in self.pairs}.items():
-            doubts = about_radius(threat, evaluator.images, np.asarray(evaluator.goals.label))
+            doubts = check_radius(threat, evaluator.images, np.asarray(evaluator.goals.label))
             self._note(doubts, [x for x in self.pairs if x.threat_name == name])
         for source in self.sources if self.pairs else ():
             own = [x for x in check_source(source.defense, chunk) if x.kind not in kinds]
@@ -227,7 +228,7 @@ class Evaluation:
         )
         if not transfers:
             return solve(problem, chunk.baseline, self.options.stop_early)
-        before = [x._within("About the sources") for x in about_gradient(problem)]
+        before = [x._within("About the sources") for x in check_gradient_attack(problem)]
         enforce(before, self.options.allow)
         examples, found = make_examples(problem)
         baseline = chunk.baseline
@@ -295,7 +296,7 @@ class Evaluation:
     def _check_all_answers(self, finished: list[Finished]) -> None:
         """A few misplaced classes among many show only in the whole of the data."""
         answers = np.concatenate([x.tally.outcome.clean_prediction for x in finished])
-        found = labels.about_order(self.test.labels, answers, self.classes, self.ordered_names)
+        found = labels.check_order(self.test.labels, answers, self.classes, self.ordered_names)
         known = {x.kind for x in self.diagnostics}
         self._note([x for x in found if x.handling == "refused" or x.kind not in known], self.pairs)
 

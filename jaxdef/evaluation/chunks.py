@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from jaxdef.data.dataset import Split, in_memory
-from jaxdef.engine.attempt import Baseline
-from jaxdef.engine.evaluator import Evaluator
-from jaxdef.engine.predict import Stream
+from jaxdef.search.attempt import Baseline
+from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.predict import Stream
 
 # A search holds a few float32 copies of a chunk. Data up to twice this size, as CIFAR's whole
 # test set is, have no next chunk to decode meanwhile, and stay whole.

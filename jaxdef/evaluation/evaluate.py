@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model
 from jaxdef.core.attack import Attack
+from jaxdef.core.diagnostic import allowed_kinds
 from jaxdef.core.precision import Precision
 from jaxdef.core.threats import Threat
+from jaxdef.core.warnings import WarnOnce
 from jaxdef.data import Dataset, Split
-from jaxdef.diagnostics import allowed_kinds
-from jaxdef.engine.arguments import check_not_traced
-from jaxdef.engine.warnings import WarnOnce
 from jaxdef.report.results import Results
+from jaxdef.search.arguments import check_not_traced
 
 T = TypeVar("T")
 Several: TypeAlias = T | Iterable[T] | Mapping[str, T]

@@ -26,8 +26,8 @@ from numpy.lib import format as npy
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import replacing
-from jaxdef.report.folder import EXAMPLES, WAITING_EXAMPLES
-from jaxdef.store.paths import require_inside
+from jaxdef.storage.paths import require_inside
+from jaxdef.storage.runs.folder import EXAMPLES, WAITING_EXAMPLES
 
 # The share that compression leaves. In L∞ most values lie at the radius, and so repeat.
 _SHARES = {"linf": 0.5}

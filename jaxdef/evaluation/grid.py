@@ -9,9 +9,9 @@ from typing import Any
 
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
+from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
-from jaxdef.diagnostics import RefusalError
 from jaxdef.evaluation.attacking import Evaluation, Options
 from jaxdef.evaluation.examples import Examples, check_disk
 from jaxdef.evaluation.inputs import Inputs, Request, naming_model, open_inputs
@@ -20,15 +20,15 @@ from jaxdef.evaluation.notices import Notices, withheld_entries
 from jaxdef.evaluation.pairs import Pair, needs_flow, pair_up
 from jaxdef.evaluation.summary import Summary, across_radii
 from jaxdef.report.cells import radius_text
-from jaxdef.report.entries import about_attacks
-from jaxdef.report.folder import EXAMPLES, PREDICTIONS
+from jaxdef.report.entries import check_attacks
 from jaxdef.report.formats import write_users_csv
 from jaxdef.report.grids import join_cells
 from jaxdef.report.results import Results, subject_name
-from jaxdef.runs.settings import recorded
-from jaxdef.runs.workspace import Workspace, describe, quiet_workspace
-from jaxdef.store.identity import Identity
-from jaxdef.store.stages import Stages
+from jaxdef.storage.identity import Identity
+from jaxdef.storage.runs.folder import EXAMPLES, PREDICTIONS
+from jaxdef.storage.runs.settings import recorded
+from jaxdef.storage.runs.workspace import Workspace, describe, quiet_workspace
+from jaxdef.storage.stages import Stages
 
 _FLOW_IMAGES = 15_000
 # File systems allow 255, and a stage's name has a digest too.
@@ -110,7 +110,7 @@ class Grid:
             "images": len(test),
             "image_shape": test.pixels.shape[1:],
             "attacks": {name: recorded(x) for name, x in summary.attacks.items()},
-            **about_attacks(summary.attacks),
+            **check_attacks(summary.attacks),
             "targeted": options.targeted,
             "eight_bit": options.eight_bit,
             "all_steps": not options.stop_early,
@@ -132,9 +132,9 @@ class Grid:
 
     def _doubts(self, notices: Notices) -> list[str]:
         """What is withheld, and then the doubts about the set-up."""
-        withheld = [text for x in self.evaluations for text in notices.about_withheld(x)]
-        about_models = [text for x in self.evaluations for text in notices.about_setup(x)]
-        return withheld + self.warnings + about_models
+        withheld = [text for x in self.evaluations for text in notices.check_withheld(x)]
+        check_models = [text for x in self.evaluations for text in notices.check_setup(x)]
+        return withheld + self.warnings + check_models
 
     def _attack(
         self, stages: Stages, kept: list[dict[Pair, Examples]], notices: Notices
@@ -158,7 +158,7 @@ class Grid:
         cells, warnings = [], self._doubts(notices)
         for inputs, own in zip(self.inputs, summaries, strict=True):
             if own:
-                warnings += notices.about_model(own[0].evaluation, across_radii(own))
+                warnings += notices.check_model(own[0].evaluation, across_radii(own))
             cells += [(self._settings(inputs, x), x.results()) for x in own]
         settings, results = cells[0] if self.is_single else join_cells(cells)
         results.warnings[:0] = warnings

@@ -15,8 +15,8 @@ from jaxdef.adapters.source import name_of_function, names_a_function, open_defe
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import repeatable
-from jaxdef.engine.checks.pixels import about_layout
-from jaxdef.store.digests import digest_of_file
+from jaxdef.diagnostics.pixels import check_layout
+from jaxdef.storage.digests import digest_of_file
 
 
 class OpenModel(NamedTuple):
@@ -49,7 +49,7 @@ def _open_by_name(named: NamedModel, images: np.ndarray) -> OpenModel:
 def _in_memory(model: Any, images: np.ndarray) -> OpenModel:
     defense = repeatable(as_defense(model))
     identity = Behaviour(defense, images)
-    about_layout(defense, images.shape)
+    check_layout(defense, images.shape)
     count_classes(defense, images.shape[1:])
     name = getattr(model, "__name__", None) or type(model).__name__
     return OpenModel("model" if name == "<lambda>" else name, defense, identity)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from jaxdef.diagnostics import Diagnostic, RefusalError
-from jaxdef.engine.warnings import show
+from jaxdef.core.diagnostic import Diagnostic, RefusalError
+from jaxdef.core.warnings import show
 from jaxdef.evaluation.attacking import Evaluation
 from jaxdef.evaluation.pairs import Pair
 from jaxdef.report.results import subject_name
@@ -27,24 +27,24 @@ class Notices:
         self.announce, self._is_single = announce, is_single
         self._first_texts: dict[tuple[object, ...], str] = {}
 
-    def about_model(self, evaluation: Evaluation, notes: Iterable[Diagnostic | str]) -> list[str]:
+    def check_model(self, evaluation: Evaluation, notes: Iterable[Diagnostic | str]) -> list[str]:
         prefix = "" if self._is_single else f"{subject_name(evaluation.model.name)}: "
         return [f"{prefix}{note}" for note in notes]
 
-    def about_setup(self, evaluation: Evaluation) -> list[str]:
+    def check_setup(self, evaluation: Evaluation) -> list[str]:
         if not evaluation.pairs:
             return []
-        return self.about_model(evaluation, [*evaluation.warnings, *evaluation.diagnostics])
+        return self.check_model(evaluation, [*evaluation.warnings, *evaluation.diagnostics])
 
-    def about_withheld(self, evaluation: Evaluation) -> list[str]:
+    def check_withheld(self, evaluation: Evaluation) -> list[str]:
         """A text for each refusal, which names the figures that it withholds."""
         places = defaultdict(list)
         for pair, refusal in evaluation.withheld.items():
             places[refusal].append(f"{pair.name} at {pair.threat_name}")
         texts = (f"Withheld: {', '.join(y)}. {RefusalError(x)}" for x, y in places.items())
-        return self.about_model(evaluation, texts)
+        return self.check_model(evaluation, texts)
 
-    def _about_pair(
+    def _check_pair(
         self, evaluation: Evaluation, pair: Pair, diagnostics: Iterable[Diagnostic]
     ) -> list[str]:
         """What chunk after chunk finds again keeps its first text, and so is not shown again."""
@@ -58,7 +58,7 @@ class Notices:
 
     def during(self, evaluation: Evaluation, pair: Pair, diagnostics: Iterable[Diagnostic]) -> None:
         """Python's warnings are held back inside a stage, so these can only be printed."""
-        show(self._about_pair(evaluation, pair, diagnostics))
+        show(self._check_pair(evaluation, pair, diagnostics))
 
     def after(self, evaluation: Evaluation, pair: Pair, diagnostics: Iterable[Diagnostic]) -> None:
-        self.announce(self._about_pair(evaluation, pair, diagnostics))
+        self.announce(self._check_pair(evaluation, pair, diagnostics))

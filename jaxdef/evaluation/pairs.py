@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 
 from jaxdef.attacks import Auto, CGAttack, PriorGuided
-from jaxdef.attacks.auto_queries import attacks_with_sources
+from jaxdef.auto.query_plan import attacks_with_sources
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
-from jaxdef.engine.pairing import check_pairing
+from jaxdef.search.compatibility import check_pairing
 
 
 @dataclasses.dataclass(frozen=True)

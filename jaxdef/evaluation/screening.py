@@ -27,7 +27,7 @@ from jaxdef.data.listing import Found, find_images
 from jaxdef.data.photos import channels_of
 from jaxdef.data.rows import Rows, in_threads
 from jaxdef.defenses import Guard
-from jaxdef.engine.predict import Stream, batch_width, map_images, mesh_for, stream_key
+from jaxdef.search.predict import Stream, batch_width, map_images, mesh_for, stream_key
 
 # Files are screened in chunks, so that memory does not grow with their number. A chunk has as many
 # whole batches as both limits allow, and at least one.

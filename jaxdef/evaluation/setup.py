@@ -8,14 +8,14 @@ import numpy as np
 from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.goals import Untargeted
 from jaxdef.data import Split
 from jaxdef.data.sampling import across_classes
-from jaxdef.diagnostics import Diagnostic
-from jaxdef.engine.checks import check_fit, check_setup
-from jaxdef.engine.evaluator import Evaluator
-from jaxdef.engine.predict import Stream
+from jaxdef.diagnostics.setup import check_fit, check_setup
 from jaxdef.evaluation.chunks import Chunk
+from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.predict import Stream
 
 _CHECKED_ON_SOURCES = 64
 # Poor accuracy on a few images is looked at again on this many.

@@ -7,22 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from jaxdef.attacks import Cascade
-from jaxdef.attacks.auto_queries import apart_queries
+from jaxdef.auto.query_plan import apart_queries
 from jaxdef.core.attack import GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, name_of_class
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.metrics import mean_of, proportion
 from jaxdef.core.threat_models import strongest
-from jaxdef.diagnostics import Diagnostic
-from jaxdef.diagnostics.search import about_query_gain, about_radii
-from jaxdef.engine.attempt import needs_start
-from jaxdef.engine.outcome import Outcome, worst_case
 from jaxdef.evaluation.attacking import Evaluation, Finished
 from jaxdef.evaluation.examples import Examples
-from jaxdef.evaluation.least import add_least_distances
 from jaxdef.evaluation.pairs import Pair
+from jaxdef.evaluation.radius_curves import add_least_distances
 from jaxdef.evaluation.tally import columns_of, joined, worst_answers
 from jaxdef.report.results import Results, subject_name
-from jaxdef.runs.settings import recorded
+from jaxdef.search.attempt import needs_start
+from jaxdef.search.outcome import Outcome, worst_case
+from jaxdef.search.warning_signs import check_query_gain, check_radii
+from jaxdef.storage.runs.settings import recorded
 
 
 class Summary:
@@ -122,7 +122,7 @@ class Summary:
         )
         if self.evaluation.sources or not by_gradient or not by_query:
             return []
-        return about_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
+        return check_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
 
     def _describe(self, results: Results, threat_model: str, name: str, outcome: Outcome) -> None:
         said = self.evaluation.diagnostics
@@ -209,7 +209,7 @@ def across_radii(summaries: Sequence[Summary]) -> list[Diagnostic]:
         for name in dict.fromkeys(name for x in rising.values() for name in x.outcomes):
             ran = {radius: x.outcomes[name] for radius, x in rising.items() if name in x.outcomes}
             successes = {radius: int(x.success.sum()) for radius, x in ran.items()}
-            falls += [x._within(name) for x in about_radii(successes, count, random)]
+            falls += [x._within(name) for x in check_radii(successes, count, random)]
         if falls and not random:
             for radius, summary in rising.items():
                 summary.smaller = [x for smaller, x in rising.items() if smaller < radius]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdef.core.diagnostic import Diagnostic, merged
 from jaxdef.core.images import for_display, to_bytes, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threat_models import strongest
-from jaxdef.diagnostics import Diagnostic, merged
-from jaxdef.engine.outcome import Outcome
 from jaxdef.evaluation.chunks import Chunk
+from jaxdef.search.outcome import Outcome
 
 _SHOWN_IMAGES = 4
 _COLUMNS = "label", "clean_prediction", "prediction", "success", "distance", "queries", "no_start"

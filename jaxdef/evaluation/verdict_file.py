@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import replacing, write_text
-from jaxdef.report.spreadsheet import csv_text, inert
+from jaxdef.storage.runs.spreadsheet import csv_text, inert
 
 _HEADER = "image", "label", "score"
 

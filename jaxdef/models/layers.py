@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.optimiser.kernels import machine
+from jaxdef.compiler.kernels import machine
 
 Variables = dict[str, Any]
 Activations = dict[str, Array]

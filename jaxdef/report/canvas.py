@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from jaxdef.core.text import printable_lines
-from jaxdef.report.folder import Run
+from jaxdef.storage.runs.folder import Run
 
 GREEN, GRAY, RED = "#1b9e77", "#b8b8b8", "#d95f02"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxdef.core.files import write_text
-from jaxdef.report.folder import Run
 from jaxdef.report.results import Row
+from jaxdef.storage.runs.folder import Run
 
 
 class Table(NamedTuple):

@@ -9,9 +9,9 @@ from jaxdef.report.cells import Table, cell, counts
 from jaxdef.report.entries import query_budgets, with_budget
 from jaxdef.report.figures import sweep_of
 from jaxdef.report.findings import findings
-from jaxdef.report.folder import Run
 from jaxdef.report.grids import cell_name, cells_of
 from jaxdef.report.results import PLAIN
+from jaxdef.storage.runs.folder import Run
 
 _TITLES = {
     "clean_accuracy": "Clean accuracy",

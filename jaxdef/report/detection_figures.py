@@ -6,7 +6,7 @@ from matplotlib.collections import LineCollection
 
 from jaxdef.report.canvas import GRAY, Plot, arrays_of, as_plot, new_panels
 from jaxdef.report.detection_tables import detectors_of, settings_of
-from jaxdef.report.folder import Run
+from jaxdef.storage.runs.folder import Run
 
 DOMAINS = "pixel", "amplitude", "phase"
 

@@ -2,8 +2,8 @@
 
 from jaxdef.report.cells import Table, cell, counts, rows_of
 from jaxdef.report.entries import is_users, query_budgets, with_budget
-from jaxdef.report.folder import Run
 from jaxdef.report.study_findings import own_attacks
+from jaxdef.storage.runs.folder import Run
 
 _BRACKETS = " Square brackets hold 95% intervals; round ones hold the paper's figures, if any."
 _ONLINE = "frd-online-amp", "control-online"

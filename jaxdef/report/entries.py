@@ -11,7 +11,7 @@ from typing import Any
 from jaxdef.attacks.cascade import Cascade, members
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.pytree import is_built_in
-from jaxdef.report.folder import Run
+from jaxdef.storage.runs.folder import Run
 
 _QUERYING = "boundary", "score-based"
 # The studies' own query attacks, which all have the preset's budget.
@@ -24,7 +24,7 @@ def count_queries(attack: Attack) -> int:
     return sum(int(getattr(x, "queries", 0)) for x in asking)
 
 
-def about_attacks(attacks: Mapping[str, Attack]) -> dict[str, Any]:
+def check_attacks(attacks: Mapping[str, Attack]) -> dict[str, Any]:
     """An evaluation's settings for `run.json`: each attack's budget, and its kind.
 
     The kind is the built-in attack behind the name, or None for a user's class. A cascade's

@@ -11,10 +11,10 @@ from jaxdef.core.defense import ABSTAIN
 from jaxdef.report import detection_figures
 from jaxdef.report.canvas import GRAY, GREEN, RED, Plot, arrays_of, as_plot, new_panels
 from jaxdef.report.cells import radius_text, rows_of
-from jaxdef.report.folder import Run
 from jaxdef.report.grids import cell_name, cells_of
-from jaxdef.report.least import least_plot
+from jaxdef.report.radius_plot import least_plot
 from jaxdef.report.results import PLAIN, Row
+from jaxdef.storage.runs.folder import Run
 
 # With seven colours and five shapes, no two of 35 defenses look alike.
 _COLOURS = "#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"

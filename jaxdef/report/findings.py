@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxdef.report.cells import listed, rows_of
 from jaxdef.report.entries import query_budgets, with_budget
-from jaxdef.report.folder import Run
 from jaxdef.report.glossary import THREAT_MODELS
 from jaxdef.report.results import PLAIN, Row
 from jaxdef.report.study_findings import study_findings
+from jaxdef.storage.runs.folder import Run
 
 _MOST_DIGITS = 5
 _CAVEAT = "A stronger attack may leave fewer images correct."

@@ -12,7 +12,7 @@ from rich.console import Console
 from jaxdef.core.files import write_text
 from jaxdef.core.text import printable
 from jaxdef.report.cells import Table
-from jaxdef.report.spreadsheet import csv_text, inert
+from jaxdef.storage.runs.spreadsheet import csv_text, inert
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from jaxdef.report.canvas import Plot, arrays_of, as_plot, new_panels
-from jaxdef.report.folder import Run
 from jaxdef.report.grids import cell_name, cells_of
+from jaxdef.storage.runs.folder import Run
 
 _LARGEST_SIDE, _MOST_IN_A_GRID = 320, 8
 

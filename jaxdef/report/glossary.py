@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from jaxdef.report.entries import is_users
-from jaxdef.report.folder import Run
 from jaxdef.report.results import subject_name
+from jaxdef.storage.runs.folder import Run
 
 THREAT_MODELS = {
     "white-box": "the attacker has the model and its gradients",

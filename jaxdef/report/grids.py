@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdef.report.folder import Run
 from jaxdef.report.results import Results, subject_name
+from jaxdef.storage.runs.folder import Run
 
 
 def cell_name(settings: dict[str, Any]) -> str:

@@ -13,13 +13,13 @@ from jaxdef.core.text import printable_lines
 from jaxdef.report.comparison import comparison_findings, comparison_plots, comparison_tables
 from jaxdef.report.figures import plots
 from jaxdef.report.findings import findings
-from jaxdef.report.folder import Run, as_json
 from jaxdef.report.formats import FORMATS
 from jaxdef.report.gallery import galleries, gallery_plot
 from jaxdef.report.glossary import Glossary
 from jaxdef.report.grids import cells_of
-from jaxdef.report.least import least_files
+from jaxdef.report.radius_plot import least_files
 from jaxdef.report.tables import detailed_tables, headline_tables
+from jaxdef.storage.runs.folder import Run, as_json
 
 COMPARISON_MARK = "jaxdef runs compared</title>"
 # A character takes up to four of the 255 bytes that a file's name may have.

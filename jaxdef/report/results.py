@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from jaxdef.report.cells import Table
-    from jaxdef.report.folder import Run
+    from jaxdef.storage.runs.folder import Run
 
 PLAIN = "results"
 """The command of rows that are not a whole run's, and so have no tables of their own."""
@@ -199,7 +199,7 @@ class Results:
         Returns:
             The text.
         """
-        from jaxdef.report.folder import results_csv
+        from jaxdef.storage.runs.folder import results_csv
 
         return _written(results_csv(self._run()), path)
 
@@ -222,7 +222,7 @@ class Results:
         Args:
             folder: An earlier run there is replaced. A file that jaxdef did not write never is.
         """
-        from jaxdef.report.publish import save_run
+        from jaxdef.storage.runs.publish import save_run
 
         if not self.rows:
             raise InputError("these results have no rows to save")
@@ -238,12 +238,12 @@ class Results:
         Returns:
             Its results.
         """
-        from jaxdef.report.folder import read_run
+        from jaxdef.storage.runs.folder import read_run
 
         return read_run(Path(folder)).results
 
     def _run(self) -> "Run":
-        from jaxdef.report.folder import Run, origin
+        from jaxdef.storage.runs.folder import Run, origin
 
         return Run(**(self._origin or origin(PLAIN, "", 0, {}, {})), results=self)
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from jaxdef.report.cells import counts, listed, rows_of
 from jaxdef.report.entries import is_users, with_budgets_of
-from jaxdef.report.folder import Run
 from jaxdef.report.glossary import THREAT_MODELS
 from jaxdef.report.results import Row
+from jaxdef.storage.runs.folder import Run
 
 
 def _figure(row: Row, digits: int = 2) -> str:

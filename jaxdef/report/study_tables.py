@@ -3,8 +3,8 @@
 from jaxdef.report import detection_tables
 from jaxdef.report.cells import Table, cell, counts, rows_of
 from jaxdef.report.entries import is_users, query_budgets, with_budget, with_budgets_of
-from jaxdef.report.folder import Run
 from jaxdef.report.study_findings import own_attacks
+from jaxdef.storage.runs.folder import Run
 
 _THREAT_ORDER = ("pure", "mixed", "boundary", "all")
 _ATTACK_ORDER = ("fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays")

@@ -5,10 +5,10 @@ from typing import Any
 from jaxdef.report import study_tables
 from jaxdef.report.cells import Table, cell, counts, rows_of
 from jaxdef.report.entries import query_budgets, with_budget
-from jaxdef.report.folder import Run
 from jaxdef.report.grids import cell_name, cells_of
 from jaxdef.report.layouts import listing, pivot
 from jaxdef.report.results import PLAIN
+from jaxdef.storage.runs.folder import Run
 
 
 def _conditions(settings: dict[str, Any]) -> str:

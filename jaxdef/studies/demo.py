@@ -15,8 +15,8 @@ from jaxdef.core.threats import Linf
 from jaxdef.data import Split
 from jaxdef.defenses import Guard
 from jaxdef.detectors import FRD, PRD, Triples, fit, make_triples, train_vae
-from jaxdef.engine.predict import map_images, predict
 from jaxdef.report.results import Results
+from jaxdef.search.predict import map_images, predict
 from jaxdef.studies.buzz.protocol import PURE_SUBSTITUTE
 from jaxdef.studies.buzz.ranking import rank_defenses
 from jaxdef.studies.buzz.study import BuzzStudy

@@ -18,14 +18,14 @@ from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, Threat
-from jaxdef.engine.problem import check_pairing
 from jaxdef.evaluation.naming import known_attacks
 from jaxdef.models.flax_modules import is_untrained_module
 from jaxdef.report.results import subject_name
-from jaxdef.store.checkpoint import MANIFEST, naming_damage, read_encoded
-from jaxdef.store.codec import decode
-from jaxdef.store.contents import is_module
-from jaxdef.store.left_out import Filling
+from jaxdef.search.problem import check_pairing
+from jaxdef.storage.checkpoint import MANIFEST, naming_damage, read_encoded
+from jaxdef.storage.codec import decode
+from jaxdef.storage.contents import is_module
+from jaxdef.storage.external_models import Filling
 
 Entries = Mapping[str, Any] | Sequence[str] | None
 

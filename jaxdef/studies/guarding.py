@@ -13,8 +13,8 @@ from jaxdef.core.threats import Linf
 from jaxdef.data.dataset import Split, in_memory
 from jaxdef.defenses import Guard, train_madry
 from jaxdef.detectors import MRD, FittedDetector, Method, Triples, fit, mixed_triples
-from jaxdef.engine.predict import predict
 from jaxdef.report.results import Results
+from jaxdef.search.predict import predict
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import train
 

@@ -18,8 +18,8 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.devices import lanes_per_device
 from jaxdef.defenses import Barrage, Preprocess
-from jaxdef.engine.predict import map_images
 from jaxdef.models.network import Blueprint, Network
+from jaxdef.search.predict import map_images
 from jaxdef.studies.study import Study, train_own
 
 # In forward passes.

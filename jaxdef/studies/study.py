@@ -17,21 +17,21 @@ from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.channels import with_models_channels
 from jaxdef.adapters.datasets import load_data
 from jaxdef.core.defense import Defense, Detector
+from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.errors import InputError, cause_of, collecting_warnings
 from jaxdef.core.images import to_float
 from jaxdef.core.metrics import Estimate
 from jaxdef.core.policy import capping_batches
 from jaxdef.core.threats import Linf
+from jaxdef.core.warnings import show, warn
 from jaxdef.data.dataset import Dataset, Split, in_memory
 from jaxdef.data.sampling import unsorted
 from jaxdef.detectors.method import Method
-from jaxdef.diagnostics import RefusalError
 from jaxdef.engine.judge import judge
-from jaxdef.engine.warnings import show, warn
-from jaxdef.report.publish import holding
 from jaxdef.report.results import Results
-from jaxdef.runs.workspace import describe, open_stages
-from jaxdef.store.identity import Identity
+from jaxdef.storage.identity import Identity
+from jaxdef.storage.runs.publish import holding
+from jaxdef.storage.runs.workspace import describe, open_stages
 from jaxdef.studies.entries import (
     FromStudy,
     is_architecture,

@@ -16,9 +16,9 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
 from jaxdef.detectors.method import Method
-from jaxdef.engine.arguments import check_one_radius
-from jaxdef.engine.checks.threat import CHECK_NAMES as _THREAT_CHECKS
-from jaxdef.engine.checks.threat import Fault, faults_of
+from jaxdef.search.arguments import check_one_radius
+from jaxdef.search.threat_check import CHECK_NAMES as _THREAT_CHECKS
+from jaxdef.search.threat_check import Fault, faults_of
 from jaxdef.testing import attacks, defenses, detectors, functions
 from jaxdef.testing.suite import all_but, expect, known, run_checks
 

@@ -12,10 +12,10 @@ from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
-from jaxdef.engine.attempt import needs_start
-from jaxdef.engine.outcome import Outcome
-from jaxdef.engine.predict import predict
 from jaxdef.engine.run import craft, run
+from jaxdef.search.attempt import needs_start
+from jaxdef.search.outcome import Outcome
+from jaxdef.search.predict import predict
 from jaxdef.testing.suite import expect
 from jaxdef.testing.toy import Toy, toy_problem
 

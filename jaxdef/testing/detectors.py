@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.detectors.method import INCONSISTENT, Method
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 from jaxdef.testing.functions import Trial, batch_independence, check_gradients, purity
 from jaxdef.testing.suite import expect
 

@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
+from jaxdef.compiler import run_training_step
 from jaxdef.core import hosts
 from jaxdef.core.backend import compiled
 from jaxdef.core.devices import ROWS, WHOLE, constrain, mesh_of, naming_batch_size, place
@@ -20,8 +21,7 @@ from jaxdef.core.programs import make_room_for
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.models.layers import Variables
-from jaxdef.optimiser import run_training_step
-from jaxdef.store.journal import Journal
+from jaxdef.storage.journal import Journal
 from jaxdef.training.divergence import LossWatch
 from jaxdef.training.recipe import Recipe, optimizer, pull_at, rate_at
 

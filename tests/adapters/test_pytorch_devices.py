@@ -8,7 +8,7 @@ import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import why_no_gradient
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 from jaxdef.testing.toy import toy_problem
 
 torch = pytest.importorskip("torch")

@@ -8,7 +8,7 @@ import pytest
 import jaxdef
 from jaxdef.adapters import as_defense
 from jaxdef.attacks.gradient.bpda import with_surrogate_gradients
-from jaxdef.optimiser import optimised
+from jaxdef.compiler import optimised
 
 torch = pytest.importorskip("torch")
 LEVELS = np.random.default_rng(0).permuted(np.tile(np.arange(768) % 256, (2, 1)), axis=1)

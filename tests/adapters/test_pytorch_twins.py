@@ -15,7 +15,7 @@ import pytest
 import jaxdef
 from jaxdef.adapters import adopt_modules, as_defense, misplaced_module
 from jaxdef.adapters.hosted import hosted_parts
-from jaxdef.adapters.twins import compile_modules
+from jaxdef.adapters.pytorch.search_copies import compile_modules
 from jaxdef.attacks.gradient.bpda import has_hard_steps, with_surrogate_gradients
 from jaxdef.core.pytree import static
 
@@ -323,7 +323,7 @@ IDENTITIES = """
 import sys, numpy as np, torch
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.identity import Behaviour
-from jaxdef.store.identity import Identity
+from jaxdef.storage.identity import Identity
 
 class Net(torch.nn.Module):
     def __init__(self, branches):

@@ -8,7 +8,7 @@ from jaxdef import Linf, Recipe
 from jaxdef.attacks import CGAttack
 from jaxdef.attacks.query import cmaes
 from jaxdef.models.glow import draw_latents, latent_shapes
-from jaxdef.transfer.flow import untrained_flow
+from jaxdef.training.flow import untrained_flow
 
 KEY = jax.random.key(0)
 

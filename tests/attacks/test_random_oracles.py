@@ -11,7 +11,7 @@ from jaxdef import InputError, Linf, attacks, defenses
 from jaxdef.attacks.query.drift import Drift, ScoreDrift
 from jaxdef.attacks.query.reliability import is_reliable, weigh
 from jaxdef.attacks.query.repeated import Repeated
-from jaxdef.engine.attempt import needs_start
+from jaxdef.search.attempt import needs_start
 from jaxdef.testing.toy import Toy
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")

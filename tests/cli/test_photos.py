@@ -13,9 +13,9 @@ from PIL import Image
 
 from jaxdef.cli import main
 from jaxdef.data.photos import Photos
-from jaxdef.engine.problem import Problem
 from jaxdef.evaluation.examples import Examples
-from jaxdef.runs.workspace import workspace
+from jaxdef.search.problem import Problem
+from jaxdef.storage.runs.workspace import workspace
 
 MODELS = """
 import jax, jaxdef

@@ -9,7 +9,7 @@ from PIL import Image
 
 import jaxdef
 from jaxdef.cli import main
-from jaxdef.store.checkpoint import write_checkpoint
+from jaxdef.storage.checkpoint import write_checkpoint
 
 
 class Brightness(jaxdef.Detector, saved_as="test-brightness"):

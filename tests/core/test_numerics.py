@@ -40,7 +40,7 @@ def test_a_training_step_lowers_in_its_precision(sample, monkeypatch, precision,
         raise InterruptedError(exported.mlir_module())
 
     monkeypatch.setattr(loop, "_step", export)
-    monkeypatch.setattr("jaxdef.optimiser.kernels.machine.host", lambda: None)
+    monkeypatch.setattr("jaxdef.compiler.kernels.machine.host", lambda: None)
     with pytest.raises(InterruptedError) as stopped:
         jaxdef.train(train.pixels, train.labels, recipe=Recipe(precision=precision))
     assert products(str(stopped.value)) == expected

@@ -8,10 +8,10 @@ import pytest
 import jaxdef
 from jaxdef import defenses
 from jaxdef.attacks.gradient.bpda import with_surrogate_gradients
+from jaxdef.compiler import program_for
+from jaxdef.compiler.cost import operations
 from jaxdef.core.policy import ACCELERATOR, CPU, using
 from jaxdef.models.network import Blueprint
-from jaxdef.optimiser import program_for
-from jaxdef.optimiser.cost import operations
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((5, 8, 8, 1), np.float32)

@@ -10,7 +10,7 @@ import jaxdef
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets, repeatable, secrets_in
 from jaxdef.defenses import Blacklight, Preprocess, SecretTransform, Threshold
-from jaxdef.store.checkpoint import write_checkpoint
+from jaxdef.storage.checkpoint import write_checkpoint
 from jaxdef.testing.toy import toy_problem
 
 

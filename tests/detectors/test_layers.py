@@ -9,9 +9,9 @@ from flax import nnx
 
 import jaxdef
 from jaxdef import detectors
-from jaxdef.adapters.twins import compile_modules
+from jaxdef.adapters.pytorch.search_copies import compile_modules
 from jaxdef.detectors import Layers
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((12, 8, 8, 3), np.float32)

@@ -16,7 +16,7 @@ from jaxdef.core.pytree import Pytree
 from jaxdef.detectors.bank import Bank
 from jaxdef.detectors.magnet import jensen_shannon
 from jaxdef.detectors.wavelet import Wavelet
-from jaxdef.engine.predict import map_images
+from jaxdef.search.predict import map_images
 
 KEY = jax.random.key(0)
 

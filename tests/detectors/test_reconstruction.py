@@ -7,9 +7,9 @@ import jaxdef
 from jaxdef import detectors
 from jaxdef.detectors.reconstruction.autoencoder import coding_for, principal_components
 from jaxdef.detectors.reconstruction.spectrum import join, split
-from jaxdef.engine.predict import map_images
-from jaxdef.store.codec import decode, encode
-from jaxdef.store.identity import Identity
+from jaxdef.search.predict import map_images
+from jaxdef.storage.codec import decode, encode
+from jaxdef.storage.identity import Identity
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((2, 7, 10, 3), np.float32)

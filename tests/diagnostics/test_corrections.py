@@ -10,7 +10,7 @@ from jaxdef import attacks
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.logits import BehindSoftmax
 from jaxdef.attacks.gradient.bpda import with_gradient_of
-from jaxdef.engine.searched import Searched
+from jaxdef.search.search_model import Searched
 from tests.diagnostics.support import IMAGES, kinds, logits, module, robust, run
 
 # At this scale nearly every image's probabilities are exactly 0 and 1 in float32.

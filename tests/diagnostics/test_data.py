@@ -10,11 +10,11 @@ import pytest
 from scipy.stats import binomtest
 
 from jaxdef import Diagnostic, InputError
-from jaxdef.diagnostics import RefusalError, allowed_kinds, merged
+from jaxdef.core.diagnostic import RefusalError, allowed_kinds, merged
+from jaxdef.core.diagnostic_kinds import KINDS
 from jaxdef.diagnostics.evidence import Change
-from jaxdef.diagnostics.kinds import KINDS
-from jaxdef.diagnostics.labels import about_chance, about_order
-from jaxdef.store.codec import decode, encode
+from jaxdef.diagnostics.labels import check_chance, check_order
+from jaxdef.storage.codec import decode, encode
 
 
 @pytest.mark.parametrize(("gained", "lost"), [(10, 0), (13, 2), (5, 5), (700, 580), (0, 3)])
@@ -25,7 +25,7 @@ def test_the_sign_test_agrees_with_scipy(gained, lost):
 
 def _handlings(labels, answers, classes, names=()):
     seen = labels, answers, classes, names
-    return [x.handling for x in about_order(*seen) + about_chance(*seen)]
+    return [x.handling for x in check_order(*seen) + check_chance(*seen)]
 
 
 def test_no_answers_on_nine_images_bear_a_refusal():
@@ -51,7 +51,7 @@ def test_a_class_that_the_model_takes_for_another_is_no_proof():
 
 def test_a_reordering_is_refused_with_the_order_that_fits():
     labels = np.arange(60) % 3
-    (found,) = about_order(labels, 2 - labels, 3, ["cat", "dog", "fox"])
+    (found,) = check_order(labels, 2 - labels, 3, ["cat", "dog", "fox"])
     assert found.handling == "refused" and found.remedy.endswith("fits: fox, dog, cat.")
 
 

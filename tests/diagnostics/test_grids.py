@@ -84,7 +84,7 @@ def test_a_withheld_attack_or_threat_leaves_the_others_and_stays_withheld_when_r
 
 
 def test_a_masked_gradient_is_announced_before_the_search_starts(monkeypatch):
-    monkeypatch.setattr("jaxdef.engine.problem.run_lanes", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("jaxdef.search.problem.run_lanes", lambda *_, **__: 1 / 0)
     with pytest.warns(jaxdef.EvaluationWarning, match="masked"), pytest.raises(ZeroDivisionError):
         jaxdef.run(attacks.Auto(), steps, IMAGES[:8], LABELS[:8], THREAT)
 

@@ -31,7 +31,7 @@ RIGHT = logits(IMAGES).argmax(1) == LABELS
 
 @pytest.fixture
 def no_search(monkeypatch):
-    monkeypatch.setattr("jaxdef.engine.problem.run_lanes", lambda *_, **__: pytest.fail("searched"))
+    monkeypatch.setattr("jaxdef.search.problem.run_lanes", lambda *_, **__: pytest.fail("searched"))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from jaxdef.adapters.normalisation import NAMED
 from jaxdef.cli.evaluate import evaluate
 from jaxdef.cli.model_flags import parse_normalisation
 from jaxdef.cli.repeats import join_repeated_lists
-from jaxdef.engine.searched import Searched
+from jaxdef.search.search_model import Searched
 from tests.diagnostics.support import IMAGES, judge, kinds, logits, module, refusal, robust, run
 
 KEY, FEW = jax.random.key(0), IMAGES[:4]

@@ -140,7 +140,7 @@ def test_a_stopped_grid_resumes_and_a_function_that_changed_is_not_reused(monkey
     def again():
         return evaluate(models=lambda x: logits(weights, x), threats=[SMALL, LARGE], out="out")
 
-    monkeypatch.setattr("jaxdef.store.stages.make_room_for_programs", before_a_stage)
+    monkeypatch.setattr("jaxdef.storage.stages.make_room_for_programs", before_a_stage)
     with pytest.raises(KeyboardInterrupt):
         again()
     again()

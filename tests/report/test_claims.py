@@ -8,16 +8,16 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.report.entries import about_attacks
+from jaxdef.report.entries import check_attacks
 from jaxdef.report.findings import findings
-from jaxdef.report.folder import Run, hardware, read_run, versions
 from jaxdef.report.formats import FORMATS, print_table
 from jaxdef.report.glossary import Glossary
 from jaxdef.report.grids import join_cells
 from jaxdef.report.page import report_files
 from jaxdef.report.results import Results, Row
 from jaxdef.report.tables import detailed_tables, headline_tables
-from jaxdef.runs.settings import recorded
+from jaxdef.storage.runs.folder import Run, hardware, read_run, versions
+from jaxdef.storage.runs.settings import recorded
 from jaxdef.testing.toy import toy_problem
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -46,7 +46,7 @@ def cell(named, model="net", threat="linf 0.1", correct=0.5, **details):
     for name, attack in {**named, "all": attacks.FGSM()}.items():
         rows += [row(model, attack.threat_model, name, *x) for x in rates.items()]
     rows = [x._replace(threat=threat, eps=0.1) for x in rows]
-    return settings | about_attacks(named), Results(rows, details)
+    return settings | check_attacks(named), Results(rows, details)
 
 
 def study(deltas, **settings):

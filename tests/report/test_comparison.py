@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxdef.cli import main
-from jaxdef.report.folder import read_run, write_run
+from jaxdef.storage.runs.folder import read_run, write_run
 from jaxdef.testing.toy import toy_problem
 
 FIXTURE = Path(__file__).parent.parent / "fixtures/run-v1"

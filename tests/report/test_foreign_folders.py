@@ -8,9 +8,9 @@ import pytest
 
 from jaxdef.cli import main
 from jaxdef.core.errors import InputError
-from jaxdef.report.folder import Run, hardware, versions, write_run
-from jaxdef.report.ledger import Ledger, _digest
 from jaxdef.report.results import Results, Row
+from jaxdef.storage.runs.folder import Run, hardware, versions, write_run
+from jaxdef.storage.runs.ledger import Ledger, _digest
 
 ROWS = [Row("net", "clean", "none", "clean_accuracy", 0.5, 8, 0.2, 0.8)]
 

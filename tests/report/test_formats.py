@@ -9,12 +9,12 @@ from markdown_it import MarkdownIt
 
 from jaxdef.core.text import printable
 from jaxdef.report.canvas import as_plot, new_panels
-from jaxdef.report.folder import Run, hardware, read_run, versions, write_run
 from jaxdef.report.formats import as_csv, as_latex, as_markdown, print_table
 from jaxdef.report.page import write_report
 from jaxdef.report.results import Results, Row, subject_name
-from jaxdef.report.spreadsheet import csv_text, inert, unmarked
 from jaxdef.report.tables import Table
+from jaxdef.storage.runs.folder import Run, hardware, read_run, versions, write_run
+from jaxdef.storage.runs.spreadsheet import csv_text, inert, unmarked
 
 NASTY = "<script>a|b & 50%_{x}</script>"
 

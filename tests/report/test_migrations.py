@@ -6,7 +6,7 @@ import pytest
 
 from jaxdef import Results
 from jaxdef.cli import main
-from jaxdef.report.folder import read_run
+from jaxdef.storage.runs.folder import read_run
 
 ROOT = Path(__file__).parents[2]
 FIXTURES, COMMITTED = ROOT / "tests/fixtures", ROOT / "experiments/results"

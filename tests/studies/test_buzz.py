@@ -14,7 +14,7 @@ from jaxdef.studies import BuzzStudy
 from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.buzz.ranking import Ranking
 from jaxdef.studies.buzz.scoring import Attacked, add_leads, score, worst_case
-from jaxdef.studies.printed import beside, buzz_figures, printed_rows
+from jaxdef.studies.paper_figures import beside, buzz_figures, printed_rows
 
 TINY = {
     "train_images": 256,

@@ -20,7 +20,7 @@ from jaxdef.studies.detection.presets import preset_for
 from jaxdef.studies.detection.protocol import Protocol
 from jaxdef.studies.detection.scoring import Scorer
 from jaxdef.studies.detection.study import THREAT_MODELS
-from jaxdef.studies.printed import detection_figures
+from jaxdef.studies.paper_figures import detection_figures
 
 TINY = [
     *(f"{x}_arch=small-cnn" for x in ("first", "second", "supervised", "simclr")),

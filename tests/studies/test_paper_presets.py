@@ -13,13 +13,13 @@ import pytest
 
 import jaxdef
 from jaxdef import studies
+from jaxdef.compiler.kernels import machine
 from jaxdef.core import policy
 from jaxdef.core.backend import on_cpu
 from jaxdef.detectors import mixture, triples
 from jaxdef.detectors.reconstruction.autoencoder import principal_components
-from jaxdef.engine import memory
-from jaxdef.optimiser.kernels import machine
-from jaxdef.store.stages import Stages
+from jaxdef.search import memory
+from jaxdef.storage.stages import Stages
 from jaxdef.studies.detection import comparison, real_attacks
 from jaxdef.studies.detection.protocol import Protocol
 from jaxdef.training import loop

@@ -10,7 +10,7 @@ from flax import nnx
 import jaxdef
 from jaxdef import InputError, Linf, Recipe, attacks, defenses, detectors
 from jaxdef.models.custom import blueprint_of
-from jaxdef.store.stages import Stages
+from jaxdef.storage.stages import Stages
 from jaxdef.training.supervised import is_untrained_module
 
 GENERATOR = np.random.default_rng(0)

@@ -15,9 +15,9 @@ from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.adapters.pytorch.softmax import behind_softmax
 from jaxdef.adapters.pytorch.verification import trial_inputs
 from jaxdef.core.defense import Verdict
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
-from jaxdef.diagnostics import Diagnostic
 
 
 class TorchModel(Hosted):

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxdef.store.digests import digest_of_array, is_library_file
+from jaxdef.storage.digests import digest_of_array, is_library_file
 
 _PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype),

@@ -10,8 +10,8 @@ from jaxdef.adapters.hosted import ModelMemoryError
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.compiled import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
+from jaxdef.compiler import optimised
 from jaxdef.core.errors import cause_of
-from jaxdef.optimiser import optimised
 
 # Relative errors, on the closest image and on the farthest. A wrong operator shows on every image;
 # rounding flips a ReLU or a pooling tie on some, which moves gradients far more than outputs.

@@ -15,9 +15,9 @@ from jaxdef.core.images import check_images, to_float
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.threats import clip_pixels
 from jaxdef.detectors.reconstruction.spectrum import join, split
-from jaxdef.engine.predict import map_images
 from jaxdef.models.layers import Variables, fold, initialise
 from jaxdef.models.vae import VAE, Refiner, Shortcut
+from jaxdef.search.predict import map_images
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 

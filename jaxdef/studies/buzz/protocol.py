@@ -12,23 +12,23 @@ from jaxdef.attacks import Auto
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.metrics import proportion
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
+from jaxdef.core.warnings import warn
 from jaxdef.defenses import SecretTransform, Vote
-from jaxdef.diagnostics import RefusalError
-from jaxdef.diagnostics.search import about_nan_gates
-from jaxdef.engine.predict import predict
-from jaxdef.engine.problem import make_goals, random_targets
 from jaxdef.engine.run import craft, run
-from jaxdef.engine.warnings import warn
 from jaxdef.report.results import Results
+from jaxdef.search.predict import predict
+from jaxdef.search.problem import make_goals, random_targets
+from jaxdef.search.warning_signs import check_nan_gates
 from jaxdef.studies.buzz.defenses import ATTACKER_SEED, anchored_buzz, buzz
 from jaxdef.studies.buzz.scoring import Broken
 from jaxdef.studies.buzz.study import BuzzStudy
 from jaxdef.studies.entries import FromStudy
 from jaxdef.studies.planning import GRADIENT, TRAINING_STEP, Plan, passes_of
-from jaxdef.transfer.substitute import train_substitute
+from jaxdef.training.substitute import train_substitute
 
 # One set of examples serves every defense, each taking the first that it gets right. This many
 # times the number wanted is enough for a clean accuracy of 0.4, below any in the paper.
@@ -107,7 +107,7 @@ class Protocol:
         aims = self.test.labels[numbers], targets if transfer.targeted else None
         # Not the seed that chose the correct images, or a random defense would look too good.
         verdict = predict(defense, examples, seed=self.seed + 1)
-        warn(about_nan_gates(verdict))
+        warn(check_nan_gates(verdict))
         return np.asarray(make_goals(*aims, len(numbers), classes).achieved(verdict.label))
 
 

@@ -24,9 +24,9 @@ from jaxdef.studies.buzz.protocol import (
 from jaxdef.studies.buzz.scoring import Attacked, Broken, add_leads, score
 from jaxdef.studies.buzz.study import ADDITIONS, BuzzStudy
 from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
+from jaxdef.studies.paper_figures import beside, buzz_figures
 from jaxdef.studies.planning import Plan
-from jaxdef.studies.printed import beside, buzz_figures
-from jaxdef.transfer.substitute import NoLabelsError
+from jaxdef.training.substitute import NoLabelsError
 
 _MAPPED = "vanilla", "vanillat-0.95", "buzz-2", "buzz-4", "buzz-8"
 

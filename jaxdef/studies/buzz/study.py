@@ -13,7 +13,7 @@ from jaxdef.core.metrics import proportion
 from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import L2, Linf
 from jaxdef.defenses import Guard, Preprocess
-from jaxdef.engine.predict import predict
+from jaxdef.search.predict import predict
 from jaxdef.studies.buzz.defenses import design, paper_defenses, variant
 from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.entries import choose

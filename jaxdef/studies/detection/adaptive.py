@@ -4,12 +4,12 @@ import numpy as np
 
 from jaxdef import attacks
 from jaxdef.core.attack import Attack
+from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.metrics import proportion
 from jaxdef.core.threats import Linf
 from jaxdef.detectors import ActivationChange
-from jaxdef.diagnostics import RefusalError
 from jaxdef.engine import run as engine
-from jaxdef.engine.predict import predict
+from jaxdef.search.predict import predict
 from jaxdef.studies.detection.detectors import VARIANTS
 from jaxdef.studies.detection.scoring import Scorer
 

@@ -28,9 +28,9 @@ from jaxdef.studies.detection.protocol import WHITE_BOX, Protocol
 from jaxdef.studies.detection.scoring import Scorer
 from jaxdef.studies.detection.study import THREAT_MODELS, DetectionStudy, Sources
 from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
+from jaxdef.studies.paper_figures import beside, detection_figures
 from jaxdef.studies.planning import Plan, passes_of
 from jaxdef.studies.presets import check_names
-from jaxdef.studies.printed import beside, detection_figures
 
 _SECONDS_A_HEAD_STEP = 0.002
 _FOLLOWING = {

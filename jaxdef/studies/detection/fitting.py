@@ -14,7 +14,7 @@ from jaxdef.detectors import LID, PRD, SID, ActivationChange, Activations, Mahal
 from jaxdef.detectors.heads import Head
 from jaxdef.detectors.learned import FittedDetector, Table, choices_of, fit_choice, side_by_side
 from jaxdef.detectors.method import Choice, Chosen, Groups, Method
-from jaxdef.store.left_out import holds_users_model
+from jaxdef.storage.external_models import holds_users_model
 from jaxdef.studies.detection.detectors import OwnScore
 from jaxdef.studies.detection.presets import Preset
 from jaxdef.studies.detection.protocol import Measured, Protocol

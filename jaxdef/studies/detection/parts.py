@@ -10,7 +10,7 @@ from jaxdef.core.images import to_float
 from jaxdef.core.metrics import mean_of, proportion
 from jaxdef.core.threats import Linf
 from jaxdef.engine import run as engine
-from jaxdef.engine.predict import map_images, predict
+from jaxdef.search.predict import map_images, predict
 from jaxdef.studies.detection.scoring import Scorer
 from jaxdef.studies.detection.study import NETWORKS
 

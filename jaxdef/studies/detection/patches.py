@@ -10,8 +10,8 @@ from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import clip_pixels
 from jaxdef.detectors.reconstruction.spectrum import join, split
-from jaxdef.engine.predict import map_images
 from jaxdef.report.detection_figures import DOMAINS
+from jaxdef.search.predict import map_images
 from jaxdef.studies.detection.scoring import Scorer
 
 _GRID, _FLOOR = 8, 1e-3

@@ -9,7 +9,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.learned import HEAD_RECIPE
-from jaxdef.engine.problem import check_pairing
+from jaxdef.search.problem import check_pairing
 from jaxdef.studies.detection.pixel_cw import PixelCW
 from jaxdef.studies.guarding import SURROGATE_RECIPE
 from jaxdef.studies.presets import check_preset

@@ -10,7 +10,7 @@ from jaxdef.data import Dataset
 from jaxdef.defenses import Guard
 from jaxdef.detectors.reconstruction.autoencoder import domain_of
 from jaxdef.report.results import Results
-from jaxdef.store.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
+from jaxdef.storage.checkpoint import MANIFEST, read_checkpoint, write_checkpoint
 
 _GUARDS, _VAES = "guards", "vaes"
 GUARDS = (Path(_GUARDS),)

@@ -15,7 +15,7 @@ from jaxdef.core.threats import Threat
 from jaxdef.data import Split
 from jaxdef.detectors.bank import measurer
 from jaxdef.detectors.triples import Triples, make_triples
-from jaxdef.engine.predict import predict
+from jaxdef.search.predict import predict
 from jaxdef.studies.detection.study import THREAT_MODELS, DetectionStudy, Sources
 
 Attacks = dict[str, tuple[Attack, Threat]]

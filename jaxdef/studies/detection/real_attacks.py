@@ -13,11 +13,11 @@ from jaxdef.core.threats import Linf
 from jaxdef.data import Split
 from jaxdef.detectors.triples import triples_from
 from jaxdef.engine import run as engine
-from jaxdef.engine.predict import predict
+from jaxdef.search.predict import predict
 from jaxdef.studies.detection.protocol import Examples
 from jaxdef.studies.detection.scoring import Scorer
 from jaxdef.studies.detection.study import NORMAL_SOURCES, DetectionStudy
-from jaxdef.transfer.flow import train_flow, untrained_flow
+from jaxdef.training.flow import train_flow, untrained_flow
 
 
 def _transferred(name: str, attack: Attack, scorer: Scorer, test: Split) -> np.ndarray:

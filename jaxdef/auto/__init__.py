@@ -1,0 +1,1 @@
+"""`Auto`: probe the model, plan the attacks, and run the plan."""

@@ -1,0 +1,274 @@
+"""Writing a function in LLVM's intermediate code, with Python's operators and `with` blocks."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdef.compiler.kernels.machine import compile_function
+
+INT, FLOAT, POINTER = "i64", "float", "ptr"
+
+
+def _element(kind: str) -> str:
+    return kind.rstrip(">").rpartition(" ")[2]
+
+
+def _like(kind: str, element: str) -> str:
+    """A scalar or vector type of `kind`'s length, with other elements."""
+    return kind.replace(_element(kind), element)
+
+
+def _suffix(kind: str) -> str:
+    """How an intrinsic's name spells a type."""
+    return kind.replace("<", "v").replace(" x ", "").replace("float", "f32").rstrip(">")
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """An integer, a float, or a vector of either. Operators add instructions to its function."""
+
+    code: "Code"
+    kind: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.text}"
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.text.startswith("%")
+
+    def same(self, other: Any) -> "Value":
+        return other if isinstance(other, Value) else self.code.constant(other, self.kind)
+
+    def apply(self, on_integers: str, on_floats: str, other: Any, kind: str = "") -> "Value":
+        name = on_floats if _element(self.kind) == FLOAT else on_integers
+        return self.code.emit(kind or self.kind, f"{name} {self}, {self.same(other).text}")
+
+    def compare(self, on_integers: str, on_floats: str, other: Any) -> "Value":
+        return self.apply(f"icmp {on_integers}", f"fcmp {on_floats}", other, _like(self.kind, "i1"))
+
+    def cast(self, how: str, element: str) -> "Value":
+        kind = _like(self.kind, element)
+        return self.code.emit(kind, f"{how} {self} to {kind}")
+
+    def intrinsic(self, name: str, *others: Any) -> "Value":
+        arguments = self, *map(self.same, others)
+        return self.code.call(f"llvm.{name}.{_suffix(self.kind)}", self.kind, *arguments)
+
+    def times_plus(self, factor: Any, addend: Any) -> "Value":
+        return self.intrinsic("fma", factor, addend)
+
+    def where(self, if_true: Any, if_false: Any) -> Any:
+        if isinstance(if_true, Pointer):
+            return Pointer(self.where(if_true.address, if_false.address), if_true.element)
+        like = if_true if isinstance(if_true, Value) else if_false
+        return self.code.emit(
+            like.kind, f"select {self}, {like.same(if_true)}, {like.same(if_false)}"
+        )
+
+    def spread(self) -> "Value":
+        """This scalar in every place of a vector."""
+        kind = self.code.vector(self.kind)
+        first = self.code.emit(kind, f"insertelement {kind} poison, {self}, i32 0")
+        places = f"{self.code.vector('i32')} zeroinitializer"
+        return self.code.emit(kind, f"shufflevector {first}, {kind} poison, {places}")
+
+    def at(self, element: str) -> "Pointer":
+        return Pointer(self, element)
+
+    def __add__(self, other: Any) -> "Value":
+        return self.apply("add", "fadd", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.apply("sub", "fsub", other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.same(other) - self
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.apply("mul", "fmul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.apply("sdiv", "fdiv", other)
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return self.same(other) / self
+
+    def __neg__(self) -> "Value":
+        return self.code.emit(self.kind, f"fneg {self}")
+
+    def __lt__(self, other: Any) -> "Value":
+        return self.compare("slt", "olt", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self.compare("sgt", "ogt", other)
+
+    def __ge__(self, other: Any) -> "Value":
+        return self.compare("sge", "oge", other)
+
+    def equals(self, other: Any) -> "Value":
+        return self.compare("eq", "oeq", other)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    address: Value
+    element: str
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    def __add__(self, count: Any) -> "Pointer":
+        code = self.address.code
+        step = count if isinstance(count, Value) else code.constant(count)
+        return code.emit(POINTER, f"getelementptr {self.element}, {self}, {step}").at(self.element)
+
+    def __getitem__(self, index: Any) -> Value:
+        """One element; integers are widened."""
+        value = self.address.code.emit(self.element, f"load {self.element}, {self + index}")
+        return value.cast("sext", INT) if self.element == "i32" else value
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        code = self.address.code
+        value = value if isinstance(value, Value | Pointer) else code.constant(value, self.element)
+        code.write(f"store {value}, {self + index}")
+
+    def load(self, mask: Value | None = None) -> Value:
+        """A vector. Places outside the mask are zero, and their memory is not touched."""
+        code = self.address.code
+        kind = code.vector(self.element)
+        if mask is None:
+            return code.emit(kind, f"load {kind}, {self}, align 1")
+        rest = code.constant(1, "i32"), mask, code.constant(0, kind)
+        return code.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, self.address, *rest)
+
+    def store(self, vector: Value, mask: Value | None = None) -> None:
+        code = self.address.code
+        if mask is None:
+            code.write(f"store {vector}, {self}, align 1")
+        else:
+            arguments = vector, self.address, code.constant(1, "i32"), mask
+            code.call(f"llvm.masked.store.{_suffix(vector.kind)}.p0", "void", *arguments)
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address will do."""
+        code = self.address.code
+        options = (code.constant(x, "i32") for x in (0, 2, 1))
+        code.call("llvm.prefetch.p0", "void", self.address, *options)
+
+    def add_atomically(self, amount: Any) -> Value:
+        """The value before the addition."""
+        code = self.address.code
+        return code.emit(INT, f"atomicrmw add {self}, {code.constant(0).same(amount)} acq_rel")
+
+
+class Code:
+    """One function. Its `arguments` have the given types."""
+
+    def __init__(self, width: int, *kinds: str) -> None:
+        self.width, self._numbers = width, itertools.count()
+        self.arguments = [Value(self, kind, f"%a{i}") for i, kind in enumerate(kinds)]
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._declared: dict[str, None] = {}
+
+    def vector(self, element: str = FLOAT) -> str:
+        return f"<{self.width} x {element}>"
+
+    def constant(self, number: Any, kind: str = INT) -> Value:
+        element = _element(kind)
+        if element == FLOAT:
+            text = "0x" + struct.pack(">d", np.float32(number)).hex()
+        else:
+            text = f"inttoptr (i64 {number} to ptr)" if element == POINTER else str(int(number))
+        return Value(self, kind, text if element == kind else f"splat ({element} {text})")
+
+    def write(self, line: str) -> None:
+        self._lines.append(line)
+
+    def emit(self, kind: str, instruction: str) -> Value:
+        value = Value(self, kind, f"%v{next(self._numbers)}")
+        self.write(instruction if kind == "void" else f"{value.text} = {instruction}")
+        return value
+
+    def call(self, function: str | int | Value, returns: str, *arguments: Any) -> Value:
+        """Call a function of LLVM or libc by name, or any other by its address."""
+        values = [
+            x.address if isinstance(x, Pointer) else self.constant(0).same(x) for x in arguments
+        ]
+        if isinstance(function, str):
+            kinds = ", ".join(x.kind for x in values)
+            self._declared[f"declare {returns} @{function}({kinds})"] = None
+            target = f"@{function}"
+        else:
+            target = self.constant(0, POINTER).same(function).text
+        return self.emit(returns, f"call {returns} {target}({', '.join(map(str, values))})")
+
+    def array(self, element: str, count: int = 1) -> Pointer:
+        """Memory on the stack. A single element is a variable, and ends up in a register."""
+        name = f"%v{next(self._numbers)}"
+        self._variables.append(f"{name} = alloca [{count} x {element}], align 64")
+        return Value(self, POINTER, name).at(element)
+
+    def variable(self, first: Value) -> Pointer:
+        cell = self.array(first.kind)
+        cell[0] = first
+        return cell
+
+    def _labels(self, count: int) -> Sequence[str]:
+        return [f"b{next(self._numbers)}" for _ in range(count)]
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, after = self._labels(2)
+        self.write(f"br {condition}, label %{body}, label %{after}\n{body}:")
+        yield
+        self.write(f"br label %{after}\n{after}:")
+
+    @contextlib.contextmanager
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+        body, after = self._labels(2)
+        self.write(f"br {condition()}, label %{body}, label %{after}\n{body}:")
+        yield
+        self.write(f"br {condition()}, label %{body}, label %{after}\n{after}:")
+
+    @contextlib.contextmanager
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
+        counter = self.variable(self.constant(0).same(start))
+        with self.while_(lambda: counter[0] < stop):
+            yield counter[0]
+            counter[0] = counter[0] + step
+
+    def places(self) -> Value:
+        """The vector 0, 1, 2 and so on."""
+        return Value(
+            self, self.vector("i32"), f"<{', '.join(f'i32 {i}' for i in range(self.width))}>"
+        )
+
+    def first_places(self, count: Value) -> Value:
+        """A mask of a vector's first `count` places."""
+        return self.places() < count.cast("trunc", "i32").spread()
+
+    def vectors(self, count: Value, start: Any = 0) -> Iterator[tuple[Value, Value | None]]:
+        """Offsets and masks that cover `count` floats: whole vectors, then what is left."""
+        whole = count.apply("and", "", -self.width)
+        with self.loop(start, whole, self.width) as offset:
+            yield offset, None
+        with self.when(whole < count):
+            yield whole, self.first_places(count - whole)
+
+    def _source(self, name: str) -> str:
+        head = f"define ptr @{name}({', '.join(map(str, self.arguments))}) nounwind {{"
+        return "\n".join([*self._declared, head, *self._variables, *self._lines, "ret ptr null\n}"])
+
+    def compile(self) -> int:
+        """The function's address. It returns a null pointer, which to XLA means success."""
+        name = "jaxdef_" + hashlib.sha256(self._source("").encode()).hexdigest()[:24]
+        return compile_function(name, self._source(name))

@@ -1,1 +1,0 @@
-"""What `evaluate`, the studies and the commands share: a run's folder, cache and results."""

@@ -1,0 +1,1 @@
+"""One attack on many images: the step, the lanes, the scheduler, `perturb` and the judge."""

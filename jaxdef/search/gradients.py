@@ -1,0 +1,106 @@
+"""Whether a model has a gradient for an attack to follow."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jaxdef.adapters.access import why_no_gradient
+from jaxdef.attacks.gradient.adaptive import OverDraws
+from jaxdef.core.attack import Attack, GradientAttack, finite
+from jaxdef.core.defense import Defense
+from jaxdef.core.diagnostic import Diagnostic, RefusalError
+from jaxdef.core.goals import Untargeted
+from jaxdef.core.images import to_float
+from jaxdef.core.pytree import Pytree, is_built_in
+from jaxdef.core.rewrite import interpret
+from jaxdef.search.evaluator import spread
+from jaxdef.search.predict import map_images
+
+_WITHOUT_DERIVATIVE = {"stop_gradient", "round", "floor", "ceil", "sign"}
+_PROBED_IMAGES = 4
+_TRIAL_STEP = 2 / 255
+
+
+class GradientHealth(Pytree):
+    """Whether the gradient of the differences between scores is finite, and anywhere not zero."""
+
+    defense: Defense
+
+    def __call__(self, key: Array, images: Array) -> tuple[Array, Array]:
+        def contrast(x: Array) -> Array:
+            scores = self.defense(key, x).scores
+            # Unequal weights, so that no two classes' gradients cancel.
+            weights = np.sqrt(np.arange(scores.shape[1], dtype=np.float32))
+            return ((scores - scores[:, :1]) * weights).sum()
+
+        gradient = jax.grad(contrast)(images).reshape(len(images), -1)
+        return jnp.isfinite(gradient).all(-1), (jnp.abs(gradient) > 0).any(-1)
+
+
+class _StepGain(Pytree):
+    """How far one small step along the gradient's signs lowers the leading class's lead."""
+
+    defense: Defense
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        def leads(x: Array, leaders: Array) -> Array:
+            scores = self.defense(key, x).scores
+            return jax.vmap(Untargeted.margin)(Untargeted(leaders), scores)
+
+        leaders = self.defense(key, images).scores.argmax(1)
+        gradient = jax.grad(lambda x: leads(x, leaders).sum())(images)
+        stepped = jnp.clip(images - _TRIAL_STEP * jnp.sign(finite(gradient)), 0, 1)
+        return leads(images, leaders) - leads(stepped, leaders)
+
+
+def step_gain(defense: Defense, images: np.ndarray, batch_size: int | None) -> float:
+    """A measure of how useful the defense's gradient is to an attack, on a few of the images."""
+    few = images[spread(len(images), _PROBED_IMAGES)]
+    return float(np.nansum(map_images(_StepGain(defense), few, jax.random.key(0), batch_size)))
+
+
+def follows_true_gradient(attack: Attack) -> bool:
+    """`Adaptive` and users' own attacks may have gradients where the model has none."""
+    if isinstance(attack, OverDraws):
+        return follows_true_gradient(attack.base)
+    is_ours = isinstance(attack, GradientAttack) and is_built_in(type(attack))
+    return is_ours and not hasattr(attack, "surrogate")
+
+
+def check_gradient(defense: Defense, image_shape: tuple[int, ...]) -> None:
+    if cause := why_no_gradient(defense, image_shape):
+        raise RefusalError(Diagnostic("no-gradient", {}, {"cause": cause}))
+
+
+def has_gradient_path(traced: ClosedJaxpr) -> bool:
+    """Whether derivatives can flow from the scores to the images, which are the last input.
+
+    It reads the trace and runs nothing. Loops, callbacks and custom derivatives count as open.
+    """
+
+    def step(operation: JaxprEqn, reached: list[bool]) -> list[bool]:
+        passes = any(reached) and operation.primitive.name not in _WITHOUT_DERIVATIVE
+        outputs: list[Any] = operation.outvars
+        types = (getattr(x.aval, "dtype", bool) for x in outputs)
+        return [passes and jnp.issubdtype(x, jnp.inexact) for x in types]
+
+    inputs = [False] * (len(traced.jaxpr.invars) - 1) + [True]
+    _, scores, _ = interpret(traced, inputs, step, lambda _: False)
+    return scores
+
+
+def is_flat_everywhere(defense: Defense, images: np.ndarray, batch_size: int | None) -> bool:
+    """Whether the gradient is zero at a few images, and at noisy blends of them.
+
+    A healthy network's ReLUs may all be off at a clean image, but not at the blends too.
+    """
+    clean = to_float(images[spread(len(images), _PROBED_IMAGES)])
+    noise = np.random.default_rng(0).random((_PROBED_IMAGES, *clean.shape[1:]), np.float32)
+    shares = np.linspace(0.25, 1, _PROBED_IMAGES, dtype=np.float32).reshape(-1, 1, 1, 1)
+    points = np.concatenate([clean, shares * noise + (1 - shares) * np.resize(clean, noise.shape)])
+    _, present = map_images(GradientHealth(defense), points, jax.random.key(0), batch_size)
+    return not present.any()

@@ -1,0 +1,135 @@
+"""The search, as compiled programs over a fixed number of lanes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxdef.compiler import Program, program_for
+from jaxdef.core.backend import compiled
+from jaxdef.core.devices import WHOLE, per_device, place
+from jaxdef.core.pytree import select
+from jaxdef.search.memory import program_bytes
+from jaxdef.search.step import Found, Job, Lane, Search, harvest_one, start_one, step_one
+
+
+def _start(search: Search, job: Job) -> Lane:
+    return start_one(search, job, jax.random.fold_in(search.key, job.number))
+
+
+def _over_lanes(function: Any, search: Search, *arguments: Any) -> Any:
+    return jax.vmap(partial(function, search))(*arguments)
+
+
+def _start_all(search: Search, jobs: Job) -> Lane:
+    return _over_lanes(_start, search, jobs)
+
+
+def empty(search: Search, jobs: Job) -> Lane:
+    """Lanes on the host that are all finished, for `refill` to fill."""
+    shapes = jax.eval_shape(_start_all, search, jobs)
+    lanes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return lanes._replace(finished=~lanes.finished)
+
+
+def widened(lanes: Lane, step: Program) -> Any:
+    """Empty lanes in the types that a step leaves, as when a count turns float. None if equal."""
+    pairs = zip(jax.tree.leaves(lanes), jax.tree.leaves(step.result_types), strict=True)
+    if all(before.dtype == after.dtype for before, after in pairs):
+        return None
+    return jax.tree.map(lambda x, after: x.astype(after.dtype), lanes, step.result_types)
+
+
+def _own_rows(mesh: Mesh | None, tree: Any) -> Any:
+    """The shapes of one device's share."""
+    devices = mesh.size if mesh else 1
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(x) // devices, *x.shape[1:]), x.dtype), tree
+    )
+
+
+def _restart(_: None, search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
+    return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
+
+
+@partial(compiled, static_argnums=0, donate_argnums=3)
+def _refill(
+    restart: Program, shared: tuple[Any, Search], jobs: Job, lanes: Lane, fresh: Array
+) -> Lane:
+    run = per_device(lambda shared, *rows: restart(*shared, *rows), shared[1].mesh)
+    return run(shared, jobs, lanes, fresh)
+
+
+def refiller(search: Search, jobs: Job, lanes: Lane) -> Callable[[Job, Lane, np.ndarray], Lane]:
+    """A function that starts over in the lanes that its last argument marks."""
+    restart = program_for(
+        _restart, None, search, *_own_rows(search.mesh, (jobs, lanes, lanes.finished))
+    )
+    return partial(_refill, restart, (place(restart.prepare(None), search.mesh, WHOLE), search))
+
+
+def _step_all(models: Search, rest: Search, jobs: Job, lanes: Lane) -> Lane:
+    return _over_lanes(step_one, models.join(rest), jobs, lanes)
+
+
+def step_program(search: Search, jobs: Job, lanes: Lane) -> Program:
+    """One step of one device's lanes."""
+    own = _own_rows(search.mesh, (jobs, lanes))
+    return program_for(_step_all, *search.split(), *own, rewrite=search.rewrite)
+
+
+class Until(NamedTuple):
+    """When a device's loop ends."""
+
+    steps: Any
+    finished_share: Any
+    """Of its busy lanes; at least one lane."""
+
+
+class Work(NamedTuple):
+    """What one call did, with a row for each device."""
+
+    steps: Any
+    used: Any
+    """The lane-steps that were taken in unfinished lanes."""
+
+
+def _steps_here(
+    step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane
+) -> tuple[Lane, Work]:
+    (*models, until), busy = shared, (~lanes.finished).sum(keepdims=True)
+    if not looped:
+        return step(*models, jobs, lanes), Work(jnp.ones_like(busy), busy)
+    stay_busy = jnp.maximum(busy - jnp.maximum((busy * until.finished_share).astype(int), 1), 0)
+
+    def goes_on(carry: tuple[Lane, Work]) -> Array:
+        lanes, work = carry
+        return ((work.steps < until.steps) & ((~lanes.finished).sum() > stay_busy))[0]
+
+    def take_step(carry: tuple[Lane, Work]) -> tuple[Lane, Work]:
+        lanes, work = carry
+        return step(*models, jobs, lanes), Work(work.steps + 1, work.used + (~lanes.finished).sum())
+
+    return jax.lax.while_loop(goes_on, take_step, (lanes, Work(0 * busy, 0 * busy)))
+
+
+@partial(compiled, hot=True, static_argnums=(0, 1), donate_argnums=4)
+def advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) -> tuple[Lane, Work]:
+    """Take one step, or loop until each device has finished some of its own lanes.
+
+    `shared` is the step's prepared weights, the search without its models, and an `Until`.
+    """
+    return per_device(partial(_steps_here, step, looped), shared[1].mesh)(shared, jobs, lanes)
+
+
+advance_bytes = partial(program_bytes, advance)
+
+
+@compiled
+def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:
+    return per_device(partial(_over_lanes, harvest_one), search.mesh)(search, jobs, lanes)

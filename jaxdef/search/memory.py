@@ -1,0 +1,76 @@
+"""Sizing a batch to the device's memory, from the compiler's account of its program."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxdef.compiler import Program
+from jaxdef.core.devices import ROWS, WHOLE, is_out_of_memory, memory_limit
+from jaxdef.core.policy import policy
+from jaxdef.core.progress import say
+
+# The rest is for the queue, other models' weights, and gaps between buffers.
+_SHARE_OF_MEMORY = 0.75
+
+_known: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
+
+
+def row_types(tree: Any, width: int, mesh: Mesh | None) -> Any:
+    """The types of `width` rows like these, spread over the devices."""
+
+    def rows(leaf: Any) -> jax.ShapeDtypeStruct:
+        # XLA leaves an empty array whole, and other types would mean another compilation.
+        sharding = NamedSharding(mesh, ROWS if leaf.size else WHOLE) if mesh else None
+        return jax.ShapeDtypeStruct((width, *leaf.shape[1:]), leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(rows, tree)
+
+
+def program_bytes(function: Any, program: Program, *arguments: Any) -> int:
+    """What the `compiled` `function(program, *arguments)` holds on each device, with its weights.
+
+    A later call with arguments of these types finds it compiled.
+    """
+    if program not in _known:
+        used = function.jitted().lower(program, *arguments).compile().memory_analysis()
+        _known[program] = 0  # A backend may give no account.
+        if used is not None:
+            held = used.argument_size_in_bytes + used.output_size_in_bytes
+            _known[program] = held - used.alias_size_in_bytes + used.temp_size_in_bytes
+    return _known[program]
+
+
+def fitted(width: int, mesh: Mesh | None, bytes_for: Callable[[int], int]) -> int:
+    """`width`, or the largest power of two for each device that is expected to fit."""
+    devices, room = mesh.size if mesh else 1, memory_limit() * _SHARE_OF_MEMORY
+    while policy().sizes_by_memory and width > devices:
+        try:
+            needed = bytes_for(width)
+        except (RuntimeError, ValueError) as error:
+            # A TPU's compiler refuses what cannot fit, and a GPU's tries out kernels.
+            if not is_out_of_memory(error):
+                raise
+            needed = int(2 * room)
+        if needed <= room:
+            break
+        rows = max(int(width // devices * room / needed), 1)
+        width = devices << (rows.bit_length() - 1)
+    return width
+
+
+def halved(width: int, mesh: Mesh | None, error: Exception) -> int:
+    """The width with which to go on after `error`, which is raised if no width would help."""
+    devices = mesh.size if mesh else 1
+    if not (policy().sizes_by_memory and is_out_of_memory(error) and width > devices):
+        raise error
+    half = width // devices // 2 * devices
+    say(f"The device ran out of memory with {width:,} images at once; going on with {half:,}")
+    return half
+
+
+def rule_out(program: Program) -> None:
+    """It ran out of memory, so `fitted` goes to half its width from now on."""
+    _known[program] = int(1.5 * _SHARE_OF_MEMORY * memory_limit())

@@ -1,0 +1,177 @@
+"""What an attack achieved, image by image."""
+
+import textwrap
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdef.core.defense import ABSTAIN
+from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.core.pytree import Pytree, static
+from jaxdef.core.warnings import warn
+from jaxdef.search.least_distance import checked_radii, correct_at, least_distances
+from jaxdef.search.warning_signs import check_missing_examples
+
+_SHOWN_WARNINGS = 3
+
+
+class Outcome(Pytree, saved_as="outcome"):
+    """What `run` and `judge` return: NumPy arrays with a row for each image, in the order given.
+
+    Args:
+        x_adv: always within the radius and the pixel range, whether or not the attack succeeded.
+        label: the true classes.
+        clean_prediction: the defense's answers for the clean images.
+        prediction: its answers for `x_adv`, under random draws that the attack never saw.
+        success: whether the goal was met. An abstention never meets it.
+        distance: from the image to `x_adv`, as the threat measures it.
+        queries: queries made; for a gradient attack, steps taken. A cascade counts only queries.
+        no_start: a boundary attack met no adversarial image at any distance. This is not
+            robustness.
+        curve_queries: (points,) query counts, the same for all images; empty for a gradient attack.
+        curve: (images, points) the distance of the closest success within that many queries.
+        warnings: the `diagnostics` as text: what jaxdef corrected, and signs that the figure
+            reflects a failed evaluation.
+        passes: from a cascade, each attack that ran, the images it was given, and those it broke.
+        sweep: from `Auto`, rows of a radius, the shares correct, wrong and abstained, and the
+            number of images.
+        modules: for each PyTorch module, whether the search ran it compiled, and if not, why.
+        vanished: from `run`, the search saw a success within the radius, and the judge did not.
+        threat_model: what the attacker had. It is the attack's own, the strongest among a
+            cascade's attacks that ran, or `pure` from `judge`.
+        abstained_queries: from `run`, how many of a query attack's queries the defense refused.
+        stalled: from `run`, a query attack failed with over a third of its queries refused, and
+            the later half found no success that was 5% closer. This is not robustness.
+        by_threat_model: from `Auto`, the outcomes of attackers who have less than the model
+            offers, as `boundary` (labels only) and `score-based`, on a sample of the images.
+        apart_rows: which images those are.
+        minimal_within: from `run`, the radius up to which `distance` is the least that the attack
+            could find. It is 0 if the attack did not seek that.
+        diagnostics: what the checks found, each as a `Diagnostic`.
+
+    Example:
+        >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
+        >>> outcome.correct.shape, outcome.threat_model
+        ((16,), 'white-box')
+        >>> outcome
+        Outcome of 16 images, white-box
+          clean: ... correct, ... wrong, 0.0% abstained
+          attacked: ...
+    """
+
+    x_adv: np.ndarray
+    label: np.ndarray
+    clean_prediction: np.ndarray
+    prediction: np.ndarray
+    success: np.ndarray
+    distance: np.ndarray
+    queries: np.ndarray
+    no_start: np.ndarray
+    curve_queries: np.ndarray
+    curve: np.ndarray
+    warnings: tuple[str, ...] = static(default=())
+    passes: tuple[tuple[str, int, int], ...] = static(default=())
+    sweep: np.ndarray | None = None
+    modules: tuple[str, ...] = static(default=())
+    vanished: np.ndarray | None = None
+    threat_model: str = static(default="")
+    abstained_queries: np.ndarray | None = None
+    stalled: np.ndarray | None = None
+    by_threat_model: "dict[str, Outcome] | None" = None
+    apart_rows: np.ndarray | None = None
+    minimal_within: float = static(default=0.0)
+    diagnostics: tuple[Diagnostic, ...] = static(default=())
+
+    def __post_init__(self) -> None:
+        if not self.threat_model:
+            object.__setattr__(self, "threat_model", self._inferred_threat_model())
+
+    def _diagnosed(self, diagnostics: Iterable[Diagnostic]) -> "Outcome":
+        """A copy with these diagnostics, each once, and with their texts as its warnings."""
+        distinct = tuple(dict.fromkeys(diagnostics))
+        return self.replace(diagnostics=distinct, warnings=tuple(map(str, distinct)))
+
+    def _inferred_threat_model(self) -> str:
+        """For outcomes stored before attacks declared one. Only a cascade named its attacks."""
+        names = " ".join(name for name, *_ in self.passes)
+        for sign, found in ("+", "adaptive"), ("apgd", "white-box"), ("square", "score-based"):
+            if sign in names:
+                return found
+        if names or np.size(self.curve_queries):
+            return "boundary"
+        return "white-box" if np.any(self.queries) or self.vanished is not None else "pure"
+
+    def __repr__(self) -> str:
+        if not (isinstance(self.label, np.ndarray) and self.label.ndim == 1 and len(self.label)):
+            return object.__repr__(self)  # A tree map may leave anything in the leaves.
+        lines = [f"Outcome of {len(self.label):,} images, {self.threat_model}"]
+        for name, answers in ("clean", self.clean_prediction), ("attacked", self.prediction):
+            shares = (x.mean() for x in worst_case(answers[None], self.label))
+            lines.append("{}: {:.1%} correct, {:.1%} wrong, {:.1%} abstained".format(name, *shares))
+        right = self.clean_prediction == self.label
+        lines.append(
+            f"broken: {(broken := right & self.success).sum():,} of {right.sum():,} correct"
+        )
+        if broken.any():
+            lines[-1] += f", at a median distance of {np.median(self.distance[broken]):.3g}"
+        if self.passes:
+            breakers = ", ".join(f"{name} {count}" for name, _, count in self.passes if count)
+            lines.append(
+                f"passes: {len(self.passes)} ran" + f"; breaks by {breakers}" * bool(breakers)
+            )
+        for name, x in (self.by_threat_model or {}).items():
+            lines.append(f"{name}, apart: {x.correct.sum():,} of {len(x.label):,} stay correct")
+            for marks, word in (x.no_start, "had no start"), (x.stalled, "stalled"):
+                if marks is not None and marks.any():
+                    lines[-1] += f"; {marks.sum():,} {word}"
+        lines += [f"warning: {note}" for note in self.warnings[:_SHOWN_WARNINGS]]
+        if more := len(self.warnings[_SHOWN_WARNINGS:]):
+            lines.append(f"and {more} more in .warnings")
+        return "\n  ".join(textwrap.shorten(line, 98, placeholder=" ...") for line in lines)
+
+    @property
+    def correct(self) -> np.ndarray:
+        """Whether each example got its true class."""
+        return self.prediction == self.label
+
+    @property
+    def abstained(self) -> np.ndarray:
+        """Whether the defense refused each example."""
+        return self.prediction == ABSTAIN
+
+    @property
+    def wrong(self) -> np.ndarray:
+        """Whether each example got another class."""
+        return ~self.correct & ~self.abstained
+
+    def accuracy_at(self, radii: ArrayLike) -> np.ndarray:
+        """The share of images that stay correct at each radius, from one run of a minimal attack.
+
+        The run needs an infinite radius, or `stop_early=False` and then serves up to its own. An
+        image that is not correct when clean falls at radius 0, and one with no example never does.
+
+        Args:
+            radii: one radius, or an array of them.
+
+        Returns:
+            A share for each, in the same shape. A stronger attack may give lower ones.
+
+        Example:
+            >>> attack = jaxdef.attacks.FMN(steps=30, classes=1)
+            >>> outcome = jaxdef.run(attack, model, images, labels, jaxdef.L2())
+            >>> outcome.accuracy_at([0, 0.5, 1, 2]).shape
+            (4,)
+        """
+        radii, distances = checked_radii(radii, self.minimal_within), least_distances(self)
+        warn(check_missing_examples(distances, self.minimal_within))
+        return correct_at(distances, radii) / len(distances)
+
+
+def worst_case(
+    answers: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Correct, wrong and abstained, for the worst of each image's answers along the first axis."""
+    wrong = ((answers != ABSTAIN) & (answers != labels)).any(0)
+    abstained = (answers == ABSTAIN).any(0) & ~wrong
+    return ~wrong & ~abstained, wrong, abstained

@@ -1,0 +1,144 @@
+"""Algorithm 1 of the BUZZ supplement: a substitute trained on the defense's own labels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
+
+from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.identity import refresh_model
+from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.defense import ABSTAIN, Defense
+from jaxdef.core.errors import InputError
+from jaxdef.core.images import check_images, to_float
+from jaxdef.core.pytree import Pytree
+from jaxdef.core.threats import Linf, clip_pixels
+from jaxdef.engine.run import craft
+from jaxdef.models.custom import Architecture, blueprint_of
+from jaxdef.models.network import Network
+from jaxdef.search.predict import map_images
+from jaxdef.search.search_model import Searched
+from jaxdef.training.loop import finish, fit_variables
+from jaxdef.training.recipe import Recipe
+from jaxdef.training.supervised import Supervised
+
+
+class NoLabelsError(InputError):
+    """The defense abstained on every query."""
+
+
+class Substitute(Pytree, saved_as="substitute"):
+    """The attacker's copy of a defense. See `train_substitute`.
+
+    Args:
+        network: The copy, to be attacked with `craft`.
+        queries: How many images the defense was shown.
+    """
+
+    network: Network
+    queries: int
+
+
+class _Labels(Pytree):
+    defense: Defense
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        return self.defense._label_of(key, images[0])[None]
+
+
+class LabelOracle:
+    """All that the attacker gets from the defense: labels, each one counted."""
+
+    def __init__(self, defense: Defense, seed: int) -> None:
+        self._defense, self._key, self.queries = defense, jax.random.key(seed), 0
+        self._searched: Searched | None = None
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        key = jax.random.fold_in(self._key, self.queries)
+        self.queries += len(images)
+        self._searched = self._searched or Searched.optimised(self._defense, images)
+        labels, rewrite = _Labels(self._searched.defense), self._searched.rewrite
+        return map_images(labels, images, key, rewrite=rewrite)
+
+
+class _JacobianStep(GradientAttack):
+    size: float
+
+    def init(self, key: Array, task: Task) -> Array:
+        return task.image
+
+    def step(self, objective: Objective, state: Array) -> tuple[Array, Probe]:
+        probe = objective.probe(state, lambda scores: scores[objective.task.goal.label])
+        return clip_pixels(state + self.size * jnp.sign(probe.gradient)), probe
+
+    def done(self, task: Task, state: Array) -> Array:
+        return jnp.array(True)
+
+    def result(self, task: Task, state: Array) -> Array:
+        return state
+
+
+def jacobian_points(
+    model: Model, images: np.ndarray, labels: np.ndarray, step: float
+) -> np.ndarray:
+    """x + λ·sign ∇ₓZ_label(x) for each image, cut to the pixel range."""
+    return craft(_JacobianStep(size=step), model, images, labels, Linf(1.0))
+
+
+def train_substitute(
+    model: Model,
+    images: ArrayLike,
+    arch: Architecture = "small-cnn",
+    recipe: Recipe = Recipe(epochs=2),
+    *,
+    rounds: int = 4,
+    step: float = -0.1,
+    seed: int = 0,
+) -> Substitute:
+    """Copy a defense from its labels alone, doubling the images between rounds.
+
+    Each image x gives a new one, x + λ·sign ∇ₓZ_label(x), by the copy's logit for the defense's
+    label. Images on which the defense abstains are dropped.
+
+    Args:
+        model: The defense, which is only asked for labels.
+        images: The attacker's first images. They need no labels.
+        arch: The copy's architecture, as in `jaxdef.train`.
+        recipe: The training of each round, which continues from the round before.
+        rounds: How many times the defense is asked, and the copy trained.
+        step: λ. The default, −0.1, steps towards the boundary as the authors' code does. The
+            paper's Algorithm 1 has +0.1, which has been the far weaker attack in our runs.
+        seed: For the first weights, the order of the images and a random defense's draws.
+
+    Returns:
+        A `Substitute`. Attack its `network` with `craft`.
+
+    Example:
+        >>> copy = jaxdef.train_substitute(model, train.pixels[:64], rounds=2)
+        >>> copy.queries
+        128
+
+    Reference:
+        Mahmood et al., "Buffer Zone based Defense against Adversarial Examples in Image
+        Classification", supplement, Algorithm 1.
+    """
+    if rounds < 1:
+        raise InputError(f"a substitute needs at least 1 round, not {rounds}")
+    defense, new = as_defense(model), to_float(check_images(images))
+    refresh_model(defense, new.shape[1:], gradient=False)
+    oracle = LabelOracle(defense, seed)
+    trainer = Supervised(blueprint_of(arch, new.shape[1:], count_classes(defense, new.shape[1:])))
+    variables, known, labels = trainer.init(seed), new[:0], np.zeros(0, np.int32)
+    for number in range(rounds):
+        answers = oracle(new)
+        known = np.concatenate([known, new[answers != ABSTAIN]])
+        labels = np.concatenate([labels, answers[answers != ABSTAIN]])
+        if not len(known):
+            raise NoLabelsError("the defense abstains on every image, so there are no labels")
+        variables = fit_variables(trainer, variables, known, labels, recipe, seed + number)
+        network = finish(trainer, variables)
+        if number < rounds - 1:
+            new = jacobian_points(network, known, labels, step)
+    return Substitute(network, oracle.queries)

@@ -1,1 +1,0 @@
-"""Attacks through a substitute: a network that the attacker trains and can differentiate."""

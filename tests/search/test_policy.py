@@ -1,0 +1,285 @@
+"""The accelerator's way of laying out work, on a CPU."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef import Linf, attacks
+from jaxdef.core import policy
+from jaxdef.core.policy import ACCELERATOR, CPU, capping_batches, using
+from jaxdef.search import lane, predict, queue
+from jaxdef.search.problem import estimated_bytes
+from jaxdef.storage import journal
+from jaxdef.testing.toy import toy_problem
+
+SLOW_PGD = attacks.PGD(steps=300, step_size=0.0003)
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes."
+
+
+@contextlib.contextmanager
+def accelerator_lanes(**changes):
+    """Only what no trace depends on, so that other tests keep their programs."""
+    traced = {"stacks_members": CPU.stacks_members, "probes_at_once": CPU.probes_at_once}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "_chosen", [dataclasses.replace(ACCELERATOR, **traced, **changes)])
+        yield
+
+
+class Calls:
+    """Watches the steps. Those that `fails` picks raise `error`."""
+
+    def __init__(self, monkeypatch, fails=lambda width, count: False, error=None):
+        self.widths, self.paid, self.used, advance = [], 0, 0, lane.advance
+
+        def watched(step, looped, shared, jobs, lanes):
+            self.widths.append(width := len(jobs.number))
+            if fails(width, len(self.widths)):
+                raise error or jax.errors.JaxRuntimeError(OUT_OF_MEMORY)
+            before = np.array(lanes.steps)
+            lanes, work = advance(step, looped, shared, jobs, lanes)
+            taken = (np.array(lanes.steps) - before).reshape(len(work.steps), -1)
+            self.paid += taken.max(1).sum() * taken.shape[1]
+            self.used += taken.sum()
+            return lanes, work
+
+        monkeypatch.setattr(lane, "advance", watched)
+
+
+def assert_same(found, expected):
+    for field in ("success", "prediction", "queries"):
+        np.testing.assert_array_equal(getattr(found, field), getattr(expected, field))
+    np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_verdicts_are_those_of_the_cpus_policy():
+    toy, images, labels = toy_problem(40)
+    cases = [
+        (SLOW_PGD, Linf(0.02), {"batch_size": 12}),
+        (attacks.PGD(steps=5), Linf(0.02), {"targets": (labels + 1) % 4}),
+        (attacks.RayS(queries=100), Linf(0.02), {"batch_size": 12}),
+        (attacks.HopSkipJump(queries=300), Linf(0.02), {}),
+        (attacks.Square(queries=60), Linf(0.02), {"batch_size": 4, "eight_bit": True}),
+    ]
+
+    def outcomes():
+        return [jaxdef.run(a, toy, images, labels, threat, **x) for a, threat, x in cases]
+
+    on_cpu = outcomes()
+    with using(ACCELERATOR):
+        for found, expected in zip(outcomes(), on_cpu, strict=True):
+            assert 0 < expected.success.sum() < 40
+            assert_same(found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attack", [SLOW_PGD, attacks.RayS(queries=300)], ids=["pgd", "rays"])
+def test_a_long_tail_pays_at_most_half_again(monkeypatch, attack):
+    arguments = attack, *toy_problem(250), Linf(0.05)
+    expected = jaxdef.run(*arguments)
+    assert len(expected.queries) * expected.queries.max() > 4 * expected.queries.sum()
+    calls = Calls(monkeypatch)
+    with accelerator_lanes():
+        assert_same(jaxdef.run(*arguments), expected)
+    assert calls.used == expected.queries.sum() and calls.paid <= 1.5 * calls.used
+    assert calls.widths[0] == 256 and len(set(calls.widths)) <= 8
+
+
+@pytest.mark.slow
+def test_a_long_tail_on_four_devices():
+    test = f"{__file__}::test_a_long_tail_pays_at_most_half_again[rays]"
+    command = sys.executable, "-m", "pytest", "-q", "-m", "slow", test
+    done = subprocess.run(
+        command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True
+    )
+    assert "1 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
+def test_a_short_attack_compiles_one_program_for_sizing_and_searching(monkeypatch):
+    calls, names = Calls(monkeypatch), []
+
+    def note(event, seconds, fun_name="", **details):
+        names.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    with accelerator_lanes():
+        problem = toy_problem(16, (3, 5, 3))  # No other test compiles for this shape.
+        outcome = jaxdef.run(attacks.PGD(steps=9, step_size=0.003), *problem, Linf(0.02))
+    jax.monitoring.unregister_event_duration_listener(note)
+    assert names.count("jit(advance)") == names.count("jit(_apply)") == 1
+    assert np.median(outcome.queries) < outcome.queries.max() and set(calls.widths) == {16}
+
+
+def count_bytes(monkeypatch):
+    """Arrays reach the device through `device_put`, or as a compiled program's arguments."""
+    sent = []
+
+    def watch(module, name):
+        function = getattr(module, name)
+
+        def counted(*arguments):
+            leaves = jax.tree.leaves(arguments)
+            sent.extend(x.nbytes for x in leaves if isinstance(x, np.ndarray | np.generic))
+            return function(*arguments)
+
+        monkeypatch.setattr(module, name, counted)
+
+    watch(jax, "device_put")
+    for module, names in ((lane, "advance harvest _refill"), (queue, "_seat _take")):
+        for name in names.split():
+            watch(module, name)
+    return sent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["uint8", "float"])
+def test_a_search_sends_the_data_once(monkeypatch, kind):
+    toy, images, labels = toy_problem(96, (16, 16, 3))
+    images = np.rint(images * 255).astype(np.uint8) if kind == "uint8" else images + 1e-4
+    arguments = attacks.RayS(queries=20), toy, images, labels, Linf(0.02)
+    sent = count_bytes(monkeypatch)
+    expected = jaxdef.craft(*arguments, batch_size=8)
+    assert sum(sent) > 9 * images.nbytes
+    sent.clear()
+    with accelerator_lanes():
+        np.testing.assert_array_equal(jaxdef.craft(*arguments, batch_size=8), expected)
+    assert images.nbytes <= sum(sent) <= 2 * images.nbytes
+
+
+def test_a_queue_that_is_too_long_for_the_device_goes_in_parts(monkeypatch):
+    arguments = attacks.RayS(queries=30), *toy_problem(14), Linf(0.02)
+    expected, loads, load = jaxdef.run(*arguments, batch_size=4), [], queue.DeviceQueue._load
+    monkeypatch.setattr(queue, "_JOBS_AT_ONCE", 5)
+    monkeypatch.setattr(queue.DeviceQueue, "_load", lambda *x: loads.append(load(*x)))
+    with accelerator_lanes(memory_limit=100, idle_share=None):
+        assert_same(jaxdef.run(*arguments, batch_size=4), expected)
+    assert len(loads) > 2
+
+
+def wide_model(images):
+    """Each image needs 768 KiB for the hidden layer, which a sort keeps from being fused."""
+    hidden = jnp.sort(images.reshape(len(images), -1, 1) * jnp.arange(4096.0), 1)
+    return jnp.sin(hidden).reshape(len(images), -1, 4).mean(1)
+
+
+@pytest.mark.slow
+def test_lanes_and_batches_fit_the_memory(monkeypatch):
+    _, images, labels = toy_problem(32)
+    attack = attacks.Square(queries=2)
+    calls, batches, apply = Calls(monkeypatch), [], predict._APPLY[False]
+    watched = functools.wraps(apply)(lambda *x: batches.append(len(x[-1])) or apply(*x))
+    monkeypatch.setitem(predict._APPLY, False, watched)
+    with accelerator_lanes():
+        needs = {x: estimated_bytes(attack, wide_model, (4, 4, 3), x) for x in (4, 8)}
+    assert all(x * 768 << 10 <= needs[x] <= x * 768 << 12 for x in needs)
+    with accelerator_lanes(memory_limit=needs[8]):
+        jaxdef.craft(attack, wide_model, images, labels, Linf(0.1))
+        batches.clear()
+        scores = jaxdef.predict(wide_model, images).scores
+        assert set(calls.widths) == {4} and set(batches) in ({2}, {4})
+        chosen = jaxdef.predict(wide_model, images, batch_size=16).scores
+        assert batches[-1] == 16
+    np.testing.assert_allclose(scores, chosen, atol=1e-5)
+
+
+def test_running_out_of_memory_halves_the_lanes_and_keeps_what_is_finished(monkeypatch):
+    arguments = attacks.PGD(steps=9, step_size=0.003), *toy_problem(16), Linf(0.02)
+    expected = jaxdef.run(*arguments)
+    calls = Calls(monkeypatch, lambda width, count: width > 4 and count > 2)
+    with accelerator_lanes():
+        assert_same(jaxdef.run(*arguments), expected)
+        assert calls.widths[:5] == [16, 16, 16, 8, 4]
+        # Only the lanes that were under way repeat their first steps.
+        cut = np.sort(expected.queries)
+        repeated = calls.used - cut.sum()
+        assert any(repeated == steps * (cut > steps).sum() > 0 for steps in cut)
+        with pytest.raises(jaxdef.InputError, match=r"out of memory with 8 images.*--batch-size"):
+            jaxdef.run(*arguments, batch_size=8)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "text", "tries"),
+    [
+        (None, jaxdef.InputError, "with one image", 3),
+        (RuntimeError("other"), RuntimeError, "other", 1),
+    ],
+)
+def test_halving_ends(monkeypatch, error, raised, text, tries):
+    calls = Calls(monkeypatch, lambda *_: True, error)
+    with accelerator_lanes(), pytest.raises(raised, match=text):
+        jaxdef.craft(attacks.PGD(steps=9), *toy_problem(4), Linf(0.02))
+    assert len(calls.widths) == tries
+
+
+def test_a_model_outside_jax_that_runs_out_of_memory_gets_smaller_batches():
+    toy, images, labels = toy_problem(14)
+    sizes = []
+
+    def ask(batch):
+        sizes.append(len(batch))
+        if len(batch) > 4:
+            raise RuntimeError("CUDA out of memory")
+        return ((batch.reshape(len(batch), -1) - 0.5) @ toy.weights).argmax(-1)
+
+    box = jaxdef.BlackBox(ask, num_classes=4)
+    with accelerator_lanes():
+        np.testing.assert_array_equal(jaxdef.predict(box, images).label, labels)
+        assert sizes[-6:] == [14, 8, 4, 4, 4, 2]
+        sizes.clear()
+        jaxdef.predict(box, images)
+        assert max(sizes) == 4
+
+
+def journalled(folder):
+    attack = attacks.PGD(steps=40, step_size=0.0005)
+    with journal.journals_in(folder):
+        return jaxdef.run(attack, *toy_problem(14), Linf(0.02), batch_size=4)
+
+
+@pytest.mark.slow
+def test_a_search_resumes_from_any_call_without_repeating_a_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "BETWEEN_SAVES", 0)
+    expected, stop_at = journalled(None), [0]
+    calls = Calls(monkeypatch, lambda _, count: count == stop_at[0], KeyboardInterrupt())
+    with accelerator_lanes(idle_flops=0):
+        journalled(None)
+        assert calls.widths[-1] < 4
+        for stop_at[0] in range(2, len(calls.widths) + 1):
+            calls.widths, calls.used = [], 0
+            with pytest.raises(KeyboardInterrupt):
+                journalled(folder := tmp_path / str(stop_at[0]))
+            assert_same(journalled(folder), expected)
+            assert calls.used == expected.queries.sum()
+
+
+def test_a_cap_holds_for_calls_without_a_batch_size():
+    toy, images, labels = toy_problem(16)
+    sizes = []
+
+    def ask(batch):
+        sizes.append(len(batch))
+        return ((batch.reshape(len(batch), -1) - 0.5) @ toy.weights).argmax(-1)
+
+    def widest(call, *arguments, **options):
+        sizes.clear()
+        call(*arguments, **options)
+        return max(sizes)
+
+    box = jaxdef.BlackBox(ask, num_classes=4)
+    with capping_batches(3), capping_batches(None):
+        assert widest(jaxdef.predict, box, images) == 3
+        assert widest(jaxdef.craft, attacks.RayS(queries=3), box, images, labels, Linf(0.1)) == 3
+        assert widest(jaxdef.predict, box, images, batch_size=8) == 8
+    assert widest(jaxdef.predict, box, images) == 16
+    with pytest.raises(jaxdef.InputError, match="at least 1"), capping_batches(0):
+        pass
