@@ -25,7 +25,7 @@ class Each(nn.Module):
 
 
 def assert_twin_agrees(steps, exact_pixels=False):
-    from jaxdef.adapters.pytorch import CompiledModule
+    from jaxdef.adapters.pytorch.compiled import CompiledModule
     from jaxdef.adapters.pytorch.tracing import trace
 
     module, generator = Each(steps), np.random.default_rng(0)

@@ -81,6 +81,8 @@ class CompiledModule(Defense):
         """Itself, so that code which asks a `TorchModel` for its twin also runs in the search."""
         return self
 
+    compiled = twin
+
     def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         batch = key if images is None else images
         graph, weights = self._traced_for(batch)

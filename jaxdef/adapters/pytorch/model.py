@@ -70,6 +70,9 @@ class TorchModel(Hosted):
         return type(self._bridge.module).__module__.startswith("jaxdef.adapters.named")
 
     def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
+        return self.compiled(image_shape)
+
+    def compiled(self, image_shape: tuple[int, ...]) -> CompiledModule:
         """The module as it is now, compiled and checked. It may be called during a JAX trace."""
         try:
             return compile_module(self._bridge, [tuple(image_shape)])
@@ -104,9 +107,9 @@ class Watched(TorchModel):
 
     _watcher: Watcher = static()
 
-    def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
+    def compiled(self, image_shape: tuple[int, ...]) -> CompiledModule:
         self._watcher.shapes.add(tuple(image_shape))
-        return super().twin(image_shape)
+        return super().compiled(image_shape)
 
     def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         self._watcher.shapes.add((key if images is None else images).shape[1:])

@@ -1,22 +1,33 @@
 """`jaxdef.normalised` for a PyTorch module, so that the step is compiled with the rest."""
 
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jaxdef.adapters.normalisation import Normalisation
+
+class Normalisation(Protocol):
+    """What is read here of `jaxdef.adapters.normalisation.Normalisation`."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+    layout: str | None
+
+    def check_channels(self, channels: int) -> None: ...
 
 
 class NormalisedModule(nn.Module):
+    """Normalises its input, and then calls `model`."""
+
     def __init__(self, model: nn.Module, normalisation: Normalisation) -> None:
         super().__init__()
         self.model, self.normalisation = model, normalisation
-        # With this flag set, the model would be switched to evaluation mode and back at each call.
+        # Copy the mode: a wrapper in training mode would be switched to `eval()` at every call.
         self.training = getattr(model, "training", False)
 
     def forward(self, pixels: Tensor) -> Any:
-        """As `Normalisation`, on NCHW images."""
+        """The same steps as `Normalisation.__call__`, on NCHW images."""
         step = self.normalisation
         step.check_channels(pixels.shape[1])
         if step.layout == "bgr":

@@ -29,8 +29,8 @@ def compile_modules(
     `call(tree, key, batch)` is traced on a batch of one image, to learn what each module is given.
     The twins are checked on `images`, a few in float32; if there are none, on noise of their shape.
     """
-    # Until the package is imported, no tree can hold a TorchModel.
-    if "jaxdef.adapters.pytorch" not in sys.modules:
+    # Until its module is imported, no tree can hold a TorchModel.
+    if "jaxdef.adapters.pytorch.model" not in sys.modules:
         return tree, []
     from jaxdef.adapters.pytorch.compiler import compile_module
     from jaxdef.adapters.pytorch.graph import UntraceableError

@@ -42,6 +42,11 @@ def host() -> Machine | None:
     return Machine(8, 16, threads) if features["avx2"] and features["fma"] else None
 
 
+def has_cpu_kernels() -> bool:
+    """Whether the compiler generates its own kernels on this machine."""
+    return host() is not None
+
+
 def host_with_room() -> Machine | None:
     """As `host`, but None once the process has generated as many functions as it may."""
     return host() if _functions < _MOST_FUNCTIONS else None
