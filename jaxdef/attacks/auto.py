@@ -68,6 +68,7 @@ class Auto(Cascade, saved_as="auto"):
     names: ClassVar[tuple[str, ...]] = ()  # type: ignore[misc]
     norms = ("linf", "l2")
     minimal = False
+    _chooses_attacks = True
     threat_model = "adaptive"  # At most. An outcome names what the model called for.
 
     steps: int = 100

@@ -1,6 +1,6 @@
 """Several attacks in turn, each on the images that are still unbroken."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
@@ -109,3 +109,20 @@ def members(attack: Attack) -> list[Attack]:
     """The attacks that a cascade was given, or else the attack itself."""
     listed = isinstance(attack, Cascade) and attack.attacks
     return [x.attack for x in attack._passes()] if listed else [attack]  # type: ignore[attr-defined]
+
+
+def named_members(attack: Attack) -> dict[str, Attack]:
+    listed = isinstance(attack, Cascade) and attack.attacks
+    return {x.name: x.attack for x in attack._passes()} if listed else {}  # type: ignore[attr-defined]
+
+
+def map_members(attack: Attack, function: Callable[[Attack], Attack]) -> Attack:
+    if not (isinstance(attack, Cascade) and attack.attacks):
+        return function(attack)
+    before = named_members(attack)
+    after = {name: function(x) for name, x in before.items()}
+    return attack if all(after[x] is before[x] for x in before) else Cascade(after)
+
+
+def is_composite(attack: Attack) -> bool:
+    return isinstance(attack, Cascade)

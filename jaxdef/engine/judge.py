@@ -19,6 +19,7 @@ from jaxdef.diagnostics.setup import check_setup
 from jaxdef.search.arguments import check_not_traced, check_one_radius
 from jaxdef.search.evaluator import Evaluator
 from jaxdef.search.geometry import contained, distances
+from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import make_goals
@@ -79,7 +80,12 @@ def judge(
 
 
 def judged(
-    evaluator: Evaluator, clean: Verdict, random: bool, x_adv: np.ndarray, threat: Threat
+    evaluator: Evaluator,
+    clean: Verdict,
+    random: bool,
+    x_adv: np.ndarray,
+    threat: Threat,
+    stream: Stream = Stream.JUDGE,
 ) -> Outcome:
     count, goals, distance = len(x_adv), evaluator.goals, distances(threat, evaluator.images, x_adv)
     if not threat.allows(distance.max()):
@@ -89,7 +95,7 @@ def judged(
         )
     if not (threat._is_norm_ball or (inside := contained(threat, evaluator.images, x_adv)).all()):
         raise InputError(f"example {inside.argmin()} is outside {threat}: its projection moves it")
-    verdict = evaluator.verdicts(x_adv, Stream.JUDGE)
+    verdict = evaluator.verdicts(x_adv, stream)
     prediction, diagnostics = np.asarray(verdict.label), check_nan_gates(verdict)
     if counts_queries(evaluator.defense):
         diagnostics += check_changed_answers(evaluator, clean, random)
@@ -107,3 +113,14 @@ def judged(
         threat_model="pure",
     )
     return outcome._diagnosed(diagnostics)
+
+
+def judge_examples(
+    judge: Judge,
+    examples: np.ndarray,
+    threat: Threat,
+    *,
+    random: bool = False,
+    stream: Stream = Stream.JUDGE,
+) -> Outcome:
+    return judged(judge, judge.clean, random, to_float(examples), threat, stream)  # type: ignore[arg-type]

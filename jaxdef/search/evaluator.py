@@ -10,6 +10,7 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.goals import Goal
 from jaxdef.core.images import to_float
 from jaxdef.search.predict import Stream, map_images, stream_key
+from jaxdef.search.settings import Settings
 
 _REPEATS, _TRIAL_DRAWS = 16, 16
 # In a mean over the draws, one success outweighs any number of abstentions.
@@ -43,6 +44,8 @@ class Evaluator:
     """The number of the first image, if these are one chunk of many. Keys follow from it."""
     total: int | None = dataclasses.field(default=None, kw_only=True)
     """The images in all of those chunks."""
+
+    settings = property(lambda self: Settings(seed=self.seed, batch_size=self.batch_size))
 
     def verdicts(
         self, images: np.ndarray, stream: Stream, numbers: np.ndarray | None = None, draw: int = 0

@@ -1,0 +1,144 @@
+"""The judge: the one source of verdicts.
+
+A search runs on an optimised copy of the model, and may be wrong about what it has found. The
+judge holds the model as the user gave it, and asks it in float32 under random keys that no attack
+sees. Its questions are not counted among an attack's queries.
+"""
+
+import dataclasses
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from jaxdef.adapters.access import gives_scores
+from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.goals import Goal
+from jaxdef.core.images import to_float
+from jaxdef.search.predict import Stream, map_images, stream_key
+from jaxdef.search.settings import Settings
+
+# The test for randomness asks this many questions again, under other keys.
+_REPEATS = 16
+# It bisects towards this many points on a decision boundary. So many halvings leave a point within
+# a little noise of the boundary, and far from rounding errors.
+_BOUNDARY_POINTS, _HALVINGS = 4, 12
+# Under a random defense, an example's severity is the mean over this many draws.
+_SEVERITY_DRAWS = 16
+# An answer's severity: the true class, any other that misses the goal (such as an abstention), or
+# a success. In a mean over the draws, one success outweighs any number of abstentions.
+CORRECT, OTHER, BROKEN = 0.0, 0.5 / _SEVERITY_DRAWS, 1.0
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` of the rows below `count`, evenly spaced, since data may be sorted by class."""
+    return np.linspace(0, count - 1, min(count, most)).astype(int)
+
+
+def _agree(first: Verdict, second: Verdict) -> bool:
+    pairs = zip(first, second, strict=True)
+    return all(np.allclose(a, b, 1e-4, 1e-4, equal_nan=True) for a, b in pairs)
+
+
+def _rows(verdict: Verdict, numbers: np.ndarray) -> Verdict:
+    return jax.tree.map(lambda leaf: leaf[numbers], verdict)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Judge:
+    """A model as given, with the clean images and the attacker's goal for each.
+
+    What it learns of the clean images is asked on first use and then kept, so attacks that share
+    a judge share those questions.
+    """
+
+    defense: Defense
+    images: np.ndarray
+    goals: Goal
+    settings: Settings
+    first: int = 0
+    """The number of the first image, if these are one chunk of many. Keys follow from it."""
+    total: int | None = None
+    """The number of images in all of those chunks."""
+
+    def verdicts(
+        self, images: np.ndarray, stream: Stream, numbers: np.ndarray | None = None, draw: int = 0
+    ) -> Verdict:
+        """The defense's answers for `images[numbers]`, under the keys of a stream's `draw`.
+
+        Batches always have the same width, so every answer comes from one compiled program.
+        """
+        key = stream_key(self.settings.seed, stream)
+        if draw:
+            key = jax.random.fold_in(key, draw)
+        batch_size = self.settings.batch_size
+        return map_images(
+            self.defense, images, key, batch_size, numbers, like=self.images, first=self.first
+        )
+
+    @cached_property
+    def has_scores(self) -> bool:
+        """Whether the model gives scores, and not only labels."""
+        return gives_scores(self.defense)
+
+    @cached_property
+    def clean(self) -> Verdict:
+        """The defense's answers for the clean images."""
+        return self.verdicts(self.images, Stream.CLEAN)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether other keys change any label, score or margin."""
+        clean = self.clean
+        labels = np.asarray(clean.label)
+        numbers = np.arange(_REPEATS) % len(labels)
+        if not _agree(self.verdicts(self.images[numbers], Stream.REPEAT), _rows(clean, numbers)):
+            return True
+        # Labels and counts of votes hide noise, except next to a decision boundary.
+        scores = np.asarray(clean.scores[:_REPEATS])
+        is_coarse = not self.has_scores or 2 * len(np.unique(scores)) < scores.size
+        if not is_coarse or (labels == labels[0]).all():
+            return False
+        points = self._near_boundary(labels)
+        numbers = np.arange(_REPEATS) % len(points)
+        repeated = self.verdicts(points[numbers], Stream.REPEAT)
+        return not _agree(repeated, _rows(repeated, numbers))
+
+    def _near_boundary(self, labels: np.ndarray) -> np.ndarray:
+        """Bisect between the first image and a few that got another label."""
+        far = to_float(self.images[np.flatnonzero(labels != labels[0])[:_BOUNDARY_POINTS]])
+        near = to_float(self.images[np.zeros(len(far), int)])
+        for draw in range(1, _HALVINGS + 1):
+            middle = (near + far) / 2
+            same = self.verdicts(middle, Stream.REPEAT, draw=draw).label == labels[0]
+            near[same], far[~same] = middle[same], middle[~same]
+        return near
+
+    @cached_property
+    def open(self) -> np.ndarray:
+        """The numbers of the images to attack: those whose goal is not met when they are clean.
+
+        Under a random defense that is all of them, since a clean mistake may be a chance draw.
+        """
+        met = np.asarray(self.goals.achieved(self.clean.label))
+        return np.flatnonzero(self.is_random | ~met)
+
+    def severity(self, prediction: np.ndarray) -> np.ndarray:
+        """How bad each image's answer is for the defense: `CORRECT`, `OTHER` or `BROKEN`."""
+        short_of_goal = np.where(prediction == self.goals.label, CORRECT, OTHER)
+        return np.where(self.goals.achieved(prediction), BROKEN, short_of_goal)
+
+    def mean_severity(self, examples: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """The severity of `examples[numbers]` under a random defense, averaged over draws.
+
+        The draws are neither the attack's nor those of the final verdict. Choosing among examples
+        by the final draw would count chance successes.
+        """
+        total, prediction = np.zeros(len(numbers)), np.array(self.goals.label)
+        for draw in range(1, _SEVERITY_DRAWS + 1):
+            prediction[numbers] = self.verdicts(examples, Stream.REPEAT, numbers, draw).label
+            total += self.severity(prediction)[numbers]
+        return total / _SEVERITY_DRAWS
+
+    seed = property(lambda self: self.settings.seed)
+    batch_size = property(lambda self: self.settings.batch_size)

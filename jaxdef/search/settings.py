@@ -1,0 +1,52 @@
+"""The settings of a run. `run`, `craft`, `judge`, `evaluate` and the studies share this record."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from jaxdef.core.diagnostic import allowed_kinds
+from jaxdef.core.errors import InputError
+from jaxdef.core.precision import Precision, check_precision
+
+
+def check_batch_size(batch_size: int | None) -> None:
+    if batch_size is not None and batch_size < 1:
+        raise InputError(f"the batch size is {batch_size}; it must be at least 1")
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Settings:
+    """How to search and judge, whatever the attack, model and threat. Checked when it is made."""
+
+    seed: int
+    """Of every random draw, the attack's and the defense's."""
+    batch_size: int | None
+    """Images in flight at once; None sizes the batch to the device. It changes no random draw."""
+    precision: Precision
+    """Of a gradient attack's search. Verdicts are always in float32."""
+    eight_bit: bool
+    """Search and judge on multiples of 1/255."""
+    stop_early: bool
+    """Leave an image at its first success within a finite radius."""
+    allow: frozenset[str]
+    """The kinds of diagnostic that are only warned of, and neither refused nor corrected."""
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        batch_size: int | None = None,
+        precision: Precision = "float32",
+        eight_bit: bool = False,
+        stop_early: bool = True,
+        allow: str | Iterable[str] = (),
+    ) -> None:
+        check_precision(precision)
+        check_batch_size(batch_size)
+        vars(self).update(
+            seed=seed,
+            batch_size=batch_size,
+            precision=precision,
+            eight_bit=eight_bit,
+            stop_early=stop_early,
+            allow=allowed_kinds(allow),
+        )
