@@ -3,16 +3,15 @@
 import html
 import re
 import textwrap
-from pathlib import Path
 
 import rich.box
 import rich.table
 from rich.console import Console
 
-from jaxdef.core.files import write_text
 from jaxdef.core.text import printable
 from jaxdef.report.cells import Table
 from jaxdef.storage.runs.spreadsheet import csv_text, inert
+from jaxdef.storage.runs.spreadsheet import write_users_csv as write_users_csv
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -62,10 +61,6 @@ def as_html(table: Table) -> str:
     rows = [("th", table.header), *(("td", row) for row in table.rows)]
     body = "".join(f"<tr>{''.join(tag(kind, x) for x in row)}</tr>" for kind, row in rows)
     return f"<table>{tag('caption', table.title)}{body}</table>{tag('p', table.note)}"
-
-
-def write_users_csv(path: Path, rows: list[list[str]]) -> None:
-    write_text(path, csv_text([[*map(inert, row)] for row in rows]))
 
 
 def as_csv(table: Table) -> str:

@@ -12,8 +12,13 @@ def cell_name(settings: dict[str, Any]) -> str:
     return f"{subject_name(settings['model'])} at {settings['threat']}"
 
 
-def join_cells(cells: Sequence[tuple[dict[str, Any], Results]]) -> tuple[dict[str, Any], Results]:
+def join_cells(
+    cells: Sequence[tuple[dict[str, Any], Results]], *, single: bool = False
+) -> tuple[dict[str, Any], Results]:
     """A grid's settings and results, from those of its cells."""
+    if single:
+        (cell,) = cells
+        return cell
     whole = Results(details={"cells": [results.details for _, results in cells]})
     for number, (settings, results) in enumerate(cells):
         whole.rows += results.rows

@@ -6,16 +6,16 @@ The rest of this package is built on `Results`, so its methods import that rest 
 import dataclasses
 import math
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import write_text
 from jaxdef.core.metrics import Estimate
+from jaxdef.storage.runs.rows import PLAIN, THREAT_COLUMNS, Row, subject_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,34 +23,8 @@ if TYPE_CHECKING:
     from jaxdef.report.cells import Table
     from jaxdef.storage.runs.folder import Run
 
-PLAIN = "results"
-"""The command of rows that are not a whole run's, and so have no tables of their own."""
-THREAT_COLUMNS = "threat", "norm", "eps"
+__all__ = ["PLAIN", "THREAT_COLUMNS", "Results", "Row", "subject_name"]
 _PRINTED_ROWS, _PRINTED_WARNINGS = 30, 5
-
-
-def subject_name(text: str) -> str:
-    """Lower case with hyphens. No spreadsheet reads the result as a formula."""
-    return re.sub(r"[\W_]+", "-", text.lower()).strip("-") or "model"
-
-
-class Row(NamedTuple):
-    """One line of `results.csv`."""
-
-    subject: str
-    threat_model: str
-    attack: str
-    metric: str
-    value: float
-    n: int
-    low: float
-    high: float
-    paper: float | None = None
-    """The same figure as the paper prints it, for its own networks and budgets."""
-    threat: str | None = None
-    """In an evaluation: the threat's name, and then its kind and its radius."""
-    norm: str | None = None
-    eps: float | None = None
 
 
 def check_column(name: str) -> str:

@@ -8,7 +8,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Estimate, InputError, Results
-from jaxdef.storage.runs.workspace import describe, workspace
+from jaxdef.report.workspace import describe, workspace
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+from jaxdef.core.files import write_text
 from jaxdef.core.text import encodable
 
 # Leading apostrophes are skipped, so that `unmarked` can tell a user's own from the added one.
@@ -32,3 +34,8 @@ def _field(value: Any) -> str:
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     """Whole lines of CSV, which UTF-8 can encode. Pass users' text through `inert` first."""
     return "".join(",".join(map(_field, row)) + "\n" for row in rows)
+
+
+def write_users_csv(path: Path, rows: list[list[str]]) -> None:
+    """Write a CSV file in which any cell may be a user's text."""
+    write_text(path, csv_text([inert(text) for text in row] for row in rows))

@@ -1,0 +1,5 @@
+"""Text."""
+
+from jaxdef.report.cells import radius_text
+
+__all__ = ["radius_text"]
