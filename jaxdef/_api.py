@@ -14,6 +14,7 @@ from jaxdef.core.progress import show_progress
 from jaxdef.core.pytree import static
 from jaxdef.core.stateful import StatefulDefense
 from jaxdef.core.threats import L1, L2, Linf, Threat
+from jaxdef.core.traits import Traits
 from jaxdef.data import Dataset, Split
 from jaxdef.engine.judge import judge
 from jaxdef.engine.run import craft, run
@@ -58,6 +59,7 @@ __all__ = [
     "Targeted",
     "Task",
     "Threat",
+    "Traits",
     "Transform",
     "Untargeted",
     "Verdict",

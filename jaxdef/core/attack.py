@@ -1,7 +1,8 @@
 """The two kinds of attack. Each is a state machine for one image; the engine does the rest."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from jax import Array
 
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.eight_bit import onto_grid, rounded
+from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
-from jaxdef.core.pytree import Pytree, require_range, static
+from jaxdef.core.pytree import Pytree, is_built_in, require_range, static
 from jaxdef.core.threats import Threat
+from jaxdef.core.traits import Traits
 
 
 class Task(Pytree):
@@ -174,18 +177,53 @@ class Answer(NamedTuple):
 
 
 class Attack(Pytree):
-    """What both kinds share. A state is any pytree of arrays with fixed shapes."""
+    """The base of `GradientAttack` and `QueryAttack`, with all that an attack declares.
+
+    A subclass may set the four class attributes below and `threat_model`, and override `traits`,
+    `estimate_steps` and `map_surrogate`. The engine reads nothing else, so a subclass's own fields
+    may have any other name.
+    """
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")
+    """The threats that it supports, by name. With both of these it also takes users' threats."""
     minimal: ClassVar[bool] = False
-    """Whether the attack seeks the closest success, and so needs no finite radius."""
+    """Whether it seeks the closest success, and so needs no finite radius."""
     num_starts: ClassVar[int] = 0
+    """How many images of other classes it wants in `task.starts`."""
+    needs_scores: ClassVar[bool] = False
+    """Whether a query attack's answers must hold the logits, and not only the label's effect."""
     # Settings are inherited, so a new one in a base class would shift all positions.
     _keywords_only = True
 
+    def __init_subclass__(cls, saved_as: str | None = None) -> None:
+        for name in "traits", "estimate_steps", "map_surrogate":
+            if name in inspect.get_annotations(cls):
+                raise InputError(
+                    f"{cls.__name__}'s field {name} would hide a method of every attack; rename it"
+                )
+        super().__init_subclass__(saved_as)
+
     def _images_per_lane(self) -> int:
-        """An attack whose step holds many gradients fills a device with fewer lanes."""
-        return 1
+        return self.traits().images_per_lane
+
+    @property
+    def _stretches(self) -> bool:
+        return self.traits().pushes_to_radius
+
+    @property
+    def _geometry(self) -> str:
+        if (geometry := self.traits().geometry) is None:
+            raise AttributeError
+        return geometry
+
+    @property
+    def _needs_start(self) -> bool:
+        if not self.traits().needs_start:
+            raise AttributeError
+        return True
+
+    def _most_gradients(self) -> int:
+        return self.estimate_steps()
 
     @property
     def threat_model(self) -> str:
@@ -195,6 +233,37 @@ class Attack(Pytree):
         scores of each query, and `boundary` only its label.
         """
         return "white-box"
+
+    def traits(self) -> Traits:
+        """What the engine needs to know to schedule the attack and to check its results.
+
+        To declare a trait, override this and return `super().traits().replace(...)`. It may be
+        called while the attack's fields are traced, so do not branch on their values.
+
+        Returns:
+            The attack's `Traits`.
+        """
+        return Traits()
+
+    def estimate_steps(self) -> int:
+        """Roughly how much work one image takes, for dry runs and for budgets of work.
+
+        Returns:
+            The number of steps or queries, if the search does not stop early.
+        """
+        traits = self.traits()
+        return int(traits.queries or traits.run_steps or 1)
+
+    def map_surrogate(self, change: Callable[[Defense], Defense]) -> Self:
+        """Let the engine optimise a model that the attack holds, as it does the defense.
+
+        Args:
+            change: takes a model, and returns a quicker one with the same answers.
+
+        Returns:
+            The attack with `change` applied to its surrogate model; by default, the attack itself.
+        """
+        return self
 
     def init(self, key: Array, task: Task) -> Any:
         """Begin a search.
@@ -254,6 +323,10 @@ class GradientAttack(Attack):
         True
     """
 
+    def traits(self) -> Traits:
+        # A user's class, even a subclass of a built-in attack, may have gradients of its own.
+        return Traits(gradient="exact" if is_built_in(type(self)) else "unknown")
+
     def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
         """Look at the defense, and move on.
 
@@ -292,7 +365,6 @@ class QueryAttack(Attack):
     """
 
     queries: int = 10_000
-    needs_scores: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_range(self, "queries", low=1, high=2**31 - 1)
@@ -300,6 +372,14 @@ class QueryAttack(Attack):
     @property
     def threat_model(self) -> str:
         return "score-based" if self.needs_scores else "boundary"
+
+    def traits(self) -> Traits:
+        return Traits(
+            queries=self.queries,
+            needs_start=self.minimal,
+            # A user's class may repeat its queries, so it gets no warning.
+            trusts_single_answers=is_built_in(type(self)),
+        )
 
     def ask(self, key: Array, task: Task, state: Any) -> Array:
         """Choose a query.

@@ -1,7 +1,7 @@
 """A gradient attack that knows the defense: its randomness, its hard steps and its gates."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ from jax import Array
 from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks.gradient.apgd import APGDCE
 from jaxdef.attacks.gradient.bpda import with_gradient_of, with_surrogate_gradients
+from jaxdef.attacks.wrapper import Wrapper
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task, finite
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
 from jaxdef.core.threats import unit
+from jaxdef.core.traits import Traits
 
 # A wrong class that leads by this many logits needs no more help, so the gates get all of it.
 _ENOUGH_LEAD = 2.0
@@ -112,7 +114,7 @@ class _AdaptedObjective(Objective):
         return Probe(point, looks.achieved.all(), looks.scores.mean(0), rank, gradients.mean(0))
 
 
-class Adaptive(GradientAttack, saved_as="adaptive"):
+class Adaptive(Wrapper, GradientAttack, saved_as="adaptive"):
     """Runs `base` on gradients that see through the defense.
 
     With gates, it first raises the loss L until the leading class is wrong. While a gate then
@@ -167,12 +169,19 @@ class Adaptive(GradientAttack, saved_as="adaptive"):
         if self.surrogate is not None:
             object.__setattr__(self, "surrogate", as_defense(self.surrogate))
 
-    @property
-    def norms(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.base.norms
+    def traits(self) -> Traits:
+        inner = self.base.traits()
+        return inner.replace(
+            gradient="adapted" if self.surrogate is None else "surrogate",
+            draws=self.draws,
+            images_per_lane=self.draws * inner.images_per_lane,
+            run_steps=None,  # Its steps cost more than the base's, so it never counts as short.
+        )
 
-    def _images_per_lane(self) -> int:
-        return self.draws * self.base._images_per_lane()
+    def map_surrogate(self, change: Callable[[Defense], Defense]) -> Self:
+        if self.surrogate is None:
+            return self
+        return self.replace(surrogate=change(as_defense(self.surrogate)))
 
     def init(self, key: Array, task: Task) -> Any:
         return self.base.init(key, task)
@@ -199,9 +208,8 @@ class OverDraws(Adaptive):
     def __post_init__(self) -> None:
         """Unlike the gates' losses, a mean suits minimal attacks too."""
 
-    @property
-    def minimal(self) -> bool:  # type: ignore[override]
-        return self.base.minimal
+    def traits(self) -> Traits:
+        return super().traits().replace(gradient=self.base.traits().gradient)
 
     @property
     def threat_model(self) -> str:  # type: ignore[override]

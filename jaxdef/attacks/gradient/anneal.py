@@ -11,6 +11,7 @@ from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import TINY, Linf, unit
+from jaxdef.core.traits import Traits
 
 _KEPT_CLASSES = 3
 _MOMENTUM = 0.5
@@ -106,7 +107,10 @@ class Anneal(GradientAttack, saved_as="anneal"):
         require_range(self, "steps", "classes", low=1)
         require_range(self, "revisits", "softness", low=0)
 
-    def _most_gradients(self) -> int:
+    def traits(self) -> Traits:
+        return super().traits().replace(run_steps=self.steps)
+
+    def estimate_steps(self) -> int:
         return int((1 + self.classes + self.revisits) * (self.steps + 1))
 
     def _first_runs(self, task: Task) -> Array:

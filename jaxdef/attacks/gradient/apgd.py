@@ -10,6 +10,7 @@ from jax import Array
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.traits import Traits
 
 
 class _Run(NamedTuple):
@@ -60,6 +61,12 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
 
     def __post_init__(self) -> None:
         require_range(self, "steps", "restarts", low=1)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(run_steps=self.steps)
+
+    def estimate_steps(self) -> int:
+        return int(self.restarts * self.steps)
 
     def _share(self, percent: int) -> Array:
         return jnp.maximum(jnp.asarray(self.steps) * percent // 100, 1)
@@ -173,6 +180,9 @@ class APGDT(APGDCE, saved_as="apgd-t"):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "classes", low=1)
+
+    def estimate_steps(self) -> int:
+        return int(self.classes) * super().estimate_steps()
 
     def _classes(self, task: Task) -> Array:
         return jnp.minimum(

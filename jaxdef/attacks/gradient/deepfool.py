@@ -10,6 +10,7 @@ from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select, static
 from jaxdef.core.threats import TINY, clip_pixels
+from jaxdef.core.traits import Traits
 
 
 class _State(NamedTuple):
@@ -42,7 +43,6 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
     """
 
     minimal = True
-    _geometry = "for the nearest boundary with no bound"
 
     steps: int = 50
     overshoot: float = 0.02
@@ -53,8 +53,16 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
         require_range(self, "overshoot", low=0)
         require_range(self, "candidates", low=2)
 
-    def _images_per_lane(self) -> int:
-        return 4
+    def traits(self) -> Traits:
+        return (
+            super()
+            .traits()
+            .replace(
+                run_steps=self.steps,
+                images_per_lane=4,
+                geometry="for the nearest boundary with no bound",
+            )
+        )
 
     def init(self, key: Array, task: Task) -> _State:
         rivals = jnp.zeros(min(self.candidates, task.num_classes) - 1, jnp.int32)

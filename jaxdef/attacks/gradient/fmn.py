@@ -11,6 +11,7 @@ from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import L1, L2, THREATS, TINY, Linf, Threat, unit
+from jaxdef.core.traits import Traits
 
 # The shares of `step_size` and `radius_rate` that are left at a run's end.
 _LAST_STEP, _LAST_RATE = 0.01, 0.003
@@ -93,7 +94,6 @@ class FMN(GradientAttack, saved_as="fmn"):
 
     norms = ("linf", "l2", "l1")
     minimal = True
-    _geometry = "for the least norm"
 
     steps: int = 100
     classes: int = 9
@@ -105,6 +105,9 @@ class FMN(GradientAttack, saved_as="fmn"):
         require_range(self, "steps", "classes", low=1)
         require_range(self, "step_size", low=0)
         require_range(self, "radius_rate", "momentum", low=0, high=0.99)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(run_steps=self.steps, geometry="for the least norm")
 
     def _new_run(self, task: Task) -> _Run:
         still = jnp.zeros_like(task.image)

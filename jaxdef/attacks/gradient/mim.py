@@ -8,6 +8,7 @@ from jax import Array
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.pytree import require_range
 from jaxdef.core.threats import TINY
+from jaxdef.core.traits import Traits
 
 
 class _State(NamedTuple):
@@ -43,6 +44,9 @@ class MIM(GradientAttack, saved_as="mim"):
     def __post_init__(self) -> None:
         require_range(self, "steps", low=1)
         require_range(self, "step_size", "momentum", low=0)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(run_steps=self.steps)
 
     def init(self, key: Array, task: Task) -> _State:
         return _State(task.image, jnp.zeros_like(task.image), jnp.array(0))

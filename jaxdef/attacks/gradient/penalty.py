@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.traits import Traits
 
 # A success closer to the boundary than this can flip with float32 rounding on another device.
 _SAFE_MARGIN = 1e-4
@@ -34,7 +35,6 @@ class PenaltyAttack(GradientAttack):
     """Minimises cost(x′ − x) + c·max(margin + κ, 0), for the smallest c that succeeds."""
 
     minimal = True
-    _geometry = "for the least cost of its own"
 
     steps: int = 1000
     searches: int = 9
@@ -46,6 +46,14 @@ class PenaltyAttack(GradientAttack):
     def __post_init__(self) -> None:
         require_range(self, "steps", "searches", low=1)
         require_range(self, "initial_constant", "step_size", "confidence", low=0)
+
+    def traits(self) -> Traits:
+        return (
+            super().traits().replace(run_steps=self.steps, geometry="for the least cost of its own")
+        )
+
+    def estimate_steps(self) -> int:
+        return int(self.searches * self.steps)
 
     def _new_solver(self, task: Task) -> Any:
         raise NotImplementedError

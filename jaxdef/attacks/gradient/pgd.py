@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.traits import Traits
 
 
 class _State(NamedTuple):
@@ -40,6 +41,9 @@ class BIM(GradientAttack, saved_as="bim"):
     def __post_init__(self) -> None:
         require_range(self, "steps", low=1)
         require_range(self, "step_size", low=0)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(run_steps=self.steps)
 
     def _move(self, task: Task, probe: Probe) -> Array:
         default = task.threat.eps * jnp.maximum(0.25, 2.5 / self.steps)
@@ -87,6 +91,9 @@ class PGD(BIM, saved_as="pgd"):
         super().__post_init__()
         require_range(self, "restarts", low=1)
         require_range(self, "start_radius", low=0)
+
+    def estimate_steps(self) -> int:
+        return int(self.restarts * self.steps)
 
     def _start(self, key: Array, task: Task) -> Array:
         ball = task.threat

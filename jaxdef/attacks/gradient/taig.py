@@ -9,6 +9,7 @@ from jax import Array
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.traits import Traits
 
 
 class _State(NamedTuple):
@@ -42,7 +43,6 @@ class TAIG(GradientAttack, saved_as="taig"):
     """
 
     norms = ("linf",)
-    _geometry = "by steps in L∞"
 
     steps: int = 20
     step_size: float | None = None
@@ -52,6 +52,12 @@ class TAIG(GradientAttack, saved_as="taig"):
     def __post_init__(self) -> None:
         require_range(self, "steps", "segments", low=1)
         require_range(self, "step_size", low=0)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(run_steps=self.steps, geometry="by steps in L∞")
+
+    def estimate_steps(self) -> int:
+        return int(self.steps * self.segments)
 
     def init(self, key: Array, task: Task) -> _State:
         zeros = jnp.zeros_like(task.image)

@@ -12,6 +12,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.eight_bit import scattered
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, select, static
+from jaxdef.core.traits import Traits
 
 _PAIRS_BEFORE_STARTS = 16
 _START_HALVINGS = 8
@@ -88,7 +89,6 @@ class ADBA(QueryAttack, saved_as="adba"):
     norms = ("linf",)
     minimal = True
     num_starts = 8
-    _geometry = "the corners of an L∞ ball"
 
     rounds: int = 8
     tiles: bool = static(default=False)
@@ -98,6 +98,9 @@ class ADBA(QueryAttack, saved_as="adba"):
         require_range(self, "rounds", low=1)
         if self.tiles not in (False, True):
             raise InputError(f"ADBA's tiles is {self.tiles!r}; it must be true or false")
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="the corners of an L∞ ball")
 
     def init(self, key: Array, task: Task) -> _State:
         zero, one, no = jnp.array(0), jnp.array(1.0), jnp.array(False)

@@ -14,6 +14,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.eight_bit import rounds_each_value
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import TINY, clip_pixels
+from jaxdef.core.traits import Traits
 
 _FIRST_NOISE, _MOST_NOISE = 1 / 255, 0.25
 _TRIES, _TRIAL_EVERY = 16, 32
@@ -57,14 +58,15 @@ class Blinded(AroundQueries, saved_as="blinded"):
         Models Are Not Yet Secure Against Black-box Attacks", 2023.
     """
 
-    _stretches = True
-
     base: QueryAttack = dataclasses.field(default_factory=ADBA)
     rejections: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "rejections", low=0.01, high=0.99)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(pushes_to_radius=True)
 
     def _base_state(self, state: _State) -> Any:
         return state.base

@@ -11,6 +11,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, require_range, select, static
 from jaxdef.core.threats import clip_pixels
+from jaxdef.core.traits import Traits
 from jaxdef.models.glow import Glow, latent_shapes
 from jaxdef.models.layers import Variables
 
@@ -63,7 +64,6 @@ class CGAttack(QueryAttack, saved_as="cg"):
 
     norms = ("linf",)
     needs_scores = True
-    _geometry = "the corners of an L∞ ball"
 
     flow: Flow | None = None
     sigma: float = 3.0
@@ -75,6 +75,9 @@ class CGAttack(QueryAttack, saved_as="cg"):
             raise InputError("CGAttack's flow must be the result of jaxdef.train_flow")
         require_range(self, "sigma", low=0)
         require_range(self, "population", low=4)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="the corners of an L∞ ball")
 
     def init(self, key: Array, task: Task) -> _State:
         if self.flow is None:

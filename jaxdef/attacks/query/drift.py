@@ -11,6 +11,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import L2, Linf, clip_pixels
+from jaxdef.core.traits import Traits
 
 # The sum of the steps may pass the radius by this factor, so that a sure sign outlasts some noise.
 _SLACK = 1.5
@@ -74,13 +75,18 @@ def _noise_limit(size: Array) -> Array:
 
 
 class _Drifting(QueryAttack):
-    _geometry = "with probes that move every pixel"
-
     step_size: float = 0.06
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "step_size", low=1e-4, high=1)
+
+    def traits(self) -> Traits:
+        return (
+            super()
+            .traits()
+            .replace(trusts_single_answers=False, geometry="with probes that move every pixel")
+        )
 
     def init(self, key: Array, task: Task) -> _State:
         count, zero, one = jnp.array(0), jnp.array(0.0), jnp.array(1.0)
@@ -157,7 +163,9 @@ class Drift(_Drifting, saved_as="drift"):
     """
 
     num_starts = 8
-    _needs_start = True
+
+    def traits(self) -> Traits:
+        return super().traits().replace(needs_start=True)
 
     def _on_a_start(self, task: Task, state: _State) -> Array:
         """With no target, noise and start images take turns."""

@@ -10,6 +10,7 @@ from jaxdef.attacks.query.normal_sums import with_probe, with_probes
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import Linf, unit
+from jaxdef.core.traits import Traits
 
 _START, _BISECT, _PROBE, _STEP = range(4)
 _NOISE_BEFORE_STARTS = 16
@@ -59,7 +60,6 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
 
     minimal = True
     num_starts = 8
-    _geometry = "with probes that move every pixel"
 
     initial_probes: int = 100
     max_probes: int = 10_000
@@ -71,6 +71,9 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         require_range(self, "initial_probes", "max_probes", low=1)
         require_range(self, "precision", low=1e-6, high=1)
         require_range(self, "memory", low=0, high=1)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="with probes that move every pixel")
 
     def init(self, key: Array, task: Task) -> _State:
         zeros, zero = jnp.zeros_like(task.image), jnp.array(0)

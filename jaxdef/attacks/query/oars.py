@@ -11,6 +11,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import clip_pixels
+from jaxdef.core.traits import Traits
 
 _MOST_SQUARES, _MOST_AREA = 128, 4.0
 
@@ -58,7 +59,6 @@ class OARS(QueryAttack, saved_as="oars"):
 
     norms = ("linf",)
     needs_scores = True
-    _geometry = "over squares of one colour"
 
     initial_area: float = 0.015
     rejections: float = 0.3
@@ -67,6 +67,9 @@ class OARS(QueryAttack, saved_as="oars"):
         super().__post_init__()
         require_range(self, "initial_area", low=0, high=1)
         require_range(self, "rejections", low=0.01, high=0.99)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="over squares of one colour")
 
     def init(self, key: Array, task: Task) -> _State:
         signs = jax.random.rademacher(key, task.image.shape[1:], jnp.float32)

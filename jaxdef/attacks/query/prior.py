@@ -1,6 +1,7 @@
 """A score-based search along a surrogate's gradients, after GFCS (Lord et al., 2022)."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,12 @@ from jax import Array
 from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks.transfer.diversity import diversify
 from jaxdef.core.attack import Answer, QueryAttack, Task, finite
+from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import unit
+from jaxdef.core.traits import Traits
 
 _CANVAS = 1.15
 
@@ -71,6 +74,14 @@ class PriorGuided(QueryAttack, saved_as="prior"):
         require_range(self, "step", low=0)
         if self.surrogate is not None:
             object.__setattr__(self, "surrogate", as_defense(self.surrogate))
+
+    def traits(self) -> Traits:
+        return super().traits().replace(gradient="surrogate")
+
+    def map_surrogate(self, change: Callable[[Defense], Defense]) -> Self:
+        if self.surrogate is None:
+            return self
+        return self.replace(surrogate=change(as_defense(self.surrogate)))
 
     def _loss(self, task: Task, scores: Array) -> Array:
         goal = task.goal

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.traits import Traits
 
 _FLIPS_BEFORE_STARTS = 32
 
@@ -50,13 +51,15 @@ class RayS(QueryAttack, saved_as="rays"):
 
     minimal = True
     num_starts = 8
-    _geometry = "the corners of an L∞ ball"
 
     tolerance: float = 1e-3
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "tolerance", low=1e-5)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="the corners of an L∞ ball")
 
     def init(self, key: Array, task: Task) -> _State:
         zero = jnp.array(0)

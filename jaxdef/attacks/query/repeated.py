@@ -12,6 +12,7 @@ from jaxdef.attacks.query.wrapper import AroundQueries
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.traits import Traits
 
 # A change of loss below this share of it may be a device's rounding.
 _ROUNDING = 1e-4
@@ -100,6 +101,9 @@ class Repeated(AroundQueries, saved_as="repeated"):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_range(self, "repeats", low=1)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(trusts_single_answers=False)
 
     def init(self, key: Array, task: Task) -> _State:
         zero, none, no = jnp.array(0), jnp.array(0.0), jnp.array(False)

@@ -11,6 +11,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select, static
 from jaxdef.core.threats import L2, clip_pixels
+from jaxdef.core.traits import Traits
 
 HALVE_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
@@ -62,7 +63,6 @@ class Square(QueryAttack, saved_as="square"):
 
     norms = ("linf", "l2")
     needs_scores = True
-    _geometry = "over squares of one colour"
 
     queries: int = 5000
     initial_area: float = 0.8
@@ -74,6 +74,9 @@ class Square(QueryAttack, saved_as="square"):
         super().__post_init__()
         require_range(self, "initial_area", "nudges", low=0, high=1)
         require_range(self, "restarts", low=1, high=2**31 - 1)
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="over squares of one colour")
 
     def _start(self, key: Array, task: Task) -> Array:
         if _in_l2(task):

@@ -12,6 +12,7 @@ from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, select, static
 from jaxdef.core.threats import TINY, clip_pixels, unit
+from jaxdef.core.traits import Traits
 
 _START, _DESCEND, _PROBE, _BRIDGE = range(4)
 # One start in this many is noise, and the others are images.
@@ -106,7 +107,6 @@ class TtBA(QueryAttack, saved_as="ttba"):
     norms = ("l2",)
     minimal = True
     num_starts = 32
-    _geometry = "with probes that move every pixel"
 
     initial_probes: int = 15
     probe_length: float | None = None
@@ -118,6 +118,9 @@ class TtBA(QueryAttack, saved_as="ttba"):
         require_range(self, "probe_length", low=1e-6, high=1)
         if self.band is not None and not (isinstance(self.band, int) and self.band >= 1):
             raise InputError(f"TtBA's band is {self.band!r}; it must be a whole number, at least 1")
+
+    def traits(self) -> Traits:
+        return super().traits().replace(geometry="with probes that move every pixel")
 
     def init(self, key: Array, task: Task) -> _State:
         zeros, zero = jnp.zeros_like(task.image), jnp.array(0)

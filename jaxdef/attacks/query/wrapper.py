@@ -4,11 +4,14 @@ from typing import Any
 
 from jax import Array
 
+from jaxdef.attacks.wrapper import Wrapper
 from jaxdef.core.attack import QueryAttack, Task
 from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import is_built_in
+from jaxdef.core.traits import Traits
 
 
-class AroundQueries(QueryAttack):
+class AroundQueries(Wrapper, QueryAttack):
     """It works wherever its base does. Its own `queries` are the budget, and not the base's."""
 
     base: QueryAttack  # type: ignore[misc]
@@ -21,35 +24,15 @@ class AroundQueries(QueryAttack):
                 "attacks.Square()"
             )
 
-    @property
-    def norms(self) -> tuple[str, ...]:  # type: ignore[override]
-        """Those of the base."""
-        return self.base.norms
+    def traits(self) -> Traits:
+        inner = self.base.traits()
+        return inner.replace(
+            queries=self.queries,
+            trusts_single_answers=inner.trusts_single_answers and is_built_in(type(self)),
+        )
 
-    @property
-    def minimal(self) -> bool:  # type: ignore[override]
-        """Whether the base is."""
-        return self.base.minimal
-
-    @property
-    def num_starts(self) -> int:  # type: ignore[override]
-        """As many as the base takes."""
-        return self.base.num_starts
-
-    @property
-    def needs_scores(self) -> bool:  # type: ignore[override]
-        """Whether the base does."""
-        return self.base.needs_scores
-
-    @property
-    def _needs_start(self) -> bool:
-        """Missing if the base's is, which is what the engine looks at."""
-        return self.base._needs_start  # type: ignore[attr-defined]
-
-    @property
-    def _stretches(self) -> bool:
-        """Whether its examples may be pushed out to a finite radius."""
-        return getattr(self.base, "_stretches", False)
+    def estimate_steps(self) -> int:
+        return int(self.queries)
 
     def _inner(self) -> QueryAttack:
         return self.base.replace(queries=self.queries)

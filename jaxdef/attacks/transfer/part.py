@@ -9,10 +9,12 @@ from jax import Array
 
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.mim import MIM
+from jaxdef.attacks.wrapper import Wrapper, innermost
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task, finite
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
+from jaxdef.core.traits import Traits
 
 # Keeps the copies' draws apart from those that the base attack makes with the same key.
 _COPIES_STREAM = 0x7A115
@@ -88,7 +90,7 @@ def _each_entry(function: Callable[[Array], Array], gradient: Array, first: int)
     return function(gradient)
 
 
-class Part(GradientAttack):
+class Part(Wrapper, GradientAttack):
     base: GradientAttack = MIM()
 
     def __post_init__(self) -> None:
@@ -101,27 +103,18 @@ class Part(GradientAttack):
         if isinstance(self.base, Adaptive):  # It looks at the defense itself, past any part.
             raise InputError(f"Adaptive goes outside the parts; write Adaptive(base={name}(...))")
 
-    @property
-    def norms(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.base.norms
-
-    @property
-    def num_starts(self) -> int:  # type: ignore[override]
-        return self.base.num_starts
-
-    @property
-    def threat_model(self) -> str:
-        return self.base.threat_model
-
     def _copies(self) -> int:
         """That a step averages over, with the parts inside this one."""
         return self.base._copies() if isinstance(self.base, Part) else 0
 
-    def _images_per_lane(self) -> int:
-        base = self.base
-        while isinstance(base, Part):
-            base = base.base
-        return (self._copies() + 1) * base._images_per_lane()
+    def traits(self) -> Traits:
+        inner = innermost(self).traits()
+        return inner.replace(
+            # The base must take its gradients from `objective.probe`, whatever it declares.
+            gradient=GradientAttack.traits(self).gradient,
+            images_per_lane=(self._copies() + 1) * inner.images_per_lane,
+            run_steps=None,  # Its steps cost more than the base's, so it never counts as short.
+        )
 
     def _step_base(self, objective: Changed, state: Any) -> tuple[Any, Probe]:
         stepped = self.base.step(objective, state)

@@ -53,6 +53,9 @@ class VarianceTuning(Part, saved_as="vmi"):
         require_range(self, "neighbours", low=1)
         require_range(self, "spread", low=0)
 
+    def estimate_steps(self) -> int:
+        return int(self.neighbours + 1) * self.base.estimate_steps()
+
     def _noise(self, key: Array, task: Task) -> Array:
         # The paper's neighbours leave the pixel range, which `sample` keeps to.
         if task.threat.name == "linf":
