@@ -1,8 +1,9 @@
-"""What has been released stays: public names and signatures, and the formats on disk."""
+"""What has been released stays: public names and signatures, flags, and the formats on disk."""
 
 import hashlib
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def parameters(function):
 
 def public_surface():
     """A line for each public name, member and parameter."""
-    found = {f"command {command.__name__}": command for command in COMMANDS}
+    found = {}
     for module in (jaxdef, *(getattr(jaxdef, name) for name in jaxdef._MODULES)):
         found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for name, value in list(found.items()):
@@ -41,16 +42,33 @@ def public_surface():
         yield " ".join([name, *names])
 
 
-def test_the_released_interface_is_still_there():
-    """Additions are fine. Record them in the fixture when they are released."""
-    now = {
-        (words := line.replace("command ", "command-").split())[0]: set(words[1:])
-        for line in public_surface()
-    }
-    for line in (FIXTURES / "public-interface.txt").read_text().splitlines():
-        name, *released = line.replace("command ", "command-").split()
+def flags_of(command, capsys):
+    """The flags that the parser lists in its help. Those that may be left out end in `?`."""
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    _, *parts = re.split(r"^[│|] (--[a-z-]+)", capsys.readouterr().out, flags=re.MULTILINE)
+    helps = zip(parts[::2], parts[1::2], strict=True)
+    return [flag if "(required)" in text else f"{flag}?" for flag, text in helps]
+
+
+def assert_only_optional_additions(released_lines, lines):
+    """Each line is a name and its arguments. Record additions in the fixture when released."""
+    now = {name: set(arguments) for name, *arguments in map(str.split, lines)}
+    for line in released_lines:
+        name, *released = line.split()
         assert name in now and set(released) <= now[name], line
         assert all(added.endswith("?") for added in now[name] - set(released)), line
+
+
+def test_the_released_interface_is_still_there():
+    released = (FIXTURES / "public-interface.txt").read_text().splitlines()
+    assert_only_optional_additions(released, public_surface())
+
+
+def test_the_released_commands_still_take_their_flags(capsys):
+    released = (FIXTURES / "command-flags.txt").read_text().splitlines()
+    names = [command.__name__ for command in COMMANDS]
+    assert_only_optional_additions(released, [" ".join([x, *flags_of(x, capsys)]) for x in names])
 
 
 def test_a_version_1_checkpoint_opens_and_gives_the_same_verdicts():

@@ -1,4 +1,11 @@
-"""The `jaxdef` command. Commands import JAX only when they run, so that --help is quick."""
+"""The `jaxdef` command.
+
+Each subcommand is a function in a module of its name, whose arguments are groups of flags; see
+`flags.py`. This module parses the command line, and turns expected errors into one-line messages.
+
+The commands import JAX only inside their functions. That keeps `--help` quick, and lets
+`--distributed` join its cluster before JAX starts.
+"""
 
 import _thread
 import contextlib
@@ -16,7 +23,7 @@ from jaxdef.cli.detection import detection
 from jaxdef.cli.evaluate import evaluate
 from jaxdef.cli.guard import guard
 from jaxdef.cli.predict import predict
-from jaxdef.cli.repeats import join_repeated_lists
+from jaxdef.cli.repeated_flags import join_repeated_lists
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
@@ -27,7 +34,7 @@ COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
 
 @contextlib.contextmanager
 def _repeating_lost_interrupts() -> Iterator[None]:
-    """Python discards a Ctrl-C that lands in JAX's callback for garbage collection."""
+    """Send a Ctrl-C again if Python discards it, as it does inside JAX's garbage collector hook."""
     report_error = sys.unraisablehook
 
     def repeat(lost: "sys.UnraisableHookArgs") -> None:
@@ -44,8 +51,8 @@ def _repeating_lost_interrupts() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Imports and tracing make millions of lasting objects, which each collection would visit."""
+def _less_garbage_collection() -> Iterator[None]:
+    """Collect less often, since imports and tracing make millions of long-lived objects."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000, *usual[1:])
     try:
@@ -55,7 +62,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _describe(error: OSError) -> str:
-    """It may come from the user's own model, and have no text."""
+    """The error's text. If it names no file, as from a user's model, add where it was raised."""
     if error.filename:
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
@@ -63,9 +70,10 @@ def _describe(error: OSError) -> str:
     return f"{type(error).__name__}{text} (in {last.name}, {last.filename}, line {last.lineno})"
 
 
-@_collecting_seldom()
+@_less_garbage_collection()
 @_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command that `arguments` name; by default, those of the command line."""
     commands = {command.__name__: command for command in COMMANDS}
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0] in commands:
@@ -76,7 +84,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             prog="jaxdef",
             description="Measure how well an image classifier's defense holds against attacks.",
             args=arguments,
-            config=(tyro.conf.FlagCreatePairsOff,),
+            # No --no-FLAG for each switch, and --seed in place of --run.seed.
+            config=(tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes),
         )
     except InputError as error:
         sys.exit(f"jaxdef: {printable_lines(str(error))}")

@@ -1,4 +1,4 @@
-"""`jaxdef demo`."""
+"""`jaxdef demo`: a small study that needs no download."""
 
 from pathlib import Path
 

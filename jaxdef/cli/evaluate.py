@@ -1,13 +1,11 @@
-"""`jaxdef evaluate`."""
+"""`jaxdef evaluate`: turns its flags into a `Grid` of models, attacks and threats, and runs it."""
 
-import os
+import dataclasses
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from jaxdef.cli.cluster import join_cluster
-from jaxdef.cli.data_flags import Classes, Crop, Interpolation, Labels, Resize
-from jaxdef.cli.model_flags import Normalise, parse_normalisation
+from jaxdef.cli.flags import DataFlags, DeviceFlags, NormaliseFlag, RunFlags
 from jaxdef.cli.settings import check_seed, override, parse_number
 from jaxdef.core.errors import InputError
 
@@ -15,147 +13,183 @@ if TYPE_CHECKING:
     from jaxdef.core.attack import Attack
     from jaxdef.core.threats import Threat
 
-# The run's folder was written, but some figures were withheld.
+# The exit status when the run's folder was written, but some figures were withheld.
 _WITHHELD_STATUS = 4
 
 
-def _several(given: str | tuple[str, ...]) -> tuple[str, ...]:
-    """A caller in Python may give one as it is."""
-    return tuple(given) if isinstance(given, tuple | list) else (given,)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags(NormaliseFlag):
+    """The models to attack."""
+
+    # One or more of: a checkpoint folder; timm:NAME, hf:NAME, or such a model's folder; or
+    # file.py:function that returns a Defense, a Flax or PyTorch module, a BlackBox, or a JAX
+    # function from images to logits.
+    model: tuple[str, ...]
+    # Let the model choose only among the classes that the data have.
+    hide_other_classes: bool = False
 
 
-def _threats(norms: tuple[str, ...], radii: tuple[str, ...]) -> list[tuple["Threat", str]]:
-    """Each with its radius as it was written."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TestDataFlags(DataFlags):
+    """The labelled images to attack, and how to read them."""
+
+    # Use only this many test images: the first, or a fair sample if the data are grouped by class
+    # or stack several versions of one set.
+    limit: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ThreatFlags:
+    """What the attacker wants, and how far an image may move."""
+
+    # How distance is measured: linf, l2, l1, or file.py:function that returns a Threat. Give one
+    # for all the radii, or one for each.
+    norm: tuple[str, ...]
+    # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. With inf, fmn, cw, ead, deepfool,
+    # adba, ttba, hsja and rays seek the closest example.
+    eps: tuple[str, ...]
+    # Aim at a randomly drawn wrong class.
+    targeted: bool = False
+    # Search and judge on 8-bit images, so that saved examples still succeed.
+    eight_bit: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttackFlags:
+    """The attacks, and their settings."""
+
+    # auto, which fits itself to the model; file.py:function; or any of these. With gradients, fgsm
+    # bim pgd mim cw ead deepfool fmn apgd-ce apgd-t anneal adaptive; to transfer, bsr di ti vmi
+    # taig; with scores, square prior cg score-drift bidirectional oars; with labels, adba ttba hsja
+    # rays drift repeated blinded.
+    attacks: tuple[str, ...]
+    # Attack settings, such as pgd.steps=100 pgd.step_size=2/255.
+    set: tuple[str, ...] = ()
+    # How hard auto tries, which trades time for strength; by default, standard.
+    effort: Literal["quick", "standard", "thorough"] | None = None
+    # The most queries for each image, in auto and in the attacks that query the model.
+    queries: int | None = None
+    # Make the examples on the ensemble of these models, and transfer them. prior and cg need them,
+    # to guide their queries; cg trains on them, with DATA's training images. auto attacks the model
+    # itself, and adds rows for transfer and prior.
+    sources: tuple[str, ...] = ()
+    # Carry on after an image's first success.
+    all_steps: bool = False
+    # The precision in which gradient attacks search. Verdicts are always judged in float32.
+    precision: Literal["float32", "bfloat16"] = "float32"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluationRunFlags(RunFlags):
+    """Where the results go, and what they hold."""
+
+    # With none, adversarial/ holds each image's results but not its example.
+    examples: Literal["all", "none"] = "all"
+    # Kinds of diagnostic that are only to be warned of, and not refused or corrected. A refusal
+    # names its kind. one-draw and zero-gradient give a naive attacker's figure.
+    allow: tuple[str, ...] = ()
+
+
+def _threats(flags: ThreatFlags) -> dict["Threat", str]:
+    """The threats of --norm and --eps, each with its radius as the user wrote it."""
     from jaxdef.adapters.source import open_threat
 
-    if len({len(norms), len(radii)} - {1}) > 1 or not (norms and radii):
+    norms, radii = flags.norm, flags.eps
+    if len(norms) == 1:
+        norms = norms * len(radii)
+    elif len(radii) == 1:
+        radii = radii * len(norms)
+    if not norms or len(norms) != len(radii):
         raise InputError(
-            f"--norm has {len(norms)} values and --eps {len(radii)}; give one norm for all the "
-            "radii, or one for each, as in --norm linf linf l2 --eps 4/255 8/255 0.5"
+            f"--norm has {len(flags.norm)} values and --eps {len(flags.eps)}; give one norm for "
+            "all the radii, or one for each, as in --norm linf linf l2 --eps 4/255 8/255 0.5"
         )
-    kinds, count = {x: open_threat(x) for x in norms}, max(len(norms), len(radii))
-    pairs = zip(norms * (count // len(norms)), radii * (count // len(radii)), strict=True)
-    return [(kinds[x].replace(eps=parse_number(y, "--eps")), y) for x, y in dict.fromkeys(pairs)]
+    kinds = {norm: open_threat(norm) for norm in flags.norm}
+    distinct = dict.fromkeys(zip(norms, radii, strict=True))
+    return {kinds[norm].replace(eps=parse_number(eps, "--eps")): eps for norm, eps in distinct}
 
 
-def _limited(name: str, attack: "Attack", queries: int) -> "Attack":
+def _with_queries(name: str, attack: "Attack", queries: int) -> "Attack":
+    """Apply --queries to an attack that has such a setting."""
     from jaxdef.attacks.cascade import members
 
     if hasattr(attack, "queries"):
         return attack.replace(queries=queries)
-    if any(hasattr(x, "queries") for x in members(attack)):
+    if any(hasattr(member, "queries") for member in members(attack)):
         raise InputError(
             f"--queries cannot be shared out in {name}; set queries on each of its attacks"
         )
     return attack
 
 
-def _with_effort(chosen: dict[str, "Attack"], effort: str) -> dict[str, "Attack"]:
+def _attacks(flags: AttackFlags) -> dict[str, "Attack"]:
+    """The attacks by name, with --effort, --queries and --set applied in that order."""
     from jaxdef.attacks import Auto
+    from jaxdef.evaluation.naming import choose_attacks
 
-    if not any(isinstance(x, Auto) for x in chosen.values()):
-        raise InputError("--effort is a setting of auto; add auto to --attacks, or leave it out")
-    return {x: y.replace(effort=effort) if isinstance(y, Auto) else y for x, y in chosen.items()}
+    attacks = choose_attacks(flags.attacks or "")  # The empty name's error lists all the names.
+    if flags.effort is not None:
+        autos = {name: x for name, x in attacks.items() if isinstance(x, Auto)}
+        if not autos:
+            raise InputError(
+                "--effort is a setting of auto; add auto to --attacks, or leave it out"
+            )
+        attacks |= {name: auto.replace(effort=flags.effort) for name, auto in autos.items()}
+    if flags.queries is not None:
+        attacks = {name: _with_queries(name, x, flags.queries) for name, x in attacks.items()}
+    return override(attacks, flags.set)
 
 
 def evaluate(
-    model: tuple[str, ...],
-    data: str,
-    attacks: tuple[str, ...],
-    norm: tuple[str, ...],
-    eps: tuple[str, ...],
-    out: Path,
-    queries: int | None = None,
-    limit: int | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    set: tuple[str, ...] = (),
-    targeted: bool = False,
-    eight_bit: bool = False,
-    all_steps: bool = False,
-    sources: tuple[str, ...] = (),
-    precision: Literal["float32", "bfloat16"] = "float32",
-    distributed: bool = False,
-    resize: Resize = None,
-    crop: Crop = None,
-    interpolation: Interpolation = None,
-    classes: Classes = None,
-    labels: Labels = None,
-    hide_other_classes: bool = False,
-    examples: Literal["all", "none"] = "all",
-    effort: Literal["quick", "standard", "thorough"] | None = None,
-    normalise: Normalise = (),
-    allow: tuple[str, ...] = (),
+    model: ModelFlags,
+    data: TestDataFlags,
+    threat: ThreatFlags,
+    attack: AttackFlags,
+    run: EvaluationRunFlags,
+    device: DeviceFlags,
 ) -> None:
-    """Attack models, and report how often each is correct, wrong, or abstains.
-
-    Args:
-        model: One or more of: a checkpoint folder; timm:NAME, hf:NAME, or such a model's folder;
-            or file.py:function that returns a Defense, a Flax or PyTorch module, a BlackBox, or a
-            JAX function from images to logits.
-        data: sample, fashion_mnist, cifar10, cifar100, or a path.
-        attacks: auto, which fits itself to the model; file.py:function; or any of these. With
-            gradients, fgsm bim pgd mim cw ead deepfool fmn apgd-ce apgd-t anneal adaptive; to
-            transfer, bsr di ti vmi taig; with scores, square prior cg score-drift bidirectional
-            oars; with labels, adba ttba hsja rays drift repeated blinded.
-        norm: How distance is measured: linf, l2, l1, or file.py:function that returns a Threat.
-            Give one for all the radii, or one for each.
-        eps: One or more radii, on pixels in [0, 1], as 8/255 or 0.031. With inf, fmn, cw,
-            ead, deepfool, adba, ttba, hsja and rays seek the closest example.
-        out: The run's folder. A second run reuses its finished attacks, also in a larger grid.
-        queries: The hard limit for each image, in auto and the attacks that query.
-        limit: Use only this many test images: the first, or a fair sample if the data are grouped
-            by class or stack several versions of one set.
-        batch_size: Images in flight at once; by default it suits the device.
-        seed: Fixes every random draw.
-        set: Attack settings, such as pgd.steps=100 pgd.step_size=2/255.
-        targeted: Aim at a randomly drawn wrong class.
-        eight_bit: Search and judge on 8-bit images, so that saved examples still succeed.
-        all_steps: Carry on after an image's first success.
-        sources: Make the examples on the ensemble of these models, and transfer them. prior
-            and cg need them, to guide their queries; cg trains on them, with DATA's training
-            images. auto attacks the model itself, and adds rows for transfer and prior.
-        precision: Of gradient attacks' search. Verdicts are always judged in float32.
-        distributed: Share the work with other processes that run this same command.
-        hide_other_classes: Let the model choose only among the classes that the data have.
-        examples: With none, adversarial/ holds each image's results but not its example.
-        effort: Of auto, which trades time for strength; by default, standard.
-        allow: Kinds of diagnostic that are only to be warned of, and not refused or corrected. A
-            refusal names its kind. one-draw and zero-gradient give a naive attacker's figure.
-    """
-    if distributed:
+    """Attack models, and report how often each is correct, wrong, or abstains."""
+    if device.distributed:
         join_cluster()
 
-    from jaxdef.adapters.datasets import DataOptions
+    from jaxdef.core.compilation_cache import cache_compilations
     from jaxdef.core.diagnostic import allowed_kinds
     from jaxdef.core.warnings import show
     from jaxdef.evaluation.attacking import Options
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.inputs import Request
-    from jaxdef.evaluation.naming import choose_attacks, choose_threats
-    from jaxdef.storage.runs.workspace import cache_compilations, workspace
+    from jaxdef.evaluation.naming import choose_threats
+    from jaxdef.report.workspace import workspace
 
-    check_seed(seed)
-    for flag, value in (("--limit", limit), ("--batch-size", batch_size)):
+    check_seed(run.seed)
+    for flag, value in (("--limit", data.limit), ("--batch-size", device.batch_size)):
         if value is not None and value < 1:
             raise InputError(f"{flag} is {value}; it must be at least 1")
-    written = dict(_threats(_several(norm), _several(eps)))
-    threats = choose_threats([*written])
-    chosen = choose_attacks(attacks or "")
-    if effort is not None:
-        chosen = _with_effort(chosen, effort)
-    if queries is not None:
-        chosen = {name: _limited(name, attack, queries) for name, attack in chosen.items()}
-    chosen = override(chosen, set)
+    radius_as_written = _threats(threat)
+    threats = choose_threats(list(radius_as_written))
+    attacks = _attacks(attack)
     cache_compilations()
-    data_options = DataOptions(resize, crop, interpolation, classes, labels)
-    fitting = data_options, hide_other_classes, parse_normalisation(normalise)
-    request = Request(_several(model), _several(sources), os.fspath(data), limit, *fitting)
-    options = Options(
-        targeted, eight_bit, not all_steps, seed, batch_size, precision, allowed_kinds(allow)
+    request = Request(
+        models=model.model,
+        sources=attack.sources,
+        data=data.data,
+        limit=data.limit,
+        options=data.options(),
+        hide=model.hide_other_classes,
+        normalisation=model.normalisation(),
     )
-    grid = Grid(request, chosen, threats, options, {x: written[y] for x, y in threats.items()})
-    results = grid.run(out, examples == "all", show, workspace)
+    options = Options(
+        targeted=threat.targeted,
+        eight_bit=threat.eight_bit,
+        stop_early=not attack.all_steps,
+        seed=run.seed,
+        batch_size=device.batch_size,
+        precision=attack.precision,
+        allow=allowed_kinds(run.allow),
+    )
+    radii = {name: radius_as_written[x] for name, x in threats.items()}
+    grid = Grid(request, attacks, threats, options, radii)
+    results = grid.run(run.out, run.examples == "all", show, workspace)
     if results.withheld:
         count = len(results.withheld)
         print(f"jaxdef: figures withheld: {count}; the warnings say why", file=sys.stderr)

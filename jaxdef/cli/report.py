@@ -1,4 +1,4 @@
-"""`jaxdef report`."""
+"""`jaxdef report`: rebuild the reports of finished runs, and compare them."""
 
 import sys
 from pathlib import Path
@@ -21,10 +21,10 @@ def report(
     """
     from jaxdef.report.comparison import comparison_tables, labelled
     from jaxdef.report.formats import print_table
+    from jaxdef.report.kinds import headline_tables
     from jaxdef.report.page import COMPARISON_MARK, write_comparison
-    from jaxdef.report.tables import headline_tables
+    from jaxdef.report.workspace import rebuild_report
     from jaxdef.storage.runs.folder import read_run
-    from jaxdef.storage.runs.publish import rebuild_report
 
     if not folders:
         raise InputError("name at least one run folder")

@@ -1,4 +1,4 @@
-"""Numbers and `--set NAME=VALUE` from the command line."""
+"""Reading numbers such as 8/255, and `--set NAME=VALUE`, from the command line."""
 
 import dataclasses
 import typing
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def parse_number(text: str, name: str) -> float:
+    """Read a decimal, a fraction or `inf`. `name` is the flag or setting, for the error."""
     try:
         above, slash, below = text.partition("/")
         if text.lower() == "inf":
@@ -22,6 +23,7 @@ def parse_number(text: str, name: str) -> float:
 
 
 def _parse(text: str, kind: Any, name: str) -> Any:
+    """Read the value of a field whose type annotation is `kind`."""
     kinds = typing.get_args(kind) or (kind,)
     if type(None) in kinds and text.lower() == "none":
         return None
@@ -32,7 +34,8 @@ def _parse(text: str, kind: Any, name: str) -> Any:
     if float in kinds:
         return parse_number(text, name)
     if int in kinds:
-        if not (number := parse_number(text, name)).is_integer():
+        number = parse_number(text, name)
+        if not number.is_integer():
             raise InputError(f"{name} is {text!r}; write a whole number")
         return int(number)
     if name.endswith(".base"):  # An attack that another one wraps.
@@ -46,6 +49,7 @@ def _parse(text: str, kind: Any, name: str) -> Any:
 
 
 def _assign(node: Any, path: list[str], text: str, name: str) -> Any:
+    """A copy of `node`, a dict or a dataclass, in which the field at `path` is read from `text`."""
     first, *rest = path
     if isinstance(node, dict):
         known = list(node)
@@ -77,5 +81,6 @@ def override(settings: T, assignments: Sequence[str]) -> T:
 
 
 def check_seed(seed: int) -> None:
+    """Refuse a `--seed` that is out of range."""
     if not 0 <= seed < 2**30:
         raise InputError(f"--seed is {seed}; it must be from 0 to {2**30 - 1}")

@@ -1,10 +1,12 @@
-"""What the commands that run a study share."""
+"""What `jaxdef buzz`, `jaxdef detection` and `jaxdef demo` share: opening and running a study."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from jaxdef.cli.model_flags import parse_normalisation, with_normalise
+from jaxdef.cli.flags import DataFlags, DeviceFlags, NormaliseFlag, RunFlags
+from jaxdef.cli.normalise import with_normalise
 from jaxdef.cli.settings import check_seed, override
 from jaxdef.core.errors import InputError
 
@@ -15,55 +17,75 @@ if TYPE_CHECKING:
     from jaxdef.studies import Study
 
 
-def data_for(model: str | None, data: str, **flags: Any) -> "Dataset":
-    """`flags` go with `--data`, which is brought to a model that names its size or classes."""
-    from jaxdef.adapters.datasets import load_data
-    from jaxdef.adapters.named import is_named
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PresetFlags:
+    """The size of the study."""
 
-    knows_classes = model is not None and (is_named(model) or Path(model).is_dir())
-    return load_data(data, model=model if knows_classes else None, **flags)
+    # quick checks that everything runs; cpu uses all the data with small networks; paper has the
+    # paper's networks and budgets, and needs an accelerator.
+    preset: Literal["quick", "cpu", "paper"]
+    # Fields of the preset, such as recipe.epochs=20 recipe.batch_size=32. For buzz also
+    # queries=5000, and for detection test_images=2000 kl_weight=0.1 cw.steps=100.
+    set: tuple[str, ...] = ()
+    # List the stages with an estimate of their time, and write nothing.
+    dry_run: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VictimFlags(NormaliseFlag):
+    """Trained models of your own, in place of those that the study would train."""
+
+    # The undefended classifier, as evaluate's --model takes it.
+    victim: str | None = None
 
 
 def _normalised_models(
-    options: dict[str, Any], dataset: "Dataset", step: "Normalisation"
+    victim: str | None, sources: Sequence[str], dataset: "Dataset", step: "Normalisation"
 ) -> dict[str, Any]:
-    """The study's `victim` and `sources`, opened, with --normalise in front."""
+    """A study's keywords for --victim and --sources, opened with --normalise in front."""
     from jaxdef.studies.entries import is_ready, opened
 
-    victim, sources = options["victim"], options.get("sources", ())
     specs = [*sources] if victim is None else [victim, *sources]
-    models = [opened(x, dataset.class_names, [], False) for x in specs]
+    models = [opened(spec, dataset.class_names, [], False) for spec in specs]
     if not (models and all(map(is_ready, models))):
         raise InputError("--normalise is for a trained model of your own; name it with --victim")
     models = with_normalise(specs, models, step)
-    found = {} if victim is None else {"victim": models.pop(0)}
-    return found | {"sources": models} if sources else found
+    keywords: dict[str, Any] = {}
+    if victim is not None:
+        keywords["victim"] = models.pop(0)
+    if sources:
+        keywords["sources"] = models
+    return keywords
 
 
 def open_study(
-    kind: Any,
-    data: str,
-    flags: dict[str, Any],
-    preset: str,
-    set: Sequence[str],
-    normalise: Sequence[str],
-    **options: Any,
+    study_class: Any,
+    data: DataFlags,
+    preset: PresetFlags,
+    model: VictimFlags,
+    run: RunFlags,
+    device: DeviceFlags,
+    **keywords: Any,
 ) -> Any:
-    from jaxdef.storage.runs.workspace import cache_compilations
+    """Make a study from the shared flags. `keywords` are further arguments of its class."""
+    from jaxdef.core.compilation_cache import cache_compilations
     from jaxdef.studies.entries import name_of
 
-    check_seed(options["seed"])
-    normalisation = parse_normalisation(normalise)
+    check_seed(run.seed)
+    normalisation = model.normalisation()
     cache_compilations()
-    dataset = data_for(options["victim"], data, **flags)
-    changes = vars(override(kind._preset_for(preset, dataset), set)) if set else {}
+    dataset = data.load(model.victim)
+    keywords |= {"victim": model.victim, "seed": run.seed, "batch_size": device.batch_size}
+    if preset.set:
+        keywords |= vars(override(study_class._preset_for(preset.preset, dataset), preset.set))
     if normalisation is None:
-        return kind(dataset, preset, **options, **changes)
-    models = _normalised_models(options, dataset, normalisation)
-    study = kind(dataset, preset, **(options | models), **changes)
+        return study_class(dataset, preset.preset, **keywords)
+    sources = keywords.get("sources", ())
+    keywords |= _normalised_models(model.victim, sources, dataset, normalisation)
+    study = study_class(dataset, preset.preset, **keywords)
     study._settings["normalise"] = str(normalisation)
-    if options["victim"]:
-        study._settings["victim"] = name_of(options["victim"])
+    if model.victim:
+        study._settings["victim"] = name_of(model.victim)
     return study
 
 
@@ -76,7 +98,11 @@ def run_in(
     write: Callable[[Path, "Results"], None] = lambda folder, results: None,
     outdated: Iterable[Path] = (),
 ) -> None:
-    from jaxdef.storage.runs.workspace import workspace
+    """Call `run` with the study's stages cached in `out`, and publish its results there.
+
+    `write` adds the files `products` to the run, and earlier files in `outdated` are removed.
+    """
+    from jaxdef.report.workspace import workspace
 
     with workspace(out, products) as space:
         study._stages = space.stages

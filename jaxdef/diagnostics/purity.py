@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.hosted import Hosted, hosted_parts
-from jaxdef.compiler.cost import operations
+from jaxdef.compiler import operations
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float

@@ -19,15 +19,16 @@ from jaxdef.evaluation.naming import folder_name
 from jaxdef.evaluation.notices import Notices, withheld_entries
 from jaxdef.evaluation.pairs import Pair, needs_flow, pair_up
 from jaxdef.evaluation.summary import Summary, across_radii
-from jaxdef.report.cells import radius_text
-from jaxdef.report.entries import check_attacks
-from jaxdef.report.formats import write_users_csv
+from jaxdef.report.attack_settings import attack_settings
 from jaxdef.report.grids import join_cells
-from jaxdef.report.results import Results, subject_name
+from jaxdef.report.results import Results
+from jaxdef.report.text import radius_text
+from jaxdef.report.workspace import Workspace, describe, quiet_workspace
 from jaxdef.storage.identity import Identity
 from jaxdef.storage.runs.folder import EXAMPLES, PREDICTIONS
+from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.settings import recorded
-from jaxdef.storage.runs.workspace import Workspace, describe, quiet_workspace
+from jaxdef.storage.runs.spreadsheet import write_users_csv
 from jaxdef.storage.stages import Stages
 
 _FLOW_IMAGES = 15_000
@@ -110,7 +111,7 @@ class Grid:
             "images": len(test),
             "image_shape": test.pixels.shape[1:],
             "attacks": {name: recorded(x) for name, x in summary.attacks.items()},
-            **check_attacks(summary.attacks),
+            **attack_settings(summary.attacks),
             "targeted": options.targeted,
             "eight_bit": options.eight_bit,
             "all_steps": not options.stop_early,

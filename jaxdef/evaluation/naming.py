@@ -11,9 +11,9 @@ from jaxdef.adapters.source import names_a_function, open_attack
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat, hyphenated
-from jaxdef.report.cells import radius_text
-from jaxdef.report.results import subject_name
+from jaxdef.report.text import radius_text
 from jaxdef.search.arguments import check_one_radius
+from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.settings import recorded
 
 # Rows and the columns of predictions.csv have these names already.

@@ -7,7 +7,7 @@ from jaxdef.core.diagnostic import Diagnostic, RefusalError
 from jaxdef.core.warnings import show
 from jaxdef.evaluation.attacking import Evaluation
 from jaxdef.evaluation.pairs import Pair
-from jaxdef.report.results import subject_name
+from jaxdef.storage.runs.rows import subject_name
 
 
 def withheld_entries(evaluation: Evaluation) -> list[dict[str, str]]:

@@ -18,10 +18,11 @@ from jaxdef.evaluation.examples import Examples
 from jaxdef.evaluation.pairs import Pair
 from jaxdef.evaluation.radius_curves import add_least_distances
 from jaxdef.evaluation.tally import columns_of, joined, worst_answers
-from jaxdef.report.results import Results, subject_name
+from jaxdef.report.results import Results
 from jaxdef.search.attempt import needs_start
 from jaxdef.search.outcome import Outcome, worst_case
 from jaxdef.search.warning_signs import check_query_gain, check_radii
+from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.settings import recorded
 
 

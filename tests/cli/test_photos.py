@@ -14,8 +14,8 @@ from PIL import Image
 from jaxdef.cli import main
 from jaxdef.data.photos import Photos
 from jaxdef.evaluation.examples import Examples
+from jaxdef.report.workspace import workspace
 from jaxdef.search.problem import Problem
-from jaxdef.storage.runs.workspace import workspace
 
 MODELS = """
 import jax, jaxdef

@@ -9,7 +9,7 @@ import jaxdef
 from jaxdef import attacks
 from jaxdef.adapters.normalisation import Normalisation, with_normalisation
 from jaxdef.attacks.gradient.bpda import with_gradient_of
-from jaxdef.cli.model_flags import parse_normalisation
+from jaxdef.cli.normalise import parse_normalisation
 from jaxdef.diagnostics.evidence import Change
 from tests.diagnostics.support import (
     IMAGES,

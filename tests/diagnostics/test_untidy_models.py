@@ -9,8 +9,8 @@ from jaxdef import attacks, defenses
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.normalisation import NAMED
 from jaxdef.cli.evaluate import evaluate
-from jaxdef.cli.model_flags import parse_normalisation
-from jaxdef.cli.repeats import join_repeated_lists
+from jaxdef.cli.normalise import parse_normalisation
+from jaxdef.cli.repeated_flags import join_repeated_lists
 from jaxdef.search.search_model import Searched
 from tests.diagnostics.support import IMAGES, judge, kinds, logits, module, refusal, robust, run
 

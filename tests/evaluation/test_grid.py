@@ -18,7 +18,6 @@ import jaxdef
 from jaxdef import L2, EvaluationWarning, InputError, Linf, Results
 from jaxdef.attacks import FGSM, PGD, TAIG, Auto, Cascade, RayS, Square
 from jaxdef.cli import main
-from jaxdef.cli.evaluate import evaluate as command
 from jaxdef.core.backend import count_traces
 
 GENERATOR = np.random.default_rng(0)
@@ -53,6 +52,10 @@ def exact(name, norm, eps):
 
 def evaluate(attacks="fgsm", models=PLAIN, threats=SMALL, **options):
     return jaxdef.evaluate(attacks, models, IMAGES, LABELS, threats, **options)
+
+
+def command(flags):
+    main(["evaluate", *flags.split()])
 
 
 def worst(results):
@@ -246,7 +249,7 @@ def test_the_command_takes_several_models_norms_and_radii(files, capsys):
     )
     assert "Correct under attack" in capsys.readouterr().out
 
-    command("m.py:plain", "data.npz", ("fgsm",), "l2", "0.1", Path("one"))
+    command("--model m.py:plain --data data.npz --attacks fgsm --norm l2 --eps 0.1 --out one")
     main(["report", "out"])
     assert not Path("comparison.html").exists()
     main(["report", "out", "one"])
@@ -333,8 +336,9 @@ def test_the_manuals_examples_run():
 def test_a_limit_on_queries_is_never_ignored(files):
     source = "from jaxdef.attacks import *\ndef f(): return Cascade([FGSM(), RayS()])"
     Path("a.py").write_text(source)
-    with pytest.raises(InputError, match="set queries on each of its attacks"):
-        command("m.py:plain", "data.npz", ("a.py:f",), "linf", "0.1", Path("out"), queries=5)
+    flags = "--model m.py:plain --data data.npz --norm linf --eps 0.1 --out out"
+    with pytest.raises(SystemExit, match="set queries on each of its attacks"):
+        command(f"{flags} --attacks a.py:f --queries 5")
 
 
 def test_a_fraction_of_a_grey_level_reads_back():
