@@ -192,6 +192,8 @@ class Attack(Pytree):
     """How many images of other classes it wants in `task.starts`."""
     needs_scores: ClassVar[bool] = False
     """Whether a query attack's answers must hold the logits, and not only the label's effect."""
+    _chooses_attacks: ClassVar[bool] = False
+    """Whether it picks other attacks as it goes, as `Auto` does. Only `run` can carry that out."""
     # Settings are inherited, so a new one in a base class would shift all positions.
     _keywords_only = True
 
