@@ -14,6 +14,7 @@ __all__ = [
     "compile_modules",
     "graphs_and_weights",
     "is_bridge",
+    "is_compiled_module",
     "is_wrapped_module",
     "prepend_normalisation",
     "wrap_module",
@@ -36,6 +37,11 @@ def wrap_module(module: Any) -> Hosted:
 def is_wrapped_module(item: object) -> bool:
     """Whether `item` is a defense that `wrap_module` made."""
     return _is_instance(item, "model", "TorchModel")
+
+
+def is_compiled_module(item: object) -> bool:
+    """Whether `item` is a module converted to JAX, which a search runs in the module's place."""
+    return _is_instance(item, "compiled", "CompiledModule")
 
 
 def prepend_normalisation(wrapped: Any, normalisation: Any) -> Hosted:
