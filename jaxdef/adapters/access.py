@@ -1,4 +1,4 @@
-"""What a model takes and gives, learnt by tracing it."""
+"""Finds out, by tracing and without running it, what a model takes and what it gives."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.adapters import Function, misplaced_module
 from jaxdef.adapters.black_box import BlackBox
+from jaxdef.adapters.conversion import Function, misplaced_module
 from jaxdef.adapters.hosted import Hosted, ModelMemoryError, hosted_parts
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.diagnostic import Diagnostic
@@ -16,7 +16,8 @@ from jaxdef.core.images import looks_channels_first
 from jaxdef.core.programs import make_room_for
 from jaxdef.core.pytree import Pytree
 
-# The forward pass has been traced by then, and a backward pass of the user's may raise anything.
+# The exceptions that mean "no gradient", once the forward pass is known to trace. A user's backward
+# pass may raise anything.
 NO_GRADIENT = (Exception,)
 
 
@@ -25,37 +26,48 @@ def _black_boxes(model: Any) -> list[BlackBox]:
 
 
 def users_parts(model: Any) -> list[Any]:
-    """The parts that run a user's code."""
+    """The outermost parts of a model that run a user's code."""
 
     def is_users(node: Any) -> bool:
-        foreign = isinstance(node, Pytree) and not type(node).__module__.startswith("jaxdef.")
-        return foreign or isinstance(node, Classifier | Function | Hosted)
+        is_users_class = isinstance(node, Pytree) and not type(node).__module__.startswith(
+            "jaxdef."
+        )
+        return is_users_class or isinstance(node, Classifier | Function | Hosted)
 
     return [x for x in jax.tree.leaves(model, is_leaf=is_users) if is_users(x)]
 
 
 def counts_queries(model: Any) -> bool:
-    """Whether each image shown may cost the user something, so that none may be padding."""
+    """Whether it holds a `BlackBox`. Its queries may cost money, so it must see no padding."""
     return bool(_black_boxes(model))
 
 
 def gives_scores(defense: Defense) -> bool:
+    """Whether its scores are real, which they are not if a `BlackBox` returns only labels."""
     return all(box.returns != "labels" for box in _black_boxes(defense))
 
 
 def known_faults(defense: Defense) -> list[Diagnostic]:
-    """The refusals that tracing the defense has shown. Such a model may fail on real images."""
+    """The diagnostics of handling "refused" that tracing its hosted parts has raised.
+
+    An example is a PyTorch module that mixes the images of a batch.
+    """
     found = (x for part in hosted_parts(defense) for x in part._diagnostics())
     return [x for x in found if x.handling == "refused"]
 
 
 def refuse_known_faults(defense: Defense) -> None:
-    """For callers that run no checks, and take no `allow`. The defense must have been traced."""
+    """Raise the first of `known_faults`. The defense must have been traced.
+
+    This is for callers that run no other checks, and have no `allow` argument.
+    """
     if faults := known_faults(defense):
         raise InputError(str(faults[0]))
 
 
 def gradient_of(defense: Defense, key: Array, images: Array) -> Array:
+    """The gradient of the sum of all scores and margins, with respect to the images."""
+
     def total(x: Array) -> Array:
         verdict = defense(key, x)
         return verdict.scores.sum() + verdict.margins.sum()
@@ -64,6 +76,7 @@ def gradient_of(defense: Defense, key: Array, images: Array) -> Array:
 
 
 def why_no_gradient(defense: Defense, image_shape: tuple[int, ...]) -> str | None:
+    """The cause of the error from differentiating the defense, or None if there is none."""
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     try:
         jax.eval_shape(gradient_of, defense, jax.random.key(0), images)
@@ -74,11 +87,13 @@ def why_no_gradient(defense: Defense, image_shape: tuple[int, ...]) -> str | Non
     return None
 
 
-def _in_a_lane(defense: Defense, key: Array, images: Array) -> Verdict:
+def _under_vmap(defense: Defense, key: Array, images: Array) -> Verdict:
+    """Call the defense as a search does, with a vmapped axis of lanes."""
     return jax.vmap(defense, (None, 0))(key, images[None])
 
 
-def _explain(error: Exception, shape: tuple[int, ...]) -> str:
+def _explain_failure(error: Exception, shape: tuple[int, ...]) -> str:
+    """The message for an error from tracing a model on a batch of this shape."""
     if isinstance(error, jax.errors.JAXTypeError):
         return (
             f"the model cannot be traced ({type(error).__name__}); it must be a JAX function, or "
@@ -98,11 +113,14 @@ def _explain(error: Exception, shape: tuple[int, ...]) -> str:
 
 
 def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
-    """Trace the defense, without running it. All work on a model starts here."""
+    """Trace the defense and return its number of classes, or raise a helpful `InputError`.
+
+    All work on a model starts with this call, so it is also where old compiled programs are freed.
+    """
     make_room_for(defense, image_shape)
     images = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
     try:
-        verdict = jax.eval_shape(_in_a_lane, defense, jax.random.key(0), images)
+        verdict = jax.eval_shape(_under_vmap, defense, jax.random.key(0), images)
     except Exception as error:
         if looks_channels_first(images.shape):
             raise InputError(
@@ -111,7 +129,9 @@ def count_classes(defense: Defense, image_shape: tuple[int, ...]) -> int:
             ) from error
         if isinstance(error, InputError):
             raise
-        raise misplaced_module(error) or InputError(_explain(error, images.shape)) from error
+        raise misplaced_module(error) or InputError(
+            _explain_failure(error, images.shape)
+        ) from error
     if not isinstance(verdict, Verdict):
         raise InputError(f"{type(defense).__name__} must return a Verdict; see Verdict.from_logits")
     return verdict.scores.shape[-1]

@@ -1,4 +1,4 @@
-"""A plain Python function that gives only labels or scores."""
+"""`BlackBox`: a plain Python function, which gives only labels or scores, as a defense."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,21 +14,36 @@ from jaxdef.adapters.hosted import Host, Hosted, NoGradientError, on_host
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
+from jaxdef.storage.fingerprints.contents import ChoosesFingerprint, UnidentifiedError
 
 T = TypeVar("T")
 
 
-class BlackBox(Hosted):
-    """Any Python function of a NumPy batch of NHWC images in [0, 1], such as a remote service.
+class BlackBox(Hosted, ChoosesFingerprint):
+    """A defense made of any Python function of a NumPy batch, such as a call to a remote service.
 
-    It is shown only real queries, never padding, so the batch's size varies.
+    It has no gradients. With labels, use `hsja`, `rays` or `train_substitute`; scores also allow
+    `square` and `cg`. `auto` chooses for you, and examples can be transferred from other models.
+
+    The function never sees padding, so the size of its batches varies. Beyond an attack's counted
+    queries, it is asked about each clean image and each result, about up to 80 images to learn
+    whether it is random, and about eight after each search to see that it still answers. A targeted
+    `hsja` or `rays` asks about its starting points. A function at chance accuracy gets about 200
+    rescaled images, and more if one scaling looks better. A random function is also asked up to 32
+    times to see whether it mixes its batch, and 16 times about each example that `auto` or the
+    worst case chooses among.
+
+    On a single core with JAX 0.10, a function that itself calls JAX can hang. Set `PJRT_NPROC=2`,
+    which gives JAX a second thread.
 
     Args:
-        function: from float32 images of shape (count, height, width, channels) to its answers.
-        num_classes: of the model.
+        function: takes float32 images in [0, 1], of shape (count, height, width, channels), and
+            returns an answer for each.
+        num_classes: the number of classes that the model chooses among.
         returns: what the function gives for each image: a label, logits or probabilities. A label
             of −1, or a row of NaN scores, is an abstention.
-        version: a name that changes whenever the model does. Without it, `evaluate` reuses nothing.
+        version: a name that you change whenever the model changes. jaxdef cannot see inside the
+            function, so without a version `evaluate` reuses nothing from earlier runs.
 
     Example:
         >>> def service(batch):
@@ -51,7 +66,14 @@ class BlackBox(Hosted):
         if self.returns not in ("labels", "logits", "probabilities"):
             raise InputError(f"returns is {self.returns!r}; use labels, logits or probabilities")
 
+    def _fingerprinted(self) -> dict[str, Any]:
+        """The function may call a service, so its declared version stands for its code."""
+        if not self.version:
+            raise UnidentifiedError("a BlackBox with no version")
+        return vars(self) | {"function": getattr(self.function, "__name__", "")}
+
     def _scores(self, images: np.ndarray) -> np.ndarray:
+        """Call the function, and turn its answers into scores. An abstention is a row of NaN."""
         answer, count = np.asarray(self.function(images)), len(images)
         wanted = (count,) if self.returns == "labels" else (count, self.num_classes)
         if answer.shape != wanted:
@@ -63,7 +85,8 @@ class BlackBox(Hosted):
             return answer
         if self.returns == "probabilities":
             return np.log(np.maximum(answer.astype(np.float32), 1e-37))
-        if not (known := np.isin(answer, np.arange(ABSTAIN, self.num_classes))).all():
+        known = np.isin(answer, np.arange(ABSTAIN, self.num_classes))
+        if not known.all():
             raise InputError(
                 f"the function returned the label {answer[~known][0]}; return 0 to "
                 f"{self.num_classes - 1}, or -1 to abstain"
@@ -71,18 +94,19 @@ class BlackBox(Hosted):
         chosen = answer[:, None] == np.arange(self.num_classes)
         return np.where(chosen.any(-1, keepdims=True), chosen, np.nan)
 
-    def _answer(self, _: np.ndarray, images: np.ndarray) -> np.ndarray:
+    def _answer(self, key_data: np.ndarray, images: np.ndarray) -> np.ndarray:
+        """The host callback. Images that `muted` has set to NaN are not sent to the function."""
         images = images.reshape(-1, *images.shape[-3:])
-        real = ~np.isnan(images).any((1, 2, 3))  # See `muted`.
+        is_real = ~np.isnan(images).any((1, 2, 3))
         scores = np.full((len(images), self.num_classes), np.nan, np.float32)
-        if real.any():
-            scores[real] = self._scores(images[real])
+        if is_real.any():
+            scores[is_real] = self._scores(images[is_real])
         return scores
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         @jax.custom_jvp
         def ask(key_data: Array, images: Array) -> Array:
-            # The key keeps the compiler from merging two draws of a random function.
+            # The key is unused, but keeps XLA from merging two calls of a random function.
             shape = len(images), self.num_classes
             return on_host(self._host, self._answer, shape, key_data, images)
 
@@ -98,12 +122,14 @@ class BlackBox(Hosted):
         return verdict.gate(jnp.where(abstains, -1.0, 1.0))
 
 
-class _Muted(Defense):
+class _Masked(Defense):
+    """A black box whose images are replaced by NaN while `idle` is true, so that it skips them."""
+
     box: BlackBox
     idle: Array
 
     def __getattr__(self, name: str) -> Any:
-        """A user's defense may read the settings of the box that it holds."""
+        """Forward to the box, since a user's defense may read the settings of one that it holds."""
         return getattr(self.box, name)
 
     def __call__(self, key: Array, images: Array) -> Verdict:
@@ -111,9 +137,10 @@ class _Muted(Defense):
 
 
 def muted(tree: T, idle: Array) -> T:
-    """The tree, with black boxes that are asked nothing if `idle`.
+    """The tree, with each `BlackBox` in it skipping its queries where `idle` is true.
 
-    The mask sits at each box, because a transform before it could turn NaN back into pixels.
+    A finished lane keeps computing, and this keeps it from spending queries. The mask is applied at
+    each box, because a transform in front of the box could turn NaN back into pixels.
     """
 
     def is_box(node: Any) -> bool:
@@ -121,4 +148,4 @@ def muted(tree: T, idle: Array) -> T:
 
     if not any(map(is_box, jax.tree.leaves(tree, is_leaf=is_box))):
         return tree
-    return jax.tree.map(lambda x: _Muted(x, idle) if is_box(x) else x, tree, is_leaf=is_box)
+    return jax.tree.map(lambda x: _Masked(x, idle) if is_box(x) else x, tree, is_leaf=is_box)

@@ -1,6 +1,7 @@
-"""Whether a model is to be given gray images or colour."""
+"""Decides whether a model gets gray images or colour ones, and converts the data to suit it."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdef.adapters.access import count_classes, counts_queries
@@ -13,6 +14,7 @@ from jaxdef.data.load import in_channels
 
 
 def _takes(defense: Defense, shape: tuple[int, ...]) -> bool:
+    """Whether the defense can be traced on images of this shape."""
     try:
         count_classes(defense, shape)
     except InputError:
@@ -21,7 +23,7 @@ def _takes(defense: Defense, shape: tuple[int, ...]) -> bool:
 
 
 def channels_taken(defense: Defense, shape: tuple[int, ...]) -> int:
-    """The channels of `shape`, unless the model fails on those and takes the other number."""
+    """The number of channels to give the model: that of `shape`, unless only the other works."""
     height, width, own = shape
     other = 3 if own == 1 else 1
     if own in (1, 3) and not _takes(defense, shape) and _takes(defense, (height, width, other)):
@@ -30,17 +32,18 @@ def channels_taken(defense: Defense, shape: tuple[int, ...]) -> int:
 
 
 def _broadcasts_gray(defense: Defense, gray: np.ndarray) -> bool:
-    """Whether it is a colour model that takes gray only by broadcasting, as in `x - mean`.
+    """Whether it is a colour model that accepts gray only by broadcasting, as in `x - mean`.
 
-    Such a model answers alike for gray and for repeated gray, and tells the channels apart.
+    Such a model gives the same scores for a gray image and for that image repeated in three
+    channels, yet its scores change when the channels of a colour image are permuted.
     """
-    shape = gray.shape[:2]
-    if counts_queries(defense) or not all(_takes(defense, (*shape, x)) for x in (1, 3)):
+    size = gray.shape[:2]
+    if counts_queries(defense) or not all(_takes(defense, (*size, x)) for x in (1, 3)):
         return False
 
     def scores(image: np.ndarray) -> np.ndarray:
         with raising_host_errors(hosted_parts(defense)):
-            return np.asarray(defense(jax.random.key(0), jax.numpy.asarray(image[None])).scores)
+            return np.asarray(defense(jax.random.key(0), jnp.asarray(image[None])).scores)
 
     def agree(first: np.ndarray, second: np.ndarray) -> bool:
         return first.shape == second.shape and np.abs(first - second).max() <= 1e-3 * np.ptp(first)

@@ -1,4 +1,8 @@
-"""What models that run outside JAX share. They get all lanes as one batch, on the host."""
+"""The base of models that run outside JAX, such as a `BlackBox` or a PyTorch module.
+
+A compiled program calls such a "hosted" model through a host callback, with all of its lanes as one
+batch. This module makes that call, and carries the model's exceptions back to the caller.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,24 +24,27 @@ class NoGradientError(InputError):
 
 
 class ModelMemoryError(InputError):
-    """The least that the model can be given does not fit its device."""
+    """Even the smallest batch does not fit in the memory of the model's device."""
 
 
 class Host:
-    """Where one model's errors go: to each `raising_host_errors` block that is running it."""
+    """Passes one hosted model's errors to each `raising_host_errors` block that is running it."""
 
     def __init__(self) -> None:
+        # The list of errors of each active block, by the list's id.
         self.watchers: dict[int, list[BaseException]] = {}
 
 
 class Hosted(Defense):
+    """A defense that calls out of JAX. Subclasses override the hooks that apply to them."""
+
     if TYPE_CHECKING:
 
         @property
         def _host(self) -> Host: ...
 
     def _diagnostics(self) -> list[Diagnostic]:
-        """What it was seen to do when it was traced."""
+        """The problems that were found in the model when it was traced."""
         return []
 
     def _without_softmax(self) -> "Hosted | None":
@@ -58,6 +65,7 @@ class Hosted(Defense):
 
 
 def hosted_parts(tree: Any) -> list[Hosted]:
+    """The hosted models anywhere inside a tree."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Hosted))
     return [leaf for leaf in leaves if isinstance(leaf, Hosted)]
 
@@ -65,8 +73,9 @@ def hosted_parts(tree: Any) -> list[Hosted]:
 def with_hosted_replaced(
     defense: Defense, change: Callable[[Hosted], Hosted | None]
 ) -> Defense | None:
-    """The defense with what `change` gives for each hosted part, or None if it gives nothing."""
-    changed = {id(part): new for part in hosted_parts(defense) if (new := change(part))}
+    """Replace each hosted part for which `change` returns one. None if no part is replaced."""
+    replacements = {id(part): change(part) for part in hosted_parts(defense)}
+    changed = {address: new for address, new in replacements.items() if new is not None}
     if not changed:
         return None
     return jax.tree.map(
@@ -74,10 +83,13 @@ def with_hosted_replaced(
     )
 
 
-def _with_buffers(
+def _buffer_callback(
     call: Callable[..., np.ndarray], result: Any, *arguments: Array, vmap_method: str
 ) -> Array:
-    """On one core, JAX 0.10's `pure_callback` waits for ever for a thread to copy large inputs."""
+    """A substitute for `jax.pure_callback`, which on one core deadlocks on large inputs.
+
+    In JAX 0.10 it waits for a second thread to copy them.
+    """
     from jax.experimental.buffer_callback import buffer_callback
 
     def fill(_: Any, output: Any, *inputs: Any) -> None:
@@ -94,26 +106,35 @@ def on_host(
     vmap_method: str = "broadcast_all",
     exchange: Callable[..., Array] | None = None,
 ) -> Array:
-    """A float32 array of `shape` from `function`, which gets any vmapped axes in front.
+    """Call a Python function from inside a JAX program, and return its float32 result.
 
-    If it fails within `raising_host_errors`, the array is NaN. Elsewhere, JAX raises.
-    An `exchange` takes the place of `jax.pure_callback`, and chooses the kind of the arrays.
+    If the function fails inside `raising_host_errors`, the result is NaN and that block raises the
+    error. Anywhere else, JAX raises an error of its own.
+
+    Args:
+        host: where the function's errors go.
+        function: takes the arguments as NumPy arrays, with any vmapped axes in front.
+        shape: of the result, without the vmapped axes.
+        arguments: the arrays to pass.
+        vmap_method: as in `jax.pure_callback`.
+        exchange: a replacement for `jax.pure_callback`, which may pass arrays other than NumPy's.
     """
     ranks = [argument.ndim for argument in arguments]
 
     def answer(function: Callable[..., Any], arrays: list[Any]) -> Any:
         mapped = (x.shape[: x.ndim - rank] for x, rank in zip(arrays, ranks, strict=True))
-        whole = *np.broadcast_shapes(*mapped), *shape
+        batched_shape = *np.broadcast_shapes(*mapped), *shape
         watchers = list(host.watchers.values())
         try:
+            # Once every watcher has an error, the results will be discarded, so skip the call.
             if not (watchers and all(watchers)):
-                return function(*arrays).reshape(whole)
+                return function(*arrays).reshape(batched_shape)
         except BaseException as error:
             if not watchers:
                 raise
             for errors in watchers:
                 errors.append(error)
-        return np.full(whole, np.nan, np.float32)
+        return np.full(batched_shape, np.nan, np.float32)
 
     def call(*inputs: Array) -> np.ndarray:
         arrays = [np.asarray(x) for x in inputs]
@@ -124,15 +145,18 @@ def on_host(
         return exchange(
             lambda *x: answer(function, [*x]), result, *arguments, vmap_method=vmap_method
         )
-    callback = _with_buffers if on_cpu() and jax.__version_info__ < (0, 12) else jax.pure_callback
+    callback = (
+        _buffer_callback if on_cpu() and jax.__version_info__ < (0, 12) else jax.pure_callback
+    )
     return callback(call, result, *arguments, vmap_method=vmap_method)
 
 
 @contextlib.contextmanager
 def raising_host_errors(tree: Any) -> Iterator[None]:
-    """Raise, as itself, the first error of a hosted model in `tree`. Wait for results inside.
+    """When the block ends, re-raise the first error of any hosted model in `tree`.
 
-    JAX would log an error in a callback, and raise a RuntimeError of its own in its place.
+    JAX would only log an error from a callback, and raise a RuntimeError in its place. Since JAX
+    runs programs asynchronously, the block must wait for its results before it ends.
     """
     errors: list[BaseException] = []
     hosts = {part._host for part in hosted_parts(tree)}

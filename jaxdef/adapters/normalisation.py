@@ -1,4 +1,7 @@
-"""Putting a network's normalisation in front of it, for one that was trained on other pixels."""
+"""Puts a normalisation in front of a network that was trained on other pixels than [0, 1].
+
+This is `jaxdef.normalised`, and the `--normalise` flag.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
@@ -8,10 +11,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters import Function, Model, as_defense
-from jaxdef.adapters.black_box import BlackBox
+from jaxdef.adapters.conversion import Function, Model, as_defense
 from jaxdef.adapters.hosted import Hosted
-from jaxdef.adapters.source import names_a_function
+from jaxdef.adapters.pytorch import is_wrapped_module, prepend_normalisation
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
@@ -26,6 +28,7 @@ NAMED: dict[str, tuple[Any, Any, Layout | None]] = {
 
 
 def _per_channel(values: Any, name: str) -> np.ndarray:
+    """A mean or a deviation as a flat array. `name` is for the error message."""
     try:
         array = np.array(values, np.float32).ravel()
     except (TypeError, ValueError):
@@ -46,7 +49,7 @@ class Normalisation(Pytree):
     def of(
         cls, mean: ArrayLike | str, deviation: Any = None, layout: Layout | None = None
     ) -> "Normalisation":
-        """From the arguments of `normalised`, checked."""
+        """Check the arguments of `normalised`, and look up a named normalisation."""
         if layout is not None and layout not in LAYOUTS:
             raise InputError(f"the layout is {layout!r}; choose from {', '.join(LAYOUTS)}")
         if isinstance(mean, str):
@@ -67,12 +70,12 @@ class Normalisation(Pytree):
         return cls(means, deviations, layout)
 
     def __str__(self) -> str:
-        """As the words of `--normalise`."""
+        """The arguments of `--normalise` that give this normalisation."""
         numbers = np.concatenate(np.broadcast_arrays(self.mean, self.deviation))
         return " ".join([self.layout or "", *map(str, numbers)]).strip()
 
     def check_channels(self, channels: int) -> None:
-        """One gray channel would broadcast against three means, without a word."""
+        """Refuse a mismatch, since one gray channel would silently broadcast to three."""
         for count in (self.mean.size, self.deviation.size):
             if count not in (1, channels):
                 raise InputError(
@@ -81,7 +84,7 @@ class Normalisation(Pytree):
                 )
 
     def __call__(self, images: Any) -> Any:
-        """The images are a NumPy or a JAX array, and so is the result."""
+        """Normalise a NumPy or JAX array, and return the same kind."""
         self.check_channels(images.shape[-1])
         if self.layout == "bgr":
             images = images[..., ::-1]
@@ -105,6 +108,8 @@ class Normalisation(Pytree):
 
 
 class _Normalised(Defense):
+    """A defense behind a normalisation."""
+
     normalisation: Normalisation
     defense: Defense
 
@@ -113,32 +118,25 @@ class _Normalised(Defense):
 
 
 def _logits(model: _Normalised, images: Array) -> Array:
+    """The `apply` of a `Classifier` whose weights are a whole normalised classifier."""
     return model(jax.random.key(0), images).scores
 
 
 def with_normalisation(model: Model, normalisation: Normalisation) -> Defense:
-    """A bare classifier stays one, so that detectors can still read its hidden layers."""
-    defense = as_defense(model)
-    if isinstance(defense, Hosted) and not isinstance(defense, BlackBox):
-        from jaxdef.adapters.pytorch.normalised import NormalisedModule
+    """Put `normalisation` in front of a model.
 
-        return as_defense(NormalisedModule(defense._bridge.module, normalisation))  # type: ignore[attr-defined]
+    A plain classifier stays a `Classifier`, so that detectors can still read its hidden layers.
+    """
+    defense = as_defense(model)
+    if is_wrapped_module(defense):
+        return prepend_normalisation(defense, normalisation)
     if isinstance(defense, Classifier | Function):
         return Classifier(_logits, _Normalised(normalisation, defense))
     return _Normalised(normalisation, defense)
 
 
-def is_meant_for(spec: str, specs: Sequence[str]) -> bool:
-    """Whether --normalise applies to `spec`, among all the models that a command names.
-
-    Checkpoints and named models normalise themselves, so it skips them beside a user's own.
-    """
-    own = [x for x in specs if names_a_function(x)]
-    return spec in own or not own
-
-
 def normalisations_in(defense: Defense) -> Sequence[Normalisation]:
-    """Those that `normalised` has put anywhere inside a defense."""
+    """The normalisations that `normalised` has put anywhere inside a defense."""
     parts = jax.tree.leaves(defense, is_leaf=lambda x: isinstance(x, Normalisation | Hosted))
     held = [x._normalisation() if isinstance(x, Hosted) else x for x in parts]
     return [x for x in held if isinstance(x, Normalisation)]
@@ -154,7 +152,8 @@ def normalised(
     """Put a network's normalisation in front of it, as `--normalise` does.
 
     The result takes pixels in [0, 1], in which radii are measured, and gives the model
-    (pixels − mean) / deviation.
+    (pixels − mean) / deviation. For a model that takes −1 to 1, pass 0.5 and 0.5. A checkpoint of
+    jaxdef's, or a timm or Hugging Face model that was opened by name, already normalises itself.
 
     Args:
         model: a `Defense`, a JAX function from images to logits, or a Flax or PyTorch module.
@@ -166,7 +165,10 @@ def normalised(
             flattens its input, and learnt it in that order.
 
     Returns:
-        A `Defense`.
+        A `Defense`. If `model` was a plain classifier, detectors can still read its hidden layers.
+
+    Raises:
+        InputError: A mean is above 1, a deviation is not above 0, or their counts differ.
 
     Example:
         >>> def takes_bytes(x):
@@ -176,3 +178,9 @@ def normalised(
         True
     """
     return with_normalisation(model, Normalisation.of(mean, deviation, layout))
+
+
+# FORWARDING: it has moved to jaxdef.loading.specs.
+def is_meant_for(spec: str, specs: Sequence[str]) -> bool:
+    own = [x for x in specs if x.rpartition(":")[0].endswith(".py")]
+    return spec in own or not own

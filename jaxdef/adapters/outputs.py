@@ -1,4 +1,4 @@
-"""Finding the logits in what a model returns."""
+"""Finds the logits in what a model returns."""
 
 from collections.abc import Mapping
 from typing import Any

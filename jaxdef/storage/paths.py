@@ -1,4 +1,4 @@
-"""Keeping the store's writes and deletions inside the run's folder."""
+"""Keeps writes and deletions inside a run's folder."""
 
 from pathlib import Path
 
@@ -7,13 +7,14 @@ from jaxdef.core.files import link_error
 
 
 def require_inside(folder: Path, path: Path) -> None:
-    """Refuse a path that leaves `folder`, by a symbolic link or by `..`.
+    """Refuse a path that leaves `folder`, through a symbolic link or through `..`.
 
     A run refuses links when it starts, but it may last for days, so each write checks again.
     """
     if not path.is_relative_to(folder) or ".." in path.relative_to(folder).parts:
         raise InputError(f"{path} would lie outside {folder}; choose another name")
+    reached = folder
     for name in path.relative_to(folder).parts:
-        folder = folder / name
-        if folder.is_symlink():
-            raise link_error(folder)
+        reached = reached / name
+        if reached.is_symlink():
+            raise link_error(reached)

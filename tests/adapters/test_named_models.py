@@ -11,7 +11,7 @@ import jaxdef
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.cli import main
 from jaxdef.evaluation.models import open_model
-from jaxdef.storage.identity import Identity
+from jaxdef.storage.fingerprints.objects import Identity
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")

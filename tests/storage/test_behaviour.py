@@ -14,10 +14,10 @@ import pytest
 import jaxdef
 from jaxdef import Classifier, Linf, Verdict, attacks, defenses
 from jaxdef.adapters import as_defense
-from jaxdef.adapters.identity import Behaviour
-from jaxdef.adapters.source import call_factory
-from jaxdef.storage.identity import Identity
-from jaxdef.storage.stages import Stages
+from jaxdef.adapters.behaviour import Behaviour
+from jaxdef.loading.user_files import call_factory
+from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.fingerprints.objects import Identity
 
 GENERATOR = np.random.default_rng(0)
 IMAGES = GENERATOR.uniform(0.3, 0.7, (8, 2, 2, 1)).astype(np.float32)

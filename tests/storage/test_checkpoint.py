@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -6,8 +8,8 @@ import pytest
 import jaxdef
 from jaxdef import InputError, defenses
 from jaxdef.core.pytree import SAVED_CLASSES
-from jaxdef.storage.codec import decode, encode
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.checkpoints.codec import decode, encode
 
 
 def test_a_defense_is_rebuilt_from_its_folder_alone(tmp_path, monkeypatch, network, right):
@@ -18,6 +20,23 @@ def test_a_defense_is_rebuilt_from_its_folder_alone(tmp_path, monkeypatch, netwo
     restored = jaxdef.predict(jaxdef.load("moved"), right.pixels)
     for found, expected in zip(restored, jaxdef.predict(defense, right.pixels), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+FINDS_UNREGISTERED_CLASSES = """
+import importlib, pkgutil, jaxdef, jaxdef.loading.saved
+from jaxdef.core.pytree import SAVED_CLASSES
+known = set(SAVED_CLASSES)
+for package in ("models", "training", "defenses", "detectors"):
+    path = importlib.import_module(f"jaxdef.{package}").__path__
+    for module in pkgutil.walk_packages(path, f"jaxdef.{package}."):
+        importlib.import_module(module.name)
+print(*sorted(SAVED_CLASSES.keys() - known))
+"""
+
+
+def test_the_loader_knows_every_class_of_a_defense_with_no_other_import():
+    missing = subprocess.check_output([sys.executable, "-c", FINDS_UNREGISTERED_CLASSES], text=True)
+    assert not missing.split()
 
 
 def test_saving_overwrites_nothing(tmp_path, network):

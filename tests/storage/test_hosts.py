@@ -36,7 +36,7 @@ GRID = "evaluate --model model.py:build --data data.npz --attacks rays --norm li
 GRID += " --eps 0.01 0.02 0.03 --queries 200 --batch-size 4 --out run"
 EVALUATE = f"""
 from jaxdef.cli import main
-from jaxdef.storage import journal
+from jaxdef.storage.cache import journal
 journal.BETWEEN_SAVES, offer, searches = 0, journal.Journal.offer, []
 def offer_then_die(self, state, **options):
     offer(self, state, **options)
@@ -52,7 +52,7 @@ STAGES = """
 import jaxdef
 from jaxdef.cli.cluster import join_cluster
 from jaxdef.core import hosts
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache.stages import Stages
 join_cluster()
 folder, seen = pathlib.Path("stages"), {}
 
@@ -80,10 +80,10 @@ twice("results", lambda stages: stages.run("results", with_process, 0))
 def own_object(number):
     return {"of": number}
 mine = [abs, round][me]
-twice("holes", lambda stages: stages.run("holes", own_object, mine)["of"] is mine)
+twice("placeholders", lambda stages: stages.run("placeholders", own_object, mine)["of"] is mine)
 
 seen["random"] = Stages(folder).name_of("random", (x for x in ()))
-seen["astray"] = refusal(lambda: Stages(folder).run(["one", "other"][me], abs, 1))
+seen["diverged"] = refusal(lambda: Stages(folder).run(["one", "other"][me], abs, 1))
 seen["failure"] = refusal(lambda: hosts.on_first(lambda: {}["key"]))
 seen["nested"] = bool(hosts.from_first(lambda: [hosts.share_work(0)])[0])
 
@@ -168,10 +168,13 @@ def test_processes_that_differ_follow_the_first(tmp_path):
         assert seen["same"] == [[True, False], [True, True]]
         assert seen["inputs"] == [[[0, False], False], [[0, False], True]]
         assert seen["results"] == [[[0, True], False], [[0, True], True]]
-        # The second cannot fill the stored result's hole, so both compute it again.
-        assert seen["holes"] == [[True, False], [True, False]]
+        # The second cannot replace the stored result's placeholder, so both compute it again.
+        assert seen["placeholders"] == [[True, False], [True, False]]
         assert seen["random"] == first["random"]
-        assert "different paths" in seen["astray"] and seen["failure"] == "'key'"
+        assert "different paths" in seen["diverged"] and seen["failure"] == "'key'"
         assert seen["warned"] and not seen["nested"]
     assert first["clean"] == 1
-    assert list((tmp_path / "0/stages").glob("holes-*")) and not (tmp_path / "1/stages").exists()
+    assert (
+        list((tmp_path / "0/stages").glob("placeholders-*"))
+        and not (tmp_path / "1/stages").exists()
+    )

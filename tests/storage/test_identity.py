@@ -17,9 +17,9 @@ import pytest
 
 import jaxdef
 from jaxdef import attacks
-from jaxdef.storage import sources
-from jaxdef.storage.identity import Identity
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.fingerprints import sources
+from jaxdef.storage.fingerprints.objects import PROTOCOL_PACKAGES, Identity
 
 PACKAGE = Path(jaxdef.__file__).parent
 
@@ -120,7 +120,7 @@ def test_an_edit_changes_just_the_parts_that_reach_it(tmp_path, old, new, change
 
 def test_a_script_in_another_process_has_the_same_digests(tmp_path):
     ending = (
-        "from jaxdef.storage.identity import Identity\n"
+        "from jaxdef.storage.fingerprints.objects import Identity\n"
         "print(*(Identity().of(x) for x in PARTS.values()))"
     )
     environment = os.environ | {"PYTHONHASHSEED": "1"}
@@ -288,6 +288,11 @@ def test_a_file_edited_after_its_import_does_not_lend_its_key_to_the_old_code(
     assert keys(tmp_path)["rays"] != after_restart
 
 
+def test_the_packages_that_keys_treat_specially_exist():
+    for package in (*sources.IGNORED_PACKAGES, *PROTOCOL_PACKAGES):
+        assert (PACKAGE.parent / package.replace(".", "/") / "__init__.py").is_file()
+
+
 STUDY = """
 from jaxdef.attacks import RayS
 
@@ -336,6 +341,8 @@ def test_the_quick_reading_of_each_module_agrees_with_pythons_parser():
         ours = {(x.module, y.name) for x in imports for y in x.names if x.module[:6] == "jaxdef"}
         assert {x[:2] for x in sources._parse(path, 0).imports} == ours, path
         assert not any(x.level for x in imports), path
+        plain = [y.name for x in nodes if isinstance(x, ast.Import) for y in x.names]
+        assert not any(name.startswith("jaxdef.") for name in plain), path
 
         lines = dict(enumerate(text.split("\n"), 1))
         for token in tokenize.generate_tokens(io.StringIO(text).readline):

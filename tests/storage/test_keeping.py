@@ -11,8 +11,9 @@ import pytest
 import jaxdef
 from jaxdef import InputError, Linf, defenses
 from jaxdef.evaluation import chunks
-from jaxdef.storage import checkpoint, stages
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache import entry
+from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.checkpoints import folder as checkpoint
 from jaxdef.testing.toy import toy_problem
 
 MODEL, IMAGES, LABELS = toy_problem(8)
@@ -44,7 +45,7 @@ def stop_at_stage(monkeypatch, number):
         if next(turns, None) == number:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(stages, "make_room_for_programs", count)
+    monkeypatch.setattr(entry, "make_room_for_programs", count)
 
 
 def test_no_sequence_of_other_runs_loses_a_stage_or_an_example():
@@ -156,7 +157,7 @@ def test_nothing_is_written_through_a_link(monkeypatch, link, during_the_run):
             path.symlink_to(outside)
 
     if during_the_run:
-        monkeypatch.setattr(stages, "make_room_for_programs", plant)
+        monkeypatch.setattr(entry, "make_room_for_programs", plant)
     else:
         plant()
     with pytest.raises(InputError, match="symbolic link"):

@@ -12,7 +12,7 @@ from flax import nnx
 
 import jaxdef
 from jaxdef import defenses
-from jaxdef.storage.stages import Stages
+from jaxdef.adapters.behaviour import stage_cache
 
 IMAGES = np.random.default_rng(0).random((4, 2, 2, 1), np.float32)
 
@@ -63,8 +63,8 @@ MODELS = {
 
 def twice(folder, function, make_input=lambda: None):
     """The second run has objects of its own, as another process would."""
-    first = Stages(folder).run("stage", function, make_input())
-    second = (stages := Stages(folder)).run("stage", function, make_input())
+    first = stage_cache(folder).run("stage", function, make_input())
+    second = (stages := stage_cache(folder)).run("stage", function, make_input())
     return first, second, stages
 
 
@@ -121,7 +121,7 @@ def train_in_place(module):
 def test_a_result_that_cannot_be_stored_is_returned_with_one_note(
     tmp_path, trainer, make_input, cause
 ):
-    stages = Stages(tmp_path)
+    stages = stage_cache(tmp_path)
     results = [stages.run("stage", trainer, make_input()) for _ in range(2)]
     assert all(type(x) is type(trainer(make_input())) for x in results)
     (note,) = stages.notes
@@ -130,7 +130,7 @@ def test_a_result_that_cannot_be_stored_is_returned_with_one_note(
 
 def test_with_no_folder_nothing_is_kept(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    stages, calls = Stages(None), []
+    stages, calls = stage_cache(None), []
     for _ in range(2):
         stages.run("stage", calls.append, 1)
     assert calls == [1, 1] and not stages.times["stage"]["reused"] and not list(tmp_path.iterdir())

@@ -6,9 +6,9 @@ import pytest
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.search import lane, schedule
-from jaxdef.storage import journal
-from jaxdef.storage.identity import Identity
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache import journal
+from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.fingerprints.objects import Identity
 from jaxdef.testing.toy import toy_problem
 from jaxdef.training import loop
 

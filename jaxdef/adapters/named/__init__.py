@@ -1,6 +1,9 @@
-"""Models by name: `timm:NAME`, `hf:NAME`, or such a model's folder."""
+"""Opens a published model by name: `timm:NAME`, `hf:NAME`, or such a model's folder.
 
-import importlib
+`files` downloads and checks the files. `from_timm` and `from_hf` load them, and return a PyTorch
+module with its normalisation inside (`normalised`) and a description of its inputs (`card`).
+"""
+
 import importlib.util
 import os
 from pathlib import Path
@@ -13,11 +16,13 @@ from jaxdef.core.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-# Each prefix is also the name of an extra, which installs these.
+# The packages that each prefix needs. jaxdef's pip extra of the same name installs them.
 _PACKAGES = {"timm": ("timm", "torch"), "hf": ("transformers", "torch", "torchvision")}
 
 
 class NamedModel(NamedTuple):
+    """A published model, ready to use. `name` is its short name for tables."""
+
     name: str
     module: "torch.nn.Module"
     """From NCHW pixels in [0, 1] to logits."""
@@ -25,11 +30,13 @@ class NamedModel(NamedTuple):
 
 
 def _split(spec: str) -> tuple[str | None, str]:
+    """The spec's prefix, or None if it has no known one, and the rest."""
     prefix, colon, name = spec.partition(":")
     return (prefix, name) if colon and prefix in _PACKAGES else (None, spec)
 
 
 def is_named(spec: str | os.PathLike[str]) -> bool:
+    """Whether `open_named` is the way to open this spec."""
     prefix, name = _split(os.fspath(spec))
     # A user may keep a config.json of their own beside a checkpoint of ours.
     is_ours = any(Path(name, place, "jaxdef.json").is_file() for place in (".", "model"))
@@ -37,7 +44,9 @@ def is_named(spec: str | os.PathLike[str]) -> bool:
 
 
 def _require(library: str, spec: str) -> None:
-    if missing := [x for x in _PACKAGES[library] if importlib.util.find_spec(x) is None]:
+    """Refuse, with the command to run, if a package that the library needs is not installed."""
+    missing = [x for x in _PACKAGES[library] if importlib.util.find_spec(x) is None]
+    if missing:
         raise InputError(
             f"{spec} needs {missing[0]}; run pip install '.[{library}]' in jaxdef's clone, or "
             f"pip install {' '.join(_PACKAGES[library])}"
@@ -45,7 +54,10 @@ def _require(library: str, spec: str) -> None:
 
 
 def _folder_of(spec: str) -> tuple[str, Path]:
-    """A short name, and a local folder. As in both libraries, a folder comes before the Hub."""
+    """The model's short name and its local folder, downloading the files if need be.
+
+    As in both libraries, a local folder takes precedence over a model of that name on the Hub.
+    """
     prefix, name = _split(spec)
     folder = Path(name).expanduser()
     if (folder / files.CONFIG).is_file():
@@ -63,15 +75,22 @@ def _folder_of(spec: str) -> tuple[str, Path]:
 
 
 def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedModel:
-    """Without `needs_head`, a model that has no trained head gives its features as logits."""
+    """Load a model by name, in evaluation mode.
+
+    A model with no trained classification head is refused. If `needs_head` is false it is accepted,
+    and gives its features in place of logits.
+    """
     spec = os.fspath(spec)
     name, folder = _folder_of(spec)
     library = files.library_of(folder)
     files.check(folder, spec)
     _require(library, spec)
-    loader = importlib.import_module(f"{__name__}.from_{library}")
+    if library == "timm":
+        from jaxdef.adapters.named.from_timm import load
+    else:
+        from jaxdef.adapters.named.from_hf import load
     try:
-        module, card, has_head = loader.load(folder)
+        module, card, has_head = load(folder)
     except InputError as error:
         raise InputError(f"{spec}: {error}") from None
     except Exception as error:  # Both libraries raise many kinds for files that they cannot use.

@@ -1,4 +1,4 @@
-"""What a model by name says about its inputs and outputs."""
+"""A published model's card: the size of its inputs, how it prepares photos, and its classes."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,18 +15,25 @@ if TYPE_CHECKING:
 
 
 class Card(NamedTuple):
+    """What a timm or Hugging Face model declares about its inputs and outputs."""
+
     shape: tuple[int, int, int]
     """Height, width and channels."""
     crop_fraction: float
-    """A photo is resized to `shape` over this, and then its centre is cut out."""
+    """A photo is resized to `shape` divided by this, and then its centre is cut out."""
     keeps_aspect: bool
+    """Whether resizing keeps a photo's aspect ratio, as opposed to squashing it."""
     interpolation: str
     class_names: tuple[str, ...]
     resize: Callable[["Image | np.ndarray"], np.ndarray]
     """The library's own resizing and cropping, of an 8-bit photo or of HWC floats in [0, 1]."""
 
     def fit(self, pixels: np.ndarray) -> np.ndarray:
-        """A photo as the model takes it, in [0, 1]. One of the right size keeps every pixel."""
+        """Prepare a photo for the model, as floats in [0, 1].
+
+        A photo that already has the model's size keeps every pixel, so that a saved adversarial
+        example stays one.
+        """
         from PIL import Image
 
         check_aspect(*pixels.shape[:2])
@@ -34,9 +41,8 @@ class Card(NamedTuple):
         if pixels.shape == self.shape:
             return to_float(pixels)
         if is_eight_bit(pixels):
-            resized = self.resize(
-                Image.fromarray(to_bytes(pixels.squeeze(2) if self.shape[2] == 1 else pixels))
-            )
+            for_pillow = pixels.squeeze(2) if self.shape[2] == 1 else pixels
+            resized = self.resize(Image.fromarray(to_bytes(for_pillow)))
         else:
             resized = self.resize(pixels)
         return resized.clip(0, 1).astype(np.float32)
@@ -60,11 +66,15 @@ class Card(NamedTuple):
         )
 
     def _resized(self, crop: tuple[int, int]) -> Size:
+        """The size to resize to before cutting out `crop`."""
         height, width = (int(side / self.crop_fraction) for side in crop)
         return max(height, width) if self.keeps_aspect else (height, width)
 
     def _check_geometry(self) -> None:
-        """Refuse to stand in for a library that shows the model another part of a photo."""
+        """Refuse if `ResizeAndCrop` would show the model another part of a photo than `fit`.
+
+        The two are compared on an image whose pixels encode their own positions.
+        """
         size = self.shape[:2]
         rows, columns = np.mgrid[0 : 1 : 2j * size[0], 0 : 1 : 3j * size[1]]
         ramps = to_bytes(np.dstack([rows, columns, columns])[..., -self.shape[2] :])
@@ -79,4 +89,5 @@ class Card(NamedTuple):
 
 def describe_shape(shape: tuple[int, ...]) -> str:
     height, width, channels = shape
-    return f"{width}×{height} images with {channels} channel{'s' * (channels != 1)}"
+    noun = "channel" if channels == 1 else "channels"
+    return f"{width}×{height} images with {channels} {noun}"

@@ -1,4 +1,7 @@
-"""A model's files, on the Hub or in a folder. Only JSON and safetensors are ever read."""
+"""Downloads and checks a published model's files.
+
+Only JSON and safetensors are accepted, since loading a pickle can run code.
+"""
 
 import contextlib
 import json
@@ -8,7 +11,7 @@ from typing import Any
 from jaxdef.core.errors import InputError
 
 CONFIG = "config.json"
-# transformers reads an image processor that is nested in the first before it turns to the second.
+# transformers looks for an image processor inside the first of these, and then in the second.
 PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -24,6 +27,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def library_of(folder: Path) -> str:
+    """Which library wrote the folder's config: "timm" or "hf"."""
     config = read_json(folder / CONFIG)
     if "architecture" in config and config.get("model_type") != "timm_wrapper":
         return "timm"
@@ -36,6 +40,7 @@ def library_of(folder: Path) -> str:
 
 
 def _shards(index: Path) -> list[str]:
+    """The names of the weight files that an index lists."""
     names = sorted({str(name) for name in read_json(index).get("weight_map", {}).values()})
     if not names or any(Path(x).name != x or not x.endswith(".safetensors") for x in names):
         raise InputError(f"{index} must list safetensors files beside it; save the model again")
@@ -43,6 +48,7 @@ def _shards(index: Path) -> list[str]:
 
 
 def _check_shards(folder: Path, spec: str) -> None:
+    """Refuse a folder without a single weights file, unless it has a valid index of shards."""
     if library_of(folder) != "hf" or not (folder / _INDEX).is_file():
         raise InputError(
             f"{spec} has no {_WEIGHTS}, and pickled weights are never read; save them as "
@@ -52,7 +58,7 @@ def _check_shards(folder: Path, spec: str) -> None:
 
 
 def check(folder: Path, spec: str) -> None:
-    """Make sure that no library will turn to a pickle for the weights."""
+    """Refuse a folder from which a library might load weights other than its safetensors."""
     if not (folder / _WEIGHTS).is_file():
         _check_shards(folder, spec)
     redirected = read_json(folder / CONFIG).get("transformers_weights", _WEIGHTS) != _WEIGHTS
@@ -87,13 +93,15 @@ def _fetch(repository: str, name: str) -> Path | None:
 
 
 def _fetch_if_reachable(repository: str, name: str) -> None:
-    """Offline, the client cannot tell a file that does not exist from one that is not cached."""
+    """Fetch an optional file. Offline, a missing file looks like an uncached one, so both pass."""
     with contextlib.suppress(InputError):
         _fetch(repository, name)
 
 
 def download(repository: str) -> Path:
-    if (config := _fetch(repository, CONFIG)) is None:
+    """Fetch a model's config and weights into the Hub client's cache, and return their folder."""
+    config = _fetch(repository, CONFIG)
+    if config is None:
         raise InputError(f"the Hub has no {CONFIG} for {repository!r}; check the name")
     is_transformers = library_of(config.parent) == "hf"
     if is_transformers:

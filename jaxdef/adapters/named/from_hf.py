@@ -1,4 +1,4 @@
-"""A transformers model's folder, read by transformers."""
+"""Loads a Hugging Face image classifier from its folder, with `transformers`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _LOCAL = {"trust_remote_code": False, "local_files_only": True}
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """We say in one line what its table of missing weights would."""
+    """Silence transformers' progress bars and its table of missing weights, which we report."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -34,13 +34,13 @@ def _quiet() -> Iterator[None]:
 
 
 def _has_image_processor(folder: Path) -> bool:
-    is_nested = (folder / PROCESSOR).is_file() and "image_processor" in read_json(
-        folder / PROCESSOR
-    )
+    processor = folder / PROCESSOR
+    is_nested = processor.is_file() and "image_processor" in read_json(processor)
     return is_nested or (folder / PREPROCESSOR).is_file()
 
 
 def _read_config(folder: Path) -> Any:
+    """Read the config of an image classifier that transformers can run without remote code."""
     kind = read_json(folder / CONFIG)["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise InputError(
@@ -58,7 +58,11 @@ def _read_config(folder: Path) -> Any:
 
 
 def _read_network(folder: Path, config: Any) -> tuple[torch.nn.Module, bool]:
-    """transformers fills missing weights at random. A missing head is cut off instead."""
+    """Return the network, and whether it has a trained head.
+
+    transformers fills missing weights with random ones. A missing head is replaced by the identity
+    instead, and any other missing layer is an error.
+    """
     model, report = transformers.AutoModelForImageClassification.from_pretrained(
         folder,
         config=config,
@@ -80,7 +84,7 @@ def _read_network(folder: Path, config: Any) -> tuple[torch.nn.Module, bool]:
 
 
 def _geometry(processor: Any, height: int) -> tuple[float, bool]:
-    """The crop fraction, and whether a photo keeps its aspect."""
+    """The processor's crop fraction, and whether it keeps a photo's aspect ratio."""
     size = getattr(processor, "size", None) or {}
     shortest, fraction = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
     if shortest and type(processor).__name__.startswith("Levit"):
@@ -97,15 +101,14 @@ def load(folder: Path) -> tuple[Normalised, Card, bool]:
         model, has_head = _read_network(folder, config)
         processor = transformers.AutoImageProcessor.from_pretrained(folder, **_LOCAL)
 
-    names = tuple(str(config.id2label.get(i, i)) for i in range(config.num_labels * has_head))
-    if settings := getattr(processor, "data_config", None):  # A wrapped timm model's.
+    num_classes = config.num_labels if has_head else 0
+    names = tuple(str(config.id2label.get(i, i)) for i in range(num_classes))
+    settings = getattr(processor, "data_config", None)
+    if settings:  # Only a wrapped timm model has these.
         from jaxdef.adapters.named.from_timm import card_of
 
-        return (
-            Normalised(model, settings["mean"], settings["std"]),
-            card_of(settings, names),
-            has_head,
-        )
+        module = Normalised(model, settings["mean"], settings["std"])
+        return module, card_of(settings, names), has_head
 
     def process(photo: Image.Image | np.ndarray) -> np.ndarray:
         # A processor takes floats on the scale of bytes, and does not round them.
@@ -115,18 +118,21 @@ def load(folder: Path) -> tuple[Normalised, Card, bool]:
         options = {"return_tensors": "pt", "input_data_format": "channels_first"}
         return processor(image, **options)["pixel_values"][0].permute(1, 2, 0).numpy()
 
-    # Processors differ in how they scale, shift and order channels, so that is measured.
+    # Processors differ in how they scale, shift and order channels. Measure that on plain images.
     mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
     side = getattr(config, "image_size", None)
     side = side if isinstance(side, int) else 224
     flat = [process(Image.new(mode, (side, side), x)) for x in ("black", "white", "red")]
     height, width, channels = flat[0].shape
     black, white, red = (image[height // 2, width // 2] for image in flat)
-    deviation, bgr = 1 / (white - black), channels == 3 and bool(red[0] == black[0])
+    bgr = channels == 3 and bool(red[0] == black[0])
+    deviation = 1 / (white - black)
     mean = -black * deviation
 
     def resize(photo: Image.Image | np.ndarray) -> np.ndarray:
-        return (process(photo) * deviation + mean)[..., :: -1 if bgr else 1]
+        """The processor's resizing and cropping, with its normalisation undone."""
+        pixels = process(photo) * deviation + mean
+        return pixels[..., ::-1] if bgr else pixels
 
     card = Card(
         (height, width, channels),

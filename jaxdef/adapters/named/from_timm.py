@@ -1,5 +1,6 @@
-"""A timm model's folder, read by timm."""
+"""Loads a timm model from its folder."""
 
+import difflib
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,12 @@ from jaxdef.core.errors import InputError
 
 
 def repository_of(name: str) -> str:
-    """Where timm keeps these weights. A name without a tag gets the architecture's default."""
+    """The Hub repository of a timm model. A name without a tag gets the default weights."""
     try:
         config = timm.models.get_pretrained_cfg(name)
     except RuntimeError:  # An unknown tag.
         config = None
     if config is None or not config.hf_hub_id:
-        import difflib
-
         near = difflib.get_close_matches(name, timm.list_pretrained(), 3)
         remedy = f"try {', '.join(near)}" if near else "timm.list_pretrained() gives the names"
         raise InputError(f"timm has no pretrained model {name!r} on the Hub; {remedy}")
@@ -30,17 +29,20 @@ def repository_of(name: str) -> str:
 
 
 def _class_names(model: Any) -> tuple[str, ...]:
-    if names := model.pretrained_cfg.get("label_names"):
+    """The model's own class names, or else ImageNet's if it has that many classes."""
+    names = model.pretrained_cfg.get("label_names")
+    if names:
         if isinstance(names, dict):
             return tuple(str(names.get(str(i), i)) for i in range(model.num_classes))
         return tuple(map(str, names))
-    if subset := timm.data.infer_imagenet_subset(model):
+    subset = timm.data.infer_imagenet_subset(model)
+    if subset:
         return tuple(timm.data.ImageNetInfo(subset).label_descriptions())
     return ()
 
 
 def card_of(settings: dict[str, Any], class_names: tuple[str, ...]) -> Card:
-    """`settings` are timm's data configuration."""
+    """The card for timm's data configuration, `settings`."""
     to_pixels = timm.data.create_transform(**settings, normalize=False)
 
     def resize(photo: Image | np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A published network with its normalisation inside."""
+"""The PyTorch module that wraps a published network, with its normalisation in front."""
 
 from collections.abc import Sequence
 
@@ -21,11 +21,14 @@ class Normalised(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        # One gray channel would broadcast against three means, without a word.
+        # Refuse a mismatch, since one gray channel would silently broadcast to three.
         if len(self.mean) not in (1, pixels.shape[1]):
             raise ValueError(f"it takes {len(self.mean)} channels")
-        output = self.model(((pixels.flip(1) if self.bgr else pixels) - self.mean) / self.deviation)
+        if self.bgr:
+            pixels = pixels.flip(1)
+        output = self.model((pixels - self.mean) / self.deviation)
         return getattr(output, "logits", output)
 
     def _get_name(self) -> str:
+        """PyTorch's hook for a module's name. Messages should name the network inside."""
         return type(self.model).__name__

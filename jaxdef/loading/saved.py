@@ -1,0 +1,115 @@
+"""`jaxdef.save` and `jaxdef.load`: checkpoints of defenses and detectors.
+
+`jaxdef.storage.checkpoints.folder` describes the files.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# A class can be loaded only once its module has been imported. These cover all the built-in ones.
+from jaxdef import defenses, detectors  # noqa: F401
+from jaxdef.adapters import as_defense
+from jaxdef.adapters.checkpoints import MODEL_FOLDER, models_in, read_checkpoint, write_checkpoint
+from jaxdef.adapters.named import is_named, open_named
+from jaxdef.core.defense import Defense, Detector
+from jaxdef.core.errors import InputError
+from jaxdef.core.secrecy import refuse_public_secrets
+from jaxdef.storage.checkpoints.folder import MANIFEST
+
+
+def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
+    """Write a defense or a detector, secrets and all, to a new folder.
+
+    The folder appears whole or not at all. It holds no code, so opening it runs none:
+
+    - Built-in networks, defenses and detectors are saved whole.
+    - A class of your own is saved by its fields, if it is declared with a name, as in
+      `class Mine(jaxdef.Detector, saved_as="mine")`. The name may not be a built-in's, such as
+      `guard`, or start with `jaxdef.`.
+    - Your model inside a guard, a detector or another defense is left out, apart from some numbers
+      that will recognise it. `load` must be given it again.
+    - Of a Flax module that jaxdef has trained, the weights are saved.
+
+    If the checkpoint may hold secrets, only you can read the folder. Secrets are BUZZ's transforms,
+    Blacklight's salt, random keys, and the fields of your own classes. A study's defense is refused
+    if it holds secret transforms, since anyone can work them out from the study's seed.
+
+    Args:
+        folder: A path that does not exist yet, or an empty folder.
+        defense: Made of built-in classes, of your own that declare `saved_as`, and of models.
+
+    Raises:
+        InputError: The folder is in use or cannot be written, or a part cannot be saved.
+
+    Example:
+        >>> jaxdef.save("cautious", jaxdef.defenses.Threshold(model, 0.9))
+        >>> type(jaxdef.load("cautious")).__name__
+        'Threshold'
+    """
+    if not isinstance(defense, Defense | Detector):
+        raise InputError(
+            f"only a Defense or a Detector can be saved, and this is a {type(defense).__name__}"
+        )
+    refuse_public_secrets(defense)
+    write_checkpoint(folder, defense, {})
+
+
+def _read(folder: str | os.PathLike[str], model: Any, *kinds: type) -> tuple[Any, dict[str, Any]]:
+    """Read a checkpoint, or the one in a run's folder. Its tree must be of one of `kinds`."""
+    if (Path(folder, MODEL_FOLDER) / MANIFEST).is_file():
+        folder = Path(folder, MODEL_FOLDER)
+    found, notes = read_checkpoint(folder, models_in(model))
+    if not isinstance(found, kinds):
+        raise InputError(f"{folder} holds a {type(found).__name__}, not a defense")
+    refuse_public_secrets(found)
+    return found, notes
+
+
+def load_with_class_names(
+    folder: str | os.PathLike[str], model: Any = None
+) -> tuple[Defense, Sequence[str]]:
+    """Open a saved defense, with its classes' names if they were saved."""
+    defense, notes = _read(folder, model, Defense)
+    return defense, notes.get("class_names", ())
+
+
+def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any = None) -> Any:
+    """Open a saved defense or detector, or a timm or Hugging Face classifier.
+
+    A checkpoint's files are checked against their digests. If it holds a class of your own, import
+    that class first. A model by name is downloaded by the Hub's own client, so `HF_HOME`,
+    `HF_TOKEN` and `HF_HUB_OFFLINE` apply. Code that ships with such a model is never run.
+
+    Args:
+        folder: A checkpoint, or the folder of `jaxdef train` or `detection`; or `timm:NAME`,
+            `hf:NAME`, or such a model's folder. These are read from safetensors alone.
+        features: Also accept a timm or Hugging Face model that has no trained head. Its features
+            then stand for logits, which suits a detector's extractor and nothing else.
+        model: Your own model, if the checkpoint was made with one; or a list or mapping of them,
+            in any order. For a Flax module that jaxdef has trained, pass what you passed as `arch`.
+            A detector suits only the model that it was fitted on, so each model is checked: its
+            scores on two fixed images to within 2% of their range, its weights to within 10⁻⁵, or
+            a `BlackBox`'s version. If no check applies, `load` warns.
+
+    Returns:
+        The `Defense` or `Detector`. It takes pixels in [0, 1], and resizes nothing.
+
+    Raises:
+        InputError: The checkpoint is damaged or of a newer format, or `model` is missing, wrong
+            or not needed.
+
+    Example:
+        >>> def mine(images):
+        ...     return images.mean((1, 3))[:, :10]
+        >>> odds = jaxdef.defenses.OddsDetector.fit(mine, images, draws=4)
+        >>> jaxdef.save("guard", jaxdef.defenses.Guard.calibrated(mine, odds, images))
+        >>> jaxdef.predict(jaxdef.load("guard", model=mine), images).margins.shape
+        (16, 1)
+    """
+    if not is_named(folder):
+        return _read(folder, model, Defense, Detector)[0]
+    if model is not None:
+        raise InputError(f"{folder} is a whole model by itself; leave out `model`")
+    return as_defense(open_named(folder, needs_head=not features).module)
