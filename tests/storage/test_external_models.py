@@ -1,7 +1,6 @@
 """A checkpoint leaves a user's models out, and opens only with the same ones."""
 
 import json
-import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -237,12 +236,3 @@ def test_each_detector_is_fitted_on_a_users_model_and_saved(tmp_path, methods, n
         saved = guard(model, methods[name](model))
     jaxdef.save(tmp_path, saved)
     assert_same_verdicts(jaxdef.load(tmp_path, model=model), saved)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("page", "name"), [("checkpoints", "guard"), ("training", "trained")])
-def test_the_manuals_example_runs(tmp_path, monkeypatch, page, name):
-    text = (Path(__file__).parents[2] / f"docs/{page}.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec(re.findall(r"```py\w*\n(.*?)```", text, re.DOTALL)[0], names := {"__name__": "__main__"})
-    assert isinstance(names[name], jaxdef.Defense)

@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxdef.storage.digests import digest_of_text
+from jaxdef.storage.fingerprints.digests import digest_of_text
 
 
 class Code(NamedTuple):

@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdef.storage.digests import digest_of_array
+from jaxdef.storage.fingerprints.digests import digest_of_array
 
 _WITHOUT_CONTENTS = (
     logging.Logger,

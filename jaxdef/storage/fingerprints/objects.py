@@ -35,15 +35,15 @@ import numpy as np
 
 from jaxdef.core.errors import cause_of
 from jaxdef.core.pytree import Pytree, is_built_in, nodes_of
-from jaxdef.storage.bytecode import Code, closure_of, read_code, seed_calls
-from jaxdef.storage.codec import class_when_loaded, is_key
-from jaxdef.storage.contents import (
+from jaxdef.storage.checkpoints.codec import class_when_loaded, is_key
+from jaxdef.storage.fingerprints.bytecode import Code, closure_of, read_code, seed_calls
+from jaxdef.storage.fingerprints.contents import (
     ChoosesFingerprint,
     UnidentifiedError,
     contents_of,
     is_module,
 )
-from jaxdef.storage.digests import (
+from jaxdef.storage.fingerprints.digests import (
     digest_of_array,
     digest_of_file,
     digest_of_package,
