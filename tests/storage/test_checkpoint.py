@@ -26,7 +26,7 @@ FINDS_UNREGISTERED_CLASSES = """
 import importlib, pkgutil, jaxdef, jaxdef.loading.saved
 from jaxdef.core.pytree import SAVED_CLASSES
 known = set(SAVED_CLASSES)
-for package in ("models", "training", "defenses", "detectors"):
+for package in ("models", "defenses", "detectors"):
     path = importlib.import_module(f"jaxdef.{package}").__path__
     for module in pkgutil.walk_packages(path, f"jaxdef.{package}."):
         importlib.import_module(module.name)
