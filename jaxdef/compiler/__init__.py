@@ -1,10 +1,58 @@
-"""Turns a traced JAX program into a faster one that computes the same values, up to rounding."""
+"""Turns a traced JAX program into a faster one that computes the same values, up to rounding.
+
+An attack calls one model thousands of times with the same weights. So the compiler takes one whole
+step of the attack, after `grad` and `vmap`, moves all the work that depends only on the weights out
+of it, and on x86-64 CPUs replaces its layers by generated kernels. As it sees only a jaxpr, it
+serves any model, attack or defense. Only the search runs compiled: verdicts come from the model as
+it was given.
+
+Entry points
+------------
+
+The rest of jaxdef imports only these names, and only from here.
+
+- `optimised` is like `jit`. `program_for` gives the underlying `Program`, for callers that put it
+  inside a `jit` of their own.
+- `until_finished` is a `while_loop` whose body is compiled, even inside a user's `jit` or `vmap`.
+- `run_training_step` compiles a step that takes gradients for the weights.
+- `estimate_flops`, `operations` and `has_hard_steps_between_layers` inspect a jaxpr, `type_of`
+  gives the abstract value to trace with, and `has_cpu_kernels` says whether kernels are in use.
+
+The pipeline
+------------
+
+`program.py` runs these stages in order. Steps 1 to 3 and 9 run on every backend. Steps 4 to 8 run
+only where there are kernels: Linux on x86-64 with AVX2 or AVX-512.
+
+1. `reading` turns the jaxpr into a graph (`graph.py`) of typed operations (`ops.py`). It defers
+   transposes, so that feature maps stay channels-last however the model was written.
+2. `passes.factor_gradients` lets a smooth activation save one array for its derivative, not three.
+3. `passes.fold_normalisation` folds BatchNorm and other per-channel scales into the weights.
+4. `passes.pixel_sums`, in training only, computes all the sums over one array in a single pass.
+5. `passes.few_channels` reshapes layers that produce an image's few channels, to fill the vectors.
+6. `passes.fusion` groups each layer with the elementwise operations that follow it, and
+   `passes.lowering` turns each group into a call of one of the `kernels`.
+7. `passes.flatten_images` flattens the attack's own arithmetic on images, which XLA runs.
+8. `passes.in_place` lets a kernel write its result over an operand that is no longer needed.
+9. `precompute` evaluates what depends only on the weights, such as the packed weights. The rest of
+   the graph is replayed as JAX operations and kernel calls, inside the caller's `jit`.
+
+Limits
+------
+
+- XLA runs whatever the kernels cannot: layers inside `scan`, `while_loop` or `cond`, convolutions
+  in one or three dimensions, types other than float32, and all that `limits.py` rejects. So
+  bfloat16 is slower than float32 where there are kernels.
+- A rewritten layer differs from XLA's by up to about 1e-5 of its largest output. The batch size may
+  change which kernel runs, and so the last digits of a gradient. It changes no random draw.
+- Packed weights take up to eight times the model's own memory: 1.2 GB for WideResNet-28-10.
+"""
 
 from jaxdef.compiler.cost import estimate_flops, operations
 from jaxdef.compiler.hard_steps import has_hard_steps_between_layers
 from jaxdef.compiler.kernels.machine import has_cpu_kernels
-from jaxdef.compiler.loop import until_finished
 from jaxdef.compiler.program import Program, optimised, program_for, run_training_step, type_of
+from jaxdef.compiler.while_loop import until_finished
 
 __all__ = [
     "Program",

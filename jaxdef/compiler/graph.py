@@ -1,4 +1,8 @@
-"""A traced program as a graph that is cheap to rewrite."""
+"""The compiler's graph: its nodes, and functions to build, inspect and rewrite them.
+
+A graph is just the list of its output nodes, since each node points to its inputs. Nodes are never
+changed: a pass builds new ones, usually through `rebuild`.
+"""
 
 import dataclasses
 import math
@@ -9,175 +13,196 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-Shape = tuple[int, ...]
-
-ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "max", "min", "clamp", "abs", "sign"),
-    *("square", "integer_pow", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"),
-    *("logistic", "tanh", "erf", "erfc", "sin", "cos", "floor", "ceil", "round", "is_finite"),
-    *("gt", "ge", "lt", "le", "eq", "ne", "and", "or", "not", "select_n", "convert_element_type"),
-    *("cube", "bool_to_float", "erf_inv", "xor", "shift_right_logical", "bitcast_convert_type"),
-}
-REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
-_ARITHMETIC = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
+from jaxdef.compiler import ops
+from jaxdef.compiler.ops import Shape
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Node:
-    op: str
+    """An operation applied to other nodes. Nodes are compared by identity."""
+
+    op: ops.Op
     inputs: tuple["Node", ...]
     shape: Shape
     dtype: Any
-    run: Any = None
-    """Computes it in JAX from the inputs' values."""
-    params: Any = None
-    """Hashable. With `op` and the inputs, it determines a fixed node's value."""
     fixed: bool = False
-    """Whether it depends on weights and constants alone, and so is computed only once."""
+    """Whether it depends only on weights and constants, and so can be computed ahead of time."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def on(self, inputs: Sequence["Node"]) -> "Node":
-        """The same operation on other inputs."""
-        if (inputs := tuple(inputs)) == self.inputs:
+    def with_inputs(self, inputs: Sequence["Node"]) -> "Node":
+        """The same operation on other inputs, or this very node if they are unchanged."""
+        if tuple(inputs) == self.inputs:
             return self
-        return Node(self.op, inputs, self.shape, self.dtype, self.run, self.params, self.fixed)
+        return Node(self.op, tuple(inputs), self.shape, self.dtype, self.fixed)
 
 
-def derive(
-    op: str,
-    inputs: Sequence[Node],
-    shape: Iterable[int],
-    run: Any,
-    params: Any = None,
-    dtype: Any = None,
-) -> Node:
-    """A pure operation. Its type is by default that of its first input."""
+# Building nodes. These functions skip operations that would change nothing.
+
+
+def apply(op: ops.Op, inputs: Sequence[Node], shape: Iterable[int], dtype: Any = None) -> Node:
+    """A node for a pure operation. Its type is by default that of its first input."""
     dtype = inputs[0].dtype if dtype is None else dtype
-    return Node(op, tuple(inputs), tuple(shape), dtype, run, params, all(x.fixed for x in inputs))
+    return Node(op, tuple(inputs), tuple(shape), dtype, fixed=all(x.fixed for x in inputs))
 
 
 def literal(value: Any, dtype: Any) -> Node:
     array = np.asarray(value, dtype)
-    return Node("literal", (), array.shape, array.dtype, lambda: array, array.tobytes(), True)
+    return Node(ops.Literal(array, array.tobytes()), (), array.shape, array.dtype, fixed=True)
 
 
-def on_host(function: Callable[..., np.ndarray], *inputs: Node, shape: Shape = ()) -> Node:
-    """A function of fixed nodes, as NumPy or traced arrays. Equal functions must compare equal."""
-    return Node("host", inputs, shape, np.float32, function, function, True)
+def precomputed(function: Callable[..., np.ndarray], *inputs: Node, shape: Shape = ()) -> Node:
+    """`function(*inputs)` for fixed inputs. `shape` is needed only if a later pass reads it."""
+    return Node(ops.Precomputed(function), inputs, shape, np.float32, fixed=True)
 
 
-def part(whole: Node, number: int, shape: Shape, dtype: Any) -> Node:
+def result(call: Node, index: int, shape: Shape, dtype: Any) -> Node:
     """One of the results of an operation that has several."""
-    return derive("part", [whole], shape, lambda results: results[number], number, dtype)
-
-
-def unreshaped(node: Node) -> Node:
-    return node.inputs[0] if node.op == "reshape" else node
+    return apply(ops.Result(index), [call], shape, dtype)
 
 
 def reshape(node: Node, shape: Iterable[int]) -> Node:
-    if node.shape == (shape := tuple(shape)):
+    """Merges with an earlier reshape, so that a graph never has two in a row."""
+    shape = tuple(shape)
+    if node.shape == shape:
         return node
-    if (node := unreshaped(node)).shape == shape:
-        return node
-    return derive("reshape", [node], shape, lambda x: lax.reshape(x, shape), shape)
+    source = skip_reshape(node)
+    return source if source.shape == shape else apply(ops.Reshape(shape), [source], shape)
 
 
 def transpose(node: Node, order: Iterable[int]) -> Node:
-    if (order := tuple(order)) == tuple(sorted(order)):
+    order = tuple(order)
+    if order == tuple(sorted(order)):
         return node
-    shape = [node.shape[i] for i in order]
-    return derive("transpose", [node], shape, lambda x: lax.transpose(x, order), order)
+    return apply(ops.Transpose(order), [node], [node.shape[axis] for axis in order])
 
 
 def broadcast(node: Node, shape: Shape, axes: Iterable[int]) -> Node:
-    """`axes` are the places that the node's own axes take."""
+    """`axes` says where each of the node's own axes lies in `shape`."""
     if node.size == math.prod(shape):
         return reshape(node, shape)
-    params = shape, tuple(axes)
-    return derive("broadcast", [node], shape, lambda x: lax.broadcast_in_dim(x, *params), params)
+    return apply(ops.Broadcast(shape, tuple(axes)), [node], shape)
 
 
-def cut(node: Node, starts: Shape, stops: Shape, steps: Shape | None = None) -> Node:
-    params = starts, stops, steps or (1,) * len(starts)
-    if (shape := tuple(len(range(*x)) for x in zip(*params, strict=True))) == node.shape:
-        return node
-    return derive("slice", [node], shape, lambda x: lax.slice(x, *params), params)
+def per_channel(vector: Node, shape: Shape) -> Node:
+    """Broadcast a vector along the last axis of `shape`."""
+    return broadcast(vector, shape, [len(shape) - 1])
+
+
+def sliced(node: Node, starts: Shape, stops: Shape, steps: Shape | None = None) -> Node:
+    steps = steps or (1,) * len(starts)
+    shape = tuple(len(range(*bounds)) for bounds in zip(starts, stops, steps, strict=True))
+    return node if shape == node.shape else apply(ops.Slice(starts, stops, steps), [node], shape)
 
 
 def pad(node: Node, value: Node, edges: tuple[tuple[int, int, int], ...]) -> Node:
     sizes = zip(node.shape, edges, strict=True)
     shape = [n + low + high + max(n - 1, 0) * inner for n, (low, high, inner) in sizes]
-    return derive("pad", [node, value], shape, lambda x, y: lax.pad(x, y, edges), edges)
+    return apply(ops.Pad(edges), [node, value], shape)
 
 
 def concatenate(nodes: Sequence[Node], axis: int) -> Node:
     shape = list(nodes[0].shape)
     shape[axis] = sum(node.shape[axis] for node in nodes)
-    return derive("concatenate", nodes, shape, lambda *x: lax.concatenate(x, axis), axis)
+    return apply(ops.Concatenate(axis), nodes, shape)
 
 
-def reduce(op: str, node: Node, axes: Iterable[int]) -> Node:
+def reduce(name: str, node: Node, axes: Iterable[int]) -> Node:
     axes = tuple(axes)
     shape = [size for axis, size in enumerate(node.shape) if axis not in axes]
-    return derive(op, [node], shape, lambda x: getattr(lax, op)(x, axes), axes)
+    return apply(ops.Reduce(name, axes), [node], shape)
 
 
-def arithmetic(op: str, a: Node, b: Node) -> Node:
-    return derive(op, [a, b], a.shape, _ARITHMETIC[op], ())
+def arithmetic(name: str, a: Node, b: Node) -> Node:
+    """`add`, `sub`, `mul` or `div` of two nodes of one shape."""
+    return apply(ops.Elementwise(name, getattr(lax, name)), [a, b], a.shape)
 
 
-def per_channel(vector: Node, shape: Shape) -> Node:
-    return broadcast(vector, shape, [len(shape) - 1])
+def convolution(op: ops.Convolution, x: Node, weights: Node) -> Node:
+    return apply(op, [x, weights], (*op.window.output_shape, weights.shape[-1]))
 
 
-def constant_of(node: Node) -> Any:
-    """The number that fills a node, if the program spells it out."""
-    while node.op in ("reshape", "broadcast"):
-        node = node.inputs[0]
-    return node.run().item() if node.op == "literal" and node.size == 1 else None
+# Looking at nodes.
+
+
+def skip_reshape(node: Node) -> Node:
+    """The input of a reshape, or any other node itself."""
+    return node.inputs[0] if isinstance(node.op, ops.Reshape) else node
+
+
+def is_broadcast(node: Node) -> bool:
+    """Whether it is a broadcast, or a reshape of one."""
+    return isinstance(skip_reshape(node).op, ops.Broadcast)
+
+
+def literal_value(node: Node) -> Any:
+    """The number in every element of the node, or None if that is not known while compiling."""
+    match node:
+        case Node(ops.Reshape() | ops.Broadcast(), [source]):
+            return literal_value(source)
+        case Node(ops.Literal(value)) if node.size == 1:
+            return value.item()
+    return None
 
 
 def channel_vector(node: Node, channels: int) -> Node | None:
-    """The fixed vector that a node repeats for every pixel, if it does."""
-    return repeated_vector(node, channels) if node.fixed else None
+    """The vector of `channels` values that the node repeats for every pixel, or None.
 
-
-def repeated_vector(node: Node, channels: int) -> Node | None:
-    """As `channel_vector`, but the vector may also vary, as a batch's statistics do."""
-    if not node.fixed and unreshaped(node).op != "broadcast":
-        return None
-    source, axes = node, tuple(range(len(node.shape)))
-    if (inner := unreshaped(node)).op == "broadcast":
-        node, source, axes = inner, inner.inputs[0], inner.params[1]
+    The vector may be fixed, as a bias is, or computed at each call, as a batch's statistics are.
+    """
+    match skip_reshape(node):
+        case Node(ops.Broadcast(shape, axes), [source]):
+            last_axis = len(shape) - 1
+        case _ if node.fixed:
+            source, axes = node, tuple(range(len(node.shape)))
+            last_axis = len(node.shape) - 1
+        case _:
+            return None
     if source.size == 1:
-        return broadcast(reshape(source, ()), (channels,), ()) if node.fixed else None
-    lengthy = [axis for axis, size in zip(axes, source.shape, strict=True) if size > 1]
-    if source.size == channels and lengthy == [len(node.shape) - 1]:
+        is_fixed = skip_reshape(node).fixed
+        return broadcast(reshape(source, ()), (channels,), ()) if is_fixed else None
+    long_axes = [axis for axis, size in zip(axes, source.shape, strict=True) if size > 1]
+    if source.size == channels and long_axes == [last_axis]:
         return reshape(source, (channels,))
     return None
 
 
+def fixed_channel_vector(node: Node, channels: int) -> Node | None:
+    """As `channel_vector`, but only if the vector is fixed."""
+    return channel_vector(node, channels) if node.fixed else None
+
+
+# Walking and rewriting a graph.
+
+
 def in_order(outputs: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """All that the outputs need, inputs first. It does not look behind a node that is a `stop`."""
+    """All the nodes that the outputs need, each after its inputs.
+
+    A node for which `stop` is true is listed, but its inputs are not visited.
+    """
     seen: dict[Node, None] = {}
     for output in outputs:
         stack = [output]
         while stack:
             node = stack[-1]
-            waiting = (x for x in (() if stop(node) else node.inputs) if x not in seen)
-            if (needed := next(waiting, None)) is None:
+            inputs = () if stop(node) else node.inputs
+            unseen = next((x for x in inputs if x not in seen), None)
+            if unseen is None:
                 seen[stack.pop()] = None
             else:
-                stack.append(needed)
+                stack.append(unseen)
     return list(seen)
 
 
+def per_call_nodes(outputs: Iterable[Node]) -> list[Node]:
+    """In order, the nodes that are computed at each call and the fixed nodes that they read."""
+    return in_order(outputs, stop=lambda node: node.fixed)
+
+
 def users_of(nodes: Iterable[Node], outputs: Iterable[Node]) -> dict[Node, list[Node | None]]:
-    """None stands for the program's caller."""
+    """The nodes that read each node. None stands for the program's caller, which reads outputs."""
     users: dict[Node, list[Node | None]] = defaultdict(list)
     for node in nodes:
         for source in node.inputs:
@@ -188,8 +213,14 @@ def users_of(nodes: Iterable[Node], outputs: Iterable[Node]) -> dict[Node, list[
 
 
 def rebuild(outputs: Sequence[Node], rule: Callable[[Node, Node], Node]) -> list[Node]:
-    """Replace each node that is not fixed by `rule(node, node on its inputs' replacements)`."""
-    new: dict[Node, Node] = {}
-    for node in in_order(outputs, lambda node: node.fixed):
-        new[node] = node if node.fixed else rule(node, node.on([new[x] for x in node.inputs]))
-    return [new[output] for output in outputs]
+    """A new graph in which each node that is not fixed is replaced by `rule(old, new)`.
+
+    `old` is the node in the given graph, and `new` is the same operation on the replaced inputs.
+    """
+    replaced: dict[Node, Node] = {}
+    for node in per_call_nodes(outputs):
+        if node.fixed:
+            replaced[node] = node
+        else:
+            replaced[node] = rule(node, node.with_inputs([replaced[x] for x in node.inputs]))
+    return [replaced[output] for output in outputs]

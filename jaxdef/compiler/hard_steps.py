@@ -1,4 +1,10 @@
-"""Models that rounding changes: a binarised network's sums are exact, and often exactly zero."""
+"""Finds the models whose answers the compiler's small rounding errors could change.
+
+A hard step is a discontinuous operation, such as `sign`, `round` or a comparison. Between two
+layers it can turn a difference in the last bit into a large one. A binarised network is the worst
+case: its sums are exact as written, and often exactly zero. Callers compare such a model's compiled
+scores with its own before they search on the compiled form.
+"""
 
 import enum
 from typing import Any
@@ -8,38 +14,49 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxdef.compiler.cost import PRODUCTS, operations
 from jaxdef.core.rewrite import bodies, interpret
 
-_HARD = {"floor", "ceil", "round", "sign", "rem", "gt", "ge", "lt", "le", "eq", "ne"}
-_HARD |= {"argmax", "argmin", "top_k", "sort", "reduce_precision", "bitcast_convert_type"}
+_HARD_STEPS = {
+    *("floor", "ceil", "round", "sign", "rem", "gt", "ge", "lt", "le", "eq", "ne"),
+    *("argmax", "argmin", "top_k", "sort", "reduce_precision", "bitcast_convert_type"),
+}
 
 
-class _Behind(enum.IntEnum):
-    """How much of a layer, a hard step and another layer, in order, a value has passed."""
+class _Progress(enum.IntEnum):
+    """How much of the sequence "layer, hard step, layer" a value has passed through."""
 
     NOTHING = 0
     LAYER = 1
-    STEP = 2
+    HARD_STEP = 2
     SECOND_LAYER = 3
 
 
-def _is_hard(operation: Any) -> bool:
-    if operation.primitive.name != "convert_element_type":
-        return operation.primitive.name in _HARD
-    before, after = (x[0].aval.dtype for x in (operation.invars, operation.outvars))
+def _is_hard_step(equation: Any) -> bool:
+    """A cast counts as one if it narrows the type, or turns floats into integers."""
+    if equation.primitive.name != "convert_element_type":
+        return equation.primitive.name in _HARD_STEPS
+    before, after = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
     return after.itemsize < before.itemsize or (before.kind == "f" and after.kind in "iu")
 
 
-def _follow(operation: JaxprEqn, inputs: list[_Behind]) -> list[_Behind]:
-    behind = max(inputs, default=_Behind.NOTHING)
-    inner = (x for jaxpr in bodies(operation) for x in operations(jaxpr))
-    for x in (operation, *inner):
-        if x.primitive.name in PRODUCTS:
-            behind = _Behind(behind | _Behind.LAYER)
-        elif behind == _Behind.LAYER and _is_hard(x):
-            behind = _Behind.STEP
-    return [behind] * len(operation.outvars)
+def _advance(equation: JaxprEqn, inputs: list[_Progress]) -> list[_Progress]:
+    """The progress of an equation's results. A loop's or branch's body counts as one sequence."""
+    progress = max(inputs, default=_Progress.NOTHING)
+    nested = (x for body in bodies(equation) for x in operations(body))
+    for step in (equation, *nested):
+        is_layer = step.primitive.name in PRODUCTS
+        if progress == _Progress.NOTHING and is_layer:
+            progress = _Progress.LAYER
+        elif progress == _Progress.LAYER and _is_hard_step(step):
+            progress = _Progress.HARD_STEP
+        elif progress == _Progress.HARD_STEP and is_layer:
+            progress = _Progress.SECOND_LAYER
+    return [progress] * len(equation.outvars)
 
 
 def has_hard_steps_between_layers(traced: ClosedJaxpr) -> bool:
-    """If not, a rewrite's rounding errors stay small all the way to the scores."""
-    inputs = [_Behind.NOTHING] * len(traced.in_avals)
-    return _Behind.SECOND_LAYER in interpret(traced, inputs, _follow, lambda _: _Behind.NOTHING)
+    """Whether some result depends on a layer, then a hard step, and then another layer.
+
+    If none does, the compiler's rounding errors stay small all the way to the scores.
+    """
+    inputs = [_Progress.NOTHING] * len(traced.in_avals)
+    results = interpret(traced, inputs, _advance, lambda _: _Progress.NOTHING)
+    return _Progress.SECOND_LAYER in results

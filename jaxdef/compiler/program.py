@@ -1,4 +1,4 @@
-"""A function of weights and other arguments, split into work done once and work done each call."""
+"""Runs the compiler's passes on a traced function, and holds the result as a `Program`."""
 
 import functools
 import weakref
@@ -8,129 +8,163 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxdef.compiler import graph
+from jaxdef.compiler import graph, ops
 from jaxdef.compiler.cost import estimate_flops, operations
-from jaxdef.compiler.folding import factor_gradients, fold_normalisation
-from jaxdef.compiler.fusion import fuse
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels import machine
-from jaxdef.compiler.overwriting import overwrite_operands
-from jaxdef.compiler.preparing import prepare, prepare_in_trace
-from jaxdef.compiler.reading import Reader
-from jaxdef.compiler.sums import gather_sums
-from jaxdef.compiler.thin import block_thin_outputs, flatten_images
+from jaxdef.compiler.passes.factor_gradients import factor_gradients
+from jaxdef.compiler.passes.few_channels import widen_narrow_outputs
+from jaxdef.compiler.passes.flatten_images import flatten_images
+from jaxdef.compiler.passes.fold_normalisation import fold_normalisation
+from jaxdef.compiler.passes.fusion import fuse
+from jaxdef.compiler.passes.in_place import reuse_buffers
+from jaxdef.compiler.passes.pixel_sums import group_pixel_sums
+from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
+from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.backend import compiled
 from jaxdef.core.rewrite import bodies
 
-_SOURCES = "weight", "constant", "host"
 
-
-def _hoisted(outputs: Sequence[Node]) -> set[Node]:
-    """What to compute beforehand. Literals and broadcasts cost less inside the program."""
-    found: set[Node] = set()
-    from_arrays: set[Node] = set()
-    for node in graph.in_order(outputs):
-        if node.fixed and (node.op in _SOURCES or not from_arrays.isdisjoint(node.inputs)):
-            from_arrays.add(node)
-            if graph.unreshaped(node).op not in ("broadcast", "opaque"):
-                found.add(node)
-        elif node.op == "kernel":
-            found.update(x for x in node.inputs if x.fixed)
-    return found
-
-
-def _convolves(node: Node) -> bool:
-    if node.op != "opaque":
-        return node.op == "convolution" and node.params.window.taps > 1
-    inner = (x for jaxpr in bodies(node.params) for x in operations(jaxpr))
-    return any(x.primitive.name == "conv_general_dilated" for x in (node.params, *inner))
-
-
-def _as_graph(
+def _run_passes(
     traced: ClosedJaxpr,
     inputs: Sequence[Node],
     rewrite: bool,
     host: machine.Machine | None,
     training: bool,
 ) -> tuple[Reader, list[Node]]:
-    """The reader, and the nodes of its effects followed by those of the results."""
+    """The whole pipeline. Without a `host`, no kernels are used.
+
+    Returns the reader, and the nodes of the side effects followed by those of the results.
+    """
     reader = Reader(rewrite, host, training)
-    returned = reader.read(traced, inputs)
-    # Nodes run in the order in which these need them, and effects must keep theirs.
-    outputs = [*reader.effects, *returned]
+    results = reader.read(traced, inputs)
+    # Nodes run in the order in which the outputs need them, so this keeps the effects in order.
+    outputs = [*reader.effects, *results]
     if rewrite:
-        outputs = fold_normalisation(factor_gradients(outputs))
-    if host and training:
-        outputs = gather_sums(outputs)
+        outputs = factor_gradients(outputs)
+        outputs = fold_normalisation(outputs)
     if host:
-        outputs = flatten_images(fuse(block_thin_outputs(outputs, host.width), host))
-        overwrite_operands(outputs)
+        if training:
+            outputs = group_pixel_sums(outputs)
+        outputs = widen_narrow_outputs(outputs, host.width)
+        outputs = fuse(outputs, host)
+        outputs = flatten_images(outputs)
+        outputs = reuse_buffers(outputs)
     return reader, outputs
 
 
+def _nodes_to_precompute(outputs: Sequence[Node]) -> set[Node]:
+    """The fixed nodes that come from arrays, or that a kernel reads.
+
+    Literals and broadcasts are left in the program, where XLA need not write them to memory. An
+    opaque operation is not an array: its `Result` nodes are precomputed in its place.
+    """
+    chosen: set[Node] = set()
+    from_arrays: set[Node] = set()
+    for node in graph.in_order(outputs):
+        is_array = isinstance(node.op, ops.Weight | ops.Constant | ops.Precomputed)
+        if node.fixed and (is_array or not from_arrays.isdisjoint(node.inputs)):
+            from_arrays.add(node)
+            if not isinstance(graph.skip_reshape(node).op, ops.Broadcast | ops.Opaque):
+                chosen.add(node)
+        elif isinstance(node.op, ops.KernelCall):
+            chosen.update(x for x in node.inputs if x.fixed)
+    return chosen
+
+
+def _is_xla_convolution(node: Node) -> bool:
+    """Whether XLA will run a convolution for this node, other than as a matrix product."""
+    match node.op:
+        case ops.Convolution(window):
+            return window.taps > 1
+        case ops.Opaque(equation):
+            nested = (x for body in bodies(equation) for x in operations(body))
+            return any(x.primitive.name == "conv_general_dilated" for x in (equation, *nested))
+    return False
+
+
 class Program:
-    """`function(weights, *arguments)`, as `prepare(weights)` and then `program(prepared, ...)`."""
+    """A compiled `function(weights, *arguments)`, split into work done once and at each call.
+
+    Call `prepared = program.prepare(weights)` once, and then `program(prepared, *arguments)` inside
+    `jit`. Get one from `program_for`, which caches them.
+
+    Args:
+        traced: the function's jaxpr.
+        weights: how many of the jaxpr's first inputs are weights.
+        results: the pytree of the function's abstract results.
+        rewrite: if false, no pass runs, and only closed-over arrays are turned into arguments.
+        training: whether the function takes gradients for the weights.
+
+    Attributes:
+        flops: the estimated cost of one call.
+        result_types: `results`, as given.
+        leaves_convolutions_to_xla: whether XLA runs some convolution, which on a CPU is slow
+            inside a loop.
+    """
 
     def __init__(
         self, traced: ClosedJaxpr, weights: int, results: Any, rewrite: bool, training: bool = False
     ) -> None:
         inputs = [
             Node(
-                "weight" if i < weights else "argument", (), x.shape, x.dtype, None, i, i < weights
+                ops.Weight(i) if i < weights else ops.Argument(i), (), x.shape, x.dtype, i < weights
             )
             for i, x in enumerate(traced.in_avals)
         ]
         host = machine.host_with_room() if rewrite else None
         try:
-            reader, outputs = _as_graph(traced, inputs, rewrite, host, training)
-        except OverflowError:  # An offset that only a kernel's plan shows, as into packed weights.
-            reader, outputs = _as_graph(traced, inputs, rewrite, None, training)
+            reader, outputs = _run_passes(traced, inputs, rewrite, host, training)
+        except OverflowError:  # Planning a kernel met an offset beyond 32 bits, so use no kernels.
+            reader, outputs = _run_passes(traced, inputs, rewrite, None, training)
+        precomputed = _nodes_to_precompute(outputs)
+        nodes = graph.in_order(outputs, stop=lambda node: node in precomputed)
+        self._prepared = [x for x in nodes if x in precomputed]
+        self._steps = [x for x in nodes if not (x in precomputed or isinstance(x.op, ops.Argument))]
+        self._arguments = inputs[weights:]
+        self._constants = reader.constants
+        self._outputs = outputs[len(reader.effects) :]
+        self._structure = jax.tree.structure(results)
         self.flops = estimate_flops(traced.jaxpr)
-        hoisted = _hoisted(outputs)
-        nodes = graph.in_order(outputs, hoisted.__contains__)
-        self._prepared = [node for node in nodes if node in hoisted]
-        self._steps = [node for node in nodes if node not in hoisted and node.op != "argument"]
-        self._arguments, self._constants = inputs[weights:], reader.constants
-        self._outputs, self._results = outputs[len(reader.effects) :], jax.tree.structure(results)
         self.result_types = results
-        self.leaves_convolutions_to_xla = any(map(_convolves, self._steps))
+        self.leaves_convolutions_to_xla = any(map(_is_xla_convolution, self._steps))
 
     def prepare(self, weights: Any) -> list[jax.Array]:
-        """Call this from the host, with the weights' values."""
-        arrays = {"weight": jax.tree.leaves(weights), "constant": self._constants}
-        return prepare(self._prepared, arrays)  # type: ignore[arg-type]
+        """Compute all that depends only on the weights. Call it outside `jit`."""
+        return prepare(self._prepared, Arrays(self._constants, jax.tree.leaves(weights)))
 
     def prepare_in_trace(self, weights: Any) -> list[jax.Array]:
-        """The same values, computed by the program that is being traced."""
-        arrays = {"weight": jax.tree.leaves(weights), "constant": self._constants}
-        return prepare_in_trace(self._prepared, arrays)  # type: ignore[arg-type]
+        """As `prepare`, but inside `jit`, where the weights may be tracers."""
+        return prepare_in_trace(self._prepared, Arrays(self._constants, jax.tree.leaves(weights)))
 
     def __call__(self, prepared: Sequence[jax.Array], *arguments: Any) -> Any:
-        """Call this inside `jit`. It cannot be differentiated or vmapped."""
+        """The function's results. Call it inside `jit`. It cannot be differentiated or vmapped."""
         values = dict(zip(self._prepared, prepared, strict=True))
         values |= zip(self._arguments, jax.tree.leaves(arguments), strict=True)
         for node in self._steps:
-            values[node] = node.run(*(values[x] for x in node.inputs))
-        return jax.tree.unflatten(self._results, [values[x] for x in self._outputs])
+            values[node] = node.op.run(*(values[x] for x in node.inputs))
+        return jax.tree.unflatten(self._structure, [values[x] for x in self._outputs])
 
 
-# By their traces, so that JAX decides when to trace again, and `jax.clear_caches` frees them.
+# Programs by jaxpr, and then by `rewrite`. With the jaxpr as a weak key, JAX's own cache decides
+# when to trace again, and `jax.clear_caches` frees the programs.
 _programs: weakref.WeakKeyDictionary[Any, dict[bool, Program]] = weakref.WeakKeyDictionary()
 
 
 def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
-    aval = (
-        leaf if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(leaf)
-    )
+    """An array's shape and dtype alone, so that weak types and shardings cause no retrace."""
+    is_abstract = isinstance(leaf, jax.ShapeDtypeStruct | jax.core.ShapedArray)
+    aval = leaf if is_abstract else jax.typeof(leaf)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
 def program_for(
     function: Callable[..., Any], weights: Any, *arguments: Any, rewrite: bool = True
 ) -> Program:
-    """The program for arguments of these shapes, in full float32.
+    """The cached `Program` of `function(weights, *arguments)`, traced in full float32.
 
-    With no `rewrite` the operations stay as they are, and only closed-over arrays are hoisted.
+    Only the shapes and types of `weights` and `arguments` are read. If `rewrite` is false, the
+    operations stay as they are, and only closed-over arrays are turned into arguments.
     """
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(function).trace(*jax.tree.map(type_of, (weights, *arguments)))
@@ -142,11 +176,16 @@ def program_for(
 
 
 def run_training_step(function: Callable[..., Any], weights: Any, *arguments: Any) -> Any:
-    """`function(weights, *arguments)` inside `jit`, where it takes gradients for the weights."""
-    if not machine.host():
+    """Run `function(weights, *arguments)`, which takes gradients for the weights, on the kernels.
+
+    Call it inside `jit`. The weights change at every step, so they are packed at every step. Where
+    there are no kernels, the function is simply called.
+    """
+    if not machine.has_cpu_kernels():
         return function(weights, *arguments)
     traced = jax.jit(function).trace(*jax.tree.map(type_of, (weights, *arguments)))
-    program = Program(traced.jaxpr, len(jax.tree.leaves(weights)), traced.out_info, True, True)
+    count = len(jax.tree.leaves(weights))
+    program = Program(traced.jaxpr, count, traced.out_info, rewrite=True, training=True)
     return program(program.prepare_in_trace(weights), *arguments)
 
 
@@ -156,7 +195,10 @@ def _run(program: Program, prepared: Sequence[jax.Array], arguments: Any) -> Any
 
 
 def optimised(function: Callable[..., Any], *, rewrite: bool = True) -> Callable[..., Any]:
-    """Like `jit`, for a `function(weights, *arguments)` that is called from the host."""
+    """Like `jit`, for a `function(weights, *arguments)` that is called with concrete arrays.
+
+    `rewrite` is as for `program_for`.
+    """
 
     def call(weights: Any, *arguments: Any) -> Any:
         program = program_for(function, weights, *arguments, rewrite=rewrite)

@@ -12,7 +12,7 @@ def any_machine(request):
         pytest.skip("there are no kernels for this host")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "host", lambda: machines.get(request.param))
-        patch.setattr("jaxdef.compiler.kernels.layer._WORTH_A_THREAD", 1)
+        patch.setattr("jaxdef.compiler.kernels.plan._WORTH_A_THREAD", 1)
         program._programs.clear()
         yield
     program._programs.clear()

@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 
 from jaxdef.compiler import limits, optimised, run_training_step
-from jaxdef.compiler.geometry import Axis
 from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.windows import Axis
 from tests.compiler.guard_pages import guarding_kernels
 from tests.compiler.support import normal
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxdef.compiler.kernels.epilogue import compile_epilogue
-from jaxdef.compiler.kernels.layer import Layer
+from jaxdef.compiler.kernels.plan import Plan
 from jaxdef.compiler.kernels.runtime import Header
 
 _GUARD = 256 * mmap.PAGESIZE
@@ -62,10 +62,10 @@ def guarding_kernels():
     """Programs that are made in the block get guard pages. Yields the drivers that they call."""
     drivers = set()
 
-    def run(layer, machine, epilogue, results, *buffers, overwrites=None):
-        functions = layer.driver(), compile_epilogue(machine.width, epilogue, layer.ahead)
+    def run(plan, machine, epilogue, results, *buffers, overwrites=None):
+        functions = plan.driver(), compile_epilogue(machine.width, epilogue, plan.prefetch_distance)
         results = [jax.ShapeDtypeStruct(*x) for x in results]
-        function = layer.driver.function
+        function = plan.driver.function
         drivers.add(f"{function.__module__.rpartition('.')[2]}.{function.__name__}")
 
         def on_host(*buffers):
@@ -77,5 +77,5 @@ def guarding_kernels():
 
         return jax.pure_callback(on_host, results, *buffers)
 
-    with mock.patch.object(Layer, "run", run):
+    with mock.patch.object(Plan, "run", run):
         yield drivers

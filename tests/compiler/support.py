@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jaxdef.compiler import optimised, program_for
+from jaxdef.compiler import ops, optimised, program_for
 from jaxdef.compiler.kernels import machine
 
 few_examples = settings(
@@ -37,6 +37,6 @@ def assert_same(function, *arguments, tolerance=3e-5):
 
 
 def steps_of(function, *arguments):
-    """What is left to do at each call, apart from bookkeeping."""
-    steps = [node.op for node in program_for(function, *arguments)._steps]
-    return [op for op in steps if op not in ("part", "reshape", "literal")]
+    """The class of each operation that runs at every call, other than bookkeeping."""
+    steps = [type(node.op) for node in program_for(function, *arguments)._steps]
+    return [op for op in steps if op not in (ops.Result, ops.Reshape, ops.Literal)]

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxdef.compiler import has_hard_steps_between_layers
-from jaxdef.compiler.cost import estimate_flops, operations
+from jaxdef.compiler import estimate_flops, has_hard_steps_between_layers, operations
 from jaxdef.core.precision import in_bfloat16
 from tests.compiler.support import assert_same, normal, steps_of, with_gradient
 

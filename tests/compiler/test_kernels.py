@@ -12,9 +12,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxdef.compiler import choice, optimised
-from jaxdef.compiler.geometry import Axis, Window
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler import ops, optimised
+from jaxdef.compiler.kernels import autotune, machine
+from jaxdef.compiler.windows import Axis, Window
 from tests.compiler.support import (
     assert_same,
     few_examples,
@@ -110,27 +110,29 @@ def test_winograd_equals_the_direct_convolution(any_machine, shape, outputs, pad
 
     if host := machine.host():
         window = Window(shape[0], *(Axis(x, 3, 1, (padding,) * 2) for x in shape[1:3]))
-        assert "winograd" in choice.plan_convolution(host, window, shape[3], outputs).driver.name()
+        assert (
+            "winograd" in autotune.plan_convolution(host, window, shape[3], outputs).driver.name()
+        )
     assert_same(with_gradient(convolve), normal(3, 3, shape[3], outputs), normal(*shape))
 
 
 @needs_kernels
 def test_a_close_choice_is_timed_once_and_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(choice, "_CLOSE", 100)
-    monkeypatch.setattr(choice, "_WORTH_TIMING", 0)
+    monkeypatch.setattr(autotune, "_CLOSE", 100)
+    monkeypatch.setattr(autotune, "_WORTH_TIMING", 0)
     shape, seconds = (
         (machine.host(), Window(2, *[Axis(8, 3, 1, (1, 1))] * 2), 32, 32),
-        choice._seconds,
+        autotune._seconds,
     )
 
     def slow_winograd(machine, layer, *rest):
         return seconds(machine, layer, *rest) + 1000 * ("winograd" in layer.driver.name())
 
     for timer in (slow_winograd, None):
-        monkeypatch.setattr(choice, "_seconds", timer)
-        monkeypatch.setattr(choice, "_timed", {})
-        assert "direct" in choice.plan_convolution(*shape).driver.name()
+        monkeypatch.setattr(autotune, "_seconds", timer)
+        monkeypatch.setattr(autotune, "_timed", {})
+        assert "direct" in autotune.plan_convolution(*shape).driver.name()
 
 
 @pytest.mark.parametrize("reduction", [(-np.inf, lax.max), (0.0, lax.add)], ids=["max", "sum"])
@@ -210,7 +212,7 @@ def test_one_images_nan_leaves_the_others_bits_alone():
     kernel, x = normal(3, 3, 16, 16), normal(5, 10, 10, 16)
     spoilt = np.where(np.arange(5).reshape(5, 1, 1, 1) == 1, np.nan, x)
     whole, clean = (optimised(network)(kernel, y) for y in (spoilt, x))
-    assert np.isnan(whole[1]).all() and steps_of(network, kernel, x) == ["kernel"]
+    assert np.isnan(whole[1]).all() and steps_of(network, kernel, x) == [ops.KernelCall]
     np.testing.assert_array_equal(np.delete(whole, 1, 0), np.delete(clean, 1, 0))
 
 

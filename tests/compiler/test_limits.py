@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxdef.compiler import limits, program_for
-from jaxdef.compiler.kernels import layer, machine
+from jaxdef.compiler import limits, ops, program_for
+from jaxdef.compiler.kernels import machine, plan
 from tests.compiler import fuzz
 from tests.compiler.support import assert_same, needs_kernels, normal, steps_of, with_gradient
 
@@ -19,8 +19,8 @@ def test_every_kernel_equals_xla_between_guard_pages():
     for seed in range(2 * len(fuzz.CASES)):
         print("seed", seed)
         drivers |= fuzz.check(seed)
-    kinds = "batched channelwise concatenation direct threefry weight_gradient winograd"
-    others = "sweep._compile_sums", "sweep._compile_sweep", "winograd._compile_weights"
+    kinds = "batched_matmul channelwise concatenation direct threefry weight_gradient winograd"
+    others = "elementwise._compile_sums", "elementwise._compile_map", "winograd._compile_weights"
     assert drivers == {*(f"{kind}._compile" for kind in kinds.split()), *others}
 
 
@@ -66,24 +66,24 @@ def test_a_wide_windows_tables_are_no_larger_than_a_few_maps(function, kernel):
 def test_a_wide_blur_keeps_a_kernel_and_its_values(monkeypatch):
     monkeypatch.setattr(limits, "_SMALL_TABLE", 1000)
     arguments = with_gradient(convolve), normal(9, 9, 1, 3), normal(2, 20, 21, 3)
-    assert "convolution" not in steps_of(*arguments)
+    assert ops.Convolution not in steps_of(*arguments)
     assert_same(*arguments)
 
 
 def test_an_array_beyond_32_bit_offsets_is_left_to_xla():
     kernel = normal(3, 3, 64, 64)
     x = jax.ShapeDtypeStruct((1 << 10, 256, 256, 64), np.float32)
-    assert steps_of(convolve, kernel, x) == ["convolution"]
+    assert steps_of(convolve, kernel, x) == [ops.Convolution]
 
 
 def test_an_offset_that_only_a_plan_shows_is_left_to_xla(monkeypatch):
-    monkeypatch.setattr(layer, "LARGEST_OFFSET", 100)
+    monkeypatch.setattr(plan, "LARGEST_OFFSET", 100)
     kernel, x = normal(2, 2, 8, 40), normal(2, 9, 9, 8)
 
     def cropping(kernel, x):
         return convolve(kernel, x, [(-1, 1), (-1, 1)])
 
-    assert "kernel" not in steps_of(cropping, kernel, x)
+    assert ops.KernelCall not in steps_of(cropping, kernel, x)
     expected = convolve(kernel, np.pad(x[:, 1:, 1:], [(0, 0), (0, 1), (0, 1), (0, 0)]), "VALID")
     program = program_for(cropping, kernel, x)
     np.testing.assert_allclose(jax.jit(program)(program.prepare(kernel), x), expected, atol=1e-4)
@@ -92,5 +92,5 @@ def test_an_offset_that_only_a_plan_shows_is_left_to_xla(monkeypatch):
 def test_a_process_with_no_room_for_more_kernels_goes_on_in_xla(monkeypatch):
     monkeypatch.setattr(machine, "_MOST_FUNCTIONS", 0)
     arguments = lambda weights, x: jnp.tanh(x @ weights), normal(8, 16), normal(4, 8)
-    assert "kernel" not in steps_of(*arguments)
+    assert ops.KernelCall not in steps_of(*arguments)
     assert_same(*arguments)

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from jaxdef.compiler import program_for, until_finished
-from jaxdef.compiler.layers import perform_channels_last
+from jaxdef.compiler.channels_last import perform_channels_last
 from tests.compiler.support import needs_kernels, normal, with_gradient
 
 LAYOUT = "NHWC", "HWIO", "NHWC"

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxdef.compiler import optimised, program_for
+from jaxdef.compiler import ops, optimised, program_for
 from jaxdef.models.layers import initialise
 from tests.compiler.support import (
     assert_same,
@@ -115,8 +115,9 @@ def test_a_channels_first_block_is_two_kernels_each_way_and_keeps_one_array_for_
 
     weights = normal(16, 16, 3, 3) / 12, normal(16, 16, 3, 3, seed=1) / 12, normal(16, 1, 1) + 4
     assert_same(both, weights, x := normal(2, 8, 8, 16))
-    assert steps_of(both, weights, x) == ["kernel"] * 4
-    assert sum(node.op == "part" for node in program_for(both, weights, x)._steps) == 2 + 1 + 1 + 1
+    assert steps_of(both, weights, x) == [ops.KernelCall] * 4
+    steps = program_for(both, weights, x)._steps
+    assert sum(isinstance(node.op, ops.Result) for node in steps) == 2 + 1 + 1 + 1
 
 
 def test_normalisation_is_folded_on_every_backend(any_machine):
@@ -126,7 +127,10 @@ def test_normalisation_is_folded_on_every_backend(any_machine):
 
     arguments = (normal(8, 8), normal(8), normal(8) ** 2), normal(4, 8)
     assert_same(layer, *arguments)
-    assert steps_of(layer, *arguments) in (["kernel"], ["convolution", "broadcast", "add"])
+    assert steps_of(layer, *arguments) in (
+        [ops.KernelCall],
+        [ops.Convolution, ops.Broadcast, ops.Elementwise],
+    )
 
 
 def test_new_weights_are_prepared_anew_even_in_the_same_memory():

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxdef.compiler import run_training_step
-from jaxdef.compiler.geometry import Axis
 from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.windows import Axis
 from jaxdef.models.layers import initialise
 from jaxdef.models.network import ARCHITECTURES
 from tests.compiler.support import few_examples, needs_kernels, normal

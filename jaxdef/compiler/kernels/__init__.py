@@ -1,1 +1,34 @@
-"""Kernels for x86-64 CPUs, generated for the host's vector unit and called from XLA's programs."""
+"""Kernels for x86-64 CPUs, generated at run time and called from XLA's programs.
+
+They are written in LLVM's intermediate representation (IR) through a small Python builder, and
+llvmlite compiles them for the host's vector unit. That takes some tens of milliseconds for each
+kind, and needs no C compiler. They compute in float32, on XLA's own threads. The package knows
+nothing of the compiler's graph: `passes.lowering` connects the two.
+
+A kernel call has these parts:
+
+1. Each kernel's module has a `plan` function, which runs in Python for one layer's shape. It
+   returns a `Plan`: the work cut into tasks, an index table, and a way to pack the weights.
+2. The driver is the generated function that does one task. Sizes reach it as data, so layers of
+   different shapes share it. It leaves each tile of its result in scratch memory.
+3. The epilogue is a second generated function, which the driver calls on each tile. It applies the
+   elementwise operations that follow the layer, and writes the outputs.
+4. `runtime` registers the pair with XLA as a custom call, and shares the tasks among the threads.
+
+The kernels are:
+
+- `direct`: any convolution or dense layer, as a matrix product with packed weights.
+- `winograd`: 3×3 convolutions at stride 1. `autotune` chooses between it and `direct`.
+- `channelwise`: depthwise convolutions, pools, and their gradients.
+- `batched_matmul`: the products of attention, with no transposes.
+- `concatenation`: joining channels, as in a DenseNet.
+- `weight_gradient` and `elementwise`: training's weight gradients, BatchNorm and bias gradients.
+- `threefry`: JAX's random draws, bit for bit.
+
+They are built from `llvm_builder`, `machine` and `tiles`. When reading one, remember that its
+Python runs once, to emit IR: `with code.loop(...)` emits a loop, while a Python `for` or `if`
+unrolls or specialises the code. Sizes and strides count elements unless they are said to be bytes.
+
+The tests run each kernel on random layers, with unreadable pages around each buffer, and compare it
+with XLA. To try more seeds, run `python -m tests.compiler.fuzz 0 1000`.
+"""

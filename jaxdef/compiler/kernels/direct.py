@@ -1,7 +1,8 @@
-"""Any convolution or dense layer, as a matrix product whose rows are found through a table.
+"""The kernel for any convolution or dense layer, as a matrix product with packed weights.
 
-The table spares a copy of the patches. A strided layer's gradient is split into phases, each with
-only the taps that meet a pixel, so that nothing is multiplied by the zeros between pixels.
+The rows of the product are found through an index table, so the patches are never copied as they
+are in im2col. A strided layer's gradient is split into phases, each with only the taps that meet a
+pixel, so that nothing is multiplied by the zeros between pixels.
 """
 
 import functools
@@ -10,89 +11,111 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdef.compiler.geometry import Window
-from jaxdef.compiler.kernels.layer import Call, Layer, share_out
 from jaxdef.compiler.kernels.machine import Machine
-from jaxdef.compiler.kernels.product import (
-    SCATTERED_ROWS,
-    Stream,
-    Sums,
+from jaxdef.compiler.kernels.plan import Partial, Plan, divide_work
+from jaxdef.compiler.kernels.runtime import Driver, load_record
+from jaxdef.compiler.kernels.tiles import (
+    MOST_GATHERED_ROWS,
+    Accumulators,
+    Prefetcher,
     Tile,
-    aligned,
+    aligned_empty,
     ceil_div,
-    fetch_step,
+    prefetch_step,
 )
-from jaxdef.compiler.kernels.runtime import Driver, read
+from jaxdef.compiler.windows import Window
 
-# In floats: weights that stay in the cache between tasks, and the inputs of one task.
-_SMALL_WEIGHTS, _TASK_INPUTS = 1 << 16, 1 << 17
+# Weights of up to this many floats stay in the cache between tasks, and need no prefetching.
+_SMALL_WEIGHTS = 1 << 16
+# With larger weights, a task takes as many tiles as have this many input floats, within the bounds.
+_TASK_INPUTS = 1 << 17
 _LEAST_TILES, _MOST_TILES = 8, 12
-# The processor's own prefetching keeps up with fewer bytes a step.
-_WORTH_FETCHING = 8
+# Below this many bytes for each step, the hardware prefetcher keeps up by itself.
+_WORTH_PREFETCHING = 8
 
 
 class _Task(NamedTuple):
+    """A run of tiles in one phase of the window, times a run of panels."""
+
     table: Any
+    """Where its first tile starts in the index table."""
     tiles: Any
     taps: Any
     depth: Any
+    """How many input channels it reads at each tap, from the channel `first_input` on."""
     first_input: Any
     weights: Any
+    """Where its first panel starts in the packed weights."""
     first_output: Any
     panels: Any
     weights_step: Any
-    """As are the next two: the bytes to fetch at each step, of what is needed next."""
+    """The bytes of the next panel to prefetch at each step of the inner loop."""
     input_step: Any
+    """The same, for the next task's inputs."""
     output_step: Any
+    """The same, for the next task's outputs."""
 
 
-def _pixel_streams(driver: Driver, task: _Task, tile: Tile, fetched: set[str]) -> list[Stream]:
-    """The pixels that follow this task's own."""
-    last = (
-        driver.table + task.table + (task.tiles - 1) * (task.taps + 1) * tile.rows + (tile.rows - 1)
+def _pixel_prefetchers(
+    driver: Driver, task: _Task, tile: Tile, prefetched: set[str]
+) -> list[Prefetcher]:
+    """Prefetchers for the outputs and inputs that follow this task's own."""
+    last_tile = driver.table + task.table + (task.tiles - 1) * (task.taps + 1) * tile.rows
+    last = last_tile + (tile.rows - 1)
+    prefetchers = (
+        driver.output_prefetchers(last[0], task.output_step) if "output" in prefetched else []
     )
-    streams = driver.output_streams(last[0], task.output_step) if "output" in fetched else []
-    if "input" in fetched:
+    if "input" in prefetched:
         inputs, stride = driver.source(0)
-        streams.append(Stream(inputs + last[task.taps * tile.rows] * stride, task.input_step))
-    return streams
+        prefetchers.append(
+            Prefetcher(inputs + last[task.taps * tile.rows] * stride, task.input_step)
+        )
+    return prefetchers
 
 
 @functools.cache
-def _compile(tile: Tile, fetched: tuple[str, ...]) -> int:
+def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
+    """Compile the driver. `prefetched` names any of "input", "output" and "weights"."""
     driver = Driver(tile.width)
-    code, task = driver.code, read(_Task, driver.task)
+    code, task = driver.code, load_record(_Task, driver.task)
     (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
-    inputs, panel_size = inputs + task.first_input, task.taps * task.depth * tile.columns
-    streams = _pixel_streams(driver, task, tile, set(fetched))
+    inputs += task.first_input
+    panel_size = task.taps * task.depth * tile.columns
+    prefetchers = _pixel_prefetchers(driver, task, tile, set(prefetched))
     with code.loop(0, task.panels) as panel:
-        own, first = (
-            weights + task.weights + panel * panel_size,
-            task.first_output + panel * tile.columns,
-        )
+        panel_weights = weights + task.weights + panel * panel_size
+        first = task.first_output + panel * tile.columns
         columns = (driver.header.channels - first).intrinsic("smin", tile.columns)
-        if "weights" in fetched:
-            streams.append(Stream(own + panel_size, task.weights_step))
+        if "weights" in prefetched:
+            prefetchers.append(Prefetcher(panel_weights + panel_size, task.weights_step))
         with code.loop(0, task.tiles) as number:
             table = driver.table + task.table + number * (task.taps + 1) * tile.rows
-            sums = Sums(code, tile)
+            sums = Accumulators(code, tile)
             with code.loop(0, task.taps) as tap:
                 pixels = [(table + (tap + 1) * tile.rows)[i] for i in range(tile.rows)]
                 rows = [(x < 0).where(driver.zeros, inputs + x * stride) for x in pixels]
-                sums.add(rows, own + tap * task.depth * tile.columns, task.depth, streams)
+                sums.add(
+                    rows, panel_weights + tap * task.depth * tile.columns, task.depth, prefetchers
+                )
             sums.store(driver.scratch, tile.columns)
-            driver.finish(driver.scratch, tile.columns, table, tile.rows, first, columns)
+            driver.run_epilogue(driver.scratch, tile.columns, table, tile.rows, first, columns)
     return code.compile()
 
 
 def _groups_of_panels(tile: Tile, outputs: int, groups: int) -> list[range]:
-    """The groups that each panel has a share of."""
+    """For each panel, the range of the convolution's groups whose outputs it holds."""
     size, starts = outputs // groups, range(0, outputs, tile.columns)
     return [range(x // size, ceil_div(min(x + tile.columns, outputs), size)) for x in starts]
 
 
 def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: Any) -> Any:
-    (inputs, outputs), xp = kernel.shape[2:], kernel.__array_namespace__()
+    """Pack HWIO weights in the order in which they are read: phase, panel, tap, input, column.
+
+    `phases` lists each phase's taps. The weights may be a NumPy array or a traced one.
+    """
+    xp = kernel.__array_namespace__()
+    inputs, outputs = kernel.shape[2:]
+    spans = _groups_of_panels(tile, outputs, groups)
     panels = tile.into_panels(kernel.reshape(-1, inputs, outputs))
 
     def blocks(taps: np.ndarray) -> Iterator[Any]:
@@ -103,7 +126,6 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
                 block = xp.concatenate([xp.where(group == x, block, 0) for x in span], 1)
             yield block
 
-    spans = _groups_of_panels(tile, outputs, groups)
     each_phase = [np.array(taps, np.int32) for taps in phases]
     if xp is not np and all(len(span) == 1 for span in spans):  # Fewer operations to compile.
         return xp.concatenate([panels[taps].swapaxes(0, 1).ravel() for taps in each_phase])
@@ -111,57 +133,69 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
     if xp is not np:
         return xp.concatenate([*parts])
     size = sum(map(len, phases)) * sum(map(len, spans)) * inputs * tile.columns
-    return np.concatenate([*parts], out=aligned(size))
+    return np.concatenate([*parts], out=aligned_empty(size))
 
 
-def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: int = 1) -> Layer:
-    """`inputs` is the floats that an output reads at each tap."""
-    tile = Tile.for_channels(machine, outputs // groups, SCATTERED_ROWS)
+def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: int = 1) -> Plan:
+    """Plan a convolution. The sources are the NHWC maps and the packed weights.
+
+    `inputs` is the input channels of one group, and `outputs` the output channels of all groups.
+    """
+    tile = Tile.for_channels(machine, outputs // groups, MOST_GATHERED_ROWS)
     spans, phases = _groups_of_panels(tile, outputs, groups), window.phases()
+    # Prefetching pixels pays only if consecutive tasks walk through memory in order.
+    in_order = groups == 1 and len(phases) == 1
     tasks, table, weights, work = [], 0, 0, 0
     for phase in phases:
         tiles, taps = ceil_div(phase.pixels, tile.rows), len(phase.taps)
+        # Where each of this phase's panels starts in the packed weights, and where the last ends.
         starts = weights + np.cumsum([0, *map(len, spans)]) * taps * inputs * tile.columns
-        small = starts[-1] - weights <= _SMALL_WEIGHTS
-        streams = groups == len(phases) == 1
-        most = (
-            _LEAST_TILES // 2
-            if small
-            else int(np.clip(_TASK_INPUTS // (inputs * tile.rows), _LEAST_TILES, _MOST_TILES))
-        )
-        for first_tile, count, first, panels in share_out(
-            machine, tiles, len(spans), most, 1 if small else _MOST_TILES
+        has_small_weights = starts[-1] - weights <= _SMALL_WEIGHTS
+        if has_small_weights:
+            most, least = _LEAST_TILES // 2, 1
+        else:
+            most = int(np.clip(_TASK_INPUTS // (inputs * tile.rows), _LEAST_TILES, _MOST_TILES))
+            least = _MOST_TILES
+        output_step = prefetch_step(tile.rows * tile.columns, taps * inputs) if in_order else 0
+        for first_tile, count, first, panels in divide_work(
+            machine, tiles, len(spans), most, least
         ):
+            # With groups, each panel reads different inputs, and so needs a task of its own.
             runs = [(first, panels)] if groups == 1 else [(first + i, 1) for i in range(panels)]
             for panel, length in runs:
-                span = spans[panel]
                 task = _Task(
                     table=table + first_tile * (taps + 1) * tile.rows,
                     tiles=count,
                     taps=taps,
-                    depth=len(span) * inputs,
-                    first_input=span.start * inputs,
+                    depth=len(spans[panel]) * inputs,
+                    first_input=spans[panel].start * inputs,
                     weights=starts[panel],
                     first_output=panel * tile.columns,
                     panels=length,
-                    weights_step=0 if small else fetch_step(tile.columns, count),
-                    input_step=fetch_step(tile.rows, length * taps) if streams else 0,
-                    output_step=fetch_step(tile.rows * tile.columns, taps * inputs)
-                    if streams
-                    else 0,
+                    weights_step=0 if has_small_weights else prefetch_step(tile.columns, count),
+                    input_step=prefetch_step(tile.rows, length * taps) if in_order else 0,
+                    output_step=output_step,
                 )
-                tasks.append((first_tile / tiles + panel / len(spans) / tiles, task))
+                position = first_tile / tiles + panel / len(spans) / tiles
+                tasks.append((position, task))
         work += tiles * tile.rows * (int(starts[-1] - weights) + 4 * outputs) // tile.width
-        table, weights = table + tiles * (taps + 1) * tile.rows, int(starts[-1])
-    # The phases of one part of an image read the same pixels, so they run one after another.
+        table += tiles * (taps + 1) * tile.rows
+        weights = int(starts[-1])
+    # Order the tasks by their position in the batch, so that phases which read the same pixels
+    # run one after another.
     tasks.sort(key=lambda entry: entry[0])
-    steps = {name: getattr(tasks[0][1], f"{name}_step") for name in ("input", "output")}
-    fetched = [name for name, step in steps.items() if step >= _WORTH_FETCHING]
-    fetched += ["weights"] * any(task.weights_step for _, task in tasks)
-    return Layer(
-        driver=Call(_compile, (tile, tuple(fetched))),
-        table=Call(Window.tiled_reads, (window, tile.rows)),
-        pack=Call(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
+    _, first_task = tasks[0]
+    prefetched = []
+    if first_task.input_step >= _WORTH_PREFETCHING:
+        prefetched.append("input")
+    if first_task.output_step >= _WORTH_PREFETCHING:
+        prefetched.append("output")
+    if any(task.weights_step for _, task in tasks):
+        prefetched.append("weights")
+    return Plan(
+        driver=Partial(_compile, (tile, tuple(prefetched))),
+        table=Partial(Window.tiled_reads, (window, tile.rows)),
+        pack=Partial(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
         tasks=np.array([task for _, task in tasks]),
         scratch=tile.rows * tile.columns,
         zeros=max(map(len, spans)) * inputs,

@@ -1,4 +1,4 @@
-"""The host's processor, and compiling LLVM's intermediate code for it."""
+"""Describes the host's processor, and compiles LLVM IR for it."""
 
 import functools
 import os
@@ -14,25 +14,29 @@ from jaxdef.core.backend import on_cpu
 
 _COMPILING = threading.Lock()
 # A generated function is never freed, and takes two of the process's 65,530 memory mappings.
+# A small network with new activations adds about three functions.
 _MOST_FUNCTIONS = 8192
-_functions = 0
+_function_count = 0
 
 
 class Machine(NamedTuple):
+    """What planning a kernel needs to know of a processor."""
+
     width: int
     """Floats in a vector register."""
     registers: int
+    """How many vector registers there are."""
     threads: int
 
     def tiles(self) -> dict[int, int]:
-        """The rows of a product that fit in the registers, by the vectors in each row."""
+        """The tile shapes that fit in the registers, as {vectors in a row: rows}."""
         return {4: 6, 3: 8, 2: 12, 1: 12} if self.registers >= 32 else {2: 6, 3: 4, 1: 12}
 
 
 @functools.cache
 def host() -> Machine | None:
-    """None where there are no kernels, and XLA runs every layer."""
-    # The call frame's layout in `runtime` has been checked against these versions of XLA.
+    """This machine, or None if the kernels do not support it and XLA must run every layer."""
+    # `runtime` relies on the layout of XLA's call frame, which is checked only for these versions.
     known = jax.__version_info__ < (0, 13) and sys.platform == "linux"
     if not (known and on_cpu() and platform.machine() == "x86_64"):
         return None
@@ -49,7 +53,7 @@ def has_cpu_kernels() -> bool:
 
 def host_with_room() -> Machine | None:
     """As `host`, but None once the process has generated as many functions as it may."""
-    return host() if _functions < _MOST_FUNCTIONS else None
+    return host() if _function_count < _MOST_FUNCTIONS else None
 
 
 def processor_name() -> str:
@@ -58,6 +62,7 @@ def processor_name() -> str:
 
 @functools.cache
 def _compiler() -> tuple[Any, Any]:
+    """LLVM's target machine and JIT engine, which are made once."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_default_triple().create_target_machine(
@@ -67,18 +72,18 @@ def _compiler() -> tuple[Any, Any]:
 
 
 def compile_function(name: str, source: str) -> int:
-    """The address of the function `name`, which stays loaded for the rest of the process."""
-    global _functions
+    """Compile IR, and return the address of its function `name`. It is never unloaded."""
+    global _function_count
     with _COMPILING:
-        _functions += 1
+        _function_count += 1
         target, engine = _compiler()
         module = llvm.parse_assembly(source)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()  # Variables become registers; the code is otherwise as written.
+        passes.add_sroa_pass()  # The only pass: it moves variables into registers.
         passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
         engine.add_module(module)
         engine.finalize_object()
         address = engine.get_function_address(name)
-        engine.remove_module(module)  # Frees the intermediate code, and leaves the machine code.
+        engine.remove_module(module)  # Frees the IR, and keeps the machine code.
         return address

@@ -1,6 +1,6 @@
-"""JAX's random bits (Threefry-2x32; Salmon et al., 2011), bit for bit.
+"""The kernel for JAX's random bits (Threefry-2x32; Salmon et al., 2011), bit for bit.
 
-On a CPU, XLA makes a loop of each draw, which takes longer to compile than a network's layers.
+On a CPU, XLA turns each draw into a loop, which takes longer to compile than a network's layers.
 """
 
 import functools
@@ -8,21 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdef.compiler.kernels.code import Value
-from jaxdef.compiler.kernels.layer import Call, Layer, split
+from jaxdef.compiler.kernels.llvm_builder import Value
 from jaxdef.compiler.kernels.machine import Machine
-from jaxdef.compiler.kernels.runtime import Driver, read
+from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, split
+from jaxdef.compiler.kernels.runtime import Driver, load_record
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 
 
 class _Task(NamedTuple):
+    """A run of keys."""
+
     first_key: Any
     keys: Any
 
 
 def _hash(first: Value, second: Value, counter: Value) -> tuple[Value, Value]:
+    """Threefry's 20 rounds on the counter (0, `counter`), with the key (`first`, `second`)."""
     keys = first, second, first.apply("xor", "", second).apply("xor", "", _PARITY)
     a, b = first, counter + second
     for turn in range(5):
@@ -35,29 +38,35 @@ def _hash(first: Value, second: Value, counter: Value) -> tuple[Value, Value]:
 
 @functools.cache
 def _compile(width: int, new_keys: bool) -> int:
-    """The sources are the keys and each one's first counter. Channels are the draws of a key."""
+    """Compile the driver. Its sources are the keys, and the first counter for each key.
+
+    The header's `channels` is the number of draws for each key. With `new_keys` a draw is both
+    words of the hash, as in `split` and `fold_in`. Otherwise it is their XOR, as in `bits`.
+    """
     driver = Driver(width)
-    code, task, count = driver.code, read(_Task, driver.task), driver.header.channels
+    code, task, count = driver.code, load_record(_Task, driver.task), driver.header.channels
     keys, starts, output = (driver.buffers[i].at("i32") for i in (2, 3, 4))
     with code.loop(task.first_key, task.first_key + task.keys) as key:
-        words = [x.cast("trunc", "i32") for x in (keys[key * 2], keys[key * 2 + 1], starts[key])]
+        words = keys[key * 2], keys[key * 2 + 1], starts[key]
+        first, second, start = (x.cast("trunc", "i32") for x in words)
         if new_keys:
             with code.loop(0, count) as draw:
                 place = output + (key * count + draw) * 2
-                place[0], place[1] = _hash(*words[:2], words[2] + draw.cast("trunc", "i32"))  # type: ignore[call-arg]
+                place[0], place[1] = _hash(first, second, start + draw.cast("trunc", "i32"))
         else:
-            first, second, start = (x.spread() for x in words)
+            first, second, start = first.splat(), second.splat(), start.splat()
             for draw, mask in code.vectors(count):
-                counters = start + draw.cast("trunc", "i32").spread() + code.places()
+                counters = start + draw.cast("trunc", "i32").splat() + code.iota()
                 a, b = _hash(first, second, counters)
                 (output + key * count + draw).store(a.apply("xor", "", b), mask)
     return code.compile()
 
 
-def plan(machine: Machine, keys: int, count: int, new_keys: bool) -> Layer:
-    return Layer(
-        driver=Call(_compile, (machine.width, new_keys)),
-        table=Call(np.zeros, (1, np.int32)),
+def plan(machine: Machine, keys: int, count: int, new_keys: bool) -> Plan:
+    """Plan `count` draws from each of `keys` keys."""
+    return Plan(
+        driver=Partial(_compile, (machine.width, new_keys)),
+        table=NO_TABLE,
         pack=None,
         tasks=np.array(split(keys, machine.threads)),
         scratch=1,

@@ -1,7 +1,11 @@
-"""A 3×3 convolution at stride 1 with a quarter of the multiplications (Lavin and Gray, 2016).
+"""The kernel for 3×3 convolutions at stride 1, by Winograd's method (Lavin and Gray, 2016).
 
-F(4×4, 3×3) turns each 6×6 patch into 36 independent products. A task transforms a block of
-patches, multiplies and transforms back, so the transformed values never leave the cache.
+F(4×4, 3×3) computes 4×4 outputs from a 6×6 patch d and weights g as Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. That
+takes 36 multiplications in place of 144. Summed over the input channels, each of the 36 positions
+is an ordinary matrix product. G g Gᵀ is computed when the weights are packed.
+
+A task transforms a block of patches, multiplies, and transforms back, so the transformed values
+never leave the cache. Its scratch memory has a slot for each position, and one more.
 """
 
 import functools
@@ -10,85 +14,106 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdef.compiler.geometry import Axis, Window, pixel_numbers
-from jaxdef.compiler.kernels.code import FLOAT, INT, POINTER, Code, Value
 from jaxdef.compiler.kernels.epilogue import Epilogue
-from jaxdef.compiler.kernels.layer import Call, Layer, share_out
+from jaxdef.compiler.kernels.llvm_builder import FLOAT, INT, POINTER, Code, Value
 from jaxdef.compiler.kernels.machine import Machine
-from jaxdef.compiler.kernels.product import Stream, Sums, Tile, aligned, ceil_div, fetch_step
-from jaxdef.compiler.kernels.runtime import Access, Driver, read
+from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, divide_work
+from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Access, Driver, load_record
+from jaxdef.compiler.kernels.tiles import (
+    Accumulators,
+    Prefetcher,
+    Tile,
+    aligned_empty,
+    ceil_div,
+    prefetch_step,
+)
+from jaxdef.compiler.windows import Axis, Window, pixel_numbers
 
-# The points are 0, ±A, ±B and infinity. These round about four times less than ±1 and ±2, and
-# they and their powers are exact in float32.
+# The interpolation points are 0, ±A, ±B and infinity. These give about a quarter of the rounding
+# error of the usual ±1 and ±2, and they and their powers are exact in float32.
 _A, _B = 0.75, 1.5
-INPUTS, _OUTPUTS, LOWER_LEFT = 36, 16, 25
+# The input and output pixels of a patch, which together make its row of the index table.
+INPUTS, _OUTPUTS = 36, 16
 TABLE_ROW = INPUTS + _OUTPUTS
-# In floats: weights that stay in the cache between tasks.
+# The input pixel at row 4 and column 1 of a patch, from which later patches' inputs are prefetched.
+LOWER_LEFT = 25
+# Weights of up to this many floats stay in the cache between tasks, and need no prefetching.
 _SMALL_WEIGHTS = 1 << 16
 _MOST_PATCHES = 96
 
 
 def applies(window: Window) -> bool:
-    return all((x.taps, x.stride, x.spacing, x.dilation) == (3, 1, 1, 1) for x in window[1:])
+    """Whether the window is 3×3, with no stride or dilation."""
+    return all((x.taps, x.stride, x.spacing, x.dilation) == (3, 1, 1, 1) for x in window.axes)
 
 
 def _transform_input(d: Sequence[Value]) -> list[Value]:
+    """Bᵀ d, for one row or column of six inputs."""
+
     def end(first: int) -> Value:
-        inner = d[first + 2].times_plus(-(_A**2) - _B**2, d[first + 4])
-        return d[first].times_plus((_A * _B) ** 2, inner)
+        inner = d[first + 2].fma(-(_A**2) - _B**2, d[first + 4])
+        return d[first].fma((_A * _B) ** 2, inner)
 
     middle = []
     for point, other in ((_A, _B), (_B, _A)):
-        even, odd = (d[i].times_plus(-(other**2), d[i + 2]) for i in (2, 1))
-        middle += [odd.times_plus(point, even), odd.times_plus(-point, even)]
+        even, odd = (d[i].fma(-(other**2), d[i + 2]) for i in (2, 1))
+        middle += [odd.fma(point, even), odd.fma(-point, even)]
     return [end(0), *middle, end(1)]
 
 
 def _transform_output(m: Sequence[Value]) -> list[Value]:
+    """Aᵀ m, which turns six products into four outputs."""
     sums, differences = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
     return [
         m[0] + sums[0] + sums[1],
-        differences[0].times_plus(_A, differences[1] * _B),
-        sums[0].times_plus(_A**2, sums[1] * _B**2),
-        differences[0].times_plus(_A**3, differences[1].times_plus(_B**3, m[5])),
+        differences[0].fma(_A, differences[1] * _B),
+        sums[0].fma(_A**2, sums[1] * _B**2),
+        differences[0].fma(_A**3, differences[1].fma(_B**3, m[5])),
     ]
 
 
 def _transform_gradient(g: Sequence[Value]) -> list[Value]:
-    """The transpose of `_transform_output`."""
+    """A g, the transpose of `_transform_output`, for four values of the outputs' gradient."""
     middle = []
     for point in (_A, _B):
-        even, odd = (g[i + 2].times_plus(point**2, g[i]) for i in (0, 1))
-        middle += [odd.times_plus(point, even), odd.times_plus(-point, even)]
+        even, odd = (g[i + 2].fma(point**2, g[i]) for i in (0, 1))
+        middle += [odd.fma(point, even), odd.fma(-point, even)]
     return [g[0], *middle, g[3]]
 
 
-def _taps_transform() -> np.ndarray:
+def _weights_matrix() -> np.ndarray:
+    """G, of shape (6, 3)."""
     points = np.array([0, _A, -_A, _B, -_B])
     lagrange = (np.subtract.outer(points, points) + np.eye(5)).prod(1)
     return np.vstack([np.vander(points, 3, increasing=True) / lagrange[:, None], [0, 0, 1]])
 
 
-def _kernel_transform() -> np.ndarray:
-    return np.kron(_taps_transform(), _taps_transform()).astype(np.float32)
+def _weights_matrix_2d() -> np.ndarray:
+    """The (36, 9) matrix that computes G g Gᵀ from a flattened g."""
+    return np.kron(_weights_matrix(), _weights_matrix()).astype(np.float32)
 
 
-def _times(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
+def _matrix_times(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
+    """Emit the product of a constant matrix with a list of values, skipping its zeros."""
     terms = ([x * w for x, w in zip(values, row, strict=True) if w] for row in matrix)
     return [functools.reduce(Value.__add__, each) for each in terms]
 
 
 def transform_weight_gradient(m: Sequence[Value]) -> list[Value]:
-    return _times(_taps_transform().T, m)
+    """Gᵀ m, which turns six values of the transformed weights' gradient into three."""
+    return _matrix_times(_weights_matrix().T, m)
 
 
-def both_ways(
+def transform_2d(
     transform: Callable[[Sequence[Value]], list[Value]],
     load: Callable[[int], Value],
     store: Callable[[int, Value], None],
     side: int = 6,
 ) -> None:
-    """Transform the rows of a square patch and then its columns."""
+    """Emit a one-dimensional transform on the rows of a square patch, and then on its columns.
+
+    `load` and `store` take an element's index, counted row by row.
+    """
     rows = [transform([load(side * i + j) for j in range(side)]) for i in range(side)]
     for j, column in enumerate(zip(*rows, strict=True)):
         for i, value in enumerate(transform(column)):
@@ -96,23 +121,27 @@ def both_ways(
 
 
 @functools.cache
-def compile_input(width: int, whole: bool, of_gradients: bool = False) -> int:
-    """Transforms one patch. Its vectors of channels go `spacing` floats apart, in 36 slots."""
+def compile_input_transform(width: int, whole_vectors: bool, of_gradients: bool = False) -> int:
+    """Compile a function that transforms one patch of inputs, or of the outputs' gradient.
+
+    Each of the 36 results goes to its own slot, with its vectors of channels `spacing` floats
+    apart. With `whole_vectors`, the channels fill their vectors exactly, and loads need no mask.
+    """
     transform, side = (_transform_gradient, 4) if of_gradients else (_transform_input, 6)
     code = Code(width, POINTER, INT, POINTER, POINTER, INT, POINTER, INT, INT)
     inputs, stride, zeros, table, channels, target, spacing, slot = code.arguments
-    addresses, (first, zero) = (
-        code.array(INT, INPUTS + width),
-        (x.cast("ptrtoint", INT) for x in (inputs, zeros)),
-    )
-    for i in range(0, side**2, width):  # What is read beyond the 36 is the table's, and unused.
+    # Turn the patch's pixel numbers into addresses, a vector at a time. The last load may run past
+    # the patch's entries, but stays inside the table, and those extra addresses are never used.
+    addresses = code.array(INT, INPUTS + width)
+    first, zero = inputs.cast("ptrtoint", INT), zeros.cast("ptrtoint", INT)
+    for i in range(0, side**2, width):
         pixels = (table.at("i32") + i).load()
-        offsets = (pixels * stride.cast("trunc", "i32").spread()).cast("sext", INT) * 4
-        (addresses + i).store((pixels < 0).where(zero.spread(), offsets + first.spread()))
+        offsets = (pixels * stride.cast("trunc", "i32").splat()).cast("sext", INT) * 4
+        (addresses + i).store((pixels < 0).where(zero.splat(), offsets + first.splat()))
     with code.loop(0, channels, width) as channel:
-        mask = None if whole else code.first_places(channels - channel)
+        mask = None if whole_vectors else code.prefix_mask(channels - channel)
         place = target.at(FLOAT) + channel / width * spacing
-        both_ways(
+        transform_2d(
             transform,
             lambda i: (addresses.address.at(POINTER)[i].at(FLOAT) + channel).load(mask),
             lambda i, x: (place + slot * i).store(x),
@@ -123,11 +152,12 @@ def compile_input(width: int, whole: bool, of_gradients: bool = False) -> int:
 
 @functools.cache
 def _compile_output(width: int) -> int:
+    """Compile a function that turns one patch's 36 products into its 16 output pixels."""
     code = Code(width, POINTER, INT, POINTER, INT)
     products, slot, target, columns = code.arguments
     with code.loop(0, columns, width) as column:
         source, place = products.at(FLOAT) + column, target.at(FLOAT) + column
-        both_ways(
+        transform_2d(
             _transform_output,
             lambda i: (source + slot * i).load(),
             lambda i, x: (place + columns * i).store(x),
@@ -136,62 +166,87 @@ def _compile_output(width: int) -> int:
 
 
 class _Task(NamedTuple):
+    """A run of patches, times a run of panels."""
+
     first_patch: Any
     patches: Any
     depth: Any
+    """The number of input channels."""
     first_panel: Any
     panels: Any
     all_panels: Any
+    """The number of panels in the whole layer."""
     slot: Any
+    """The floats in each slot of the scratch memory."""
     weights_step: Any
-    """The bytes of the next panel to fetch at each step."""
+    """The bytes of the next panel to prefetch at each step of the inner loop."""
     lines: Any
-    """How often to fetch the next two's bytes, for each vector of inputs."""
+    """How many prefetches of outputs and of inputs are made for each vector of input channels."""
     output_step: Any
+    """The bytes by which each prefetch of outputs advances."""
     input_step: Any
+    """The same, for the next task's inputs."""
 
 
 def _multiply(
-    driver: Driver, tile: Tile, task: _Task, tile_size: Value, fetches: bool, streams: list[Stream]
+    driver: Driver,
+    tile: Tile,
+    task: _Task,
+    tile_size: Value,
+    prefetch_weights: bool,
+    prefetchers: list[Prefetcher],
 ) -> None:
-    """Each position's products overwrite the inputs of the one before, which are still cached."""
+    """Emit the 36 matrix products.
+
+    Position i reads slot i + 1 and writes slot i, whose inputs have just been used and are still
+    cached.
+    """
     code, (weights, _) = driver.code, driver.source(1)
     panel_size, columns = task.depth * tile.columns, task.panels * tile.columns
     with code.loop(0, INPUTS) as position, code.loop(0, task.panels) as panel:
         own = weights + (position * task.all_panels + task.first_panel + panel) * panel_size
+        # After its last panel, the task skips other tasks' panels to reach the next position.
         skipped = (panel + 1 < task.panels).where(0, task.all_panels - task.panels)
-        ahead = [Stream(own + (skipped + 1) * panel_size, task.weights_step)] if fetches else []
+        next_panel = (
+            [Prefetcher(own + (skipped + 1) * panel_size, task.weights_step)]
+            if prefetch_weights
+            else []
+        )
         products = driver.scratch + position * task.slot
         with code.loop(0, task.patches, tile.rows) as patch:
-            inputs, sums = products + task.slot + patch / tile.rows * tile_size, Sums(code, tile)
+            inputs, sums = (
+                products + task.slot + patch / tile.rows * tile_size,
+                Accumulators(code, tile),
+            )
             with code.loop(0, task.depth, tile.width) as done:
-                for stream in streams:
+                for prefetcher in prefetchers:
                     with code.loop(0, task.lines):
-                        stream.fetch()
+                        prefetcher.fetch()
                 rows = [inputs + done * tile.rows + i * tile.width for i in range(tile.rows)]
                 depth = (task.depth - done).intrinsic("smin", tile.width)
-                sums.add(rows, own + done * tile.columns, depth, ahead)
+                sums.add(rows, own + done * tile.columns, depth, next_panel)
             sums.store(products + patch * columns + panel * tile.columns, columns)
 
 
 @functools.cache
-def _compile(tile: Tile, whole: bool, fetches: bool) -> int:
+def _compile(tile: Tile, whole_vectors: bool, prefetch_weights: bool) -> int:
+    """Compile the driver: transform the patches, multiply, and transform each one back."""
     driver, width = Driver(tile.width), tile.width
-    code, task, (inputs, stride) = driver.code, read(_Task, driver.task), driver.source(0)
+    code, task, (inputs, stride) = driver.code, load_record(_Task, driver.task), driver.source(0)
     table = driver.table + task.first_patch * TABLE_ROW
     tile_size = (task.depth + (width - 1)) / width * (width * tile.rows)
     with code.loop(0, task.patches) as patch:
         place = patch / tile.rows * tile_size + patch.apply("srem", "", tile.rows) * width
         source = inputs, stride, driver.zeros, table + patch * TABLE_ROW, task.depth
         target = driver.scratch + task.slot + place, width * tile.rows, task.slot
-        code.call(compile_input(width, whole), POINTER, *source, *target)
-    # This task's outputs, and the inputs that lie beyond those of its last patch.
+        code.call(compile_input_transform(width, whole_vectors), POINTER, *source, *target)
+    # While multiplying, prefetch this task's outputs and the inputs beyond its last patch.
     beyond = inputs + table[(task.patches - 1) * TABLE_ROW + LOWER_LEFT] * stride
-    streams = [
-        *driver.output_streams(table[INPUTS], task.output_step),
-        Stream(beyond, task.input_step),
+    prefetchers = [
+        *driver.output_prefetchers(table[INPUTS], task.output_step),
+        Prefetcher(beyond, task.input_step),
     ]
-    _multiply(driver, tile, task, tile_size, fetches, streams)
+    _multiply(driver, tile, task, tile_size, prefetch_weights, prefetchers)
     first, columns = task.first_panel * tile.columns, task.panels * tile.columns
     results = driver.scratch + task.slot * INPUTS
     channels = (driver.header.channels - first).intrinsic("smin", columns)
@@ -199,16 +254,18 @@ def _compile(tile: Tile, whole: bool, fetches: bool) -> int:
         products = driver.scratch + patch * columns
         code.call(_compile_output(width), POINTER, products, task.slot, results, columns)
         pixels = table + patch * TABLE_ROW + INPUTS
-        driver.finish(results, columns, pixels, _OUTPUTS, first, channels)
+        driver.run_epilogue(results, columns, pixels, _OUTPUTS, first, channels)
     return code.compile()
 
 
-def table(window: Window) -> np.ndarray:
+def index_table(window: Window) -> np.ndarray:
+    """For each patch, the numbers of its 36 input pixels and of its 16 output pixels."""
+
     def places(axis: Axis, count: int, shift: int, size: int) -> np.ndarray:
         index = np.add.outer(np.arange(0, axis.outputs, 4), np.arange(count)) - shift
         return np.where((index >= 0) & (index < size), index, -1)
 
-    axes = window.down, window.across
+    axes = window.axes
     input_shape = window.images, window.down.size, window.across.size
     reads = pixel_numbers(input_shape, *(places(x, 6, x.padding[0], x.size) for x in axes))
     writes = pixel_numbers(window.output_shape, *(places(x, 4, 0, x.outputs) for x in axes))
@@ -217,12 +274,13 @@ def table(window: Window) -> np.ndarray:
 
 @functools.cache
 def _compile_weights(width: int) -> int:
+    """Compile a driver that computes G g Gᵀ for weights of shape (9, size)."""
     driver = Driver(width)
     taps, size = driver.source(0)
     packed = driver.buffers[driver.header.first_output].at(FLOAT)
     with driver.code.loop(0, size, width) as column:
-        both_ways(
-            functools.partial(_times, _taps_transform()),
+        transform_2d(
+            functools.partial(_matrix_times, _weights_matrix()),
             lambda i: (taps + size * i + column).load(),
             lambda i, x: (packed + size * i + column).store(x),
             side=3,
@@ -231,36 +289,46 @@ def _compile_weights(width: int) -> int:
 
 
 def _transform_in_trace(width: int, taps: Any) -> Any:
-    """Training does this at every step, and XLA's matrix product is slow with so few terms."""
-    driver, machine, size = Call(_compile_weights, (width,)), Machine(width, 0, 1), taps.shape[1]
-    layer = Layer(driver, Call(np.zeros, (1, np.int32)), None, np.zeros((1, 1)), width, 0, 0)
-    settings = layer.settings(machine, [Access(size)], 1, size, (3, 3))
+    """Transform traced weights with a kernel of one task.
+
+    Training does this at every step, and XLA's matrix product is slow with only nine terms.
+    """
+    machine, size = Machine(width, registers=0, threads=1), taps.shape[1]
+    driver = Partial(_compile_weights, (width,))
+    one_task = Plan(driver, NO_TABLE, None, tasks=np.zeros((1, 1)), scratch=width, zeros=0, work=0)
+    output = FIRST_INPUT + 1
+    settings = one_task.settings(machine, [Access(size)], 1, size, output, output)
     results = [((INPUTS * size,), np.float32)]
-    return layer.run(machine, Epilogue(), results, settings, layer.table(), taps)[0]
+    return one_task.run(machine, Epilogue(), results, settings, one_task.table(), taps)[0]
 
 
 def _pack(tile: Tile, kernel: Any) -> Any:
+    """Transform HWIO weights, and pack them as (position, panel, input, column)."""
     taps = tile.into_panels(kernel.reshape(9, *kernel.shape[2:])).reshape(9, -1)
     if not isinstance(taps, np.ndarray):
         return _transform_in_trace(tile.width, taps)
-    packed = aligned(INPUTS * taps.shape[1])
-    np.matmul(_kernel_transform(), taps, out=packed.reshape(INPUTS, -1))
+    packed = aligned_empty(INPUTS * taps.shape[1])
+    np.matmul(_weights_matrix_2d(), taps, out=packed.reshape(INPUTS, -1))
     return packed
 
 
-def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Layer:
+def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
+    """Plan a convolution. The sources are the NHWC maps and the packed weights."""
     tile = Tile.for_channels(machine, outputs)
     patches = window.images * ceil_div(window.down.outputs, 4) * ceil_div(window.across.outputs, 4)
     tiles, panels = ceil_div(patches, tile.rows), tile.panels(outputs)
     vectors, padded = ceil_div(inputs, tile.width), panels * tile.columns
-    small = INPUTS * inputs * padded <= _SMALL_WEIGHTS
-    most = 1 if small else ceil_div(min(_MOST_PATCHES, max(inputs, outputs) // 4), tile.rows)
-    shares = share_out(machine, tiles, panels, most, most)
-    # An odd number of cache lines, or the 36 slots would compete for one set of the cache.
-    floats = max(x[1] for x in shares) * tile.rows * max(vectors * tile.width, padded)
+    has_small_weights = INPUTS * inputs * padded <= _SMALL_WEIGHTS
+    # Large weights are loaded again for each task, so each task then takes more patches.
+    most_patches = min(_MOST_PATCHES, max(inputs, outputs) // 4)
+    most = 1 if has_small_weights else ceil_div(most_patches, tile.rows)
+    shares = divide_work(machine, tiles, panels, most, most)
+    # Make a slot an odd number of cache lines, so that the 36 do not all map to one cache set.
+    floats = max(count for _, count, _, _ in shares) * tile.rows * max(vectors * tile.width, padded)
     slot = (ceil_div(floats, 16) | 1) * 16
-    per_chunk = tile.rows * _OUTPUTS * tile.columns / INPUTS / vectors
-    lines = int(np.ceil(per_chunk / 16))
+    # A tile's outputs are prefetched in equal parts, one for each position and vector of inputs.
+    floats_to_prefetch = tile.rows * _OUTPUTS * tile.columns / INPUTS / vectors
+    lines = int(np.ceil(floats_to_prefetch / 16))
     tasks = [
         _Task(
             first_patch=first * tile.rows,
@@ -270,18 +338,18 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Layer:
             panels=own_panels,
             all_panels=panels,
             slot=slot,
-            weights_step=fetch_step(tile.columns, count),
+            weights_step=prefetch_step(tile.columns, count),
             lines=lines,
-            output_step=fetch_step(per_chunk, lines),
-            input_step=fetch_step(per_chunk * inputs / padded, lines),
+            output_step=prefetch_step(floats_to_prefetch, lines),
+            input_step=prefetch_step(floats_to_prefetch * inputs / padded, lines),
         )
         for first, count, first_panel, own_panels in shares
     ]
     products = tiles * tile.rows * INPUTS * inputs * padded // tile.width
-    return Layer(
-        driver=Call(_compile, (tile, inputs % tile.width == 0, not small)),
-        table=Call(table, (window,)),
-        pack=Call(_pack, (tile,)),
+    return Plan(
+        driver=Partial(_compile, (tile, inputs % tile.width == 0, not has_small_weights)),
+        table=Partial(index_table, (window,)),
+        pack=Partial(_pack, (tile,)),
         tasks=np.array(tasks),
         scratch=INPUTS * slot + max(slot, _OUTPUTS * padded),
         zeros=vectors * tile.width,

@@ -1,4 +1,16 @@
-"""Writing a function in LLVM's intermediate code, with Python's operators and `with` blocks."""
+"""Builds a function in LLVM IR, with Python's operators and `with` blocks.
+
+`Code` collects the lines of one function. Each operation on a `Value` or a `Pointer` appends an
+instruction, and returns the value that names its result. For example, this doubles `count` floats:
+
+    code = Code(8, POINTER, INT)
+    data, count = code.arguments[0].at(FLOAT), code.arguments[1]
+    for offset, mask in code.vectors(count):
+        (data + offset).store((data + offset).load(mask) * 2, mask)
+    address = code.compile()
+
+A `kind` is an LLVM type, as text: `i64`, `float`, `ptr`, or a vector such as `<8 x float>`.
+"""
 
 import contextlib
 import dataclasses
@@ -16,26 +28,28 @@ INT, FLOAT, POINTER = "i64", "float", "ptr"
 
 
 def _element(kind: str) -> str:
+    """The element type of a vector type, or a scalar type itself."""
     return kind.rstrip(">").rpartition(" ")[2]
 
 
 def _like(kind: str, element: str) -> str:
-    """A scalar or vector type of `kind`'s length, with other elements."""
+    """The type with as many elements as `kind`, but of type `element`."""
     return kind.replace(_element(kind), element)
 
 
 def _suffix(kind: str) -> str:
-    """How an intrinsic's name spells a type."""
+    """A type as an intrinsic's name spells it, such as `v8f32`."""
     return kind.replace("<", "v").replace(" x ", "").replace("float", "f32").rstrip(">")
 
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """An integer, a float, or a vector of either. Operators add instructions to its function."""
+    """An integer, a float, or a vector of either. Its operators emit instructions."""
 
     code: "Code"
     kind: str
     text: str
+    """How the IR spells it: a register such as `%v3`, or a constant."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.text}"
@@ -44,43 +58,51 @@ class Value:
     def is_constant(self) -> bool:
         return not self.text.startswith("%")
 
-    def same(self, other: Any) -> "Value":
+    def coerce(self, other: Any) -> "Value":
+        """A Python number as a constant of this value's type. A `Value` is returned as it is."""
         return other if isinstance(other, Value) else self.code.constant(other, self.kind)
 
     def apply(self, on_integers: str, on_floats: str, other: Any, kind: str = "") -> "Value":
+        """Emit a binary instruction, whose name depends on this value's element type."""
         name = on_floats if _element(self.kind) == FLOAT else on_integers
-        return self.code.emit(kind or self.kind, f"{name} {self}, {self.same(other).text}")
+        return self.code.emit(kind or self.kind, f"{name} {self}, {self.coerce(other).text}")
 
     def compare(self, on_integers: str, on_floats: str, other: Any) -> "Value":
+        """Emit a comparison, with the predicate that suits this value's element type."""
         return self.apply(f"icmp {on_integers}", f"fcmp {on_floats}", other, _like(self.kind, "i1"))
 
     def cast(self, how: str, element: str) -> "Value":
+        """Convert each element with the instruction `how`, such as `trunc` or `sitofp`."""
         kind = _like(self.kind, element)
         return self.code.emit(kind, f"{how} {self} to {kind}")
 
     def intrinsic(self, name: str, *others: Any) -> "Value":
-        arguments = self, *map(self.same, others)
+        """Call `llvm.<name>`, such as `smin` or `fabs`, on this value and the others."""
+        arguments = self, *map(self.coerce, others)
         return self.code.call(f"llvm.{name}.{_suffix(self.kind)}", self.kind, *arguments)
 
-    def times_plus(self, factor: Any, addend: Any) -> "Value":
+    def fma(self, factor: Any, addend: Any) -> "Value":
+        """`self * factor + addend`, rounded once."""
         return self.intrinsic("fma", factor, addend)
 
     def where(self, if_true: Any, if_false: Any) -> Any:
+        """Select between two values or two pointers, with this value as the condition."""
         if isinstance(if_true, Pointer):
             return Pointer(self.where(if_true.address, if_false.address), if_true.element)
         like = if_true if isinstance(if_true, Value) else if_false
         return self.code.emit(
-            like.kind, f"select {self}, {like.same(if_true)}, {like.same(if_false)}"
+            like.kind, f"select {self}, {like.coerce(if_true)}, {like.coerce(if_false)}"
         )
 
-    def spread(self) -> "Value":
-        """This scalar in every place of a vector."""
+    def splat(self) -> "Value":
+        """A vector with this scalar in every element."""
         kind = self.code.vector(self.kind)
         first = self.code.emit(kind, f"insertelement {kind} poison, {self}, i32 0")
         places = f"{self.code.vector('i32')} zeroinitializer"
         return self.code.emit(kind, f"shufflevector {first}, {kind} poison, {places}")
 
     def at(self, element: str) -> "Pointer":
+        """This address as a pointer to elements of the given type."""
         return Pointer(self, element)
 
     def __add__(self, other: Any) -> "Value":
@@ -90,7 +112,7 @@ class Value:
         return self.apply("sub", "fsub", other)
 
     def __rsub__(self, other: Any) -> "Value":
-        return self.same(other) - self
+        return self.coerce(other) - self
 
     def __mul__(self, other: Any) -> "Value":
         return self.apply("mul", "fmul", other)
@@ -99,7 +121,7 @@ class Value:
         return self.apply("sdiv", "fdiv", other)
 
     def __rtruediv__(self, other: Any) -> "Value":
-        return self.same(other) / self
+        return self.coerce(other) / self
 
     def __neg__(self) -> "Value":
         return self.code.emit(self.kind, f"fneg {self}")
@@ -119,6 +141,8 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
+    """A typed address. Addition and indexing count elements, as in C."""
+
     address: Value
     element: str
 
@@ -131,7 +155,7 @@ class Pointer:
         return code.emit(POINTER, f"getelementptr {self.element}, {self}, {step}").at(self.element)
 
     def __getitem__(self, index: Any) -> Value:
-        """One element; integers are widened."""
+        """Load one element. A 32-bit integer is widened to 64 bits."""
         value = self.address.code.emit(self.element, f"load {self.element}, {self + index}")
         return value.cast("sext", INT) if self.element == "i32" else value
 
@@ -141,7 +165,7 @@ class Pointer:
         code.write(f"store {value}, {self + index}")
 
     def load(self, mask: Value | None = None) -> Value:
-        """A vector. Places outside the mask are zero, and their memory is not touched."""
+        """Load a vector. Elements outside the mask are zero, and their memory is not touched."""
         code = self.address.code
         kind = code.vector(self.element)
         if mask is None:
@@ -150,6 +174,7 @@ class Pointer:
         return code.call(f"llvm.masked.load.{_suffix(kind)}.p0", kind, self.address, *rest)
 
     def store(self, vector: Value, mask: Value | None = None) -> None:
+        """Store a vector, or only the elements inside the mask."""
         code = self.address.code
         if mask is None:
             code.write(f"store {vector}, {self}, align 1")
@@ -158,19 +183,19 @@ class Pointer:
             code.call(f"llvm.masked.store.{_suffix(vector.kind)}.p0", "void", *arguments)
 
     def prefetch(self) -> None:
-        """Into the second-level cache. Any address will do."""
+        """Fetch this line into the second-level cache. An invalid address does no damage."""
         code = self.address.code
         options = (code.constant(x, "i32") for x in (0, 2, 1))
         code.call("llvm.prefetch.p0", "void", self.address, *options)
 
     def add_atomically(self, amount: Any) -> Value:
-        """The value before the addition."""
+        """Add to the integer here, and return its value from before the addition."""
         code = self.address.code
-        return code.emit(INT, f"atomicrmw add {self}, {code.constant(0).same(amount)} acq_rel")
+        return code.emit(INT, f"atomicrmw add {self}, {code.constant(0).coerce(amount)} acq_rel")
 
 
 class Code:
-    """One function. Its `arguments` have the given types."""
+    """A function under construction, with vectors of `width` and arguments of types `kinds`."""
 
     def __init__(self, width: int, *kinds: str) -> None:
         self.width, self._numbers = width, itertools.count()
@@ -180,6 +205,7 @@ class Code:
         self._declared: dict[str, None] = {}
 
     def vector(self, element: str = FLOAT) -> str:
+        """The type of a vector of such elements."""
         return f"<{self.width} x {element}>"
 
     def constant(self, number: Any, kind: str = INT) -> Value:
@@ -194,30 +220,32 @@ class Code:
         self._lines.append(line)
 
     def emit(self, kind: str, instruction: str) -> Value:
+        """Append an instruction whose result has the type `kind`, and return that result."""
         value = Value(self, kind, f"%v{next(self._numbers)}")
         self.write(instruction if kind == "void" else f"{value.text} = {instruction}")
         return value
 
     def call(self, function: str | int | Value, returns: str, *arguments: Any) -> Value:
-        """Call a function of LLVM or libc by name, or any other by its address."""
+        """Partial a function of LLVM or libc by name, or any other by its address."""
         values = [
-            x.address if isinstance(x, Pointer) else self.constant(0).same(x) for x in arguments
+            x.address if isinstance(x, Pointer) else self.constant(0).coerce(x) for x in arguments
         ]
         if isinstance(function, str):
             kinds = ", ".join(x.kind for x in values)
             self._declared[f"declare {returns} @{function}({kinds})"] = None
             target = f"@{function}"
         else:
-            target = self.constant(0, POINTER).same(function).text
+            target = self.constant(0, POINTER).coerce(function).text
         return self.emit(returns, f"call {returns} {target}({', '.join(map(str, values))})")
 
     def array(self, element: str, count: int = 1) -> Pointer:
-        """Memory on the stack. A single element is a variable, and ends up in a register."""
+        """Allocate an array on the stack."""
         name = f"%v{next(self._numbers)}"
         self._variables.append(f"{name} = alloca [{count} x {element}], align 64")
         return Value(self, POINTER, name).at(element)
 
     def variable(self, first: Value) -> Pointer:
+        """A mutable variable, read and written as `variable[0]`. LLVM keeps it in a register."""
         cell = self.array(first.kind)
         cell[0] = first
         return cell
@@ -227,6 +255,7 @@ class Code:
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """What the block emits runs only if the condition holds."""
         body, after = self._labels(2)
         self.write(f"br {condition}, label %{body}, label %{after}\n{body}:")
         yield
@@ -234,6 +263,7 @@ class Code:
 
     @contextlib.contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """What the block emits is repeated while the condition holds."""
         body, after = self._labels(2)
         self.write(f"br {condition()}, label %{body}, label %{after}\n{body}:")
         yield
@@ -241,34 +271,39 @@ class Code:
 
     @contextlib.contextmanager
     def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
-        counter = self.variable(self.constant(0).same(start))
+        """Emit a loop over `range(start, stop, step)`, and yield its counter."""
+        counter = self.variable(self.constant(0).coerce(start))
         with self.while_(lambda: counter[0] < stop):
             yield counter[0]
             counter[0] = counter[0] + step
 
-    def places(self) -> Value:
+    def iota(self) -> Value:
         """The vector 0, 1, 2 and so on."""
         return Value(
             self, self.vector("i32"), f"<{', '.join(f'i32 {i}' for i in range(self.width))}>"
         )
 
-    def first_places(self, count: Value) -> Value:
-        """A mask of a vector's first `count` places."""
-        return self.places() < count.cast("trunc", "i32").spread()
+    def prefix_mask(self, count: Value) -> Value:
+        """A mask that is true for a vector's first `count` elements."""
+        return self.iota() < count.cast("trunc", "i32").splat()
 
     def vectors(self, count: Value, start: Any = 0) -> Iterator[tuple[Value, Value | None]]:
-        """Offsets and masks that cover `count` floats: whole vectors, then what is left."""
+        """Emit a loop over `count` floats, a vector at a time, and yield the offset and the mask.
+
+        The caller's `for` body runs twice. It first emits the loop over whole vectors, with no
+        mask, and then the code for the remainder.
+        """
         whole = count.apply("and", "", -self.width)
         with self.loop(start, whole, self.width) as offset:
             yield offset, None
         with self.when(whole < count):
-            yield whole, self.first_places(count - whole)
+            yield whole, self.prefix_mask(count - whole)
 
     def _source(self, name: str) -> str:
         head = f"define ptr @{name}({', '.join(map(str, self.arguments))}) nounwind {{"
         return "\n".join([*self._declared, head, *self._variables, *self._lines, "ret ptr null\n}"])
 
     def compile(self) -> int:
-        """The function's address. It returns a null pointer, which to XLA means success."""
+        """Compile the function and return its address. It returns null, which is XLA's success."""
         name = "jaxdef_" + hashlib.sha256(self._source("").encode()).hexdigest()[:24]
         return compile_function(name, self._source(name))

@@ -1,0 +1,124 @@
+"""The inner loop of every matrix product: a tile of the result, accumulated in registers.
+
+A tile is a few rows (pixels) by a few vectors of columns (output channels). The weights are packed
+into panels, each one tile wide, so that the loop reads them in order.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxdef.compiler.kernels.llvm_builder import Code, Pointer, Value
+from jaxdef.compiler.kernels.machine import Machine
+
+# The fraction of the peak rate that a tile reaches, by the vectors in its rows. A narrow tile needs
+# more loads for each multiplication.
+_EFFICIENCY = {1: 0.8, 2: 0.96, 3: 0.98, 4: 1.0}
+_LINE_FLOATS = 16
+# The most rows in a tile where each row needs its own pointer. More would spill out of registers.
+MOST_GATHERED_ROWS = 8
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Tile(NamedTuple):
+    """The shape of a tile: `rows` by `vectors` vectors, each of `width` floats."""
+
+    width: int
+    rows: int
+    vectors: int
+
+    @classmethod
+    def for_channels(cls, machine: Machine, channels: int, most_rows: int = 12) -> Self:
+        """The tile that computes this many output channels fastest, counting its padding."""
+
+        def cost(tile: Self) -> float:
+            return tile.panels(channels) * tile.vectors / _EFFICIENCY[tile.vectors]
+
+        shapes = machine.tiles().items()
+        tiles = [cls(machine.width, min(rows, most_rows), vectors) for vectors, rows in shapes]
+        return min(tiles, key=cost)
+
+    @property
+    def columns(self) -> int:
+        return self.width * self.vectors
+
+    def panels(self, channels: int) -> int:
+        """How many panels cover this many channels."""
+        return ceil_div(channels, self.columns)
+
+    def into_panels(self, weights: Any) -> Any:
+        """Rearrange (taps, inputs, outputs) as (taps, panels, inputs, columns), zero-padded."""
+        if spare := -weights.shape[-1] % self.columns:
+            weights = weights.__array_namespace__().pad(weights, ((0, 0), (0, 0), (0, spare)))
+        panels = weights.shape[-1] // self.columns
+        return weights.reshape(*weights.shape[:2], panels, self.columns).swapaxes(1, 2)
+
+
+def aligned_empty(size: int) -> np.ndarray:
+    """An empty float array that starts on a cache line, so that XLA adopts it without a copy."""
+    memory = np.empty(size + _LINE_FLOATS, np.float32)
+    start = -memory.ctypes.data // 4 % _LINE_FLOATS
+    return memory[start : start + size]
+
+
+class Prefetcher:
+    """Prefetches memory that will soon be needed, a little at each step of an inner loop."""
+
+    def __init__(self, start: Pointer, bytes_per_step: Value) -> None:
+        self._place = bytes_per_step.code.variable(start.address)
+        self._step = bytes_per_step
+
+    def fetch(self) -> None:
+        """Emit one prefetch, and advance."""
+        place = self._place[0].at("i8")
+        place.prefetch()
+        self._place[0] = place + self._step
+
+
+def prefetch_step(floats: float, steps: int) -> int:
+    """The bytes to advance at each of `steps` steps to cover `floats`, but at most a cache line."""
+    return min(math.ceil(4 * floats / max(steps, 1)), 4 * _LINE_FLOATS)
+
+
+class Accumulators:
+    """The registers that hold one tile's sums, starting at zero."""
+
+    def __init__(self, code: Code, tile: Tile) -> None:
+        self._code, self._tile = code, tile
+        zero = code.constant(0, code.vector())
+        self._sums = [[code.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+    def add(
+        self,
+        rows: Sequence[Pointer],
+        weights: Pointer,
+        depth: Value,
+        prefetchers: Sequence[Prefetcher],
+        stride: Any = 1,
+    ) -> None:
+        """Add the product of `depth` floats of each row with a panel of `weights`.
+
+        A row's floats lie `stride` apart. Each step also advances the `prefetchers`.
+        """
+        tile = self._tile
+        with self._code.loop(0, depth) as k:
+            for prefetcher in prefetchers:
+                prefetcher.fetch()
+            here = weights + k * tile.columns
+            vectors = [(here + i * tile.width).load() for i in range(tile.vectors)]
+            for row, sums in zip(rows, self._sums, strict=True):
+                value = row[k * stride].splat()
+                for vector, total in zip(vectors, sums, strict=True):
+                    total[0] = value.fma(vector, total[0])
+
+    def store(self, target: Pointer, stride: Any) -> None:
+        """Write the tile to `target`, with `stride` floats between its rows."""
+        for sums in self._sums:
+            for i, total in enumerate(sums):
+                (target + i * self._tile.width).store(total[0])
+            target += stride
