@@ -1,7 +1,10 @@
-"""Several attacks in turn, each on the images that are still unbroken."""
+"""`Cascade`, a list of attacks, and functions that treat a cascade and a single attack alike.
+
+This is only the list. `jaxdef.search.cascade` carries it out.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import cast
 
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.errors import InputError
@@ -10,40 +13,16 @@ from jaxdef.core.threat_models import strongest
 from jaxdef.core.threats import hyphenated
 
 
-class Nearness(NamedTuple):
-    """Which unbroken images count as near misses, and how many of the nearest are taken."""
-
-    margin: float
-    """The share of an image's clean margin that may be left."""
-    share: float
-    """Of the unbroken images, the most that are taken."""
-    fewest: int
-    """That limit is never below this."""
-    spare_flops: float = 0
-    """Nor below the number of images whose forward passes this would pay for."""
-    blind: bool = False
-    """Whether images with no margin to go by come next: under randomness, or behind a gate."""
-
-
-class Pass(NamedTuple):
-    name: str
-    attack: Attack
-    images: Literal["all", "near-misses", "masked"] = "all"
-    """Of those left: where the gradient attacks nearly succeeded, or a query attack did better."""
-    nearness: Nearness = Nearness(0.03, 0.05, 2)
-
-
-def _default_names(attacks: Sequence[Attack]) -> list[str]:
-    names = [attack._saved_name or hyphenated(type(attack)) for attack in attacks]
-    turns = [names[: place + 1].count(name) for place, name in enumerate(names)]
-    return [name + f"-{turn}" * (turn > 1) for name, turn in zip(names, turns, strict=True)]
-
-
 class Cascade(Attack, saved_as="cascade"):
     """Attacks in turn. Each gets only the images that those before it left unbroken.
 
-    `run` keeps each image's most harmful example, and lists the attacks that ran in
-    `Outcome.passes`. Each attack has random draws of its own. Put the cheapest first.
+    Put the cheapest first. Each place in the list has random draws of its own, so a repeated
+    attack is a restart. An attack that does not fit the threat or the model is refused before any
+    of them runs. An abstention is not a break, so such an image goes on to the next attack.
+
+    `run` and `evaluate` keep each image's worst example for the defense, or the image itself if no
+    attack changed its answer, and list the attacks that ran in `Outcome.passes`. `craft` and
+    `perturb` return the first example that fools the model, or else the last attack's.
 
     Args:
         attacks: a sequence of attacks, or a mapping from names to attacks. They may be your own,
@@ -70,7 +49,7 @@ class Cascade(Attack, saved_as="cascade"):
         if not isinstance(attacks, Sequence) or isinstance(attacks, str) or not attacks:
             raise InputError("a cascade needs a list of attacks, such as [FGSM(), PGD()]")
         for attack in attacks:
-            if not isinstance(attack, GradientAttack | QueryAttack | Cascade):
+            if not is_attack(attack):
                 raise InputError(
                     f"the cascade holds {attack!r}; pass instances such as attacks.PGD()"
                 )
@@ -79,50 +58,85 @@ class Cascade(Attack, saved_as="cascade"):
         object.__setattr__(self, "attacks", tuple(attacks))
         object.__setattr__(self, "names", names)
 
-    def _passes(self) -> list[Pass]:
-        """Its attacks in order, with inner cascades spelt out. One that chooses its own stays."""
-        attacks: Sequence[Attack] = self.attacks  # type: ignore[assignment]
-        passes = []
-        for name, attack in zip(self.names or _default_names(attacks), attacks, strict=True):
-            inner = attack._passes() if isinstance(attack, Cascade) and attack.attacks else []
-            passes += [Pass(f"{name}/{x.name}", x.attack) for x in inner] or [Pass(name, attack)]
-        return passes
-
     @property
     def norms(self) -> tuple[str, ...]:  # type: ignore[override]
         """Those that all of its attacks support."""
-        first, *others = (x.attack.norms for x in self._passes())
+        first, *others = (attack.norms for attack in members(self))
         return tuple(norm for norm in first if all(norm in norms for norms in others))
 
     @property
     def minimal(self) -> bool:  # type: ignore[override]
         """Whether all of its attacks are, so that it needs no finite radius."""
-        return all(x.attack.minimal for x in self._passes())
+        return all(attack.minimal for attack in members(self))
 
     @property
     def threat_model(self) -> str:
         """The strongest of its attacks'. An outcome counts only the attacks that ran."""
-        return strongest(x.attack.threat_model for x in self._passes())
+        return strongest(attack.threat_model for attack in members(self))
+
+    def _passes(self):  # type: ignore  # noqa  # TRANSITION
+        from types import SimpleNamespace  # TRANSITION
+
+        return [
+            SimpleNamespace(name=x, attack=y) for x, y in named_members(self).items()
+        ]  # TRANSITION
+
+
+def is_attack(value: object) -> bool:
+    """Whether the engine can run this."""
+    return isinstance(value, GradientAttack | QueryAttack | Cascade)
+
+
+def is_composite(attack: Attack) -> bool:
+    """Whether it runs other attacks in turn, as a `Cascade` and `Auto` do."""
+    return isinstance(attack, Cascade)
+
+
+def _listed(attack: Attack) -> Sequence[Attack]:
+    """The list that a cascade was given. A single attack has none, and nor has `Auto`."""
+    return cast(Sequence[Attack], attack.attacks) if isinstance(attack, Cascade) else ()
+
+
+def _default_names(attacks: Sequence[Attack]) -> tuple[str, ...]:
+    """Each attack's class, with a number from the second of a class on: pgd, square, pgd-2."""
+    kinds = [attack._saved_name or hyphenated(type(attack)) for attack in attacks]
+    counts = [kinds[: place + 1].count(kind) for place, kind in enumerate(kinds)]
+    return tuple(kind if n == 1 else f"{kind}-{n}" for kind, n in zip(kinds, counts, strict=True))
+
+
+def member_items(attack: Attack) -> list[tuple[str, Attack]]:
+    """A cascade's names and attacks, in order. An inner cascade's are named `outer/inner`."""
+    if not (listed := _listed(attack)):
+        return []
+    items = []
+    names = cast(Cascade, attack).names or _default_names(listed)
+    for name, member in zip(names, listed, strict=True):
+        inner = [(f"{name}/{inner_name}", x) for inner_name, x in member_items(member)]
+        items += inner or [(name, member)]
+    return items
+
+
+def named_members(attack: Attack) -> dict[str, Attack]:
+    """A cascade's attacks by name. It is empty for a single attack, and for `Auto`."""
+    return dict(member_items(attack))
 
 
 def members(attack: Attack) -> list[Attack]:
     """The attacks that a cascade was given, or else the attack itself."""
-    listed = isinstance(attack, Cascade) and attack.attacks
-    return [x.attack for x in attack._passes()] if listed else [attack]  # type: ignore[attr-defined]
-
-
-def named_members(attack: Attack) -> dict[str, Attack]:
-    listed = isinstance(attack, Cascade) and attack.attacks
-    return {x.name: x.attack for x in attack._passes()} if listed else {}  # type: ignore[attr-defined]
+    return [member for _, member in member_items(attack)] or [attack]
 
 
 def map_members(attack: Attack, function: Callable[[Attack], Attack]) -> Attack:
-    if not (isinstance(attack, Cascade) and attack.attacks):
+    """Apply `function` to each of `members(attack)`. They keep their names.
+
+    If it changes none of them, the result is `attack` itself.
+    """
+    if not (before := _listed(attack)):
         return function(attack)
-    before = named_members(attack)
-    after = {name: function(x) for name, x in before.items()}
-    return attack if all(after[x] is before[x] for x in before) else Cascade(after)
-
-
-def is_composite(attack: Attack) -> bool:
-    return isinstance(attack, Cascade)
+    after = [map_members(member, function) for member in before]
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return attack
+    names = cast(Cascade, attack).names
+    if not names and _default_names(after) != _default_names(before):
+        names = _default_names(before)
+    return attack.replace(attacks=after, names=names)

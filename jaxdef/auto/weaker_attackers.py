@@ -1,7 +1,8 @@
-"""`Auto`'s figures for attackers who have less than the model offers.
+"""`Auto`'s figures for attackers who have less than the model offers: only labels, or scores.
 
 The cascade gives its query attacks only what the gradients left, so it cannot tell what queries
-alone would break. That takes attacks of their own, which are slow, and so a sample of the images.
+alone would break. That takes attacks of their own, which are slow, and so run on a sample of the
+images. These figures take no part in the worst case.
 """
 
 import dataclasses
@@ -12,11 +13,12 @@ import numpy as np
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
-from jaxdef.auto.probe import query_access
-from jaxdef.auto.query_plan import apart_attacks, apart_queries
+from jaxdef.auto.plan import weaker_attacker_queries, weaker_attacks
+from jaxdef.auto.probe import Findings
 from jaxdef.core.progress import say
-from jaxdef.search.attempt import Baseline, attempt
-from jaxdef.search.outcome import Outcome
+from jaxdef.search.attempt import attempt
+from jaxdef.search.judge import Judge
+from jaxdef.search.outcome import Outcome, weaker_attacker_name
 from jaxdef.search.problem import Problem
 from jaxdef.search.warning_signs import check_failed_queries
 
@@ -28,68 +30,77 @@ _FLOPS_A_PIXEL_VALUE = 25_000
 
 
 def _sample_size(problem: Problem, auto: Auto, attackers: int) -> int:
+    """The user's choice, or else what the effort can afford; 0 if there is to be no sample."""
     if auto.apart_images is not None:
         return int(auto.apart_images)
-    if counts_queries(problem.defense):  # The user may pay for each.
+    if counts_queries(problem.judge.defense):  # The user may pay for each query.
         return 0
-    flops, (wanted, budget) = problem.searched.flops, _SAMPLES[auto.effort]
-    if hosted_parts(problem.searched.defense):
+    wanted, budget = _SAMPLES[auto.effort]
+    flops = problem.search_copy.flops
+    if hosted_parts(problem.search_copy.defense):
         flops = max(flops, _FLOPS_A_PIXEL_VALUE * problem.images[0].size)
-    affordable = int(budget / max(flops * attackers * apart_queries(auto.queries), 1))
+    affordable = int(budget / max(flops * attackers * weaker_attacker_queries(auto.queries), 1))
     if affordable < _FEWEST_IMAGES:
-        say("  Weaker attackers would be slow to measure apart; ask with --set auto.apart_images=N")
+        say("  Weaker attackers would be slow to measure; ask with --set auto.apart_images=N")
         return 0
     return min(wanted, affordable)
 
 
-def _sample(problem: Problem, size: int) -> np.ndarray:
-    """This chunk's rows of a sample of all the data, which may be sorted by class."""
-    count = len(problem.images)
-    chosen = np.random.default_rng(problem.seed).permutation(problem.total or count)[:size]
-    return np.flatnonzero(np.isin(problem.first + np.arange(count), chosen))
+def _sample(judge: Judge, size: int) -> np.ndarray:
+    """This chunk's rows of a random sample of all the data, which may be sorted by class."""
+    count = len(judge.images)
+    chosen = np.random.default_rng(judge.settings.seed).permutation(judge.total or count)[:size]
+    return np.flatnonzero(np.isin(judge.first + np.arange(count), chosen))
 
 
-def _of_rows(outcome: Outcome, rows: np.ndarray) -> Outcome:
-    whole = outcome.replace(curve_queries=None, curve=outcome.curve[:, :0])
-    sample = jax.tree.map(lambda x: x[rows], whole).replace(curve_queries=outcome.curve_queries[:0])
+def _restricted(outcome: Outcome, rows: np.ndarray) -> Outcome:
+    """The outcome of these images alone, without its curve."""
+    by_image = outcome.replace(curve_queries=None, curve=outcome.curve[:, :0])
+    sample = jax.tree.map(lambda x: x[rows], by_image)
+    sample = sample.replace(curve_queries=outcome.curve_queries[:0])
     # These diagnostics count images, and must count those of the sample.
     others = [x for x in outcome.diagnostics if x.kind not in ("no-start", "stalled")]
     return sample._diagnosed(check_failed_queries(sample.no_start, sample.stalled) + others)
 
 
-def _building_on(weaker: Outcome, own: Outcome) -> Outcome:
-    """An attacker with scores can first do all that one with labels did."""
-    names = "x_adv", "prediction", "success", "distance"
-    columns = {x: getattr(own, x).copy() for x in names}
-    kept = weaker.success | (own.correct & ~weaker.correct)
-    for name, column in columns.items():
-        column[kept] = getattr(weaker, name)[kept]
+def _combined(by_labels: Outcome, by_scores: Outcome) -> Outcome:
+    """The better of both attacks, since an attacker with scores can run the label-only one too."""
+    labels_win = by_labels.success | (by_scores.correct & ~by_labels.correct)
+    columns = {}
+    for name in "x_adv", "prediction", "success", "distance":
+        columns[name] = getattr(by_scores, name).copy()
+        columns[name][labels_win] = getattr(by_labels, name)[labels_win]
     for name in "queries", "abstained_queries":
-        columns[name] = getattr(weaker, name) + getattr(own, name)
-    return own.replace(**columns)
+        columns[name] = getattr(by_labels, name) + getattr(by_scores, name)
+    return by_scores.replace(**columns)
 
 
-def with_weaker_attackers(problem: Problem, baseline: Baseline, outcome: Outcome) -> Outcome:
-    auto = problem.attack
-    assert isinstance(auto, Auto)
-    attacks = apart_attacks(
-        query_access(problem, baseline, auto.access), problem.threat, auto.queries
-    )
-    attacks = {} if outcome.threat_model == "boundary" else attacks
-    attacks.pop(outcome.threat_model, None)
-    if not attacks or not (size := _sample_size(problem, auto, len(attacks))):
+def with_weaker_attackers(
+    auto: Auto, findings: Findings, problem: Problem, outcome: Outcome
+) -> Outcome:
+    """The cascade's `outcome`, with the results of the attackers who have less than it used."""
+    if outcome.threat_model == "boundary":
         return outcome
-    rows = _sample(problem, size)
-    # What the whole cascade left correct is beyond a few queries, unless that was luck.
-    numbers = np.intersect1d(rows[~outcome.correct[rows] | baseline.random], baseline.open)
+    attacks = weaker_attacks(auto, findings, problem.threat)
+    attacks.pop(outcome.threat_model, None)
+    size = _sample_size(problem, auto, len(attacks))
+    if not size:
+        return outcome
+    rows = _sample(problem.judge, size)
+    # An image that the whole cascade left correct is beyond a few queries, and is not attacked
+    # again. Under a random defense it may be correct by chance, and so it is.
+    numbers = np.intersect1d(rows[~outcome.correct[rows] | findings.random], problem.judge.open)
+    settings = dataclasses.replace(problem.settings, stop_early=True)
     found: dict[str, Outcome] = {}
     for name, attack in attacks.items():
-        weaker = dataclasses.replace(problem, attack=attack, narrow=True)
-        own = _of_rows(whole := attempt(weaker, baseline, numbers, stop_early=True), rows)
-        # Under a random defense, a second example would be a second chance for luck.
-        if not baseline.random:
-            own = _building_on(found["boundary"], own) if found else own
+        whole = attempt(problem.replace(attack=attack, settings=settings, narrow=True), numbers)
+        sample = _restricted(whole, rows)
+        # Under a random defense, combining two attacks would add up their chance successes.
+        if not findings.random:
             numbers = numbers[~whole.success[numbers]]
-        found[name] = own
-        say(f"  {name}, apart: of {len(rows)} images, {own.correct.sum()} stay correct")
+            if name != "boundary":
+                sample = _combined(found["boundary"], sample)
+        found[name] = sample
+        attacker, correct = weaker_attacker_name(name), sample.correct.sum()
+        say(f"  {attacker}, on a sample of {len(rows)} images: {correct} stay correct")
     return outcome.replace(by_threat_model=found, apart_rows=rows)

@@ -1,1 +1,6 @@
-"""`run`, `craft` and `judge`, which check a set-up, search, and report the outcome."""
+"""The public `run`, `craft` and `judge`.
+
+`run` and `judge` check a user's arguments and set-up, and issue the warnings. `solve` is the part
+between, which `evaluate` shares: it checks and corrects the attack, and hands it to `jaxdef.search`
+or `jaxdef.auto`. `zones` draws buffer-zone maps.
+"""

@@ -17,7 +17,7 @@ from jaxdef.core.warnings import warn
 from jaxdef.diagnostics.purity import check_changed_answers
 from jaxdef.diagnostics.setup import check_setup
 from jaxdef.search.arguments import check_not_traced, check_one_radius
-from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.settings import Settings
 from jaxdef.search.geometry import contained, distances
 from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome
@@ -61,51 +61,42 @@ def judge(
     """
     check_not_traced("judge")
     check_one_radius(threat)
-    allowed = allowed_kinds(allow)
-    defense, images, x_adv = as_defense(model), check_images(images), check_images(examples)
-    if x_adv.shape != images.shape:
-        raise InputError(f"examples have shape {x_adv.shape} and images {images.shape}")
+    settings = Settings(seed=seed, batch_size=batch_size, allow=allow)
+    defense, images, examples = as_defense(model), check_images(images), check_images(examples)
+    if examples.shape != images.shape:
+        raise InputError(f"examples have shape {examples.shape} and images {images.shape}")
     refresh_model(defense, images.shape[1:])
     goals = make_goals(labels, targets, len(images), count_classes(defense, images.shape[1:]))
     refresh_attack(None, threat, images.shape[1:], goals)
-    enforce(known_faults(defense), allowed)
-    evaluator = Evaluator(defense, images, goals, seed, batch_size)
-    clean = evaluator.verdicts(images, Stream.CLEAN)
-    outcome = judged(evaluator, clean, False, to_float(x_adv), threat)
-    outcome = outcome._diagnosed(
-        enforce([*check_setup(evaluator, clean), *outcome.diagnostics], allowed)
-    )
+    enforce(known_faults(defense), settings.allow)
+
+    own_judge = Judge(defense, images, goals, settings)
+    outcome = judge_examples(own_judge, examples, threat)
+    diagnostics = [*check_setup(own_judge, own_judge.clean), *outcome.diagnostics]
+    outcome = outcome._diagnosed(enforce(diagnostics, settings.allow))
     warn(outcome.warnings)
     return outcome
 
 
-def judged(
-    evaluator: Evaluator,
-    clean: Verdict,
-    random: bool,
-    x_adv: np.ndarray,
-    threat: Threat,
-    stream: Stream = Stream.JUDGE,
+def judge_examples(
+    judge: Judge, examples: np.ndarray, threat: Threat, *, random: bool = False
 ) -> Outcome:
-    count, goals, distance = len(x_adv), evaluator.goals, distances(threat, evaluator.images, x_adv)
-    if not threat.allows(distance.max()):
-        raise InputError(
-            f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
-            f"radius of {threat.eps:.4g}"
-        )
-    if not (threat._is_norm_ball or (inside := contained(threat, evaluator.images, x_adv)).all()):
-        raise InputError(f"example {inside.argmin()} is outside {threat}: its projection moves it")
-    verdict = evaluator.verdicts(x_adv, stream)
+    """The outcome of `Judge.transferred`. Its diagnostics are neither raised nor warned of.
+
+    `random` is whether the defense is known to be. Finding that out would cost queries.
+    """
+    clean, x_adv, count = judge.clean, to_float(examples), len(examples)
+    verdict = judge.transferred(x_adv, threat)
     prediction, diagnostics = np.asarray(verdict.label), check_nan_gates(verdict)
-    if counts_queries(evaluator.defense):
-        diagnostics += check_changed_answers(evaluator, clean, random)
+    if counts_queries(judge.defense):
+        diagnostics += check_changed_answers(judge, clean, random)
     outcome = Outcome(
         x_adv=x_adv,
-        label=np.asarray(goals.label),
+        label=np.asarray(judge.goals.label),
         clean_prediction=np.asarray(clean.label),
         prediction=prediction,
-        success=np.asarray(goals.achieved(prediction)),
-        distance=distance,
+        success=np.asarray(judge.goals.achieved(prediction)),
+        distance=distances(threat, judge.images, x_adv),
         queries=np.zeros(count, np.int32),
         no_start=np.zeros(count, bool),
         curve_queries=np.zeros(0, np.int32),
@@ -115,12 +106,10 @@ def judged(
     return outcome._diagnosed(diagnostics)
 
 
-def judge_examples(
-    judge: Judge,
-    examples: np.ndarray,
-    threat: Threat,
-    *,
-    random: bool = False,
-    stream: Stream = Stream.JUDGE,
-) -> Outcome:
-    return judged(judge, judge.clean, random, to_float(examples), threat, stream)  # type: ignore[arg-type]
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+def judged(e, clean, random, x_adv, threat):
+    j = Judge(e.defense, e.images, e.goals, e.settings, e.first)
+    vars(j)["clean"] = clean
+    return judge_examples(j, x_adv, threat, random=random)

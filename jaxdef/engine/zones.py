@@ -20,13 +20,17 @@ from jaxdef.search.predict import predict
 
 @compiled
 def plane_axes(defense: Defense, key: Array, image: Array, label: Array) -> tuple[Array, Array]:
-    """The loss's unit gradient, or if it is zero a random one, and another orthogonal to it."""
+    """The plane's two unit axes: the loss's gradient, and a random direction orthogonal to it.
+
+    If the gradient is zero, the first is random too.
+    """
     defense_key, noise_key = jax.random.split(key)
 
     def loss(x: Array) -> Array:
         return Untargeted(label).loss(defense(defense_key, x[None]).scores[0])
 
-    gradient, noise = unit(finite(jax.grad(loss)(image))), jax.random.normal(noise_key, image.shape)
+    gradient = unit(finite(jax.grad(loss)(image)))
+    noise = jax.random.normal(noise_key, image.shape)
     instead = unit(jax.random.normal(jax.random.fold_in(noise_key, 1), image.shape))
     gradient = jnp.where(gradient.any(), gradient, instead)
     return gradient, unit(noise - jnp.vdot(noise, gradient) * gradient)

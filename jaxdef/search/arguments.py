@@ -9,6 +9,7 @@ from jaxdef.core.threats import Threat
 
 
 def check_not_traced(function: str) -> None:
+    """Refuse a call of the public `function` from inside a JAX transformation."""
     here = get_opaque_trace_state()
     with jax.core.eval_context():
         if here == get_opaque_trace_state():

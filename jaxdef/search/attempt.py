@@ -1,19 +1,19 @@
-"""One attack on some of a problem's images, judged."""
+"""One attack on some of a problem's images: search, judge, and retry what the judge rejected.
+
+The search copy rounds differently from the model as given, so a success that lies on the decision
+boundary may vanish when it is judged. Dropping it would flatter the model, so it is tried again.
+"""
 
 import dataclasses
-from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
-from jaxdef.core.attack import Attack, QueryAttack
-from jaxdef.core.defense import Verdict
+from jaxdef.core.attack import GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
-from jaxdef.core.threats import Threat
-from jaxdef.search.evaluator import Evaluator
 from jaxdef.search.geometry import contained, distances
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
@@ -21,127 +21,152 @@ from jaxdef.search.problem import Problem
 from jaxdef.search.search_model import Searched
 from jaxdef.search.warning_signs import check_failed_queries, check_flat_search, check_nan_gates
 
+# A vanished success is lengthened by these shares in turn, to carry it over the boundary.
 _NUDGES = 1e-4, 1e-3
-# A walk along the edge of a zone of abstention has half of its queries refused.
+# A search has stalled if the defense refused over this share of its queries, and their later half
+# gained less than this share of the distance. A walk along a zone of abstention has half refused.
 _STALLED_ABSTENTIONS, _LEAST_PROGRESS = 1 / 3, 0.05
 _allows = jax.jit(lambda threat, distance: threat.allows(distance))
 
 
-class Baseline(NamedTuple):
-    """How the defense answers the clean images."""
-
-    clean: Verdict
-    random: bool
-    open: np.ndarray
-    """The images to attack. Under a random defense, a clean mistake may be a lucky draw."""
-
-    @classmethod
-    def of(cls, problem: Evaluator) -> Self:
-        clean = problem.verdicts(problem.images, Stream.CLEAN)
-        random = problem.is_random(clean)
-        met = np.asarray(problem.goals.achieved(clean.label))
-        return cls(clean, random, np.flatnonzero(random | ~met))
-
-
-def _within(threat: Threat, distance: np.ndarray) -> np.ndarray:
-    return np.asarray(_allows(as_arrays(threat), distance))
-
-
-def _nudge(problem: Problem, x_adv: np.ndarray, numbers: np.ndarray, share: float) -> np.ndarray:
-    """Lengthen these changes a little, where the radius allows. Return the images that moved."""
-    clean = to_float(problem.images[numbers])
-    longer = np.clip(x_adv[numbers] + share * (x_adv[numbers] - clean), 0, 1)
-    allowed = contained(problem.threat, clean, longer)
-    x_adv[numbers[allowed]] = longer[allowed]
-    return numbers[allowed]
-
-
-def needs_start(attack: Attack) -> bool:
-    """Whether it can do nothing until some query has met the goal."""
-    return isinstance(attack, QueryAttack) and (attack.minimal or hasattr(attack, "_needs_start"))
-
-
-def _stalled(
-    problem: Problem, curve: np.ndarray, queries: np.ndarray, abstained: np.ndarray
-) -> np.ndarray:
-    """Many queries were refused, and the later half of them found no much closer success."""
-    if not curve.shape[1]:
-        return np.zeros(len(curve), bool)
-    halfway = np.maximum(np.searchsorted(problem.curve_queries, queries // 2, "right") - 1, 0)
-    gained = curve[:, -1] < (1 - _LEAST_PROGRESS) * curve[np.arange(len(curve)), halfway]
-    return (abstained > _STALLED_ABSTENTIONS * queries) & ~gained
-
-
-def attempt(problem: Problem, baseline: Baseline, numbers: np.ndarray, stop_early: bool) -> Outcome:
+def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     """Attack the images `numbers`. The others keep their clean image and verdict."""
-    images, goals, random = problem.images, problem.goals, baseline.random
-    count, prediction = len(images), np.array(baseline.clean.label)
-    x_adv, closest = np.array(to_float(images)), np.zeros(count, np.float32)
-    queries, had_gradient = np.zeros(count, np.int32), np.ones(count, bool)
-    curve = np.zeros((count, len(problem.curve_queries)), np.float32)
-    abstained = np.zeros(count, np.int32)
+    results, judge = _Results(problem), problem.judge
+    results.search_and_judge(problem, numbers)
 
-    diagnostics: list[Diagnostic] = []
+    if problem.settings.precision != "float32":
+        in_float32 = dataclasses.replace(problem.settings, precision="float32")
+        problem = problem.replace(settings=in_float32)
+        results.search_and_judge(problem, results.to_retry())
+    if not counts_queries(judge.defense):  # There, the user may pay for each further query.
+        if not problem.settings.eight_bit:
+            for share in _NUDGES:
+                results.nudge_and_judge(results.to_retry(), share)
+        if len(vanished := results.to_retry()):
+            as_given = Searched.as_given(judge.defense, judge.images)
+            results.search_and_judge(problem.replace(search_copy=as_given, narrow=True), vanished)
+    return results.outcome()
 
-    def judge(chosen: np.ndarray) -> np.ndarray:
-        if len(chosen):
-            verdict = problem.verdicts(x_adv, Stream.JUDGE, chosen)
-            prediction[chosen] = verdict.label
-            diagnostics.extend(check_nan_gates(verdict))
-        return np.asarray(goals.achieved(prediction))
 
-    def search(problem: Problem, chosen: np.ndarray) -> np.ndarray:
-        fallbacks = {}
-        for done, found in problem.search(chosen, stop_early and not random, stretch=random):
-            x_adv[done], queries[done], curve[done] = found.point, found.steps, found.curve
-            closest[done], had_gradient[done] = found.closest_distance, found.had_gradient
-            abstained[done] = found.abstained_queries
+class _Results:
+    """Each image's latest example and verdict, and what its search saw on the way."""
+
+    def __init__(self, problem: Problem) -> None:
+        count = len(problem.images)
+        self.problem, self.judge = problem, problem.judge
+        self.x_adv = np.array(to_float(problem.images))
+        self.prediction = np.array(self.judge.clean.label)
+        self.searched = np.zeros(count, bool)
+        self.queries = np.zeros(count, np.int32)
+        self.abstained_queries = np.zeros(count, np.int32)
+        self.closest_distance = np.zeros(count, np.float32)
+        self.curve = np.zeros((count, len(problem.curve_queries)), np.float32)
+        self.had_gradient = np.ones(count, bool)
+        self.diagnostics: list[Diagnostic] = []
+
+    def _success(self) -> np.ndarray:
+        return np.asarray(self.judge.goals.achieved(self.prediction))
+
+    def _ask_judge(self, numbers: np.ndarray) -> None:
+        if len(numbers):
+            verdict = self.judge.verdicts(self.x_adv, Stream.JUDGE, numbers)
+            self.prediction[numbers] = verdict.label
+            self.diagnostics += check_nan_gates(verdict)
+
+    def search_and_judge(self, problem: Problem, numbers: np.ndarray) -> None:
+        """Judge each search's result. If it fails, judge the closest success on its way instead.
+
+        Under a random defense such a success may be a chance draw. So there the search does not
+        stop early, its result is stretched to the radius, and there is no second verdict.
+        """
+        random, fallbacks = self.judge.is_random, {}
+        stop_early = problem.settings.stop_early and not random
+        for done, found in problem.search(numbers, stop_early, stretch=random):
+            self.searched[done] = True
+            self.x_adv[done] = found.point
+            self.queries[done] = found.steps
+            self.abstained_queries[done] = found.abstained_queries
+            self.closest_distance[done] = found.closest_distance
+            self.curve[done] = found.curve
+            self.had_gradient[done] = found.had_gradient
             for number, point, fallback in zip(done, found.point, found.fallback, strict=True):
                 if not random and not np.array_equal(point, fallback):
                     fallbacks[number] = fallback
-        success = judge(chosen)
-        retried = np.array(sorted(number for number in fallbacks if not success[number]), int)
-        for number in retried:
-            x_adv[number] = fallbacks[number]
-        return judge(retried)
+        self._ask_judge(numbers)
 
-    def undone(success: np.ndarray) -> np.ndarray:
-        """Successes that the search saw and the judge did not: they lay within rounding error."""
-        seen = _within(problem.threat, closest) & (not random)
-        return numbers[(seen & ~success)[numbers]]
+        success = self._success()
+        failed = np.array(sorted(number for number in fallbacks if not success[number]), int)
+        for number in failed:
+            self.x_adv[number] = fallbacks[number]
+        self._ask_judge(failed)
 
-    success = search(problem, numbers)
-    if problem.precision != "float32":
-        problem = dataclasses.replace(problem, precision="float32")
-        success = search(problem, undone(success))
-    if not counts_queries(problem.defense):
-        for share in () if problem.eight_bit else _NUDGES:
-            if len(left := undone(success)):
-                success = judge(_nudge(problem, x_adv, left, share))
-        if len(left := undone(success)):
-            as_given = Searched.as_given(problem.defense, images)
-            success = search(dataclasses.replace(problem, searched=as_given, narrow=True), left)
+    def nudge_and_judge(self, numbers: np.ndarray, share: float) -> None:
+        """Lengthen these images' changes by `share`, where the radius allows, and judge again."""
+        if not len(numbers):
+            return
+        clean, examples = to_float(self.problem.images[numbers]), self.x_adv[numbers]
+        longer = np.clip(examples + share * (examples - clean), 0, 1)
+        allowed = contained(self.problem.threat, clean, longer)
+        self.x_adv[numbers[allowed]] = longer[allowed]
+        self._ask_judge(numbers[allowed])
 
-    asks = isinstance(problem.attack, QueryAttack)
-    vanished = np.isin(np.arange(count), numbers) & _within(problem.threat, closest) & ~success
-    no_start = needs_start(problem.attack) & np.isinf(closest) & ~success
-    stalled = _stalled(problem, curve, queries, abstained) & ~no_start & ~success
-    if not asks:
-        diagnostics += check_flat_search(~had_gradient & ~success, had_gradient[numbers])
-    outcome = Outcome(
-        x_adv=x_adv,
-        label=np.asarray(goals.label),
-        clean_prediction=np.asarray(baseline.clean.label),
-        prediction=prediction,
-        success=success,
-        distance=distances(problem.threat, images, x_adv),
-        queries=queries,
-        no_start=no_start,
-        curve_queries=problem.curve_queries,
-        curve=curve,
-        vanished=vanished,
-        threat_model=problem.attack.threat_model,
-        abstained_queries=abstained,
-        stalled=stalled,
-    )
-    return outcome._diagnosed(check_failed_queries(no_start, stalled) + diagnostics)
+    def _vanished(self) -> np.ndarray:
+        """Where the search saw a success within the radius, and the judge did not."""
+        seen = np.asarray(_allows(as_arrays(self.problem.threat), self.closest_distance))
+        return self.searched & seen & ~self._success()
+
+    def to_retry(self) -> np.ndarray:
+        """The images whose success was lost to rounding. A random defense loses them by chance."""
+        return np.zeros(0, int) if self.judge.is_random else np.flatnonzero(self._vanished())
+
+    def _stalled(self) -> np.ndarray:
+        """Where many queries were refused, and their later half found no much closer success."""
+        curve, points = self.curve, self.problem.curve_queries
+        if not len(points):
+            return np.zeros(len(curve), bool)
+        halfway = np.maximum(np.searchsorted(points, self.queries // 2, "right") - 1, 0)
+        gained = curve[:, -1] < (1 - _LEAST_PROGRESS) * curve[np.arange(len(curve)), halfway]
+        return (self.abstained_queries > _STALLED_ABSTENTIONS * self.queries) & ~gained
+
+    def outcome(self) -> Outcome:
+        problem, attack, success = self.problem, self.problem.attack, self._success()
+        no_start = attack.traits().needs_start & np.isinf(self.closest_distance) & ~success
+        stalled = self._stalled() & ~no_start & ~success
+        diagnostics = check_failed_queries(no_start, stalled) + self.diagnostics
+        if isinstance(attack, GradientAttack):
+            flat = ~self.had_gradient & ~success
+            diagnostics += check_flat_search(flat, self.had_gradient[self.searched])
+        outcome = Outcome(
+            x_adv=self.x_adv,
+            label=np.asarray(problem.goals.label),
+            clean_prediction=np.asarray(self.judge.clean.label),
+            prediction=self.prediction,
+            success=success,
+            distance=distances(problem.threat, problem.images, self.x_adv),
+            queries=self.queries,
+            no_start=no_start,
+            curve_queries=problem.curve_queries,
+            curve=self.curve,
+            vanished=self._vanished(),
+            threat_model=attack.threat_model,
+            abstained_queries=self.abstained_queries,
+            stalled=stalled,
+        )
+        return outcome._diagnosed(diagnostics)
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+class Baseline:
+    @staticmethod
+    def of(e):
+        from jaxdef.search.judge import Judge
+
+        return (
+            e if isinstance(e, Judge) else Judge(e.defense, e.images, e.goals, e.settings, e.first)
+        )
+
+
+def needs_start(attack):
+    return attack.traits().needs_start

@@ -1,54 +1,49 @@
-"""Each image's most harmful example so far, over several attacks."""
+"""Each image's best example so far, over several attacks on one problem."""
 
-import dataclasses
-
-import jax
 import numpy as np
 
 from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.images import to_float
-from jaxdef.search.attempt import Baseline, attempt
-from jaxdef.search.evaluator import BROKEN
+from jaxdef.search.attempt import attempt
+from jaxdef.search.judge import BROKEN
 from jaxdef.search.outcome import Outcome
-from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
 
-_margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
+class BestExamples:
+    """Keeps the example whose answer is worst for the defense, and adds up the attacks' queries.
 
-class Survivors:
-    def __init__(self, problem: Problem, baseline: Baseline, stop_early: bool) -> None:
-        self.problem, self.baseline, self.stop_early = problem, baseline, stop_early
-        self.radius, count = float(np.asarray(problem.threat.eps)), len(problem.images)
+    Examples are compared by `Judge.severity`. At first, each is the clean image.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        count = len(problem.images)
+        self.problem = problem
+        self.radius = float(np.asarray(problem.threat.eps))
         self.x_adv = np.array(to_float(problem.images))
-        self.harm = self._harm(self.x_adv, np.asarray(baseline.clean.label), np.arange(count))
-        self.queries, self.vanished = np.zeros(count, np.int32), np.zeros(count, bool)
+        clean_prediction = np.asarray(problem.judge.clean.label)
+        self.severity = self._severity(self.x_adv, clean_prediction, np.arange(count))
+        self.queries = np.zeros(count, np.int32)
         self.abstained_queries = np.zeros(count, np.int32)
-        self._stalled, self._searched = np.zeros(count, bool), np.zeros(count, bool)
+        self.vanished = np.zeros(count, bool)
+        self._some_stalled = np.zeros(count, bool)
+        self._some_progressed = np.zeros(count, bool)
 
-    def _harm(self, x_adv: np.ndarray, prediction: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        if self.baseline.random:
-            return self.problem.mean_harm(x_adv, numbers)
-        return self.problem.harm(prediction)[numbers]
+    def _severity(
+        self, x_adv: np.ndarray, prediction: np.ndarray, numbers: np.ndarray
+    ) -> np.ndarray:
+        judge = self.problem.judge
+        if judge.is_random:
+            return judge.mean_severity(x_adv, numbers)
+        return judge.severity(prediction)[numbers]
 
-    def numbers(self) -> np.ndarray:
-        return np.flatnonzero(self.harm < BROKEN)
+    def unbroken(self) -> np.ndarray:
+        """The numbers of the images whose goal is not yet met, or not on every random draw."""
+        return np.flatnonzero(self.severity < BROKEN)
 
     def stalled(self) -> np.ndarray:
-        """Some attack stalled, and each of the others did too or found no start."""
-        return self._stalled & ~self._searched
-
-    def clean_gaps(self) -> np.ndarray:
-        return np.asarray(_margins(self.problem.goals, self.baseline.clean.scores))
-
-    def gaps(self, outcome: Outcome, numbers: np.ndarray) -> np.ndarray:
-        """How far each example's scores are from its goal; infinite where that is unknown."""
-        problem, gaps = self.problem, np.full(len(self.harm), np.inf)
-        if len(numbers) and problem.has_scores and not self.baseline.random:
-            scores = np.zeros((len(gaps), problem.num_classes), np.float32)
-            scores[numbers] = problem.verdicts(outcome.x_adv, Stream.JUDGE, numbers).scores
-            gaps[numbers] = np.asarray(_margins(problem.goals, scores))[numbers]
-        return gaps
+        """Where some attack stalled, and each of the others did too or found no start."""
+        return self._some_stalled & ~self._some_progressed
 
     def attack(
         self,
@@ -58,22 +53,25 @@ class Survivors:
         narrow: bool = False,
         turn: int = 0,
     ) -> Outcome:
-        """Keep the examples that do more harm, if `radius` is within the problem's."""
+        """Attack the images `numbers` within `radius`, and return that attack's own outcome.
+
+        Its better examples are kept, unless `radius` is beyond the problem's. `narrow` and `turn`
+        are as in `Problem`.
+        """
         threat = self.problem.threat.replace(eps=radius)
-        problem = dataclasses.replace(
-            self.problem, attack=attack, threat=threat, narrow=narrow, turn=turn
-        )
-        outcome = attempt(problem, self.baseline, numbers, self.stop_early)
+        problem = self.problem.replace(attack=attack, threat=threat, narrow=narrow, turn=turn)
+        outcome = attempt(problem, numbers)
         if isinstance(attack, QueryAttack):
             self.queries += outcome.queries
             self.abstained_queries += np.asarray(outcome.abstained_queries)
         if radius == self.radius:
-            self._stalled |= (stalled := np.asarray(outcome.stalled))
-            self._searched[numbers] |= ~(stalled | outcome.no_start)[numbers]
+            stalled = np.asarray(outcome.stalled)
+            self._some_stalled |= stalled
+            self._some_progressed[numbers] |= ~(stalled | outcome.no_start)[numbers]
         if radius <= self.radius and len(numbers):
             self.vanished |= np.asarray(outcome.vanished)
-            harm = self._harm(outcome.x_adv, outcome.prediction, numbers)
-            gains = harm > self.harm[numbers]
-            better = numbers[gains]
-            self.x_adv[better], self.harm[better] = outcome.x_adv[better], harm[gains]
+            severity = self._severity(outcome.x_adv, outcome.prediction, numbers)
+            is_better = severity > self.severity[numbers]
+            self.x_adv[numbers[is_better]] = outcome.x_adv[numbers[is_better]]
+            self.severity[numbers[is_better]] = severity[is_better]
         return outcome

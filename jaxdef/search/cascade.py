@@ -1,194 +1,177 @@
-"""Carrying out a cascade: attack after attack on the survivors, and `Auto`'s checks on them."""
+"""Carrying out a cascade.
+
+The rule: the attacks take turns. Each gets only the images whose goal is not yet met, and has
+random draws of its own. An attack that gives up never replaces an earlier one's example.
+
+There are two ways to follow it. `run` and `evaluate` judge every example, and keep the one that is
+worst for the defense: that is `CascadeRun`, which a user's list and `Auto`'s plan both add passes
+to. `craft` and `perturb` give no verdicts, and keep the latest example: that is `craft_in_turn`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxdef.attacks.auto import Auto
-from jaxdef.attacks.cascade import Cascade, Pass
-from jaxdef.auto.near_misses import near_misses
-from jaxdef.auto.probe import survey
+from jaxdef.attacks.cascade import member_items
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing
 from jaxdef.core.progress import say
 from jaxdef.core.threat_models import strongest
 from jaxdef.core.warnings import announce
-from jaxdef.search import warning_signs as search
-from jaxdef.search.attempt import Baseline
-from jaxdef.search.best_examples import Survivors
+from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.compatibility import check_geometry
-from jaxdef.search.evaluator import BROKEN
-from jaxdef.search.geometry import distances, widest_radius
-from jaxdef.search.gradients import check_gradient, follows_true_gradient
-from jaxdef.search.outcome import Outcome, worst_case
+from jaxdef.search.geometry import distances
+from jaxdef.search.gradients import check_gradient
+from jaxdef.search.judge import BROKEN
+from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
+from jaxdef.search.warning_signs import check_failed_queries, check_nan_gates, check_query_gain
 
-_OTHER_RADII = (0.25, 0.5, 2.0)
-_UNBOUNDED_IMAGES = 8
-# With sound gradients too, a query attack comes nearer to a few goals. More is masking.
-_NEARER_BY_CHANCE, _TIE = 0.2, 1e-3
-# Further apart than the places in any user's cascade.
-_TURNS_A_ROUND = 1 << 16
+Rows = TypeVar("Rows", np.ndarray, jax.Array)
 
 
-class _Record:
-    """Runs attacks on the survivors, and notes what each did."""
+def craft_in_turn(
+    turns: int,
+    settled: Rows,
+    search: Callable[[int, Rows], tuple[Rows, Rows]],
+    settle: Callable[[int, Rows, Rows], Rows],
+    where: Callable[[Rows, Rows, Rows], Rows],
+) -> Rows:
+    """Each image's first example that fools the model, or else its last. It can be traced.
 
-    def __init__(self, survivors: Survivors) -> None:
-        self.survivors, self.no_start = survivors, np.ones(len(survivors.harm), bool)
-        self.passes: list[tuple[str, int, int]] = []
+    Args:
+        turns: the number of attacks.
+        settled: for each image, whether it is to be left out from the start.
+        search: `search(turn, settled)` runs an attack. For every image it returns a point, and
+            whether that differs from the image. An attack that gives up returns the image.
+        settle: `settle(turn, examples, settled)` also marks the examples that fool the model.
+        where: `np.where` on the host, and `jnp.where` in a trace.
+    """
+    examples, _ = search(0, settled)
+    for turn in range(1, turns):
+        settled = settle(turn, examples, settled)
+        found, moved = search(turn, settled)
+        examples = where((moved & ~settled)[:, None, None, None], found, examples)
+    return examples
+
+
+class CascadeRun:
+    """A judged cascade under way: the best examples so far, and a record of each pass."""
+
+    first: Outcome
+    """The first pass's own outcome."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.best = BestExamples(problem)
         self.attacks: list[Attack] = []
+        self.passes: list[tuple[str, int, int]] = []
+        """Each pass's name, the images that it was given, and those that it broke."""
         self.diagnostics: list[Diagnostic] = []
-        self.gained = 0
-        """Images that query attacks broke after gradient attacks had failed."""
+        self.query_gain = 0
+        """The images that query attacks broke after gradient attacks had failed."""
+        self._no_start = np.ones(len(problem.images), bool)
 
-    def attack(self, name: str, attack: Attack, numbers: np.ndarray, turn: int) -> Outcome:
-        survivors, lead = self.survivors, (self.attacks or [attack])[0]
-        left, before = len(survivors.numbers()), survivors.harm.copy()
-        # Narrower lanes would cost an attack like the first its compiled program.
-        alike = jax.tree.structure(attack) == jax.tree.structure(lead)  # type: ignore[operator]
-        outcome = survivors.attack(attack, numbers, survivors.radius, not alike, turn)
+    def can_skip(self, numbers: np.ndarray) -> bool:
+        """Whether a pass has nothing to do. The first always runs, so that there is an outcome."""
+        return bool(self.attacks) and not len(numbers)
+
+    def run_pass(self, name: str, attack: Attack, numbers: np.ndarray, turn: int) -> Outcome:
+        """Attack the images `numbers`, keep the better examples, and return the pass's outcome."""
+        best = self.best
+        unbroken_before, severity_before = len(best.unbroken()), best.severity.copy()
+        # An attack like the first reuses its compiled program, and so keeps its number of lanes.
+        # Any other must be compiled anyway, and gets only as many lanes as it has images.
+        leader = self.attacks[0] if self.attacks else attack
+        narrow = jax.tree.structure(attack) != jax.tree.structure(leader)  # type: ignore[operator]
+        outcome = best.attack(attack, numbers, best.radius, narrow, turn)
+
         if not self.attacks:
             self.first = outcome
-        if isinstance(attack, QueryAttack) and self.used_gradients():
-            # Under a random defense, a little more harm may be luck.
-            self.gained += int(((survivors.harm == BROKEN) & (before <= BROKEN / 2)).sum())
+        after_gradients = any(isinstance(x, GradientAttack) for x in self.attacks)
+        if isinstance(attack, QueryAttack) and after_gradients:
+            # Under a random defense, a small rise in severity may be chance, and is not counted.
+            gained = (best.severity == BROKEN) & (severity_before <= BROKEN / 2)
+            self.query_gain += int(gained.sum())
+        broken = unbroken_before - len(best.unbroken())
         self.attacks.append(attack)
-        self.passes.append((name, len(numbers), left - len(survivors.numbers())))
-        say("  {}: of {} images, it broke {}".format(*self.passes[-1]))
-        self.no_start &= outcome.no_start
+        self.passes.append((name, len(numbers), broken))
+        self._no_start &= outcome.no_start
+        say(f"  {name}: of {len(numbers)} images, it broke {broken}")
         return outcome
 
     def note(self, diagnostics: list[Diagnostic]) -> None:
+        """Tell the user of these now, and list them in the outcome."""
         self.diagnostics += diagnostics
         announce(diagnostics)
 
-    def used_gradients(self) -> bool:
-        return any(isinstance(x, GradientAttack) for x in self.attacks)
+    def outcome(self, more: Sequence[Diagnostic] = ()) -> Outcome:
+        """Judge the best examples, and sum up all passes. `more` are the caller's diagnostics."""
+        problem, best = self.problem, self.best
+        verdict = problem.judge.verdicts(best.x_adv, Stream.JUDGE)
+        prediction = np.asarray(verdict.label)
+        success = np.asarray(problem.goals.achieved(prediction))
+        no_start, stalled = self._no_start & ~success, best.stalled() & ~success
 
-    def is_idle(self, numbers: np.ndarray) -> bool:
-        """The first attack runs even on no images, so that there is an outcome."""
-        return bool(self.attacks) and not len(numbers)
+        diagnostics = [
+            *self.diagnostics,
+            *check_query_gain(self.query_gain),
+            *check_geometry(self.attacks, problem.threat),
+            *more,
+        ]
+        if not any(x.kind == "nan-gate" for x in diagnostics):
+            diagnostics += check_nan_gates(verdict)
+        diagnostics += check_failed_queries(no_start, stalled)
+        outcome = self.first.replace(
+            x_adv=best.x_adv,
+            prediction=prediction,
+            success=success,
+            distance=distances(problem.threat, problem.images, best.x_adv),
+            queries=best.queries,
+            no_start=no_start,
+            curve_queries=np.zeros(0, np.int32),
+            curve=np.zeros((len(success), 0), np.float32),
+            passes=tuple(self.passes),
+            threat_model=strongest(x.threat_model for x in self.attacks),
+            vanished=best.vanished & ~success,
+            abstained_queries=best.abstained_queries,
+            stalled=stalled,
+        )
+        return outcome._diagnosed(diagnostics)
 
 
-def _run_auto(record: _Record, auto: Auto, prefix: str = "", turn: int = 0) -> None:
-    survivors, problem = record.survivors, record.survivors.problem
-    access, found = survey(problem, survivors.baseline, auto.access)
-    record.note(found)
-    nearest, masked = np.full(len(survivors.harm), np.inf), np.zeros(len(survivors.harm), bool)
-    for place, (name, attack, which, nearness) in enumerate(auto._choose(access, problem.threat)):
-        numbers, own_turn = survivors.numbers(), turn
-        left, numbers = len(numbers), numbers[masked[numbers]] if which == "masked" else numbers
-        if which == "near-misses":
-            numbers = near_misses(survivors, nearest, nearness, attack)
-            own_turn += place * _TURNS_A_ROUND  # Or each round would retrace the one before.
-        if record.is_idle(numbers):
-            continue
-        outcome = record.attack(prefix + name, attack, numbers, own_turn)
-        if not isinstance(attack, QueryAttack):
-            nearest = np.minimum(nearest, survivors.gaps(outcome, numbers))
-        elif access.gradients or access.hard_steps:
-            masked |= survivors.gaps(outcome, numbers) < nearest - _TIE
-            masked |= bool(record.gained or masked.sum() > _NEARER_BY_CHANCE * left)
-
-
-def check_later_gradients(problem: Problem, attacks: list[Attack]) -> None:
+def check_later_gradients(problem: Problem, attacks: Sequence[Attack]) -> None:
     """Refuse now what would fail only after earlier attacks had spent their queries."""
-    if any(map(follows_true_gradient, attacks[1:])):
-        check_gradient(problem.searched.defense, problem.images.shape[1:])
+    if any(attack.traits().needs_gradient for attack in attacks[1:]):
+        check_gradient(problem.search_copy.defense, problem.images.shape[1:])
 
 
-def _run_listed(record: _Record, passes: list[Pass]) -> None:
-    survivors = record.survivors
-    check_later_gradients(survivors.problem, [x.attack for x in passes])
-    blind = 0
-    for turn, (name, attack, *_) in enumerate(passes):
-        if record.is_idle(numbers := survivors.numbers()):
+def run_cascade(problem: Problem, run_plan: Callable[[Any, CascadeRun, str, int], Any]) -> Outcome:
+    """Run and judge a user's list of attacks.
+
+    A member that chooses its own attacks goes to `run_plan(member, cascade, prefix, turn)`, which
+    comes from `jaxdef.auto`, a package above this one.
+    """
+    cascade, items = CascadeRun(problem), member_items(problem.attack)
+    check_later_gradients(problem, [attack for _, attack in items])
+    without_gradient = 0
+    for turn, (name, attack) in enumerate(items):
+        numbers = cascade.best.unbroken()
+        if cascade.can_skip(numbers):
             break
-        if isinstance(attack, Auto):
-            _run_auto(record, attack, f"{name}/", turn)
-        elif isinstance(attack, GradientAttack):
-            found = record.attack(name, attack, numbers, turn).diagnostics
-            blind += any(x.kind == "zero-gradient" for x in found)
-            # One blind attack does not spoil the figure, if another can see.
-            record.note([x._within(name) for x in allowing(found, ["zero-gradient"])])
-        else:  # Whether it found a start matters only if no other attack did.
-            record.attack(name, attack, numbers, turn)
-    if blind == len(passes):
-        record.diagnostics.append(Diagnostic("zero-gradient"))
-
-
-def _sweep(
-    survivors: Survivors, attack: Attack, first: Outcome, numbers: np.ndarray
-) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
-    """Repeat the first attack at other radii. Return its predictions by radius, and doubts."""
-    problem, radius, random = survivors.problem, survivors.radius, survivors.baseline.random
-    widest = widest_radius(problem.threat, problem.images.shape[1:])
-    predictions, successes = {}, {}
-    for other in sorted({radius, *(min(radius * factor, widest) for factor in _OTHER_RADII)}):
-        found = first if other == radius else survivors.attack(attack, numbers, other)
-        predictions[other], successes[other] = found.prediction, found.success[numbers].sum()
-    diagnostics = search.check_radii(successes, len(numbers), random)
-    if np.isfinite(widest) and len(left := survivors.numbers()[:_UNBOUNDED_IMAGES]):
-        unbounded = survivors.attack(attack, left, widest)
-        diagnostics += search.check_unbounded(unbounded.success[left], random)
-    return predictions, diagnostics
-
-
-def _shares(predictions: dict[float, np.ndarray], labels: np.ndarray, random: bool) -> np.ndarray:
-    """`Outcome.sweep`. An example within a smaller radius counts too, unless it may be luck."""
-    answers, rows = np.array([x[: len(labels)] for x in predictions.values()]), []
-    for place, radius in enumerate(predictions):
-        within = answers[place if random else 0 : place + 1]
-        rows.append([radius, *(x.mean() for x in worst_case(within, labels)), len(labels)])
-    return np.array(rows)
-
-
-def run_cascade(
-    cascade: Cascade, problem: Problem, baseline: Baseline, stop_early: bool
-) -> Outcome:
-    survivors = Survivors(problem, baseline, stop_early)
-    record, sweep_images = _Record(survivors), getattr(cascade, "sweep_images", 0)
-    swept = survivors.numbers()[survivors.numbers() < sweep_images * (not problem.first)]
-    if isinstance(cascade, Auto):
-        _run_auto(record, cascade)
-    else:
-        _run_listed(record, cascade._passes())
-    diagnostics = record.diagnostics + search.check_query_gain(record.gained)
-    diagnostics += check_geometry(record.attacks, problem.threat)
-    predictions: dict[float, np.ndarray] = {}
-    first, left = record.first, len(survivors.numbers())
-    if len(swept) and survivors.radius > 0:
-        predictions, more = _sweep(survivors, record.attacks[0], first, swept)
-        diagnostics += more
-        if broken := left - len(survivors.numbers()):
-            record.passes.append(("smaller radii", len(swept), broken))
-
-    verdict = problem.verdicts(survivors.x_adv, Stream.JUDGE)
-    diagnostics += [
-        x for x in search.check_nan_gates(verdict) if all(x.kind != y.kind for y in diagnostics)
-    ]
-    prediction = np.asarray(verdict.label)
-    success, sweep = np.asarray(problem.goals.achieved(prediction)), None
-    if predictions:
-        predictions = {0.0: first.clean_prediction, **predictions, survivors.radius: prediction}
-        sweep = _shares(predictions, first.label[: int(sweep_images)], baseline.random)
-    no_start, stalled = record.no_start & ~success, survivors.stalled() & ~success
-    diagnostics += search.check_failed_queries(no_start, stalled)
-    outcome = first.replace(
-        x_adv=survivors.x_adv,
-        prediction=prediction,
-        success=success,
-        distance=distances(problem.threat, problem.images, survivors.x_adv),
-        queries=survivors.queries,
-        no_start=no_start,
-        curve_queries=np.zeros(0, np.int32),
-        curve=np.zeros((len(success), 0), np.float32),
-        passes=tuple(record.passes),
-        threat_model=strongest(x.threat_model for x in record.attacks),
-        sweep=sweep,
-        vanished=survivors.vanished & ~success,
-        abstained_queries=survivors.abstained_queries,
-        stalled=stalled,
-    )
-    return outcome._diagnosed(diagnostics)
+        if attack._chooses_attacks:
+            run_plan(attack, cascade, f"{name}/", turn)
+            continue
+        found = cascade.run_pass(name, attack, numbers, turn).diagnostics
+        # A query attack's missing starts and stalls matter only over the whole cascade.
+        if isinstance(attack, GradientAttack):
+            # A zero gradient is only a warning here. It is refused below, if all attacks had one.
+            cascade.note([x._within(name) for x in allowing(found, ["zero-gradient"])])
+            if any(x.kind == "zero-gradient" for x in found):
+                without_gradient += 1
+    if without_gradient == len(items):
+        cascade.diagnostics.append(Diagnostic("zero-gradient"))
+    return cascade.outcome()

@@ -1,46 +1,61 @@
-"""Which attacks can work within which threats."""
+"""Whether an attack can work within a threat, and on a model."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdef.attacks.cascade import Cascade, members
-from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
-from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.adapters.access import gives_scores
+from jaxdef.attacks.cascade import is_attack, members
+from jaxdef.attacks.wrapper import innermost
+from jaxdef.core.attack import Attack
+from jaxdef.core.defense import Defense
+from jaxdef.core.diagnostic import Diagnostic, RefusalError
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
 from jaxdef.search.arguments import check_one_radius
 
 
 def _supports(attack: Attack, threat: Threat) -> bool:
-    if {getattr(kind, "name", None) for kind in type(threat).__mro__} & {*attack.norms}:
+    """Whether the attack names the threat's class or one of its bases, or takes any threat."""
+    threat_names = {getattr(kind, "name", None) for kind in type(threat).__mro__}
+    if threat_names & set(attack.norms):
         return True
-    # An attack that works in both norms can know the threat only by its methods.
-    return {"linf", "l2"} <= {*attack.norms} and not threat._is_norm_ball
+    # An attack that works in both norms knows a threat only by its methods, so a user's will do.
+    return {"linf", "l2"} <= set(attack.norms) and not threat._is_norm_ball
 
 
 def check_pairing(attack: Attack, threat: Threat) -> None:
-    if not isinstance(attack, GradientAttack | QueryAttack | Cascade):
+    """Refuse an attack, or any member of a cascade, that cannot work within the threat."""
+    if not is_attack(attack):
         name = type(attack).__name__
         raise InputError(f"the attack is a {name}; pass an instance such as attacks.PGD()")
     check_one_radius(threat)
     for member in members(attack):
         name = type(member).__name__
         if not _supports(member, threat):
-            other = (
-                "" if threat._is_norm_ball else ", or an attack such as PGD that takes any threat"
-            )
-            raise InputError(
-                f"{name} does not work in {threat.name}; use {' or '.join(member.norms)}{other}"
-            )
+            remedy = f"use {' or '.join(member.norms)}"
+            if not threat._is_norm_ball:
+                remedy += ", or an attack such as PGD that takes any threat"
+            raise InputError(f"{name} does not work in {threat.name}; {remedy}")
         if not member.minimal and np.isinf(threat.eps):
             raise InputError(f"{name} needs a finite radius; set eps")
 
 
+def check_scores(attack: Attack, defense: Defense) -> None:
+    """Refuse a score-based attack on a model that gives only labels."""
+    for member in members(attack):
+        if member.needs_scores and not gives_scores(defense):
+            raise RefusalError(Diagnostic("no-scores", {}, {"attack": type(member).__name__}))
+
+
 def check_geometry(attacks: Sequence[Attack], threat: Threat) -> list[Diagnostic]:
-    """Some attacks move in a way of their own. One that follows the threat makes up for them."""
-    bases = [getattr(attack, "base", attack) for attack in attacks]
-    if threat._is_norm_ball or not all(hasattr(base, "_geometry") for base in bases):
+    """Warn if none of the attacks follows the shape of a user's threat.
+
+    Some attacks move in a way of their own, and are only projected onto the threat afterwards.
+    """
+    geometries = [attack.traits().geometry for attack in attacks]
+    if threat._is_norm_ball or None in geometries:
         return []
-    facts = {"attack": type(bases[0]).__name__, "threat": threat.name}
-    return [Diagnostic("own-geometry", {}, facts | {"geometry": bases[0]._geometry})]  # type: ignore[union-attr]
+    name = type(innermost(attacks[0])).__name__
+    facts = {"attack": name, "threat": threat.name, "geometry": str(geometries[0])}
+    return [Diagnostic("own-geometry", {}, facts)]

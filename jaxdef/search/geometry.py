@@ -1,4 +1,4 @@
-"""A threat's methods over the host's images, a batch at a time."""
+"""A threat's methods, which take one image, applied to all of the host's images in batches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +16,7 @@ from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
 
+# A batch has at most this many images, and this many pixel values.
 _MOST_IMAGES, _MOST_VALUES = 32, 1 << 20
 
 
@@ -27,7 +28,10 @@ def _batch(function: Callable[..., Any], threat: Threat, images: Array, points: 
 def _each(
     function: Callable[..., Array], threat: Threat, images: np.ndarray, points: np.ndarray
 ) -> np.ndarray:
-    """The width depends only on the images' shape, so any number of them share one program."""
+    """Apply `function(threat, image, point)` to every row.
+
+    The batch's width depends only on the images' shape, so any number of them share one program.
+    """
     width = int(np.clip(_MOST_VALUES // images[0].size, 1, _MOST_IMAGES))
     threat, parts = as_arrays(threat), []
     for start in range(0, len(images), width):
@@ -41,6 +45,7 @@ def _distance(threat: Threat, image: Array, point: Array) -> Array:
 
 
 def distances(threat: Threat, images: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """How far each point is from its image, as the threat measures it."""
     return _each(_distance, threat, images, points)
 
 
@@ -54,7 +59,10 @@ def _reaches_grid(threat: Threat, image: Array, _: Array) -> Array:
 
 
 def refuse_unreachable_grid(reaches: np.ndarray) -> None:
-    """With no 8-bit image inside the radius, every attack would fail and flatter the model."""
+    """Refuse images that have no 8-bit image within the radius.
+
+    Every attack on them would fail, which would flatter the model.
+    """
     if not reaches.all():
         raise InputError(
             f"{(~reaches).sum()} of {len(reaches)} images are not 8-bit, and rounding them would "
@@ -68,6 +76,7 @@ def check_eight_bit(threat: Threat, images: np.ndarray) -> None:
 
 
 def confine(threat: Threat, image: Array, point: Array, eight_bit: bool = False) -> Array:
+    """The point if it is within the threat, else its projection if that is, else the image."""
     projected = threat.project(image, point)
     if eight_bit:
         projected = onto_grid(threat, image, projected)
@@ -75,11 +84,12 @@ def confine(threat: Threat, image: Array, point: Array, eight_bit: bool = False)
     return jnp.where(threat._contains(image, point), point, instead)
 
 
+# Made once, since a compiled program is looked up by the identity of its function.
 _CONFINE = {x: partial(confine, eight_bit=x) for x in (False, True)}
 
 
 def confined(threat: Threat, images: np.ndarray, points: np.ndarray, eight_bit: bool) -> np.ndarray:
-    """Points outside a user's threat are projected, and failing that, replaced by their image."""
+    """`confine` for every row. Only a user's threat needs it: a norm ball's projection is exact."""
     if threat._is_norm_ball or not len(points):
         return points
     return _each(_CONFINE[bool(eight_bit)], threat, images, points)

@@ -1,5 +1,7 @@
-"""Whether a model has a gradient for an attack to follow."""
+"""Whether a model has a gradient for an attack to follow, and how useful it is."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +19,8 @@ from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree, is_built_in
 from jaxdef.core.rewrite import interpret
-from jaxdef.search.evaluator import spread
+from jaxdef.core.errors import InputError
+from jaxdef.search.judge import spread
 from jaxdef.search.predict import map_images
 
 _WITHOUT_DERIVATIVE = {"stop_gradient", "round", "floor", "ceil", "sign"}
@@ -26,7 +29,10 @@ _TRIAL_STEP = 2 / 255
 
 
 class GradientHealth(Pytree):
-    """Whether the gradient of the differences between scores is finite, and anywhere not zero."""
+    """For each image, whether the gradient is finite, and whether any of it is non-zero.
+
+    The gradient is that of a weighted sum of the differences between the scores.
+    """
 
     defense: Defense
 
@@ -63,23 +69,34 @@ def step_gain(defense: Defense, images: np.ndarray, batch_size: int | None) -> f
     return float(np.nansum(map_images(_StepGain(defense), few, jax.random.key(0), batch_size)))
 
 
-def follows_true_gradient(attack: Attack) -> bool:
-    """`Adaptive` and users' own attacks may have gradients where the model has none."""
-    if isinstance(attack, OverDraws):
-        return follows_true_gradient(attack.base)
-    is_ours = isinstance(attack, GradientAttack) and is_built_in(type(attack))
-    return is_ours and not hasattr(attack, "surrogate")
-
-
 def check_gradient(defense: Defense, image_shape: tuple[int, ...]) -> None:
+    """Refuse a model that cannot be differentiated, and say why it cannot."""
     if cause := why_no_gradient(defense, image_shape):
         raise RefusalError(Diagnostic("no-gradient", {}, {"cause": cause}))
+
+
+@contextlib.contextmanager
+def explaining_missing_gradient(
+    attacks: Sequence[Attack], defense: Defense, image_shape: tuple[int, ...]
+) -> Iterator[None]:
+    """If these attacks fail on a model that has no gradient, say that in place of JAX's error.
+
+    Checking beforehand would cost every healthy run another trace of the model.
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception:
+        if any(attack.traits().differentiates_model for attack in attacks):
+            check_gradient(defense, image_shape)
+        raise
 
 
 def has_gradient_path(traced: ClosedJaxpr) -> bool:
     """Whether derivatives can flow from the scores to the images, which are the last input.
 
-    It reads the trace and runs nothing. Loops, callbacks and custom derivatives count as open.
+    It reads the trace and runs nothing. Loops, callbacks and custom derivatives count as paths.
     """
 
     def step(operation: JaxprEqn, reached: list[bool]) -> list[bool]:
@@ -104,3 +121,10 @@ def is_flat_everywhere(defense: Defense, images: np.ndarray, batch_size: int | N
     points = np.concatenate([clean, shares * noise + (1 - shares) * np.resize(clean, noise.shape)])
     _, present = map_images(GradientHealth(defense), points, jax.random.key(0), batch_size)
     return not present.any()
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+def follows_true_gradient(attack):
+    return attack.traits().needs_gradient

@@ -13,8 +13,11 @@ import numpy as np
 
 from jaxdef.adapters.access import gives_scores
 from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
 from jaxdef.core.images import to_float
+from jaxdef.core.threats import Threat
+from jaxdef.search.geometry import contained, distances
 from jaxdef.search.predict import Stream, map_images, stream_key
 from jaxdef.search.settings import Settings
 
@@ -75,6 +78,25 @@ class Judge:
         return map_images(
             self.defense, images, key, batch_size, numbers, like=self.images, first=self.first
         )
+
+    def transferred(
+        self, examples: np.ndarray, threat: Threat, stream: Stream = Stream.JUDGE
+    ) -> Verdict:
+        """The answers for examples that were made elsewhere. Any outside the threat is refused."""
+        examples = to_float(examples)
+        distance = distances(threat, self.images, examples)
+        if not threat.allows(distance.max()):
+            raise InputError(
+                f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
+                f"radius of {threat.eps:.4g}"
+            )
+        if not threat._is_norm_ball:
+            inside = contained(threat, self.images, examples)
+            if not inside.all():
+                raise InputError(
+                    f"example {inside.argmin()} is outside {threat}: its projection moves it"
+                )
+        return self.verdicts(examples, stream)
 
     @cached_property
     def has_scores(self) -> bool:

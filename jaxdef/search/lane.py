@@ -1,4 +1,8 @@
-"""The search, as compiled programs over a fixed number of lanes."""
+"""The compiled programs that start, step and end the searches in all lanes at once.
+
+Each is a function of `step` under `vmap`, and under `shard_map` if there are several devices.
+Images need no communication, so each device loops by itself. `schedule` decides when to call them.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,8 +41,11 @@ def empty(search: Search, jobs: Job) -> Lane:
     return lanes._replace(finished=~lanes.finished)
 
 
-def widened(lanes: Lane, step: Program) -> Any:
-    """Empty lanes in the types that a step leaves, as when a count turns float. None if equal."""
+def promoted(lanes: Lane, step: Program) -> Any:
+    """Empty lanes in the types that a step returns, or None if they have those already.
+
+    An attack may start with an integer that its first step turns into a float.
+    """
     pairs = zip(jax.tree.leaves(lanes), jax.tree.leaves(step.result_types), strict=True)
     if all(before.dtype == after.dtype for before, after in pairs):
         return None
@@ -46,7 +53,7 @@ def widened(lanes: Lane, step: Program) -> Any:
 
 
 def _own_rows(mesh: Mesh | None, tree: Any) -> Any:
-    """The shapes of one device's share."""
+    """The shapes and types of one device's share of these rows."""
     devices = mesh.size if mesh else 1
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((len(x) // devices, *x.shape[1:]), x.dtype), tree
@@ -54,6 +61,7 @@ def _own_rows(mesh: Mesh | None, tree: Any) -> Any:
 
 
 def _restart(_: None, search: Search, jobs: Job, lanes: Lane, fresh: Array) -> Lane:
+    """Start new searches in the `fresh` lanes. The first argument is a `Program`'s weights."""
     return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
 
 
@@ -66,7 +74,7 @@ def _refill(
 
 
 def refiller(search: Search, jobs: Job, lanes: Lane) -> Callable[[Job, Lane, np.ndarray], Lane]:
-    """A function that starts over in the lanes that its last argument marks."""
+    """A function of (jobs, lanes, fresh) that starts new searches in the `fresh` lanes."""
     restart = program_for(
         _restart, None, search, *_own_rows(search.mesh, (jobs, lanes, lanes.finished))
     )
@@ -87,8 +95,9 @@ class Until(NamedTuple):
     """When a device's loop ends."""
 
     steps: Any
+    """After this many steps."""
     finished_share: Any
-    """Of its busy lanes; at least one lane."""
+    """Or when this share of its busy lanes has finished, and at least one."""
 
 
 class Work(NamedTuple):
@@ -102,10 +111,13 @@ class Work(NamedTuple):
 def _steps_here(
     step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane
 ) -> tuple[Lane, Work]:
-    (*models, until), busy = shared, (~lanes.finished).sum(keepdims=True)
+    """`advance` on one device."""
+    *models, until = shared
+    busy = (~lanes.finished).sum(keepdims=True)
     if not looped:
         return step(*models, jobs, lanes), Work(jnp.ones_like(busy), busy)
-    stay_busy = jnp.maximum(busy - jnp.maximum((busy * until.finished_share).astype(int), 1), 0)
+    to_finish = jnp.maximum((busy * until.finished_share).astype(int), 1)
+    stay_busy = jnp.maximum(busy - to_finish, 0)
 
     def goes_on(carry: tuple[Lane, Work]) -> Array:
         lanes, work = carry
@@ -132,4 +144,5 @@ advance_bytes = partial(program_bytes, advance)
 
 @compiled
 def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:
+    """Every lane's result so far. The scheduler reads those of the finished lanes."""
     return per_device(partial(_over_lanes, harvest_one), search.mesh)(search, jobs, lanes)

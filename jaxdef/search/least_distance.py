@@ -1,6 +1,4 @@
-"""Accuracy at every radius, from the distances that a minimal attack found."""
-
-from typing import TYPE_CHECKING
+"""Accuracy at every radius, from the distances that one run of a minimal attack found."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,26 +8,17 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
 
-if TYPE_CHECKING:
-    from jaxdef.search.outcome import Outcome
-
 
 def minimal_within(attack: Attack, threat: Threat, stop_early: bool, random: bool) -> float:
     """The radius up to which a search's distances are the least it could find; 0 if they are not.
 
     An early stop keeps the first example inside the radius, and a random defense's closest success
-    is a lucky draw. Some attacks push their examples out to the radius.
+    is a chance draw. Some attacks push their examples out to the radius.
     """
     radius = float(np.asarray(threat.eps))
-    stretched = any(getattr(x, "_stretches", False) for x in members(attack))
-    whole = np.isinf(radius) or not (stop_early or stretched)
-    return radius if attack.minimal and whole and not random else 0.0
-
-
-def least_distances(outcome: "Outcome") -> np.ndarray:
-    """Where each image stops being correct: 0 if it never was, and infinite with no example."""
-    found = np.where(outcome.correct, np.inf, outcome.distance)
-    return np.where(outcome.clean_prediction == outcome.label, found, 0).astype(np.float32)
+    pushes_out = any(member.traits().pushes_to_radius for member in members(attack))
+    seeks_least = attack.minimal and (np.isinf(radius) or not (stop_early or pushes_out))
+    return radius if seeks_least and not random else 0.0
 
 
 def correct_at(distances: np.ndarray, radii: ArrayLike) -> np.ndarray:
@@ -39,6 +28,7 @@ def correct_at(distances: np.ndarray, radii: ArrayLike) -> np.ndarray:
 
 
 def checked_radii(radii: ArrayLike, within: float) -> np.ndarray:
+    """The radii as an array. They must be at most `within`, which is from `minimal_within`."""
     if not within:
         raise InputError(
             "these distances are not minimal, so they give no accuracy at other radii; run a "
@@ -48,7 +38,16 @@ def checked_radii(radii: ArrayLike, within: float) -> np.ndarray:
     given = np.asarray(radii)
     if given.dtype.kind not in "fiu":
         raise InputError(f"the radii are {radii!r}; pass numbers")
-    if (bad := given[~((given >= 0) & (given <= within * (1 + 1e-6)))]).size:
+    bad = given[~((given >= 0) & (given <= within * (1 + 1e-6)))]
+    if bad.size:
         wanted = "at least 0" if np.isinf(within) else f"from 0 to the attack's own, {within:g}"
         raise InputError(f"a radius is {bad[0]:g}; it must be {wanted}")
     return given
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+def least_distances(outcome):
+    found = np.where(outcome.correct, np.inf, outcome.distance)
+    return np.where(outcome.clean_prediction == outcome.label, found, 0).astype(np.float32)

@@ -1,4 +1,10 @@
-"""Sizing a batch to the device's memory, from the compiler's account of its program."""
+"""Sizing a batch to an accelerator's memory.
+
+A search or prediction is compiled for its usual width, and XLA's account of its memory is read. If
+that is too much, it is compiled again for the power of two that should fit. The account covers the
+model and the attack's state, but not what PyTorch or a `BlackBox` allocates. If the device runs
+out all the same, the batch is halved.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -12,10 +18,10 @@ from jaxdef.core.devices import ROWS, WHOLE, is_out_of_memory, memory_limit
 from jaxdef.core.policy import policy
 from jaxdef.core.progress import say
 
-# The rest is for the queue, other models' weights, and gaps between buffers.
+# A program may take this share. The rest is for the queue, other models, and gaps between buffers.
 _SHARE_OF_MEMORY = 0.75
 
-_known: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
+_bytes_by_program: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
 
 
 def row_types(tree: Any, width: int, mesh: Mesh | None) -> Any:
@@ -34,23 +40,24 @@ def program_bytes(function: Any, program: Program, *arguments: Any) -> int:
 
     A later call with arguments of these types finds it compiled.
     """
-    if program not in _known:
+    if program not in _bytes_by_program:
         used = function.jitted().lower(program, *arguments).compile().memory_analysis()
-        _known[program] = 0  # A backend may give no account.
+        _bytes_by_program[program] = 0  # A backend may give no account.
         if used is not None:
             held = used.argument_size_in_bytes + used.output_size_in_bytes
-            _known[program] = held - used.alias_size_in_bytes + used.temp_size_in_bytes
-    return _known[program]
+            _bytes_by_program[program] = held - used.alias_size_in_bytes + used.temp_size_in_bytes
+    return _bytes_by_program[program]
 
 
 def fitted(width: int, mesh: Mesh | None, bytes_for: Callable[[int], int]) -> int:
     """`width`, or the largest power of two for each device that is expected to fit."""
-    devices, room = mesh.size if mesh else 1, memory_limit() * _SHARE_OF_MEMORY
+    devices = mesh.size if mesh else 1
+    room = memory_limit() * _SHARE_OF_MEMORY
     while policy().sizes_by_memory and width > devices:
         try:
             needed = bytes_for(width)
         except (RuntimeError, ValueError) as error:
-            # A TPU's compiler refuses what cannot fit, and a GPU's tries out kernels.
+            # Compiling can itself run out: a TPU refuses what cannot fit, and a GPU tries kernels.
             if not is_out_of_memory(error):
                 raise
             needed = int(2 * room)
@@ -72,5 +79,5 @@ def halved(width: int, mesh: Mesh | None, error: Exception) -> int:
 
 
 def rule_out(program: Program) -> None:
-    """It ran out of memory, so `fitted` goes to half its width from now on."""
-    _known[program] = int(1.5 * _SHARE_OF_MEMORY * memory_limit())
+    """Note that a program ran out of memory, so that `fitted` halves its width from now on."""
+    _bytes_by_program[program] = int(1.5 * _SHARE_OF_MEMORY * memory_limit())

@@ -1,7 +1,7 @@
-"""What an attack achieved, image by image."""
+"""`Outcome`: what an attack achieved, image by image."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +10,7 @@ from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.warnings import warn
-from jaxdef.search.least_distance import checked_radii, correct_at, least_distances
+from jaxdef.search.least_distance import checked_radii, correct_at
 from jaxdef.search.warning_signs import check_missing_examples
 
 _SHOWN_WARNINGS = 3
@@ -45,7 +45,7 @@ class Outcome(Pytree, saved_as="outcome"):
             the later half found no success that was 5% closer. This is not robustness.
         by_threat_model: from `Auto`, the outcomes of attackers who have less than the model
             offers, as `boundary` (labels only) and `score-based`, on a sample of the images.
-        apart_rows: which images those are.
+        apart_rows: the numbers of the images in that sample.
         minimal_within: from `run`, the radius up to which `distance` is the least that the attack
             could find. It is 0 if the attack did not seek that.
         diagnostics: what the checks found, each as a `Diagnostic`.
@@ -93,7 +93,7 @@ class Outcome(Pytree, saved_as="outcome"):
         return self.replace(diagnostics=distinct, warnings=tuple(map(str, distinct)))
 
     def _inferred_threat_model(self) -> str:
-        """For outcomes stored before attacks declared one. Only a cascade named its attacks."""
+        """Work out the threat model of a stored outcome whose format did not record one."""
         names = " ".join(name for name, *_ in self.passes)
         for sign, found in ("+", "adaptive"), ("apgd", "white-box"), ("square", "score-based"):
             if sign in names:
@@ -105,29 +105,7 @@ class Outcome(Pytree, saved_as="outcome"):
     def __repr__(self) -> str:
         if not (isinstance(self.label, np.ndarray) and self.label.ndim == 1 and len(self.label)):
             return object.__repr__(self)  # A tree map may leave anything in the leaves.
-        lines = [f"Outcome of {len(self.label):,} images, {self.threat_model}"]
-        for name, answers in ("clean", self.clean_prediction), ("attacked", self.prediction):
-            shares = (x.mean() for x in worst_case(answers[None], self.label))
-            lines.append("{}: {:.1%} correct, {:.1%} wrong, {:.1%} abstained".format(name, *shares))
-        right = self.clean_prediction == self.label
-        lines.append(
-            f"broken: {(broken := right & self.success).sum():,} of {right.sum():,} correct"
-        )
-        if broken.any():
-            lines[-1] += f", at a median distance of {np.median(self.distance[broken]):.3g}"
-        if self.passes:
-            breakers = ", ".join(f"{name} {count}" for name, _, count in self.passes if count)
-            lines.append(
-                f"passes: {len(self.passes)} ran" + f"; breaks by {breakers}" * bool(breakers)
-            )
-        for name, x in (self.by_threat_model or {}).items():
-            lines.append(f"{name}, apart: {x.correct.sum():,} of {len(x.label):,} stay correct")
-            for marks, word in (x.no_start, "had no start"), (x.stalled, "stalled"):
-                if marks is not None and marks.any():
-                    lines[-1] += f"; {marks.sum():,} {word}"
-        lines += [f"warning: {note}" for note in self.warnings[:_SHOWN_WARNINGS]]
-        if more := len(self.warnings[_SHOWN_WARNINGS:]):
-            lines.append(f"and {more} more in .warnings")
+        lines = _summary_lines(self)
         return "\n  ".join(textwrap.shorten(line, 98, placeholder=" ...") for line in lines)
 
     @property
@@ -163,7 +141,8 @@ class Outcome(Pytree, saved_as="outcome"):
             >>> outcome.accuracy_at([0, 0.5, 1, 2]).shape
             (4,)
         """
-        radii, distances = checked_radii(radii, self.minimal_within), least_distances(self)
+        radii = checked_radii(radii, self.minimal_within)
+        distances = least_distances(self)
         warn(check_missing_examples(distances, self.minimal_within))
         return correct_at(distances, radii) / len(distances)
 
@@ -175,3 +154,47 @@ def worst_case(
     wrong = ((answers != ABSTAIN) & (answers != labels)).any(0)
     abstained = (answers == ABSTAIN).any(0) & ~wrong
     return ~wrong & ~abstained, wrong, abstained
+
+
+def least_distances(outcome: Outcome) -> np.ndarray:
+    """Where each image stops being correct: 0 if it never was, and infinite with no example."""
+    found = np.where(outcome.correct, np.inf, outcome.distance)
+    return np.where(outcome.clean_prediction == outcome.label, found, 0).astype(np.float32)
+
+
+def weaker_attacker_name(threat_model: str) -> str:
+    """How messages name a key of `Outcome.by_threat_model`."""
+    return "label-only attacker" if threat_model == "boundary" else f"{threat_model} attacker"
+
+
+def _summary_lines(outcome: Outcome) -> Iterator[str]:
+    """The lines of an outcome's `repr`."""
+    yield f"Outcome of {len(outcome.label):,} images, {outcome.threat_model}"
+    for name, answers in ("clean", outcome.clean_prediction), ("attacked", outcome.prediction):
+        correct, wrong, abstained = (x.mean() for x in worst_case(answers[None], outcome.label))
+        yield f"{name}: {correct:.1%} correct, {wrong:.1%} wrong, {abstained:.1%} abstained"
+
+    was_correct = outcome.clean_prediction == outcome.label
+    broken = was_correct & outcome.success
+    line = f"broken: {broken.sum():,} of {was_correct.sum():,} correct"
+    if broken.any():
+        line += f", at a median distance of {np.median(outcome.distance[broken]):.3g}"
+    yield line
+
+    if outcome.passes:
+        line = f"passes: {len(outcome.passes)} ran"
+        breaks = ", ".join(f"{name} {count}" for name, _, count in outcome.passes if count)
+        yield f"{line}; breaks by {breaks}" if breaks else line
+
+    for threat_model, sample in (outcome.by_threat_model or {}).items():
+        line = f"{weaker_attacker_name(threat_model)}, on a sample of {len(sample.label):,}: "
+        line += f"{sample.correct.sum():,} stay correct"
+        for marks, words in (sample.no_start, "had no start"), (sample.stalled, "stalled"):
+            if marks is not None and marks.any():
+                line += f"; {marks.sum():,} {words}"
+        yield line
+
+    for warning in outcome.warnings[:_SHOWN_WARNINGS]:
+        yield f"warning: {warning}"
+    if len(outcome.warnings) > _SHOWN_WARNINGS:
+        yield f"and {len(outcome.warnings) - _SHOWN_WARNINGS} more in .warnings"

@@ -1,4 +1,8 @@
-"""An attack as a pure function, for use inside a user's own programs."""
+"""`perturb`: an attack as a pure function, for use inside a user's own programs.
+
+It maps `step` over the whole batch, in one compiled loop that ends when the last image has. There
+is no scheduler and no judge, and nothing runs on the host, so all of it can be traced.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,42 +18,41 @@ from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.black_box import muted
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
-from jaxdef.adapters.pytorch.search_copies import compile_modules
+from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.attacks.cascade import members
 from jaxdef.compiler import has_hard_steps_between_layers, until_finished
-from jaxdef.core.attack import Attack, GradientAttack
-from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.attack import Attack
+from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
-from jaxdef.core.precision import InBfloat16, Precision, check_precision
+from jaxdef.core.precision import Precision, check_precision
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
 from jaxdef.core.warnings import warn
 from jaxdef.search import perturb_arguments as batch
-from jaxdef.search.compatibility import check_geometry
+from jaxdef.search.cascade import craft_in_turn
+from jaxdef.search.compatibility import check_geometry, check_scores
 from jaxdef.search.geometry import confine
-from jaxdef.search.own_loss import Loss, LossUse, with_loss
+from jaxdef.search.gradients import explaining_missing_gradient
 from jaxdef.search.perturb_arguments import Batch
-from jaxdef.search.problem import check_gradient, check_scores
-from jaxdef.search.search_model import memory_for
+from jaxdef.search.search_model import call_defense, in_search_precision, memory_for
 from jaxdef.search.step import Job, Lane, Search, harvest_one, start_one, step_one
-
-
-def _answer(defense: Defense, key: Array, images: Array) -> Verdict:
-    return defense(key, images)
+from jaxdef.search.user_loss import Loss, LossUse, with_loss
 
 
 def with_twins(defense: Defense, image_shape: tuple[int, ...]) -> Defense:
-    """PyTorch modules become JAX functions of their weights as they are now."""
-    twin, paths = compile_modules(defense, _answer, np.zeros((0, *image_shape), np.float32))
+    """The defense with each PyTorch module as a JAX function of its present weights.
+
+    A module that cannot be compiled stays as it is, with a warning.
+    """
+    no_images = np.zeros((0, *image_shape), np.float32)
+    compiled, paths = compile_modules(defense, call_defense, no_images)
     warn(
-        [
-            f"{x.name} runs in PyTorch, through a host callback, because {x.reason.rstrip('.')}."
-            for x in paths
-            if not x.compiled
-        ]
+        f"{x.name} runs in PyTorch, through a host callback, because {x.reason.rstrip('.')}."
+        for x in paths
+        if not x.compiled
     )
-    return twin
+    return compiled
 
 
 def _each(function: Callable[..., Any], search: Search, own: list[Any], *rows: Any) -> Any:
@@ -62,13 +65,17 @@ def _each(function: Callable[..., Any], search: Search, own: list[Any], *rows: A
 
 
 def _step(models: Search, arguments: Any, lanes: Lane) -> tuple[Lane, Array]:
+    """One step of all images, in the form that `until_finished` takes."""
     rest, own, jobs = arguments
     lanes = _each(step_one, models.join(rest), own, jobs, lanes)
     return lanes, lanes.finished
 
 
 def _ends_at_once(search: Search, own: list[Any], jobs: Job, lanes: Lane) -> bool:
-    """Whether the attack is done after a step whatever its state, as FGSM is."""
+    """Whether the attack is done after one step whatever its state, as FGSM is.
+
+    It then needs no loop. That shows as `done` returning a constant under tracing.
+    """
     known = []
 
     def ask(search: Search, job: Job, lane: Lane) -> None:
@@ -81,14 +88,21 @@ def _ends_at_once(search: Search, own: list[Any], jobs: Job, lanes: Lane) -> boo
 
 
 def _search(
-    search: Search, own: list[Any], jobs: Job, keys: Array, settled: Array, loss: Any
+    search: Search,
+    own: list[Any],
+    jobs: Job,
+    keys: Array,
+    settled: Array,
+    loss: Loss | None,
+    labels: Array,
 ) -> Array:
     """One attack's examples. The loop does not wait for images that are `settled`."""
     use = LossUse()
     if loss:
-        jobs = jobs._replace(goal=with_loss(jobs.goal, use, *loss))
+        jobs = jobs._replace(goal=with_loss(jobs.goal, use, loss, labels))
     lanes = _each(start_one, search, own, jobs, keys)._replace(finished=settled)
-    (models, rest), once = search.split(), _ends_at_once(search, own, jobs, lanes)
+    models, rest = search.split()
+    once = _ends_at_once(search, own, jobs, lanes)
     lanes = until_finished(
         _step, models, (rest, own, jobs), lanes, settled, once=once, rewrite=search.rewrite
     )
@@ -103,6 +117,7 @@ def _example(search: Search, job: Job, lane: Lane) -> Array:
 
 
 def _fools(defense: Defense, key: Array, point: Array, goal: Goal, settled: Array) -> Array:
+    """Whether the point meets its goal. A `BlackBox` is not asked about a `settled` image."""
     return settled | goal.achieved(muted(defense, settled)(key, point[None]).label[0])
 
 
@@ -116,44 +131,64 @@ def _perturb(
     defense: Defense,
     given: Batch,
 ) -> Array:
+    """The traced part of `perturb`. An image whose values are not valid comes back as NaN."""
     attacks, defense, given = jax.lax.stop_gradient((attacks, defense, given))
-    images, keys, goals, own = given.pixels(), given.keys(), given.goals(), given.own_leaves()
-    rewrite = not has_hard_steps_between_layers(
-        jax.jit(_answer).trace(defense, keys[0], images[:1]).jaxpr
-    )
-    no_curve, own_loss = np.zeros(0, np.int32), loss and (loss, given.labels)
-    settings = np.False_, np.False_, no_curve, classes, eight_bit, None, rewrite
-    valid = given.valid(classes, all(x.minimal for x in attacks), eight_bit)
-    examples, settled = images, ~valid
-    for turn, attack in enumerate(attacks):
-        if turn:
-            judge_keys, keys = jax.vmap(jax.random.split, out_axes=1)(_unused(keys))
-            settled = jax.vmap(partial(_fools, defense))(judge_keys, examples, goals, settled)
-        halved = precision == "bfloat16" and isinstance(attack, GradientAttack)
-        model = InBfloat16(defense) if halved else defense
-        memory = memory_for(attack, defense, images.shape[1:])
-        search = Search(attack, model, given.threat, None, *settings, memory)  # type: ignore[arg-type]
+    images, goals = given.pixels(), given.goals()
+    search_keys, trial_keys = _keys_by_turn(given.keys(), len(attacks))
+    traced = jax.jit(call_defense).trace(defense, search_keys[0][0], images[:1]).jaxpr
+    rewrite = not has_hard_steps_between_layers(traced)
+
+    def search(turn: int, settled: Array) -> tuple[Array, Array]:
+        attack, keys = attacks[turn], search_keys[turn]
+        shared = Search(
+            attack=attack,
+            defense=in_search_precision(attack, defense, precision),
+            threat=given.threat,
+            key=None,  # type: ignore[arg-type]
+            stop_early=np.False_,
+            stretch=np.False_,
+            curve_queries=np.zeros(0, np.int32),
+            num_classes=classes,
+            eight_bit=eight_bit,
+            mesh=None,
+            rewrite=rewrite,
+            memory=memory_for(attack, defense, images.shape[1:]),
+        )
         jobs = Job(None, images, goals, given.draw_starts(keys, attack.num_starts))
-        found = _search(search, own, jobs, keys, settled, own_loss)
-        # An attack that gives up returns the image, which must not replace an example.
-        replaces = ~settled & (found != images).any((1, 2, 3)) if turn else valid
-        examples = jax.vmap(jnp.where)(replaces, found, examples if turn else jnp.nan * images)
-    return jax.lax.stop_gradient(examples)
+        found = _search(shared, given.own_leaves(), jobs, keys, settled, loss, given.labels)
+        return found, (found != images).any((1, 2, 3))
+
+    def settle(turn: int, examples: Array, settled: Array) -> Array:
+        return jax.vmap(partial(_fools, defense))(trial_keys[turn], examples, goals, settled)
+
+    valid = given.valid(classes, all(x.minimal for x in attacks), eight_bit)
+    examples = craft_in_turn(len(attacks), ~valid, search, settle, jnp.where)
+    return jax.lax.stop_gradient(jax.vmap(jnp.where)(valid, examples, jnp.nan * images))
 
 
-def _unused(keys: Array) -> Array:
-    """Keys that no step of an attack has drawn from."""
-    return jax.vmap(jax.random.fold_in, (0, None))(keys, np.uint32(2**32 - 1))
+def _keys_by_turn(keys: Array, turns: int) -> tuple[dict[int, Array], dict[int, Array]]:
+    """For each turn of a cascade, the images' keys for its search, and for the trial before it."""
+    search_keys, trial_keys = {0: keys}, {}
+    for turn in range(1, turns):
+        # No step of an attack folds in so large a number.
+        unused = jax.vmap(jax.random.fold_in, (0, None))(keys, np.uint32(2**32 - 1))
+        trial_keys[turn], keys = jax.vmap(jax.random.split, out_axes=1)(unused)
+        search_keys[turn] = keys
+    return search_keys, trial_keys
 
 
 def _sharded_as(images: Array, function: Callable[..., Array], *arguments: Any) -> Array:
-    """Attacks state no shardings, so explicit axes are left to the compiler meanwhile."""
+    """Call `function`, and shard its result as `images` are.
+
+    Attacks state no shardings, so a mesh's explicit axes are left to the compiler meanwhile.
+    """
     like = jax.typeof(images).sharding
     meshes = [
         jax.sharding.get_abstract_mesh(),
         *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments)),
     ]
-    if not (mesh := next((x for x in meshes if x.explicit_axes), None)):
+    mesh = next((x for x in meshes if x.explicit_axes), None)
+    if mesh is None:
         return function(*arguments)
     with jax.sharding.use_abstract_mesh(mesh):
         run = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=like.spec)
@@ -166,12 +201,6 @@ def _sharded_as(images: Array, function: Callable[..., Array], *arguments: Any) 
                 "the model or the loss closes over arrays that are sharded along explicit axes; "
                 "pass the weights as jaxdef.Classifier(apply, params)"
             ) from error
-
-
-def _with_twin_surrogate(attack: Attack, image_shape: tuple[int, ...]) -> Attack:
-    if not isinstance(surrogate := getattr(attack, "surrogate", None), Defense):
-        return attack
-    return attack.replace(surrogate=with_twins(surrogate, image_shape))
 
 
 def perturb(
@@ -191,21 +220,44 @@ def perturb(
     """Run the whole attack on a batch, as a pure JAX function.
 
     It works under `jit`, `vmap`, `scan`, `shard_map` and `grad`. Like `craft`, it judges nothing.
-    Traced values cannot be refused, so an image comes back as NaN if its pixels, label, target or
-    radius would have raised an `InputError`.
+    The model sees each image as a batch of one, so pass a network in evaluation mode; an NNX or
+    PyTorch module is put in that mode for you.
+
+    One attack under the key `jax.random.fold_in(jax.random.key(seed), 1)` gives the examples of
+    `craft(seed=seed)`, up to rounding. It differs from `craft` in these ways:
+
+    - All images run at once, until the last has finished.
+    - Traced values cannot be refused, so an image comes back as NaN if its pixels, label, target
+      or radius would have raised an `InputError`.
+    - A boundary attack's starts are chosen by their labels alone, without asking the model. With
+      none of a suitable class, it may return the image.
+    - On an accelerator, products follow `jax.default_matmul_precision`.
+    - It does not warn of vanishing gradients, or of faults in your own threat.
+    - Under your `jit`, an error in a `BlackBox` comes as JAX's own, which quotes it.
+
+    For speed, call it inside your own `jit`. Outside, a plain function as the model, an NNX module
+    or a `loss` is compiled at each call, since it may have changed. But your `jit` keeps the
+    weights that a PyTorch module had when it was traced, so while PyTorch trains one, call this
+    outside `jit`. On a CPU, `jax.lax.map` over several networks' weights is quicker than `vmap`.
+    jaxdef's own CPU kernels are not used in an exported program, in one that `jit` splits over CPU
+    devices, or for a model with side effects or with hard steps between its layers.
 
     Args:
         attack: a gradient attack, a query attack, or a `Cascade` of them. Not `Auto`.
         model: a `Defense`, a JAX function from images to logits, which may close over traced
-            weights, or a Flax or PyTorch module.
-        key: image `i` draws from `jax.random.fold_in(key, i)`. Or one key for each image.
+            weights, or a Flax or PyTorch module. JAX's caches keep what a function closes over;
+            `Classifier(apply, params)` avoids that, and is needed for explicitly sharded weights.
+        key: image `i` draws from `jax.random.fold_in(key, i)`. Or one key for each image,
+            as inside `shard_map`, where each device would count its own images from 0.
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         labels: each image's class. With a `loss`, also floats of shape (count, classes), whose
             largest entry is then the class.
-        threat: its `eps` is one radius, or a vector with one for each image.
+        threat: its `eps` is one radius, or a vector with one for each image. For a whole threat
+            for each image, stack them, so that every field has a row for each.
         targets: a wrong class to reach for each image; by default, any wrong class will do.
         loss: `loss(scores, label)` gives the number to raise for one image. With `targets`, it is
-            given the target in place of the label. An attack that would ignore it is refused.
+            given the target in place of the label. FGSM, BIM, PGD, MIM, APGD-CE, `Adaptive` on
+            these, and Square with `targets` follow it. An attack that would ignore it is refused.
         starts: images and labels that boundary attacks may start from; by default, `images`.
         eight_bit: search on multiples of 1/255, within the radius; see `Task.snap`.
         precision: of a gradient attack's convolutions and matrix products.
@@ -232,18 +284,12 @@ def perturb(
     if eight_bit:
         given.check_eight_bit()
     defense = with_twins(defense, shape)
-    attacks = [_with_twin_surrogate(x, shape) for x in members(attack)]
+    attacks = [x.map_surrogate(partial(with_twins, image_shape=shape)) for x in members(attack)]
     warn(check_geometry(attacks, threat))
-    # A new object is traced anew: like a model's function, it may have changed since its last use.
-    run = partial(_perturb, classes, loss and partial(loss), eight_bit, precision)
+    if loss is not None:
+        loss = partial(loss)  # A new object is traced anew: the loss may have changed since.
+    run = partial(_perturb, classes, loss, eight_bit, precision)
     hosted = hosted_parts((attacks, defense))
-    try:
-        with raising_host_errors(hosted):
-            examples = _sharded_as(given.images, run, *as_arrays((attacks, defense, given)))
-            return jax.block_until_ready(examples) if hosted else examples
-    except Exception as error:
-        # `Adaptive` may have gradients where the model has none.
-        plain = any(isinstance(x, GradientAttack) and not hasattr(x, "surrogate") for x in attacks)
-        if plain and not isinstance(error, InputError):
-            check_gradient(defense, shape)
-        raise
+    with explaining_missing_gradient(attacks, defense, shape), raising_host_errors(hosted):
+        examples = _sharded_as(given.images, run, *as_arrays((attacks, defense, given)))
+        return jax.block_until_ready(examples) if hosted else examples

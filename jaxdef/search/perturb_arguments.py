@@ -1,4 +1,8 @@
-"""The arguments of `perturb`, which may be traced. Values are checked wherever they are known."""
+"""The arguments of `perturb`, which may be traced.
+
+Shapes and types are always checked at once, and so are values that are known. Traced values cannot
+raise, so `Batch.valid` tests them inside the program.
+"""
 
 from typing import Any, Self
 
@@ -7,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.attacks import Auto
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack
 from jaxdef.core.eight_bit import reaches_grid
@@ -31,6 +34,7 @@ def _traced(*values: Any) -> bool:
 
 
 def checked_images(images: Any) -> Any:
+    """`check_images`, which for traced images sees only their shape and type."""
     if isinstance(images, Array) and jnp.issubdtype(images.dtype, jnp.floating):
         with jax.ensure_compile_time_eval():  # Known pixels stay known, to be checked.
             images = images.astype(jnp.float32)
@@ -49,6 +53,7 @@ def _checked_labels(labels: Any, count: int, classes: int, name: str) -> Any:
 
 
 def _checked_key(key: Any, count: int) -> Array:
+    """One typed key, or one for each image. A raw `PRNGKey` is accepted too."""
     dtype = getattr(key, "dtype", np.dtype(object))
     if dtype == np.uint32 and key.shape[-1:] == jax.eval_shape(jax.random.PRNGKey, 0).shape:
         key = jax.random.wrap_key_data(key)
@@ -60,7 +65,8 @@ def _checked_key(key: Any, count: int) -> Array:
 
 
 def check_attack(attack: Attack, threat: Threat) -> None:
-    if any(isinstance(x, Auto) for x in members(attack)):
+    """Refuse `Auto`, and an attack that does not fit the threat at its largest known radius."""
+    if any(isinstance(x, Attack) and x._chooses_attacks for x in members(attack)):
         raise InputError(
             "auto chooses its attacks on the host, and so needs jaxdef.run; here, pass one attack "
             "or a Cascade of them"
@@ -113,6 +119,8 @@ def _to_float(images: Array) -> Array:
 
 
 class Batch(Pytree):
+    """All that `perturb` was given about the images, as one argument for its jitted function."""
+
     key: Array
     images: Array
     labels: Array
@@ -120,6 +128,7 @@ class Batch(Pytree):
     targets: Array | None
     starts: tuple[Array, Array] | None
     per_image: tuple[bool, ...] = static()
+    """For each of the threat's leaves, whether it has a row for each image."""
 
     @classmethod
     def of(
@@ -133,8 +142,10 @@ class Batch(Pytree):
         classes: int,
         soft: bool,
     ) -> Self:
-        """`images` have been checked. Labels may be `soft` if the loss is the user's."""
-        count, labels = len(images), labels if _traced(labels) else np.asarray(labels)
+        """Check all but `images`, which are checked already. A user's loss allows `soft` labels."""
+        count = len(images)
+        if not _traced(labels):
+            labels = np.asarray(labels)
         is_soft = labels.shape == (count, classes) and jnp.issubdtype(labels.dtype, jnp.floating)
         if is_soft and not soft:
             raise InputError("soft labels need a loss; pass loss=, or labels.argmax(-1)")
@@ -161,13 +172,14 @@ class Batch(Pytree):
         return _to_float(self.images)
 
     def keys(self) -> Array:
+        """A key of JAX's default kind for each image."""
         keys, numbers = self.key, jnp.arange(len(self.images))
         if not keys.ndim:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(keys, numbers)
         usual = jax.eval_shape(jax.random.key, 0)
         if keys.dtype == usual.dtype:
             return keys
-        # A lane keeps its key as bare numbers, which it reads as the default kind.
+        # A lane stores its key as plain numbers and reads them as the default kind, so convert.
         shape = jax.eval_shape(jax.random.key_data, usual).shape
         return jax.random.wrap_key_data(jax.vmap(lambda x: jax.random.bits(x, shape, "u4"))(keys))
 
@@ -176,11 +188,12 @@ class Batch(Pytree):
         return Untargeted(labels) if self.targets is None else Targeted(labels, self.targets)
 
     def own_leaves(self) -> list[Any]:
+        """The threat's leaves that have a row for each image, with None for the shared ones."""
         leaves = zip(jax.tree.leaves(self.threat), self.per_image, strict=True)
         return [leaf if has_rows else None for leaf, has_rows in leaves]
 
     def draw_starts(self, keys: Array, count: int) -> Array:
-        """For each image, some whose label meets its goal; itself if there are none."""
+        """For each image, `count` random images whose label meets its goal, or else itself."""
         images, goals = self.pixels(), self.goals()
         if not count:
             return images[:, None][:, :0]
@@ -188,8 +201,9 @@ class Batch(Pytree):
 
         def draw(key: Array, image: Array, goal: Goal) -> Array:
             suits = goal.achieved(labels)
-            luck = jax.random.uniform(jax.random.fold_in(key, _STARTS_STREAM), labels.shape)
-            order = jax.lax.top_k(luck + 2 * suits, min(count, len(labels)))[1]
+            # Shuffle, with the suitable images first.
+            noise = jax.random.uniform(jax.random.fold_in(key, _STARTS_STREAM), labels.shape)
+            order = jax.lax.top_k(noise + 2 * suits, min(count, len(labels)))[1]
             chosen = order[jnp.arange(count) % jnp.maximum(suits.sum(), 1)]
             return jnp.where(suits.any(), _to_float(pool[chosen]), image)
 
@@ -202,6 +216,7 @@ class Batch(Pytree):
         return jax.vmap(one)(self.own_leaves(), self.pixels())
 
     def check_eight_bit(self) -> None:
+        """Refuse known images that have no 8-bit image within the radius."""
         if self.images.dtype == np.uint8 or _traced(self.images, *jax.tree.leaves(self.threat)):
             return
         with jax.ensure_compile_time_eval():
@@ -210,7 +225,7 @@ class Batch(Pytree):
             refuse_unreachable_grid(np.asarray(reaches))
 
     def valid(self, classes: int, may_be_unbounded: bool, eight_bit: bool) -> Array:
-        """The images that pass the checks which their traced values escaped."""
+        """For each image, whether its values would have passed the checks, had they been known."""
         rows, goals = self.pixels().reshape(len(self.images), -1), self.goals()
         valid = ((rows >= -_ROUNDING) & (rows <= 1 + _ROUNDING)).all(1)
         if eight_bit:

@@ -1,4 +1,4 @@
-"""Running a function of images over more of them than fit in a batch."""
+"""Running a function over more images than fit in a batch: `map_images`, and `predict`."""
 
 import enum
 from collections.abc import Callable
@@ -28,12 +28,12 @@ from jaxdef.core.devices import (
     per_device,
     place,
 )
-from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.policy import capped
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.search import memory
+from jaxdef.search.settings import check_batch_size
 
 BATCH_SETTING = "batch_size (--batch-size)"
 
@@ -42,9 +42,13 @@ class Stream(enum.IntEnum):
     """Independent random streams of one seed. An attack never sees the judge's."""
 
     CLEAN = 0
+    """The verdicts on the clean images."""
     SEARCH = 1
+    """The attack's own draws, and the defense's while it is attacked."""
     JUDGE = 2
+    """The verdicts on the examples."""
     REPEAT = 3
+    """Trial draws, for the checks and for choosing among examples."""
 
 
 def stream_key(seed: int, stream: Stream) -> Array:
@@ -57,18 +61,28 @@ def mesh_for(function: Any) -> Mesh | None:
 
 
 def default_width(images: np.ndarray, mesh: Mesh | None) -> int:
+    """The usual number of images in flight, over all devices, for images of this size."""
     return capped((mesh.size if mesh else 1) * lanes_per_device(images[0].size))
 
 
 def batch_width(batch_size: int | None, images: np.ndarray, mesh: Mesh | None) -> int:
-    """Few images take a power of two, so that similar counts share a compiled program."""
-    if batch_size is not None and batch_size < 1:
-        raise InputError(f"the batch size is {batch_size}; it must be at least 1")
-    devices, wanted = mesh.size if mesh else 1, batch_size or default_width(images, mesh)
-    return -(-min(wanted, 1 << (len(images) - 1).bit_length()) // devices) * devices
+    """The number of images in flight, as a multiple of the number of devices.
+
+    If there are few images, it is the next power of two, so that similar counts share a program.
+    """
+    check_batch_size(batch_size)
+    devices = mesh.size if mesh else 1
+    next_power_of_two = 1 << (len(images) - 1).bit_length()
+    width = min(batch_size or default_width(images, mesh), next_power_of_two)
+    return -(-width // devices) * devices
 
 
 def _one_by_one(function: Any, key: Array, indices: Array, images: Array) -> Any:
+    """Show `function` each image as a batch of one, under the key of its index.
+
+    A negative index marks padding, which a `BlackBox` is not asked about.
+    """
+
     def one(index: Array, image: Array) -> Any:
         outputs = muted(function, index < 0)(jax.random.fold_in(key, index), image[None])
         return jax.tree.map(lambda leaf: leaf[0], outputs)
@@ -80,12 +94,14 @@ def _apply(program: Program, mesh: Mesh | None, shared: Any, indices: Array, ima
     return per_device(lambda shared, *rows: program(*shared, *rows), mesh)(shared, indices, images)
 
 
+# A search's probes run often, and are compiled with more effort (`hot`).
 _APPLY = {hot: compiled(_apply, hot=hot, static_argnums=(0, 1)) for hot in (False, True)}
 
 
 def _prepared(
     function: Any, key: Array, shape: tuple[int, ...], rewrite: bool, width: int
 ) -> tuple[Program, Mesh | None, Any]:
+    """The first arguments of `_APPLY`, for batches of `width` images of this shape."""
     mesh = mesh_for(function)
     rows = width // (mesh.size if mesh else 1)
     program = program_for(_one_by_one, function, key, *_batch_types(rows, shape), rewrite=rewrite)
@@ -94,13 +110,6 @@ def _prepared(
 
 def _batch_types(rows: int, shape: tuple[int, ...]) -> tuple[Any, Any]:
     return jax.ShapeDtypeStruct((rows,), np.int32), jax.ShapeDtypeStruct((rows, *shape), np.float32)
-
-
-def _batch_bytes(
-    function: Any, key: Array, shape: tuple[int, ...], rewrite: bool, width: int
-) -> int:
-    prepared = _prepared(function, key, shape, rewrite, width)
-    return memory.program_bytes(_APPLY[rewrite], *prepared, *_batch_types(width, shape))
 
 
 def _map_here(
@@ -113,13 +122,21 @@ def _map_here(
     first: int,
     indices: Any,
 ) -> Any:
-    mesh, outputs, hosted = mesh_for(function), None, hosted_parts(function)
-    settings, start = (as_arrays(function), key, images.shape[1:], rewrite), 0
+    """`map_images` within this process. Unless the width is `fixed`, memory may lower it."""
+    mesh, hosted = mesh_for(function), hosted_parts(function)
+    prepare = partial(_prepared, as_arrays(function), key, images.shape[1:], rewrite)
+
+    def batch_bytes(width: int) -> int:
+        batch = _batch_types(width, images.shape[1:])
+        return memory.program_bytes(_APPLY[rewrite], *prepare(width), *batch)
+
     if not fixed:
-        width = memory.fitted(width, mesh, partial(_batch_bytes, *settings))
-    prepared = _prepared(*settings, width)
+        width = memory.fitted(width, mesh, batch_bytes)
+    prepared = prepare(width)
+    outputs, start = None, 0
     with progress("predicting", len(indices)) as report:
-        while len(chosen := indices[start : start + width]):
+        while start < len(indices):
+            chosen = indices[start : start + width]
             padded = np.resize(chosen, width).astype(np.int32)
             inputs, numbers = to_float(images[padded]), padded + first
             numbers[len(chosen) :] = -1  # Marks the padding.
@@ -132,13 +149,14 @@ def _map_here(
                         raise
                     width = memory.halved(width, mesh, error)
                     memory.rule_out(prepared[0])
-                    prepared = _prepared(*settings, width)
+                    prepared = prepare(width)
                     continue
             if outputs is None:
                 outputs = jax.tree.map(partial(_allocate, len(indices)), found)
             for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(found), strict=True):
                 whole[start : start + width] = part[: len(chosen)]
-            report(start := start + len(chosen))
+            start += len(chosen)
+            report(start)
     return outputs
 
 
@@ -160,7 +178,8 @@ def map_images(
     """Apply a callable pytree to `images[indices]`, each under the key of `first` + its index.
 
     Batches are sized as they would be for the images `like`, so that one program serves both.
-    Only what serves a search may let the optimiser `rewrite` the function.
+    Only what serves a search may let the compiler `rewrite` the function, which changes its
+    rounding. Several processes share the images, and each gets all of the outputs.
     """
     function = adopt_modules(function)
     indices = np.arange(len(images)) if indices is None else indices

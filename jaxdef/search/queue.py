@@ -17,25 +17,30 @@ from jaxdef.core.pytree import select
 from jaxdef.search.step import Job, Lane
 
 JobsFor = Callable[[np.ndarray], Job]
+"""Gives the jobs of the images with these numbers, on the host."""
 
-# A longer queue goes to the device in parts.
-_MOST_BYTES, _SHARE_OF_MEMORY = 1 << 29, 16
+# A queue of over 512 MiB, or over a sixteenth of the device's memory, goes there in parts.
+_MOST_BYTES, _PARTS_OF_MEMORY = 1 << 29, 16
 _JOBS_AT_ONCE = 64
-# Looked up, since a device may divide by 255 with other rounding than the host.
+# Bytes become floats through this table, since a device may round a division by 255 differently.
 _LEVELS = to_float(np.arange(256, dtype=np.uint8))
 
 
 class HostQueue:
-    """For a device that shares the host's memory, where copies cost less than more programs."""
+    """Keeps the waiting images on the host, and copies all lanes' jobs at each refill.
+
+    That suits a CPU, where copies cost less than compiling more programs.
+    """
 
     def __init__(self, jobs_for: JobsFor, mesh: Mesh | None) -> None:
         self.jobs_for, self.mesh = jobs_for, mesh
 
-    def seat(self, jobs: Any, occupants: np.ndarray, fresh: np.ndarray, waiting: np.ndarray) -> Job:
-        """Give the `fresh` lanes their occupants' jobs. At first, `jobs` is None."""
+    def fill(self, jobs: Any, occupants: np.ndarray, fresh: np.ndarray, waiting: np.ndarray) -> Job:
+        """All lanes' jobs, once the `fresh` lanes have new occupants. At first, `jobs` is None."""
         return place(self.jobs_for(occupants), self.mesh, ROWS)
 
     def place_empty(self, empty: Lane) -> Lane:
+        """Empty lanes on the devices."""
         return place(empty, self.mesh, ROWS)
 
     def fetch(self, tree: Any, rows: np.ndarray) -> Any:
@@ -58,7 +63,11 @@ def _zeros(mesh: Mesh | None, types: tuple[Any, ...]) -> list[Array]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _seat(mesh: Mesh | None, pixels: Array, queue: Job, jobs: Job | None, places: Array) -> Job:
+def _fill_from_queue(
+    mesh: Mesh | None, pixels: Array, queue: Job, jobs: Job | None, places: Array
+) -> Job:
+    """Give each lane the job at its place in the queue. A lane whose place is -1 keeps its own."""
+
     def look_up(rows: Array) -> Array:
         return jnp.asarray(_LEVELS)[pixels[rows]] if pixels.dtype == np.uint8 else pixels[rows]
 
@@ -73,15 +82,23 @@ def _as_bytes_if_exact(pixels: np.ndarray) -> np.ndarray:
 
 
 class DeviceQueue(HostQueue):
-    """Each distinct image or start is sent once, and a refill sends one index for each lane."""
+    """Keeps the waiting images on an accelerator, and fetches only finished lanes.
+
+    Each distinct image or start is sent once, and a refill sends one index for each lane.
+    """
 
     def __init__(self, jobs_for: JobsFor, mesh: Mesh | None) -> None:
         super().__init__(jobs_for, mesh)
         self.places: dict[int, int] = {}
+        """For each image that is on the device, its row in the loaded queue."""
 
     def _load(self, needed: np.ndarray, waiting: np.ndarray) -> None:
-        numbers, parts = np.concatenate([needed, waiting]), []
-        room, count = min(_MOST_BYTES, memory_limit() // _SHARE_OF_MEMORY), 0
+        """Send the jobs of the `needed` images, and of as many `waiting` ones as fit.
+
+        In the loaded jobs, images and starts are row numbers in one table of distinct pixels.
+        """
+        numbers = np.concatenate([needed, waiting])
+        room = min(_MOST_BYTES, memory_limit() // _PARTS_OF_MEMORY)
         distinct: dict[bytes, int] = {}
 
         def rows_of(images: np.ndarray) -> np.ndarray:
@@ -89,6 +106,7 @@ class DeviceQueue(HostQueue):
             rows = [distinct.setdefault(x.tobytes(), len(distinct)) for x in each]
             return np.array(rows, np.int32).reshape(images.shape[:-3])
 
+        parts, count = [], 0
         while count < len(numbers):
             jobs = self.jobs_for(numbers[count : count + _JOBS_AT_ONCE])
             parts.append(jobs._replace(image=rows_of(jobs.image), starts=rows_of(jobs.starts)))
@@ -100,12 +118,13 @@ class DeviceQueue(HostQueue):
         self.loaded = place((_as_bytes_if_exact(pixels), queue), self.mesh, WHOLE)
         self.places = {number: i for i, number in enumerate(numbers[:count].tolist())}
 
-    def seat(self, jobs: Any, occupants: np.ndarray, fresh: np.ndarray, waiting: np.ndarray) -> Job:
-        if not self.places.keys() >= set(needed := occupants[fresh].tolist()):
+    def fill(self, jobs: Any, occupants: np.ndarray, fresh: np.ndarray, waiting: np.ndarray) -> Job:
+        needed = occupants[fresh].tolist()
+        if any(number not in self.places for number in needed):
             self._load(occupants[fresh], waiting)
         places = np.full(len(occupants), -1, np.int32)
         places[fresh] = [self.places[number] for number in needed]
-        return _seat(self.mesh, *self.loaded, jobs, place(places, self.mesh, ROWS))
+        return _fill_from_queue(self.mesh, *self.loaded, jobs, place(places, self.mesh, ROWS))
 
     def place_empty(self, empty: Lane) -> Lane:
         leaves, form = jax.tree.flatten(empty)

@@ -1,4 +1,10 @@
-"""Keeping the lanes full: a finished image leaves, and a waiting one takes its place."""
+"""The scheduler, which keeps the lanes full: a finished image leaves, and a waiting one enters.
+
+It runs on the host, and calls the compiled programs of `lane`. Each call takes up to 64 steps, and
+returns early when lanes finish. Between calls it hands over results, refills the lanes, drops idle
+ones, and offers its state to the journal, so that a killed run can resume. What depends on the
+hardware comes from `core.policy`.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,14 +15,13 @@ import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import Program
-from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.devices import ROWS, WHOLE, naming_batch_size, place
 from jaxdef.core.policy import policy
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threads import side_by_side
 from jaxdef.search import lane, memory
-from jaxdef.search.narrowing import Waste, narrowest
+from jaxdef.search.narrowing import IdleBudget, narrowest
 from jaxdef.search.predict import BATCH_SETTING
 from jaxdef.search.queue import JobsFor, queue_for
 from jaxdef.search.step import Found, Job, Lane, Search
@@ -29,29 +34,229 @@ _MOST_STEPS = 64
 _LEAST_VALUES = 1 << 19
 
 
-class _Seating(NamedTuple):
-    """Which image is where."""
+class _Assignment(NamedTuple):
+    """Which image is in which lane. The journal saves this before the lanes themselves."""
 
-    width: Any
-    """At the start; a saved search goes on only in lanes like its own."""
+    first_width: Any
+    """The lanes that the search began with. A saved search resumes only if these are the same."""
     occupants: np.ndarray
+    """The number of each lane's image."""
     busy: np.ndarray
+    """Whether each lane's image is still being searched."""
     waiting: np.ndarray
+    """The numbers of the images that have no lane yet."""
     idle_steps: Any
+    """The lane-steps that were spent in idle lanes since the width last changed."""
+
+
+def run_lanes(
+    search: Search, jobs_for: JobsFor, numbers: np.ndarray, width: int, *, fixed: bool
+) -> Iterator[tuple[np.ndarray, Found]]:
+    """Search for each image in `numbers`. As some finish, yield their numbers and results.
+
+    `width` is the number of lanes. Unless it is `fixed`, the device's memory may lower it.
+    """
+    journal, total = Journal((search, numbers)), len(numbers)
+    saved = journal.state()
+    for done, *columns in journal.records():
+        numbers = numbers[~np.isin(numbers, done)]
+        yield done, Found(*columns)
+    if not len(numbers):
+        return
+    job = jobs_for(numbers[:1])
+    if not fixed:
+        width = memory.fitted(width, search.mesh, partial(search_bytes, search, job))
+    assignment, saved_lanes = _resumed(saved, search, job, width)
+    assignment = assignment or _assigned(numbers, width, width)
+
+    while len(numbers):
+        with (
+            naming_batch_size(len(assignment.busy), BATCH_SETTING),
+            progress(type(search.attack).__name__, total) as report,
+        ):
+            try:
+                lanes = _Lanes(search, jobs_for, assignment, saved_lanes)
+                while lanes.busy.any():
+                    if len(finished := lanes.advance()):
+                        done, found = lanes.release(finished)
+                        journal.add((done, *found))
+                        numbers = numbers[~np.isin(numbers, done)]
+                        yield done, found
+                    lanes.narrow()
+                    journal.offer(lanes.state(), at_end=not lanes.busy.any())
+                    report(total - lanes.images_left())
+            except (RuntimeError, ValueError) as error:
+                if fixed:
+                    raise
+                # Out of memory, go on with half as many lanes. The failed call has consumed their
+                # buffers, so the images that were in flight start again.
+                lanes = None  # type: ignore[assignment]  # Free what is left of them.
+                half = memory.halved(len(assignment.busy), search.mesh, error)
+                assignment, saved_lanes = _assigned(numbers, width, half), []
+
+
+def _assigned(numbers: np.ndarray, first_width: int, width: int) -> _Assignment:
+    """Give the first images a lane each. Spare lanes repeat them, and are not busy."""
+    busy = np.arange(width) < len(numbers)
+    return _Assignment(first_width, np.resize(numbers, width), busy, numbers[width:], 0)
+
+
+def _resumed(
+    saved: list[np.ndarray], search: Search, job: Job, width: int
+) -> tuple[_Assignment | None, list[np.ndarray]]:
+    """The assignment and the lanes' leaves from the journal, if this search can go on from them.
+
+    It cannot if they were saved with another width, attack state or number of devices.
+    """
+    if not saved or saved[0] != width:
+        return None, []
+    count = len(_Assignment._fields)
+    assignment, leaves = _Assignment(*saved[:count]), saved[count:]
+    expected = jax.tree.leaves(lane.empty(search.replace(defense=None), job))
+    if [(x.shape[1:], x.dtype) for x in leaves] != [(x.shape[1:], x.dtype) for x in expected]:
+        return None, []
+    if search.mesh and len(assignment.busy) % search.mesh.size:
+        return None, []
+    return assignment, leaves
+
+
+class _Lanes:
+    """The lanes on the devices, and the host's account of which image is in each."""
+
+    def __init__(
+        self, search: Search, jobs_for: JobsFor, assignment: _Assignment, saved: list[np.ndarray]
+    ) -> None:
+        self.first_width, self.occupants, self.busy, self.waiting, self.idle_steps = assignment
+        self.queue = queue_for(jobs_for, search.mesh)
+        self.hosted = hosted_parts(search)
+        self.idle_budget = IdleBudget(search.attack)
+        self.query_budget = int(search.attack.traits().queries)
+        self.devices = search.mesh.size if search.mesh else 1
+        self.with_model = as_arrays(search)
+        # Starting and ending need no model, so all models share those programs.
+        self.search = place(self.with_model.replace(defense=None), search.mesh, WHOLE)
+        self.jobs = self.queue.fill(None, self.occupants, self.busy, self.waiting)
+
+        empty = lane.empty(self.search, self.jobs)
+        while empty is not None:  # Again if a step changes the types of the attack's state.
+            self.refill = lane.refiller(self.search, self.jobs, empty)
+            # XLA compiles the start and the end while the step is traced.
+            tasks = partial(self._prepare_step, empty), partial(self._start, empty, saved)
+            _, self.lanes = side_by_side(tasks)
+            empty = lane.promoted(empty, self.step)
+        self.steps: np.ndarray = np.array(self.lanes.steps)
+        self.queries_a_step = 1.0
+
+    def _start(self, empty: Lane, saved: list[np.ndarray]) -> Lane:
+        """The first lanes: those that were `saved`, or else a fresh search in each busy one."""
+        if saved:
+            leaves, form = jax.tree.flatten(empty)
+            saved = [x.astype(like.dtype) for x, like in zip(saved, leaves, strict=True)]
+            lanes = place(jax.tree.unflatten(form, saved), self.search.mesh, ROWS)
+        else:
+            lanes = self.refill(self.jobs, self.queue.place_empty(empty), self.busy.copy())
+        lane.harvest(self.search, self.jobs, lanes)  # Only to compile it now.
+        return lanes
+
+    def _prepare_step(self, lanes: Lane) -> None:
+        """Trace the step for lanes of this width, and put the model's weights on the devices."""
+        self.step = lane.step_program(self.with_model, self.jobs, lanes)
+        self.shared = _prepared(self.with_model, self.step)
+        self.most_steps = steps_per_call(self.with_model, self.step)
+        self.lane_flops = self.step.flops * self.devices / len(self.busy)
+        if self.hosted:
+            self.lane_flops += _HOSTED_FLOPS
+
+    def state(self) -> tuple[_Assignment, Lane]:
+        """All that the journal needs to resume the search."""
+        assignment = _Assignment(
+            self.first_width, self.occupants, self.busy, self.waiting, self.idle_steps
+        )
+        return assignment, self.lanes
+
+    def _spare(self) -> int:
+        """How many lanes a narrower program would do without."""
+        if self.search.mesh and not policy().narrows_a_mesh:
+            return 0
+        return len(self.busy) - narrowest(int(self.busy.sum()), self.devices)
+
+    def advance(self) -> np.ndarray:
+        """Make one call of the compiled step, and return the lanes that have just finished."""
+        most = self.most_steps
+        if self._spare() > 0:  # Come back in time to narrow.
+            most = int(np.clip(self.idle_budget.steps_allowed(self.busy), 1, most))
+        shared, looped = (*self.shared, _until(most)), self.most_steps > 1
+        with raising_host_errors(self.hosted):
+            self.lanes, work = lane.advance(self.step, looped, shared, self.jobs, self.lanes)
+            work, steps, finished = jax.device_get((work, self.lanes.steps, self.lanes.finished))
+        self.queries_a_step = max((steps - self.steps).max() / max(work.steps.max(), 1), 1)
+        self.steps = np.array(steps)
+        self.idle_steps += int(work.steps.max()) * (~self.busy).sum()
+        self.idle_budget.add(work, len(self.busy), self.steps)
+        return np.flatnonzero(self.busy & finished)
+
+    def release(self, finished: np.ndarray) -> tuple[np.ndarray, Found]:
+        """Return these lanes' image numbers and results, and give the lanes to waiting images."""
+        numbers = self.occupants[finished]
+        found = self.queue.fetch(lane.harvest(self.search, self.jobs, self.lanes), finished)
+        self.busy[finished] = False
+        refilled = finished[: len(self.waiting)]
+        if len(refilled):
+            self.occupants[refilled], self.waiting = np.split(self.waiting, [len(refilled)])
+            self.busy[refilled] = True
+            self.steps[refilled] = 0
+            fresh = np.isin(np.arange(len(self.busy)), refilled)
+            self.jobs = self.queue.fill(self.jobs, self.occupants, fresh, self.waiting)
+            self.lanes = self.refill(self.jobs, self.lanes, fresh)
+        return numbers, found
+
+    def _steps_ahead(self) -> float:
+        """A guess at how long a query attack will last: as long again, within its budget."""
+        if not self.query_budget:
+            return 0
+        asked = self.steps[self.busy]
+        return int(np.minimum(asked, self.query_budget - asked).max()) / self.queries_a_step
+
+    def narrow(self) -> None:
+        """Drop idle lanes, once they waste more than compiling a narrower program would cost."""
+        spare = self._spare() if self.busy.any() else 0
+        if spare <= 0:
+            return
+        wasted_flops = (self.idle_steps + spare * self._steps_ahead()) * self.lane_flops
+        if wasted_flops <= policy().idle_flops and self.idle_budget.steps_allowed(self.busy) >= 1:
+            return
+        busy_first = np.argsort(~self.busy, kind="stable")[:-spare]
+        kept = busy_first.reshape(-1, self.devices).T.ravel()  # Dealt out to the devices in turn.
+        self.jobs, self.lanes = self.queue.keep((self.jobs, self.lanes), kept)
+        self.occupants, self.busy = self.occupants[kept], self.busy[kept]
+        self.steps, self.idle_steps = self.steps[kept], 0
+        self.idle_budget.narrowed()
+        self._prepare_step(self.lanes)
+
+    def images_left(self) -> float:
+        """For the progress bar. An image under a query attack counts by its remaining budget."""
+        left = len(self.waiting) + self.busy.sum()
+        if self.query_budget:
+            return left - self.steps[self.busy].sum() / self.query_budget
+        return left
 
 
 def steps_per_call(search: Search, step: Program) -> int:
+    """The most steps for one call, which should last a few seconds at most."""
     if hosted_parts(search):  # The host sees every step, and can stop on an error.
         return 1
-    only_asks = isinstance(search.attack, QueryAttack) and not hasattr(search.attack, "surrogate")
-    slow_in_loops = step.leaves_convolutions_to_xla and not only_asks
-    if slow_in_loops and not policy().loops_over_convolutions:
+    # On a CPU, XLA's gradient of a convolution misses the fast kernels inside a compiled loop.
+    differentiates = search.attack.traits().gradient != "none"
+    if differentiates and step.leaves_convolutions_to_xla and not policy().loops_over_convolutions:
         return 1
     return int(np.clip(policy().flops_a_call // max(step.flops, 1), 1, _MOST_STEPS))
 
 
 def fewer_if_costly(lanes: int, forward_flops: float, image_size: int) -> int:
-    """Each call on a CPU maps its working memory anew, so it should take many steps."""
+    """Halve the lanes until one call has room for the policy's `least_steps_a_call`.
+
+    Each call on a CPU maps its working memory anew, which only many steps make up for.
+    """
     while lanes * image_size > _LEAST_VALUES:
         if 2 * forward_flops * lanes * policy().least_steps_a_call <= policy().flops_a_call:
             break
@@ -59,14 +264,8 @@ def fewer_if_costly(lanes: int, forward_flops: float, image_size: int) -> int:
     return max(lanes, 1)
 
 
-def _queries_ahead(attack: Attack, steps: np.ndarray) -> int:
-    """A guess at how long these searches will last: as long again, within the budget."""
-    if not isinstance(attack, QueryAttack):
-        return 0
-    return int(np.minimum(steps, int(attack.queries) - steps).max())
-
-
 def _prepared(search: Search, step: Program) -> tuple[Any, Search]:
+    """On every device: the weights in the form that `step` takes, and the rest of the search."""
     models, rest = search.split()
     return place((step.prepare(models), rest), rest.mesh, WHOLE)
 
@@ -81,173 +280,7 @@ def search_bytes(search: Search, job: Job, width: int) -> int:
     empty = lane.empty(search.replace(defense=None), jobs)
     while empty is not None:
         lanes, step = empty, lane.step_program(search, jobs, empty)
-        empty = lane.widened(lanes, step)
+        empty = lane.promoted(lanes, step)
     shared, looped = (*_prepared(search, step), _until(1)), steps_per_call(search, step) > 1
     lanes = memory.row_types(lanes, width, search.mesh)
     return lane.advance_bytes(step, looped, shared, jobs, lanes)
-
-
-class _Lanes:
-    def __init__(
-        self, search: Search, jobs_for: JobsFor, seating: _Seating, saved: list[np.ndarray]
-    ) -> None:
-        self.whole, self.queue = as_arrays(search), queue_for(jobs_for, search.mesh)
-        self.hosted, self.waste = hosted_parts(search), Waste(search.attack)
-        self.devices = search.mesh.size if search.mesh else 1
-        # Starting and ending need no model, so all models share those programs.
-        self.search = place(self.whole.replace(defense=None), search.mesh, WHOLE)
-        self.width, self.occupants, self.busy, self.waiting, self.idle_steps = seating
-        self.jobs = self.queue.seat(None, self.occupants, self.busy, self.waiting)
-        empty = lane.empty(self.search, self.jobs)
-        while empty is not None:
-            self.refill = lane.refiller(self.search, self.jobs, empty)
-            # XLA compiles the start and the end while the step is traced.
-            tasks = partial(self._prepare_step, empty), partial(self._start, empty, saved)
-            _, self.lanes = side_by_side(tasks)
-            empty = lane.widened(empty, self.step)
-        self.steps: np.ndarray = np.array(self.lanes.steps)
-
-    def _start(self, empty: Lane, saved: list[np.ndarray]) -> Lane:
-        if saved:
-            leaves, form = jax.tree.flatten(empty)
-            saved = [x.astype(like.dtype) for x, like in zip(saved, leaves, strict=True)]
-            lanes = place(jax.tree.unflatten(form, saved), self.search.mesh, ROWS)
-        else:
-            lanes = self.refill(self.jobs, self.queue.place_empty(empty), self.busy.copy())
-        lane.harvest(self.search, self.jobs, lanes)
-        return lanes
-
-    def _prepare_step(self, lanes: Lane) -> None:
-        self.step = lane.step_program(self.whole, self.jobs, lanes)
-        self.shared = _prepared(self.whole, self.step)
-        self.most_steps = steps_per_call(self.whole, self.step)
-        flops = self.step.flops * self.devices
-        self.lane_flops = flops / len(self.busy) + _HOSTED_FLOPS * bool(self.hosted)
-
-    def state(self) -> Any:
-        seating = _Seating(self.width, self.occupants, self.busy, self.waiting, self.idle_steps)
-        return seating, self.lanes
-
-    def _spare(self) -> int:
-        """The lanes that a narrower program would do without."""
-        if self.search.mesh and not policy().narrows_a_mesh:
-            return 0
-        return len(self.busy) - narrowest(int(self.busy.sum()), self.devices)
-
-    def advance(self) -> np.ndarray:
-        """Step on, and return the lanes that have just finished."""
-        most = self.most_steps
-        if self._spare() > 0:
-            most = int(np.clip(self.waste.steps_allowed(self.busy), 1, most))
-        with raising_host_errors(self.hosted):
-            arguments = (*self.shared, _until(most)), self.jobs, self.lanes
-            self.lanes, work = lane.advance(self.step, self.most_steps > 1, *arguments)
-            work, steps, finished = jax.device_get((work, self.lanes.steps, self.lanes.finished))
-        self.queries_a_step = max((steps - self.steps).max() / max(work.steps.max(), 1), 1)
-        self.steps = np.array(steps)
-        self.idle_steps += int(work.steps.max()) * (~self.busy).sum()
-        self.waste.add(work, len(self.busy), self.steps)
-        return np.flatnonzero(self.busy & finished)
-
-    def release(self, finished: np.ndarray) -> tuple[np.ndarray, Found]:
-        """Hand over these lanes' results, and give the lanes to waiting images."""
-        numbers = self.occupants[finished]
-        found = self.queue.fetch(lane.harvest(self.search, self.jobs, self.lanes), finished)
-        self.busy[finished] = False
-        if len(free := finished[: len(self.waiting)]):
-            self.occupants[free], self.waiting = np.split(self.waiting, [len(free)])
-            self.busy[free], self.steps[free] = True, 0
-            fresh = np.isin(np.arange(len(self.busy)), free)
-            self.jobs = self.queue.seat(self.jobs, self.occupants, fresh, self.waiting)
-            self.lanes = self.refill(self.jobs, self.lanes, fresh)
-        return numbers, found
-
-    def narrow(self) -> None:
-        """Idle lanes cost as much as busy ones, so a long tail sheds them."""
-        if not self.busy.any() or (spare := self._spare()) <= 0:
-            return
-        ahead = _queries_ahead(self.search.attack, self.steps[self.busy]) / self.queries_a_step
-        wasted = self.idle_steps + spare * ahead
-        if (
-            wasted * self.lane_flops > policy().idle_flops
-            or self.waste.steps_allowed(self.busy) < 1
-        ):
-            # The busy lanes are dealt out to the devices in turn.
-            kept = (
-                np.argsort(~self.busy, kind="stable")[:-spare].reshape(-1, self.devices).T.ravel()
-            )
-            self.jobs, self.lanes = self.queue.keep((self.jobs, self.lanes), kept)
-            self.occupants, self.busy = self.occupants[kept], self.busy[kept]
-            self.steps, self.idle_steps = self.steps[kept], 0
-            self.waste.narrowed()
-            self._prepare_step(self.lanes)
-
-    def left(self) -> float:
-        """The work that remains, in images."""
-        attack = self.search.attack
-        spent = self.steps[self.busy].sum() / int(getattr(attack, "queries", 2**31))
-        return len(self.waiting) + self.busy.sum() - spent
-
-
-def _fits(saved: list[np.ndarray], search: Search, job: Job) -> bool:
-    """Another release may have kept an attack's state in another form, or on other devices."""
-    leaves = jax.tree.leaves(lane.empty(search.replace(defense=None), job))
-    alike = [(x.shape[1:], x.dtype) for x in saved] == [(x.shape[1:], x.dtype) for x in leaves]
-    return alike and not (search.mesh and len(saved[0]) % search.mesh.size)
-
-
-def _first_seating(numbers: np.ndarray, first_width: int, width: int) -> _Seating:
-    busy = np.arange(width) < len(numbers)
-    return _Seating(first_width, np.resize(numbers, width), busy, numbers[width:], 0)
-
-
-def _drain(lanes: _Lanes, journal: Journal, total: int) -> Iterator[tuple[np.ndarray, Found]]:
-    with progress(type(lanes.search.attack).__name__, total) as report:
-        while lanes.busy.any():
-            if len(finished := lanes.advance()):
-                done, results = lanes.release(finished)
-                journal.add((done, *results))
-                yield done, results
-            lanes.narrow()
-            journal.offer(lanes.state(), at_end=not lanes.busy.any())
-            report(total - lanes.left())
-
-
-def run_lanes(
-    search: Search, jobs_for: JobsFor, numbers: np.ndarray, width: int, *, fixed: bool
-) -> Iterator[tuple[np.ndarray, Found]]:
-    """Search for each image in `numbers`, and yield results as images finish.
-
-    Unless the `width` is `fixed`, memory may lower it.
-    """
-    journal, total = Journal((search, numbers)), len(numbers)
-    saved = journal.state()
-    for done, *found in journal.records():
-        numbers = numbers[~np.isin(numbers, done)]
-        yield done, Found(*found)
-    if not len(numbers):
-        return
-    parts, job = len(_Seating._fields), jobs_for(numbers[:1])
-    if not fixed:
-        width = memory.fitted(width, search.mesh, partial(search_bytes, search, job))
-    if saved and saved[-1].dtype == bool:  # Older lanes end before their count of abstentions.
-        saved.append(np.zeros(len(saved[-1]), np.int32))
-    if saved and saved[0] == width and _fits(saved[parts:], search, job):
-        seating, saved = _Seating(*saved[:parts]), saved[parts:]
-    else:
-        seating, saved = _first_seating(numbers, width, width), []
-
-    while len(numbers):
-        with naming_batch_size(len(seating.busy), BATCH_SETTING):
-            try:
-                for done, results in _drain(
-                    _Lanes(search, jobs_for, seating, saved), journal, total
-                ):
-                    numbers = numbers[~np.isin(numbers, done)]
-                    yield done, results
-            except (RuntimeError, ValueError) as error:
-                if fixed:
-                    raise
-                # The failed call took the lanes with it, so their images start again.
-                half = memory.halved(len(seating.busy), search.mesh, error)
-                seating, saved = _first_seating(numbers, width, half), []

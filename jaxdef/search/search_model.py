@@ -1,4 +1,9 @@
-"""The model that a search runs on. Verdicts never come from it."""
+"""The search copy: the form of a model that attacks run on. Verdicts never come from it.
+
+In the copy, PyTorch modules are compiled to JAX, and a final softmax is taken off so that gradients
+do not underflow. The compiler may also rewrite its layers. Since the model as given is the judge, a
+copy that is slightly wrong can cost an attack a success, but can never invent one.
+"""
 
 from typing import NamedTuple, Self
 
@@ -12,36 +17,42 @@ from jaxdef.adapters.black_box import muted
 from jaxdef.adapters.detached import has_detached_part
 from jaxdef.adapters.hosted import Hosted, with_hosted_replaced
 from jaxdef.adapters.logits import BehindSoftmax, ScoredBy, ends_in_softmax
-from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules
-from jaxdef.attacks.cascade import Cascade
-from jaxdef.compiler import has_hard_steps_between_layers
-from jaxdef.compiler.cost import estimate_flops
-from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.adapters.pytorch import ModulePath, compile_modules
+from jaxdef.attacks.cascade import map_members
+from jaxdef.compiler import estimate_flops, has_hard_steps_between_layers
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import to_float
+from jaxdef.core.precision import InBfloat16, Precision
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.stateful import Memory, fresh_memory, keeps_state
 from jaxdef.search.gradients import has_gradient_path
 from jaxdef.search.predict import map_images
 
 _CHECKED_IMAGES = 4
-# As a share of the largest score. Rounding alone stays far below it.
+# Scores are the same if they differ by less than this share of the largest. Rounding is far less.
 _SAME_SCORES = 1e-3
 
 
-def _answer(defense: Defense, key: jax.Array, images: jax.Array) -> Verdict:
+def call_defense(defense: Defense, key: jax.Array, images: jax.Array) -> Verdict:
+    """The defense's call as a function of the defense, so that its weights are traced."""
     return defense(key, images)
 
 
 def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[ModulePath]]:
+    """The defense with its PyTorch modules compiled to JAX, and how each of them fared."""
     sample = to_float(images[:_CHECKED_IMAGES])
-    twin, paths = compile_modules(defense, _answer, sample)
-    # On the device once, so that every attack finds the optimiser's weights ready.
-    return as_arrays(twin), paths
+    compiled, paths = compile_modules(defense, call_defense, sample)
+    # Move the weights to the device once, so that all attacks share the compiler's work on them.
+    return as_arrays(compiled), paths
 
 
 def _survives_rewriting(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> bool:
-    """A hard step flips on a rare image by chance, and on most where the arithmetic was exact."""
+    """Whether the compiler's rewrites leave the model's scores as they are.
+
+    Rewrites round differently, which matters only at a hard step such as a sign. By chance that
+    flips on a rare image. If the model relies on exact arithmetic, it flips on most.
+    """
     sample, key = to_float(images[:_CHECKED_IMAGES]), jax.random.key(0)
     if not has_hard_steps_between_layers(traced):
         return True
@@ -56,25 +67,26 @@ def _survives_rewriting(defense: Defense, traced: ClosedJaxpr, images: np.ndarra
 
 
 def _trace(defense: Defense, images: np.ndarray) -> ClosedJaxpr:
-    return jax.jit(_answer).trace(defense, jax.random.key(0), to_float(images[:1])).jaxpr
+    return jax.jit(call_defense).trace(defense, jax.random.key(0), to_float(images[:1])).jaxpr
 
 
 def _with_members_on_logits(defense: Defense, images: np.ndarray) -> Defense | None:
-    """A committee takes a softmax of each member's scores, which hides the member's own."""
+    """The defense with each ensemble member's final softmax taken off; None if none has one.
 
-    def is_committee(part: object) -> bool:
+    An ensemble takes a softmax of its members' scores, so theirs do not show in its output.
+    """
+
+    def is_ensemble(part: object) -> bool:
         return isinstance(part, Defense) and bool(part._polled())
 
     def gives_probabilities(member: Defense) -> bool:
         try:
             return ends_in_softmax(_trace(member, images))
-        except Exception:  # A step before the committee changes the images' size.
+        except Exception:  # A step before the ensemble changes the images' size.
             return False
 
-    committees = filter(is_committee, jax.tree.leaves(defense, is_leaf=is_committee))
-    chosen = {
-        id(x) for committee in committees for x in committee._polled() if gives_probabilities(x)
-    }
+    ensembles = filter(is_ensemble, jax.tree.leaves(defense, is_leaf=is_ensemble))
+    chosen = {id(x) for ensemble in ensembles for x in ensemble._polled() if gives_probabilities(x)}
     if not chosen:
         return None
     return jax.tree.map(
@@ -85,49 +97,56 @@ def _with_members_on_logits(defense: Defense, images: np.ndarray) -> Defense | N
 
 
 def _on_logits(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> Defense | None:
-    """The defense with the logits behind its final softmax as scores, if it has one."""
+    """The defense with the logits behind its final softmax as scores; None if it has none."""
     if ends_in_softmax(traced):
         return BehindSoftmax(defense)
     if counts_queries(defense):  # `ScoredBy` would ask a service twice.
         return None
-    opened = with_hosted_replaced(defense, lambda part: part._without_softmax())
+    on_logits = with_hosted_replaced(defense, lambda part: part._without_softmax())
     if isinstance(defense, Hosted):
-        return opened
-    opened = _with_members_on_logits(opened or defense, images) or opened
-    return opened and ScoredBy(defense, opened)
+        return on_logits
+    on_logits = _with_members_on_logits(on_logits or defense, images) or on_logits
+    return on_logits and ScoredBy(defense, on_logits)
 
 
 class Searched(NamedTuple):
+    """The model that a search runs on, with what its trace shows about it."""
+
     defense: Defense
     rewrite: bool
+    """Whether the compiler may rewrite its layers."""
     paths: tuple[ModulePath, ...] = ()
+    """For each PyTorch module, whether it was compiled."""
     flops: float = 0
     """Of one image's forward pass."""
     on_logits: bool = False
     """Whether its scores are the logits behind the model's final softmax."""
     has_gradient_path: bool = True
+    """Whether derivatives can flow from the scores to the image."""
     has_detached_part: bool = False
+    """Whether some of that flow is cut, as by `stop_gradient`."""
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
-        twin, paths = _compiled(defense, images)
-        traced = _trace(twin, images)
-        opened = _on_logits(twin, traced, images)
+        """The quickest copy that agrees with the model on the first few of `images`."""
+        compiled, paths = _compiled(defense, images)
+        traced = _trace(compiled, images)
+        on_logits = _on_logits(compiled, traced, images)
         return cls(
-            opened or twin,
-            _survives_rewriting(twin, traced, images),
+            on_logits or compiled,
+            _survives_rewriting(compiled, traced, images),
             tuple(paths),
             estimate_flops(traced.jaxpr),
-            on_logits=opened is not None,
+            on_logits=on_logits is not None,
             has_gradient_path=has_gradient_path(traced),
             has_detached_part=has_detached_part(traced),
         )
 
     @classmethod
     def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
-        """With no twin and no rewriting, so that its labels are exactly the judge's."""
-        opened = _on_logits(defense, _trace(defense, images), images)
-        return cls(opened or defense, rewrite=False)
+        """Neither compiled nor rewritten, so that its labels are exactly the judge's."""
+        on_logits = _on_logits(defense, _trace(defense, images), images)
+        return cls(on_logits or defense, rewrite=False)
 
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""
@@ -140,20 +159,30 @@ class Searched(NamedTuple):
         )
 
 
-def memory_for(attack: Attack, defense: Defense, image_shape: tuple[int, ...]) -> Memory:
-    """What a search starts with. A gradient attack has its own copy of the defense."""
-    if not isinstance(attack, QueryAttack):
-        return ()
+def in_search_precision(attack: Attack, defense: Defense, precision: Precision) -> Defense:
+    """Only gradient attacks get bfloat16. Its rounding would drown a query attack's small gains."""
+    if precision == "bfloat16" and isinstance(attack, GradientAttack):
+        return InBfloat16(defense)
+    return defense
+
+
+def initial_memory(defense: Defense, image_shape: tuple[int, ...]) -> Memory:
+    """A stateful defense's state for a new attacker; empty if it keeps none."""
     image = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
-    if not keeps_state(jax.jit(_answer).trace(defense, jax.random.key(0), image).jaxpr):
+    if not keeps_state(jax.jit(call_defense).trace(defense, jax.random.key(0), image).jaxpr):
         return ()
     return fresh_memory(muted(defense, jnp.array(True)), image_shape)
 
 
+def memory_for(attack: Attack, defense: Defense, image_shape: tuple[int, ...]) -> Memory:
+    """The state that a lane carries. A gradient attack owns a copy of the defense, and has none."""
+    return initial_memory(defense, image_shape) if isinstance(attack, QueryAttack) else ()
+
+
 def with_compiled_surrogate(attack: Attack, images: np.ndarray) -> Attack:
-    if isinstance(attack, Cascade) and attack.attacks:
-        inner = [with_compiled_surrogate(x, images) for x in attack.attacks]  # type: ignore[arg-type]
-        return attack.replace(attacks=inner)
-    if not isinstance(surrogate := getattr(attack, "surrogate", None), Defense):
-        return attack
-    return attack.replace(surrogate=_compiled(surrogate, images)[0])
+    """The attack, with PyTorch modules compiled in any surrogate model that it holds."""
+
+    def compile_surrogate(surrogate: Defense) -> Defense:
+        return _compiled(surrogate, images)[0]
+
+    return map_members(attack, lambda member: member.map_surrogate(compile_surrogate))

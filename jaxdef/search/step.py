@@ -1,4 +1,8 @@
-"""One image's search: its start, one step, and its result."""
+"""One image's search, as pure functions: `start_one`, `step_one` and `harvest_one`.
+
+They wrap the attack's own state machine. They ask the defense on a query attack's behalf, count its
+queries, and remember the closest success. `lane` and `perturb` map them over a batch.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,19 +36,24 @@ class Search(Pytree):
     threat: Threat
     key: Array
     stop_early: Any
+    """Finish at the first success within the radius."""
     stretch: Any
-    """Push results out to the radius: a random defense's closest success is a lucky draw."""
+    """Push results out to the radius: a random defense's closest success is a chance draw."""
     curve_queries: Any
+    """The query counts at which the closest success so far is recorded."""
     num_classes: int = static()
     eight_bit: bool = static()
     mesh: Mesh | None = static()
     rewrite: bool = static()
-    """Whether the optimiser may rewrite the model."""
+    """Whether the compiler may rewrite the model."""
     memory: Memory = ()
     """The defense's state for a new attacker; empty if it keeps none, or is not queried."""
 
     def split(self) -> tuple["Search", "Search"]:
-        """Its models, and all else. Each has None in the other's places."""
+        """Its models, whose weights the compiler prepares, and all the rest.
+
+        Each of the two has None where the other has a value.
+        """
 
         def keep(models: bool) -> Search:
             return jax.tree.map(
@@ -73,28 +82,39 @@ class Job(NamedTuple):
     """The image in a lane."""
 
     number: Any
+    """Its place in the whole data, which its random key follows from."""
     image: Any
     goal: Goal
     starts: Any
 
 
 class Lane(NamedTuple):
+    """One image's search so far."""
+
     state: Any
+    """The attack's own."""
     memory: Memory
+    """A stateful defense's state for this attacker."""
     key_data: Array
+    """The image's key, as plain numbers that the journal can save."""
     steps: Array
+    """For a query attack, its queries."""
     finished: Array
     closest: Array
+    """The closest point that met the goal, even beyond the radius; the image if none has."""
     closest_distance: Array
     curve: Array
+    """The closest distance at each of the search's `curve_queries`."""
     had_gradient: Array
+    """Whether any step's gradient was non-zero."""
     abstained_queries: Array
 
 
 class Found(NamedTuple):
-    """What a finished lane hands to the judge."""
+    """What a finished lane hands to the judge. The last five fields are the lane's."""
 
     point: Any
+    """The attack's result, within the threat."""
     fallback: Any
     """The closest success within the radius; `point` if there was none."""
     steps: Any
@@ -105,6 +125,7 @@ class Found(NamedTuple):
 
 
 def start_one(search: Search, job: Job, key: Array) -> Lane:
+    """A new search. The attack's `init` draws from 0 folded into `key`."""
     lane = Lane(
         state=search.attack.init(jax.random.fold_in(key, 0), search.task(job)),
         memory=search.memory,
@@ -117,12 +138,15 @@ def start_one(search: Search, job: Job, key: Array) -> Lane:
         had_gradient=jnp.array(False),
         abstained_queries=jnp.array(0),
     )
-    # A weakly typed leaf would turn firm after one step, and compile the step again.
+    # Strip weak types, to avoid a retrace after the first step.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), lane)
 
 
 def _objective(search: Search, task: Task, lane: Lane, number: Array, idle: Array) -> Objective:
-    """For the step or query of this number."""
+    """The keys and the defense for the step or query of this number.
+
+    A `BlackBox` is not asked on behalf of an `idle` lane.
+    """
     fold = partial(jax.random.fold_in, jax.random.wrap_key_data(lane.key_data))
     attack_key, defense_key = jax.vmap(fold)(2 * number + jnp.arange(2))
     return Objective(task, attack_key, muted(search.defense, idle), defense_key)
@@ -138,6 +162,7 @@ def _ask(attack: QueryAttack, objective: Objective, state: Any) -> tuple[Array, 
 def _answer(
     attack: QueryAttack, objective: Objective, point: Array, memory: Memory = ()
 ) -> tuple[Memory, Answer]:
+    """Ask the defense about one point, and pass on only what the attack has declared it needs."""
     task, defense, key = objective.task, objective._defense, objective._defense_key
     if not (memory or attack.needs_scores):
         label = defense._label_of(key, point)
@@ -151,7 +176,7 @@ def _answer(
     return memory, Answer(task.goal.achieved(verdict.label), scores, verdict.label == ABSTAIN)
 
 
-def _lanes_beside(job: Job) -> int:
+def _vmap_width(job: Job) -> int:
     """The size of the `vmap` that is tracing this job's step."""
     sizes = [1]
     same = jax.custom_batching.custom_vmap(lambda x: x)
@@ -166,6 +191,7 @@ def _lanes_beside(job: Job) -> int:
 
 
 def _points_a_step(search: Search, job: Job) -> int:
+    """How many queries one step may make at once, to fill an accelerator that has few lanes."""
     attack, most = search.attack, policy().probes_at_once
     if most == 1 or not (isinstance(attack, QueryAttack) and attack._has_independent_queries()):
         return 1
@@ -175,16 +201,20 @@ def _points_a_step(search: Search, job: Job) -> int:
     if search.memory:  # Each answer depends on the queries before it.
         return 1
     room = min(_IDLE_POINTS, _IDLE_VALUES // job.image.size)
-    return max(min(most, room // _lanes_beside(job)), 1)
+    return max(min(most, room // _vmap_width(job)), 1)
 
 
 def _ask_many(
     search: Search, task: Task, lane: Lane, width: int
 ) -> tuple[Lane, tuple[Array, Array], Answer]:
-    """Ask up to `width` queries. The lane has taken in all but the last, which is returned."""
+    """Make up to `width` independent queries at once, and record all but the last in the lane.
+
+    The last is returned as (query, point shown) with its answer, for the attack's usual `tell`.
+    """
     attack, rows = search.attack, jnp.arange(width)
     assert isinstance(attack, QueryAttack)
-    numbers, objective = lane.steps + 1 + rows, partial(_objective, search, task, lane)
+    numbers = lane.steps + 1 + rows
+    objective = partial(_objective, search, task, lane)
     ask = jax.vmap(lambda n: _ask(attack, objective(n, lane.finished), lane.state))
     queries, points = ask(numbers)
     distances = jax.vmap(task.distance)(points)
@@ -216,49 +246,67 @@ def _ask_many(
     return lane, (queries[last], points[last]), jax.tree.map(lambda leaf: leaf[last], answers)
 
 
-def step_one(search: Search, job: Job, before: Lane) -> Lane:
-    """A query attack's `steps` count its queries, of which a step may make several."""
-    # A finished lane's memory is never read again, and holding it still would copy it at each step.
-    memory, before = before.memory, before._replace(memory=())
-    attack, task, lane = search.attack, search.task(job), before
-    if isinstance(attack, QueryAttack):
-        if (width := _points_a_step(search, job)) > 1:
-            lane, (query, point), answer = _ask_many(search, task, lane, width)
-        else:
-            objective = _objective(search, task, lane, lane.steps + 1, lane.finished)
-            query, point = _ask(attack, objective, lane.state)
-            memory, answer = _answer(attack, objective, point, memory)
-        state, achieved = attack.tell(task, lane.state, query, answer), answer.achieved
-        out_of_queries, had_gradient = lane.steps + 1 >= attack.queries, lane.had_gradient
-        lane = lane._replace(abstained_queries=lane.abstained_queries + answer.abstained)
+def _query_step(search: Search, job: Job, lane: Lane) -> tuple[Lane, Array, Array]:
+    """Ask, and tell the attack. Return the lane, the last point shown, and whether it succeeded."""
+    attack, task = search.attack, search.task(job)
+    assert isinstance(attack, QueryAttack)
+    memory, width = lane.memory, _points_a_step(search, job)
+    if width > 1:
+        lane, (query, point), answer = _ask_many(search, task, lane, width)
     else:
-        assert isinstance(attack, GradientAttack)
         objective = _objective(search, task, lane, lane.steps + 1, lane.finished)
-        state, probe = attack.step(objective, lane.state)
-        point = task.snap(probe.point)
-        achieved = probe.achieved & (point == clip_pixels(point)).all()
-        out_of_queries = jnp.array(False)
-        had_gradient = lane.had_gradient | probe.gradient.any()
+        query, point = _ask(attack, objective, lane.state)
+        memory, answer = _answer(attack, objective, point, memory)
+    lane = lane._replace(
+        state=attack.tell(task, lane.state, query, answer),
+        memory=memory,
+        finished=lane.steps + 1 >= attack.queries,
+        abstained_queries=lane.abstained_queries + answer.abstained,
+    )
+    return lane, point, answer.achieved
+
+
+def _gradient_step(search: Search, job: Job, lane: Lane) -> tuple[Lane, Array, Array]:
+    """Let the attack step. Return the lane, the point that it probed, and whether it succeeded."""
+    attack, task = search.attack, search.task(job)
+    assert isinstance(attack, GradientAttack)
+    objective = _objective(search, task, lane, lane.steps + 1, lane.finished)
+    state, probe = attack.step(objective, lane.state)
+    point = task.snap(probe.point)
+    achieved = probe.achieved & (point == clip_pixels(point)).all()
+    had_gradient = lane.had_gradient | probe.gradient.any()
+    return lane._replace(state=state, had_gradient=had_gradient), point, achieved
+
+
+def step_one(search: Search, job: Job, before: Lane) -> Lane:
+    """Take one step, record any closer success, and see whether the search is over.
+
+    A lane that had already finished comes back unchanged.
+    """
+    task = search.task(job)
+    take_step = _query_step if isinstance(search.attack, QueryAttack) else _gradient_step
+    lane, point, achieved = take_step(search, job, before)
 
     steps, distance = lane.steps + 1, task.distance(point)
     closer = achieved & (distance < lane.closest_distance)
     closest, distance = select(closer, (point, distance), (lane.closest, lane.closest_distance))
     curve = jnp.where(search.curve_queries >= steps, distance, lane.curve)
     broken = search.stop_early & task.threat.allows(distance)
-    finished = broken | out_of_queries | attack.done(task, state)
     stepped = lane._replace(
-        state=state,
         steps=steps,
-        finished=finished,
+        finished=broken | lane.finished | search.attack.done(task, lane.state),
         closest=closest,
         closest_distance=distance,
         curve=curve,
-        had_gradient=had_gradient,
     )
-    return select(before.finished, before, stepped)._replace(memory=memory)
+    # Exclude the defense's state from `select`, to avoid a copy at each step. A finished lane never
+    # reads it again.
+    kept = select(before.finished, before._replace(memory=()), stepped._replace(memory=()))
+    return kept._replace(memory=lane.memory)
 
 
 def harvest_one(search: Search, job: Job, lane: Lane) -> Found:
+    """The attack's result, made safe to judge: finite, within the threat, and 8-bit if asked."""
     task = search.task(job)
     point = clip_pixels(search.attack.result(task, lane.state))
     point = jnp.where(jnp.isfinite(point).all(), point, task.image)

@@ -1,4 +1,8 @@
-"""Whether a user's threat keeps the promises that attacks and the judge rely on."""
+"""Whether a user's own threat behaves as attacks and the judge assume.
+
+Its `distance`, `project`, `sample` and `ascent` are tried on a few images. A fault that would make
+figures wrong is refused, and one that may weaken an attack is warned of.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -16,15 +20,21 @@ from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat, clip_pixels
 
-_CHECKED_IMAGES, _STEPS, _ENOUGH_GAIN = 4, 40, 0.9
+_CHECKED_IMAGES = 4
+# On a linear loss, this many steps of PGD must gain this share of what the best projection does.
+_STEPS, _ENOUGH_GAIN = 40, 0.9
+# Trial points lie this far from the image, and on the edges of this many times the radius.
 _LENGTHS = np.array([1e-3, 0.01, 0.1, 0.3, 1, 3, 30, 1e3], np.float32)
 _OTHER_RADII = np.array([0.5, 1.2, 2], np.float32)
 
 
 class Fault(NamedTuple):
+    """One way in which a threat can be wrong."""
+
     check: str
     """Its name in `jaxdef.testing.check_threat`."""
     certain: bool
+    """Whether it is refused, and not only warned of."""
     text: str
 
 
@@ -58,6 +68,7 @@ CHECK_NAMES = ("shapes", *dict.fromkeys(fault.check for fault in _FAULTS.values(
 
 
 def _shape_fault(threat: Threat, image: np.ndarray) -> Fault | None:
+    """The first method that cannot be traced for one image, or gives the wrong shape."""
     calls = {
         "distance": ((image, image), ()),
         "project": ((image, image), image.shape),
@@ -70,10 +81,12 @@ def _shape_fault(threat: Threat, image: np.ndarray) -> Fault | None:
         except InputError:
             raise
         except Exception as error:
-            hint = "; eps and the fields are traced, so use jax.numpy, and jnp.where for if"
-            cause = f"({cause_of(error)}){hint * isinstance(error, jax.errors.JAXTypeError)}"
+            cause = f"({cause_of(error)})"
+            if isinstance(error, jax.errors.JAXTypeError):
+                cause += "; eps and the fields are traced, so use jax.numpy, and jnp.where for if"
             return Fault("shapes", True, f"{name} fails on an image of shape {image.shape} {cause}")
-        if (shape := getattr(result, "shape", None)) != wanted:
+        shape = getattr(result, "shape", None)
+        if shape != wanted:
             return Fault("shapes", True, f"{name} gives shape {shape} for one image, not {wanted}")
     return None
 
@@ -83,7 +96,10 @@ def _in_range(points: Array) -> Array:
 
 
 def _examine(threat: Threat, key: Array, image: Array) -> tuple[dict[str, Array], Array]:
-    """Whether each promise holds at one image, and the gains of PGD and of the best projection."""
+    """At one image, whether each of `_FAULTS` is absent, and the gains on a random linear loss.
+
+    The two gains are PGD's, and that of the best single projection.
+    """
     noise_key, sample_key = jax.random.split(key)
     gradient = jax.random.normal(noise_key, image.shape)
     project, distance = (jax.vmap(partial(x, image)) for x in (threat.project, threat.distance))
@@ -123,7 +139,7 @@ _examine_all = compiled(jax.vmap(_examine, (None, 0, 0)))
 
 
 def faults_of(threat: Threat, images: np.ndarray) -> list[Fault]:
-    """In the order of their causes: a later fault may follow from an earlier one."""
+    """The threat's faults at these images. A later one may follow from an earlier one."""
     threat = as_arrays(threat)
     if fault := _shape_fault(threat, images[0]):
         return [fault]
@@ -145,12 +161,14 @@ def faults_of(threat: Threat, images: np.ndarray) -> list[Fault]:
 @compiled
 @partial(jax.vmap, in_axes=(None, 0))
 def _survives_rounding(threat: Threat, image: Array) -> Array:
+    """Whether a point on the threat's edge is still inside once it is rounded to 8 bits."""
     task = Task(image, None, threat, None, 0, True)  # type: ignore[arg-type]
     far = task.project(image + jax.random.normal(jax.random.key(0), image.shape))
     return threat._contains(image, task.snap(far))
 
 
 def check_threat(threat: Threat, images: np.ndarray, eight_bit: bool) -> list[Diagnostic]:
+    """Raise for a user's threat that is certainly wrong, and return warnings for lesser faults."""
     if threat._is_norm_ball:
         return []
     chosen = to_float(images[np.arange(_CHECKED_IMAGES) % len(images)])

@@ -1,4 +1,4 @@
-"""Goals whose loss is a user's function, and the check that an attack follows it."""
+"""`perturb`'s `loss=`: goals whose loss is a user's function, and the check that it is used."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.wrapper import innermost
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
@@ -16,11 +17,15 @@ Loss = Callable[[Array, Array], Array]
 
 
 class LossUse:
-    """What the trace of a step did with the loss. So users' own attacks need declare nothing."""
+    """Records whether tracing an attack called the loss, and whether it differentiated it.
+
+    So an attack that would ignore the loss can be refused, even a user's own.
+    """
 
     called = differentiated = False
 
     def watch(self, value: Array) -> Array:
+        """Return `value`, through an identity whose derivative rule notes that it was used."""
         self.called = True
         same = jax.custom_jvp(lambda x: x)
 
@@ -33,7 +38,7 @@ class LossUse:
 
     def check(self, attack: Attack) -> None:
         if not (self.differentiated if isinstance(attack, GradientAttack) else self.called):
-            name = type(getattr(attack, "base", attack)).__name__
+            name = type(innermost(attack)).__name__
             raise InputError(
                 f"{name} has an objective of its own, and would ignore the loss; leave the loss "
                 "out, or use FGSM, BIM, PGD, MIM or APGDCE"
@@ -41,6 +46,7 @@ class LossUse:
 
 
 def _evaluate(goal: Any, scores: Array, label: Array) -> Array:
+    """Call the user's loss, and check that it returns one float."""
     value = goal.function(scores, label)
     if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
         raise InputError(
@@ -68,7 +74,7 @@ class _Targeted(Targeted):
 
 
 def with_loss(goals: Goal, use: LossUse, loss: Loss, labels: Array) -> Goal:
-    """`labels` are as the user gave them, and may be soft."""
+    """The goals, with `loss` in place of their own. `labels` are the user's, and may be soft."""
     if isinstance(goals, Targeted):
         return _Targeted(goals.label, goals.target, loss, use)
     return _Untargeted(goals.label, labels, loss, use)
