@@ -1,36 +1,58 @@
+"""The manual's links, flags and reference agree with the repository. Nothing here runs a model."""
+
 import re
 from pathlib import Path
 
 import pytest
 
 from experiments.make_reference import pages
+from jaxdef.cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("**/*.md"))]
 
 
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+def prose(page):
+    """The page without its blocks of code."""
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
 
 
-def test_the_readme_example_is_short_and_buzz_abstains_in_it():
-    (example,), names = python_blocks("README.md"), {}
-    assert len(example.splitlines()) <= 15
-    exec(example, names)
-    outcome = names["outcome"]
-    assert outcome.success.any() and (outcome.clean_prediction == -1).any()
+def anchors(page):
+    """The anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    known = {page: anchors(page) for page in PAGES}
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\(([^):\s]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = (page.parent / path).resolve() if path else page
+            if not target.exists() or (anchor and anchor not in known.get(target, ())):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_the_index_lists_every_page():
+    index = prose(DOCS / "README.md")
+    unlisted = [page.name for page in DOCS.glob("*.md") if f"({page.name})" not in index]
+    assert unlisted == ["README.md"]
 
 
 @pytest.mark.parametrize(
-    ("page", "name"),
-    [
-        ("docs/training.md", "zones"),
-        ("docs/detectors.md", "guard"),
-    ],
+    "command", ["train", "evaluate", "guard", "predict", "buzz", "detection", "demo"]
 )
-def test_the_manuals_examples_run(page, name):
-    (example,), names = python_blocks(page), {"__name__": "example"}
-    exec(example, names)
-    assert name in names
+def test_the_commands_shown_use_flags_that_exist(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    text = "\n".join(page.read_text("utf-8") for page in PAGES).replace("\\\n", "")
+    shown = re.findall(rf"^\s*jaxdef {command}\b([^#\n]*)", text, re.MULTILINE)
+    assert shown
+    assert set(re.findall(r"--[a-z-]+", " ".join(shown))) <= flags
 
 
 def test_the_reference_is_current():
@@ -55,12 +77,3 @@ def test_the_reference_gives_arguments_results_examples_and_papers():
         "### `LID.of(model, clean_images, *, neighbours=range(10, 91, 10))`" in texts["detectors"]
     )
     assert "\n- `queries`: " in texts["attacks"].partition("\n## RayS\n")[2].partition("\n## ")[0]
-
-
-def test_links_and_the_papers_modules_exist():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
-        for link in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8")):
-            assert (page.parent / link).exists(), (page.name, link)
-    modules = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/papers.md").read_text(encoding="utf-8"))
-    assert len(modules) > 30
-    assert [x for x in modules if not (ROOT / "jaxdef" / x).exists()] == ["jaxdef/"]

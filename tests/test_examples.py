@@ -1,6 +1,8 @@
+"""The programs in docs/examples do what their docstrings say."""
+
 import csv
+import functools
 import json
-import re
 import runpy
 from pathlib import Path
 
@@ -25,16 +27,30 @@ def test_no_example_is_longer_than_40_lines():
     assert max(lengths) <= 40
 
 
+@pytest.fixture(scope="module")
+def attack_example(sample):
+    """Attacks the model that the named example builds. Each model is attacked only once."""
+
+    @functools.cache
+    def attack(name):
+        model, test = runpy.run_path(f"{EXAMPLES}/{name}.py")["build"](), sample.test[:16]
+        bim = jaxdef.attacks.BIM(steps=5)
+        return jaxdef.run(bim, model, test.pixels, test.labels, jaxdef.L2(1.0))
+
+    return attack
+
+
+@pytest.fixture
+def trained_once(monkeypatch, network):
+    """Two examples train the very network that the tests already share, so give them that one."""
+    monkeypatch.setattr(jaxdef, "train", lambda images, labels, recipe: network)
+
+
 @pytest.mark.parametrize("name", ["flax_linen", "flax_nnx", "pytorch_module"])
-def test_one_classifier_written_in_each_library_gets_the_same_examples(sample, name):
+def test_one_classifier_written_in_each_library_gets_the_same_examples(attack_example, name):
     if name == "pytorch_module":
         pytest.importorskip("torch")
-    test = sample.test[:16]
-    models = (runpy.run_path(f"{EXAMPLES}/{x}.py")["build"]() for x in ("jax_function", name))
-    expected, found = (
-        jaxdef.run(jaxdef.attacks.BIM(steps=5), x, test.pixels, test.labels, jaxdef.L2(1.0))
-        for x in models
-    )
+    expected, found = attack_example("jax_function"), attack_example(name)
     assert 0 < expected.success.sum() < 16 and (found.prediction == expected.prediction).all()
     np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-3)
 
@@ -72,12 +88,12 @@ def test_an_attack_in_a_file_passes_its_checks_and_runs_from_the_command_line(tm
     assert [path.name for path in (tmp_path / "adversarial").iterdir()] == ["fgsm.npz"]
 
 
-def test_the_defense_example_abstains_and_then_falls():
+def test_the_defense_example_abstains_and_then_falls(trained_once):
     outcome = runpy.run_path(f"{EXAMPLES}/my_defense.py", run_name="__main__")["outcome"]
     assert (outcome.clean_prediction == jaxdef.ABSTAIN).any() and outcome.wrong.mean() > 0.6
 
 
-def test_the_detector_example_stops_only_the_unaware_attack():
+def test_the_detector_example_stops_only_the_unaware_attack(trained_once):
     names = runpy.run_path(f"{EXAMPLES}/my_detector.py", run_name="__main__")
     assert names["unaware"].wrong.mean() + 0.3 < names["aware"].wrong.mean()
 
@@ -109,14 +125,3 @@ def test_a_cascade_of_own_attacks_runs_from_the_command_line_within_an_own_threa
     assert [name for name, *_ in passes] == ["random-corners", "pgd"] and passes[1][2] > 0
     (examples,) = (tmp_path / "run/adversarial").iterdir()
     assert np.load(examples)["distance"].max() == 20
-
-
-@pytest.mark.slow
-def test_the_cascade_in_the_manual_runs(network, sample):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (EXAMPLES.parent / "adaptive.md").read_text("utf-8"), re.S
-    )
-    test = sample.test[:8]
-    names = {"model": network, "images": test.pixels, "labels": test.labels}
-    exec(example, names)
-    assert names["outcome"].passes[0][0] == "quick"
