@@ -33,7 +33,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
             target = (page.parent / path).resolve() if path else page
             if not target.exists() or (anchor and anchor not in known.get(target, ())):
                 broken.append(f"{page.name}: {link}")
-    assert broken == []
+    assert not broken, "\n".join(broken)
 
 
 def test_the_index_lists_every_page():
