@@ -12,8 +12,8 @@ from jaxdef.search.predict import map_images
 from jaxdef.testing.toy import toy_problem
 
 torch = pytest.importorskip("torch")
-from jaxdef.adapters.pytorch import bridge, dlpack, memory  # noqa: E402
-from jaxdef.adapters.pytorch.flags import exact_arithmetic  # noqa: E402
+from jaxdef.adapters.pytorch.bridge import callback, dlpack, memory, runner  # noqa: E402
+from jaxdef.adapters.pytorch.bridge.flags import exact_arithmetic  # noqa: E402
 
 IMAGES, KEYS = toy_problem(7, (4, 6, 3))[1], jax.random.split(jax.random.key(0), 7)
 backends = torch.backends
@@ -152,7 +152,8 @@ def test_a_batch_is_halved_until_it_fits(rooms):
 def test_a_batch_that_did_not_fit_is_not_tried_again():
     defense = as_defense(module := Net(room=2))
     jax.block_until_ready(defense(KEYS[0], IMAGES))
-    assert module.sizes[-6:] == [7, 4, 2, 2, 2, 1] and defense._bridge.form((4, 6, 3)).channels_last
+    assert module.sizes[-6:] == [7, 4, 2, 2, 2, 1]
+    assert defense._bridge.traits((4, 6, 3)).channels_last
     module.sizes.clear()
     jax.block_until_ready(defense(KEYS[0], IMAGES))
     assert module.sizes == [2, 2, 2, 1]
@@ -180,8 +181,8 @@ def test_dlpack_gives_what_the_host_gives(monkeypatch):
     builds = Net, lambda: Net(noise=0.3), lambda: Net(2, 1)
     expected, given = [scores_and_jacobians(build()) for build in builds], set()
     assert not dlpack.shares_memory(torch.device("cpu"))
-    monkeypatch.setattr(bridge, "shares_memory", dlpack.passes_trial)
-    monkeypatch.setattr(bridge, "as_tensor", lambda x: given.add(type(x)) or torch.as_tensor(x))
+    monkeypatch.setattr(callback, "shares_memory", dlpack.passes_trial)
+    monkeypatch.setattr(runner, "as_tensor", lambda x: given.add(type(x)) or torch.as_tensor(x))
     for build, theirs in zip(builds, expected, strict=True):
         assert_same(scores_and_jacobians(build()), theirs)
     defense = as_defense(module := Net())

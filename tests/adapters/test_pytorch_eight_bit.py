@@ -1,4 +1,4 @@
-"""Twins against PyTorch on all 256 levels, which lie exactly on the edges of hard steps."""
+"""Compiled modules against PyTorch on all 256 levels, which lie on the edges of hard steps."""
 
 import jax
 import jax.numpy as jnp
@@ -49,26 +49,28 @@ HARD_STEPS = {
 
 def test_hard_steps_on_the_pixels_give_exactly_pytorchs_levels():
     module = Each(*HARD_STEPS.values())
-    twin = as_defense(module).twin(IMAGES.shape[1:])
+    copy = as_defense(module).compiled(IMAGES.shape[1:])
     expected = module(torch.tensor(IMAGES).permute(0, 3, 1, 2).contiguous()).numpy()
-    for found in (twin(IMAGES), optimised(lambda twin, x: twin(x))(twin, IMAGES)):
+    for found in (copy(IMAGES), optimised(lambda copy, x: copy(x))(copy, IMAGES)):
         differs = (np.asarray(found) != expected).reshape(2, len(HARD_STEPS), -1).any((0, 2))
         assert [name for name, wrong in zip(HARD_STEPS, differs, strict=True) if wrong] == []
 
 
 def test_exact_rounding_keeps_the_surrogate_gradient():
-    twin = as_defense(Each(HARD_STEPS["floor division"], HARD_STEPS["two factors"])).twin((2, 2, 3))
+    copy = as_defense(Each(HARD_STEPS["floor division"], HARD_STEPS["two factors"])).compiled(
+        (2, 2, 3)
+    )
 
     def total(x):
-        return with_surrogate_gradients(twin, jax.random.key(0), x).scores.sum()
+        return with_surrogate_gradients(copy, jax.random.key(0), x).scores.sum()
 
     np.testing.assert_allclose(jax.jit(jax.grad(total))(IMAGES[:1, :2, :2]), 5 + 255 / 6, 1e-6)
 
 
 def test_a_rule_that_is_wrong_only_on_8_bit_images_is_caught(monkeypatch):
-    from jaxdef.adapters.pytorch.operators import OPERATORS
+    from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
 
     monkeypatch.setitem(OPERATORS, "ceil", lambda x: jnp.floor(x) + 1)
     module = Each(lambda x: (x * 255).ceil() % 2)
     with pytest.raises(jaxdef.InputError, match="outputs on 8-bit images differ"):
-        as_defense(module).twin((4, 4, 3))
+        as_defense(module).compiled((4, 4, 3))

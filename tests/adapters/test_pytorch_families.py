@@ -1,6 +1,5 @@
 """Each family of published classifiers, in a tiny configuration with random weights."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -75,22 +74,20 @@ def randomised(module):
     return module
 
 
-def assert_twin_agrees(build):
+def assert_compiles_correctly(build):
+    """A far tighter comparison than verification's, with the program that it has compiled."""
+    from jaxdef.adapters.pytorch.verification import _run_compiled, trial_inputs
+
     torch.manual_seed(0)
     module = randomised(build())
-    twin = as_defense(module).twin((32, 32, 3))
-    images = torch.rand(2, 3, 32, 32, requires_grad=True)
+    copy = as_defense(module).compiled((32, 32, 3))
+    images = torch.rand(len(trial_inputs((32, 32, 3))), 3, 32, 32, requires_grad=True)
     logits = module.eval()(images)
     logits = getattr(logits, "logits", logits)
     weights = torch.randn_like(logits)
     gradient = torch.autograd.grad(logits, images, weights)[0].permute(0, 2, 3, 1)
 
-    @jax.jit
-    def run(twin, images):
-        logits, pull_back = jax.vjp(twin, images)
-        return logits, *pull_back(weights.numpy())
-
-    found = run(twin, images.detach().permute(0, 2, 3, 1).numpy())
+    found = _run_compiled(copy, images.detach().permute(0, 2, 3, 1).numpy(), weights.numpy())
     for ours, theirs in zip(found, (logits.detach().numpy(), gradient.numpy()), strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
 
@@ -98,20 +95,22 @@ def assert_twin_agrees(build):
 @pytest.mark.parametrize("name", TIMM)
 def test_timm(name):
     timm = pytest.importorskip("timm")
-    assert_twin_agrees(lambda: timm.create_model(name, num_classes=5, **TIMM[name]))
+    assert_compiles_correctly(lambda: timm.create_model(name, num_classes=5, **TIMM[name]))
 
 
 @pytest.mark.parametrize("name", TORCHVISION)
 def test_torchvision(name):
     models = pytest.importorskip("torchvision.models")
-    assert_twin_agrees(lambda: TORCHVISION[name](models))
+    assert_compiles_correctly(lambda: TORCHVISION[name](models))
 
 
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(name):
     transformers = pytest.importorskip("transformers")
     config = getattr(transformers, f"{name}Config")(num_labels=5, **TRANSFORMERS[name])
-    assert_twin_agrees(lambda: getattr(transformers, f"{name}ForImageClassification")(config))
+    assert_compiles_correctly(
+        lambda: getattr(transformers, f"{name}ForImageClassification")(config)
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,7 +127,7 @@ def test_maps_come_out_channels_last_though_their_shape_is_a_cube(
     torch.manual_seed(0)
     module, seen = pytest.importorskip("timm").create_model(name, **options).eval(), []
     images = torch.rand(2, 32, 32, 3)
-    found = as_defense(module).twin((32, 32, 3)).layer_outputs(images.numpy())[layer]
+    found = as_defense(module).compiled((32, 32, 3)).layer_outputs(images.numpy())[layer]
     module.get_submodule(layer).register_forward_hook(lambda *call: seen.append(call[2].detach()))
     module(images.permute(0, 3, 1, 2))
     assert found.shape == (2, 8, 8, 8)

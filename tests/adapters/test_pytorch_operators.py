@@ -24,14 +24,15 @@ class Each(nn.Module):
         return torch.cat(self.parts(x), 1)
 
 
-def assert_twin_agrees(steps, exact_pixels=False):
-    from jaxdef.adapters.pytorch.compiled import CompiledModule
-    from jaxdef.adapters.pytorch.tracing import trace
+def assert_compiles_correctly(steps, exact_pixels=False):
+    from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
+    from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
+    from jaxdef.adapters.pytorch.recording.tracing import trace
 
     module, generator = Each(steps), np.random.default_rng(0)
     images = generator.random((2, 6, 8, 3), np.float32)
     images = np.round(images * 4) / 4 if exact_pixels else images
-    graph, weights = trace(as_defense(module)._bridge, images, lambda found: found)
+    graph, weights = trace(as_defense(module)._bridge, images, OPERATORS, lambda found: found)
     inputs = torch.tensor(images, requires_grad=True)
     parts = module.parts(inputs.permute(0, 3, 1, 2).contiguous())
     ends = np.cumsum([part.shape[1] for part in parts])
@@ -39,8 +40,8 @@ def assert_twin_agrees(steps, exact_pixels=False):
     owners = np.searchsorted(ends, np.arange(ends[-1]), "right")
 
     @jax.jit
-    def run(twin, images, mixture):
-        outputs, pull_back = jax.vjp(twin, images)
+    def run(copy, images, mixture):
+        outputs, pull_back = jax.vjp(copy, images)
         return outputs, *pull_back(mixture)
 
     for number, part in enumerate(parts):
@@ -66,7 +67,9 @@ def test_activations_also_at_their_kinks():
         *(nn.Softsign(), nn.LogSigmoid(), nn.Softshrink(3), nn.Hardshrink(3), nn.Threshold(3, 1)),
         *(nn.Softmax(1), nn.LogSoftmax(2), nn.GLU(), torch.abs),
     ]
-    assert_twin_agrees([lambda x, f=f: f(x * 12 - 6) for f in activations], exact_pixels=True)
+    assert_compiles_correctly(
+        [lambda x, f=f: f(x * 12 - 6) for f in activations], exact_pixels=True
+    )
 
 
 def test_bounds_and_ties_have_pytorchs_gradients():
@@ -85,7 +88,7 @@ def test_bounds_and_ties_have_pytorchs_gradients():
         lambda x: F.max_pool2d(x, 2, 1, dilation=2),
         lambda x: (x * 0).norm(dim=1),
     ]
-    assert_twin_agrees(steps, exact_pixels=True)
+    assert_compiles_correctly(steps, exact_pixels=True)
 
 
 def test_arithmetic_rounding_and_reductions():
@@ -108,7 +111,7 @@ def test_arithmetic_rounding_and_reductions():
         lambda x: torch.fft.ifft2(torch.fft.fftshift(torch.fft.fft2(x, norm="ortho"), -1)).real,
         lambda x: torch.fft.fft2(x).abs(),
     ]
-    assert_twin_agrees(steps)
+    assert_compiles_correctly(steps)
 
 
 def test_layers():
@@ -140,7 +143,7 @@ def test_layers():
         lambda x: F.scaled_dot_product_attention(x, x, x, torch.ones(6, 6).triu(1).bool()),
         lambda x: torch.einsum("bchw,bdhw->bcd", x, x),
     ]
-    assert_twin_agrees(steps)
+    assert_compiles_correctly(steps)
 
 
 def test_resizing_and_padding():
@@ -155,7 +158,7 @@ def test_resizing_and_padding():
         *(lambda x, m=m: F.pad(x, (2, 1, 0, 3), m) for m in ("reflect", "replicate", "circular")),
         lambda x: F.pad(x, (1, -2, 0, 1, 1, 1), value=0.5),
     ]
-    assert_twin_agrees(steps)
+    assert_compiles_correctly(steps)
 
 
 def test_torchvisions_transforms():
@@ -167,7 +170,7 @@ def test_torchvisions_transforms():
         lambda x: transforms.functional.adjust_contrast(x, 1.5),
         lambda x: transforms.functional.rotate(x, 20, transforms.InterpolationMode.BILINEAR),
     ]
-    assert_twin_agrees(steps)
+    assert_compiles_correctly(steps)
 
 
 def test_indexing():
@@ -185,7 +188,7 @@ def test_indexing():
         lambda x: x.unfold(2, 3, 2).unfold(3, 3, 1).mean(-1),
         lambda x: x.tril(1).diagonal(0, 2, 3),
     ]
-    assert_twin_agrees(steps)
+    assert_compiles_correctly(steps)
 
 
 def by_channel(x):
@@ -232,9 +235,9 @@ def partly_without_gradients(x):
 
 def test_writes_in_place():
     steps = [by_channel, seen_through_an_earlier_view, into_fresh_memory, by_mask]
-    assert_twin_agrees([*steps, with_a_constant_that_changes, partly_without_gradients])
+    assert_compiles_correctly([*steps, with_a_constant_that_changes, partly_without_gradients])
 
 
 def test_an_operator_without_a_rule_is_decomposed():
     steps = [lambda x: torch.logit(x / 2 + 0.2), torch.sinc, lambda x: x.rot90(1, (2, 3))]
-    assert_twin_agrees([*steps, lambda x: (x / 2 + 0.2).logit_(), nn.ChannelShuffle(3)])
+    assert_compiles_correctly([*steps, lambda x: (x / 2 + 0.2).logit_(), nn.ChannelShuffle(3)])

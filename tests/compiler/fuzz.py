@@ -257,7 +257,7 @@ def check(seed):
     ours = partial(step, True)
     with (
         mock.patch.object(machine, "host", lambda: host),
-        # With no small tables allowed, these small layers also take the ways of wide ones.
+        # With no small tables allowed, these small layers also take the code paths of wide ones.
         mock.patch.object(limits, "_SMALL_TABLE", draw.among(200, 1 << 22, 1 << 22, 1 << 22)),
         guarding_kernels() as drivers,
     ):

@@ -13,6 +13,8 @@ few_examples = settings(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 needs_kernels = pytest.mark.skipif(not machine.host(), reason="there are no kernels for this host")
+# For tests with negative padding, under which XLA's own convolution reads out of bounds.
+with_kernels = pytest.mark.parametrize("any_machine", ["avx-512", "avx2"], indirect=True)
 
 
 def normal(*shape, seed=0):
@@ -20,7 +22,7 @@ def normal(*shape, seed=0):
 
 
 def with_gradient(function):
-    """Its value, and its input gradient under weights that tell every output apart."""
+    """Its value, and its input gradient under a different weight for each output."""
 
     def both(weights, x):
         y, pull = jax.vjp(lambda x: function(weights, x), x)

@@ -28,7 +28,7 @@ def checkpointed():
     return lambda weights, x: jax.checkpoint(lambda *given: layers(*given))(weights, x)
 
 
-def test_the_optimiser_rewrites_what_is_inside():
+def test_the_compiler_rewrites_what_is_inside():
     assert steps_of(checkpointed(), WEIGHTS, X) == steps_of(layers, WEIGHTS, X)
     assert_same(with_gradient(checkpointed()), WEIGHTS, X)
 

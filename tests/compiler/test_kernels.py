@@ -22,6 +22,7 @@ from tests.compiler.support import (
     normal,
     steps_of,
     with_gradient,
+    with_kernels,
 )
 
 LAYOUT = "NHWC", "HWIO", "NHWC"
@@ -45,7 +46,7 @@ def convolve_by_slices(kernel, x, strides, padding, spacing, dilation, groups):
     return total.reshape(*total.shape[:3], -1)
 
 
-@needs_kernels
+@with_kernels
 @few_examples
 @given(
     st.integers(1, 3),
@@ -62,8 +63,6 @@ def convolve_by_slices(kernel, x, strides, padding, spacing, dilation, groups):
 def test_any_convolution_and_its_gradient(
     any_machine, count, size, taps, strides, padding, spacing, dilation, channels
 ):
-    if not machine.host():
-        pytest.skip("XLA's own convolution reads out of bounds under negative padding")
     assume(
         all(
             Axis(*x).outputs
@@ -210,8 +209,8 @@ def test_one_images_nan_leaves_the_others_bits_alone():
         )
 
     kernel, x = normal(3, 3, 16, 16), normal(5, 10, 10, 16)
-    spoilt = np.where(np.arange(5).reshape(5, 1, 1, 1) == 1, np.nan, x)
-    whole, clean = (optimised(network)(kernel, y) for y in (spoilt, x))
+    with_nan = np.where(np.arange(5).reshape(5, 1, 1, 1) == 1, np.nan, x)
+    whole, clean = (optimised(network)(kernel, y) for y in (with_nan, x))
     assert np.isnan(whole[1]).all() and steps_of(network, kernel, x) == [ops.KernelCall]
     np.testing.assert_array_equal(np.delete(whole, 1, 0), np.delete(clean, 1, 0))
 

@@ -26,7 +26,7 @@ from tests.compiler.support import (
 
 
 def random_step(random, x, earlier, weights):
-    """One operation of the kinds whose layouts the optimiser follows, or that it folds or fuses."""
+    """One operation of the kinds whose layouts the compiler follows, or that it folds or fuses."""
     axis, rank = random.randrange(x.ndim), x.ndim
     size, order = x.shape[axis], random.sample(range(rank), rank)
     vector = jnp.expand_dims(weights[0, :size] + 3, [i for i in range(rank) if i != axis])

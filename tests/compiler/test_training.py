@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxdef.compiler import run_training_step
-from jaxdef.compiler.kernels import machine
 from jaxdef.compiler.windows import Axis
 from jaxdef.models.layers import initialise
 from jaxdef.models.network import ARCHITECTURES
-from tests.compiler.support import few_examples, needs_kernels, normal
+from tests.compiler.support import few_examples, needs_kernels, normal, with_kernels
 from tests.compiler.test_kernels import LAYOUT, convolve_by_slices, pairs
 
 pytestmark = needs_kernels
@@ -35,6 +34,7 @@ def weight_gradient(convolve, kernel, x):
 PLAIN, SAME = (1, 1), ((1, 1), (1, 1))
 
 
+@with_kernels
 @settings(few_examples, max_examples=max(few_examples.max_examples // 2, 1))
 @given(
     st.integers(1, 9),
@@ -51,8 +51,6 @@ PLAIN, SAME = (1, 1), ((1, 1), (1, 1))
 def test_any_weight_gradient(
     any_machine, count, size, taps, strides, padding, spacing, dilation, channels
 ):
-    if not machine.host():
-        pytest.skip("XLA's own convolution reads out of bounds under negative padding")
     options = strides, padding, spacing, dilation
     assume(all(Axis(*x).outputs for x in zip(size, taps, *options, strict=True)))
     inputs = normal(*taps, *channels), normal(count, *size, channels[0])

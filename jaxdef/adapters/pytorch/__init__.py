@@ -1,4 +1,27 @@
-"""A `torch.nn.Module` as a defense."""
+"""Makes a `torch.nn.Module` into a defense, and compiles it to JAX for the search.
+
+A module is run in two ways. The module itself, called from JAX through the `bridge`, gives every
+verdict. Its search copy, a `CompiledModule`, is the same computation in JAX operations. That goes
+through `jaxdef.compiler` like any JAX model, and can be sharded, run in bfloat16 and given
+surrogate gradients. If a module cannot be compiled, the search uses the bridge too. The results are
+then as valid but come more slowly, and hard steps get no surrogate gradient.
+
+`pipeline` makes the search copy, in three separate stages:
+
+1. `recording` watches two forward passes on single images, and writes down the ATen operators as a
+   `graph`. Whatever does not depend on the image is left to PyTorch, and becomes a weight. Both
+   recordings must be equal, and nothing that the module can read may have changed.
+2. `conversion` runs that graph in JAX, with a rule for each operator. An operator without a rule is
+   recorded through PyTorch's own decomposition of it, if there is one.
+3. `verification` compares the outputs and input gradients with the module's, on a few images.
+
+Each run records the module again, so it may be changed between runs. An unchanged module keeps its
+search copy, which holds a copy of the weights for as long as the module lives. New weights reuse
+the programs that are already compiled.
+
+The rest of jaxdef imports only the names in `__all__`, and only from here. Importing this package
+does not import PyTorch.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -40,8 +63,8 @@ def is_wrapped_module(item: object) -> bool:
 
 
 def is_compiled_module(item: object) -> bool:
-    """Whether `item` is a module converted to JAX, which a search runs in the module's place."""
-    return _is_instance(item, "compiled", "CompiledModule")
+    """Whether `item` is a module compiled to JAX, which a search runs in the module's place."""
+    return _is_instance(item, "conversion.compiled_module", "CompiledModule")
 
 
 def prepend_normalisation(wrapped: Any, normalisation: Any) -> Hosted:
@@ -65,16 +88,8 @@ def graphs_and_weights(
     """What a module computes now, for a cache key: a digest of each graph, and the weights.
 
     There is one graph for each shape of input in `shapes`. The result is None if the module cannot
-    be converted, or if it answers otherwise when it is judged than when it is recorded.
+    be compiled, or if it answers otherwise when it is judged than when it is recorded.
     """
-    from jaxdef.adapters.pytorch.compiler import graphs_and_weights
+    from jaxdef.adapters.pytorch.pipeline import graphs_and_weights
 
     return graphs_and_weights(bridge, shapes, images)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "TorchModel":
-        raise AttributeError(name)
-    from jaxdef.adapters.pytorch.model import TorchModel
-
-    return TorchModel

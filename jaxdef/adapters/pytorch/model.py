@@ -1,4 +1,4 @@
-"""The module as given, as a defense."""
+"""`TorchModel`, the defense that calls a user's PyTorch module as it was given."""
 
 from typing import Any, Self
 
@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.adapters.hosted import Host, Hosted
-from jaxdef.adapters.pytorch.bridge import Bridge, across
-from jaxdef.adapters.pytorch.compiled import CompiledModule
-from jaxdef.adapters.pytorch.compiler import compile_module
-from jaxdef.adapters.pytorch.detached import ReattachedBridge, can_be_reattached
+from jaxdef.adapters.pytorch.bridge import Bridge
+from jaxdef.adapters.pytorch.bridge.callback import call_module
+from jaxdef.adapters.pytorch.bridge.logits import behind_softmax
+from jaxdef.adapters.pytorch.bridge.reattached import ReattachedBridge, can_be_reattached
+from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
-from jaxdef.adapters.pytorch.softmax import behind_softmax
+from jaxdef.adapters.pytorch.pipeline import compile_module
 from jaxdef.adapters.pytorch.verification import trial_inputs
 from jaxdef.core.defense import Verdict
 from jaxdef.core.diagnostic import Diagnostic
@@ -21,10 +22,15 @@ from jaxdef.core.pytree import static
 
 
 class TorchModel(Hosted):
-    """The module sees NCHW images in [0, 1], on its own device, and always in evaluation mode.
+    """A PyTorch module as a defense.
 
-    `model(key, images)` is a verdict. `model(images)` is the module's own output, with maps in
-    NHWC; a random module needs a key for that, as `model(key, images, raw=True)`.
+    The module sees NCHW images in [0, 1], on its own device, and always in evaluation mode. It
+    returns logits, or an output with a `logits` field or key. There are three ways to call the
+    model:
+
+    - `model(key, images)` gives a `Verdict`.
+    - `model(images)` gives the module's own output, with maps in NHWC.
+    - `model(key, images, raw=True)` does the same for a module that draws random numbers.
     """
 
     _bridge: Bridge = static()
@@ -42,18 +48,19 @@ class TorchModel(Hosted):
         return self._bridge.host
 
     def _diagnostics(self) -> list[Diagnostic]:
-        forms, found = self._bridge.known_forms().values(), []
-        if any(form.mixes_batch for form in forms):
+        all_traits = self._bridge.known_forms().values()
+        found = []
+        if any(traits.mixes_batch for traits in all_traits):
             found.append(Diagnostic("mixed-batch"))
-        if any(form.drops_out for form in forms):
+        if any(traits.drops_out for traits in all_traits):
             found.append(Diagnostic("dropout", {}, {"module": self.name}))
         return found
 
     def _without_softmax(self) -> "TorchModel | None":
-        for shape, form in self._bridge.known_forms().items():
-            if len(form.output) != 1:
+        for shape, traits in self._bridge.known_forms().items():
+            if len(traits.output) != 1:
                 continue
-            if bridge := behind_softmax(self._bridge, trial_inputs(shape), form.output[0]):
+            if bridge := behind_softmax(self._bridge, trial_inputs(shape), traits.output[0]):
                 return TorchModel(bridge)
         return None
 
@@ -73,7 +80,7 @@ class TorchModel(Hosted):
         return self.compiled(image_shape)
 
     def compiled(self, image_shape: tuple[int, ...]) -> CompiledModule:
-        """The module as it is now, compiled and checked. It may be called during a JAX trace."""
+        """The module as it is now, compiled to JAX and verified. It may be called in a trace."""
         try:
             return compile_module(self._bridge, [tuple(image_shape)])
         except UntraceableError as error:
@@ -85,32 +92,34 @@ class TorchModel(Hosted):
     def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         if images is None:
             key, images, raw = jax.random.key(0), key, True
-            # Under a fixed seed it would pass for a model that is not random.
+            # Refuse a random module, which under a fixed seed would look deterministic.
             if self._bridge.is_random(images.shape[1:]):
                 raise InputError(
                     f"{self.name} draws random numbers, so it needs a key; call it as "
                     "self.module(key, images, raw=True)"
                 )
-        output = across(self._bridge, jax.random.key_data(key), jnp.asarray(images, jnp.float32))
+        output = call_module(
+            self._bridge, jax.random.key_data(key), jnp.asarray(images, jnp.float32)
+        )
         return output if raw else Verdict.from_logits(output)
 
 
-class Watcher:
-    """Equal only to itself, so that no cached trace hides a call from it."""
+class ShapeLog:
+    """A set of input shapes. It equals only itself, so no cached trace can hide a call from it."""
 
     def __init__(self) -> None:
         self.shapes: set[tuple[int, ...]] = set()
 
 
-class Watched(TorchModel):
-    """Notes the shapes of the inputs that a trace gives the module."""
+class ShapeRecordingModel(TorchModel):
+    """A `TorchModel` that logs the shape of each input that it is given."""
 
-    _watcher: Watcher = static()
+    _log: ShapeLog = static()
 
     def compiled(self, image_shape: tuple[int, ...]) -> CompiledModule:
-        self._watcher.shapes.add(tuple(image_shape))
+        self._log.shapes.add(tuple(image_shape))
         return super().compiled(image_shape)
 
     def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
-        self._watcher.shapes.add((key if images is None else images).shape[1:])
+        self._log.shapes.add((key if images is None else images).shape[1:])
         return super().__call__(key, images, raw=raw)

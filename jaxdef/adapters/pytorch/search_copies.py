@@ -1,4 +1,7 @@
-"""Replacing the PyTorch modules in a tree by their compiled twins, for the search."""
+"""Replaces each PyTorch module inside a defense by its compiled form, for the search.
+
+This file is imported whether or not PyTorch is installed, so it imports the rest only when needed.
+"""
 
 import sys
 from collections.abc import Callable
@@ -13,28 +16,35 @@ T = TypeVar("T")
 
 
 class ModulePath(NamedTuple):
-    """How a module is run during the search."""
+    """Whether the search runs a module compiled to JAX, or in PyTorch over the bridge."""
 
     name: str
     compiled: bool
     reason: str
-    """Why it stays on the bridge; empty if it is compiled."""
+    """Why it could not be compiled, or an empty string."""
 
 
 def compile_modules(
     tree: T, call: Callable[[T, Array, Array], Any], images: np.ndarray
 ) -> tuple[T, list[ModulePath]]:
-    """The tree with a twin for each `TorchModel` that can have one, and a path for each module.
+    """Compile each wrapped PyTorch module in a pytree, where that is possible.
 
-    `call(tree, key, batch)` is traced on a batch of one image, to learn what each module is given.
-    The twins are checked on `images`, a few in float32; if there are none, on noise of their shape.
+    Args:
+        tree: a defense, a detector, or any other pytree.
+        call: `call(tree, key, batch)` is traced on a batch of one image, to learn the shapes of the
+            inputs that each module is given.
+        images: a few float32 images on which to verify the compiled modules. If the array is empty,
+            noise of the images' shape is used.
+
+    Returns:
+        The tree with the modules replaced, and a `ModulePath` for each module.
     """
     # Until its module is imported, no tree can hold a TorchModel.
     if "jaxdef.adapters.pytorch.model" not in sys.modules:
         return tree, []
-    from jaxdef.adapters.pytorch.compiler import compile_module
     from jaxdef.adapters.pytorch.graph import UntraceableError
-    from jaxdef.adapters.pytorch.model import TorchModel, Watched, Watcher
+    from jaxdef.adapters.pytorch.model import ShapeLog, ShapeRecordingModel, TorchModel
+    from jaxdef.adapters.pytorch.pipeline import compile_module
 
     def replace(change: Callable[[TorchModel], Any]) -> T:
         return jax.tree.map(lambda x: change(x) if is_model(x) else x, tree, is_leaf=is_model)
@@ -45,18 +55,18 @@ def compile_modules(
     models = {x._bridge: x for x in jax.tree.leaves(tree, is_leaf=is_model) if is_model(x)}
     if not models:
         return tree, []
-    watchers = {bridge: Watcher() for bridge in models}
-    watched = replace(lambda model: Watched(model._bridge, watchers[model._bridge]))
+    logs = {bridge: ShapeLog() for bridge in models}
+    logging_tree = replace(lambda model: ShapeRecordingModel(model._bridge, logs[model._bridge]))
     batch = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
-    jax.eval_shape(lambda tree, x: call(tree, jax.random.key(0), x), watched, batch)
+    jax.eval_shape(lambda tree, x: call(tree, jax.random.key(0), x), logging_tree, batch)
 
-    twins, paths = {}, []
+    compiled, paths = {}, []
     for bridge, model in models.items():
         try:
-            if not watchers[bridge].shapes:
+            if not logs[bridge].shapes:
                 raise UntraceableError("it is not called on the images")
-            twins[bridge] = compile_module(bridge, watchers[bridge].shapes, np.asarray(images))
+            compiled[bridge] = compile_module(bridge, logs[bridge].shapes, np.asarray(images))
             paths.append(ModulePath(model.name, True, ""))
         except UntraceableError as error:
             paths.append(ModulePath(model.name, False, str(error)))
-    return replace(lambda model: twins.get(model._bridge, model)), paths
+    return replace(lambda model: compiled.get(model._bridge, model)), paths

@@ -1,4 +1,7 @@
-"""Comparing a twin's outputs and input gradients with the module's own."""
+"""Compares a compiled module's outputs and input gradients with the module's own.
+
+The compiled form is run through `jaxdef.compiler`, just as the search will run it.
+"""
 
 import math
 
@@ -8,82 +11,105 @@ from jax import Array
 
 from jaxdef.adapters.hosted import ModelMemoryError
 from jaxdef.adapters.pytorch.bridge import Bridge
-from jaxdef.adapters.pytorch.compiled import CompiledModule
+from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.compiler import optimised
 from jaxdef.core.errors import cause_of
 
-# Relative errors, on the closest image and on the farthest. A wrong operator shows on every image;
-# rounding flips a ReLU or a pooling tie on some, which moves gradients far more than outputs.
+# The relative errors that are allowed on the closest image, and on the farthest. A wrong operator
+# shows on every image. Rounding flips a ReLU or a pooling tie on only some, and that moves the
+# gradients far more than the outputs.
 _TOLERANCES = {"outputs": (2e-3, 2e-2), "input gradients": (5e-2, 0.3)}
-# On 8-bit images, for the farthest. After a blur or a resize, any two libraries round some pixels
-# to neighbouring levels, and the twin is still the better model to search on.
+# The same for the outputs on 8-bit images, on the farthest. It is not zero because after a blur or
+# a resize, any two libraries round a few pixels to neighbouring levels.
 _EIGHT_BIT_TOLERANCE = 2e-2
+# The share of noise in a trial input.
 _NOISE = 0.02
 
 
 def trial_inputs(shape: tuple[int, ...], images: np.ndarray | None = None) -> np.ndarray:
-    """A few inputs of this shape, as like the images as it allows."""
+    """Two to four inputs of this shape: `images` resized, with a little noise, or pure noise."""
     count = 2 if math.prod(shape) > 20_000 else 4
     noise = np.random.default_rng(0).random((count, *shape), np.float32)
     if images is None or not len(images) or images.ndim != noise.ndim:
         return noise
     sizes = zip(images.shape, noise.shape, strict=True)
     nearest = images[np.ix_(*(np.arange(new) * old // new for old, new in sizes))]
-    # Flat regions tie in every pooling window, and 8-bit pixels lie on the edges of rounding.
+    # The noise breaks ties in pooling windows, and moves 8-bit pixels off the edges of rounding.
     return ((1 - _NOISE) * nearest + _NOISE * noise).astype(np.float32)
 
 
 def _in_eight_bits(inputs: np.ndarray) -> np.ndarray:
-    """Trial inputs on multiples of 1/255, with their black and white pixels at 0 and 1 again."""
+    """Trial inputs rounded to multiples of 1/255, with black and white restored to 0 and 1."""
     stretched = np.clip((inputs - _NOISE) / (1 - 2 * _NOISE), 0, 1)
     return np.round(stretched * 255) / np.float32(255)
 
 
-def _outputs_and_gradient(twin: CompiledModule, inputs: Array, weights: Array) -> list[Array]:
+def _outputs_and_gradient(compiled: CompiledModule, inputs: Array, cotangent: Array) -> list[Array]:
     with jax.default_matmul_precision("highest"):
-        outputs, pull_back = jax.vjp(twin, inputs)
-        return [outputs, *pull_back(weights)]
+        outputs, pull_back = jax.vjp(compiled, inputs)
+        return [outputs, *pull_back(cotangent)]
 
 
-_run_twin = optimised(_outputs_and_gradient)
+_run_compiled = optimised(_outputs_and_gradient)
 
 
-def _errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+def _relative_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """For each image, the L2 error relative to the typical size of what is expected."""
     ours, theirs = (np.asarray(x, np.float64).reshape(len(found), -1) for x in (found, expected))
     agree = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
     with np.errstate(invalid="ignore"):
         gaps = np.linalg.norm(np.where(agree, 0, ours - theirs), axis=1)
-    # Over all the images, since one image's single score may lie next to zero.
+    # Average the size over all the images, since one image's only score may be close to zero.
     size = np.linalg.norm(theirs[np.isfinite(theirs)]) / math.sqrt(len(theirs))
     return np.nan_to_num(gaps / (size + 1e-30), nan=np.inf, posinf=np.inf)
 
 
-def fault_of(twin: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | None:
-    """How the twin differs from the module, if it does."""
+def find_mismatch(compiled: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | None:
+    """How the compiled form differs from the module on `inputs`, or None if it does not."""
     shape, key_data = inputs.shape[1:], np.zeros(2, np.uint32)
-    outputs = bridge.outputs(shape, key_data, inputs, keep=True)
-    weights = np.random.default_rng(0).standard_normal(outputs.shape, np.float32)
+    outputs = bridge.outputs(shape, key_data, inputs, keep_graph=True)
+    cotangent = np.random.default_rng(0).standard_normal(outputs.shape, np.float32)
     try:
-        gradient = bridge.gradient(shape, key_data, inputs, weights.reshape(len(inputs), -1))
+        gradient = bridge.gradient(shape, key_data, inputs, cotangent.reshape(len(inputs), -1))
     except ModelMemoryError:
         raise
     except Exception as error:
-        return f"its backward pass fails ({str(error).partition(chr(10))[0]})"
+        first_line, _, _ = str(error).partition("\n")
+        return f"its backward pass fails ({first_line})"
     try:
-        found = jax.device_get(_run_twin(twin, inputs, weights))
+        found = jax.device_get(_run_compiled(compiled, inputs, cotangent))
     except UntraceableError as error:
         return str(error)
-    except Exception as error:  # The bridge still gives the right answer.
-        return f"its twin fails ({cause_of(error)})"
+    except Exception as error:  # Whatever failed, the bridge still gives the right answer.
+        return f"its compiled form fails ({cause_of(error)})"
     for name, ours, theirs in zip(_TOLERANCES, found, (outputs, gradient), strict=True):
-        errors, (closest, farthest) = _errors(ours, theirs), _TOLERANCES[name]
+        errors = _relative_errors(ours, theirs)
+        closest, farthest = _TOLERANCES[name]
         if errors.min() > closest or errors.max() > farthest:
-            return f"its twin's {name} differ from its own by {errors.max():.1%}"
-    # Gradients are left out here, since a tie may send one to either of two pixels.
+            return f"its compiled {name} differ from its own by {errors.max():.1%}"
+    # On 8-bit images compare only the outputs: a tie may send a gradient to either of two pixels.
     pixels = _in_eight_bits(inputs)
-    ours = jax.device_get(_run_twin(twin, pixels, weights)[0])
-    farthest = _errors(ours, bridge.outputs(shape, key_data, pixels)).max()
+    ours = jax.device_get(_run_compiled(compiled, pixels, cotangent)[0])
+    farthest = _relative_errors(ours, bridge.outputs(shape, key_data, pixels)).max()
     if farthest > _EIGHT_BIT_TOLERANCE:
-        return f"its twin's outputs on 8-bit images differ from its own by {farthest:.1%}"
+        return f"its compiled outputs on 8-bit images differ from its own by {farthest:.1%}"
     return None
+
+
+def agree_within_rounding(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two outputs of a module differ no more than a batch size or a GPU can make them."""
+    rounding = 1e-4 * np.abs(one[np.isfinite(one)]).max(initial=0)
+    return np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True)
+
+
+def is_judged_as_recorded(bridge: Bridge, inputs: np.ndarray) -> bool:
+    """Whether the module gives the same answers when it is judged as when it is recorded.
+
+    It is recorded on single images with gradients on, and judged in batches with them off.
+    """
+    shape, key_data = inputs.shape[1:], np.zeros(2, np.uint32)
+    recorded = np.concatenate(
+        [bridge.outputs(shape, key_data, x[None], keep_graph=True) for x in inputs]
+    )
+    return agree_within_rounding(recorded, bridge.outputs(shape, key_data, inputs))

@@ -36,9 +36,9 @@ def _flattened(node: Node) -> Node:
                 flat = graph.apply(node.op, rows, rows[0].shape, node.dtype)
                 return graph.reshape(flat, inputs[0].shape)
         case Node(ops.Reduce(name, axes), [x]) if _is_image_batch(x):
-            source = _as_rows(x)
-            if source and axes == tuple(range(1, len(x.shape))):
-                return graph.reduce(name, source, [1])
+            flattened = _as_rows(x)
+            if flattened and axes == tuple(range(1, len(x.shape))):
+                return graph.reduce(name, flattened, [1])
     return node
 
 

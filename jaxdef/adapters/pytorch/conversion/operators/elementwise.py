@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and activations."""
+"""The rules for arithmetic, comparisons and activations."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,14 @@ from jax import Array, lax
 
 
 def _times(x: Any, factor: Any) -> Any:
+    """`x * factor`, with no operation at all for PyTorch's default factor of 1."""
     return x if factor == 1 else x * factor
 
 
 def _divide(x: Array, y: Any, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return jnp.true_divide(x, y)
-    if rounding_mode == "floor":  # Of the exact quotient, and not of the rounded one.
+    if rounding_mode == "floor":  # Flooring the rounded quotient would sometimes be one too high.
         return jnp.floor_divide(x, y)
     if jnp.issubdtype(dtype := jnp.result_type(x, y), jnp.integer):
         return lax.div(*(z.astype(dtype) for z in jnp.broadcast_arrays(x, y)))
@@ -24,7 +25,7 @@ def _divide(x: Array, y: Any, rounding_mode: str | None = None) -> Array:
 
 
 def cast(x: Array, dtype: Any) -> Array:
-    """A float beyond a narrow integer's range wraps around in PyTorch, where XLA would clip it."""
+    """Convert as PyTorch does: a float beyond a narrow integer's range wraps, where XLA clips."""
     if x.dtype == dtype:
         return x
     if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
@@ -33,12 +34,12 @@ def cast(x: Array, dtype: Any) -> Array:
 
 
 def _sign(x: Array) -> Array:
-    """That of NaN is 0, as after 0 / 0 on a black pixel."""
+    """PyTorch's sign, which is 0 for NaN, as after 0 / 0 on a black pixel."""
     return jnp.sign(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x))
 
 
 def _lerp(x: Array, y: Array, weight: Any) -> Array:
-    """From the nearer end, so that both ends are met exactly."""
+    """Interpolate from the nearer end, as PyTorch does, so that both ends are exact."""
     return jnp.where(abs(weight) < 0.5, x + weight * (y - x), y - (y - x) * (1 - weight))
 
 
@@ -47,11 +48,12 @@ def _truncate(x: Array) -> Array:
 
 
 def absolute(x: Array) -> Array:
-    """With no slope at 0, where JAX's has 1."""
+    """|x| with PyTorch's gradient of 0 at 0, where JAX's is 1."""
     return jax.nn.relu(x) + jax.nn.relu(-x) if x.dtype == jnp.float32 else jnp.abs(x)
 
 
 def _clamp(x: Array, low: Any, high: Any, slope_at_bounds: float) -> Array:
+    """Clamp, with the given gradient (0, 0.5 or 1) for inputs that lie exactly on a bound."""
     if slope_at_bounds == 0.5:
         return jnp.clip(x, low, high)
     beyond = jnp.greater if slope_at_bounds else jnp.greater_equal
@@ -80,6 +82,7 @@ def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
 
 
 def _power(x: Any, exponent: Any) -> Array:
+    """A whole exponent is passed as an integer, so that JAX multiplies instead of calling `pow`."""
     whole = isinstance(exponent, float) and exponent.is_integer()
     return jnp.power(x, int(exponent) if whole and x.dtype == jnp.float32 else exponent)
 
@@ -98,6 +101,7 @@ def _filled(x: Array, value: Any) -> Array:
 
 
 def _fill_where(x: Array, mask: Array, value: Array) -> Array:
+    """`x[mask] = value` for a single value. The mask covers the leading axes."""
     return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value.reshape(()), x)
 
 

@@ -1,4 +1,4 @@
-"""How a module is called: on one thread, in evaluation mode, and left as it was found."""
+"""Calls a module safely: on one thread, in evaluation mode, and leaving it as it was found."""
 
 import contextlib
 import itertools
@@ -11,19 +11,23 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from jaxdef.adapters.pytorch.flags import exact_arithmetic
+from jaxdef.adapters.pytorch.bridge.flags import exact_arithmetic
 
 T = TypeVar("T")
 Batch = np.ndarray | torch.Tensor
 
 _THREAD = "jaxdef-pytorch"
-# PyTorch's seed and flags are global, and each of JAX's threads would start its own OpenMP team.
+# One thread calls PyTorch, because its seed and flags are global, and because each of JAX's threads
+# would otherwise start an OpenMP team of its own.
 _WORKER = ThreadPoolExecutor(1, _THREAD)
-# Once a block this large has been freed, glibc keeps the activations' pages between steps.
+# Allocate and free a large block. That raises glibc's mmap threshold, so that the activations'
+# memory is reused between steps instead of being mapped and faulted in each time.
 np.empty(31 << 20, np.uint8)
 
 
-def in_worker(function: Callable[..., T]) -> Callable[..., T]:
+def on_worker_thread(function: Callable[..., T]) -> Callable[..., T]:
+    """A decorator that runs the function on the one thread that makes all calls to PyTorch."""
+
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> T:
         if threading.current_thread().name.startswith(_THREAD):
@@ -33,8 +37,8 @@ def in_worker(function: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """Parents before their children. Several times quicker than `modules()`, which builds names."""
+def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The module and all inside it, parents first. Much faster than `modules()`."""
     parts, seen = [module], {id(module)}
     for part in parts:
         for child in part._modules.values():
@@ -46,17 +50,23 @@ def parts_of(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 def _set_mode(module: torch.nn.Module, training: bool) -> None:
     try:
-        module.train() if training else module.eval()
+        if training:
+            module.train()
+        else:
+            module.eval()
     except NotImplementedError:  # An exported module refuses both.
-        for part in parts_of(module):
+        for part in submodules(module):
             part.training = training
 
 
 @contextlib.contextmanager
 def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
-    """Through the module's own methods, since some layers keep tensors for one mode."""
+    """Put the module in evaluation mode, and afterwards restore each submodule's own mode.
+
+    This calls the module's `eval` and `train`, since some layers override them to cache tensors.
+    """
     # A frozen TorchScript module has no mode.
-    modes = [(part, part.training) for part in parts_of(module) if hasattr(part, "training")]
+    modes = [(part, part.training) for part in submodules(module) if hasattr(part, "training")]
     if not any(training for _, training in modes):
         yield
         return
@@ -73,6 +83,7 @@ def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch's generators for the CPU and for `device`, and restore them afterwards."""
     with contextlib.ExitStack() as stack:
         generators = [torch.default_generator]
         if device.type == "cuda":
@@ -84,16 +95,22 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def _frozen_tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """Freezing turns weights into constants of the code. Scalars may lie on any device."""
-    for part in parts_of(module):
-        if isinstance(part, torch.jit.ScriptModule) and (graph := getattr(part, "graph", None)):
-            for node in graph.findAllNodes("prim::Constant"):
-                if isinstance(value := node.output().toIValue(), torch.Tensor) and value.ndim:
-                    yield value
+    """The weights of frozen TorchScript modules, which have become constants of their code.
+
+    Scalars are skipped, since they may lie on any device.
+    """
+    for part in submodules(module):
+        graph = getattr(part, "graph", None) if isinstance(part, torch.jit.ScriptModule) else None
+        if not graph:
+            continue
+        for node in graph.findAllNodes("prim::Constant"):
+            value = node.output().toIValue()
+            if isinstance(value, torch.Tensor) and value.ndim:
+                yield value
 
 
 def first_weight(module: torch.nn.Module) -> torch.Tensor:
-    """A tensor with the device and type that inputs need."""
+    """The module's first floating-point tensor, whose device and dtype its inputs must have."""
     kinds = module.parameters(), module.buffers(), _frozen_tensors(module), [torch.zeros(())]
     usable = (x for x in itertools.chain(*kinds) if x.is_floating_point() and not x.is_mkldnn)
     return next(usable)
@@ -101,29 +118,33 @@ def first_weight(module: torch.nn.Module) -> torch.Tensor:
 
 @contextlib.contextmanager
 def evaluating(module: torch.nn.Module, seed: int) -> Iterator[torch.Tensor]:
-    """Yield its `first_weight`."""
+    """Set the mode, the seed and the precision for a call, and yield the `first_weight`."""
     like = first_weight(module)
     with exact_arithmetic(), seeded(seed, like.device), _in_evaluation_mode(module):
         yield like
 
 
 def as_tensor(batch: Batch) -> torch.Tensor:
+    """The batch as a float32 tensor, sharing its memory if possible."""
     if isinstance(batch, torch.Tensor):
         return batch
     return torch.from_numpy(np.require(batch, np.float32, ("C", "W")))
 
 
 def to_torch(batch: Batch, like: torch.Tensor) -> torch.Tensor:
-    """Maps become NCHW. The memory may be the array's own, so only a clone is for the module."""
+    """The batch with the device and dtype of `like`, and with maps in NCHW.
+
+    It may share the array's memory, so give the module only a clone.
+    """
     tensor = as_tensor(batch).to(like.device, like.dtype)
     return tensor.permute(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 
-def from_module(batch: torch.Tensor) -> torch.Tensor:
-    """Maps become NHWC."""
+def to_nhwc(batch: torch.Tensor) -> torch.Tensor:
+    """A detached float32 tensor, with maps in NHWC."""
     batch = batch.detach()
     return (batch.permute(0, 2, 3, 1) if batch.ndim == 4 else batch).float()
 
 
 def to_numpy(batch: torch.Tensor) -> np.ndarray:
-    return from_module(batch).cpu().numpy()
+    return to_nhwc(batch).cpu().numpy()

@@ -1,31 +1,21 @@
-"""Tensors that share memory: what one holds after a write to another."""
+"""The rules for tensors that share memory, which JAX's arrays never do.
+
+The recorder passes each tensor's `Layout`. From those, the elements that two tensors have in common
+are worked out in NumPy while tracing.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-
-class Layout(NamedTuple):
-    """Where in its memory a tensor's elements lie."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    def addresses(self) -> np.ndarray:
-        steps = zip(np.indices(self.shape, sparse=True), self.strides, strict=True)
-        return sum((index * stride for index, stride in steps), np.full(self.shape, self.offset))
-
-    def order(self) -> list[int]:
-        """Its axes, from the longest stride to the shortest."""
-        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+from jaxdef.adapters.pytorch.graph import Layout
 
 
 def _sources(layout: Layout, source: Layout) -> np.ndarray:
-    """For each element, its number in the flattened source, or −1 if the source lacks it."""
+    """For each element of `layout`, its index in the flattened `source`, or −1 if it has none."""
     ours, theirs = layout.addresses(), source.addresses().ravel()
     numbers = np.full(max(ours.max(initial=0), theirs.max(initial=0)) + 1, -1, np.int32)
     numbers[theirs] = np.arange(len(theirs))
@@ -33,7 +23,7 @@ def _sources(layout: Layout, source: Layout) -> np.ndarray:
 
 
 def _rearranged(x: Array, source: Layout, layout: Layout) -> Array | None:
-    """Without a gather, if both layouts hold the same elements."""
+    """`x` in the new layout, by reshapes and transposes. None if their elements differ."""
     ours, theirs = (each.addresses().transpose(each.order()) for each in (layout, source))
     if not np.array_equal(ours.ravel(), theirs.ravel()):
         return None
@@ -43,12 +33,18 @@ def _rearranged(x: Array, source: Layout, layout: Layout) -> Array | None:
 
 
 def _overwritten(old: Array, layout: Layout, new: Array, written: Layout) -> Array:
+    """The value of the tensor `old` after `new` was written to another view of its memory.
+
+    Where it can, this avoids a gather: if the write covers the whole tensor, or a box within it.
+    """
     if new.dtype != old.dtype:
         raise NotImplementedError("a write through a view of another type")
-    if (whole := _rearranged(new, written, layout)) is not None:
+    whole = _rearranged(new, written, layout)
+    if whole is not None:
         return whole
     sources = _sources(layout, written)
-    if not (changed := sources >= 0).any():
+    changed = sources >= 0
+    if not changed.any():
         return old
     box = tuple(slice(int(x.min()), int(x.max()) + 1) for x in changed.nonzero())
     if not np.array_equal(sources[box].ravel(), np.arange(new.size)):
@@ -62,9 +58,11 @@ def _as_strided(
     x: Array, own: Layout, shape: tuple[int, ...], strides: tuple[int, ...], offset: Any = None
 ) -> Array:
     layout = Layout(shape, strides, own.offset if offset is None else offset)
-    if (whole := _rearranged(x, own, layout)) is not None:
+    whole = _rearranged(x, own, layout)
+    if whole is not None:
         return whole
-    if ((sources := _sources(layout, own)) < 0).any():
+    sources = _sources(layout, own)
+    if (sources < 0).any():
         raise NotImplementedError("as_strided reaches outside its tensor")
     return x.ravel()[sources]
 

@@ -1,4 +1,9 @@
-"""The Python state that a module can reach, to see whether a call changes it or draws from it."""
+"""Walks all the Python state that a module can reach, to see whether a call changes it.
+
+A recording would freeze a counter or a random generator without noticing. So the recorder compares
+this state before and after a call, and the bridge watches the generators in it. The walk follows
+attributes, containers, closures and the globals that the user's own code names.
+"""
 
 import collections
 import enum
@@ -15,7 +20,7 @@ import jax
 import numpy as np
 import torch
 
-from jaxdef.storage.digests import digest_of_array, is_library_file
+from jaxdef.storage.fingerprints.digests import digest_of_array, is_library_file
 
 _PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype),
@@ -26,12 +31,14 @@ _Children = Iterable[tuple[str, Any]]
 
 
 def _is_users(module_name: str | None) -> bool:
+    """Whether a Python module is the user's own code, and not an installed library."""
     if (module_name or "").partition(".")[0] in (*sys.stdlib_module_names, "torch", "jaxdef"):
         return False
     return not is_library_file(getattr(sys.modules.get(module_name or ""), "__file__", None) or "")
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A code object, and those of the functions and comprehensions nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -39,6 +46,7 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _function_parts(function: types.FunctionType) -> _Children:
+    """A function's closure, and for the user's own also its code and the globals it names."""
     code = function.__code__
     yield "", function.__qualname__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -62,14 +70,18 @@ def _function_parts(function: types.FunctionType) -> _Children:
 
 
 def _class_parts(kind: type) -> _Children:
+    """The methods and class attributes that come from the user's own classes."""
     yield "", kind.__qualname__
     for base in kind.__mro__:
-        for name, member in vars(base).items() if _is_users(base.__module__) else ():
+        if not _is_users(base.__module__):
+            continue
+        for name, member in vars(base).items():
             if callable(member) or not name.startswith(("__", "_abc")):
                 yield f".{name}", member
 
 
 def _object_parts(item: Any) -> _Children:
+    """An object's class and attributes. A module's `training` flag is left out."""
     yield "", type(item)
     if isinstance(item, torch.jit.ScriptModule):
         yield ".code", getattr(item, "code", None)
@@ -77,7 +89,7 @@ def _object_parts(item: Any) -> _Children:
         if hasattr(item, "code_with_constants"):
             yield ".constants", item.code_with_constants[1].const_mapping
         return
-    if isinstance(item, torch.ScriptObject):  # As a quantised layer's packed weights.
+    if isinstance(item, torch.ScriptObject):  # Such as a quantised layer's packed weights.
         yield ".state", item.__getstate__()
         return
     is_module = isinstance(item, torch.nn.Module)
@@ -88,19 +100,21 @@ def _object_parts(item: Any) -> _Children:
         elif name in ("_modules", "_parameters", "_buffers"):
             yield from ((f".{key}", x) for key, x in member.items())
         elif "_hooks" in name and isinstance(member, dict):
-            if member:  # The keys count all the hooks that the process has made.
+            if member:  # Leave out the keys, which count all the hooks in the process.
                 yield f".{name}", list(member.values())
         elif name != "training":
             yield f".{name}", member
 
 
 def _parts(item: Any) -> _Children:
+    """What `item` refers to, each with the text that extends the path to it."""
     match item:
         case dict() | types.MappingProxyType():
             for place, (key, x) in enumerate(list(item.items())):
-                yield from (
-                    [(f"[{key!r}]", x)] if isinstance(key, _PLAIN) else [(f"[{place}]", (key, x))]
-                )
+                if isinstance(key, _PLAIN):
+                    yield f"[{key!r}]", x
+                else:
+                    yield f"[{place}]", (key, x)
         case list() | tuple() | collections.deque():
             yield from ((f"[{place}]", x) for place, x in enumerate(list(item)))
         case set() | frozenset():
@@ -133,7 +147,10 @@ def _parts(item: Any) -> _Children:
 
 
 def _leaves(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """Plain values, arrays, tensors and generators, each with the path to it."""
+    """The plain values, arrays, tensors and generators that the module reaches, with their paths.
+
+    An object that is met again yields the path where it was first met.
+    """
     seen: dict[int, tuple[str, Any]] = {}
     waiting: list[tuple[str, Any]] = [(type(module).__name__, module)]
     while waiting:
@@ -149,8 +166,9 @@ def _leaves(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def generator_state(generator: Any) -> str:
+    """A text that changes whenever the generator is drawn from."""
     match generator:
-        case random.SystemRandom():
+        case random.SystemRandom():  # It has no state, so it always counts as changed.
             return repr(generator.random())
         case random.Random():
             return repr(generator.getstate())
@@ -162,7 +180,10 @@ def generator_state(generator: Any) -> str:
 
 
 def python_state(module: torch.nn.Module) -> dict[str, str]:
-    """What a trace would freeze unseen. Tensors are left out, since the recorder sees those."""
+    """A text for each part of the module's state, by a name that a message can show.
+
+    Tensors are left out, since the recorder sees writes to those.
+    """
     state = {
         "the state of Python's random generator": repr(random.getstate()),
         "the state of NumPy's random generator": generator_state(np.random),
@@ -177,4 +198,5 @@ def python_state(module: torch.nn.Module) -> dict[str, str]:
 
 
 def generators_of(module: torch.nn.Module) -> list[Any]:
+    """The random generators that the module can reach."""
     return [item for _, item in _leaves(module) if isinstance(item, _GENERATORS)]

@@ -1,12 +1,16 @@
-"""Writing down the ATen operators that a real forward pass applies to its input.
+"""Intercepts the ATen operators of a real forward pass, and records those that read the input.
 
-Work that does not depend on the input is left to PyTorch, and its results become weights. A write
-in place becomes a new value, which other views of that memory take up when they are next read.
+A tensor is "live" if it depends on the input. Operators on live tensors become nodes of the graph.
+All other work is left to PyTorch, and its results become weights: parameters, masks, position
+tables and so on.
+
+The graph has no mutation. A write in place is recorded as a new value, and each other view of the
+same memory catches up with it, through an `overwritten` node, when it is next read.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -14,11 +18,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxdef.adapters.pytorch.graph import INPUT, Node, Result, UntraceableError, Value
-from jaxdef.adapters.pytorch.lowering import decomposition_of, lowered, why_refused
-from jaxdef.adapters.pytorch.operators import OPERATORS
-from jaxdef.adapters.pytorch.operators.views import Layout
+from jaxdef.adapters.pytorch.graph import INPUT, Layout, Node, Result, UntraceableError, Value
+from jaxdef.adapters.pytorch.recording.aten import decomposition_of, refusal_reason, restate
 
+# The supported types. JAX has no 64-bit integers by default, so those are narrowed.
 DTYPES = {
     torch.float32: np.dtype(np.float32),
     torch.complex64: np.dtype(np.complex64),
@@ -29,38 +32,48 @@ DTYPES = {
     torch.int32: np.dtype(np.int32),
     torch.int64: np.dtype(np.int32),
 }
+# Options that say only where or how a tensor is stored, and are not recorded.
 _PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
-# These read only the shape and the type of their tensor.
+# These read only their tensor's shape and type, so their results are not live.
 _FACTORIES = {"empty_like", "full_like", "ones_like", "zeros_like"} | {
     f"new_{kind}" for kind in ("empty", "empty_strided", "full", "ones", "zeros")
 }
 
 
 class _Write(NamedTuple):
+    """A write in place to live memory: where it went, and the value that was written."""
+
     layout: Layout
     value: Value
     hidden: bool
-    """Whether autograd did not see it."""
+    """Whether autograd did not see it, because it went through `detach` or `no_grad`."""
 
 
 @dataclasses.dataclass
 class _Memory:
+    """What is known of one tensor storage, which several views may share."""
+
     made_here: bool = False
+    """Whether this forward pass allocated it. Writing to any other would change the module."""
     live: bool = False
     """Whether it depends on the input."""
     before: Tensor | None = None
-    """All that it held before it became live."""
+    """A copy of its contents from before a live value was first written into it."""
     writes: list[_Write] = dataclasses.field(default_factory=list)
     weights: dict[tuple[Layout, torch.dtype], Value] = dataclasses.field(default_factory=dict)
+    """While it is not live: the weight that each of its views has been read as."""
 
 
-class _Known(NamedTuple):
+class _Tracked(NamedTuple):
+    """A live tensor, and the value in the graph that it last held."""
+
     tensor: Tensor
-    """Held, so that its id stays its own."""
+    """Kept alive, so that no other tensor gets its `id`."""
     value: Value
     writes: int
     """How many of the writes to its memory the value includes."""
     detached: bool
+    """Whether it is a view that was taken through `detach`."""
 
 
 def _layout(tensor: Tensor) -> Layout:
@@ -68,6 +81,7 @@ def _layout(tensor: Tensor) -> Layout:
 
 
 def tensors_in(argument: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists and dictionaries."""
     if isinstance(argument, Tensor):
         yield argument
     elif isinstance(argument, tuple | list | dict):
@@ -75,23 +89,55 @@ def tensors_in(argument: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def _functional_name(operator: Any) -> str:
+    """The operator's name without its mark of working in place: `add` for `add_`."""
+    name = operator.overloadpacket.__name__
+    if name.startswith("__i"):  # `__iand__` becomes `__and__`.
+        name = f"__{name[3:]}"
+    elif not name.endswith("__"):
+        name = name.removesuffix("_")
+    return name if operator.namespace == "aten" else f"{operator.namespace}.{name}"
+
+
+def _written_tensors(operator: Any, arguments: Any, options: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose elements the call overwrites. Reshaping one in place does not count."""
+    if not operator._schema.is_mutable or torch.Tag.inplace_view in operator.tags:
+        return []
+    written: list[Tensor] = []
+    for position, slot in enumerate(operator._schema.arguments):
+        if slot.alias_info and slot.alias_info.is_write:
+            given = arguments[position] if position < len(arguments) else options.get(slot.name)
+            written += tensors_in(given)
+    return written
+
+
 class Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Tensor) -> None:
+    """Records the operators that run inside its `with` block.
+
+    Args:
+        inputs: the tensor that the module will be given.
+        supported: the names of the operators that may be recorded. Any other is decomposed.
+    """
+
+    def __init__(self, inputs: Tensor, supported: Container[str]) -> None:
         super().__init__()
+        self._supported = supported
         self.nodes: list[Node] = []
         self.weights: dict[Value, Tensor] = {}
         self.refusal: str | None = None
+        """Why the module cannot be recorded, if it cannot."""
         self._decomposing: list[Any] = []
         self._values = map(Value, itertools.count(1))
         self._memories = {inputs.untyped_storage(): _Memory(made_here=True, live=True)}
-        self._known = {id(inputs): _Known(inputs, INPUT, 0, False)}
+        self._tracked = {id(inputs): _Tracked(inputs, INPUT, 0, False)}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Or PyTorch imports its compiler, which takes seconds.
+        return False  # Otherwise PyTorch imports `torch._dynamo`, which takes seconds.
 
     def refuse(self, reason: str) -> NoReturn:
-        self.refusal = self.refusal or reason  # The module may catch the error.
+        """Stop with `UntraceableError`. The reason is also kept, as the module may catch it."""
+        self.refusal = self.refusal or reason
         raise UntraceableError(reason)
 
     def _memory(self, tensor: Tensor) -> _Memory:
@@ -111,6 +157,7 @@ class Recorder(TorchDispatchMode):
         return DTYPES[dtype]
 
     def _emit(self, operator: str, arguments: Any, like: list[Tensor], **options: Any) -> Any:
+        """Append a node with results shaped like the tensors in `like`, and return their values."""
         results = [Result(next(self._values), tuple(x.shape), self._dtype(x.dtype)) for x in like]
         self.nodes.append(Node(operator, arguments, tuple(options.items()), tuple(results)))
         return [result.value for result in results]
@@ -121,16 +168,17 @@ class Recorder(TorchDispatchMode):
         return value
 
     def read(self, tensor: Tensor) -> Value:
-        """The value that the tensor holds now."""
+        """The value that the tensor holds now, after any writes through other views."""
         memory, layout = self._memory(tensor), _layout(tensor)
         if not memory.live:
             if (layout, tensor.dtype) not in memory.weights:
-                # An alias, since the tensor itself may yet be reshaped in place.
+                # Keep an alias, since the tensor itself may later be reshaped in place.
                 memory.weights[layout, tensor.dtype] = self._weight(tensor.detach())
             return memory.weights[layout, tensor.dtype]
-        if known := self._known.get(id(tensor)):
-            _, value, seen, detached = known
+        if tracked := self._tracked.get(id(tensor)):
+            _, value, seen, detached = tracked
         elif memory.before is not None and memory.before.dtype == tensor.dtype:
+            # An older view of memory that has since become live starts from its old contents.
             value, seen, detached = self._weight(memory.before.as_strided(*layout)), 0, False
         else:
             self.refuse("it reaches a tensor's memory without an operator")
@@ -141,10 +189,11 @@ class Recorder(TorchDispatchMode):
             (value,) = self._emit("overwritten", arguments, [tensor])
             if detached:
                 (value,) = self._emit("detach", (value,), [tensor])
-        self._known[id(tensor)] = _Known(tensor, value, len(memory.writes), detached)
+        self._tracked[id(tensor)] = _Tracked(tensor, value, len(memory.writes), detached)
         return value
 
     def _argument(self, argument: Any) -> Any:
+        """An argument as the graph holds it. Under `no_grad`, live tensors are detached."""
         if isinstance(argument, Tensor):
             value = self.read(argument)
             if self.is_live(argument) and not torch.is_grad_enabled():
@@ -157,10 +206,11 @@ class Recorder(TorchDispatchMode):
         return self._dtype(argument) if isinstance(argument, torch.dtype) else argument
 
     def _prepare_write(self, target: Tensor, live: bool) -> None:
+        """Save whatever the graph still needs of memory that is about to be overwritten."""
         memory = self._memory(target)
         if not memory.made_here:
             self.refuse("it changes its own tensors as it runs")
-        for value in memory.weights.values():  # They were read as they are now.
+        for value in memory.weights.values():  # Earlier nodes read the old contents.
             self.weights[value] = self.weights[value].clone()
         memory.weights.clear()
         if live and not memory.live:
@@ -168,16 +218,18 @@ class Recorder(TorchDispatchMode):
             memory.before, memory.live = target.as_strided((size,), (1,), 0).clone(), True
 
     def _run_constant(self, operator: Any, name: str, arguments: Any, options: Any) -> Any:
+        """Run an operator that reads no live tensor, and note which memory it allocates."""
         given = {id(self._memory(x)) for x in tensors_in((arguments, options))}
         outputs = operator(*arguments, **options)
         for output in tensors_in(outputs):
             memory = self._memory(output)
             memory.made_here |= id(memory) not in given or name == "lift_fresh"
-            if "empty" in name:  # Or two traces would differ.
+            if "empty" in name:  # Uninitialised memory would make two recordings differ.
                 output.zero_()
         return outputs
 
     def _run_decomposed(self, operator: Any, arguments: Any, options: Any) -> Any:
+        """Run an unsupported operator through its decomposition, whose operators are recorded."""
         decomposition, outputs = decomposition_of(operator), NotImplemented
         if decomposition and operator not in self._decomposing:  # Some lead back to the operator.
             self._decomposing.append(operator)
@@ -191,20 +243,21 @@ class Recorder(TorchDispatchMode):
     def _run_live(
         self, operator: Any, name: str, arguments: Any, options: Any, target: Tensor | None
     ) -> Any:
+        """Run and record an operator that reads a live tensor, and may write to `target`."""
         first = next(tensors_in(arguments), None)
         if name == "as_strided":
             rule, given = name, (arguments[0], _layout(arguments[0]), *arguments[1:])
         else:
             try:
-                rule, given = lowered(operator, name, arguments, options, self.is_live)
+                rule, given = restate(operator, name, arguments, options, self.is_live)
             except UntraceableError as error:
                 self.refuse(str(error))
-        if rule not in OPERATORS:
+        if rule not in self._supported:
             return self._run_decomposed(operator, arguments, options)
         given = self._argument(given)
         named = {k: self._argument(x) for k, x in options.items() if k not in {*_PLACEMENT, "out"}}
-        known = self._known.get(id(first))
-        detached = name == "detach" or bool(known and known.detached)
+        tracked = self._tracked.get(id(first))
+        detached = name == "detach" or bool(tracked and tracked.detached)
         if target is not None:
             self._prepare_write(target, live=True)
         outputs = operator(*arguments, **options)
@@ -218,9 +271,9 @@ class Recorder(TorchDispatchMode):
                     self.refuse("it changes a tensor in place where autograd does not see it")
                 hidden = detached or not torch.is_grad_enabled()
                 memory.writes.append(_Write(_layout(tensor), value, hidden))
-            is_view = memory.live
+            is_view = memory.live  # New memory is not yet marked.
             memory.made_here = memory.live = True
-            self._known[id(tensor)] = _Known(
+            self._tracked[id(tensor)] = _Tracked(
                 tensor, value, len(memory.writes), detached and is_view
             )
         return outputs
@@ -228,22 +281,11 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        options, name = options or {}, operator.overloadpacket.__name__
-        if name.startswith("__i"):  # As `__iand__`.
-            name = f"__{name[3:]}"
-        elif not name.endswith("__"):
-            name = name.removesuffix("_")
-        if operator.namespace != "aten":
-            name = f"{operator.namespace}.{name}"
+        options, name = options or {}, _functional_name(operator)
         live = name not in _FACTORIES and any(map(self.is_live, tensors_in((arguments, options))))
-        if reason := why_refused(operator, name, arguments, options, live):
+        if reason := refusal_reason(operator, name, arguments, options, live):
             self.refuse(reason)
-        targets: list[Tensor] = []
-        if operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags:
-            for place, slot in enumerate(operator._schema.arguments):
-                if slot.alias_info and slot.alias_info.is_write:
-                    given = arguments[place] if place < len(arguments) else options.get(slot.name)
-                    targets += tensors_in(given)
+        targets = _written_tensors(operator, arguments, options)
         if live:
             if len(targets) > 1:
                 self.refuse(f"{operator} has no rule")

@@ -1,4 +1,4 @@
-"""Splitting a batch that was sized for JAX's device, so that it fits the module's."""
+"""Splits a batch that was sized for JAX's device, so that it fits the module's device."""
 
 import math
 import sys
@@ -8,13 +8,14 @@ from typing import TypeVar
 import torch
 
 from jaxdef.adapters.hosted import ModelMemoryError
-from jaxdef.adapters.pytorch.notes import Shape
+from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.core.backend import on_cpu
 
 T = TypeVar("T")
 
-# CUDA's libraries, the CPU's allocator and TorchScript raise a plain RuntimeError.
+# CUDA's libraries, the CPU's allocator and TorchScript raise a plain RuntimeError that says so.
 _SIGNS = "out of memory", "alloc_failed", "can't allocate memory"
+# The most images and input values for a module on the CPU, while JAX runs on an accelerator.
 _CPU_IMAGES, _CPU_VALUES = 32, 1 << 21
 
 
@@ -23,7 +24,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, kinds) or any(sign in text for sign in _SIGNS)
 
 
-def no_room(device: torch.device, images: int) -> ModelMemoryError:
+def out_of_memory_error(device: torch.device, images: int) -> ModelMemoryError:
     advice = "free some there, or move the module"
     if device.type == "cuda":
         advice = "set XLA_PYTHON_CLIENT_PREALLOCATE=false, or JAX takes most of it at the start"
@@ -31,17 +32,20 @@ def no_room(device: torch.device, images: int) -> ModelMemoryError:
     return ModelMemoryError(f"the module runs out of memory on {device} with {count}; {advice}")
 
 
-class Limit:
-    """The most images that a module gets at once. It halves whenever they do not fit."""
+class BatchLimit:
+    """The most images that a module is given at once. It is halved whenever they do not fit."""
 
     def __init__(self, device: torch.device, shape: Shape) -> None:
         self._device, self._images = device, sys.maxsize
-        # A host that runs out kills the process, so an accelerator's batch is not even tried.
+        # Start small on a CPU, where running out of memory kills the process instead of raising.
         if device.type == "cpu" and not on_cpu():
             self._images = min(_CPU_IMAGES, _CPU_VALUES // math.prod(shape))
 
     def map(self, work: Callable[[int, int], T], count: int, unit: int) -> list[T]:
-        """`work(start, end)` over `count` groups of `unit` images. A group is never split."""
+        """Call `work(start, end)` on runs of `count` groups, and list the results.
+
+        A group has `unit` images, and is never split.
+        """
         results, start = list[T](), 0
         while start < count:
             size = min(count - start, max(self._images // unit, 1))
@@ -52,7 +56,7 @@ class Limit:
                 if not is_out_of_memory(error):
                     raise
                 if size == 1:
-                    raise no_room(self._device, unit) from error
-                # The next try comes after this block, whose traceback holds the activations.
+                    raise out_of_memory_error(self._device, unit) from error
+                # Retry only after leaving this block, since the traceback holds the activations.
                 self._images = (size + 1) // 2 * unit
         return results

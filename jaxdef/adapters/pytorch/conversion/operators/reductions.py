@@ -1,4 +1,4 @@
-"""Sums, extremes, sorting and Fourier transforms: all that works along axes."""
+"""The rules for operators that work along axes: sums, extremes, sorting and FFTs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdef.adapters.pytorch.operators.elementwise import absolute
+from jaxdef.adapters.pytorch.conversion.operators.elementwise import absolute
 
 Axes = Sequence[int] | int | None
 
 
 def _over(reduce: Callable[..., Array]) -> Callable[..., Array]:
+    """Give a NumPy-style reduction ATen's arguments, in which no axes means all of them."""
+
     def rule(x: Array, axes: Axes = None, keepdim: bool = False, dtype: Any = None) -> Array:
         x = x if dtype is None else x.astype(dtype)
         return reduce(x, axis=None if axes == () or not x.ndim else axes, keepdims=keepdim)
@@ -27,12 +29,13 @@ def _variance(x: Array, axes: Axes = None, correction: Any = None, keepdim: bool
 
 
 def _root(x: Array, degree: float = 2) -> Array:
-    """With no slope at 0, where the true one is infinite."""
+    """A root with PyTorch's gradient of 0 at 0, where the true one is infinite."""
     safe = jnp.where(x == 0, 1, x)
     return jnp.where(x == 0, 0, jnp.sqrt(safe) if degree == 2 else safe ** (1 / degree))
 
 
 def _with_mean(spread: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    """The rule that returns `spread`, a variance or a deviation, together with the mean."""
     return lambda x, axes=None, correction=None, keepdim=False: (
         spread(x, axes, correction, keepdim),
         _over(jnp.mean)(x, axes, keepdim),
@@ -55,13 +58,14 @@ def _norm(
 
 
 def _running_sum(x: Array, axis: int, dtype: Any = None) -> Array:
-    """PyTorch widens integers, where JAX would let 8-bit pixels overflow."""
+    """A cumulative sum that widens integers, as PyTorch does. In JAX, bytes would overflow."""
     if dtype is None and jnp.issubdtype(x.dtype, jnp.integer):
         dtype = jnp.int32
     return jnp.cumsum(x, axis, dtype)
 
 
 def _picked(x: Array, places: Array, axis: int, keepdim: bool = True) -> tuple[Array, Array]:
+    """The values at `places` along an axis, and `places`: ATen's (values, indices) pair."""
     values = jnp.take_along_axis(x, places, axis)
     return (values, places) if keepdim else (values.squeeze(axis), places.squeeze(axis))
 
@@ -69,7 +73,7 @@ def _picked(x: Array, places: Array, axis: int, keepdim: bool = True) -> tuple[A
 def _extreme(
     reduce: Any, locate: Any, x: Array, axis: int | None = None, keepdim: bool = False
 ) -> Any:
-    """Along an axis, the whole gradient goes to the first of several equals."""
+    """`max` or `min`. Along an axis, the whole gradient goes to the first of any equal values."""
     if axis is None:
         return reduce(x)
     return _picked(x, locate(x, axis, keepdims=True), axis, keepdim)
@@ -95,7 +99,7 @@ def _median(x: Array, axis: int | None = None, keepdim: bool = False) -> Any:
     return _kth(x, (x.shape[axis] + 1) // 2, axis, keepdim)
 
 
-# By PyTorch's number for dividing by 1, √n or n.
+# NumPy's `norm` for a forward or an inverse FFT, by ATen's code for dividing by 1, √n or n.
 _FORWARD, _INVERSE = ("backward", "ortho", "forward"), ("forward", "ortho", "backward")
 
 

@@ -1,4 +1,4 @@
-"""Seeing whether a module draws random numbers as it runs."""
+"""Detects whether a module draws random numbers while it runs."""
 
 import random
 from typing import Any, Self
@@ -7,19 +7,26 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from jaxdef.adapters.pytorch.state import generator_state, generators_of
+from jaxdef.adapters.pytorch.python_state import generator_state, generators_of
 
 
-class Draws(TorchFunctionMode):
-    """A draw shows in a generator's state, even where two draws happen to give one output."""
+class RandomnessWatcher(TorchFunctionMode):
+    """Compares the states of all generators before and after its `with` block.
 
-    drew = unseeded = dropped_out = False
+    That shows a draw even if the draw happens not to change the output.
+    """
+
+    drew = False
+    unseeded = False
+    """Whether it drew from a generator that PyTorch's seed does not control."""
+    dropped_out = False
+    """Whether a dropout function drew, as one does if it ignores evaluation mode."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        on_cards = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._generators = torch.default_generator, *on_cards, np.random, *generators_of(module)
-        self._seeded = 1 + len(on_cards)
+        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._generators = torch.default_generator, *on_gpus, np.random, *generators_of(module)
+        self._seeded_count = 1 + len(on_gpus)
 
     def _states(self) -> list[Any]:
         return [*map(generator_state, self._generators), random.getstate()]
@@ -31,7 +38,7 @@ class Draws(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         changed = [a != b for a, b in zip(self._states(), self._before, strict=True)]
-        self.drew, self.unseeded = any(changed), any(changed[self._seeded :])
+        self.drew, self.unseeded = any(changed), any(changed[self._seeded_count :])
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None

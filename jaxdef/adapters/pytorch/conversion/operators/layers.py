@@ -1,4 +1,4 @@
-"""Products, convolutions, pools, normalisation and attention."""
+"""The rules for products, convolutions, pools, normalisation and attention."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,11 +14,13 @@ Sizes = Sequence[int]
 
 
 def _each(sizes: Sizes | int, rank: int) -> tuple[int, ...]:
+    """One size for each of `rank` axes, where PyTorch allows a single size for all."""
     sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
     return sizes * rank if len(sizes) == 1 else sizes
 
 
 def _by_channel(vector: Array, like: Array) -> Array:
+    """A vector, shaped to broadcast along axis 1 of `like`."""
     return lax.broadcast_in_dim(vector, (1, len(vector)) + (1,) * (like.ndim - 2), (1,))
 
 
@@ -30,22 +32,23 @@ def _convolution(
     padding: Sizes,
     dilation: Sizes,
     transposed: bool,
-    extra: Sizes,
+    output_padding: Sizes,
     groups: int,
 ) -> Array:
+    """A convolution of any rank. A transposed one is a convolution of the dilated input."""
     size = kernel.shape[2:]
-    stride, padding, dilation, extra = (
-        _each(sizes, len(size)) for sizes in (stride, padding, dilation, extra)
+    stride, padding, dilation, output_padding = (
+        _each(sizes, len(size)) for sizes in (stride, padding, dilation, output_padding)
     )
-    edges, spread = [(p, p) for p in padding], None
+    edges, input_dilation = [(p, p) for p in padding], None
     if transposed:
         kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
         kernel = lax.rev(kernel.reshape(-1, *kernel.shape[2:]), range(2, x.ndim))
         reach = [d * (k - 1) - p for d, k, p in zip(dilation, size, padding, strict=True)]
-        edges = [(r, r + e) for r, e in zip(reach, extra, strict=True)]
-        stride, spread = (1,) * len(size), stride
+        edges = [(r, r + e) for r, e in zip(reach, output_padding, strict=True)]
+        stride, input_dilation = (1,) * len(size), stride
     y = lax.conv_general_dilated(
-        x, kernel, stride, edges, spread, dilation, feature_group_count=groups
+        x, kernel, stride, edges, input_dilation, dilation, feature_group_count=groups
     )
     return y if bias is None else y + _by_channel(bias, y)
 
@@ -53,6 +56,7 @@ def _convolution(
 def _edges(
     shape: Sizes, reach: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool
 ) -> list[tuple[int, int]]:
+    """A pool's padding on each axis, with the extra at the end that `ceil_mode` needs."""
     edges = []
     for size, window, step, edge in zip(shape, reach, stride, padding, strict=True):
         span = size + 2 * edge - window
@@ -78,7 +82,7 @@ def _max_pool(
     edges = [(0, 0)] * len(ones) + _edges(x.shape[-2:], reach, stride, padding, ceil_mode)
     if dilation == (1, 1):
         return lax.reduce_window(x, -np.inf, lax.max, ones + size, ones + stride, edges)
-    # JAX cannot differentiate a dilated window.
+    # JAX cannot differentiate a dilated max pool, so stack a slice for each tap.
     x = jnp.pad(x, edges, constant_values=-np.inf)
     rows, columns = (
         [slice(i * d, n - r + i * d + 1, s) for i in range(k)]
@@ -98,6 +102,7 @@ def _average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Array:
+    """Window sums, divided by how many pixels each window counts at its position."""
     size, stride, padding = (_each(sizes, rank) for sizes in (size, stride or size, padding))
     shape, ones = x.shape[-rank:], (1,) * (x.ndim - rank)
     edges = [(0, 0)] * len(ones) + _edges(shape, size, stride, padding, ceil_mode)
@@ -115,7 +120,7 @@ def _average_pool(
 def _adaptive_max_pool(x: Array, size: Sizes) -> Array:
     if all(n % k == 0 for n, k in zip(x.shape[-2:], size, strict=True)):
         return _max_pool(x, [n // k for n, k in zip(x.shape[-2:], size, strict=True)])
-    # Within rows first, so that a tie goes to the pixel that PyTorch meets first.
+    # Pool within rows first, so that a tie goes to the pixel that PyTorch meets first.
     for axis in (-1, -2):
         n, count, bins = x.shape[axis], size[axis], []
         for i in range(count):
@@ -145,7 +150,7 @@ def _batch_norm(
     momentum: float,
     eps: float,
 ) -> Array:
-    if training:  # As instance norm calls it.
+    if training:  # Instance norm calls it in this way, even in evaluation mode.
         return _affine(_standardised(x, (0, *range(2, x.ndim)), eps), weight, bias)
     scale = lax.rsqrt(variance + eps)
     scale = scale if weight is None else scale * weight
@@ -176,7 +181,7 @@ def _group_norm(
 
 
 def _safe_softmax(x: Array, axis: int, dtype: Any = None) -> Array:
-    """A row that is masked throughout gives zeros."""
+    """A softmax that gives zeros, and not NaN, for a row that is masked throughout."""
     masked = jnp.isneginf(x).all(axis, keepdims=True)
     return jnp.where(masked, 0, jax.nn.softmax(jnp.where(masked, 0, x), axis))
 
@@ -190,6 +195,7 @@ def _attention(
     attn_mask: Array | None = None,
     scale: float | None = None,
 ) -> Array:
+    """Scaled dot-product attention. Several query heads may share a key and value head."""
     if (shared := query.shape[-3] // key.shape[-3]) > 1:
         key, value = (jnp.repeat(x, shared, -3) for x in (key, value))
     query = query * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -217,6 +223,7 @@ def _attention_on_cuda(
 
 
 def _add_product(bias: Array, x: Array, y: Array, beta: float = 1, alpha: float = 1) -> Array:
+    """`beta * bias + alpha * (x @ y)`."""
     product = x @ y if alpha == 1 else alpha * (x @ y)
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
 

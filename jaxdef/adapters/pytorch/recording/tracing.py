@@ -1,10 +1,15 @@
-"""A module's graph and weights, if a trace can stand for every call of it."""
+"""Records a module, and checks that the recording can stand for every call of it.
+
+Each check raises `UntraceableError` with a reason for the user. Together they rule out a module
+that branches on the image, takes it out of PyTorch, draws random numbers, changes its own state,
+has its own backward pass, or computes in anything but float32.
+"""
 
 import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,16 +19,21 @@ from torch.overrides import TorchFunctionMode
 
 from jaxdef.adapters.outputs import logits_in
 from jaxdef.adapters.pytorch.bridge import Bridge
-from jaxdef.adapters.pytorch.calling import evaluating, in_worker, parts_of, to_torch
+from jaxdef.adapters.pytorch.bridge.calling import (
+    evaluating,
+    on_worker_thread,
+    submodules,
+    to_torch,
+)
 from jaxdef.adapters.pytorch.graph import Graph, UntraceableError, Value, needed_for
-from jaxdef.adapters.pytorch.recorder import DTYPES, Recorder, tensors_in
-from jaxdef.adapters.pytorch.state import python_state
+from jaxdef.adapters.pytorch.python_state import python_state
+from jaxdef.adapters.pytorch.recording.recorder import DTYPES, Recorder, tensors_in
 from jaxdef.core.errors import cause_of
 
 T = TypeVar("T")
 
-# What the recorder cannot see, since no ATen operator runs.
-_UNSEEN = {
+# Functions that use a tensor without running an ATen operator, and why each prevents a recording.
+_ESCAPES = {
     **dict.fromkeys(
         ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__"),
         "it takes the image out of PyTorch, as .numpy() and .tolist() do",
@@ -34,11 +44,15 @@ _UNSEEN = {
 
 
 class Trace(NamedTuple):
+    """A graph, and the values of its weights."""
+
     graph: Graph
     weights: list[np.ndarray]
 
 
-class _Guard(TorchFunctionMode):
+class _EscapeGuard(TorchFunctionMode):
+    """Refuses calls through which a live tensor would be used without the recorder seeing it."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -47,7 +61,7 @@ class _Guard(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
-        reason, watched = _UNSEEN.get(name), arguments
+        reason, watched = _ESCAPES.get(name), arguments
         if name == "__set__" and function.__self__ is torch._C.TensorBase.data:
             reason = "it assigns to a tensor's .data"
         elif name in ("tensor", "as_tensor", "new_tensor"):
@@ -58,10 +72,11 @@ class _Guard(TorchFunctionMode):
         return function(*arguments, **(options or {}))
 
 
-def _check_parts(module: torch.nn.Module, like: Tensor) -> None:
+def _check_submodules(module: torch.nn.Module, like: Tensor) -> None:
+    """Refuse what can be seen without running the module."""
     if like.dtype != torch.float32:
         raise UntraceableError(f"it computes in {str(like.dtype).removeprefix('torch.')}")
-    for part in parts_of(module):
+    for part in submodules(module):
         if isinstance(part, torch.jit.ScriptModule):
             raise UntraceableError("it holds TorchScript")
         if isinstance(part, torch.nn.DataParallel) and len(part.device_ids) > 1:
@@ -71,16 +86,22 @@ def _check_parts(module: torch.nn.Module, like: Tensor) -> None:
 
 
 def _upstream(start: Any) -> set[Any]:
+    """The nodes of autograd's graph that lead to `start`, including itself."""
     found, waiting = set(), [start]
     while waiting:
-        if (step := waiting.pop()) is not None and step not in found:
+        step = waiting.pop()
+        if step is not None and step not in found:
             found.add(step)
             waiting += [earlier for earlier, _ in step.next_functions]
     return found
 
 
 def _check_backward(output: Tensor, first_step: Any) -> None:
-    """A backward pass of the user's may differ from the true one on images that no check tries."""
+    """Refuse a `torch.autograd.Function` between the input and the output.
+
+    Its backward pass might differ from the true derivative on images that verification does not
+    try.
+    """
     for step in _upstream(output.grad_fn):
         custom = isinstance(step, torch.autograd.function.BackwardCFunction)
         if custom and first_step in _upstream(step):
@@ -89,7 +110,10 @@ def _check_backward(output: Tensor, first_step: Any) -> None:
 
 
 @contextlib.contextmanager
-def _watching_layers(module: torch.nn.Module, recorder: Recorder) -> Iterator[dict[str, Value]]:
+def _recording_layer_outputs(
+    module: torch.nn.Module, recorder: Recorder
+) -> Iterator[dict[str, Value]]:
+    """Yield a dictionary that fills with each submodule's output, by the submodule's path."""
     names = {id(part): name for name, part in module.named_modules() if name}
     layers, thread = dict[str, Value](), threading.get_ident()
 
@@ -100,14 +124,14 @@ def _watching_layers(module: torch.nn.Module, recorder: Recorder) -> Iterator[di
                 layers[names[id(part)]] = recorder.read(tensor)
                 return
 
-    # A global hook leaves the module itself untouched.
+    # Use a global hook, so that the module itself is not modified.
     with torch.nn.modules.module.register_module_forward_hook(note):
         yield layers
 
 
 @contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Fused kernels would run where the recorder cannot see."""
+def _eager_execution() -> Iterator[None]:
+    """Turn off TorchScript's and `torch.compile`'s fused kernels, which the recorder cannot see."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))
         if "torch._dynamo" in sys.modules:
@@ -116,8 +140,11 @@ def _uncompiled() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_entropy() -> Iterator[None]:
-    """A generator that is made anew in each call leaves no state to compare, but needs a seed."""
+def _refusing_entropy() -> Iterator[None]:
+    """Refuse a block that calls `os.urandom`.
+
+    That catches a generator that is made anew in each call, and so leaves no state to compare.
+    """
     drawn, earlier = [], sys.getprofile()
 
     def watch(_: Any, event: str, function: Any) -> None:
@@ -134,7 +161,7 @@ def _without_entropy() -> Iterator[None]:
 
 
 def _as_array(weight: Tensor) -> np.ndarray:
-    """It may share the tensor's memory."""
+    """A weight in one of the graph's types. It may share the tensor's memory."""
     weight = weight.detach().cpu().resolve_conj().resolve_neg()
     if weight.dtype not in DTYPES:
         weight = weight.to(torch.complex64 if weight.is_complex() else torch.float32)
@@ -145,13 +172,14 @@ def _as_array(weight: Tensor) -> np.ndarray:
     return narrow
 
 
-def _record(bridge: Bridge, image: np.ndarray, like: Tensor) -> Trace:
-    module, output_shape = bridge.module, bridge.form(image.shape).output
+def _record(bridge: Bridge, image: np.ndarray, like: Tensor, supported: Container[str]) -> Trace:
+    """Record one forward pass, and prune the nodes that lead to no output."""
+    module, output_shape = bridge.module, bridge.traits(image.shape).output
     inputs = to_torch(image[None], like).requires_grad_()
     inputs = inputs.clone(memory_format=torch.contiguous_format)
-    recorder, first_step = Recorder(inputs), inputs.grad_fn
+    recorder, first_step = Recorder(inputs, supported), inputs.grad_fn
     try:
-        with _watching_layers(module, recorder) as layers, _Guard(recorder), recorder:
+        with _recording_layer_outputs(module, recorder) as layers, _EscapeGuard(recorder), recorder:
             output = logits_in(module(inputs))
             result = recorder.read(output)
     except Exception as error:
@@ -175,25 +203,32 @@ def _same_array(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def same_weights(ours: Any, theirs: Any) -> bool:
+    """Whether two lists of arrays hold the same values. NaN equals NaN."""
     pairs = zip(ours, theirs, strict=True)
     return all(_same_array(np.asarray(one), np.asarray(other)) for one, other in pairs)
 
 
-@in_worker
-def trace(bridge: Bridge, images: np.ndarray, use: Callable[[Trace], T]) -> T:
-    """`use(trace)`, called while the module, whose memory the weights share, is still evaluating.
+@on_worker_thread
+def trace(
+    bridge: Bridge, images: np.ndarray, supported: Container[str], use: Callable[[Trace], T]
+) -> T:
+    """Record the module on the first two `images`, and return `use(trace)`.
 
-    Two images are traced, and anything that differs between them keeps the module on the bridge.
+    The two recordings must be equal. `supported` names the operators that they may contain. The
+    trace's weights share the module's memory, which may change when the module leaves evaluation
+    mode. So `use` is called before that, and must copy whatever it keeps.
     """
     module = bridge.module
-    with evaluating(module, 0) as like, _uncompiled():
-        _check_parts(module, like)
+    with evaluating(module, 0) as like, _eager_execution():
+        _check_submodules(module, like)
         # The first call may fill caches, so state is compared around the second.
-        first, before = _record(bridge, images[0], like), python_state(module)
-        with _without_entropy():
-            second = _record(bridge, images[1], like)
+        first = _record(bridge, images[0], like, supported)
+        before = python_state(module)
+        with _refusing_entropy():
+            second = _record(bridge, images[1], like, supported)
         after = python_state(module)
-        if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+        changed = [name for name in before | after if before.get(name) != after.get(name)]
+        if changed:
             raise UntraceableError(f"{changed[0]} changes as it runs")
         if first.graph != second.graph or not same_weights(first.weights, second.weights):
             raise UntraceableError("what it computes changes from one call to the next")

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import jax
@@ -15,7 +16,7 @@ import pytest
 import jaxdef
 from jaxdef.adapters import adopt_modules, as_defense, misplaced_module
 from jaxdef.adapters.hosted import hosted_parts
-from jaxdef.adapters.pytorch.search_copies import compile_modules
+from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.attacks.gradient.bpda import has_hard_steps, with_surrogate_gradients
 from jaxdef.core.pytree import static
 
@@ -45,17 +46,17 @@ def gradient(function):
     return jax.jit(jax.grad(lambda x: jnp.sin(function(x)).sum()))(IMAGES)
 
 
-def test_a_twin_gives_the_modules_logits_and_leaves_it_as_it_was():
+def test_a_search_copy_gives_the_modules_logits_and_leaves_it_as_it_was():
     module, state = Net(), torch.get_rng_state()
     module.head.eval()
-    twin, paths = compiled(module)
-    assert paths == [("Net", True, "")] and not hosted_parts(twin)
+    copy, paths = compiled(module)
+    assert paths == [("Net", True, "")] and not hosted_parts(copy)
     assert module.body[1].training and not module.head.training
     assert module.head.weight.grad is None and torch.equal(state, torch.get_rng_state())
-    np.testing.assert_allclose(twin(KEY, IMAGES).scores, module.eval()(PLANES).detach(), atol=1e-5)
+    np.testing.assert_allclose(copy(KEY, IMAGES).scores, module.eval()(PLANES).detach(), atol=1e-5)
 
 
-def test_a_twin_is_kept_until_the_module_changes_and_new_weights_keep_its_structure():
+def test_a_search_copy_is_kept_until_the_module_changes_and_new_weights_keep_its_structure():
     module = Net(lambda self, x: x * self.gain, gain=torch.ones(()))
     first, again = compiled(module)[0], compiled(module)[0]
     assert all(a is b for a, b in zip(*map(jax.tree.leaves, (first, again)), strict=True))
@@ -70,12 +71,12 @@ def test_a_twin_is_kept_until_the_module_changes_and_new_weights_keep_its_struct
     assert jax.tree.structure(compiled(module)[0]) != jax.tree.structure(first)
 
 
-def test_a_twin_does_not_keep_its_module_alive():
+def test_a_search_copy_does_not_keep_its_module_alive():
     module = Net()
-    twin, reference = as_defense(module).twin(IMAGES.shape[1:]), weakref.ref(module)
+    copy, reference = as_defense(module).compiled(IMAGES.shape[1:]), weakref.ref(module)
     del module
     gc.collect()
-    assert reference() is None and twin(IMAGES).shape == (3, 4)
+    assert reference() is None and copy(IMAGES).shape == (3, 4)
 
 
 class StraightThrough(torch.autograd.Function):
@@ -166,11 +167,11 @@ def test_what_a_trace_would_change_stays_on_the_bridge(build, reason):
 
 
 def test_a_wrong_rule_is_caught(monkeypatch):
-    from jaxdef.adapters.pytorch.operators import OPERATORS
+    from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
 
     monkeypatch.setitem(OPERATORS, "asinh", jnp.sinh)
     with pytest.raises(jaxdef.InputError, match=r"cannot be compiled.*differ"):
-        as_defense(Net(lambda _, x: x.asinh())).twin(IMAGES.shape[1:])
+        as_defense(Net(lambda _, x: x.asinh())).compiled(IMAGES.shape[1:])
 
 
 def remembering(self, x):
@@ -191,10 +192,10 @@ def remembering(self, x):
 )
 def test_what_only_looks_untraceable_is_compiled(build):
     module = build()
-    twin, (path,) = compiled(module)
+    copy, (path,) = compiled(module)
     assert path.reason == ""
     with torch.no_grad():
-        np.testing.assert_allclose(twin(IMAGES[:1]), module.eval()(PLANES)[:1], atol=1e-5)
+        np.testing.assert_allclose(copy(IMAGES[:1]), module.eval()(PLANES)[:1], atol=1e-5)
 
 
 class Squeezing(nn.Module):
@@ -207,9 +208,9 @@ def test_hard_steps_get_surrogate_gradients():
     assert not has_hard_steps(smooth, IMAGES.shape[1:])
     expected = gradient(smooth)
     for step in (lambda _, x: (x * 1e4).round() / 1e4, lambda _, x: (x * 1e4).long() / 1e4):
-        twin = compiled(Net(step))[0]
-        assert not gradient(twin).any()
-        found = gradient(lambda x, twin=twin: with_surrogate_gradients(twin, KEY, x).scores)
+        copy = compiled(Net(step))[0]
+        assert not gradient(copy).any()
+        found = gradient(lambda x, copy=copy: with_surrogate_gradients(copy, KEY, x).scores)
         np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
@@ -218,7 +219,7 @@ def test_layers_are_read_by_name_during_a_trace_and_before_a_later_write():
 
     @jax.jit
     def read(model, images):
-        layers = model.twin(images.shape[1:]).layer_outputs(images)
+        layers = model.compiled(images.shape[1:]).layer_outputs(images)
         names.extend(layers)
         return layers
 
@@ -270,13 +271,13 @@ def test_modules_work_as_fields_with_any_inputs_and_outputs():
     denoiser, detector, classifier = nn.ConvTranspose2d(3, 3, (3, 1)), nn.Linear(4, 1), Net().eval()
     pipeline = Pipeline({"helpers": [denoiser, detector], "classifier": classifier})
     bridged = as_defense(pipeline)
-    twins, paths = compiled(pipeline)
+    copies, paths = compiled(pipeline)
     assert pipeline.parts["classifier"] is classifier and [x.compiled for x in paths] == [True] * 3
 
     inputs = PLANES.clone().requires_grad_()
     scores, margins = classifier(denoiser(inputs[:, :, ::2])), 9 - detector(classifier(inputs))
     torch.cat([scores, margins], 1).sin().sum().backward()
-    for tree in (bridged, twins):
+    for tree in (bridged, copies):
         found = gradient(jax.vmap(lambda x, tree=tree: jnp.hstack(tree(KEY, x[None])[1:])))
         np.testing.assert_allclose(found, inputs.grad.permute(0, 2, 3, 1), atol=1e-5)
     assert jaxdef.predict(pipeline, IMAGES).label.tolist() == scores.argmax(1).tolist()
@@ -320,10 +321,13 @@ def test_the_bridge_gives_channels_last_maps_only_to_modules_that_take_them():
 
 
 IDENTITIES = """
-import sys, numpy as np, torch
+import sys, numpy as np
+import jaxdef.adapters.pytorch
+assert "torch" not in sys.modules, "the entry point imports PyTorch"
+import torch
 from jaxdef.adapters import as_defense
-from jaxdef.adapters.identity import Behaviour
-from jaxdef.storage.identity import Identity
+from jaxdef.adapters.behaviour import Behaviour
+from jaxdef.storage.fingerprints.objects import Identity
 
 class Net(torch.nn.Module):
     def __init__(self, branches):
@@ -347,11 +351,13 @@ for branches in (False, True):
         found.append(identity(module))
     assert found[0] == found[1] and len(set(found)) == 5, found
     print(found)
-as_defense(Net(False)).twin((2, 2, 3))
+as_defense(Net(False)).compiled((2, 2, 3))
 assert not {"torch._dynamo", "sympy"} & set(sys.modules), "a slow import"
 """
 
 
 def test_the_identity_covers_all_that_is_read_and_is_equal_between_processes():
-    one, other = (subprocess.check_output([sys.executable, "-c", IDENTITIES]) for _ in range(2))
+    command = [sys.executable, "-c", IDENTITIES]
+    with ThreadPoolExecutor(2) as threads:
+        one, other = threads.map(subprocess.check_output, [command, command])
     assert one == other

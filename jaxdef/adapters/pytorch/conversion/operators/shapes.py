@@ -1,4 +1,4 @@
-"""Moving elements about: reshaping, slicing, joining, padding and indexing."""
+"""The rules that only move elements: reshaping, slicing, joining, padding and indexing."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,10 @@ def _expand(x: Array, shape: Sizes, implicit: bool = False) -> Array:
 
 
 def _squeeze(x: Array, axes: Sizes | int | None = None) -> Array:
-    axes = range(x.ndim) if axes is None else (axes,) if isinstance(axes, int) else axes
+    if axes is None:
+        axes = range(x.ndim)
+    elif isinstance(axes, int):
+        axes = (axes,)
     return lax.squeeze(x, [axis for axis in axes if x.ndim and x.shape[axis] == 1])
 
 
@@ -47,6 +50,7 @@ def _concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
 
 
 def _edges(x: Array, sizes: Sizes) -> list[tuple[int, int]]:
+    """The padding of each axis, from PyTorch's flat list, which starts at the last axis."""
     pairs = list(zip(sizes[::2], sizes[1::2], strict=True))
     return [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
 
@@ -56,11 +60,13 @@ def _pad(x: Array, sizes: Sizes, value: Any = 0) -> Array:
 
 
 def _extend(mode: str, x: Array, sizes: Sizes) -> Array:
+    """Pad by reflecting or repeating the edges. Negative sizes crop."""
     x = jnp.pad(x, _edges(x, [max(size, 0) for size in sizes]), mode)
     return _pad(x, [min(size, 0) for size in sizes]) if min(sizes) < 0 else x
 
 
 def _windows(x: Array, axis: int, size: int, step: int) -> Array:
+    """`Tensor.unfold`: sliding windows along an axis, stacked on a new last axis."""
     last = x.shape[axis] - size
     return jnp.stack([_slice(x, axis, i, last + i + 1, step) for i in range(size)], -1)
 
@@ -75,7 +81,7 @@ def _put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool = Fal
 
 
 def _along(axis: int, index: Array) -> tuple[Any, ...]:
-    """The places that `gather` reads and `scatter` writes."""
+    """The index of the elements that `gather` reads and `scatter` writes."""
     places: list[Any] = list(np.indices(index.shape, sparse=True))
     places[axis] = index
     return tuple(places)

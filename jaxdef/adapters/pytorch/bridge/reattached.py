@@ -1,4 +1,4 @@
-"""Gradients through `no_grad` and `detach`, in a module that has no twin."""
+"""Lets gradients through `no_grad` and `detach`, in a module that cannot be compiled."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from jaxdef.adapters.pytorch.bridge import Bridge, Form
-from jaxdef.adapters.pytorch.calling import in_worker
-from jaxdef.adapters.pytorch.notes import Shape
+from jaxdef.adapters.pytorch.bridge.calling import on_worker_thread
+from jaxdef.adapters.pytorch.bridge.probing import Traits
+from jaxdef.adapters.pytorch.bridge.runner import Bridge
+from jaxdef.adapters.pytorch.graph import Shape
 
 
-class _IgnoringCuts(TorchFunctionMode):
-    """Keeps gradients on, and answers `detach` with the tensor itself."""
+class _KeepGradients(TorchFunctionMode):
+    """Ignores requests to turn gradients off, and makes `detach` return its argument."""
 
     found_any = False
 
@@ -30,35 +31,36 @@ class _IgnoringCuts(TorchFunctionMode):
 
 
 class ReattachedBridge(Bridge):
-    """Gives what the bridge `given` does, with gradients through the module's cuts."""
+    """Gives the outputs of the bridge `given`, with gradients through `no_grad` and `detach`."""
 
     def __init__(self, given: Bridge) -> None:
         super().__init__(given.module)
         self._given = given
-        self._backward_faults = {}  # Its backward pass is not the module's.
+        self._backward_errors = {}  # Not shared, since this backward pass is not the module's.
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReattachedBridge) and other._given == self._given
 
     __hash__ = Bridge.__hash__
 
-    def form(self, shape: Shape) -> Form:
-        return self._given.form(shape)
+    def traits(self, shape: Shape) -> Traits:
+        return self._given.traits(shape)
 
     def _logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
         if not inputs.requires_grad:
             return self._given._logits(inputs, channels_last)
-        with _IgnoringCuts():
+        with _KeepGradients():
             return self._given._logits(inputs, channels_last)
 
 
-@in_worker
+@on_worker_thread
 def can_be_reattached(given: Bridge, images: np.ndarray) -> bool:
-    """Whether the module has a cut, and can be differentiated without it."""
+    """Whether the module cuts its gradient, and can be differentiated with the cuts ignored."""
+    mode = _KeepGradients()
     try:
-        inputs, outputs = given._call((0,), images, True, False, mode := _IgnoringCuts())
+        inputs, outputs = given.call(images, gradient=True, watcher=mode)
         if mode.found_any:
             torch.autograd.grad(outputs.sum(), inputs)
-    except RuntimeError:  # As when it detaches a tensor to give it to NumPy.
+    except RuntimeError:  # For example, it detaches a tensor to give it to NumPy.
         return False
     return mode.found_any

@@ -1,0 +1,21 @@
+"""The bridge: JAX programs call the user's own module, in PyTorch, through host callbacks.
+
+It gives every verdict, and also serves the search if the module cannot be compiled.
+
+- `callback` is the JAX side: a function with a custom VJP, which calls the `Bridge` of `runner`.
+- `probing` finds out, once for each shape of input, how the module has to be called.
+- `calling` and `flags` set PyTorch's state for one call, and put it back afterwards.
+- `memory` splits a batch that does not fit, and `dlpack` keeps arrays on a shared GPU.
+- `logits` and `reattached` are variants for the search only. One skips a final softmax, and the
+  other lets gradients through `no_grad` and `detach`.
+
+The module runs in evaluation mode, through its own `.eval()`, and no weight gets a gradient. Inputs
+take the device and dtype of its first floating-point parameter or buffer. A module that draws
+random numbers is called for one lane at a time, under that lane's own seed.
+
+None of this has run on a GPU: the tests take the same paths on a CPU.
+"""
+
+from jaxdef.adapters.pytorch.bridge.runner import Bridge
+
+__all__ = ["Bridge"]
