@@ -1,4 +1,14 @@
-"""The attacks. Each is a frozen dataclass of its settings; `jaxdef.run` carries it out."""
+"""The attacks. Each is a frozen dataclass of its settings, and `jaxdef.run` carries it out.
+
+Set a field by keyword, as `PGD(steps=100)`, or on the command line as `--set pgd.steps=100`. An
+attack that wraps another takes it as `base`: `--set bsr.base=pgd bsr.base.steps=20`.
+
+Every attack takes targets, and works in L∞ and L2 unless it says otherwise. A *minimal* attack
+seeks the closest example: with no radius it runs to its end, and with one it stops once inside.
+
+Where a paper raises the cross-entropy, these attacks raise the log-odds of success. Its gradient
+points the same way, and does not round to zero on a confident model.
+"""
 
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade

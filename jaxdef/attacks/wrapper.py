@@ -1,10 +1,14 @@
-"""The base class of attacks that run another attack, and declare what that one declares."""
+"""The base classes of attacks that run another attack, and declare what that one declares."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-from jaxdef.core.attack import Attack
+from jax import Array
+
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack, Task
 from jaxdef.core.defense import Defense
+from jaxdef.core.errors import InputError
+from jaxdef.core.pytree import is_built_in
 from jaxdef.core.traits import Traits
 
 
@@ -46,6 +50,60 @@ class Wrapper(Attack):
     def map_surrogate(self, change: Callable[[Defense], Defense]) -> Self:
         base = self.base.map_surrogate(change)
         return self if base is self.base else self.replace(base=base)
+
+
+class GradientWrapper(Wrapper, GradientAttack):
+    """Runs a gradient attack on other gradients. A subclass defines `step`, to supply them."""
+
+    base: GradientAttack
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.base, GradientAttack) or self.base.minimal:
+            raise InputError(
+                f"{type(self).__name__}'s base is a {type(self.base).__name__}; pass a gradient "
+                "attack that works within a radius, such as attacks.PGD()"
+            )
+
+    def traits(self) -> Traits:
+        # Its steps cost more than the base's, so it never counts as a short attack.
+        return self.base.traits().replace(run_steps=None)
+
+    def init(self, key: Array, task: Task) -> Any:
+        return self.base.init(key, task)
+
+    def done(self, task: Task, state: Any) -> Array:
+        return self.base.done(task, state)
+
+    def result(self, task: Task, state: Any) -> Array:
+        return self.base.result(task, state)
+
+
+class QueryWrapper(Wrapper, QueryAttack):
+    """Stands between a query attack and the defense. Its own `queries` replace the base's."""
+
+    base: QueryAttack  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.base, QueryAttack):
+            raise InputError(
+                f"{type(self).__name__}'s base is {self.base!r}; pass a query attack, such as "
+                "attacks.Square()"
+            )
+
+    def traits(self) -> Traits:
+        inner = self.base.traits()
+        return inner.replace(
+            queries=self.queries,
+            trusts_single_answers=inner.trusts_single_answers and is_built_in(type(self)),
+        )
+
+    def estimate_steps(self) -> int:
+        return int(self.queries)
+
+    def _inner(self) -> QueryAttack:
+        """The base with the wrapper's budget, since some attacks pace themselves by it."""
+        return self.base.replace(queries=self.queries)
 
 
 def innermost(attack: Attack) -> Attack:

@@ -1,4 +1,10 @@
-"""The two kinds of attack. Each is a state machine for one image; the engine does the rest."""
+"""The two kinds of attack, and what the engine shows them.
+
+An attack is a state machine for one image, whose state is any pytree of arrays with fixed shapes.
+The engine batches it, calls the model, counts its steps and judges its result. A `GradientAttack`
+is given an `Objective` to differentiate. A `QueryAttack` never holds the model, and gets an
+`Answer` for each point that it asks about.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -11,7 +17,7 @@ from jax import Array
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.eight_bit import onto_grid, rounded
 from jaxdef.core.errors import InputError
-from jaxdef.core.goals import Goal
+from jaxdef.core.goals import Goal, Targeted
 from jaxdef.core.pytree import Pytree, is_built_in, require_range, static
 from jaxdef.core.threats import Threat
 from jaxdef.core.traits import Traits
@@ -72,25 +78,31 @@ class Task(Pytree):
 
         Returns:
             The point itself, or with `eight_bit` an 8-bit image that does not leave the radius. In
-            L∞ each value is rounded. In other threats the change keeps its length, which goes to
-            its largest values.
+            L∞ each value is rounded. In other threats that could erase a small change, so its
+            length is kept and spent on its largest values.
         """
         return onto_grid(self.threat, self.image, point) if self.eight_bit else point
 
+    @property
+    def _rival_classes(self) -> int:
+        """How many classes an attack could aim at: the target, or else every wrong class."""
+        return 1 if isinstance(self.goal, Targeted) else self.num_classes - 1
+
     def _probe_around(self, point: Array, probe: Array) -> Array:
-        """`point + probe`. With `eight_bit` the probe moves what is shown for `point`."""
+        """`point + probe`. With `eight_bit` each is rounded alone, so a small probe survives."""
         return self.snap(point) + rounded(probe) if self.eight_bit else point + probe
 
 
 def finite(gradient: Array) -> Array:
+    """The gradient with NaN as 0 and infinities as ±1e15, so that no step can become NaN."""
     return jnp.nan_to_num(gradient, posinf=1e15, neginf=-1e15)
 
 
 class Probe(NamedTuple):
-    """One look at the defense by a gradient attack. See `Objective` for an example.
+    """A gradient attack's evaluation of the defense at one point. See `Objective` for an example.
 
     Args:
-        point: where it looked.
+        point: the image that was evaluated.
         achieved: whether the defense's label there meets the goal.
         scores: the defense's logits there.
         loss: the value that was differentiated.
@@ -191,10 +203,10 @@ class Attack(Pytree):
     num_starts: ClassVar[int] = 0
     """How many images of other classes it wants in `task.starts`."""
     needs_scores: ClassVar[bool] = False
-    """Whether a query attack's answers must hold the logits, and not only the label's effect."""
+    """Whether a query attack is given the logits in `answer.scores`."""
     _chooses_attacks: ClassVar[bool] = False
     """Whether it picks other attacks as it goes, as `Auto` does. Only `run` can carry that out."""
-    # Settings are inherited, so a new one in a base class would shift all positions.
+    # Settings are passed by keyword, since a new one in a base class would shift all positions.
     _keywords_only = True
 
     def __init_subclass__(cls, saved_as: str | None = None) -> None:
@@ -231,8 +243,8 @@ class Attack(Pytree):
     def threat_model(self) -> str:
         """What the attacker is given, as tables name it. A subclass may set it to another name.
 
-        `white-box` is the gradients, `adaptive` the defense's design too, `score-based` the
-        scores of each query, and `boundary` only its label.
+        A `boundary` attacker gets the label of each query, and a `score-based` one its scores too.
+        A `white-box` attacker has the gradients, and an `adaptive` one also the defense's design.
         """
         return "white-box"
 
@@ -280,7 +292,7 @@ class Attack(Pytree):
         raise NotImplementedError
 
     def done(self, task: Task, state: Any) -> Array:
-        """Asked after each step.
+        """Whether to stop. The engine asks after each step.
 
         Args:
             task: the image, goal and threat.
@@ -299,7 +311,7 @@ class Attack(Pytree):
             state: the search so far.
 
         Returns:
-            An image, which the engine cuts to the threat.
+            An image, which the engine projects onto the threat.
         """
         raise NotImplementedError
 
@@ -330,7 +342,7 @@ class GradientAttack(Attack):
         return Traits(gradient="exact" if is_built_in(type(self)) else "unknown")
 
     def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
-        """Look at the defense, and move on.
+        """Probe the defense, and take one step.
 
         Args:
             objective: the task, a fresh key, and the way to probe the defense.
@@ -349,7 +361,7 @@ class QueryAttack(Attack):
     each query met the goal or was refused, unless the class sets `needs_scores = True`.
 
     Args:
-        queries: the most for each image.
+        queries: the most queries for each image. It is a hard limit.
 
     Example:
         >>> class Guess(jaxdef.QueryAttack):
@@ -402,8 +414,8 @@ class QueryAttack(Attack):
         Args:
             task: the image, goal and threat.
             state: as `ask` was given it.
-            point: the query, cut to the pixel range. The defense was shown `task.snap(point)`. In
-                L∞ the two are the same; elsewhere a rounded point would lose small steps.
+            point: the query, clipped to the pixel range. The defense was shown `task.snap(point)`,
+                which differs only with `eight_bit` outside L∞, where rounding loses small steps.
             answer: what the defense made of it.
 
         Returns:
@@ -414,14 +426,17 @@ class QueryAttack(Attack):
     def done(self, task: Task, state: Any) -> Array:
         return jnp.array(False)
 
+    # An attack whose next queries do not depend on each other's answers may define the three
+    # methods below. On an accelerator, the engine then asks about many points in one step.
+
     def _has_independent_queries(self) -> bool:
-        """Whether the next two methods are defined, so that a step may ask about many points."""
+        """Whether the next two methods are defined."""
         return False
 
     def _independent_queries(self, state: Any) -> Array:
-        """How many queries in a row `ask` can choose from this state; only the last may end it."""
+        """How many queries `ask` can choose from this state before it needs an answer."""
         raise NotImplementedError
 
     def _tell_early(self, state: Any, points: Array, answers: Answer, told: Array) -> Any:
-        """As `tell` for each row that `told` marks, in order. The last query goes to `tell`."""
+        """Take the answers that `told` marks, as `tell` would. A step's last goes to `tell`."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Everything that is tuned to the hardware."""
+"""`jax.jit` with the compiler options that jaxdef's programs need on each backend."""
 
 import contextlib
 import functools
@@ -11,7 +11,8 @@ import jax
 from jaxdef.core.errors import InputError
 from jaxdef.core.forks import check_not_forked
 
-# Not a context variable, since models outside JAX are called on other threads.
+# One entry for each open `deterministic()` block. A context variable would not do, since models
+# outside JAX are called on other threads.
 _deterministic_blocks: list[None] = []
 _traces = 0
 
@@ -22,14 +23,15 @@ def on_cpu() -> bool:
 
 def is_deterministic() -> bool:
     """Whether a GPU must give the same bits in every run, at a cost in speed."""
-    if (value := os.environ.get("JAXDEF_DETERMINISTIC") or "0") not in ("0", "1"):
+    value = os.environ.get("JAXDEF_DETERMINISTIC") or "0"
+    if value not in ("0", "1"):
         raise InputError(f"JAXDEF_DETERMINISTIC is {value!r}; set it to 1 or 0")
     return value == "1" or bool(_deterministic_blocks)
 
 
 @contextlib.contextmanager
 def deterministic() -> Iterator[None]:
-    """As JAXDEF_DETERMINISTIC=1, for the programs that run in the block."""
+    """Act as JAXDEF_DETERMINISTIC=1 does, for the programs that run in the block."""
     _deterministic_blocks.append(None)
     try:
         yield
@@ -38,7 +40,8 @@ def deterministic() -> Iterator[None]:
 
 
 def _compiler_options(hot: bool) -> dict[str, Any]:
-    # Else XLA skips roundings to half precision, and so runs another model than was given.
+    """XLA's options for one program. A `hot` one trades compile time for speed."""
+    # Keep roundings to half precision. If XLA skipped them, it would run a different model.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if is_deterministic() and jax.default_backend() == "gpu":
         # No atomic sums, and no choice of kernels by timing them.
@@ -46,13 +49,13 @@ def _compiler_options(hot: bool) -> dict[str, Any]:
         options["xla_gpu_exclude_nondeterministic_ops"] = True
     # The rest are experimental, so each goes only to the versions on which it was measured.
     if on_cpu() and jax.__version_info__ < (0, 13):
-        # The other kinds slow small convolutions.
+        # Allow YNN to fuse reductions at most, since its other fusions slow small convolutions.
         options["xla_cpu_experimental_ynn_fusion_type"] = (
             "LIBRARY_FUSION_TYPE_REDUCE" if hot else ""
         )
     if on_cpu() and jax.__version_info__ < (0, 11) and not hot:
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
-    # Not JAX 0.12's oneDNN calls: on a network with folded normalisation, gradients were wrong.
+    # Do not enable JAX 0.12's oneDNN calls: they give wrong gradients with folded normalisation.
     return options
 
 

@@ -1,4 +1,4 @@
-"""The commands' cache of compiled programs, which replaces its damaged entries."""
+"""Turns on JAX's on-disk cache of compiled programs for the commands, and repairs it."""
 
 import contextlib
 import os
@@ -14,7 +14,10 @@ _read_entry = compilation_cache.get_executable_and_time
 
 
 def _read_or_delete_entry(cache_key: str, *arguments: Any, **options: Any) -> Any:
-    """JAX never overwrites an entry, so one that a full disk or a kill cut short would stay."""
+    """Read a cache entry as JAX does, but delete it and report a miss if it is damaged.
+
+    JAX never overwrites an entry, so one that a full disk or a kill cut short would stay for good.
+    """
     try:
         return _read_entry(cache_key, *arguments, **options)
     except Exception:
@@ -27,11 +30,11 @@ def _read_or_delete_entry(cache_key: str, *arguments: Any, **options: Any) -> An
 
 
 def cache_compilations() -> None:
-    """Use the folder that JAX was given, or else the user's cache folder if it can be written.
+    """Cache in the folder that JAX was given, or else in the user's, if that can be written.
 
-    Several processes use none, since their hosts' caches would differ; see `join_cluster`.
+    A run over several processes gets no default folder, since its hosts' caches would differ.
     """
-    # JAX has no public way to learn which entry it failed to read.
+    # Patch JAX's reader, since there is no public way to learn which entry it failed to read.
     compilation_cache.get_executable_and_time = _read_or_delete_entry
     if jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized():
         return

@@ -1,4 +1,8 @@
-"""What is attacked: a pure function from images to labels, which may abstain."""
+"""What is attacked: a defense, which is a pure function from images to a `Verdict`.
+
+A plain classifier is a defense that never abstains. `Detector` and `Transform` are the two kinds of
+part that `Guard` and `Preprocess` build other defenses from.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -14,7 +18,7 @@ ABSTAIN = -1
 
 
 def name_of_class(label: int, names: Sequence[str]) -> str:
-    """Only an abstention is ever called just "rejected"."""
+    """A label as reports show it. A class named "rejected" is told from an abstention."""
     if label == ABSTAIN:
         return "rejected"
     name = names[label] if label < len(names) else str(label)
@@ -64,7 +68,7 @@ class Verdict(NamedTuple):
                 "return logits of shape (images, classes), with two classes or more"
             )
         logits = logits.astype(jnp.float32)
-        # argmax would read NaN as a class, and so as a successful attack.
+        # Abstain on NaN, which argmax would read as a class, and so as a successful attack.
         label = jnp.where(jnp.isnan(logits).any(-1), ABSTAIN, logits.argmax(-1))
         return cls(label.astype(jnp.int32), logits, jnp.zeros((len(logits), 0)))
 
@@ -93,6 +97,10 @@ class Defense(Pytree):
     randomness must come from the key. A subclass is a frozen dataclass and a pytree: its annotated
     fields are traced, unless they are marked `static()`.
 
+    Start from `Verdict.from_logits` or another defense's verdict, and abstain through
+    `Verdict.gate`. A *gate* is any test that can make the defense abstain. The smoother its margin,
+    the better an adaptive attack can aim at it, and the more that attack's figure is worth.
+
     Example:
         >>> class Noisy(jaxdef.Defense):
         ...     inner: jaxdef.Defense
@@ -112,7 +120,7 @@ class Defense(Pytree):
         raise NotImplementedError
 
     def _label_of(self, key: Array, image: Array) -> Array:
-        """What `__call__` gives one image. A committee may find it with less work."""
+        """The label of one image. A vote may override this, to skip members that cannot matter."""
         return self(key, image[None]).label[0]
 
     def _polled(self) -> Sequence[Any]:
@@ -141,6 +149,7 @@ class Classifier(Defense):
 
 
 def require_kind(part: object, kind: type) -> None:
+    """Refuse a detector or a transform that is not an instance of its base class."""
     if not isinstance(part, kind):
         raise InputError(
             f"the {kind.__name__.lower()} is a {type(part).__name__}; subclass "

@@ -1,4 +1,7 @@
-"""One finding of a check, and what is done about it."""
+"""`Diagnostic`: one finding of a check, which jaxdef corrects, refuses or warns about.
+
+The checks themselves are in `jaxdef.diagnostics`, and their texts in `diagnostic_kinds`.
+"""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -76,10 +79,11 @@ class RefusalError(InputError):
 
 
 def allowed_kinds(names: str | Iterable[str]) -> frozenset[str]:
-    """What a user passed as `allow`, checked."""
+    """The kinds that a user passed as `allow`. One that cannot be allowed is refused."""
     kinds = frozenset([names] if isinstance(names, str) else names)
     known = [name for name, kind in KINDS.items() if kind.allowable]
-    if unknown := sorted(map(repr, kinds.difference(known))):
+    unknown = sorted(map(repr, kinds.difference(known)))
+    if unknown:
         raise InputError(f"{unknown[0]} cannot be allowed; choose from {', '.join(known)}")
     return kinds
 

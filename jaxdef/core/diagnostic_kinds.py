@@ -8,12 +8,16 @@ from typing import Literal, NamedTuple
 
 
 class Kind(NamedTuple):
+    """One kind of diagnostic: its usual handling, and the sentences that describe it."""
+
     handling: Literal["corrected", "refused", "warned"]
-    """The usual one. Evidence that is too weak for a refusal gives a warning of the same kind."""
+    """What is usually done. Evidence too weak for a refusal gives a warning of the same kind."""
     cause: str
+    """What was found, and why it matters."""
     remedy: str = ""
+    """What the user can do about it."""
     correction: str = ""
-    """What jaxdef did about it."""
+    """What jaxdef did about it, which is shown in the remedy's place if it was corrected."""
     allowable: bool = False
     """Whether a user may ask, by its name, for the uncorrected or refused figure."""
 
@@ -35,17 +39,17 @@ _CORRECTED = {
         "corrected",
         "The model's outputs come from a softmax, a sigmoid or a tanh, whose gradient vanishes "
         "where the model is confident.",
-        correction="The search ran on {searched}, and the model as given judged the results.",
+        correction="The search ran on {searched}, and the original model judged the results.",
     ),
     "detached": Kind(
         "corrected",
         "A part of the model is hidden from its gradient by no_grad, detach or stop_gradient.",
-        correction="The search differentiated through that part, and the model as given judged "
+        correction="The search differentiated through that part, and the original model judged "
         "the results.",
     ),
     "one-draw": Kind(
         "corrected",
-        "The model is random, so a gradient from one draw would flatter it.",
+        "The model is random, so a gradient from one draw would make it look too robust.",
         remedy="Use auto, or adaptive with more draws.",
         correction="Each gradient was averaged over {draws} draws.",
         allowable=True,
@@ -54,7 +58,7 @@ _CORRECTED = {
         "corrected",
         "Success falls as the radius grows: one attack broke {more} of {tried} images at "
         "{small:.3g} and {fewer} at {large:.3g}.",
-        remedy="It is not using its freedom well.",
+        remedy="That attack is weak at the larger radius; try more steps, or another attack.",
         correction="The worst case at each radius also counts the examples from smaller radii.",
     ),
 }
@@ -95,13 +99,14 @@ _REFUSED = {
         "Check how the files were saved and scaled, and that --data names the right ones.",
     ),
     "radius": _refused(
-        "The radius {radius:g} is larger than any two images are apart, which is at most "
+        "The radius {radius:g} is larger than the distance between any two images, at most "
         "{apart:.3g}, so any image may be replaced by any other.",
         "The radius is measured on pixels in [0, 1]: for levels of 255, pass --eps {radius:g}/255.",
     ),
     "zero-gradient": _refused(
         "The model's gradient is zero or not finite on every image, so it is masked and a gradient "
-        "attack is blind. Look for no_grad, detach, stop_gradient, rounding or a saturated step.",
+        "attack has nothing to follow. Look for no_grad, detach, stop_gradient, rounding or a "
+        "saturated step.",
         "Pass --attacks auto, which differentiates through such steps, and also uses queries.",
     ),
     "no-gradient": Kind(
@@ -125,7 +130,8 @@ _REFUSED = {
         "Give Threshold the model's logits, or the logarithms of its probabilities.",
     ),
     "blind-scores": _refused(
-        "The model's scores carry no more than its label, so an attack that follows them is blind.",
+        "The model's scores carry no more than its label, so a score-based attack has nothing to "
+        "follow.",
         "Pass --attacks auto, or use adba or ttba, which need only labels.",
     ),
     "mixed-batch": _refused(
@@ -150,8 +156,8 @@ _REFUSED = {
 # It cannot be known whether the figure is wrong.
 _WARNED = {
     "near-chance": _warned(
-        "Clean accuracy is {accuracy:.1%}, which is near chance, so attacks succeed with nothing "
-        "to do.{mismatch}",
+        "Clean accuracy is {accuracy:.1%}, which is near chance, so most images count as broken "
+        "before any attack.{mismatch}",
         "Check that the weights were loaded, that the classes are in the model's order "
         "(--classes), and how the model wants its pixels (--normalise).",
     ),
@@ -182,8 +188,8 @@ _WARNED = {
         "If levels of 255 were meant, pass --eps {radius:g}/255.",
     ),
     "label-scores": _warned(
-        "The model's scores carry no more than its label, so attacks that follow scores or "
-        "gradients are blind.",
+        "The model's scores carry no more than its label, so attacks that use scores or gradients "
+        "have nothing to follow.",
         "Return the logits, or use auto, adba or ttba, which need only labels.",
     ),
     "dropout": _warned(
@@ -197,8 +203,8 @@ _WARNED = {
     ),
     "own-threat": _warned("{threat}'s {fault}.", "See jaxdef.testing.check_threat."),
     "own-geometry": _warned(
-        "{attack} searches {geometry}, and reaches {threat} only by projection, so the figure may "
-        "flatter the model.",
+        "{attack} searches {geometry}, and reaches {threat} only by projection, so the model may "
+        "look more robust than it is.",
         "Use an attack that is written for this threat, or PGD or APGD if there are gradients.",
     ),
     "masked-gradient": _warned(
@@ -223,17 +229,17 @@ _WARNED = {
     "noisy-queries": _warned(
         "The defense is random and gives no gradient. Query attacks spend much of their budget on "
         "its noise, so more queries may break more.",
-        "Also attack a substitute.",
+        "Also try examples that are transferred from a substitute model.",
     ),
     "lucky-answers": _warned(
-        "The model is random, and one lucky answer can freeze {attack}, so the figure may flatter "
-        "it.",
+        "The model is random, and {attack} believes every answer. One chance success can stop its "
+        "progress, so the model may look more robust than it is.",
         "Also use auto, drift or score-drift.",
     ),
     "ignored-gate": _warned(
         "The defense rejected the examples for {rejected} of {images} images, and this attack "
         "does not aim past its gates.",
-        "An attacker who knows of them may succeed more often; use auto or adaptive.",
+        "An attacker who also tries to avoid rejection may succeed more often; use auto or adaptive.",
     ),
     "nan-gate": _warned(
         "A detector or gate gave NaN on some examples, and those count as rejected.",
@@ -242,8 +248,8 @@ _WARNED = {
     "vanished": _warned(
         "{vanished} of {breaks} breaks that the search saw were gone when they were judged, and "
         "count as failures. The model is random, if only near its boundary, or keeps state, so "
-        "the figure may flatter it.",
-        "Also attack a substitute.",
+        "it may look more robust than it is.",
+        "Also try examples that are transferred from a substitute model.",
     ),
     "no-start": _warned(
         "No start was found for {missing} of {images} images: no query met the goal at any "
@@ -257,8 +263,8 @@ _WARNED = {
     ),
     "no-example": _warned(
         "No example was found for {missing} of {images} images.",
-        "They count as correct at every radius, so the curve of accuracy against radius flatters "
-        "the model.",
+        "They count as correct at every radius, so the curve of accuracy against radius may be too "
+        "high.",
     ),
     "query-gain": _warned(
         "Query attacks broke {gained} of the images that gradient attacks could not.",

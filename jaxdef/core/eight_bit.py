@@ -1,10 +1,13 @@
-"""Bringing an attacker's point onto the multiples of 1/255 without losing its strength.
+"""Rounding an attacker's point to multiples of 1/255 (the *grid*) without losing its strength.
 
-In L2 and L1 a change is often under half a grey level in every value, so rounding each value by
-itself would erase it. Instead the change is scaled before it is rounded, by the largest factor that
-leaves the result no further from the image than the point was. This spends the point's length on
-its largest values. For a linear model it gives the best 8-bit image of the result's length: it is
-the Lagrangian solution of maximising w·δ over whole levels.
+In L∞ each value is rounded. In L2 and L1 that would erase the change: at 224 pixels a side, an L2
+radius of 0.5 is a third of a grey level for each value. So the change is scaled before it is
+rounded, by the largest factor that leaves the result no further from the image than the point was.
+This spends the point's length on its largest values. For a linear model it gives the best 8-bit
+image of the result's length: it is the Lagrangian solution of maximising w·δ over whole levels.
+
+The attack keeps its unrounded point, so that small steps add up; only the model sees the result.
+`onto_grid` is the entry point.
 """
 
 from collections.abc import Callable
@@ -30,16 +33,17 @@ def rounded(point: Array) -> Array:
 
 
 def is_on_grid(point: Array) -> Array:
+    """Whether every value is a whole grey level, give or take float32 rounding."""
     return (jnp.abs(point * 255 - jnp.round(point * 255)) <= _ON_A_LEVEL).all()
 
 
 def scattered(shape: tuple[int, ...]) -> np.ndarray:
-    """A number in [0, 1) for each value. The golden ratio spreads them evenly over any region."""
+    """A fixed number in [0, 1) for each value, to break ties evenly over any region."""
     return (np.arange(np.prod(shape)).reshape(shape) * 0.6180339887 % 1).astype(np.float32)
 
 
 def _largest_factor(fits: Callable[[Array], Array], like: Array) -> Array:
-    """The largest factor that `fits`, or 0 if none does. `like` is any number from the point."""
+    """Bisect for the largest factor that `fits`, or 0. `like` is any scalar from the point."""
 
     def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
@@ -61,20 +65,23 @@ def _scaled_levels(image: Array, point: Array, factor: Array) -> Array:
 
 
 def _pixels(image: Array, levels: Array) -> Array:
-    """Dividing may change a float's last digit, which a sum or a count of changes would see."""
+    """Convert grey levels to pixel values, keeping the image's own where the level is unchanged.
+
+    Dividing by 255 could change a float's last digit, which an L1 or L0 distance would count.
+    """
     return jnp.where(jnp.abs(levels - image * 255) <= _ON_A_LEVEL, image, levels / 255)
 
 
 def _in_linf(threat: Threat, image: Array, point: Array) -> Array:
     """Each value is rounded, toward the image where the nearest level lies outside the radius."""
-    # A bisection lands on half levels, which float32 noise would send either way.
+    # Round ties toward the image. A bisection lands on them, and noise would send them either way.
     levels = jnp.round(point * 255 - _ON_A_LEVEL * jnp.sign(point - image))
     leaves = ~threat.allows(jnp.abs(levels / 255 - image))
     leaves &= threat.allows(threat.distance(image, point))
     return _pixels(image, levels - jnp.where(leaves, jnp.sign(levels / 255 - image), 0))
 
 
-def _as_long(threat: Threat, image: Array, point: Array) -> Array:
+def _allowed_distance(threat: Threat, image: Array, point: Array) -> Array:
     """The distance that the result may have: the point's own, and never across the radius.
 
     Both are given room for float32 rounding, the radius half of what `Threat.allows` gives it.
@@ -85,7 +92,8 @@ def _as_long(threat: Threat, image: Array, point: Array) -> Array:
 
 
 def _in_ball(threat: Threat, image: Array, point: Array) -> Array:
-    most = _as_long(threat, image, point)
+    """Scale the change and round it, in L2 or L1. A point already on the grid stays."""
+    most = _allowed_distance(threat, image, point)
 
     def scaled(factor: Array) -> Array:
         return _pixels(image, _scaled_levels(image, point, factor))
@@ -97,9 +105,9 @@ def _in_ball(threat: Threat, image: Array, point: Array) -> Array:
 
 
 def _in_own_threat(threat: Threat, image: Array, point: Array) -> Array:
-    """The set's shape is unknown, so each value goes to one of the two levels beside it."""
+    """For a user's threat, of unknown shape: each value goes to a level beside it."""
     below, above = jnp.floor(point * 255 + _ON_A_LEVEL), jnp.ceil(point * 255 - _ON_A_LEVEL)
-    most = _as_long(threat, image, point)
+    most = _allowed_distance(threat, image, point)
     # A distance such as L0 would let every value be rounded outward, so their sum is bounded too.
     most_in_sum = jnp.abs(point - image).sum() + 0.5 / 255
 
@@ -111,7 +119,8 @@ def _in_own_threat(threat: Threat, image: Array, point: Array) -> Array:
         is_near = jnp.abs(found - image).sum() <= most_in_sum
         return is_near & (threat.distance(image, found) <= most)
 
-    # The projection may hold limits that the distance does not show. It is too slow for the search.
+    # The threat's `project` may hold limits that its distance does not show, but is too slow to
+    # call in the bisection. So check three candidates with it, and take the first that is inside.
     best = scaled(_largest_factor(fits, most_in_sum))
     choices = jnp.stack([best, _pixels(image, jnp.round(point * 255)), scaled(jnp.array(0.0))])
     inside = jax.vmap(threat._contains, (None, 0))(image, choices)
@@ -119,7 +128,7 @@ def _in_own_threat(threat: Threat, image: Array, point: Array) -> Array:
 
 
 def rounds_each_value(threat: Threat) -> bool:
-    """Whether `onto_grid` treats the values apart, so that rounding a point again loses nothing."""
+    """Whether `onto_grid` rounds each value by itself, so that a second call changes nothing."""
     return threat._is_norm_ball and isinstance(threat, Linf)
 
 
@@ -135,4 +144,6 @@ def onto_grid(threat: Threat, image: Array, point: Array) -> Array:
     """
     if rounds_each_value(threat):
         return _in_linf(threat, image, point)
-    return (_in_ball if threat._is_norm_ball else _in_own_threat)(threat, image, point)
+    if threat._is_norm_ball:
+        return _in_ball(threat, image, point)
+    return _in_own_threat(threat, image, point)

@@ -1,4 +1,4 @@
-"""The error that means "change your input", and the warning that means "doubt this figure"."""
+"""The error for input that cannot be used, and the warning for a figure that may mislead."""
 
 import contextlib
 import warnings
@@ -37,7 +37,7 @@ class EvaluationWarning(UserWarning):
 
 
 def cause_of(error: BaseException) -> str:
-    """Its kind and its first line, to quote in a message of ours."""
+    """An exception's type and first line, to quote in a message of ours."""
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
@@ -46,9 +46,9 @@ def cause_of(error: BaseException) -> str:
 def collecting_warnings(
     listener: Callable[[list[str]], None] = lambda texts: None,
 ) -> Iterator[list[str]]:
-    """The texts of the `EvaluationWarning`s that are raised meanwhile. Others pass as usual.
+    """Collect the distinct texts of the block's `EvaluationWarning`s, in place of showing them.
 
-    `listener` is given each new text as it comes, in a list of one.
+    Other warnings are shown as usual. `listener` is given each new text as it comes, in a list.
     """
     texts: list[str] = []
 

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing files safely: whole or not at all, and never over or through a user's own."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ DRAFT_PREFIX = ".saving-"
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     is_folder = path.is_dir()
-    # Windows and some network drives cannot do it for a folder.
+    # Ignore a failure for a folder, which Windows and some network drives cannot sync.
     with contextlib.suppress(OSError) if is_folder else contextlib.nullcontext():
         descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
         try:
@@ -42,6 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def link_error(link: Path) -> InputError:
+    """The error for a symbolic link in a place that jaxdef would write to."""
     return InputError(
         f"{link} is a symbolic link, and jaxdef writes nothing through one; remove it, or put "
         "what it points to in its place"
@@ -56,7 +57,7 @@ def refuse_links(folder: Path) -> None:
 
 
 def refuse_to_replace(path: Path, mark: str) -> None:
-    """A file of ours has `mark` near its start. Any other that holds something is the user's."""
+    """Refuse to overwrite a user's file: one that is not empty and lacks `mark` at its start."""
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if mark.encode() not in file.read(512):

@@ -18,6 +18,7 @@ _lost_threads = False
 
 
 def check_not_forked() -> None:
+    """Raise an `InputError` if JAX would hang in this process."""
     if _lost_threads:
         raise InputError(
             "this process was forked after JAX had started, and JAX would hang in it; start "
@@ -34,6 +35,7 @@ def _refuse_our_compilations(event: str, *_: object, **__: object) -> None:
 
 
 def _note_fork() -> None:
+    """In a forked child, record whether JAX had already started in the parent."""
     global _lost_threads
     # JAX has no public way to ask whether it has started without starting it. Its private
     # function for that takes a lock, which another thread may have held at the fork.
@@ -44,8 +46,9 @@ def _note_fork() -> None:
 
 
 def watch_for_forks() -> None:
+    """Arrange to notice later forks, and check for one that has already happened."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_note_fork)
-    # The fork may have come before this import. A JAX that has started here has its threads.
+    # If JAX has started and yet this process has only one thread, it is a forked child.
     if _THREADS.is_dir() and len([*_THREADS.iterdir()]) == 1:
         _note_fork()

@@ -10,10 +10,13 @@ from jaxdef.core.pytree import Pytree
 
 
 def _split(scores: Array, chosen: Array) -> tuple[Array, Array]:
+    """The chosen class's score, and all the scores with that one set to −∞."""
     return scores[chosen], jnp.where(jnp.arange(len(scores)) == chosen, -jnp.inf, scores)
 
 
 class Goal(Pytree):
+    """The base of `Untargeted` and `Targeted`. `label` is the image's true class."""
+
     label: Array
 
     def achieved(self, prediction: Array | np.ndarray) -> Array:

@@ -1,4 +1,8 @@
-"""Checks at the boundary: images are float32 NHWC in [0, 1], labels are class numbers."""
+"""Checking and converting users' images and labels, on the host.
+
+Inside the library, images are float32 NHWC in [0, 1] and labels are int32 class numbers. A
+*checked* array is one that `check_images` has accepted; it may still be uint8, to save memory.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -36,6 +40,7 @@ def check_images(images: ArrayLike) -> np.ndarray:
 
 
 def looks_channels_first(shape: tuple[int, ...]) -> bool:
+    """Whether a batch's shape suggests NCHW, where NHWC is needed."""
     return shape[1] in (1, 3) and min(shape[2:]) > 4
 
 
@@ -59,12 +64,12 @@ def is_eight_bit(images: np.ndarray) -> bool:
 
 
 def _is_narrow(images: np.ndarray) -> bool:
-    """Whether deep images use so little of [0, 1] that 8 bits would leave them under 64 levels."""
+    """Whether images finer than 8 bits would be left with under 64 levels by rounding."""
     return np.ptp(images) < 0.25 and not is_eight_bit(images)
 
 
 def for_display(images: np.ndarray, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Both in 8 bits. The narrow range of deep images, such as a CT's, is stretched to be seen."""
+    """Both arrays in 8 bits. Images with a narrow range, such as CT scans, are stretched."""
     if _is_narrow(images):
         low, high = min(images.min(), examples.min()), max(images.max(), examples.max())
         if high > low:

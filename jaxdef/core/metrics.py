@@ -1,4 +1,8 @@
-"""The figures that the two papers report, and their intervals."""
+"""The figures that jaxdef reports, with their 95% intervals.
+
+Shares get Wilson's interval. AUCs and means get a bootstrap over source images, in which a *draw*
+is a vector that says how often each image is taken.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -60,6 +64,7 @@ def delta(vanilla_accuracy: float, clean_accuracy: float, defense_accuracy: floa
 
 
 def _wilson(share: float, n: int) -> Estimate:
+    """Wilson's score interval for a share of `n`."""
     # Written out because importing SciPy's statistics takes a second of every command.
     centre, reach = n * share + _Z**2 / 2, _Z * math.sqrt(n * share * (1 - share) + _Z**2 / 4)
     low, high = ((centre + x) / (n + _Z**2) for x in (-reach, reach))
@@ -82,7 +87,8 @@ def proportion(hits: ArrayLike) -> Estimate:
     array = np.asarray(hits)
     if array.size == 0:
         return Estimate(float("nan"), 0.0, 1.0, 0)
-    if (others := array[~np.isin(array, (0, 1))]).size:
+    others = array[~np.isin(array, (0, 1))]
+    if others.size:
         raise InputError(f"hits hold {others[0]}; pass booleans, such as prediction == label")
     return _wilson(int(np.count_nonzero(array)) / array.size, array.size)
 
@@ -106,7 +112,11 @@ def delta_estimate(vanilla: Estimate, clean: Estimate, defended: Estimate) -> Es
 
 
 def _area_function(normal: np.ndarray, adversarial: np.ndarray) -> Callable[..., np.ndarray]:
-    """From the weights of the normal and of the adversarial scores, on the last axis, to AUCs."""
+    """A function that gives the AUC of these scores, with each score weighted.
+
+    It takes the weights of the normal and of the adversarial scores, on the last axis. The scores
+    are sorted only once, so each bootstrap draw costs one cumulative sum.
+    """
     order = np.argsort(normal)
     under, up_to = (np.searchsorted(normal[order], adversarial, x) for x in ("left", "right"))
 
@@ -126,6 +136,7 @@ def area_under_roc(normal: np.ndarray, adversarial: np.ndarray) -> float:
 
 
 def _draws(sources: int, seed: int) -> Iterator[np.ndarray]:
+    """The sample itself, as all ones, and then the bootstrap's draws."""
     generator, chances = np.random.default_rng(seed), np.full(sources, 1 / sources)
     yield np.ones(sources)
     for _ in range(_DRAWS):
@@ -147,25 +158,25 @@ def resampled_auc(normal: np.ndarray, adversarial: np.ndarray, weights: np.ndarr
 
 
 def from_draws(values: np.ndarray, n: int) -> Estimate:
-    """A figure from its value under each row of `resample`."""
+    """An estimate from a figure's value under each row of `resample`."""
     low, high = np.nanquantile(values[1:], [0.025, 0.975])
     return Estimate(float(values[0]), float(low), float(high), n)
 
 
 def mean_of(values: np.ndarray) -> Estimate:
-    """Of one number for each source image."""
+    """The mean of one number for each source image, with a bootstrap interval."""
     return from_draws(resample(len(values)) @ values / len(values), len(values))
 
 
 def unseen_share(n: int) -> float:
-    """The most that a kind of image may make up, if a sample of `n` has none."""
+    """Wilson's upper bound on the share of a kind of image, if a sample of `n` has none."""
     return _Z**2 / (n + _Z**2)
 
 
 def allowing_for_unseen(share: Estimate, n: int) -> Estimate:
-    """Widen a bootstrap's interval, which knows only the kinds of image in its sample of `n`.
+    """Widen a bootstrap's interval for the kinds of image that its sample of `n` may have missed.
 
-    Without this it is a point at perfect separation, where it now equals Wilson's.
+    At perfect separation a bootstrap's interval is a single point. This makes it equal Wilson's.
     """
     unseen = unseen_share(n)
     low, high = share.value * (1 - unseen), share.value + unseen * (1 - share.value)
@@ -173,16 +184,19 @@ def allowing_for_unseen(share: Estimate, n: int) -> Estimate:
 
 
 def _check_scores(scores: ArrayLike, name: str) -> np.ndarray:
-    """A row for each source image."""
+    """A detector's scores as floats, with a row for each source image."""
     array = np.asarray(scores)
     if array.ndim not in (1, 2) or not array.size or not np.can_cast(array.dtype, float):
         raise InputError(
             f"the {name} scores are {array.dtype} of shape {array.shape}; pass at least one "
             "number, in a vector or with a row for each source image"
         )
-    if count := np.isnan(array := array.astype(float)).sum():
+    array = array.astype(float)
+    count = np.isnan(array).sum()
+    if count:
         raise InputError(f"{count} of the {name} scores are NaN; repair the detector")
-    return np.clip(array, -1e300, 1e300).reshape(len(array), -1)  # Quantiles subtract scores.
+    # Make infinite scores finite, since a quantile would subtract them and give NaN.
+    return np.clip(array, -1e300, 1e300).reshape(len(array), -1)
 
 
 def auc(normal: ArrayLike, adversarial: ArrayLike) -> Estimate:
@@ -238,7 +252,10 @@ def detection_rate(
     negative, positive = _check_scores(normal, "normal"), _check_scores(adversarial, "adversarial")
     if not 0 <= false_alarms < 1:
         raise InputError(f"false_alarms is {false_alarms}; pass a share from 0 to below 1")
-    (rows, width), level = negative.shape, 1 - false_alarms
+    rows, width = negative.shape
+    level = 1 - false_alarms
+    # The threshold's interval lies between two order statistics. If one falls beyond the sample,
+    # the padding makes it infinite.
     ordered = np.pad(np.sort(negative, None), width, constant_values=(-np.inf, np.inf))
     first, last = binom.ppf([0.025, 0.975], rows, level).astype(int)
     thresholds = (
@@ -247,6 +264,7 @@ def detection_rate(
         ordered[(last + 2) * width - 1],
     )
     rate, most, least = (float(np.mean(positive > x)) for x in thresholds)
+    # Add the two uncertainties in quadrature: the rate's at a fixed threshold, and the threshold's.
     fixed = _wilson(rate, len(positive))
     low = rate - math.hypot(rate - fixed.low, rate - least)
     high = rate + math.hypot(fixed.high - rate, most - rate)

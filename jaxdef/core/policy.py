@@ -1,4 +1,9 @@
-"""How work is laid out for the hardware. Tests choose the accelerator's way on a CPU."""
+"""The settings that differ between a CPU and an accelerator, in one table.
+
+Code asks `policy()` and not the backend, so that tests can run an accelerator's code paths on a
+CPU. A *lane* is a row of the batch that the engine attacks, and a *call* is one run of its compiled
+loop, after which the host gives finished lanes new images.
+"""
 
 import contextlib
 import dataclasses
@@ -12,31 +17,34 @@ from jaxdef.core.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
+    """How work is laid out on one kind of hardware."""
+
     stacks_members: bool
     """Run an ensemble's members of one shape under `vmap`, and not in turn."""
     probes_at_once: int
     """The most points that a query attack may ask about in one step, for one image."""
     most_lanes: int
-    """On each device."""
+    """The most lanes on each device."""
     most_values: int
-    """Pixel values in all of a device's lanes: what a cache holds, or what fills the cores."""
+    """The most pixel values in a device's lanes: what fits a CPU's cache, or fills a GPU."""
     sizes_by_memory: bool
     """Fit the default batch to the compiled program's memory, and halve it on running out."""
     flops_a_call: float
-    """A call lasts a few seconds at most, so that Ctrl-C and the journal get their turn."""
+    """The most work in one call: a few seconds' worth, so that Ctrl-C and saving get a turn."""
     least_steps_a_call: int
     """A costly model gets fewer lanes until a call has room for this many steps."""
     loops_over_convolutions: bool
-    """On a CPU, XLA's gradient of a convolution misses the fast kernels inside a loop."""
+    """Whether XLA's gradient of a convolution is fast inside a loop. On a CPU it is not."""
     finished_share: float
     """A call returns once this share of a device's busy lanes has finished, and at least one."""
     queues_on_device: bool
     """Keep the waiting images on the device, and fetch only finished rows."""
     idle_flops: float
-    """Lanes narrow after idle work that takes about as long as compiling a narrower program."""
+    """Move to fewer lanes after this much work on idle ones, about the cost of compiling again."""
     idle_share: float | None
-    """Long attacks also narrow, to pay at most this many idle lane-steps for each one used."""
+    """In a long attack, also move to fewer lanes beyond this many idle lane-steps per busy one."""
     narrows_a_mesh: bool
+    """Whether to move to fewer lanes when they are spread over several devices too."""
     memory_limit: int | None = None
     """In bytes, for each device. By default, what the device reports."""
 
@@ -78,12 +86,15 @@ _caps: list[int] = []
 
 
 def policy() -> Policy:
-    return _chosen[-1] if _chosen else CPU if on_cpu() else ACCELERATOR
+    """The policy of the innermost `using` block, or else the backend's own."""
+    if _chosen:
+        return _chosen[-1]
+    return CPU if on_cpu() else ACCELERATOR
 
 
 @contextlib.contextmanager
 def using(chosen: Policy) -> Iterator[None]:
-    """Traces do not record the policy, so those made under another are dropped."""
+    """Use another policy in the block. JAX's caches are cleared, since traces depend on it."""
     _chosen.append(chosen)
     jax.clear_caches()
     try:
@@ -99,7 +110,8 @@ def capping_batches(most: int | None) -> Iterator[None]:
     if most is not None and most < 1:
         raise InputError(f"the batch size is {most}; it must be at least 1")
     before = len(_caps)
-    _caps.extend([] if most is None else [most])
+    if most is not None:
+        _caps.append(most)
     try:
         yield
     finally:
@@ -107,4 +119,5 @@ def capping_batches(most: int | None) -> Iterator[None]:
 
 
 def capped(width: int) -> int:
+    """A default batch size, lowered to the limit of any open `capping_batches` block."""
     return min([width, *_caps])

@@ -19,8 +19,10 @@ TrainingPrecision = Literal["float32", "tensorfloat32", "bfloat16"]
 
 
 def check_precision(name: str, among: Any = Precision) -> None:
-    *others, last = names = get_args(among)
+    """Refuse a name that the `Literal` type `among` does not list."""
+    names = get_args(among)
     if name not in names:
+        *others, last = names
         cause = f"no precision is named {name!r}"
         if name in get_args(TrainingPrecision):
             cause = f"{name} is only for training"
@@ -28,16 +30,17 @@ def check_precision(name: str, among: Any = Precision) -> None:
 
 
 def search_precision(training: TrainingPrecision) -> Precision:
-    """Of an attack inside a training step."""
+    """The precision for an attack inside a training step of this precision."""
     return "float32" if training == "tensorfloat32" else training
 
 
 def _lowered(operation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """Compute one operation: in bfloat16 if it is a float32 product, and else unchanged."""
     is_product = operation.primitive.name in ("dot_general", "conv_general_dilated")
     if not is_product or any(jnp.result_type(x) != jnp.float32 for x in inputs):
         return perform(operation, inputs)
     halves = [jnp.asarray(x, jnp.bfloat16) for x in inputs]
-    # Stated, or the product's gradient would take the precision of the program around it.
+    # State the precision, or the product's gradient would inherit the surrounding program's.
     quickest = (jax.lax.Precision.DEFAULT,) * 2
     (product,) = perform(operation, halves, precision=quickest, preferred_element_type=None)
     return [product.astype(operation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
@@ -51,6 +54,8 @@ def in_bfloat16(function: Callable[..., T], *arguments: Any) -> T:
 
 
 class InBfloat16(Defense):
+    """A defense with its products in bfloat16. It serves a search, and never the judge."""
+
     defense: Defense
 
     def __call__(self, key: Array, images: Array) -> Verdict:

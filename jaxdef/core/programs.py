@@ -26,10 +26,11 @@ _PAGES = Path("/proc/self/statm")
 _MOST_GROWTH = 384 << 20
 # This many models are kept whatever their size, so that taking turns does not recompile them.
 _FEWEST_MODELS = 3
-# This bounds what the process's size does not show, such as an accelerator's memory.
+# Programs are always freed after this many models, since the process's size does not show an
+# accelerator's memory.
 _MOST_MODELS = 64
-# A model that looks known counts as new after this many more programs, since it may only print
-# like another, or be attacked in ever new ways.
+# A known model counts as a new one after this many more traces. Its key may only match another
+# model's, or it may be attacked in ever new ways.
 _TRACES_A_MODEL = 32
 
 
@@ -57,10 +58,12 @@ def _resident_bytes() -> int:
 
 
 def _return_unused_memory() -> None:
-    """glibc keeps freed memory, which would count as growth."""
+    """Hand freed memory back to the system. glibc would keep it, and it would count as growth."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
 
 
 def _free_programs() -> None:
@@ -81,6 +84,7 @@ def _has_used_mappings(share: float) -> bool:
 
 
 def _has_grown() -> bool:
+    """Whether the process has grown enough, over enough models, to free its programs."""
     if _since_freed.resident_bytes is None:
         _since_freed.resident_bytes = _resident_bytes()
     most = _since_freed.resident_bytes + _MOST_GROWTH
@@ -91,13 +95,14 @@ def _has_grown() -> bool:
 
 
 def _is_tracing() -> bool:
+    """Whether the caller is inside `jit` or another transformation, which needs its caches."""
     here = get_opaque_trace_state()
     with jax.core.eval_context():
         return here != get_opaque_trace_state()
 
 
 def make_room_for_programs() -> None:
-    """Call this between pieces of work that may each compile many programs."""
+    """Free the programs if memory mappings run short. Call this between pieces of work."""
     if _has_used_mappings(1 / 2):
         _free_programs()
 
@@ -112,7 +117,7 @@ def make_room_for(model: Any, image_shape: tuple[int, ...]) -> None:
     if _is_tracing():
         return
     leaves, structure = jax.tree.flatten(model)
-    # A hash of the text, since the structure itself would keep the model alive.
+    # Identify the model by its structure's text, since the structure itself would keep it alive.
     key = hash((str(structure), image_shape, *map(np.shape, leaves)))
     traces = backend.count_traces()
     is_new = key not in _since_freed.models

@@ -41,7 +41,9 @@ def show_progress() -> Iterator[None]:
 
 
 def say(line: str) -> None:
-    if console := _console.get():
+    """Print a line on standard error, if inside `show_progress`."""
+    console = _console.get()
+    if console:
         console.print(printable_lines(line))
 
 

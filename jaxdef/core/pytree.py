@@ -1,4 +1,9 @@
-"""The frozen dataclass that every defense, attack and threat is built on."""
+"""`Pytree`, the frozen dataclass that every defense, attack and threat is built on.
+
+A subclass's fields are pytree leaves, so an instance passes through `jit` as an argument, and new
+weights or settings compile nothing. This module also keeps the names under which such classes are
+saved, and a few functions on trees.
+"""
 
 import dataclasses
 import hashlib
@@ -18,7 +23,8 @@ _MOST_PRINTED = 16
 SAVED_CLASSES: dict[str, type["Pytree"]] = {}
 # For names that older checkpoints hold: a function from their fields to today's classes.
 RETIRED_CLASSES: dict[str, Callable[..., "Pytree"]] = {}
-# Listed, since their modules may not have been imported yet.
+# The built-in classes that are saved without a `jaxdef.` prefix, and whose names users' classes
+# cannot take. They are listed because their modules may not have been imported yet.
 RELEASED_NAMES = frozenset(
     """activation-change activation-difference activations adaptive apgd-ce apgd-t auto barrage bim
     blueprint cg chosen-features cw deepfool denoising ead encoder ensemble fgsm fitted-detector
@@ -30,11 +36,12 @@ RELEASED_NAMES = frozenset(
 
 
 def is_built_in(kind: type) -> bool:
+    """Whether a class is jaxdef's own. A user's subclass of one is not."""
     return kind.__module__.startswith("jaxdef.")
 
 
 def name_in_checkpoints(kind: type["Pytree"]) -> str | None:
-    """A new built-in's name gets a prefix, so that it takes none that a user has chosen."""
+    """The name that a class is saved under. Newer built-ins get a prefix, to avoid users' names."""
     name = kind._saved_name
     if name and is_built_in(kind) and name not in RELEASED_NAMES:
         return f"jaxdef.{name.removeprefix('jaxdef.')}"
@@ -42,7 +49,7 @@ def name_in_checkpoints(kind: type["Pytree"]) -> str | None:
 
 
 def _register(kind: type["Pytree"], name: str) -> None:
-    """A user's class may be defined again, as a notebook does."""
+    """Enter a class in `SAVED_CLASSES`. It may replace one of that name, as in a notebook."""
     if not isinstance(name, str):
         raise InputError(f"{kind.__name__}'s saved_as is {name!r}; pass a name, as text")
     if not is_built_in(kind) and (name in RELEASED_NAMES or name.startswith("jaxdef.")):
@@ -73,7 +80,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 def _brief(value: Any) -> str:
-    """Weights are counted, since printing them would fill a screen."""
+    """A field's `repr`, or only the number of its values if they would fill a screen."""
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Pytree))
     count = sum(x.size for x in leaves if isinstance(x, np.ndarray | jax.Array))
     return f"<{count:,} values>" if count > _MOST_PRINTED else repr(value)
@@ -165,11 +172,12 @@ def stack(trees: Sequence[T]) -> T:
 
 
 def as_arrays(tree: T) -> T:
-    """Give each leaf a firm type on the device, so `0.1` and `float32(0.1)` share a program."""
+    """Make each leaf an array with no weak type, so `0.1` and `float32(0.1)` share a trace."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
 def digest_of_leaves(tree: Any) -> str:
+    """The SHA-256 of the leaves' bytes. It ignores the tree's structure."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):

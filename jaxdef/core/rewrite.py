@@ -1,4 +1,8 @@
-"""Running a traced function one operation at a time, so that some can be replaced."""
+"""An interpreter for jaxprs, which runs a traced function one operation at a time.
+
+The caller sees each operation and may compute it differently. That is how jaxdef changes a model's
+precision, derivatives or state without touching the model's source.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -9,7 +13,7 @@ T = TypeVar("T")
 
 
 def _opened(operation: JaxprEqn) -> ClosedJaxpr | Jaxpr | None:
-    """The body of a `jit` or a `checkpoint`."""
+    """The body of a `jit` or a `checkpoint`; None for any other operation."""
     if operation.primitive.name in ("jit", "remat2", "checkpoint"):
         return operation.params["jaxpr"]
     # With `jax_remat3`, a checkpoint is an object that a general primitive holds.
@@ -19,7 +23,8 @@ def _opened(operation: JaxprEqn) -> ClosedJaxpr | Jaxpr | None:
 
 def bodies(operation: JaxprEqn) -> list[Jaxpr]:
     """The programs that a call, a loop or a branch holds."""
-    if (body := _opened(operation)) is None:
+    body = _opened(operation)
+    if body is None:
         return list(jaxprs_in_params(operation.params))
     return [body.jaxpr if isinstance(body, ClosedJaxpr) else body]
 
@@ -39,13 +44,18 @@ def interpret(
     constant: Callable[[Any], T],
     inside: Callable[[Any, JaxprEqn], Any] = lambda step, _: step,
 ) -> list[T]:
-    """Call `step` for each operation. `jit` and `checkpoint` are opened; loops are not.
+    """Run a program on values of any type, and return its outputs.
 
-    Within an opened call, the step is `inside(step, call)`.
+    Args:
+        program: the jaxpr.
+        arguments: a value for each of its inputs.
+        step: computes an operation's outputs from its inputs. It is given the operations inside a
+            `jit` or a `checkpoint` one by one, but a loop or a branch as a whole.
+        constant: converts a constant or a literal to a value.
+        inside: given `step` and a `jit` or `checkpoint`, returns the step to use within it.
     """
-    jaxpr, consts = (
-        (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, ())
-    )
+    jaxpr = program.jaxpr if isinstance(program, ClosedJaxpr) else program
+    consts = program.consts if isinstance(program, ClosedJaxpr) else ()
     known = dict(zip(jaxpr.constvars, map(constant, consts), strict=True))
     known |= zip(jaxpr.invars, arguments, strict=True)
 
@@ -54,7 +64,8 @@ def interpret(
 
     for operation in jaxpr.eqns:
         inputs = [read(name) for name in operation.invars]
-        if (inner := _opened(operation)) is not None:
+        inner = _opened(operation)
+        if inner is not None:
             outputs: Iterable[T] = interpret(
                 inner, inputs, inside(step, operation), constant, inside
             )

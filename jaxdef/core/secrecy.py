@@ -1,7 +1,8 @@
-"""The parts of a defense that an attacker must not know.
+"""Finding and handling the secrets in a defense, such as a random transform or a salt.
 
-A secret comes from the system's entropy unless a seed is given. An experiment has to repeat, so
-its secrets are public, and a defense that holds one may be measured but not deployed.
+A secret comes from the system's entropy unless a seed is given. An experiment has to repeat, so its
+secrets come from a known seed. A defense that holds such a *public* secret may be measured, but not
+saved or deployed.
 """
 
 from typing import Any, Self, TypeVar
@@ -42,7 +43,7 @@ def secrets_in(tree: Any) -> list[HoldsSecret]:
 
 
 def repeatable(tree: T) -> T:
-    """A defense as an experiment attacks it, so that figures repeat and stages are reused."""
+    """The defense with fixed secrets where possible, so that its figures repeat and resume."""
     if all(x._repeatable() is x for x in secrets_in(tree)):
         return tree
     tree = jax.tree.map(
@@ -52,7 +53,7 @@ def repeatable(tree: T) -> T:
 
 
 def refuse_public_secrets(tree: Any) -> None:
-    """Call this wherever a defense is about to be deployed."""
+    """Refuse a defense with a public secret. Call this wherever one is about to be deployed."""
     if any(x._is_public for x in secrets_in(tree)):
         raise InputError(
             "this defense comes from a study, so anyone can work out its secrets from the study's "

@@ -1,8 +1,9 @@
 """A defense that remembers an attacker's queries, and how its state is carried between them.
 
-A call marks its fresh state, and the state that it leaves, in the traced program. `with_memory`
-runs that program with an earlier state in the fresh one's place. So the defenses around it need
-to know nothing, wherever they keep it.
+A stateful defense may sit inside others that know nothing of state, so its state cannot be an
+argument. Instead a plain call starts from a fresh state, and marks both that and the final state in
+the traced program with an identity primitive. `with_memory` interprets the program: it puts the
+saved state in place of the fresh one, and reads the new state at the closing marks.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,20 +23,21 @@ from jaxdef.core.rewrite import bodies, interpret, perform
 Memory = tuple[Array, ...]
 """The arrays of all the states within one defense."""
 
-# Returns its first operand. The others are there so that `vmap` maps it whenever it maps them.
+# The mark returns its first operand. The key and images are operands too, so that `vmap` gives each
+# row a state of its own whenever it maps them.
 _mark = Primitive("attacker_state")
 _mark.def_impl(lambda x, *_, **__: x)
 _mark.def_abstract_eval(lambda x, *_, **__: x)
-# Or XLA would spend seconds on folding a large fresh state into constants.
+# Lower it to a barrier, or XLA would spend seconds folding a large fresh state into constants.
 _opaque = mlir.lower_fun(lambda x, *_, **__: jax.lax.optimization_barrier(x), False)
 mlir.register_lowering(_mark, _opaque)
 
 
 def _mapped(operands: Sequence[Array], axes: Sequence[Any], **params: Any) -> tuple[Array, int]:
+    """The mark's rule for `vmap`: broadcast the state if only the other operands are mapped."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    return _mark.bind(
-        batching.bdim_at_front(operands[0], axes[0], size), *operands[1:], **params
-    ), 0
+    state = batching.bdim_at_front(operands[0], axes[0], size)
+    return _mark.bind(state, *operands[1:], **params), 0
 
 
 batching.primitive_batchers[_mark] = _mapped
@@ -43,6 +45,7 @@ ad.primitive_jvps[_mark] = lambda x, tangents, **params: (_mark.bind(*x, **param
 
 
 def _types(state: Any) -> Any:
+    """The state with each array replaced by its type and shape, as text."""
     return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", state)
 
 
@@ -51,8 +54,13 @@ class StatefulDefense(Defense):
 
     Subclass this, and define `init` and `step`. A query attack on one image is one attacker, and
     has a state of its own. All else starts from a fresh state for each image, as a new account
-    would: the clean prediction, the judge, a gradient attack, and a plain call. It may sit within
-    other defenses, though not within a loop or a branch of theirs.
+    would: the clean prediction, the judge, a gradient attack, and a plain call. So does each attack
+    of a cascade.
+
+    It keeps its state within other defenses, under `jit` and `vmap` too. If a query reaches it
+    several times, or as a batch, each call and each row has a state of its own. Within `lax.scan`,
+    `lax.map`, `lax.cond` or a loop, a query attack is refused. Update a large state in place, with
+    `.at[...].set`, and read it after writing, or XLA may copy it at each query.
 
     Example:
         >>> class Quota(jaxdef.StatefulDefense):
@@ -93,6 +101,7 @@ class StatefulDefense(Defense):
         raise NotImplementedError
 
     def _first_step(self, key: Array, images: Array) -> Verdict:
+        """Answer one image from a fresh state, marking that state and the one that it leaves."""
         name = type(self).__name__
         state = jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(x)), self.init(images.shape[1:])
@@ -111,7 +120,7 @@ class StatefulDefense(Defense):
                 f"{name}'s init gives the state {_types(state)} and its step {_types(after)}; "
                 "keep the structure, shapes and types fixed"
             )
-        for leaf in reversed(jax.tree.leaves(after)):  # So that marks pair up as brackets do.
+        for leaf in reversed(jax.tree.leaves(after)):  # Reversed, so the marks nest as brackets.
             mark(leaf, key, images, fresh=False)
         return result[1]
 
@@ -123,6 +132,7 @@ class StatefulDefense(Defense):
 
 
 def _owners(operations: Sequence[JaxprEqn]) -> list[str]:
+    """The names of the stateful defenses whose marks are among these operations, at any depth."""
     found = [x.params["owner"] for x in operations if x.primitive is _mark]
     return found + [name for x in operations for body in bodies(x) for name in _owners(body.eqns)]
 
@@ -142,7 +152,11 @@ def _refuse(owner: str, place: str) -> InputError:
 def _run(
     defense: Defense, key: Array, images: Array, recall: Callable[[int, Array], Array]
 ) -> tuple[Memory, Memory, Verdict]:
-    """The memory before and after the query. `recall` gets each fresh array, and its number."""
+    """Answer one query, and return the memory before it, the memory after it, and the verdict.
+
+    `recall` is given the number and value of each fresh array, and returns the array to use
+    instead.
+    """
     before: list[Array] = []
     after: dict[int, Array] = {}
     unpaired: list[tuple[int, str]] = []
@@ -172,7 +186,7 @@ def _run(
 
 @partial(jax.jit, static_argnums=1)
 def fresh_memory(defense: Defense, image_shape: tuple[int, ...]) -> Memory:
-    """What `init` gives. The compiler drops the query that is traced to find it."""
+    """The memory of a new attacker. Finding it traces a query, which the compiler then drops."""
     return _run(defense, jax.random.key(0), jnp.zeros((1, *image_shape)), lambda _, x: x)[0]
 
 

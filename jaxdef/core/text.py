@@ -9,6 +9,7 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def _escape(match: re.Match[str]) -> str:
+    """One character as a backslash escape; an undecodable byte as that byte."""
     if "\udc80" <= match[0] <= "\udcff":
         return f"\\x{ord(match[0]) - 0xDC00:02x}"
     return match[0].encode("unicode_escape").decode()

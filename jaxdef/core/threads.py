@@ -11,8 +11,10 @@ _MOST_THREADS = 8
 
 
 def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-    """The tasks' results. They run in turn under a setting like `with jax.enable_x64()`,
-    which other threads would not see.
+    """Run the tasks on several threads, and return their results in order.
+
+    Under a thread-local setting such as `with jax.enable_x64()`, which other threads would not see,
+    they run in turn on this one.
     """
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         if len(tasks) < 2 or pool.submit(lambda: jax.config.values).result() != jax.config.values:

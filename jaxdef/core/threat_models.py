@@ -1,4 +1,8 @@
-"""What an attacker is given, and what several attackers have between them."""
+"""Combining the names of threat models, for a worst case over several attacks.
+
+A threat model says what the attacker is given; see `Attack.threat_model`. It is not a `Threat`,
+which says how far an image may move.
+"""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,8 @@
-"""How far an attacker may move an image. Every method works on one image."""
+"""How far an attacker may move an image: `Threat`, and the balls of L∞, L2 and L1.
+
+Every method works on one image. A built-in ball is trusted, and any other threat is checked and
+handled more cautiously; see `Threat._is_norm_ball`.
+"""
 
 import dataclasses
 import inspect
@@ -15,10 +19,12 @@ from jax.typing import ArrayLike
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree
 
+# A floor for denominators that may be 0.
 TINY = 1e-30
 # A point that `project` moves by no more than this in any pixel was inside already.
 _SETTLED = 1e-4
-# Short steps keep the gradient's order, which a sparse set needs; long ones reach a box's corner.
+# The step lengths that the default `ascent` tries. Short ones keep the gradient's order, which a
+# sparse set needs, and long ones reach a box's corner.
 _REACHES = 0.5, 8.0, 1e4
 
 
@@ -41,6 +47,7 @@ def hyphenated(kind: type) -> str:
 
 
 def _shown(value: Any) -> str:
+    """A field's value for a `repr` or a message; an array as its type and shape."""
     if isinstance(value, Tracer) or getattr(value, "shape", None):
         return f"{value.dtype}{list(value.shape)}"
     is_number = isinstance(value, float | np.floating | np.ndarray | Array)
@@ -48,6 +55,7 @@ def _shown(value: Any) -> str:
 
 
 def _describe(threat: "Threat") -> str:
+    """A threat's `repr`, such as `Linf(8/255)`."""
     fields = {name: _shown(value) for name, value in sorted(vars(threat).items())}
     if isinstance(threat, Linf) and isinstance(threat.eps, float) and 0 < threat.eps < 1:
         levels = threat.eps * 255
@@ -58,7 +66,10 @@ def _describe(threat: "Threat") -> str:
 
 
 def _require_by_keyword(kind: type) -> None:
-    """A dataclass's field with no default could not otherwise follow `eps`, which has one."""
+    """Make a subclass's fields that have no default keyword-only.
+
+    A dataclass would otherwise refuse them, since they follow `eps`, which has a default.
+    """
     for name, hint in inspect.get_annotations(kind).items():
         if not hasattr(kind, name) and "ClassVar" not in str(hint):
             setattr(kind, name, dataclasses.field())
@@ -74,7 +85,13 @@ class Threat(Pytree):
 
     A subclass defines `distance` and `project`, for one image of shape (height, width, channels).
     `sample` and `ascent` follow from `project` unless they are defined too. Its `name` is the
-    class's, in lower case with hyphens. Methods are traced, and so is `eps`.
+    class's, in lower case with hyphens. Methods are traced, and so is `eps`, of which attacks also
+    use fractions. Other fields without a default are passed by keyword. An example counts only if
+    `distance` allows it and `project` leaves it where it is.
+
+    FGSM, BIM, PGD, MIM, APGD, `Anneal` and the wrappers around them follow these methods. An attack
+    with a geometry of its own, such as `Square`, only has its results projected, and warns of that.
+    One that lacks L∞ or L2 is refused, unless the threat subclasses a norm that it supports.
 
     Args:
         eps: the radius. If it is infinite, attacks that minimise distance run to their end.
@@ -113,11 +130,12 @@ class Threat(Pytree):
                 f"{kind}'s eps is {_shown(self.eps)}; pass a number, or a vector with one for "
                 "each image"
             )
-        if (bad := radii[~(radii >= 0)]).size:
+        bad = radii[~(radii >= 0)]
+        if bad.size:
             raise InputError(f"{kind}'s eps is {bad[0]}; it must be at least 0")
 
     def _known_radii(self) -> np.ndarray:
-        """A traced radius has no value to check."""
+        """The radii as a vector, which is empty if they are traced and so cannot be checked."""
         return np.zeros(0) if isinstance(self.eps, Tracer) else np.ravel(np.asarray(self.eps))
 
     def _undefined(self, method: str) -> InputError:
@@ -125,7 +143,7 @@ class Threat(Pytree):
 
     @property
     def _is_norm_ball(self) -> bool:
-        """Whether it behaves as a built-in threat, which needs no checking."""
+        """Whether all its methods are those of one built-in threat, so that they are trusted."""
         methods = "distance", "allows", "project", "sample", "ascent"
         return any(
             all(getattr(type(self), name) is getattr(kind, name) for name in methods)
@@ -133,7 +151,7 @@ class Threat(Pytree):
         )
 
     def _contains(self, image: Array, point: Array) -> Array:
-        """A user's `distance` may allow what their `project` does not, so both must agree."""
+        """Whether a point is allowed. In a user's threat, `distance` and `project` must agree."""
         allowed = self.allows(self.distance(image, point))
         if self._is_norm_ball:
             return allowed
@@ -221,7 +239,8 @@ class Linf(Threat, saved_as="linf"):
     def __post_init__(self) -> None:
         super().__post_init__()
         radii = self._known_radii()
-        if (large := radii[(radii > 1) & np.isfinite(radii)]).size:
+        large = radii[(radii > 1) & np.isfinite(radii)]
+        if large.size:
             raise InputError(
                 f"an L∞ radius of {large[0]:g} exceeds the pixel range [0, 1]; "
                 f"for {large[0]:g} grey levels, pass {large[0]:g}/255"
@@ -284,6 +303,7 @@ class L1(Threat, saved_as="l1"):
         return jnp.linalg.norm((point - image).ravel(), 1)
 
     def project(self, image: Array, point: Array) -> Array:
+        # Soft-threshold the change, at the level that brings its sum down to the radius.
         change = point - image
         sizes = jnp.sort(jnp.abs(change).ravel(), descending=True)
         cut = jnp.max((jnp.cumsum(sizes) - self.eps) / jnp.arange(1, sizes.size + 1), initial=0)
@@ -293,6 +313,7 @@ class L1(Threat, saved_as="l1"):
         return clip_pixels(image + shrink * change)
 
     def sample(self, key: Array, image: Array) -> Array:
+        # A point on the L1 sphere in d + 1 dimensions, less one coordinate, is uniform in the ball.
         draws = jax.random.laplace(key, (image.size + 1,))
         inside = draws[1:] / jnp.abs(draws).sum()
         return clip_pixels(image + self.eps * inside.reshape(image.shape))

@@ -1,4 +1,7 @@
-"""Telling the user of each diagnostic as soon as it is found."""
+"""Telling the user about diagnostics: as Python warnings, or as lines beside the progress.
+
+A long search also `announce`s what it finds as it goes, so that a command can show it early.
+"""
 
 import contextlib
 import inspect
@@ -23,6 +26,7 @@ def _callers_level() -> int:
 
 
 def warn(notes: Iterable[Diagnostic | str]) -> None:
+    """Issue each as an `EvaluationWarning`, attributed to the user's line of code."""
     for note in notes:
         warnings.warn(str(note), EvaluationWarning, stacklevel=_callers_level())
 
@@ -58,5 +62,6 @@ def listening(listener: Listener) -> Iterator[None]:
 
 def announce(diagnostics: Iterable[Diagnostic]) -> None:
     """Pass on what a long search has found so far. Its outcome must list the same."""
-    if listener := _listener.get():
+    listener = _listener.get()
+    if listener:
         listener(diagnostics)

@@ -30,6 +30,10 @@ CHECK_NAMES = tuple(attacks.CHECKS)
 def check_attack(attack: Attack, *names: str, norm: str | None = None, slack: float = 0.1) -> None:
     """Check an attack on small linear models, whose exact answers are known.
 
+    The checks cover the exact optimum, the radius and pixel range, targets, odd shapes, batch
+    independence, 8-bit rounding, masked gradients, random defenses, abstention, the query budget
+    and recompilation.
+
     Args:
         attack: a gradient attack or a query attack.
         names: those of `CHECK_NAMES` to run; by default, all.
@@ -40,7 +44,9 @@ def check_attack(attack: Attack, *names: str, norm: str | None = None, slack: fl
         >>> jaxdef.testing.check_attack(jaxdef.attacks.FGSM(), "exact_optimum", "abstention")
     """
     supported = [name for name in attack.norms if name in ("linf", "l2")]
-    if (norm := norm or next(iter(supported), None)) not in supported:
+    if not norm and supported:
+        norm = supported[0]
+    if norm not in supported:
         raise InputError(f"the checks run in linf and l2, and the attack supports {attack.norms}")
     trial = attacks.Trial(attack, str(norm), slack)
     run_checks(attack, attacks.CHECKS, known(names or CHECK_NAMES, attacks.CHECKS), trial)
@@ -51,7 +57,9 @@ def check_defense(defense: Model, images: ArrayLike, *, skip: Iterable[str] = ()
 
     The checks are `shapes`, `purity`, `finite`, `batch_independence`, `labels` (they agree with
     the scores and margins), `logits` (the scores are no probabilities), `gradients`, and for a
-    stateful defense `state` (it changes, and can be carried).
+    stateful defense `state` (it changes, holds no NaN, and can be carried). The gradients of the
+    scores and of each gate must be finite, not zero, and point uphill. A hard step such as rounding
+    passes if `attacks.Adaptive` has a surrogate gradient for it.
 
     Args:
         defense: a `Defense`, or any other model.
@@ -76,8 +84,8 @@ def check_detector(
 ) -> None:
     """Check a detector, or a detection method, for the faults that would make its figures wrong.
 
-    The checks are `shapes`, `purity`, `finite`, `batch_independence`, `varies`, `direction` and
-    `gradients`.
+    The checks are `shapes`, `purity`, `finite`, `batch_independence`, `varies` (the score is not
+    constant), `direction` (it is higher for adversarial images) and `gradients`.
 
     Args:
         detector: a `Detector` or a `detectors.Method`.
@@ -102,8 +110,10 @@ def check_detector(
 
 
 def _expect_none(name: str, faults: list[Fault]) -> None:
+    """Fail with the first of a threat's faults that the check `name` found."""
     texts = [fault.text for fault in faults if fault.check == name]
-    expect(not texts, f"its {next(iter(texts), '')}")
+    if texts:
+        raise AssertionError(f"its {texts[0]}")
 
 
 def check_threat(
@@ -112,7 +122,8 @@ def check_threat(
     """Check that a threat's methods describe one set, and let attacks use all of it.
 
     The checks are `shapes`, `distance`, `projection` (it lands in the set and the pixel range, and
-    is idempotent), `agreement` (it leaves alone what `distance` allows), `sample` and `ascent`.
+    is idempotent), `agreement` (it leaves alone what `distance` allows), `sample`, and `ascent`
+    (it reaches the optimum of a linear loss).
 
     Args:
         threat: a threat with the finite radius that you will use.

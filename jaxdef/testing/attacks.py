@@ -1,4 +1,7 @@
-"""One check for each kind of fault that attacks are prone to."""
+"""The checks behind `check_attack`: one for each kind of fault that attacks are prone to.
+
+A check's name is its function's, and users select it by that name.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,7 +16,6 @@ from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
 from jaxdef.engine.run import craft, run
-from jaxdef.search.attempt import needs_start
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import predict
 from jaxdef.testing.suite import expect
@@ -25,6 +27,8 @@ _ALLOWED = "zero-gradient", "blind-scores", "mixed-batch", "one-draw", "radius"
 
 @dataclasses.dataclass
 class Trial:
+    """The attack under test, with the norm and the slack that `check_attack` was given."""
+
     attack: Attack
     norm: str
     slack: float
@@ -52,12 +56,14 @@ CHECKS: dict[str, Callable[[Trial], None]] = {}
 
 
 def check(function: Callable[[Trial], None]) -> Callable[[Trial], None]:
+    """Register a check under its function's name."""
     CHECKS[function.__name__] = function
     return function
 
 
 @check
 def already_wrong(trial: Trial) -> None:
+    """An image that is already misclassified is left alone, and the others are broken."""
     toy, images, labels = toy_problem()
     labels[1] = (labels[1] + 1) % 4
     outcome = trial.run(toy, images, labels)
@@ -67,11 +73,12 @@ def already_wrong(trial: Trial) -> None:
 
 @check
 def exact_optimum(trial: Trial) -> None:
-    """With two live classes, the closest example is at margin over the normal's dual norm."""
+    """On a two-class linear model, it succeeds just above the exact distance and not below."""
     toy, images, _ = toy_problem()
     mirrored = toy.weights[:, :1] * np.array([0.7, -0.7, 0, 0], np.float32)
     toy = Toy(mirrored, np.array([0, 0, -1e3, -1e3], np.float32))
     normal, margin = toy.weights[:, 0] - toy.weights[:, 1], 2.0
+    # Move each image to the same margin. Its closest example is then at margin / ‖normal‖_dual.
     shortfall = margin - (images.reshape(4, -1) - 0.5) @ normal
     images = images + np.outer(shortfall, normal / (normal @ normal)).reshape(images.shape)
     optimum = float(margin / np.linalg.norm(normal, 1 if trial.norm == "linf" else 2))
@@ -88,6 +95,7 @@ def exact_optimum(trial: Trial) -> None:
 
 @check
 def zero_direction(trial: Trial) -> None:
+    """A constant model, which offers no direction, gives neither a success nor NaN."""
     toy, images, _ = toy_problem()
     flat = toy.replace(weights=0 * toy.weights, bias=np.array([1, 0, 0, 0], np.float32))
     expect(not trial.run(flat, images, np.zeros(4, int)).success.any(), "it broke a constant")
@@ -95,6 +103,7 @@ def zero_direction(trial: Trial) -> None:
 
 @check
 def radius_and_range(trial: Trial) -> None:
+    """Examples stay within the radius and [0, 1], at radius 0 and at saturated pixels too."""
     toy, images, _ = toy_problem()
     images = np.round(images)  # Every pixel is at an end of its range.
     for eps in (0.0, 8 / 255, None):
@@ -103,6 +112,7 @@ def radius_and_range(trial: Trial) -> None:
 
 @check
 def targets(trial: Trial) -> None:
+    """It reaches each class as a target."""
     toy, images, labels = toy_problem(16)
     wanted = (labels + 1 + np.arange(16) % 3) % 4
     outcome = trial.run(toy, images, labels, targets=wanted, batch_size=4)
@@ -113,17 +123,21 @@ def targets(trial: Trial) -> None:
 
 @check
 def no_start(trial: Trial) -> None:
+    """An unreachable target holds up no other image, and is marked if it needs a start."""
     toy, images, _ = toy_problem()
     toy = toy.replace(bias=np.array([0, 0, -1e4, -1e4], np.float32))
     labels = np.asarray(predict(toy, images).label)
     outcome = trial.run(toy, images, labels, targets=np.array([3, *(1 - labels[1:])]))
     expect(list(outcome.success) == [False, True, True, True], "one image held up the others")
-    walks = needs_start(trial.attack)
-    expect(list(outcome.no_start) == [walks, False, False, False], "the wrong images are marked")
+    needs_start = trial.attack.traits().needs_start
+    expect(
+        list(outcome.no_start) == [needs_start, False, False, False], "the wrong images are marked"
+    )
 
 
 @check
 def batch_independence(trial: Trial) -> None:
+    """An image's result does not depend on the batch's size."""
     toy, images, labels = toy_problem(8)
     alone = trial.run(toy, images[:1], labels[:1], starts=(images, labels))
     small, large = (trial.run(toy, images, labels, batch_size=size) for size in (3, 4))
@@ -135,6 +149,7 @@ def batch_independence(trial: Trial) -> None:
 
 @check
 def shapes_and_few_classes(trial: Trial) -> None:
+    """It works on images that are not square, and with two or three classes."""
     for shape, classes in (((7, 3, 1), 2), ((1, 9, 5), 3)):
         toy, images, labels = toy_problem(3, shape, classes)
         expect(trial.run(toy, images, labels).success.all(), f"it failed on {shape}")
@@ -142,6 +157,7 @@ def shapes_and_few_classes(trial: Trial) -> None:
 
 @check
 def wrong_range(trial: Trial) -> None:
+    """Floats from 0 to 255 are refused, with the range that was found."""
     toy, images, labels = toy_problem()
     try:
         trial.run(toy, np.round(images * 255), labels)
@@ -153,6 +169,7 @@ def wrong_range(trial: Trial) -> None:
 
 @check
 def training_mode(trial: Trial) -> None:
+    """A model that mixes its batch, as BatchNorm in training does, sees each image alone."""
     toy, images, labels = toy_problem()
     plain, mixing = (trial.run(toy.replace(centres_batch=x), images, labels) for x in (False, True))
     expect(np.array_equal(plain.x_adv, mixing.x_adv), "images in a batch affected one another")
@@ -160,6 +177,7 @@ def training_mode(trial: Trial) -> None:
 
 @check
 def eight_bit(trial: Trial) -> None:
+    """With `eight_bit`, examples keep their verdicts when saved as bytes."""
     toy, images, labels = toy_problem()
     outcome = trial.run(toy, images, labels, eight_bit=True)
     saved = np.round(outcome.x_adv * 255).astype(np.uint8)
@@ -170,17 +188,20 @@ def eight_bit(trial: Trial) -> None:
 
 @check
 def masked_gradient(trial: Trial) -> None:
+    """A model that rounds its input is broken by queries, or else draws a warning."""
     toy, images, _ = toy_problem()
     toy = toy.replace(levels=64.0)
-    asks, labels = isinstance(trial.attack, QueryAttack), np.asarray(predict(toy, images).label)
-    outcome = trial.run(toy, images, labels, eps=None if asks else 1e-5)
-    expect(
-        outcome.success.all() if asks else "masked" in str(outcome.warnings), "it went unnoticed"
-    )
+    labels = np.asarray(predict(toy, images).label)
+    if isinstance(trial.attack, QueryAttack):
+        expect(trial.run(toy, images, labels).success.all(), "rounding the input stopped it")
+    else:
+        outcome = trial.run(toy, images, labels, eps=1e-5)
+        expect("masked" in str(outcome.warnings), "the masked gradient drew no warning")
 
 
 @check
 def probabilities_as_logits(trial: Trial) -> None:
+    """A model that ends in a softmax draws a warning."""
     toy, images, labels = toy_problem()
     outcome = trial.run(toy.replace(softmax=True), images, labels)
     expect("softmax" in str(outcome.warnings), "there was no warning")
@@ -188,11 +209,12 @@ def probabilities_as_logits(trial: Trial) -> None:
 
 @check
 def lucky_draw(trial: Trial) -> None:
+    """Chance successes on a random model do not add up to more than its error rate."""
     toy, images, _ = toy_problem(256)
     toy = toy.replace(
         weights=0 * toy.weights, bias=np.array([1, 0, 0, 0], np.float32), error_rate=0.3
     )
-    if isinstance(trial.attack, QueryAttack):  # This many already hold a lucky draw for each image.
+    if isinstance(trial.attack, QueryAttack):  # 50 queries give each image a chance success.
         trial = dataclasses.replace(trial, attack=trial.attack.replace(queries=50))
     rate = trial.run(toy, images, np.zeros(256, int), batch_size=256).success.mean()
     expect(0.2 < rate < 0.4, f"a model that errs 30% of the time was reported at {rate:.0%}")
@@ -200,6 +222,7 @@ def lucky_draw(trial: Trial) -> None:
 
 @check
 def abstention(trial: Trial) -> None:
+    """An abstention is never a success, and is never read as a class."""
     toy, images, _ = toy_problem()
     toy = toy.replace(only_class=1, bias=np.array([0, 1, 0, 0], np.float32))
     outcome = trial.run(toy, images, np.ones(4, int))
@@ -209,6 +232,7 @@ def abstention(trial: Trial) -> None:
 
 @check
 def query_budget(trial: Trial) -> None:
+    """The model sees no more queries than allowed, and no more are reported."""
     if not isinstance(trial.attack, QueryAttack):
         return
     (toy, images, labels), seen = toy_problem(), []
@@ -231,6 +255,7 @@ def query_budget(trial: Trial) -> None:
 
 @check
 def no_recompilation(trial: Trial) -> None:
+    """New weights, a new radius or a new seed do not trace the model again."""
     toy, images, labels = toy_problem()
     trial.run(toy, images, labels)
     before = len(Toy.traces)

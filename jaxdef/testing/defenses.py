@@ -1,4 +1,4 @@
-"""One check for each kind of fault that defenses are prone to."""
+"""The checks behind `check_defense`: one for each kind of fault that defenses are prone to."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxdef.testing.suite import expect
 
 
 def shapes(trial: Trial) -> None:
+    """It returns a `Verdict` of the right shapes and types, for one image and for several."""
     for count in (1, len(trial.images)):
         verdict = trial.traced(count)
         expect(isinstance(verdict, Verdict), "it must return a Verdict; see Verdict.from_logits")
@@ -34,13 +35,15 @@ def shapes(trial: Trial) -> None:
 
 
 def finite(trial: Trial) -> None:
+    """Its scores are finite, and its margins are not NaN."""
     for kind, verdict in trial.outputs.items():
         expect(np.isfinite(verdict.scores).all(), f"its scores are NaN or infinite on {kind}")
         expect(not np.isnan(verdict.margins).any(), f"its margins are NaN on {kind}")
 
 
 def labels(trial: Trial) -> None:
-    astray: list[bool] = []
+    """Its labels are classes or abstentions, and agree with its scores and margins."""
+    off_the_top: list[bool] = []
     for kind, (label, scores, margins) in trial.outputs.items():
         answers, rejects = label != ABSTAIN, (margins < 0).any(1)
         expect(
@@ -54,15 +57,16 @@ def labels(trial: Trial) -> None:
             "at that gate; abstain through verdict.gate(margin)",
         )
         expect(not (answers & rejects).any(), f"on {kind} it answers where a margin is negative")
-        astray += list((scores[np.arange(len(label)), label] < scores.max(1))[answers])
+        off_the_top += list((scores[np.arange(len(label)), label] < scores.max(1))[answers])
     expect(  # A majority of votes may now and then differ from the mean of the scores.
-        sum(astray) <= 0.1 * len(astray),
-        f"{sum(astray)} of its {len(astray)} labels are not the class with the highest score, so "
+        sum(off_the_top) <= 0.1 * len(off_the_top),
+        f"{sum(off_the_top)} of its {len(off_the_top)} labels are not the class with the highest score, so "
         "attacks on the scores would aim at another decision",
     )
 
 
 def logits(trial: Trial) -> None:
+    """Its scores are not probabilities. One-hot scores, as from a label-only model, pass."""
     scores = np.concatenate([verdict.scores for verdict in trial.outputs.values()])
     expect(
         not ((scores >= 0).all() and np.allclose(scores.sum(1), 1, atol=1e-3))
@@ -72,6 +76,7 @@ def logits(trial: Trial) -> None:
 
 
 def _differentiated(verdict: Any) -> dict[str, Array]:
+    """The numbers that attacks differentiate, by the names that messages give them."""
     scores = jnp.asarray(verdict.scores)
     gates = {f"the margin of gate {x}": y for x, y in enumerate(jnp.asarray(verdict.margins).T)}
     return {"the top score's lead": scores.max(-1) - scores.min(-1), **gates}
@@ -82,8 +87,9 @@ def _is_stateful(trial: Trial) -> bool:
 
 
 def gradients(trial: Trial) -> None:
+    """The scores and each gate have gradients that an attack can follow."""
     unused = set()
-    if _is_stateful(trial):  # A gate on the history has nothing to go by in a first query.
+    if _is_stateful(trial):  # Skip gates on the history, which are constant in a first query.
         margins = np.concatenate([verdict.margins for verdict in trial.outputs.values()])
         unused = {f"the margin of gate {x}" for x in np.flatnonzero((margins == margins[0]).all(0))}
     check_gradients(
@@ -92,6 +98,7 @@ def gradients(trial: Trial) -> None:
 
 
 def state(trial: Trial) -> None:
+    """A stateful defense's state can be carried, changes with queries, and holds no NaN."""
     if not _is_stateful(trial):
         return
     try:

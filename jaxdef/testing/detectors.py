@@ -1,4 +1,4 @@
-"""One check for each kind of fault that detectors and detection methods are prone to."""
+"""The checks behind `check_detector`, for detectors and for detection methods."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
+from jaxdef.core.metrics import area_under_roc
 from jaxdef.detectors.method import INCONSISTENT, Method
 from jaxdef.search.predict import map_images
 from jaxdef.testing.functions import Trial, batch_independence, check_gradients, purity
@@ -17,6 +18,8 @@ from jaxdef.testing.suite import expect
 
 
 class DetectorTrial(Trial):
+    """A `Trial` that also keeps all the clean images, and any adversarial ones."""
+
     def __init__(self, detector: Any, images: ArrayLike, adversarial: ArrayLike | None) -> None:
         super().__init__(detector, images)
         if adversarial is not None and isinstance(detector, Method):
@@ -26,12 +29,14 @@ class DetectorTrial(Trial):
 
 
 def _named(outputs: Any) -> dict[str, Any]:
+    """A detector's score or a method's feature groups, by the names that messages give them."""
     if not isinstance(outputs, dict):
         return {"the score": outputs}
     return {f"the group {x!r}": outputs[x] for x in sorted(outputs) if x != INCONSISTENT}
 
 
 def shapes(trial: Trial) -> None:
+    """A detector gives one float for each image, and a method a row for each in every group."""
     for count in (1, len(trial.images)):
         outputs, is_method = trial.traced(count), isinstance(trial.function, Method)
         expect(
@@ -40,10 +45,10 @@ def shapes(trial: Trial) -> None:
         )
         for name, output in _named(outputs).items():
             shape = getattr(output, "shape", ())
+            wanted = f"({count}, width)" if is_method else f"({count},)"
             expect(
-                shape[:1] == (count,) and len(shape) == 1 + is_method,
-                f"{name} of {count} images has shape {shape}, and not ({count},"
-                f"{' width' * is_method})",
+                shape[:1] == (count,) and len(shape) == (2 if is_method else 1),
+                f"{name} of {count} images has shape {shape}, and not {wanted}",
             )
             expect(
                 is_method or jnp.issubdtype(output.dtype, jnp.floating),
@@ -52,31 +57,34 @@ def shapes(trial: Trial) -> None:
 
 
 def finite(trial: Trial) -> None:
+    """Its outputs are finite."""
     for kind, outputs in trial.outputs.items():
         for name, output in _named(outputs).items():
             expect(np.isfinite(output).all(), f"{name} is NaN or infinite on {kind}")
 
 
 def varies(trial: Trial) -> None:
+    """Its outputs are not the same for every image."""
     columns = jax.tree.map(lambda *x: np.concatenate(x), *map(_named, trial.outputs.values()))
     expect(
         any((rows != rows[0]).any() for rows in columns.values()),
-        "it gives the same for every image, so no threshold can tell any apart",
+        "it gives the same for every image, so no threshold can separate any",
     )
 
 
 def direction(trial: DetectorTrial) -> None:
+    """It scores adversarial images higher: its AUC is at least a half."""
     if trial.adversarial is None:
         return
     clean, attacked = (
         map_images(trial.function, x, trial.key) for x in (trial.clean, trial.adversarial)
     )
-    below = sum(np.searchsorted(np.sort(clean), attacked, side) for side in ("left", "right"))
-    auc = np.mean(below) / (2 * len(clean))
+    auc = area_under_roc(clean, attacked)
     expect(auc >= 0.5, f"its AUC is {auc:.2f}; a score must be higher for adversarial images")
 
 
 def _differentiated(outputs: Any) -> dict[str, Array]:
+    """The number that an attack would differentiate: the score, or a mix of the features."""
     if not isinstance(outputs, dict):
         return _named(outputs)
     # Fixed, uneven weights: a plain sum of probabilities or of centred features is constant.
@@ -86,6 +94,7 @@ def _differentiated(outputs: Any) -> dict[str, Array]:
 
 
 def gradients(trial: Trial) -> None:
+    """It has a gradient that an adaptive attack can follow."""
     check_gradients(trial, _differentiated)
 
 

@@ -1,4 +1,4 @@
-"""What defenses and detectors both promise, as functions of a key and a batch of images."""
+"""The checks that defenses and detectors share, as functions of a key and a batch of images."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -25,12 +25,13 @@ def _call(function: Any, key: Array, images: Array) -> Any:
 
 
 def _as_in_the_engine(function: Any, key: Array, images: Array) -> Any:
+    """Call the function as attacks do: on each image as a batch of one, under `vmap`."""
     outputs = jax.vmap(function, (None, 0))(key, images[:, None])
     return jax.tree.map(lambda leaf: leaf[:, 0], outputs)
 
 
-def _fresh(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A new function is traced anew, and at full precision batches round alike."""
+def _newly_jitted(call: Callable[..., Any]) -> Callable[..., Any]:
+    """`call` with a trace of its own, at full precision so that all batch sizes round alike."""
     jitted = jax.jit(partial(call))
 
     def run(*arguments: Any) -> Any:
@@ -41,6 +42,8 @@ def _fresh(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _same_rows(one: Any, other: Any) -> np.ndarray:
+    """For each image, whether two outputs agree to 0.1% of their largest value."""
+
     def close(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         scale = np.abs(a[np.isfinite(a)].astype(float)).max(initial=0)
         return np.isclose(a, b, 0, 1e-3 * scale, equal_nan=True).reshape(len(a), -1).all(1)
@@ -50,11 +53,17 @@ def _same_rows(one: Any, other: Any) -> np.ndarray:
 
 
 class Trial:
+    """The defense or detector under test, with a few images. Calling the trial calls it."""
+
     def __init__(self, function: Any, images: ArrayLike) -> None:
         self.images = to_float(check_images(images)[:_MOST_IMAGES])
         if len(np.unique(self.images, axis=0)) < 2:
             raise InputError("the checks compare images; pass at least two that differ")
-        self.function, self.key, self._call = as_arrays(function), jax.random.key(0), _fresh(_call)
+        self.function, self.key, self._call = (
+            as_arrays(function),
+            jax.random.key(0),
+            _newly_jitted(_call),
+        )
 
     def __call__(self, images: np.ndarray, key: Array | None = None) -> Any:
         return self._call(self.function, self.key if key is None else key, images)
@@ -65,15 +74,14 @@ class Trial:
         try:
             return jax.eval_shape(partial(_call), self.function, self.key, batch)
         except Exception as error:
-            hint = "; it is traced, so use jax.numpy, and jnp.where for if"
-            raise AssertionError(
-                f"it fails on a batch of shape {batch.shape} ({cause_of(error)})"
-                + hint * isinstance(error, jax.errors.JAXTypeError)
-            ) from error
+            message = f"it fails on a batch of shape {batch.shape} ({cause_of(error)})"
+            if isinstance(error, jax.errors.JAXTypeError):
+                message += "; it is traced, so use jax.numpy, and jnp.where for if"
+            raise AssertionError(message) from error
 
     @cached_property
     def outputs(self) -> dict[str, Any]:
-        """On the kinds of image that an attack shows. Blends lie near boundaries and gates."""
+        """Its outputs on the kinds of image that attacks show. Blends lie near boundaries."""
         noise = np.random.default_rng(0).random(self.images.shape, np.float32)
         others = np.roll(self.images, 1, 0)
         return {
@@ -88,19 +96,21 @@ class Trial:
 
 
 def purity(trial: Trial) -> None:
+    """The same key and images give the same answer, in a second call and a second trace."""
     first, arguments = trial(trial.images), (trial.function, trial.key, trial.images)
     expect(
         _same_rows(first, trial(trial.images)).all(),
         "two calls with one key differ, so it keeps state or draws outside JAX; draw from the key",
     )
     expect(
-        _same_rows(first, _fresh(_call)(*arguments)).all(),
+        _same_rows(first, _newly_jitted(_call)(*arguments)).all(),
         "it computes something else each time that it is traced, as with NumPy's generator or a "
         "counter, so the attack and the judge would see different models; draw from the key",
     )
 
 
 def batch_independence(trial: Trial) -> None:
+    """An image's answer depends neither on the other images nor on its place in the batch."""
     images, first = trial.images, trial(trial.images)
     for kept in (0, -1):
         changed = 1 - images
@@ -111,9 +121,10 @@ def batch_independence(trial: Trial) -> None:
             "mode or a sum with no axis; attacks show it one image at a time",
         )
     try:
-        alone = _fresh(_as_in_the_engine)(trial.function, trial.key, images)
+        alone = _newly_jitted(_as_in_the_engine)(trial.function, trial.key, images)
     except Exception as error:
         raise AssertionError(f"it cannot run under jax.vmap ({cause_of(error)})") from error
+    # Only a deterministic function can be compared, since a random one draws for the whole batch.
     if all(_same_rows(first, trial(images, jax.random.key(x))).all() for x in (1, 2, 3)):
         expect(  # A hard step may flip on the rounding of one image.
             _same_rows(first, alone).mean() >= 0.75,
@@ -123,7 +134,11 @@ def batch_independence(trial: Trial) -> None:
 
 
 def check_gradients(trial: Trial, parts: Callable[[Any], dict[str, Array]]) -> None:
-    """`parts` names the numbers, one an image, that an attack would differentiate."""
+    """Check that gradients are finite, point uphill and, with BPDA if need be, are not zero.
+
+    `parts` takes the function's output, and returns by name the numbers that an attack would
+    differentiate, one for each image.
+    """
     if counts_queries(trial.function):
         return
 
@@ -134,7 +149,7 @@ def check_gradients(trial: Trial, parts: Callable[[Any], dict[str, Array]]) -> N
         return jax.jacrev(totals)(images)
 
     def by(call: Any) -> dict[str, np.ndarray]:
-        return _fresh(partial(gradients, call))(trial.function, trial.key, trial.images)
+        return _newly_jitted(partial(gradients, call))(trial.function, trial.key, trial.images)
 
     cause = None
     try:
@@ -158,16 +173,17 @@ def check_gradients(trial: Trial, parts: Callable[[Any], dict[str, Array]]) -> N
         expect(
             _mostly_present(gradient) or (name in true and _mostly_present(true[name])),
             f"the gradient of {name} is zero at most images, even with surrogates for hard steps, "
-            "so gradient attacks are blind to it; look for stop_gradient or saturation",
+            "so attacks have nothing to follow; look for stop_gradient or saturation",
         )
 
 
 def _mostly_present(gradient: np.ndarray) -> bool:
+    """Whether at least half of the images have a gradient that is not all zero."""
     return bool((np.abs(gradient) > 0).any((1, 2, 3)).mean() >= 0.5)
 
 
 def _rises(trial: Trial, parts: Any, name: str, gradient: np.ndarray) -> bool:
-    """At any of a few lengths, for at least half of the images. A flat one has no say."""
+    """Whether, at one of a few step sizes, a step uphill lowers at most half of the images."""
     for size in _STEP_SIZES:
         ahead, behind = (np.clip(trial.images + x * np.sign(gradient), 0, 1) for x in (size, -size))
         change = np.asarray(parts(trial(ahead))[name] - parts(trial(behind))[name])

@@ -1,4 +1,4 @@
-"""A linear model whose faults are switched on by leaves, so all share one compiled program."""
+"""The small linear model that attacks are checked on."""
 
 from typing import Any, ClassVar
 
@@ -11,19 +11,27 @@ from jaxdef.core.defense import Defense, Verdict
 
 
 class Toy(Defense):
+    """A linear model with faults that can be switched on.
+
+    The switches are pytree leaves, so all variants share one compiled program.
+    """
+
     weights: Any
     """(pixels, classes)"""
     bias: Any
     levels: float = 0.0
     """If positive, pixels are first rounded to this many levels."""
     error_rate: float = 0.0
+    """The chance that a call shifts the logits by one class."""
     softmax: bool = False
+    """Whether it returns probabilities."""
     only_class: int = -1
     """If set, it abstains on every other class."""
     centres_batch: bool = False
     """Like BatchNorm left in training mode, it mixes in the rest of the batch."""
 
     traces: ClassVar[list[None]] = []
+    """One entry for each time that any `Toy` has been traced."""
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         self.traces.append(None)

@@ -142,7 +142,7 @@ def test_each_class_gets_a_run_and_then_the_nearest_gets_the_most():
     while not attack.done(task, state):
         targets.append(int(state.run.best.target))
         state, _ = step(attack, jaxdef.Objective(task, KEY, model, KEY), state)
-    assert len(targets) == attack._most_gradients() and targets[2:10:2] == [2, 5, 4, 0]
+    assert len(targets) == attack.estimate_steps() and targets[2:10:2] == [2, 5, 4, 0]
     assert sorted(targets[10::2]) == [2, 2, 2, 2, 4, 5, 5]
 
 

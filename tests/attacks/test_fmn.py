@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 import jaxdef
 from jaxdef import L1, L2, Linf
 from jaxdef.attacks import FMN
-from jaxdef.attacks.gradient.fmn_ball import onto_ball
+from jaxdef.attacks.gradient.fmn_projection import onto_ball
 from jaxdef.testing.toy import toy_problem
 
 THREATS = pytest.mark.parametrize("threat", [Linf(), L2(), L1()], ids=lambda x: x.name)

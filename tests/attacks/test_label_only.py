@@ -12,8 +12,8 @@ import jaxdef
 from jaxdef import L2, Linf
 from jaxdef.attacks import ADBA, TtBA
 from jaxdef.attacks.query.adba import _along, _median_gain
-from jaxdef.attacks.query.blocks import block_paths
-from jaxdef.attacks.query.probes import band_noise, probe_direction
+from jaxdef.attacks.query.corners import block_paths
+from jaxdef.attacks.query.ttba_probes import band_noise, probe_direction
 from jaxdef.core.policy import ACCELERATOR, CPU, using
 from jaxdef.testing.toy import toy_problem
 

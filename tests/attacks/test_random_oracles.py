@@ -9,9 +9,8 @@ from scipy import stats
 import jaxdef
 from jaxdef import InputError, Linf, attacks, defenses
 from jaxdef.attacks.query.drift import Drift, ScoreDrift
-from jaxdef.attacks.query.reliability import is_reliable, weigh
 from jaxdef.attacks.query.repeated import Repeated
-from jaxdef.search.attempt import needs_start
+from jaxdef.attacks.query.sequential_test import is_reliable, update_evidence
 from jaxdef.testing.toy import Toy
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
@@ -59,10 +58,6 @@ def test_repeating_helps_under_noise_and_costs_little_without(base):
     assert wrapped.queries.mean() <= 1.1 * alone.queries.mean() + 15
 
 
-def test_a_wrapper_needs_a_start_if_its_base_does():
-    assert needs_start(Repeated(base=Drift())) and not needs_start(Repeated(base=ScoreDrift()))
-
-
 def test_a_refusal_does_not_flatter_an_incumbent_that_has_just_won():
     attack, goal = Repeated(base=attacks.Square()), jaxdef.Untargeted(jnp.array(0))
     task = jaxdef.Task(IMAGES[0], goal, Linf(EPS), IMAGES[:0], 2)
@@ -74,13 +69,13 @@ def test_a_refusal_does_not_flatter_an_incumbent_that_has_just_won():
 
 
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.94, 0, 0.015), (0.99, 0.5, 1)])
-def test_the_sequential_test_tells_a_reliable_point_from_a_lucky_one(rate, low, high):
+def test_the_sequential_test_tells_a_reliable_point_from_a_chance_success(rate, low, high):
     def answer(evidence, achieved):
         running = (evidence > 0) & ~is_reliable(evidence)
-        return jnp.where(running, weigh(evidence, achieved), evidence), None
+        return jnp.where(running, update_evidence(evidence, achieved), evidence), None
 
     draws = np.random.default_rng(0).random((400, 4000)) < rate
-    evidence = jax.lax.scan(answer, weigh(jnp.zeros(4000, int), draws[0]), draws[1:])[0]
+    evidence = jax.lax.scan(answer, update_evidence(jnp.zeros(4000, int), draws[0]), draws[1:])[0]
     assert low <= is_reliable(evidence).mean() <= high
 
 

@@ -8,7 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, Linf
 from jaxdef.attacks import Square
-from jaxdef.attacks.query.square_l2 import moved, tiled_start, two_peaks
+from jaxdef.attacks.query.square_l2 import next_candidate, tiled_start, two_peaks
 from jaxdef.testing import check_attack
 from jaxdef.testing.toy import toy_problem
 
@@ -36,7 +36,7 @@ def test_eta_is_the_papers_sum_of_rectangles(side):
 def test_a_move_stays_on_the_sphere_and_touches_two_windows_anywhere():
     task = task_for(jnp.full((11, 16, 3), 0.5), L2(0.4))
     start = jax.jit(tiled_start)(jax.random.key(0), task)
-    moves = jax.jit(jax.vmap(moved, (0, *[None] * 5)))
+    moves = jax.jit(jax.vmap(next_candidate, (0, *[None] * 5)))
     keys = jax.random.split(jax.random.key(1), 1000)
     points = np.asarray(moves(keys, task, start, 0.0, 100, 0.0))
     changed = (abs(points - np.asarray(start)) > 1e-6).any(-1)

@@ -61,6 +61,7 @@ def test_declarations_pass_through_any_depth_of_wrappers():
     assert traits.needs_start and traits.pushes_to_radius and traits.queries == 9
     assert traits.geometry == attacks.Drift().traits().geometry and attack.num_starts == 8
     assert type(innermost(attack)) is attacks.Drift
+    assert not attacks.Repeated(base=attacks.ScoreDrift()).traits().needs_start
     assert attacks.Blinded().traits().trusts_single_answers
     assert not attacks.Blinded(base=attacks.Repeated()).traits().trusts_single_answers
 

@@ -168,8 +168,11 @@ def test_a_success_on_a_copy_is_no_success():
 
 
 def test_lanes_are_sized_by_the_most_copies():
-    assert TranslationSmoothing(base=InputDiversity(base=BSR(), copies=5))._images_per_lane() == 21
-    assert VarianceTuning()._images_per_lane() == 1
+    assert (
+        TranslationSmoothing(base=InputDiversity(base=BSR(), copies=5)).traits().images_per_lane
+        == 21
+    )
+    assert VarianceTuning().traits().images_per_lane == 1
 
 
 def test_a_base_that_would_bypass_the_part_is_refused():

@@ -62,7 +62,7 @@ def test_a_detector_that_cannot_tell_catches_nothing():
     [(100, 100, 1, 0.8), (100, 1000, 2, 0), (300, 20, 1.5, 0), (40, 40, 3.5, 0)],
 )
 def test_intervals_cover_the_truth(normals, attacked, shift, shared):
-    """With 1,000 examples and 100 normal images, nearly all the doubt is the threshold's."""
+    """With 1,000 examples and 100 normal images, most uncertainty is the threshold's."""
     generator, found = np.random.default_rng(0), []
     truths = norm.cdf(shift / 2**0.5), norm.sf(norm.isf(0.05) - shift)
     for _ in range(200):

@@ -53,4 +53,4 @@ def test_detectors(name, network, sample):
 @pytest.mark.parametrize("threat", [Linf(8 / 255), L2(0.5), L1(10)], ids=repr)
 def test_threats(threat):
     # L1's steepest step moves one pixel, which soon saturates. That is why PGD refuses it.
-    check_threat(threat, skip=["ascent"] * isinstance(threat, L1))
+    check_threat(threat, skip=["ascent"] if isinstance(threat, L1) else [])

@@ -1,4 +1,4 @@
-"""A gradient attack that knows the defense: its randomness, its hard steps and its gates."""
+"""The adaptive attack: a gradient attack that allows for randomness, hard steps and gates."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
@@ -10,28 +10,30 @@ from jax import Array
 from jaxdef.adapters import Model, as_defense
 from jaxdef.attacks.gradient.apgd import APGDCE
 from jaxdef.attacks.gradient.bpda import with_gradient_of, with_surrogate_gradients
-from jaxdef.attacks.wrapper import Wrapper
-from jaxdef.core.attack import GradientAttack, Objective, Probe, Task, finite
+from jaxdef.attacks.wrapper import GradientWrapper
+from jaxdef.core.attack import GradientAttack, Objective, Probe, finite
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
 from jaxdef.core.threats import unit
 from jaxdef.core.traits import Traits
 
-# A wrong class that leads by this many logits needs no more help, so the gates get all of it.
+# Once a wrong class leads by this many logits, the `weighted` loss works only on the gates.
 _ENOUGH_LEAD = 2.0
-# Above the range of arcsinh on float32, so that a later phase always ranks higher.
+# The gap between the ranks of two phases. It exceeds the range of arcsinh on float32.
 _PHASE = 200.0
 
 
 class _Softened(Defense):
+    """The defense's own answers, with surrogate gradients for its hard steps (BPDA)."""
+
     defense: Defense
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         return with_surrogate_gradients(self.defense, key, images)
 
 
-class _Borrowing(Defense):
+class _WithGradientsOf(Defense):
     """The defense's answers, with the gradients of another model."""
 
     defense: Defense
@@ -50,84 +52,101 @@ class _Borrowing(Defense):
         )
 
 
-class _Look(NamedTuple):
-    """One draw of the defense."""
+class _Draw(NamedTuple):
+    """What one random draw of the defense makes of a point."""
 
     achieved: Array
     scores: Array
     wrong: Array
+    """Whether the scores meet the goal, whatever the gates say."""
     rejected: Array
     loss: Array
     shortfall: Array
-    """The sum of the gates' negative margins."""
+    """The sum of the gates' negative margins; 0 if every gate accepts the point."""
 
 
 class _AdaptedObjective(Objective):
+    """What the base attack is given: probes that average over draws and aim past the gates."""
+
     _attack: "Adaptive"
 
-    def _look(self, key: Array, point: Array, loss: Callable[[Array], Array]) -> _Look:
+    def _evaluate(self, key: Array, point: Array, loss: Callable[[Array], Array]) -> _Draw:
         verdict, goal = self.replace(_defense_key=key).verdict(point), self.task.goal
         shortfall = jnp.where(verdict.margins < 0, verdict.margins, 0).sum()
         achieved, wrong = goal.achieved(verdict.label), goal.margin(verdict.scores) < 0
-        return _Look(
+        return _Draw(
             achieved, verdict.scores, wrong, shortfall < 0, loss(verdict.scores), shortfall
         )
 
-    def _weighted(self, look: _Look) -> Array:
-        blocked = look.wrong & look.rejected & (self._attack.gates == "weighted")
-        settled = blocked & (self.task.goal.margin(look.scores) < -_ENOUGH_LEAD)
-        penalty = jnp.where(blocked, self._attack.gate_weight * look.shortfall, 0)
-        return jnp.where(settled, 0, look.loss) + penalty
+    def _weighted_loss(self, draw: _Draw) -> Array:
+        """The goal's loss, plus the gates' shortfall while a gate rejects a wrong class."""
+        blocked = draw.wrong & draw.rejected & (self._attack.gates == "weighted")
+        settled = blocked & (self.task.goal.margin(draw.scores) < -_ENOUGH_LEAD)
+        penalty = jnp.where(blocked, self._attack.gate_weight * draw.shortfall, 0)
+        return jnp.where(settled, 0, draw.loss) + penalty
 
-    def _rank(self, look: _Look) -> Array:
-        """What the base attack compares: right < wrong and rejected < wrong and accepted."""
+    def _rank(self, draw: _Draw) -> Array:
+        """The loss that the base sees: right class < wrong and rejected < wrong and accepted."""
         if self._attack.gates == "ignore":
-            return look.loss
-        blocked = look.wrong & look.rejected
-        phase = jnp.where(blocked, 1, 2 * look.wrong)
-        return _PHASE * phase + jnp.arcsinh(jnp.where(blocked, look.shortfall, look.loss))
+            return draw.loss
+        blocked = draw.wrong & draw.rejected
+        phase = jnp.where(blocked, 1, 2 * draw.wrong)
+        return _PHASE * phase + jnp.arcsinh(jnp.where(blocked, draw.shortfall, draw.loss))
 
-    def _draw(
+    def _gradient(
         self, key: Array, point: Array, loss: Callable[[Array], Array]
-    ) -> tuple[Array, _Look]:
-        def terms(x: Array) -> tuple[Array, _Look]:
-            look = self._look(key, x, loss)
-            if self._attack.gates == "orthogonal":
-                return jnp.stack([look.loss, look.shortfall]), look
-            return self._weighted(look), look
+    ) -> tuple[Array, _Draw]:
+        """The direction to climb under one draw of the defense, and that draw."""
 
-        gradient, look = jax.jacrev(terms, has_aux=True)(point)
+        def terms(x: Array) -> tuple[Array, _Draw]:
+            draw = self._evaluate(key, x, loss)
+            if self._attack.gates == "orthogonal":
+                return jnp.stack([draw.loss, draw.shortfall]), draw
+            return self._weighted_loss(draw), draw
+
+        gradient, draw = jax.jacrev(terms, has_aux=True)(point)
         gradient = finite(gradient)
         if self._attack.gates != "orthogonal":
-            return gradient, look
-        wanted, kept = jnp.where(look.wrong & look.rejected, gradient[::-1], gradient)
+            return gradient, draw
+        # Climb the gates if one rejects a wrong class, and else the loss. Remove the component
+        # that would change the other of the two.
+        wanted, kept = jnp.where(draw.wrong & draw.rejected, gradient[::-1], gradient)
         wanted, kept = unit(wanted), unit(kept)
         across = wanted - jnp.vdot(wanted, kept) * kept
         # Parallel gradients, as a confidence threshold's are, leave nothing but rounding error.
-        return jnp.where(jnp.linalg.norm(across.ravel()) > 1e-2, across, wanted), look
+        return jnp.where(jnp.linalg.norm(across.ravel()) > 1e-2, across, wanted), draw
 
     def probe(self, point: Array, loss: Callable[[Array], Array] | None = None) -> Probe:
         keys = jax.random.split(self._defense_key, self._attack.draws)
-        draw = jax.vmap(lambda key: self._draw(key, point, loss or self.task.goal.loss))
-        gradients, looks = draw(keys)
-        rank = jax.vmap(self._rank)(looks).mean(0)
-        return Probe(point, looks.achieved.all(), looks.scores.mean(0), rank, gradients.mean(0))
+        chosen_loss = loss or self.task.goal.loss
+        gradients, draws = jax.vmap(lambda key: self._gradient(key, point, chosen_loss))(keys)
+        rank = jax.vmap(self._rank)(draws).mean(0)
+        return Probe(point, draws.achieved.all(), draws.scores.mean(0), rank, gradients.mean(0))
 
 
-class Adaptive(Wrapper, GradientAttack, saved_as="adaptive"):
-    """Runs `base` on gradients that see through the defense.
+class Adaptive(GradientWrapper, saved_as="adaptive"):
+    """Runs a gradient attack on gradients that allow for randomness, hard steps and gates.
 
-    With gates, it first raises the loss L until the leading class is wrong. While a gate then
-    rejects the image, it raises the gates' margins m too, in one of two ways:
+    A plain gradient attack aims at the scores alone. This one first raises the loss L until the
+    leading class is wrong. While a gate then rejects the image, it also raises the gates' margins
+    m, in one of two ways:
 
-    - `weighted` climbs L + w·Σ min(m, 0), and drops L once the wrong class leads clearly.
+    - `weighted` climbs L + w·Σ min(m, 0), and drops L once the wrong class leads by 2 logits.
     - `orthogonal` climbs one of the two along the direction that leaves the other unchanged
-      (Bryniarski et al., 2022). It needs no weight, and two gradients a step.
+      (Bryniarski et al., 2022). It needs no weight, and takes two gradients a step.
+
+    BPDA works on the traced program, so the defense needs no change. Rounding, signs, casts to
+    integers and callbacks that keep the shape get the identity's derivative. A comparison that
+    becomes a number gets the difference's, a look-up in a fixed table gets the table's mean slope,
+    and an argmax that becomes one-hot, as in a vote, gets a softmax's. Steps inside `scan`,
+    `while_loop`, `cond`, `custom_jvp`, `custom_vjp` or a PyTorch module that is not compiled keep
+    their own derivative.
 
     Args:
         base: any gradient attack that works within a radius.
-        draws: average each gradient over this many draws of the defense (EOT).
-        bpda: give rounding, thresholds, hard votes and callbacks a surrogate gradient.
+        draws: average each gradient over this many draws of the defense (EOT). On a random defense,
+            `run` raises 1 to 8 unless it is given `allow="one-draw"`.
+        bpda: keep the defense's values, and replace the derivatives of its hard steps.
         gates: `weighted`, `orthogonal`, or `ignore` to aim at the scores alone.
         gate_weight: w, for `weighted`.
         surrogate: a differentiable stand-in for the whole defense, which gives the gradients in its
@@ -159,23 +178,18 @@ class Adaptive(Wrapper, GradientAttack, saved_as="adaptive"):
     def __post_init__(self) -> None:
         require_range(self, "draws", low=1)
         require_range(self, "gate_weight", low=0)
-        if not isinstance(self.base, GradientAttack) or self.base.minimal:
-            raise InputError(
-                f"the base is a {type(self.base).__name__}; pass a gradient attack that works "
-                "within a radius, such as attacks.PGD()"
-            )
+        super().__post_init__()
         if self.gates not in ("ignore", "weighted", "orthogonal"):
             raise InputError(f"gates is {self.gates!r}; use ignore, weighted or orthogonal")
         if self.surrogate is not None:
             object.__setattr__(self, "surrogate", as_defense(self.surrogate))
 
     def traits(self) -> Traits:
-        inner = self.base.traits()
+        inner = super().traits()
         return inner.replace(
             gradient="adapted" if self.surrogate is None else "surrogate",
             draws=self.draws,
             images_per_lane=self.draws * inner.images_per_lane,
-            run_steps=None,  # Its steps cost more than the base's, so it never counts as short.
         )
 
     def map_surrogate(self, change: Callable[[Defense], Defense]) -> Self:
@@ -183,30 +197,23 @@ class Adaptive(Wrapper, GradientAttack, saved_as="adaptive"):
             return self
         return self.replace(surrogate=change(as_defense(self.surrogate)))
 
-    def init(self, key: Array, task: Task) -> Any:
-        return self.base.init(key, task)
-
     def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
         defense = objective._defense
         if self.surrogate is not None:
-            defense = _Borrowing(defense, as_defense(self.surrogate))
+            defense = _WithGradientsOf(defense, as_defense(self.surrogate))
         elif self.bpda:
             defense = _Softened(defense)
-        view = objective.task, objective.key, defense, objective._defense_key
-        return self.base.step(_AdaptedObjective(*view, self), state)
-
-    def done(self, task: Task, state: Any) -> Array:
-        return self.base.done(task, state)
-
-    def result(self, task: Task, state: Any) -> Array:
-        return self.base.result(task, state)
+        adapted = _AdaptedObjective(
+            objective.task, objective.key, defense, objective._defense_key, self
+        )
+        return self.base.step(adapted, state)
 
 
 class OverDraws(Adaptive):
-    """Its base with nothing changed but that each gradient is a mean over draws."""
+    """Averages the base's gradients over draws of a random defense, and changes nothing else."""
 
     def __post_init__(self) -> None:
-        """Unlike the gates' losses, a mean suits minimal attacks too."""
+        """Skips `Adaptive`'s refusal of minimal attacks, which only its gate losses need."""
 
     def traits(self) -> Traits:
         return super().traits().replace(gradient=self.base.traits().gradient)

@@ -1,4 +1,4 @@
-"""A search for the last breaks: softened gradients, and one window of the image at a time."""
+"""Anneal: a gradient search with softened ReLUs, and restarts on one window of the image."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.gradient.ranking import strength
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
@@ -15,53 +16,65 @@ from jaxdef.core.traits import Traits
 
 _KEPT_CLASSES = 3
 _MOMENTUM = 0.5
-# The share of a run after which its gradients are exact.
-_COOLED = 0.8
-# Steps are shares of the radius.
+# The share of a run after which the softness has fallen to 0.
+_EXACT_AFTER = 0.8
+# Step sizes, as shares of the radius: a fresh run's first, a polishing run's first, and the last.
 _FRESH_STEP, _POLISHING_STEP, _LAST_STEP = 1.5, 0.06, 0.002
-# Of a fresh run: how soft the hindering units are beside the helping ones.
+# In a fresh run, ReLUs that lower the loss get this share of the softness of those that raise it.
 _HINDERING = 0.3
-# A revisit draws these log-uniformly: its first step, its share of `softness`, and `_HINDERING`.
+# A revisit draws three numbers log-uniformly between these bounds: its first step, a factor for
+# `softness`, and its own value of `_HINDERING`.
 _LEAST, _MOST = (0.25, 0.1, 0.1), (1.5, 3.0, 1.0)
-# Shares of the image's side: the repainted window's, and the most that moves around it.
+# As shares of the image's side: the range of a window's sides, and the widest border that may move.
 _SIDES, _BORDER = (0.2, 0.8), 0.17
-# Of each ten revisits, one starts afresh, one moves every pixel, and one only polishes.
+# In each cycle of ten revisits to a class, these are the turns that start from a random point, that
+# may move every pixel, and that only polish the best point with small, exact steps.
 _CYCLE, _AFRESH, _UNFROZEN, _POLISH = 10, 4, 7, 9
 
 
 class _Best(NamedTuple):
+    """The best point found for one wrong class."""
+
     point: Array
     loss: Array
     gap: Array
-    """By which the class trails."""
+    """How far that class's score trails the true class's."""
     target: Array
+    """The class."""
 
 
 class _Run(NamedTuple):
+    """One climb of `steps` steps."""
+
     point: Array
     momentum: Array
     step: Array
     first_step: Array
+    """The size of its first step, as a share of the radius."""
     softness: Softness
     moving: Array
-    """The rectangle of pixels that may change: its centre and half its sides."""
+    """The rectangle of pixels that may change: its centre, and half its sides."""
     best: _Best
     place: Array
-    """Which of the kept points it may replace."""
+    """The row of `_State.kept` that its best point competes for."""
 
 
 class _State(NamedTuple):
     run: _Run
     runs_done: Array
     kept: _Best
+    """The best points of the most promising classes, stacked. Revisits start from these."""
     visits: Array
+    """How often each row of `kept` has been revisited."""
     leads: Array
     """The most by which each class has led the true one; −∞ once it has had its run."""
     strongest: Array
+    """The best point of all, which is the result."""
     strongest_rank: Array
 
 
 def _inside(rectangle: Array, image: Array) -> Array:
+    """A mask of the pixels in a rectangle, given as its centre and half-sides in [0, 1]."""
     rows, columns = (
         jnp.abs(jnp.arange(size) + 0.5 - centre * size) <= jnp.maximum(half * size, 0.5)
         for size, centre, half in zip(image.shape[:2], *rectangle, strict=True)
@@ -70,21 +83,31 @@ def _inside(rectangle: Array, image: Array) -> Array:
 
 
 class Anneal(GradientAttack, saved_as="anneal"):
-    """Sign or unit steps on softened gradients, with restarts that repaint part of the image.
+    """A gradient search for the images that APGD leaves unbroken. It is this library's own.
 
-    In each run the step shrinks, and the slopes of the model's ReLUs harden from smooth to exact,
-    so that units which are off still guide it at first. One run climbs the goal's loss, and one the
-    margin of each likely class. It then revisits the three best classes, the nearest most often: it
-    repaints a random window of the best point, and climbs again. In L∞ the pixels outside the
-    window stay still, so that small gains add up.
+    It goes after two things that stop APGD:
 
-    Other activations, and ReLUs inside loops or an uncompiled PyTorch module, keep their gradient.
+    - A ReLU that is off has no gradient, however little would switch it on. Here the model keeps
+      its values, but a ReLU's slope at z is ½ + ½·z / √(z² + w²). The width w starts at `softness`
+      times the layer's root mean square, and reaches 0 four fifths into a run. Units that lower the
+      loss get 0.3 of that width.
+    - The margin has many local optima, which differ in small parts of the image. A *revisit*
+      repaints a random window of the best point and climbs again, with a random softness and step
+      size. In L∞ only the window and its surroundings move, so that small gains add up.
+
+    The first run climbs the goal's loss. Then each of the `classes` that came nearest gets a run on
+    its own margin. The revisits go to the best three classes, in inverse proportion to the margin
+    that is left. Of each ten, one starts afresh, one moves all pixels, and one only polishes.
+
+    It softens `relu`, `relu6`, `maximum(z, 0)` and leaky ReLUs, in JAX and in compiled PyTorch
+    modules. Other activations, and ReLUs inside loops or an uncompiled module, keep their gradient.
 
     Args:
         steps: gradient steps in each run.
-        classes: how many wrong classes get a run of their own.
-        revisits: runs after those.
-        softness: a ReLU's first width, as a share of its layer's root mean square; 0 is exact.
+        classes: how many wrong classes get a run of their own. With a target, only that class does.
+        revisits: how many runs follow those.
+        softness: a ReLU's first width, as a share of its layer's root mean square. 0 keeps the
+            exact gradient.
 
     Example:
         >>> attack = jaxdef.attacks.Anneal(steps=5, classes=2, revisits=2)
@@ -93,9 +116,8 @@ class Anneal(GradientAttack, saved_as="anneal"):
         True
 
     Reference:
-        It is this library's own. A margin for each class is from Gowal et al., "An Alternative
-        Surrogate Loss for PGD-based Adversarial Testing", 2019, and the windows follow
-        Andriushchenko et al., "Square Attack", 2020.
+        A margin for each class is from Gowal et al., "An Alternative Surrogate Loss for PGD-based
+        Adversarial Testing", 2019. The windows follow Andriushchenko et al., "Square Attack", 2020.
     """
 
     steps: int = 40
@@ -114,10 +136,11 @@ class Anneal(GradientAttack, saved_as="anneal"):
         return int((1 + self.classes + self.revisits) * (self.steps + 1))
 
     def _first_runs(self, task: Task) -> Array:
-        wrong = 1 if isinstance(task.goal, Targeted) else task.num_classes - 1
-        return 1 + jnp.minimum(self.classes, wrong)
+        """The runs before the revisits: one on the goal's loss, and one for each class."""
+        return 1 + jnp.minimum(self.classes, task._rival_classes)
 
     def _fresh(self, key: Array, task: Task, target: Array, place: Array) -> _Run:
+        """A run from a random point of the threat, in which every pixel may move."""
         point, soft = task.threat.sample(key, task.image), jnp.float32(self.softness)
         return _Run(
             point=point,
@@ -131,17 +154,20 @@ class Anneal(GradientAttack, saved_as="anneal"):
         )
 
     def _revisit(self, key: Array, task: Task, fresh: _Run, point: Array, turn: Array) -> _Run:
+        """A run from the kept `point`, of the kind that `turn` in the cycle calls for."""
         image, threat = task.image, task.threat
         draws = jax.random.uniform(key, (9 + image.shape[-1],))
         centre, sides, scales, (border, kind), colour = jnp.split(draws, [2, 4, 7, 9])
         half = (_SIDES[0] + sides * (_SIDES[1] - _SIDES[0])) / 2
         window = _inside(jnp.stack([centre, half]), image)
+        # Paint the window in one random colour (half of the time), with the present change
+        # reversed (a quarter), or with noise (a quarter).
         paint = jnp.where(kind < 0.75, image - point, fresh.point - image)
         paint = jnp.where(kind < 0.5, colour - 0.5, paint)
         painted = image + threat.eps * threat.ascent(jnp.where(window, paint, 0))
         least, most = jnp.array(_LEAST), jnp.array(_MOST)
         first_step, soft, hindering = least * (most / least) ** scales
-        # In other threats the pixels share the radius, so none can move alone.
+        # Only in L∞ can the other pixels stay still. Elsewhere all pixels share the radius.
         frozen = isinstance(threat, Linf) & (turn != _UNFROZEN)
         repainted = fresh._replace(
             point=task.project(jnp.where(window, painted, point)),
@@ -157,7 +183,7 @@ class Anneal(GradientAttack, saved_as="anneal"):
     def _next_run(self, key: Array, task: Task, state: _State) -> _State:
         """Keep the best of the run that has ended, and begin another."""
         run, places = state.run, jnp.arange(_KEPT_CLASSES)
-        # The first run's loss is another, and cannot be compared with margins.
+        # The first run is not kept, since it climbs the goal's loss and the others climb margins.
         gains = (places == run.place) & (run.best.loss > state.kept.loss) & (state.runs_done > 0)
         kept = jax.vmap(select, (0, None, 0))(gains, run.best, state.kept)
         runs_done = state.runs_done + 1
@@ -179,8 +205,9 @@ class Anneal(GradientAttack, saved_as="anneal"):
         )
 
     def _climb(self, task: Task, run: _Run, gradient: Array) -> _Run:
+        """One step with momentum, whose size falls on a cubed cosine over the run."""
         momentum = _MOMENTUM * run.momentum + unit(gradient)
-        # In L2, a push against the pixel range would use up the step.
+        # Drop pixels that push against an end of the range. In L2 they would use up the step.
         blocked = jnp.where(momentum > 0, run.point >= 1, run.point <= 0)
         direction = task.threat.ascent(jnp.where(blocked, 0, momentum))
         left = jnp.cos(jnp.pi / 2 * run.step / self.steps) ** 3
@@ -214,13 +241,13 @@ class Anneal(GradientAttack, saved_as="anneal"):
         def loss(scores: Array) -> Array:
             return jnp.where(state.runs_done > 0, -gap(scores), goal.loss(scores))
 
-        warmth = jnp.maximum(1 - run.step / (_COOLED * self.steps), 0)
-        soft = SoftReLUs(objective._defense, Softness(*(warmth * x for x in run.softness)))
+        soft_share = jnp.maximum(1 - run.step / (_EXACT_AFTER * self.steps), 0)
+        soft = SoftReLUs(objective._defense, Softness(*(soft_share * x for x in run.softness)))
         probe = objective.replace(_defense=soft).probe(run.point, loss)
 
         here = _Best(run.point, probe.loss, gap(probe.scores), run.best.target)
         run = run._replace(best=select(here.loss > run.best.loss, here, run.best))
-        rank = jnp.tanh(-goal.margin(probe.scores) / 100) + 2 * probe.achieved
+        rank = strength(-goal.margin(probe.scores), probe.achieved)
         strongest, rank = select(
             rank > state.strongest_rank,
             (probe.point, rank),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.gradient.ranking import strength
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
@@ -14,6 +15,8 @@ from jaxdef.core.traits import Traits
 
 
 class _Run(NamedTuple):
+    """One run of the paper's Algorithm 1."""
+
     point: Array
     previous: Array
     step: Array
@@ -23,23 +26,34 @@ class _Run(NamedTuple):
     best_gradient: Array
     best_loss: Array
     gap: Array
+    """The number of steps between the last checkpoint and the next."""
     since_check: Array
     rises: Array
+    """The steps since the last checkpoint that raised the loss."""
     best_at_check: Array
+    """`best_loss` at the last checkpoint."""
     halved: Array
+    """Whether the last checkpoint halved the step size."""
 
 
 class _State(NamedTuple):
     run: _Run
     runs_done: Array
     strongest: Array
+    """The best point of all runs, which is the result."""
     strongest_rank: Array
     clean_scores: Array
+    """Only for `APGDT`, which ranks the classes by them."""
     target: Array
+    """Only for `APGDT`: the class that the present run aims at."""
 
 
 class APGDCE(GradientAttack, saved_as="apgd-ce"):
     """Auto-PGD on cross-entropy: PGD with momentum, which halves its own step.
+
+    A run starts at a random point with a step of 2ε. At ever closer checkpoints it halves the step
+    and returns to its best point, if the loss has stopped rising. It climbs the log-odds of
+    success, whose gradient points the way of cross-entropy's and does not vanish.
 
     Args:
         steps: gradient steps in each run.
@@ -68,7 +82,7 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
     def estimate_steps(self) -> int:
         return int(self.restarts * self.steps)
 
-    def _share(self, percent: int) -> Array:
+    def _percent_of_steps(self, percent: int) -> Array:
         return jnp.maximum(jnp.asarray(self.steps) * percent // 100, 1)
 
     def _new_run(self, key: Array, task: Task) -> _Run:
@@ -82,7 +96,7 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
             best=point,
             best_gradient=jnp.zeros_like(point),
             best_loss=lowest,
-            gap=self._share(22),
+            gap=self._percent_of_steps(22),
             since_check=zero,
             rises=zero,
             best_at_check=lowest,
@@ -90,6 +104,7 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
         )
 
     def _climb(self, task: Task, run: _Run, probe: Probe) -> _Run:
+        """One iteration: note the best point, halve the step at a checkpoint, and move."""
         first = run.step == 0
         best, best_gradient, best_loss = select(
             probe.loss > run.best_loss,
@@ -98,12 +113,15 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
         )
         rises = run.rises + (~first & (probe.loss > run.last_loss))
         check = run.since_check >= run.gap
+        # The paper's two conditions: under 75% of the steps rose, or the best loss stood still
+        # although the last checkpoint did not halve.
         stalled = ~run.halved & (best_loss <= run.best_at_check)
         halve = check & ((rises <= 0.75 * run.gap) | stalled)
         point, gradient = select(halve, (best, best_gradient), (run.point, probe.gradient))
         step_size = jnp.where(halve, run.step_size / 2, run.step_size)
 
         plain = task.project(point + step_size * task.threat.ascent(gradient))
+        # Momentum: three quarters of the plain step, and a quarter of the last move.
         weight = jnp.where(first, 1, 0.75)
         ahead = point + weight * (plain - point) + (1 - weight) * (point - run.previous)
         return _Run(
@@ -115,7 +133,11 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
             best=best,
             best_gradient=best_gradient,
             best_loss=best_loss,
-            gap=jnp.where(check, jnp.maximum(run.gap - self._share(3), self._share(6)), run.gap),
+            gap=jnp.where(
+                check,
+                jnp.maximum(run.gap - self._percent_of_steps(3), self._percent_of_steps(6)),
+                run.gap,
+            ),
             since_check=jnp.where(check, 1, run.since_check + 1),
             rises=jnp.where(check, 0, rises),
             best_at_check=jnp.where(check | first, best_loss, run.best_at_check),
@@ -135,7 +157,7 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         task = objective.task
         probe = objective.probe(state.run.point, self._loss(task, state))
-        rank = jnp.tanh(task.goal.loss(probe.scores) / 100) + 2 * probe.achieved
+        rank = strength(task.goal.loss(probe.scores), probe.achieved)
         strongest, rank = select(
             rank > state.strongest_rank,
             (probe.point, rank),
@@ -156,8 +178,9 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
 class APGDT(APGDCE, saved_as="apgd-t"):
     """Auto-PGD on the targeted DLR loss, toward each of the likeliest wrong classes in turn.
 
-    The loss is (Z_t − Z_y) / (Z₍₁₎ − ½(Z₍₃₎ + Z₍₄₎)). With fewer than four classes it has no
-    denominator, and is Z_t − Z_y. A targeted goal replaces the list of classes by its target.
+    The loss is (Z_t − Z_y) / (Z₍₁₎ − ½(Z₍₃₎ + Z₍₄₎)). The paper does not cover two cases. With
+    fewer than four classes, the loss is Z_t − Z_y. With a given target, that is the only class
+    aimed at, and the numerator is its lead over all other classes.
 
     Args:
         steps: gradient steps in each run.
@@ -185,9 +208,7 @@ class APGDT(APGDCE, saved_as="apgd-t"):
         return int(self.classes) * super().estimate_steps()
 
     def _classes(self, task: Task) -> Array:
-        return jnp.minimum(
-            self.classes, 1 if isinstance(task.goal, Targeted) else task.num_classes - 1
-        )
+        return jnp.minimum(self.classes, task._rival_classes)
 
     def _runs(self, task: Task) -> Array:
         return self.restarts * self._classes(task)
@@ -206,7 +227,7 @@ class APGDT(APGDCE, saved_as="apgd-t"):
         return dlr
 
     def init(self, key: Array, task: Task) -> _State:
-        # Run −1 is a single look at the clean image, which ranks the classes.
+        # Run −1 starts at its last step, so it probes the clean image once, to rank the classes.
         state = super().init(key, task)
         look = state.run._replace(point=task.image, step=jnp.asarray(self.steps))
         return state._replace(
@@ -217,12 +238,12 @@ class APGDT(APGDCE, saved_as="apgd-t"):
         stepped, probe = super().step(objective, state)
         task, classes = objective.task, jnp.arange(len(probe.scores))
         scores = jnp.where(state.runs_done < 0, probe.scores, state.clean_scores)
-        # The next class is the best of those behind this one. Sorting thousands would be slow.
+        # The next target is the best class that ranks behind the present one, or the best of all
+        # when a round of classes begins. An argmax is much quicker than sorting thousands.
         last = scores[state.target]
         behind = (scores < last) | ((scores == last) & (classes > state.target))
-        left = (behind | (stepped.runs_done % self._classes(task) == 0)) & (
-            classes != task.goal.label
-        )
+        new_round = stepped.runs_done % self._classes(task) == 0
+        left = (behind | new_round) & (classes != task.goal.label)
         following = jnp.where(left, jnp.nan_to_num(scores), -jnp.inf).argmax()
         target = jnp.where(stepped.runs_done > state.runs_done, following, state.target)
         return stepped._replace(clean_scores=scores, target=target), probe

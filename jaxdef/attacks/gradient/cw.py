@@ -13,9 +13,13 @@ _ADAM = optax.scale_by_adam()
 
 
 class CW(PenaltyAttack, saved_as="cw"):
-    """Carlini and Wagner's attack, which seeks the closest example in L2.
+    """Carlini and Wagner's attack. It is minimal, and works in L2.
 
     It runs Adam on ‖x′ − x‖² + c·max(margin + κ, 0), with x′ = (tanh w + 1)/2 to stay in range.
+
+    Unlike the authors' code, a success needs a margin of 10⁻⁴, so that it holds on another device.
+    A value of c is abandoned for each image by itself, judged by the lowest loss of the last tenth
+    of the steps.
 
     Args:
         steps: for each value of c.
@@ -38,6 +42,7 @@ class CW(PenaltyAttack, saved_as="cw"):
     norms = ("l2",)
 
     def _new_solver(self, task: Task) -> Any:
+        # The solver's state is w and Adam's moments. The factor keeps w finite at 0 and 1.
         w = jnp.arctanh((2 * task.image - 1) * 0.999999)
         return w, _ADAM.init(w)
 
@@ -46,5 +51,6 @@ class CW(PenaltyAttack, saved_as="cw"):
 
     def _descend(self, task: Task, solver: Any, gradient: Array, step: Array) -> Any:
         w, moments = solver
+        # The chain rule, from the gradient for x′ to that for w.
         update, moments = _ADAM.update(gradient * (1 - jnp.tanh(w) ** 2) / 2, moments)
         return w - self.step_size * update, moments

@@ -15,7 +15,9 @@ from jaxdef.core.traits import Traits
 
 class _State(NamedTuple):
     total: Array
+    """The sum of the steps, before the overshoot."""
     rivals: Array
+    """The wrong classes whose boundaries it considers, chosen at the clean image."""
     step: Array
     succeeded: Array
 
@@ -23,8 +25,8 @@ class _State(NamedTuple):
 class DeepFool(GradientAttack, saved_as="deepfool"):
     """Steps to the nearest boundary of the linearised model, until the label changes.
 
-    With a target, which the paper does not cover, it steps to where the target passes the
-    leading class.
+    It is minimal. With a target, which the paper does not cover, it steps to where the target
+    passes the leading class.
 
     Args:
         steps: the most steps.
@@ -82,6 +84,7 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
             return scores[rivals(scores)] - scores[task.goal.label]
 
         probe = objective.probe(self.result(task, state), gaps)
+        # A linearised boundary is the gap in scores, over the gradient's dual norm, away.
         directions = jax.vmap(task.threat.ascent)(probe.gradient)
         dual_norms = jax.vmap(jnp.vdot)(directions, probe.gradient)
         lengths = jnp.abs(probe.loss) / jnp.maximum(dual_norms, TINY)

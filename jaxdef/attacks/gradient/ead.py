@@ -13,9 +13,13 @@ from jaxdef.core.threats import clip_pixels
 
 
 class EAD(PenaltyAttack, saved_as="ead"):
-    """The elastic-net attack, which favours sparse changes.
+    """The elastic-net attack, which favours sparse changes. It is minimal, and works in L1 and L2.
 
     It runs FISTA on ‖δ‖₂² + β‖δ‖₁ + c·max(margin + κ, 0).
+
+    Unlike the authors' code, a success needs a margin of 10⁻⁴, so that it holds on another device.
+    A value of c is abandoned for each image by itself, judged by the lowest loss of the last tenth
+    of the steps.
 
     Args:
         steps: for each value of c.
@@ -50,6 +54,7 @@ class EAD(PenaltyAttack, saved_as="ead"):
             raise InputError(f"EAD's rule is {self.rule!r}; it must be 'en' or 'l1'")
 
     def _new_solver(self, task: Task) -> Any:
+        # FISTA's state is the iterate, and the point ahead of it where the gradient is taken.
         return task.image, task.image
 
     def _point(self, solver: Any) -> Array:
@@ -63,7 +68,7 @@ class EAD(PenaltyAttack, saved_as="ead"):
         return point, point + step / (step + 3) * (point - previous)
 
     def _candidate(self, objective: Objective, solver: Any, probe: Probe) -> Probe:
-        # The gradient is taken ahead of the iterate, where the change is not yet shrunk.
+        # Evaluate the iterate itself. The probe lay ahead of it, where the change is not sparse.
         goal, verdict = objective.task.goal, objective.verdict(solver[0])
         achieved, margin = goal.achieved(verdict.label), goal.margin(verdict.scores)
         return Probe(solver[0], achieved, verdict.scores, margin, probe.gradient)

@@ -7,7 +7,10 @@ from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 
 
 class FGSM(GradientAttack, saved_as="fgsm"):
-    """One step of the whole radius: x′ = x + ε·sign ∇L(x). In L2, the unit gradient.
+    """The fast gradient sign method: one step of the whole radius, x′ = x + ε·sign ∇L(x).
+
+    In L2 it steps along the unit gradient. L is the log-odds of success, whose gradient points the
+    way of the paper's cross-entropy and does not vanish on a confident model.
 
     Example:
         >>> attack = jaxdef.attacks.FGSM()

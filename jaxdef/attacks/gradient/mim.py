@@ -20,7 +20,9 @@ class _State(NamedTuple):
 class MIM(GradientAttack, saved_as="mim"):
     """The momentum iterative method, whose examples transfer well.
 
-    gₖ₊₁ = μ·gₖ + ∇L/‖∇L‖₁ and xₖ₊₁ = Π(xₖ + α·sign gₖ₊₁).
+    gₖ₊₁ = μ·gₖ + ∇L/‖∇L‖₁ and xₖ₊₁ = Π(xₖ + α·sign gₖ₊₁), where Π projects onto the threat. In L2
+    the step follows the unit vector of gₖ₊₁. L is the log-odds of success, whose gradient points
+    the way of the paper's cross-entropy and does not vanish on a confident model.
 
     Args:
         steps: gradient steps.

@@ -1,4 +1,4 @@
-"""The search for the constant c, which C&W and EAD share."""
+"""What C&W and EAD share: minimising a penalised distance, and searching for its constant c."""
 
 from typing import Any, NamedTuple
 
@@ -14,10 +14,13 @@ _SAFE_MARGIN = 1e-4
 
 
 class _Round(NamedTuple):
+    """The optimisation at one value of c."""
+
     solver: Any
     step: Array
     succeeded: Array
     lowest_loss: Array
+    """The lowest since the last check for `abort_early`."""
     loss_at_check: Array
 
 
@@ -26,13 +29,18 @@ class _State(NamedTuple):
     rounds_done: Array
     constant: Array
     too_small: Array
+    """The largest c that has failed."""
     large_enough: Array
+    """The smallest c that has succeeded; infinite until one has."""
     best: Array
     best_cost: Array
 
 
 class PenaltyAttack(GradientAttack):
-    """Minimises cost(x′ − x) + c·max(margin + κ, 0), for the smallest c that succeeds."""
+    """Minimises cost(x′ − x) + c·max(margin + κ, 0), for the smallest c that succeeds.
+
+    A subclass supplies the solver, by defining `_new_solver`, `_point` and `_descend`.
+    """
 
     minimal = True
 
@@ -49,20 +57,24 @@ class PenaltyAttack(GradientAttack):
 
     def traits(self) -> Traits:
         return (
-            super().traits().replace(run_steps=self.steps, geometry="for the least cost of its own")
+            super()
+            .traits()
+            .replace(run_steps=self.steps, geometry="for the least value of its own cost function")
         )
 
     def estimate_steps(self) -> int:
         return int(self.searches * self.steps)
 
     def _new_solver(self, task: Task) -> Any:
+        """The solver's state at the clean image: any pytree."""
         raise NotImplementedError
 
     def _point(self, solver: Any) -> Array:
+        """The image at which the solver wants its next gradient."""
         raise NotImplementedError
 
     def _descend(self, task: Task, solver: Any, gradient: Array, step: Array) -> Any:
-        """`gradient` is that of ‖x′ − x‖² plus the penalty, at `_point(solver)`."""
+        """One solver step. `gradient` is that of ‖x′ − x‖² plus the penalty, at `_point`."""
         raise NotImplementedError
 
     def _candidate(self, objective: Objective, solver: Any, probe: Probe) -> Probe:
@@ -70,9 +82,11 @@ class PenaltyAttack(GradientAttack):
         return probe
 
     def _cost(self, change: Array) -> Array:
+        """The distance term of the loss."""
         return jnp.sum(change**2)
 
     def _rank(self, change: Array) -> Array:
+        """What the result is chosen by: the success with the lowest is kept."""
         return self._cost(change)
 
     def _new_round(self, task: Task) -> _Round:
@@ -96,6 +110,7 @@ class PenaltyAttack(GradientAttack):
         penalised = probe.loss + self.confidence + _SAFE_MARGIN > 0
         gradient = 2 * (probe.point - task.image) + state.constant * penalised * probe.gradient
 
+        # Keep the closest success.
         probe = self._candidate(objective, current.solver, probe)
         point = task.snap(probe.point)
         shortfall = probe.loss + self.confidence + _SAFE_MARGIN
@@ -105,6 +120,7 @@ class PenaltyAttack(GradientAttack):
             succeeded & (rank < state.best_cost), (point, rank), (state.best, state.best_cost)
         )
 
+        # Take a step, and at each tenth of the round check whether the loss still falls.
         loss = self._cost(probe.point - task.image) + state.constant * jnp.maximum(shortfall, 0)
         lowest = jnp.minimum(current.lowest_loss, loss)
         check = current.step % jnp.maximum(self.steps // 10, 1) == 0
@@ -123,6 +139,7 @@ class PenaltyAttack(GradientAttack):
         return select(ended, self._next_constant(task, state), state), probe
 
     def _next_constant(self, task: Task, state: _State) -> _State:
+        """Begin a round: with c ten times larger until one succeeds, and then by bisection."""
         too_small = jnp.where(state.round.succeeded, state.too_small, state.constant)
         large_enough = jnp.where(state.round.succeeded, state.constant, state.large_enough)
         middle = (too_small + large_enough) / 2

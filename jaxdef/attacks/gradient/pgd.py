@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.gradient.ranking import strength
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.traits import Traits
@@ -14,12 +15,18 @@ class _State(NamedTuple):
     point: Array
     step: Array
     run: Array
+    """The runs that have ended. Only `PGD` uses this and the fields below."""
     best: Array
+    """The strongest of those runs' end points."""
     best_rank: Array
 
 
 class BIM(GradientAttack, saved_as="bim"):
     """The basic iterative method: xₖ₊₁ = Π(xₖ + α·sign ∇L(xₖ)), starting at the image.
+
+    Π projects onto the threat, and in L2 the step follows the unit gradient. L is the log-odds of
+    success, whose gradient points the way of the paper's cross-entropy and does not vanish on a
+    confident model.
 
     Args:
         steps: gradient steps.
@@ -65,7 +72,9 @@ class BIM(GradientAttack, saved_as="bim"):
 
 
 class PGD(BIM, saved_as="pgd"):
-    """BIM from a random point of the ball. Of several runs, the strongest end point is kept.
+    """Projected gradient descent: `BIM` from a random point within the radius.
+
+    Of several runs, it keeps the strongest end point: a success first, and then the higher loss.
 
     Args:
         steps: gradient steps in each run.
@@ -106,8 +115,8 @@ class PGD(BIM, saved_as="pgd"):
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         moved, probe = super().step(objective, state)
-        # Choosing among runs takes one more probe each, at the run's end point.
-        rank = jnp.tanh(probe.loss / 100) + 2 * probe.achieved
+        # With restarts, each run takes one extra step, whose probe ranks the run's end point.
+        rank = strength(probe.loss, probe.achieved)
         best = select(rank > state.best_rank, (state.point, rank), (state.best, state.best_rank))
         start = self._start(objective.key, objective.task)
         restarted = _State(start, jnp.array(0), state.run + 1, *best)

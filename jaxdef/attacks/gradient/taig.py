@@ -16,6 +16,7 @@ class _State(NamedTuple):
     point: Array
     step: Array
     segment: Array
+    """How far along the path from black to `point` the next gradient is taken."""
     path_start: Array
     gradient_sum: Array
 
@@ -23,13 +24,13 @@ class _State(NamedTuple):
 class TAIG(GradientAttack, saved_as="taig"):
     """Steps against the sign of the true class's integrated gradient, from black to the image.
 
-    As in the authors' code, the integral is the path's end-to-end difference times its mean
-    gradient, which for the random path is an approximation.
+    It works in L∞. As in the authors' code, the integral is the path's end-to-end difference times
+    its mean gradient, which for the random path is an approximation.
 
     Args:
-        steps: moves of the image. Each takes `segments` + 1 gradients.
+        steps: how often the image moves. Each takes `segments` + 1 gradients.
         step_size: by default ε/8, which is the paper's 1/255 at its radius of 8/255.
-        segments: of the path from black to the image.
+        segments: how many pieces the path from black to the image is cut into.
         random_path: TAIG-R moves each point of the path by U(−ε, ε); TAIG-S keeps it straight.
 
     Example:
@@ -66,7 +67,8 @@ class TAIG(GradientAttack, saved_as="taig"):
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         task, goal = objective.task, objective.task.goal
         noise = task.threat.eps * jax.random.uniform(objective.key, task.image.shape, minval=-1)
-        on_path = state.segment / self.segments * state.point + self.random_path * noise
+        noise = jnp.where(self.random_path, noise, 0)
+        on_path = state.segment / self.segments * state.point + noise
         probe = objective.probe(
             on_path, lambda z: z[goal.target] if isinstance(goal, Targeted) else -z[goal.label]
         )
@@ -74,6 +76,7 @@ class TAIG(GradientAttack, saved_as="taig"):
         gradient_sum = state.gradient_sum + probe.gradient
         walking = _State(state.point, state.step, state.segment + 1, path_start, gradient_sum)
 
+        # At the path's end, move the image and begin a new path.
         integral = (on_path - path_start) * gradient_sum
         size = task.threat.eps / 8 if self.step_size is None else self.step_size
         point = task.project(state.point + size * jnp.sign(integral))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.attacks.query.blocks import block_paths
+from jaxdef.attacks.query.corners import along_ray, block_paths, flip_block
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.eight_bit import scattered
 from jaxdef.core.errors import InputError
@@ -16,7 +16,8 @@ from jaxdef.core.traits import Traits
 
 _PAIRS_BEFORE_STARTS = 16
 _START_HALVINGS = 8
-# The authors' resolutions: of a trial radius as a share of the best, and of a tie after 5 rounds.
+# The authors' resolutions. A trial radius is found to within this share of the best radius, and
+# after 5 rounds two rays whose lengths are known to within this L∞ distance count as tied.
 _FINEST_SHARE, _TIE = 1 / 600, 2e-4
 
 
@@ -29,27 +30,36 @@ class _State(NamedTuple):
     high: Array
     """The rays on trial fail at `low` and, after round 0, succeed at `high`."""
     trial: Array
+    """The radius at which the pair is being compared."""
     round: Array
+    """How many radii the pair has been compared at."""
     second: Array
     """Whether the pair's second ray is asked next."""
     first_achieved: Array
     level: Array
+    """The image is cut into 2 ** level parent blocks."""
     parent: Array
     """The block whose halves give the pair."""
     misses: Array
+    """The pairs that failed before any ray succeeded."""
     starts_tried: Array
 
 
 def _along(task: Task, corner: Array, radius: Array) -> Array:
+    """The point at `radius` on the ray toward `corner`."""
     if task.eight_bit:
         # Plain rounding would make all radii between two grey levels one query. Here the values
         # pass to the next level one by one, in an order that the golden ratio scatters.
         radius = jnp.floor(255 * radius + scattered(task.image.shape)) / 255
-    return task.image + jnp.clip(corner - task.image, -radius, radius)
+    return along_ray(task.image, corner, radius)
 
 
 def _median_gain(least: Array, most: Array) -> Array:
-    """Halve the authors' fitted density of the share by which a better ray is shorter."""
+    """The share by which a better ray is likely to be shorter, between `least` and `most`.
+
+    It is the median of the density that the authors fitted, whose integral is `mass`. A comparison
+    at that radius is the most likely to tell two rays apart.
+    """
 
     def mass(gain: Array) -> Array:
         return 0.167556 * gain - 0.0313329 / 2.065969 * (gain + 0.134039) ** -2.065969
@@ -65,15 +75,25 @@ def _median_gain(least: Array, most: Array) -> Array:
 
 
 class ADBA(QueryAttack, saved_as="adba"):
-    """Flips either half of a block of signs, and asks both rays at one radius until they differ.
+    """ADBA, the strongest attack here in L∞ that needs only labels. It is minimal.
 
-    This is the paper's ADBA-md. If the first 32 queries all fail, as they do for most targets, it
-    starts from the best ray toward an image of another class.
+    Like `RayS` it searches the rays toward corners of the ball, but it does not bisect each ray. It
+    flips either half of a block of signs, and asks about both rays at one radius after another
+    until only one succeeds. This is the paper's ADBA-md, whose trial radius is the median of a
+    fitted density. It differs from the authors' code (BUPTAIOC/ADBA) in four cases:
+
+    - If the first 32 queries fail, as they do for most targets, it tries the rays toward 8 images
+      of other classes, and goes on from the shortest.
+    - If a pair is tied to 1/600 of the radius, it moves on. Their code asks again at the full
+      radius.
+    - Once the blocks are single values, it begins again with halves of the image.
+    - With `eight_bit`, values pass to the next grey level one by one, so that radii between two
+      levels still differ.
 
     Args:
         queries: the most for each image, those for a start included.
         rounds: the most radii below the best one at which a pair is compared.
-        tiles: whether blocks are cut both ways. The paper's are runs of rows.
+        tiles: cut each block across its longer side. The paper's blocks are runs of rows.
 
     Example:
         >>> attack = jaxdef.attacks.ADBA(queries=50)
@@ -123,13 +143,14 @@ class ADBA(QueryAttack, saved_as="adba"):
         return block_paths(task.image.shape, self.tiles)
 
     def _tries_start(self, state: _State) -> Array:
+        """Whether the next ray points to an image of another class, since no corner succeeded."""
         return (state.misses >= _PAIRS_BEFORE_STARTS) & (state.starts_tried < self.num_starts)
 
     def _candidate(self, task: Task, state: _State, second: Array) -> Array:
+        """The end of the pair's first or `second` ray."""
         paths, depth = self._paths(task)
         in_block = jnp.right_shift(paths, depth - 1 - state.level) == 2 * state.parent + second
-        upward = (state.corner >= task.image) & (state.corner > 0)
-        flipped = jnp.where(in_block, 1.0 - upward, state.corner)
+        flipped = flip_block(task.image, state.corner, in_block)
         start = task.starts[state.starts_tried % self.num_starts]
         return jnp.where(self._tries_start(state), start, flipped)
 
@@ -137,13 +158,15 @@ class ADBA(QueryAttack, saved_as="adba"):
         return _along(task, self._candidate(task, state, state.second), state.trial)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
-        # A start is a pair of one ray, so its comparison is a bisection.
+        # `first` and `second` say which of the pair's rays succeeded at the trial radius. A start
+        # image has one ray, which stands for both, so that comparing them bisects it.
         alone, second = self._tries_start(state), answer.achieved
         first = jnp.where(alone, second, state.first_achieved)
         low = jnp.where(first | second, state.low, state.trial)
         high = jnp.where(first | second, state.trial, state.high)
         best = jnp.minimum(state.radius, 1)
 
+        # The comparison is over if both fail at the best radius, if they differ, or if they tie.
         rejected = (state.round == 0) & ~first & ~second
         tied = (state.round >= self.rounds) | ((state.round >= 5) & (high - low <= _TIE))
         tied |= high - low <= _FINEST_SHARE * best
@@ -156,10 +179,12 @@ class ADBA(QueryAttack, saved_as="adba"):
         winner = self._candidate(task, state, second & ~first)
         kept = select(rejected, state, state._replace(corner=winner, radius=high))
         new = select(over, self._next_pair(task, kept, alone), again)
+        # After a pair's first ray, only note its answer.
         waiting = state._replace(second=jnp.array(True), first_achieved=answer.achieved)
         return select(alone | state.second, new._replace(second=jnp.array(False)), waiting)
 
     def _next_pair(self, task: Task, state: _State, after_start: Array) -> _State:
+        """Move on to the next block or start image, and compare at the best radius first."""
         level_done = state.parent + 1 >= 1 << state.level
         moved_on = state._replace(
             level=(state.level + level_done) % self._paths(task)[1],

@@ -1,4 +1,9 @@
-"""A score-based attack for scores that may point the wrong way, as AAA's do."""
+"""A score-based attack for defenses whose scores point the wrong way, as AAA's do.
+
+It runs two copies of its base: a *descent*, which lowers the margin that the defense shows, and a
+*climb*, which raises it. A base can only lower a loss, so each copy is told made-up scores whose
+margin falls whenever that copy makes progress.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,36 +11,43 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.query.scores import score_loss
 from jaxdef.attacks.query.square import Square
-from jaxdef.attacks.query.wrapper import AroundQueries
+from jaxdef.attacks.wrapper import QueryWrapper
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 
-# In queries: a turn of the climb, and of a stalled descent, where a jump counts for many.
-_CLIMB, _DESCENT, _A_JUMP = 80, 160, 16
-# As a share of `jump`. Smaller gains do not end a stall.
+# The two searches take turns of this many queries. The descent's turn runs only while it is
+# stalled, and a query that jumps upward counts as `_JUMP_COST` of them.
+_CLIMB_TURN, _DESCENT_TURN, _JUMP_COST = 80, 160, 16
+# A gain below this share of `jump` does not end a stall.
 _LEAST_GAIN = 0.05
 
 
 class _Search(NamedTuple):
+    """One copy of the base attack: the descent or the climb."""
+
     state: Any
     gap: Array
-    """As the defense showed it for this search's best point."""
+    """The margin that the defense showed for this search's best point."""
     told: Array
-    """What the base was told of that point."""
-    mark: Array
-    """`told` at the last gain that counted."""
+    """The made-up margin that the base was told for that point."""
+    told_at_gain: Array
+    """`told` at the last gain that was large enough to count."""
     age: Array
+    """Queries since this search began or restarted."""
     idle: Array
-    """Queries since that gain."""
+    """Queries since the last gain that counted."""
 
     def stalled(self) -> Array:
         return 2 * self.idle > self.age
 
-    def anew(self) -> "_Search":
-        return self._replace(mark=self.told, age=0 * self.age, idle=0 * self.idle)
+    def restarted(self) -> "_Search":
+        """The same search, with its counters reset."""
+        zero = jnp.zeros_like(self.age)
+        return self._replace(told_at_gain=self.told, age=zero, idle=zero)
 
 
 class _State(NamedTuple):
@@ -43,7 +55,7 @@ class _State(NamedTuple):
     up: _Search
     climbing: Array
     spent: Array
-    """Of the present turn."""
+    """The queries of the present turn."""
     achieved: Array
 
 
@@ -58,13 +70,17 @@ def _scores_with(task: Task, gap: Array, shown: Array) -> Array:
     return jnp.where(classes == goal.label, 0, jnp.where(classes == rival, -gap, -gap - 1e4))
 
 
-class Bidirectional(AroundQueries, saved_as="bidirectional"):
+class Bidirectional(QueryWrapper, saved_as="bidirectional"):
     """Runs a score-based attack down the margin that it is shown, and up it when that stalls.
 
-    A defense that keeps the label can reverse the margin's slope only piece by piece, with jumps
-    between the pieces that reveal the true direction. So the climb refuses jumps upward, and both
-    searches start again from any jump downward to a new low. It is told nothing of the defense. On
-    honest scores it is its base, until that has gained nothing for half of its queries.
+    A defense such as `AAA` keeps the label, so it can reverse the margin's slope only piece by
+    piece, with jumps between the pieces that reveal the true direction. So the climb refuses jumps
+    upward, and both searches go on from any jump down to a new low. It is told nothing of the
+    defense. On honest scores it acts as its base does, until that has gained nothing for half of
+    its queries.
+
+    AAA's sine form has no jumps. This attack is not made for it, and a figure from that pair may
+    flatter the defense.
 
     Args:
         queries: the most for each image, both searches together. The base's own are ignored.
@@ -95,9 +111,6 @@ class Bidirectional(AroundQueries, saved_as="bidirectional"):
             )
         require_range(self, "jump", low=1e-6, high=1e6)
 
-    def _base_state(self, state: _State) -> Any:
-        return state.down.state
-
     def init(self, key: Array, task: Task) -> _State:
         level, zero, no = jnp.array(0.0), jnp.array(0), jnp.array(False)
         search = _Search(self._inner().init(key, task), level + jnp.inf, level, level, zero, zero)
@@ -107,40 +120,49 @@ class Bidirectional(AroundQueries, saved_as="bidirectional"):
         return self._inner().ask(key, task, select(state.climbing, state.up, state.down).state)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
-        goal, scores, climbing = task.goal, answer.scores, state.climbing
+        scores, climbing = answer.scores, state.climbing
         assert scores is not None
-        gap = -goal.loss(scores) if isinstance(goal, Targeted) else goal.margin(scores)
+        gap = score_loss(task.goal, scores)
         search = select(climbing, state.up, state.down)
         rise = jnp.nan_to_num(gap - search.gap, nan=1e3, posinf=1e3, neginf=-1)
-        landed = gap < state.down.gap - self.jump
-        landed = jnp.where(answer.achieved == state.achieved, landed, answer.achieved)
+        # A jump down to a new low is true progress, whichever search found it.
+        new_low = gap < state.down.gap - self.jump
+        new_low = jnp.where(answer.achieved == state.achieved, new_low, answer.achieved)
 
+        # Make up the change in margin that the base is told. The climb is rewarded for a small
+        # rise, but not for a jump upward, which leads into a worse piece.
         climbed = jnp.where(rise > self.jump, rise, -rise)
         change = jnp.where(climbing, climbed, rise)
-        change = jnp.where(landed & (climbing | (change >= 0)), -self.jump, change)
+        change = jnp.where(new_low & (climbing | (change >= 0)), -self.jump, change)
         told = search.told + change
         answer = answer._replace(scores=_scores_with(task, told, scores))
-        gained = landed | ((change < 0) & (answer.achieved == state.achieved))
-        counts = gained & (told < search.mark - _LEAST_GAIN * self.jump)
+        gained = new_low | ((change < 0) & (answer.achieved == state.achieved))
+        counts = gained & (told < search.told_at_gain - _LEAST_GAIN * self.jump)
         search = _Search(
-            self._inner().tell(task, search.state, point, answer),
-            *select(gained, (gap, told), (search.gap, search.told)),
-            *select(
-                counts,
-                (told, search.age + 1, 0 * search.idle),
-                (search.mark, search.age + 1, search.idle + 1),
-            ),
+            state=self._inner().tell(task, search.state, point, answer),
+            gap=jnp.where(gained, gap, search.gap),
+            told=jnp.where(gained, told, search.told),
+            told_at_gain=jnp.where(counts, told, search.told_at_gain),
+            age=search.age + 1,
+            idle=jnp.where(counts, 0, search.idle + 1),
         )
-        down = select(climbing, select(landed, search.anew(), state.down), search)
-        # A long step can carry the climb into a worse piece, where it stalls.
-        lost = climbing & search.stalled() & (search.idle > _CLIMB)
-        up = select(landed | lost, down.anew(), select(climbing, search, state.up))
 
-        cost = jnp.where(climbing | (rise <= self.jump), 1, _A_JUMP)
-        spent = (state.spent + cost) * (~landed & (climbing | down.stalled()))
-        turns = spent >= jnp.where(climbing, _CLIMB, _DESCENT)
+        # After a new low, both searches go on from it.
+        down = select(climbing, select(new_low, search.restarted(), state.down), search)
+        # Also restart a stalled climb, since a long step may have carried it into a worse piece.
+        lost = climbing & search.stalled() & (search.idle > _CLIMB_TURN)
+        up = select(new_low | lost, down.restarted(), select(climbing, search, state.up))
+
+        # Count the turn's queries, and hand over to the other search at its end.
+        cost = jnp.where(climbing | (rise <= self.jump), 1, _JUMP_COST)
+        spent = jnp.where(~new_low & (climbing | down.stalled()), state.spent + cost, 0)
+        turn_ends = spent >= jnp.where(climbing, _CLIMB_TURN, _DESCENT_TURN)
         achieved = state.achieved | answer.achieved
-        return _State(down, up, (climbing ^ turns) & ~achieved, spent * ~turns, achieved)
+        climbing = (climbing ^ turn_ends) & ~achieved
+        return _State(down, up, climbing, jnp.where(turn_ends, 0, spent), achieved)
+
+    def done(self, task: Task, state: _State) -> Array:
+        return self._inner().done(task, state.down.state)
 
     def result(self, task: Task, state: _State) -> Array:
         return self._inner().result(task, state.down.state)

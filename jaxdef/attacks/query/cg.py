@@ -1,4 +1,4 @@
-"""CG-Attack (Feng et al., 2022): a search in the latent of a flow that surrogates have trained."""
+"""CG-Attack (Feng et al., 2022): a search in the latent space of a flow trained on surrogates."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxdef.attacks.query import cmaes
+from jaxdef.attacks.query.scores import is_better
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, require_range, select, static
@@ -17,6 +18,11 @@ from jaxdef.models.layers import Variables
 
 
 class Flow(Pytree, saved_as="flow"):
+    """A conditional Glow that turns latents and an image into a change; `train_flow` makes it.
+
+    A call returns the changes and the log-determinants of the map.
+    """
+
     params: Variables
     image_shape: tuple[int, ...] = static()
     steps: int = static()
@@ -34,21 +40,29 @@ class Flow(Pytree, saved_as="flow"):
 class _State(NamedTuple):
     strategy: cmaes.Strategy
     started: Array
+    """False for the first query, which is at z = 0 and is no sample of CMA-ES."""
     best: Array
     best_loss: Array
     achieved: Array
 
 
 class CGAttack(QueryAttack, saved_as="cg"):
-    """Queries x + ε·sign flow(z | x): first at z = 0, then as CMA-ES moves the top latent.
+    """CG-Attack: a score-based search in L∞, guided by a flow that was trained on surrogate models.
 
-    The flow and its other latents stay fixed. The covariance is diagonal, where the paper's is
-    full: over 768 dimensions, a full one hardly moves within 10,000 queries.
+    It queries x + ε·sign flow(z | x): first at z = 0, and then as CMA-ES moves the top latent. The
+    flow and its other latents stay fixed. `evaluate` trains the flow on `--sources`, with the first
+    15,000 training images. It differs from the paper as follows:
+
+    - CMA-ES has a diagonal covariance. Over 768 dimensions, a full one hardly moves within 10,000
+      queries.
+    - The flow is smaller by default, its steps share one network of the image, and it has no DCT.
+    - Its training weighs the density far more than the authors' script does, without which the
+      search could not move it.
 
     Args:
         queries: the most for each image.
-        flow: from `jaxdef.train_flow`.
-        sigma: the search's first step size, in deviations of the latent.
+        flow: the result of `jaxdef.train_flow`.
+        sigma: the search's first step size, in standard deviations of the latent.
         population: CMA-ES's queries in each generation.
 
     Example:
@@ -89,7 +103,7 @@ class CGAttack(QueryAttack, saved_as="cg"):
     def ask(self, key: Array, task: Task, state: _State) -> Array:
         assert self.flow is not None
         top, *others = latent_shapes(task.image.shape)
-        latent = state.started * cmaes.ask(state.strategy).reshape(1, *top)
+        latent = jnp.where(state.started, cmaes.ask(state.strategy), 0).reshape(1, *top)
         change, _ = self.flow([latent, *(jnp.zeros((1, *x)) for x in others)], task.image[None])
         return clip_pixels(task.image + task.threat.eps * jnp.where(change[0] < 0, -1, 1))
 
@@ -97,10 +111,10 @@ class CGAttack(QueryAttack, saved_as="cg"):
         assert answer.scores is not None
         loss = task.goal.margin(answer.scores)
         strategy = select(state.started, cmaes.tell(state.strategy, loss), state.strategy)
-        better = jnp.where(
-            answer.achieved == state.achieved, loss < state.best_loss, answer.achieved
+        better = is_better(loss, answer.achieved, state.best_loss, state.achieved)
+        best = select(
+            better, (point, loss, answer.achieved), (state.best, state.best_loss, state.achieved)
         )
-        best = select(better, (point, loss, answer.achieved), state[2:])
         return _State(strategy, jnp.array(True), *best)
 
     def result(self, task: Task, state: _State) -> Array:

@@ -1,7 +1,9 @@
-"""CMA-ES with a diagonal covariance (Ros and Hansen, 2008), told one loss at a time."""
+"""CMA-ES with a diagonal covariance (Ros and Hansen, 2008), for CG-Attack.
 
-# Not evosax: it asks and tells whole generations, so each lane would hold the population and copy
-# it at every query. Here a candidate is drawn again from its number.
+It is asked and told one candidate at a time. Libraries such as evosax work on whole generations, so
+each lane would hold the population and copy it at every query. Here a candidate is drawn again from
+its number when it is needed.
+"""
 
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from jaxdef.core.pytree import select
 
 
 class Strategy(NamedTuple):
+    """The search distribution, its two evolution paths, and the generation so far."""
+
     key_data: Array
     mean: Array
     sigma: Array
@@ -21,11 +25,13 @@ class Strategy(NamedTuple):
     sigma_path: Array
     variance_path: Array
     losses: Array
-    """Of the current generation."""
+    """One for each candidate of the current generation."""
     told: Array
+    """The losses told in all generations, and so the next candidate's number."""
 
 
 def start(key: Array, size: int, sigma: float, population: int) -> Strategy:
+    """A search in `size` dimensions, around the origin."""
     zeros, losses = jnp.zeros(size), jnp.zeros(population)
     sigmas = jnp.float32(sigma)
     return Strategy(
@@ -34,16 +40,22 @@ def start(key: Array, size: int, sigma: float, population: int) -> Strategy:
 
 
 def _draw(state: Strategy, number: Array) -> Array:
+    """The standard normal draw behind the candidate of this number."""
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), number)
     return jax.random.normal(key, state.mean.shape)
 
 
 def ask(state: Strategy) -> Array:
+    """The next candidate."""
     return state.mean + state.sigma * jnp.sqrt(state.variances) * _draw(state, state.told)
 
 
 def _next_generation(state: Strategy) -> Strategy:
-    """The default rates of Hansen's tutorial, with the covariance's raised by (n + 2)/3."""
+    """Update the distribution from the better half of the generation.
+
+    The rates are the defaults of Hansen's tutorial, with the covariance's raised by (n + 2)/3 as
+    Ros and Hansen do. `mass` is the tutorial's μ_eff.
+    """
     n, population = len(state.mean), len(state.losses)
     weights = np.log((population + 1) / 2) - np.log(np.arange(1, population // 2 + 1))
     weights = (weights / weights.sum()).astype(np.float32)
@@ -60,10 +72,8 @@ def _next_generation(state: Strategy) -> Strategy:
     def along(path: Array, rate: float, moves: Array) -> Array:
         return (1 - rate) * path + (rate * (2 - rate) * mass) ** 0.5 * (weights @ moves)
 
-    sigma_path, path = (
-        along(state.sigma_path, c_sigma, draws),
-        along(state.variance_path, c_path, steps),
-    )
+    sigma_path = along(state.sigma_path, c_sigma, draws)
+    path = along(state.variance_path, c_path, steps)
     excess = jnp.linalg.norm(sigma_path) / (n**0.5 * (1 - 1 / (4 * n))) - 1
     return state._replace(
         mean=state.mean + state.sigma * (weights @ steps),
@@ -77,7 +87,7 @@ def _next_generation(state: Strategy) -> Strategy:
 
 
 def tell(state: Strategy, loss: Array) -> Strategy:
-    """`loss` is that of the point that `ask` gave."""
+    """Record the loss of the candidate that `ask` gave, and end the generation if it is full."""
     population = len(state.losses)
     losses = state.losses.at[state.told % population].set(loss)
     state = state._replace(losses=losses, told=state.told + 1)

@@ -6,13 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.query.normal_sums import with_probe, with_probes
-from jaxdef.core.attack import Answer, QueryAttack, Task
+from jaxdef.attacks.query.boundary_walk import (
+    PROBE,
+    BoundaryWalk,
+    add_probe,
+    past_boundary,
+    select_phase,
+)
+from jaxdef.core.attack import Answer, Task
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import Linf, unit
-from jaxdef.core.traits import Traits
 
-_START, _BISECT, _PROBE, _STEP = range(4)
+# The phases: find a success, bisect to the boundary, probe for its normal, and step along that.
+_START, _BISECT, _PROBE, _STEP = 0, 1, PROBE, 3
 _NOISE_BEFORE_STARTS = 16
 _MAX_HALVINGS = 20
 
@@ -27,25 +33,33 @@ class _State(NamedTuple):
     low: Array
     """While bisecting, a distance toward `point` at which the attack is known to fail."""
     signed_sum: Array
+    """With the next two fields, the estimate of the normal; see `boundary_walk`."""
     plain_sum: Array
     votes: Array
     best: Array
     best_distance: Array
 
 
-class HopSkipJump(QueryAttack, saved_as="hsja"):
-    """Estimates the boundary's normal from random probes, steps along it, and bisects back.
+class HopSkipJump(BoundaryWalk, saved_as="hsja"):
+    """HopSkipJump, a minimal attack that needs only labels. `TtBA` usually gets closer in L2.
 
-    If noise is not accepted as a start, it tries images of other classes.
+    It estimates the boundary's normal from random probes, steps along it, and bisects back to the
+    boundary. It differs from the paper in `precision`, and in its start: after 16 noise images have
+    failed, it tries 8 images of other classes.
+
+    On an accelerator, when few images are in flight, the engine asks up to 64 probes in one step.
+    The queries and the result are those of one probe a step. A subclass is always asked one at a
+    time.
 
     Args:
         queries: the most for each image, those for a start included.
         initial_probes: iteration t makes this many probes times √t.
-        max_probes: the most in one iteration.
-        precision: a probe's length, as a share of the current distance; bisection is √d times
-            finer. The paper's share is 1/d, at which float32 rounding drowns the estimate.
-        memory: the share of each estimate of the normal that the next one inherits. The paper's is
-            0.
+        max_probes: the most probes in one iteration.
+        precision: a probe's length, as a share of the current distance. The bisection is √d times
+            finer, for an image of d values. The paper's share is 1/d, at which float32 rounding
+            drowns the estimate.
+        memory: the share of each estimate of the normal that the next one inherits, which helps on
+            small budgets. The paper's is 0.
 
     Example:
         >>> attack = jaxdef.attacks.HopSkipJump(queries=50, initial_probes=10)
@@ -58,7 +72,6 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         2020.
     """
 
-    minimal = True
     num_starts = 8
 
     initial_probes: int = 100
@@ -71,9 +84,6 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         require_range(self, "initial_probes", "max_probes", low=1)
         require_range(self, "precision", low=1e-6, high=1)
         require_range(self, "memory", low=0, high=1)
-
-    def traits(self) -> Traits:
-        return super().traits().replace(geometry="with probes that move every pixel")
 
     def init(self, key: Array, task: Task) -> _State:
         zeros, zero = jnp.zeros_like(task.image), jnp.array(0)
@@ -91,6 +101,7 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         )
 
     def _middle(self, task: Task, state: _State) -> Array:
+        """The distance that the bisection tries next."""
         return (state.low + task.distance(state.point)) / 2
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
@@ -109,6 +120,7 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
             length = jnp.maximum(length, 0.4 / 255 * task.image.size**0.5)
         probe = task._probe_around(state.point, length * unit(direction))
 
+        # The step starts at distance / √t, and is halved until it lands on a success.
         size = task.distance(state.point) / jnp.sqrt(state.iteration) * 0.5**state.spent
         step = state.point + size * task.threat.ascent(self._normal(state))
         return jax.lax.select_n(state.phase, start, middle, probe, step)
@@ -116,21 +128,6 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
     def _probes(self, state: _State) -> Array:
         wanted = self.initial_probes * jnp.sqrt(state.iteration)
         return jnp.minimum(wanted, self.max_probes).astype(jnp.int32)
-
-    def _normal(self, state: _State) -> Array:
-        # Centring the answers lowers the variance, unless they all agree.
-        probes = self._probes(state)
-        mean_vote = jnp.where(jnp.abs(state.votes) < probes, state.votes / probes, 0)
-        return state.signed_sum - mean_vote * state.plain_sum
-
-    def _has_independent_queries(self) -> bool:
-        return type(self) is HopSkipJump  # A subclass may choose each probe from the last answer.
-
-    def _independent_queries(self, state: _State) -> Array:
-        return jnp.where(state.phase == _PROBE, self._probes(state) - state.spent, 1)
-
-    def _tell_early(self, state: _State, points: Array, answers: Answer, told: Array) -> _State:
-        return with_probes(state, points, answers, told)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
         def enter(phase: int, state: _State) -> _State:
@@ -154,20 +151,17 @@ class HopSkipJump(QueryAttack, saved_as="hsja"):
         ended = tight | (state.spent >= _MAX_HALVINGS)
         after_bisect = select(ended, next_iteration(bisected), bisected)
 
-        probed = with_probe(state, jnp.where(answer.achieved, 1, -1), point - state.point)
+        probed = add_probe(state, jnp.where(answer.achieved, 1, -1), point - state.point)
         after_probe = select(state.spent >= self._probes(state), enter(_STEP, probed), probed)
 
         gave_up = select(state.spent >= _MAX_HALVINGS, next_iteration(state), state)
         after_step = select(answer.achieved, landed, gave_up)
 
         outcomes = after_start, after_bisect, after_probe, after_step
-        new = jax.tree.map(lambda *cases: jax.lax.select_n(state.phase, *cases), *outcomes)
+        new = select_phase(state.phase, outcomes)
         distance = jnp.where(new.phase == _START, jnp.inf, task.distance(new.point))
         closer = new._replace(best=new.point, best_distance=distance)
         return select(distance < new.best_distance, closer, new)
 
     def result(self, task: Task, state: _State) -> Array:
-        if task.eight_bit:
-            return state.best
-        # A point this near the boundary could flip with float32 rounding on another device.
-        return state.best + 1e-4 * (state.best - task.image)
+        return past_boundary(task, state.best)

@@ -1,4 +1,4 @@
-"""OARS (Feng et al., 2023) for Square: queries just far enough apart to pass a stateful defense."""
+"""OARS (Feng et al., 2023) for Square: queries that differ enough to pass a stateful defense."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.query.scores import is_better, score_loss
 from jaxdef.attacks.query.square import HALVE_AFTER
 from jaxdef.core.attack import Answer, QueryAttack, Task
-from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.threats import clip_pixels
 from jaxdef.core.traits import Traits
 
+# The most squares in a query, and their most area together, as a multiple of the image's.
 _MOST_SQUARES, _MOST_AREA = 128, 4.0
 
 
-def adapted(spread: Array, rejected: Array | bool, share: Array | float) -> Array:
+def adapt_spread(spread: Array, rejected: Array | bool, share: Array | float) -> Array:
     """Widen after a rejection and narrow after an answer, to settle where `share` are rejected."""
     return spread * jnp.exp(0.25 * (rejected - share))
 
@@ -26,19 +27,23 @@ class _State(NamedTuple):
     loss: Array
     achieved: Array
     answered: Array
+    """The queries that were not rejected. Only these advance Square's schedule."""
     spread: Array
     """The area that a query's squares must have together, as a share of the image."""
 
 
 class OARS(QueryAttack, saved_as="oars"):
-    """Square in L∞, which learns from rejections how many squares each query must repaint.
+    """Square in L∞, adapted to a defense that rejects queries which resemble earlier ones.
 
-    A rejected query is drawn again, with more squares; an answered one lets the next have a few
-    less. Until its first rejection, it repaints one square at a time.
+    Until its first rejection it repaints one square at a time. A rejected query is drawn again with
+    more squares, and an answered one lets the next have a few less, so that the share of rejected
+    queries settles at `rejections`.
 
     The paper bisects for the number of squares and their least side once, before the search. This
-    adapts both throughout, as the defense's history grows, and never gives up. For other bases,
-    see `Blinded`.
+    adapts both throughout, as the defense's history grows, never gives up, and starts with smaller
+    squares. Wide steps cannot refine an example, so it levels off before `Square` does on a bare
+    network. It does not hide from a service that closes an account at its first rejection. For
+    other attacks than Square, see `Blinded`.
 
     Args:
         queries: the most for each image, rejected ones included.
@@ -77,12 +82,13 @@ class OARS(QueryAttack, saved_as="oars"):
         return _State(stripes, jnp.array(jnp.inf), jnp.array(False), jnp.array(0), jnp.array(0.0))
 
     def _area(self, task: Task, state: _State) -> Array:
-        """Of one square, on the schedule. It is at least a pixel."""
+        """One square's share of the image, on Square's schedule. It is at least a pixel."""
         area = self.initial_area * 0.5 ** jnp.sum(state.answered > jnp.array(HALVE_AFTER))
         return jnp.maximum(area, 1 / task.image[..., 0].size)
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
         height, width, channels = task.image.shape
+        # Cover `spread` with as many squares as it takes, and enlarge them if there are too few.
         pixels = state.spread * height * width
         side = jnp.round(jnp.sqrt(self._area(task, state) * height * width))
         side = jnp.maximum(side, jnp.ceil(jnp.sqrt(pixels / _MOST_SQUARES)))
@@ -96,7 +102,7 @@ class OARS(QueryAttack, saved_as="oars"):
             return ((offsets >= 0) & (offsets < side)).astype(jnp.float32)
 
         # Where squares overlap, the sign of their colours' sum decides.
-        colours = (draws[:, 2:] - 0.5) * used[:, None]
+        colours = jnp.where(used[:, None], draws[:, 2:] - 0.5, 0)
         strips = covered(draws[:, 1], width)[:, :, None] * colours[:, None]
         paint = jnp.sign(jnp.tensordot(covered(draws[:, 0], height), strips, (0, 0)))
 
@@ -109,15 +115,16 @@ class OARS(QueryAttack, saved_as="oars"):
         return jnp.where((state.answered == 0) & (state.spread == 0), state.point, candidate)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
-        goal, scores, rejected = task.goal, answer.scores, jnp.asarray(answer.abstained)
-        assert scores is not None
-        loss = -goal.loss(scores) if isinstance(goal, Targeted) else goal.margin(scores)
-        better = jnp.where(answer.achieved == state.achieved, loss < state.loss, answer.achieved)
+        assert answer.scores is not None
+        rejected = jnp.asarray(answer.abstained)
+        loss = score_loss(task.goal, answer.scores)
+        better = is_better(loss, answer.achieved, state.loss, state.achieved)
         found = state._replace(point=point, loss=loss, achieved=answer.achieved)
-        spread = jnp.maximum(state.spread, rejected * self._area(task, state))
+        # The spread is 0 until the first rejection, which sets it to one square's area.
+        spread = jnp.maximum(state.spread, jnp.where(rejected, self._area(task, state), 0))
         return select(better & ~rejected, found, state)._replace(
             answered=state.answered + ~rejected,
-            spread=jnp.minimum(adapted(spread, rejected, self.rejections), _MOST_AREA),
+            spread=jnp.minimum(adapt_spread(spread, rejected, self.rejections), _MOST_AREA),
         )
 
     def result(self, task: Task, state: _State) -> Array:

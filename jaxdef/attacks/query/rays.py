@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.query.corners import along_ray, flip_block
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.pytree import require_range, select
 from jaxdef.core.traits import Traits
@@ -21,19 +22,23 @@ class _State(NamedTuple):
     """While bisecting, a length at which it is known to fail."""
     bisecting: Array
     level: Array
+    """The image is cut into 2 ** level blocks."""
     block: Array
+    """The block to flip next."""
     misses: Array
-
-
-def _along(task: Task, corner: Array, radius: Array) -> Array:
-    return task.image + jnp.clip(corner - task.image, -radius, radius)
+    """The rays that have failed."""
 
 
 class RayS(QueryAttack, saved_as="rays"):
-    """Flips ever smaller blocks of signs, and keeps a flip if it shortens the ray.
+    """RayS, a minimal attack that needs only labels. `ADBA` usually needs fewer queries.
 
-    One query rejects a flip; a kept one is bisected. If the first 32 flips all fail, as they do
-    when a defense abstains on such images, it tries the rays toward images of other classes.
+    It searches the rays from the image toward the corners of the L∞ ball. It flips ever smaller
+    blocks of signs, and keeps a flip if that shortens the ray. One query rejects a flip; a kept one
+    is bisected.
+
+    Unlike the paper's, if the first 32 flips all fail, as they do when a defense abstains on such
+    images, it tries the rays toward 8 images of other classes. In L2 it is the same search over
+    corners, so it cannot reach the L2 optimum.
 
     Args:
         queries: the most for each image, those for a start included.
@@ -72,31 +77,34 @@ class RayS(QueryAttack, saved_as="rays"):
         return -(-task.image.size >> state.level)  # Rounded up.
 
     def _tries_start(self, state: _State) -> Array:
+        """Whether the next ray points to an image of another class, since no corner succeeded."""
         turn = state.misses - _FLIPS_BEFORE_STARTS
         return jnp.isinf(state.radius) & (turn >= 0) & (turn < self.num_starts)
 
     def _candidate(self, task: Task, state: _State) -> Array:
+        """The end of the next ray to try."""
         # Blocks are contiguous in channel-first order, as in the paper.
         height, width, channels = task.image.shape
         position = jnp.arange(task.image.size).reshape(channels, height, width).transpose(1, 2, 0)
         first = state.block * self._block_size(task, state)
         in_block = (position >= first) & (position < first + self._block_size(task, state))
-        upward = (state.corner >= task.image) & (state.corner > 0)
-        flipped = jnp.where(in_block, 1.0 - upward, state.corner)
+        flipped = flip_block(task.image, state.corner, in_block)
         start = task.starts[(state.misses - _FLIPS_BEFORE_STARTS) % self.num_starts]
         return jnp.where(self._tries_start(state), start, flipped)
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
-        middle = _along(task, state.corner, (state.low + state.radius) / 2)
-        tried = _along(task, self._candidate(task, state), state.radius)
+        middle = along_ray(task.image, state.corner, (state.low + state.radius) / 2)
+        tried = along_ray(task.image, self._candidate(task, state), state.radius)
         return jnp.where(state.bisecting, middle, tried)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
+        # If the query was a step of the bisection:
         middle = (state.low + state.radius) / 2
         bisected = select(
             answer.achieved, state._replace(radius=middle), state._replace(low=middle)
         )
 
+        # If it tried a new ray at the best radius:
         level_done = (state.block + 1) * self._block_size(task, state) >= task.image.size
         next_level = jnp.where(self._block_size(task, state) == 1, 0, state.level + 1)
         moved_on = state._replace(
@@ -119,5 +127,5 @@ class RayS(QueryAttack, saved_as="rays"):
         return state._replace(bisecting=state.bisecting & coarse)
 
     def result(self, task: Task, state: _State) -> Array:
-        point = _along(task, state.corner, state.radius)
+        point = along_ray(task.image, state.corner, state.radius)
         return jnp.where(jnp.isinf(state.radius), task.image, point)

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.query.square_l2 import moved, tiled_start
+from jaxdef.attacks.query.scores import is_better, score_loss
+from jaxdef.attacks.query.square_l2 import next_candidate, tiled_start
 from jaxdef.core.attack import Answer, QueryAttack, Task
-from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select, static
 from jaxdef.core.threats import L2, clip_pixels
 from jaxdef.core.traits import Traits
 
+# The paper's schedule: the squares' area halves after each of these numbers of queries.
 HALVE_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
@@ -26,29 +27,36 @@ class _State(NamedTuple):
 
 
 def _in_l2(task: Task) -> bool:
+    """Whether the L2 moves apply. A subclass of `L2` with its own methods gets the L∞ ones."""
     return isinstance(task.threat, L2) and task.threat._is_norm_ball
 
 
 def _better(state: _State, found: _State) -> _State:
-    wins = jnp.where(found.achieved == state.achieved, found.loss < state.loss, found.achieved)
+    wins = is_better(found.loss, found.achieved, state.loss, state.achieved)
     return select(wins, found, state)
 
 
 class Square(QueryAttack, saved_as="square"):
-    """A score-based random search in L∞ or L2.
+    """The Square attack: a random search in L∞ or L2 that needs the model's scores.
 
     In L∞ it starts from vertical stripes of ±ε, and repaints a random square if that cuts the
-    margin. In L2 it starts from a grid of bumps, and moves the change from one square to another.
+    margin. Unlike the paper's, a square that would change nothing gets the opposite signs.
+
+    In L2 it starts from a grid of bumps. The paper's move empties one square and spends its length
+    on a bump in another, which discards part of what was found. So most queries here only add a
+    small bump, and scale the change back to the radius.
+
     Within a threat of your own, it repaints squares and projects each candidate.
 
     Args:
         queries: the most for each image.
-        initial_area: the first squares' share of the image; it halves on a fixed schedule.
-        restarts: the number of runs in all, each from a new start. They share the queries equally.
-        nudges: in L2, the share of queries that only add a small bump to the change, which keeps
-            more of what was found. The paper has none; 0 gives its search.
-        fit_schedule: fit the schedule, made for 10,000 queries, to those of a run, as the authors'
-            code does and AutoAttack does not. It helps small budgets.
+        initial_area: the first squares' share of the image. It halves on a fixed schedule.
+        restarts: the number of runs in all, each from a new start. They share the queries equally,
+            and the best point of all is kept.
+        nudges: in L2, the share of queries that only add a small bump. 0 gives the paper's search.
+        fit_schedule: fit the schedule, made for 10,000 queries, to the queries of a run, as the
+            authors' code does and AutoAttack does not. Without it the squares stay too large on a
+            small budget.
 
     Example:
         >>> attack = jaxdef.attacks.Square(queries=50)
@@ -89,20 +97,21 @@ class Square(QueryAttack, saved_as="square"):
         state = _State(self._start(key, task), jnp.array(jnp.inf), jnp.array(False), jnp.array(0))
         return state._replace(best=state) if self.restarts > 1 else state
 
-    def _into_run(self, state: _State) -> Array:
+    def _queries_in_run(self, state: _State) -> Array:
         """The queries that the present run has made."""
         if self.restarts == 1:
             return state.queries
         return state.queries % ((self.queries - 1) // self.restarts + 1)
 
     def _area(self, made: Array) -> Array:
+        """A square's share of the image, after `made` queries of a run."""
         pace = jnp.where(self.fit_schedule, 1e4 * self.restarts / self.queries, 1)
         return self.initial_area * 0.5 ** jnp.sum(pace * made > jnp.array(HALVE_AFTER))
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
-        made = self._into_run(state)
+        made = self._queries_in_run(state)
         if _in_l2(task):
-            candidate = moved(key, task, state.point, self._area(made), made, self.nudges)
+            candidate = next_candidate(key, task, state.point, self._area(made), made, self.nudges)
         else:
             candidate = self._repainted(key, task, state.point, self._area(made))
         if self.restarts > 1:
@@ -110,11 +119,13 @@ class Square(QueryAttack, saved_as="square"):
         return jnp.where(state.queries == 0, state.point, candidate)
 
     def _repainted(self, key: Array, task: Task, point: Array, area: Array) -> Array:
+        """`point` with a random square set to the image ± ε, with one sign for each channel."""
         height, width, channels = task.image.shape
         side, size = jnp.sqrt(area * height * width), task.threat.eps
-        if projects := not task.threat._is_norm_ball:
-            # The set may be sparse, and its radius need not be a pixel's. A square of any smaller
-            # side, painted a little stronger than the changes so far, survives the projection.
+        projects = not task.threat._is_norm_ball
+        if projects:
+            # A user's threat may be sparse, and its radius need not be in pixel values. So draw a
+            # smaller side too, and paint stronger than the changes so far to survive projection.
             key, scale_key = jax.random.split(key)
             smaller, stronger = jax.random.uniform(scale_key, (2,))
             largest = jnp.abs(point - task.image).max()
@@ -137,14 +148,13 @@ class Square(QueryAttack, saved_as="square"):
         return repaint(jnp.where(unchanged, -signs, signs))
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
-        goal, scores = task.goal, answer.scores
-        assert scores is not None
-        loss = -goal.loss(scores) if isinstance(goal, Targeted) else goal.margin(scores)
+        assert answer.scores is not None
+        loss = score_loss(task.goal, answer.scores)
         loss = jnp.where(jnp.isnan(loss), jnp.inf, loss)  # Nothing would ever beat a NaN start.
         found = _State(point, loss, answer.achieved, state.queries)
         kept = _better(state._replace(best=None), found)
         if state.best is not None:
-            kept = select(self._into_run(state) == 0, found, kept)
+            kept = select(self._queries_in_run(state) == 0, found, kept)
             kept = kept._replace(best=_better(state.best, found))
         return kept._replace(queries=state.queries + 1)
 

@@ -1,4 +1,8 @@
-"""The Square attack's moves in L2, for windows whose side and place are traced."""
+"""The Square attack's start and moves in L2.
+
+A window's side and place are traced, so it cannot be sliced out. Each pattern is instead computed
+over the whole image, from the rows and columns counted from the window's corner.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +12,10 @@ from jax import Array
 from jaxdef.core.attack import Task
 from jaxdef.core.threats import clip_pixels, unit
 
-_TILES, _NUDGE = 5, 3.0
+# The start has this many tiles along the image's shorter side.
+_TILES = 5
+# A nudge's length, as a multiple of that of an average step so far.
+_NUDGE = 3.0
 
 
 def _peak(rows: Array, columns: Array, height: Array, width: Array) -> Array:
@@ -31,10 +38,12 @@ def two_peaks(rows: Array, columns: Array, side: Array) -> Array:
 
 
 def _either_way(upright: Array, rows: Array, columns: Array, side: Array) -> Array:
+    """η, or its transpose if not `upright`."""
     return jnp.where(upright, two_peaks(rows, columns, side), two_peaks(columns, rows, side).T)
 
 
 def _lengths(change: Array) -> Array:
+    """The L2 length of each channel."""
     return jnp.sqrt(jnp.sum(change**2, (0, 1)))
 
 
@@ -59,17 +68,20 @@ def tiled_start(key: Array, task: Task) -> Array:
     return clip_pixels(task.image + task.threat.eps * unit(change))
 
 
-def moved(key: Array, task: Task, point: Array, area: Array, made: Array, nudges: float) -> Array:
-    """The next candidate, after `made` queries. `nudges` is the chance of the gentler move.
+def next_candidate(
+    key: Array, task: Task, point: Array, area: Array, made: Array, nudges: float
+) -> Array:
+    """The next candidate, after `made` queries. `nudges` is the chance of a nudge.
 
     The paper's move empties one window, and spends its length, and any that is unused, on η in
     another. A nudge adds a little of η, and scales the whole change back to the radius.
     """
     height, width, channels = task.image.shape
-    places, (way, kind, smaller), signs = jnp.split(
-        jax.random.uniform(key, (7 + channels,)), [4, 7]
-    )
+    draws = jax.random.uniform(key, (7 + channels,))
+    places, (way, kind, smaller), signs = jnp.split(draws, [4, 7])
     nudged, eps = kind < nudges, task.threat.eps
+
+    # Two windows of one odd side, and η with a random sign for each channel in the first.
     side = jnp.sqrt(area * height * width) ** jnp.where(nudged, 1 - smaller / 2, 1)
     side = jnp.maximum(jnp.round(side).astype(jnp.int32), jnp.where(nudged, 1, 3))
     side = jnp.minimum(side | 1, min(height, width))
@@ -77,16 +89,16 @@ def moved(key: Array, task: Task, point: Array, area: Array, made: Array, nudges
     rows, columns = jnp.arange(height) - corners[:, :1], jnp.arange(width) - corners[:, 1:]
     in_rows, in_columns = ((x >= 0) & (x < side) for x in (rows, columns))
     filled, emptied = (in_rows[:, :, None] & in_columns[:, None])[..., None]
-    eta = _either_way(way < 0.5, rows[0], columns[0], side)[..., None] * jnp.where(
-        signs < 0.5, -1, 1
-    )
+    pattern = _either_way(way < 0.5, rows[0], columns[0], side)
+    eta = pattern[..., None] * jnp.where(signs < 0.5, -1, 1)
 
+    # The paper's move.
     change = point - task.image
     direction = _unit_channels(eta + _unit_channels(filled * change))
     unused = jnp.maximum(eps**2 - jnp.sum(change**2), 0) / channels
     lengths = jnp.sqrt(_lengths((filled | emptied) * change) ** 2 + unused)
     shifted = jnp.where(filled | emptied, lengths * direction, change)
 
-    # The change is a sum of some `made` steps at right angles, and a new one should match those.
+    # The nudge. A change of length ε made of n orthogonal steps has steps of length ε / √n.
     added = clip_pixels(point + _NUDGE * eps / jnp.sqrt((made + 1.0) * channels) * eta) - task.image
     return task.project(task.image + jnp.where(nudged, eps * unit(added), shifted))

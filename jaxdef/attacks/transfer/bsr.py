@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.transfer.part import Warp, require_whole
+from jaxdef.attacks.transfer.base import WarpWrapper, require_whole
 from jaxdef.core.pytree import require_range, static
 
-# On fewer pixels than this, nine blocks leave no object and a rotation blurs away its detail.
+# Smaller images get gentler defaults: nine blocks and a rotation would leave no object to see.
 _SMALL_SIDE = 64
 
 
 class Cuts(NamedTuple):
-    """A line's pieces, in their shuffled order."""
+    """The pieces of a line that was cut and shuffled, in their new order."""
 
     starts: Array
     """Where each began before the shuffle."""
@@ -22,7 +22,7 @@ class Cuts(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """One copy. Each strip, in its shuffled place, has an angle and cuts of its own."""
+    """How one copy is rearranged. Each strip has its own angle and its own cuts into blocks."""
 
     upright: Array
     """Whether the strips are columns."""
@@ -32,15 +32,16 @@ class Layout(NamedTuple):
 
 
 def _cut(draws: Array, length: Array) -> Cuts:
-    """`draws` are two rows of uniform numbers: for the pieces' lengths, and for their order."""
-    shares, luck = 1 + draws[0], draws[1]
+    """Cut a line and shuffle it. `draws` are two uniform rows: for the lengths and the order."""
+    shares, sort_keys = 1 + draws[0], draws[1]
     lengths = jnp.round(shares.cumsum() / shares.sum() * length).astype(jnp.int32)
     lengths = jnp.diff(lengths, prepend=0)
-    order = jnp.argsort(luck)
+    order = jnp.argsort(sort_keys)
     return Cuts((lengths.cumsum() - lengths)[order], lengths[order])
 
 
 def draw_layout(key: Array, shape: tuple[int, ...], blocks: int, degrees: float) -> Layout:
+    """A random layout of `blocks` strips, each of `blocks` blocks."""
     draws = jax.random.uniform(key, (blocks + 2, 2, blocks))
     upright, angles = draws[0, 0, 0] < 0.5, jnp.radians(degrees) * (2 * draws[0, 1] - 1)
     across, along = jnp.where(upright, jnp.array(shape[1::-1]), jnp.array(shape[:2]))
@@ -58,12 +59,18 @@ def _of_piece(values: Array, lengths: Array, places: Array) -> Array:
 
 
 def _shifts(cuts: Cuts) -> Array:
+    """What to add to a place in each shuffled piece, to find where it lay before."""
     return cuts.starts - (cuts.lengths.cumsum(-1) - cuts.lengths)
 
 
 def rearrange(layout: Layout, image: Array) -> Array:
-    """Pieces vary in size, so each pixel of the copy looks up where it came from."""
-    (height, width, channels), (upright, strips, angles, blocks) = image.shape, layout
+    """The copy of `image` that `layout` describes.
+
+    The pieces' sizes are traced, so they cannot be sliced out. Instead each pixel of the copy works
+    out where it came from, and samples the image there bilinearly.
+    """
+    height, width, channels = image.shape
+    upright, strips, angles, blocks = layout
     rows, columns = jnp.indices((height, width))
     across, along = jnp.where(upright, columns, rows), jnp.where(upright, rows, columns)
     length = jnp.where(upright, height, width)
@@ -73,7 +80,7 @@ def rearrange(layout: Layout, image: Array) -> Array:
 
     start, breadth = of_strip(strips.starts), of_strip(strips.lengths)
     shift = of_strip(jax.vmap(_of_piece, (0, 0, None))(_shifts(blocks), blocks.lengths, along))
-    # From the centre of the pixel's strip, about which that was turned.
+    # Undo the shuffles, and then the rotation about the strip's centre. u runs across the strip.
     u = across + of_strip(_shifts(strips)) - start - (breadth - 1) / 2
     v = along + shift - (length - 1) / 2
     cos, sin = of_strip(jnp.cos(angles)), of_strip(jnp.sin(angles))
@@ -89,16 +96,23 @@ def rearrange(layout: Layout, image: Array) -> Array:
     return (weights[..., None] * pixels).sum(0)
 
 
-class BSR(Warp, saved_as="bsr"):
+class BSR(WarpWrapper, saved_as="bsr"):
     """Block shuffle and rotation: runs `base` on the mean gradient of rearranged copies.
 
     A copy is cut into strips of random breadth, which are shuffled. Each strip is rotated, and cut
     into blocks, which are shuffled too. This follows the authors' code in TransferAttack; their
-    paper rotates each block by itself.
+    paper rotates each block by itself. It averages the gradients of the log-odds, since
+    cross-entropy gives almost no weight to copies that the model still gets right with confidence.
+
+    A step evaluates the point itself beside its copies, in one batch, and only the point's own
+    verdict counts as a success. Transfer wrappers nest in any order. If two of them make copies,
+    both change every copy and the larger `copies` holds. Against a random or non-differentiable
+    model, put `Adaptive` outside: `Adaptive(base=BSR())`.
 
     Args:
-        base: any gradient attack that works within a radius, or another transfer part.
-        copies: that each gradient is averaged over.
+        base: any gradient attack that works within a radius and takes its gradients from
+            `objective.probe`, or another transfer wrapper. The norms are the base's.
+        copies: how many copies each gradient is averaged over.
         blocks: the strips in a copy, and the blocks in a strip. By default the authors' 3, or 2 if
             the image's shorter side is under 64 pixels.
         degrees: the largest rotation, either way. By default their 24, or 0 on such small images.

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.transfer.part import Warp, along_both_axes
+from jaxdef.attacks.transfer.base import WarpWrapper, along_both_axes
 from jaxdef.core.pytree import require_range
 
 
@@ -24,27 +24,34 @@ def resize_and_pad(side: int, enlarged: Array, before: Array, canvas: Array) -> 
 
 
 def diversify(key: Array, image: Array, scale: float, probability: Array | float) -> Array:
-    luck, growth, top, left = jax.random.uniform(key, (4,))
+    """With this probability, the image resized and padded at random; otherwise the image itself.
+
+    The random sizes are traced, so the resizing is done by a matrix of fixed shape for each axis.
+    """
+    coin, growth, top, left = jax.random.uniform(key, (4,))
 
     def matrix(side: int, place: Array) -> Array:
-        canvas = jnp.floor(side * scale + 1e-3)  # A whole product may round down.
+        canvas = jnp.floor(side * scale + 1e-3)  # Or 109.99999 would give 109, not 110.
         enlarged = side + jnp.floor(growth * (canvas - side))
         return resize_and_pad(side, enlarged, jnp.floor(place * (canvas - enlarged)), canvas)
 
-    changed = along_both_axes(matrix(image.shape[0], top), matrix(image.shape[1], left), image)
-    return jnp.where(luck < probability, changed, image)
+    resized = along_both_axes(matrix(image.shape[0], top), matrix(image.shape[1], left), image)
+    return jnp.where(coin < probability, resized, image)
 
 
-class InputDiversity(Warp, saved_as="di"):
-    """Runs `base` on the gradient of a copy that is resized and padded at random.
+class InputDiversity(WarpWrapper, saved_as="di"):
+    """Input diversity: runs `base` on the gradient of a copy that is resized and padded at random.
 
-    The image is enlarged, laid somewhere on a larger black canvas, and shrunk back to its size.
+    The image is enlarged, laid somewhere on a larger black canvas, and shrunk back to its size
+    bilinearly, as in TransferAttack. Each image has draws of its own. See `BSR` for how transfer
+    wrappers combine.
 
     Args:
-        base: any gradient attack that works within a radius, or another transfer part.
-        copies: that each gradient is averaged over.
-        scale: the canvas's side, over the image's.
-        probability: that a copy is changed at all.
+        base: any gradient attack that works within a radius and takes its gradients from
+            `objective.probe`, or another transfer wrapper. The norms are the base's.
+        copies: how many copies each gradient is averaged over.
+        scale: the canvas's side, as a multiple of the image's.
+        probability: the chance that a copy is changed at all.
 
     Example:
         >>> attack = jaxdef.attacks.InputDiversity(base=jaxdef.attacks.PGD(steps=3))

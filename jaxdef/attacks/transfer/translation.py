@@ -6,29 +6,39 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.transfer.part import Changed, Part, along_both_axes, require_whole
+from jaxdef.attacks.transfer.base import (
+    ModifiedObjective,
+    TransferWrapper,
+    along_both_axes,
+    require_whole,
+)
 from jaxdef.core.attack import Objective, Probe
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range
 
 # The kernel spans this many deviations each way.
 _DEVIATIONS = 3
-# By default it reaches a pixel further for each so many of the image's: 15 wide at 224.
-_PIXELS_A_REACH, _MOST_REACH = 32, 7
+# By default it reaches 1 pixel each way for every 32 of the image's side, up to 7: 15 wide at 224.
+_PIXELS_PER_REACH, _MOST_REACH = 32, 7
 
 
 def _blur(side: int, reach: Array | int) -> Array:
+    """The matrix that convolves a line with a Gaussian, cut off `reach` pixels each way."""
     gaps = jnp.arange(side)[:, None] - jnp.arange(side)
     bell = jnp.exp(-0.5 * (_DEVIATIONS * gaps / jnp.maximum(reach, 1)) ** 2)
     bell = jnp.where(jnp.abs(gaps) <= reach, bell, 0)
     return bell / bell[side // 2].sum()
 
 
-class TranslationSmoothing(Part, saved_as="ti"):
-    """Runs `base` on a blurred gradient, which stands for the mean over shifted images.
+class TranslationSmoothing(TransferWrapper, saved_as="ti"):
+    """Translation invariance: runs `base` on a blurred gradient.
+
+    The blur stands for the mean gradient over shifted images. See `BSR` for how transfer wrappers
+    combine.
 
     Args:
-        base: any gradient attack that works within a radius, or another transfer part.
+        base: any gradient attack that works within a radius and takes its gradients from
+            `objective.probe`, or another transfer wrapper. The norms are the base's.
         size: the Gaussian kernel's odd width, which spans six deviations. By default it is the
             paper's 15 from 224 pixels up, and shrinks with the image, to 3 at 32 pixels.
 
@@ -53,10 +63,10 @@ class TranslationSmoothing(Part, saved_as="ti"):
 
     def _smooth(self, gradient: Array) -> Array:
         height, width, _ = gradient.shape
-        usual = min(max(round(min(height, width) / _PIXELS_A_REACH), 1), _MOST_REACH)
+        usual = min(max(round(min(height, width) / _PIXELS_PER_REACH), 1), _MOST_REACH)
         reach = usual if self.size is None else self.size // 2
         return along_both_axes(_blur(height, reach), _blur(width, reach), gradient)
 
     def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
-        changed = Changed.of(objective)
-        return self._step_base(changed.replace(filters=(*changed.filters, self._smooth)), state)
+        modified = ModifiedObjective.of(objective)
+        return self._step_base(modified.replace(filters=(*modified.filters, self._smooth)), state)

@@ -1,6 +1,8 @@
-"""The nearest point of a norm's ball that is also an image.
+"""FMN's projection: onto the part of a norm's ball that lies within the pixel range.
 
-A threat's own `project` clips after it shrinks, and so wastes the radius on pixels at 0 or 1.
+A threat's own `project` shrinks the change and then clips it, which wastes radius on pixels that
+are already at 0 or 1. Below, `sizes` are the absolute changes, and `room` is how far each pixel can
+move in its direction.
 """
 
 import jax
@@ -13,7 +15,7 @@ _HALVINGS, _NEWTON_STEPS = 24, 4
 
 
 def _in_l1(sizes: Array, room: Array, radius: Array) -> Array:
-    """Bisects for the soft threshold, which on a CPU is far quicker than sorting."""
+    """Soft-threshold the sizes. The threshold is bisected, which on a CPU beats sorting."""
 
     def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
@@ -26,7 +28,10 @@ def _in_l1(sizes: Array, room: Array, radius: Array) -> Array:
 
 
 def _in_l2(sizes: Array, room: Array, radius: Array) -> Array:
-    """Pixels that reach an end stay there, and the rest share what is left. Never overshoots."""
+    """Scale the sizes down. Pixels that run out of room stay there, and the rest share the radius.
+
+    The scale is approached from below, so the result never leaves the ball.
+    """
     scale = jnp.zeros_like(radius)
     for _ in range(_NEWTON_STEPS):
         full = scale * sizes >= room

@@ -1,7 +1,7 @@
-"""Random directions that lean the way that classifiers' gradients do.
+"""TtBA's random probes, weighted toward where classifiers' gradients tend to lie.
 
-A label tells one bit, so probes are best spent where the gradient is likely to lie. Each weight
-here has a floor: within the band, no direction is shut out.
+A label tells one bit, so probes are best spent on likely directions. Each weight has a floor, so
+that no direction within the frequency band is shut out.
 """
 
 import jax
@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 
 from jaxdef.core.threats import TINY, unit
 
-# Added to each channel, times the channels' mean: brightness counts for more than hue.
+# This multiple of the channels' mean is added to each, since brightness matters more than hue.
 _BRIGHTNESS = 2.0
 # The variance falls as exp(-_CENTRE r²), where r is 1 at the middle of an edge.
 _CENTRE = 0.7
-# The change so far is blurred over this share of a side, and its energy counts from this floor.
+# The squared change so far is blurred over this share of a side, and this floor is added to it.
 _BLUR, _FLOOR = 0.03, 0.1
-# Half of such a value's probes are clipped away, and so are half of its steps.
+# The weight of a value at 0 or 1, where clipping removes half of the probes and of the steps.
 _AT_A_BOUND = 0.5
 
 
@@ -34,13 +34,14 @@ def _cosines(side: int, band: int) -> np.ndarray:
 
 
 def _blur(side: int) -> np.ndarray:
+    """The matrix that blurs a line with a Gaussian."""
     gaps = np.subtract.outer(np.arange(side), np.arange(side)) / (_BLUR * side)
     weights = np.exp(-0.5 * gaps**2) * (np.abs(gaps) < 4)  # Denormal numbers are slow.
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def band_noise(
-    key: Array, shape: tuple[int, ...], band: int | None, lean: ArrayLike = 1.0
+    key: Array, shape: tuple[int, ...], band: int | None, weighting: ArrayLike = 1.0
 ) -> Array:
     """Random signs on the lowest `band` frequencies each way, or on the pixels if that is all."""
     height, width, channels = shape
@@ -51,18 +52,18 @@ def band_noise(
     bits = (words >> jnp.arange(32, dtype=jnp.uint32) & 1).ravel()[:count]
     noise = 2 * bits.astype(jnp.float32).reshape(channels, rows, columns) - 1
     if channels > 1:
-        noise += _BRIGHTNESS * lean * noise.mean(0)
+        noise += _BRIGHTNESS * weighting * noise.mean(0)
     if (rows, columns) != (height, width):
         noise = _cosines(height, rows) @ noise @ _cosines(width, columns).T
     return noise.transpose(1, 2, 0)
 
 
 def probe_direction(
-    key: Array, image: Array, point: Array, band: int | None, lean: ArrayLike = 1.0
+    key: Array, image: Array, point: Array, band: int | None, weighting: ArrayLike = 1.0
 ) -> Array:
-    """Of length 1, and stronger near the centre and where `point` already differs from `image`.
+    """A random unit vector, stronger near the centre and where `point` differs from `image`.
 
-    At a `lean` of 0 these weights, and that of brightness, are gone.
+    `weighting` scales those two weights and that of brightness, from 1 for all to 0 for none.
     """
     height, width, _ = image.shape
     rows, columns = (
@@ -72,6 +73,6 @@ def probe_direction(
     energy = _blur(height) @ ((point - image) ** 2).sum(-1) @ _blur(width).T
     energy = _FLOOR + energy / jnp.maximum(energy.mean(), TINY)
     weight = (jnp.sqrt(jnp.sqrt(energy)) * rows[:, None] * columns)[..., None]
-    weight = 1 + lean * (weight - 1)
+    weight = 1 + weighting * (weight - 1)
     weight = jnp.where((point <= 0) | (point >= 1), _AT_A_BOUND * weight, weight)
-    return unit(weight * band_noise(key, image.shape, band, lean))
+    return unit(weight * band_noise(key, image.shape, band, weighting))

@@ -1,4 +1,11 @@
-"""What the transfer parts share: each runs a base attack on a changed gradient."""
+"""The base classes of the transfer wrappers, and the objective through which they change gradients.
+
+A wrapper does not compute gradients itself. It adds its change to a `ModifiedObjective` and hands
+that to its base, so the innermost attack's one call of `probe` applies all the changes. However the
+wrappers are nested, the image is first moved to a neighbour, then copied and warped, and the mean
+gradient is then blurred. Two wrappers that warp both change every copy, the outer one first, and
+the larger `copies` holds.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,31 +16,31 @@ from jax import Array
 
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.mim import MIM
-from jaxdef.attacks.wrapper import Wrapper, innermost
-from jaxdef.core.attack import GradientAttack, Objective, Probe, Task, finite
+from jaxdef.attacks.wrapper import GradientWrapper, innermost
+from jaxdef.core.attack import GradientAttack, Objective, Probe, finite
 from jaxdef.core.defense import Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
 from jaxdef.core.traits import Traits
 
-# Keeps the copies' draws apart from those that the base attack makes with the same key.
+# Folded into the step's key, so that the copies' draws differ from the base attack's own.
 _COPIES_STREAM = 0x7A115
 
 
-class _Use:
-    """Whether the trace of a step has asked for a gradient."""
+class _Usage:
+    """A mutable flag that records, while a step is traced, whether `probe` was called."""
 
     probed = False
 
 
-class Changed(Objective):
-    """An objective with a slot for each kind of change, so that parts nest in any order.
+class ModifiedObjective(Objective):
+    """An objective with a slot for each kind of change, so that wrappers nest in any order.
 
     The gradient is `filters`(mean over `copies` of ∇L(`warps`(x + `offset`))) + `correction`.
     """
 
     given: Objective
-    use: _Use = static()
+    usage: _Usage = static()
     warps: tuple[Callable[[Array, Array], Array], ...] = static(default=())
     copies: int = static(default=0)
     filters: tuple[Callable[[Array], Array], ...] = static(default=())
@@ -41,20 +48,23 @@ class Changed(Objective):
     correction: Array | float = 0.0
 
     @classmethod
-    def of(cls, objective: Objective) -> "Changed":
-        if isinstance(objective, Changed):
+    def of(cls, objective: Objective) -> "ModifiedObjective":
+        """The objective that an outer wrapper has begun, or else a new one with no changes."""
+        if isinstance(objective, ModifiedObjective):
             return objective
         view = objective.task, objective.key, objective._defense, objective._defense_key
-        return cls(*view, objective, _Use())
+        return cls(*view, objective, _Usage())
 
     def _plain(self, key: Array) -> Objective:
-        """A base attack may have swapped the defense, as `Anneal` does to soften it."""
+        """The unmodified objective, on the present defense, which `Anneal` may have softened."""
         return self.given.replace(_defense=self._defense, _defense_key=key)
 
     def verdict(self, point: Array) -> Verdict:
         return self._plain(self._defense_key).verdict(point)
 
     def _over_copies(self, point: Array, loss: Callable[[Array], Array] | None) -> Probe:
+        """A probe of `point`, with its gradient replaced by the mean over the warped copies."""
+
         def warped(key: Array, x: Array) -> Array:
             for number, warp in enumerate(self.warps):
                 x = warp(jax.random.fold_in(key, number), x)
@@ -62,8 +72,8 @@ class Changed(Objective):
 
         keys = jax.random.split(jax.random.fold_in(self.key, _COPIES_STREAM), self.copies)
         copies, pull_back = jax.vjp(lambda x: jax.vmap(warped, (0, None))(keys, x), point)
-        # The point itself leads the batch: only its verdict is a success, and the model is
-        # compiled once.
+        # The point itself is row 0, since only its own verdict may count as a success. Putting it
+        # in the copies' batch means that the model is compiled once.
         probes = jax.vmap(lambda key, x: self._plain(key).probe(x, loss))(
             jax.random.split(self._defense_key, self.copies + 1),
             jnp.concatenate([point[None], copies]),
@@ -73,7 +83,7 @@ class Changed(Objective):
         return own._replace(point=point, gradient=gradient / self.copies)
 
     def probe(self, point: Array, loss: Callable[[Array], Array] | None = None) -> Probe:
-        self.use.probed = True
+        self.usage.probed = True
         point = point + self.offset
         look = self._over_copies if self.warps else self._plain(self._defense_key).probe
         probe = look(point, loss)
@@ -84,59 +94,54 @@ class Changed(Objective):
 
 
 def _each_entry(function: Callable[[Array], Array], gradient: Array, first: int) -> Array:
-    """A loss that is a vector puts axes between the `first` ones and the image's."""
+    """Apply `function` to the gradient of each entry of a loss that may be a vector.
+
+    The loss's axes lie between the gradient's `first` axes and the image's three.
+    """
     for _ in range(gradient.ndim - first - 3):
         function = jax.vmap(function, first)
     return function(gradient)
 
 
-class Part(Wrapper, GradientAttack):
+class TransferWrapper(GradientWrapper):
+    """Runs `base` on a `ModifiedObjective`. The base must take its gradients from `probe`."""
+
     base: GradientAttack = MIM()
 
     def __post_init__(self) -> None:
-        name = type(self).__name__
-        if not isinstance(self.base, GradientAttack) or self.base.minimal:
-            raise InputError(
-                f"{name}'s base is a {type(self.base).__name__}; pass a gradient attack that works "
-                "within a radius, such as attacks.MIM()"
-            )
-        if isinstance(self.base, Adaptive):  # It looks at the defense itself, past any part.
-            raise InputError(f"Adaptive goes outside the parts; write Adaptive(base={name}(...))")
+        super().__post_init__()
+        if isinstance(self.base, Adaptive):  # It builds its own objective, and would drop ours.
+            name = type(self).__name__
+            raise InputError(f"Adaptive must be outermost; write Adaptive(base={name}(...))")
 
     def _copies(self) -> int:
-        """That a step averages over, with the parts inside this one."""
-        return self.base._copies() if isinstance(self.base, Part) else 0
+        """How many copies a step averages over, counting the wrappers inside this one."""
+        return self.base._copies() if isinstance(self.base, TransferWrapper) else 0
 
     def traits(self) -> Traits:
-        inner = innermost(self).traits()
-        return inner.replace(
-            # The base must take its gradients from `objective.probe`, whatever it declares.
-            gradient=GradientAttack.traits(self).gradient,
-            images_per_lane=(self._copies() + 1) * inner.images_per_lane,
-            run_steps=None,  # Its steps cost more than the base's, so it never counts as short.
+        return (
+            super()
+            .traits()
+            .replace(
+                # The base must take its gradients from `objective.probe`, whatever it declares.
+                gradient=GradientAttack.traits(self).gradient,
+                images_per_lane=(self._copies() + 1) * innermost(self).traits().images_per_lane,
+            )
         )
 
-    def _step_base(self, objective: Changed, state: Any) -> tuple[Any, Probe]:
+    def _step_base(self, objective: ModifiedObjective, state: Any) -> tuple[Any, Probe]:
+        """Step the base, and refuse one that would bypass the changes."""
         stepped = self.base.step(objective, state)
-        if not objective.use.probed:
+        if not objective.usage.probed:
             raise InputError(
                 f"{type(self.base).__name__} never calls objective.probe, so "
                 f"{type(self).__name__} would change nothing; take its gradients from there"
             )
         return stepped
 
-    def init(self, key: Array, task: Task) -> Any:
-        return self.base.init(key, task)
 
-    def done(self, task: Task, state: Any) -> Array:
-        return self.base.done(task, state)
-
-    def result(self, task: Task, state: Any) -> Array:
-        return self.base.result(task, state)
-
-
-class Warp(Part):
-    """A part that averages the gradient over randomly changed copies of the image."""
+class WarpWrapper(TransferWrapper):
+    """Averages the gradient over randomly warped copies of the image. Define `_warp`."""
 
     copies: int = static(default=1)
 
@@ -149,19 +154,21 @@ class Warp(Part):
         return max(self.copies, super()._copies())
 
     def _warp(self, key: Array, image: Array) -> Array:
+        """One random copy of the image, differentiable with respect to it."""
         raise NotImplementedError
 
     def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
-        changed = Changed.of(objective)
-        warps, copies = (*changed.warps, self._warp), max(changed.copies, self.copies)
-        return self._step_base(changed.replace(warps=warps, copies=copies), state)
+        modified = ModifiedObjective.of(objective)
+        warps, copies = (*modified.warps, self._warp), max(modified.copies, self.copies)
+        return self._step_base(modified.replace(warps=warps, copies=copies), state)
 
 
-def require_whole(part: Part, *names: str) -> None:
+def require_whole(attack: TransferWrapper, *names: str) -> None:
+    """Refuse settings that are not integers. Unset ones pass."""
     for name in names:
-        value = getattr(part, name)
+        value = getattr(attack, name)
         if value is not None and not jnp.issubdtype(jnp.result_type(value), jnp.integer):
-            raise InputError(f"{type(part).__name__}'s {name} is {value}; pass a whole number")
+            raise InputError(f"{type(attack).__name__}'s {name} is {value}; pass a whole number")
 
 
 def along_both_axes(rows: Array, columns: Array, image: Array) -> Array:

@@ -1,0 +1,1 @@
+"""What jaxdef writes and shows: files, progress, warnings, and users' text made safe."""

@@ -1,0 +1,1 @@
+"""How work meets the machine: compiling, devices, processes, threads and memory."""
