@@ -1,9 +1,7 @@
 """The names that `jaxdef` exports. Each is kept for good, so add to them sparingly."""
 
 from jaxdef.adapters.black_box import BlackBox
-from jaxdef.adapters.datasets import load_data
 from jaxdef.adapters.normalisation import normalised
-from jaxdef.adapters.saved import load, save
 from jaxdef.core.attack import Answer, GradientAttack, Objective, Probe, QueryAttack, Task
 from jaxdef.core.defense import ABSTAIN, Classifier, Defense, Detector, Transform, Verdict
 from jaxdef.core.diagnostic import Diagnostic
@@ -20,6 +18,8 @@ from jaxdef.engine.judge import judge
 from jaxdef.engine.run import craft, run
 from jaxdef.engine.zones import buffer_zone_map
 from jaxdef.evaluation.evaluate import evaluate
+from jaxdef.loading.datasets import load_data
+from jaxdef.loading.saved import load, save
 from jaxdef.models.network import Network
 from jaxdef.report.results import Results
 from jaxdef.search.outcome import Outcome

@@ -5,7 +5,7 @@ import numpy as np
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.core.precision import in_bfloat16
-from jaxdef.storage.codec import encode
+from jaxdef.storage.checkpoints.codec import encode
 from jaxdef.testing.toy import toy_problem
 
 
