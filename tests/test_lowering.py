@@ -15,7 +15,8 @@ import pytest
 
 import jaxdef
 from jaxdef import L1, L2, Linf, Recipe, attacks, defenses, detectors
-from jaxdef.attacks.auto import Access
+from jaxdef.auto.plan import plan
+from jaxdef.auto.probe import Findings
 from jaxdef.compiler.kernels import machine
 from jaxdef.core.policy import ACCELERATOR, using
 from jaxdef.core.precision import InBfloat16
@@ -82,7 +83,7 @@ def secret(family):
 
 
 def chosen_by_auto():
-    passes = attacks.Auto()._choose(Access(True, True, True, True, True), THREAT)
+    passes = plan(attacks.Auto(), Findings(True, True, True, True, True), THREAT)
     return [x.attack for x in {jax.tree.structure(x.attack): x for x in passes}.values()]
 
 

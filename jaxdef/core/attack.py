@@ -217,28 +217,6 @@ class Attack(Pytree):
                 )
         super().__init_subclass__(saved_as)
 
-    def _images_per_lane(self) -> int:
-        return self.traits().images_per_lane
-
-    @property
-    def _stretches(self) -> bool:
-        return self.traits().pushes_to_radius
-
-    @property
-    def _geometry(self) -> str:
-        if (geometry := self.traits().geometry) is None:
-            raise AttributeError
-        return geometry
-
-    @property
-    def _needs_start(self) -> bool:
-        if not self.traits().needs_start:
-            raise AttributeError
-        return True
-
-    def _most_gradients(self) -> int:
-        return self.estimate_steps()
-
     @property
     def threat_model(self) -> str:
         """What the attacker is given, as tables name it. A subclass may set it to another name.

@@ -239,7 +239,8 @@ _WARNED = {
     "ignored-gate": _warned(
         "The defense rejected the examples for {rejected} of {images} images, and this attack "
         "does not aim past its gates.",
-        "An attacker who also tries to avoid rejection may succeed more often; use auto or adaptive.",
+        "An attacker who also tries to avoid rejection may succeed more often; use auto or "
+        "adaptive.",
     ),
     "nan-gate": _warned(
         "A detector or gate gave NaN on some examples, and those count as rejected.",

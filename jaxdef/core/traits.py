@@ -60,11 +60,6 @@ class Traits:
         return self.gradient == "exact"
 
     @property
-    def may_need_gradient(self) -> bool:
-        """Whether a model's lack of a gradient could explain an error in the attack."""
-        return self.gradient in ("exact", "unknown")
-
-    @property
     def differentiates_model(self) -> bool:
         """Whether its gradients pass through the model, so that a better one would help it."""
         return self.gradient in ("exact", "unknown", "adapted")

@@ -20,7 +20,7 @@ from jaxdef.search.arguments import check_one_radius
 from jaxdef.search.threat_check import CHECK_NAMES as _THREAT_CHECKS
 from jaxdef.search.threat_check import Fault, faults_of
 from jaxdef.testing import attacks, defenses, detectors, functions
-from jaxdef.testing.suite import all_but, expect, known, run_checks
+from jaxdef.testing.suite import all_but, known, run_checks
 
 __all__ = ["CHECK_NAMES", "check_attack", "check_defense", "check_detector", "check_threat"]
 

@@ -43,7 +43,7 @@ def finite(trial: Trial) -> None:
 
 def labels(trial: Trial) -> None:
     """Its labels are classes or abstentions, and agree with its scores and margins."""
-    off_the_top: list[bool] = []
+    not_top: list[bool] = []
     for kind, (label, scores, margins) in trial.outputs.items():
         answers, rejects = label != ABSTAIN, (margins < 0).any(1)
         expect(
@@ -57,11 +57,11 @@ def labels(trial: Trial) -> None:
             "at that gate; abstain through verdict.gate(margin)",
         )
         expect(not (answers & rejects).any(), f"on {kind} it answers where a margin is negative")
-        off_the_top += list((scores[np.arange(len(label)), label] < scores.max(1))[answers])
+        not_top += list((scores[np.arange(len(label)), label] < scores.max(1))[answers])
     expect(  # A majority of votes may now and then differ from the mean of the scores.
-        sum(off_the_top) <= 0.1 * len(off_the_top),
-        f"{sum(off_the_top)} of its {len(off_the_top)} labels are not the class with the highest score, so "
-        "attacks on the scores would aim at another decision",
+        sum(not_top) <= 0.1 * len(not_top),
+        f"{sum(not_top)} of its {len(not_top)} labels are not the class with the highest score, "
+        "so attacks on the scores would aim at another decision",
     )
 
 
