@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.adapters.identity import refresh_function
+from jaxdef.adapters.refresh import refresh_function
 from jaxdef.core.defense import Classifier, Verdict
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.pytree import static

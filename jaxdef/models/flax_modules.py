@@ -16,7 +16,7 @@ from jaxdef.core.backend import compiled
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.models.layers import Variables
-from jaxdef.storage.contents import is_from
+from jaxdef.storage.fingerprints.contents import is_from
 
 # The usual names of the switch, each with its value while training.
 _FLAGS = {

@@ -1,6 +1,36 @@
-"""What a run records about its attacks."""
+"""What a run must record about its attacks, so that its report can describe them truthfully.
 
-from jaxdef.report.entries import check_attacks as attack_settings
-from jaxdef.report.entries import count_queries
+Users choose their attacks' names, so a name says nothing about the attack: "ni-fgsm" need not be
+FGSM. A run therefore records which built-in attack is behind each name, and its query budget.
+"""
 
-__all__ = ["attack_settings", "count_queries"]
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdef.attacks.cascade import members, named_members
+from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.pytree import is_built_in
+
+
+def count_queries(attack: Attack) -> int:
+    """The most queries that an attack may make for one image."""
+    query_attacks = (x for x in members(attack) if not isinstance(x, GradientAttack))
+    return sum(int(getattr(x, "queries", 0)) for x in query_attacks)
+
+
+def _kind(attack: Attack) -> str | None:
+    """The attack's built-in name, or None if its class is the user's."""
+    return attack._saved_name if is_built_in(type(attack)) else None
+
+
+def attack_settings(attacks: Mapping[str, Attack]) -> dict[str, Any]:
+    """The `attack_kinds` and `query_budgets` of an evaluation's settings, each by attack name.
+
+    A cascade's members have a kind too, under the name `CASCADE/MEMBER`.
+    """
+    kinds = {name: _kind(attack) for name, attack in attacks.items()}
+    for name, attack in attacks.items():
+        for member_name, member in named_members(attack).items():
+            kinds[f"{name}/{member_name}"] = _kind(member)
+    budgets = {name: count_queries(attack) for name, attack in attacks.items()}
+    return {"attack_kinds": kinds, "query_budgets": budgets}

@@ -1,64 +1,26 @@
-"""The words and symbols of the tables, so that a page can be read without the docs."""
+"""Definitions of the terms in tables and plots, so that a page can be read without the docs."""
 
+import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from jaxdef.report.entries import is_users
-from jaxdef.report.results import subject_name
-from jaxdef.storage.runs.folder import Run
+from jaxdef.report.table import Table
 
-THREAT_MODELS = {
-    "white-box": "the attacker has the model and its gradients",
-    "adaptive": "the attack is fitted to the defense's own design",
-    "score-based": "the attacker only queries the model, and sees its scores",
-    "boundary": "the attacker only queries the model, and sees only its labels",
-    "own-buzz": "examples come from the attacker's own BUZZ, which has other secrets",
-    "own-anchored": "examples come from the attacker's own anchored BUZZ",
-    "pure": "examples are made on another network and transferred, with no queries",
-    "mixed": "the attacker both queries the model and uses another network",
-    "sm-nt": "examples come from a single other network, normally trained",
-    "sm-at": "examples come from a single other network, adversarially trained",
-    "em-nt": "examples come from an ensemble of normally trained networks",
-    "em-at": "examples come from an ensemble of adversarially trained networks",
-}
-_TERMS = {
-    "δ": "p − p_d·β, the accuracy lost to the defense and the attack together; lower is better",
-    "β": "the share of correctly classified images on which an attack fails",
-    "γ": "p − p_d, the clean accuracy lost to the defense alone",
-    "p": "the undefended network's clean accuracy",
-    "p_d": "the defense's clean accuracy",
-    "AUC": "the chance that an adversarial image scores as more suspect than a normal one; 0.5 is "
-    "guessing",
+_MEASURES = {
     "abstained": "the model refused to answer, which never counts as the attacker's success",
     "success": "the attacker's goal was met, on images that were wrong from the start too",
     "L∞": "the largest change to any pixel value, on pixels in [0, 1]",
     "L2": "the Euclidean length of the change",
     "L1": "the sum of the absolute changes",
-    **THREAT_MODELS,
-    "vanilla": "the undefended network",
-    "vanillat": "the undefended network, abstaining below the given confidence",
-    "buzz": "networks behind secret transforms, abstaining unless enough agree (buzz-8 needs all "
-    "eight)",
-    "liu": "two different networks that must agree",
-    "adp": "an ensemble trained for diversity",
-    "xie": "random resizing and padding",
-    "madry": "adversarial training with PGD",
-    "tramer": "adversarial training on other networks' examples",
-    "muldef": "a random choice among several networks",
-    "bart": "a random series of image transforms",
-    "odds": "a test of how the logits move under noise",
-    "lid": "local intrinsic dimensionality of hidden features",
-    "mahalanobis": "hidden features' distance from the class means",
-    "sid": "disagreement with a network that sees wavelet-smoothed images",
-    "kd-bu": "kernel density and Bayesian uncertainty",
-    "magnet": "an autoencoder's reconstruction error",
-    "prd": "compares an image's features with those of its reconstruction by a VAE",
-    "frd": "does so after reconstructing the amplitude (amp), the phase (pha) or both (joint)",
-    "mrd": "jaxdef's own detector, on the layers' change under a blur, logits and spectrum",
-    "control": "the same features with no reconstruction",
-    "base": "features come from the attacked network",
-    "online": "features come from a separate network",
-    "VAE": "a variational autoencoder",
+}
+THREAT_MODELS = {
+    "white-box": "the attacker has the model and its gradients",
+    "adaptive": "the attack is fitted to the defense's own design",
+    "score-based": "the attacker only queries the model, and sees its scores",
+    "boundary": "the attacker only queries the model, and sees only its labels",
+    "pure": "examples are made on another network and transferred, with no queries",
+    "mixed": "the attacker both queries the model and uses another network",
 }
 _ATTACKS = {
     "fgsm": "one gradient step of the whole radius",
@@ -78,8 +40,8 @@ _ATTACKS = {
     "adba": "ADBA, a search over signs that needs only labels",
     "ttba": "TtBA, a walk along the boundary in L2 that needs only labels",
     "drift": "a search for random models, by labels or by scores (score-drift)",
-    "repeated": "a query attack that repeats the queries whose answers may be luck",
-    "bidirectional": "a score-based search that turns round where the scores mislead",
+    "repeated": "a query attack that repeats the queries whose answers may be due to chance",
+    "bidirectional": "a score-based search that reverses direction where the scores mislead",
     "oars": "Square, with queries far enough apart to pass a defense that remembers them",
     "blinded": "a query attack under noise, to pass a defense that remembers queries",
     "prior": "a search that needs scores, along other networks' gradients",
@@ -95,93 +57,98 @@ _ATTACKS = {
     "eot": "gradients averaged over the model's random draws",
     "bpda": "surrogate gradients for its hard steps",
 }
-# The built-in attacks that share an entry.
+# Built-in attacks that share another's definition.
 _FAMILIES = {"apgd-ce": "apgd", "apgd-t": "apgd", "score-drift": "drift"}
-_WORDS = _TERMS | {word: meaning for word, meaning in _ATTACKS.items() if word not in _TERMS}
-
-Names = dict[str, str | None]
-"""Names that the user chose, each with its meaning if jaxdef knows what is behind it."""
 
 
-def _add(names: Names, name: str, kind: str | None = None) -> None:
-    """A name that stands for two different things gets no meaning."""
-    meaning = _ATTACKS.get(_FAMILIES.get(kind, kind)) if kind else None
-    names[name] = meaning if names.get(name, meaning) == meaning else None
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """The terms that a kind of run adds to the glossary, each with its definition.
+
+    Attributes:
+        metrics: Its own measures and their symbols.
+        threat_models: Its own threat models.
+        subjects: Its built-in defenses or detectors, and the parts of their names.
+        symbols: Terms that are also defined when only another definition mentions them.
+        note_keywords: A table's note is searched for terms only if it holds one of these. Other
+            notes explain their own terms.
+    """
+
+    metrics: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    threat_models: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    subjects: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    symbols: Sequence[str] = ()
+    note_keywords: Sequence[str] = ()
 
 
-def _add_evaluation(names: Names, settings: dict, details: dict) -> None:
-    kinds = settings.get("attack_kinds", {})  # Older runs do not say, and get no meanings.
-    for name in settings["model"], subject_name(settings["model"]), settings.get("threat", ""):
-        _add(names, name)
-    for name in settings["attacks"]:
-        _add(names, name, kinds.get(name))
-    for name in details.get("apart_queries", ()):
-        _add(names, name)
-    cascades = [x for x in settings["attacks"] if kinds.get(x) in ("auto", "cascade")]
-    for name, *_ in details.get("passes", ()):
-        # The table leaves out the cascade's name if there is only one.
-        path = f"{cascades[0]}/{name}" if len(cascades) == 1 else name
-        parent, _, last = path.rpartition("/")
-        if kinds.get(parent) != "auto":
-            _add(names, name, kinds.get(path))
-        elif name != last or kinds.get(name, name) != name:
-            # The user chose a part of this name, or gave all of it to another attack.
-            _add(names, name)
+class UserName(NamedTuple):
+    """A name that a user chose. No word in it is defined, since "pgd" may be a model's name."""
+
+    name: str
+    attack_kind: str | None = None
+    """The built-in attack that it stands for, if any. The name then gets that definition."""
 
 
-def _add_study(names: Names, run: Run) -> None:
-    rows = run.results.rows
-    own = {x for row in rows for x in row[:3] if is_users(run, x)}
-    own |= {f"{x}-targeted" for x in own}
-    if "own_names" not in run.settings and run.command != "demo":
-        # An older run shows that a row is jaxdef's only by a figure from the paper.
-        own |= {x.subject for x in rows} - {x.subject for x in rows if x.paper is not None}
-        own |= {x.threat_model for x in rows} - THREAT_MODELS.keys()
-    for name in own:
-        _add(names, name)
+def _words_in(text: str, words: Iterable[str]) -> list[str]:
+    return [word for word in words if re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text)]
 
 
-def _add_rows(names: Names, run: Run) -> None:
-    for row in run.results.rows:
-        for name in row.subject, row.attack, row.metric, row.threat or "":
-            _add(names, name)
-
-
-def _among(text: str, words: Iterable[str]) -> list[str]:
-    return [x for x in words if re.search(rf"(?<!\w){re.escape(x)}(?!\w)", text)]
+def _meanings(names: Iterable[UserName]) -> dict[str, str | None]:
+    """Each name's definition, or None if it has none or stands for two different things."""
+    meanings: dict[str, str | None] = {}
+    for name, kind in names:
+        meaning = _ATTACKS.get(_FAMILIES.get(kind, kind)) if kind else None
+        meanings[name] = meaning if meanings.get(name, meaning) == meaning else None
+    return meanings
 
 
 class Glossary:
-    """Defines jaxdef's own words in the text about some runs, and no part of a user's name.
+    """Finds and defines jaxdef's own terms in the text of a report.
 
     Args:
-        runs: Single runs, or the cells of grids.
-        labels: Any further text of the user's that will be shown.
+        terms: Those of the kinds of run that may appear, beyond the general ones in this module.
+        user_names: The names that users chose.
+        threat_models: Those that the rows name. An unknown one is treated as a user's name.
     """
 
-    def __init__(self, runs: Iterable[Run], labels: Iterable[str] = ()) -> None:
-        self._names: Names = dict.fromkeys(labels)
-        for run in runs:
-            _add(self._names, run.data)
-            if run.command == "evaluate":
-                _add_evaluation(self._names, run.settings, run.results.details)
-                _add(self._names, run.settings["norm"])
-            elif run.command in ("buzz", "detection", "demo"):
-                _add_study(self._names, run)
-            else:
-                _add_rows(self._names, run)
-            for row in run.results.rows:  # A user's attack may declare any threat model.
-                if not {*row.threat_model.split("+")} <= THREAT_MODELS.keys():
-                    _add(self._names, row.threat_model)
-        longest_first = sorted(filter(None, self._names), key=len, reverse=True)
-        whole = "|".join(map(re.escape, longest_first)) or "(?!)"
-        self._any_name = re.compile(rf"(?<![\w-])(?:{whole})(?![\w-])")
+    def __init__(
+        self,
+        terms: Sequence[Terms],
+        user_names: Iterable[UserName],
+        threat_models: Iterable[str] = (),
+    ) -> None:
+        known_threat_models = dict(THREAT_MODELS)
+        metrics: dict[str, str] = {}
+        subjects: dict[str, str] = {}
+        for added in terms:
+            known_threat_models.update(added.threat_models)
+            metrics.update(added.metrics)
+            subjects.update(added.subjects)
+        # Definitions are shown in this order. A word that is also an attack keeps its first one.
+        self._definitions = metrics | _MEASURES | known_threat_models | subjects
+        for word, meaning in _ATTACKS.items():
+            self._definitions.setdefault(word, meaning)
+        self._symbols = [symbol for added in terms for symbol in added.symbols]
+        self._note_keywords = [word for added in terms for word in added.note_keywords]
 
-    def definitions(self, *texts: str) -> list[tuple[str, str]]:
-        """Of the terms in these texts, and of the symbols that their definitions bring in."""
-        text = "\n".join(texts)
-        found = _among(self._any_name.sub(" ", text), _WORDS)
-        found += _among(" ".join(_WORDS[x] for x in found), ("β", "p", "p_d", "VAE"))
-        entries = [(word, meaning) for word, meaning in _WORDS.items() if word in found]
-        entries += [(x, y) for x in self._any_name.findall(text) if (y := self._names[x])]
-        return [*dict.fromkeys(entries)]
+        unknown = [x for x in threat_models if not set(x.split("+")) <= known_threat_models.keys()]
+        self._user_names = _meanings([*user_names, *map(UserName, unknown)])
+        longest_first = sorted(filter(None, self._user_names), key=len, reverse=True)
+        any_name = "|".join(map(re.escape, longest_first)) or "(?!)"  # The latter never matches.
+        self._user_name = re.compile(rf"(?<![\w-])(?:{any_name})(?![\w-])")
+
+    def definitions(self, text: str) -> list[tuple[str, str]]:
+        """The terms in a text, each with its definition."""
+        found = _words_in(self._user_name.sub(" ", text), self._definitions)
+        found += _words_in(" ".join(self._definitions[word] for word in found), self._symbols)
+        entries = {word: meaning for word, meaning in self._definitions.items() if word in found}
+        named = [(name, self._user_names[name]) for name in self._user_name.findall(text)]
+        defined = [(name, meaning) for name, meaning in named if meaning]
+        return list(dict.fromkeys([*entries.items(), *defined]))
+
+    def table_definitions(self, table: Table) -> list[tuple[str, str]]:
+        """The terms in a table, each with its definition."""
+        parts = [" ".join(table.header), " ".join(cell for row in table.rows for cell in row)]
+        if any(keyword in table.note for keyword in self._note_keywords):
+            parts.append(table.note)
+        return self.definitions("\n".join(parts))

@@ -1,45 +1,34 @@
-"""An evaluation of several models or threats: a cell for each pair, laid out as a single run."""
+"""Joining an evaluation's cells into one run. `jaxdef.storage.runs.cells` splits them again."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdef.report.results import Results, subject_name
-from jaxdef.storage.runs.folder import Run
+from jaxdef.report.results import Results
+from jaxdef.storage.runs.cells import array_group, cell_name
+
+Cell = tuple[dict[str, Any], Results]
+"""The settings and results of one model within one threat."""
 
 
-def cell_name(settings: dict[str, Any]) -> str:
-    return f"{subject_name(settings['model'])} at {settings['threat']}"
+def join_cells(cells: Sequence[Cell], *, single: bool = False) -> Cell:
+    """The settings and results of a whole evaluation.
 
-
-def join_cells(
-    cells: Sequence[tuple[dict[str, Any], Results]], *, single: bool = False
-) -> tuple[dict[str, Any], Results]:
-    """A grid's settings and results, from those of its cells."""
+    Args:
+        cells: Those that have figures.
+        single: Whether only one model and one threat were asked for. That cell is then stored as
+            the run itself. A grid stays a grid even if all its other cells were withheld.
+    """
     if single:
         (cell,) = cells
         return cell
     whole = Results(details={"cells": [results.details for _, results in cells]})
     for number, (settings, results) in enumerate(cells):
         whole.rows += results.rows
-        whole.warnings += [f"{cell_name(settings)}: {note}" for note in results.warnings]
-        whole.arrays |= {f"cells/{number}/{name}": x for name, x in results.arrays.items()}
-    if modules := [x for _, results in cells for x in results.details.get("modules", ())]:
-        whole.details["modules"] = [*dict.fromkeys(modules)]
+        whole.warnings += [f"{cell_name(settings)}: {warning}" for warning in results.warnings]
+        for name, array in results.arrays.items():
+            whole.arrays[f"{array_group(number)}/{name}"] = array
+    # Sentences on how the models' PyTorch modules ran, which the report shows once each.
+    modules = [text for _, results in cells for text in results.details.get("modules", ())]
+    if modules:
+        whole.details["modules"] = list(dict.fromkeys(modules))
     return {"cells": [settings for settings, _ in cells]}, whole
-
-
-def cells_of(run: Run) -> list[Run]:
-    """Without their warnings, which stay with the whole. Any other run is its own one cell."""
-    if not run.is_grid:
-        return [run]
-    cells, whole = [], run.results
-    for number, settings in enumerate(run.settings["cells"]):
-        place, prefix = (subject_name(settings["model"]), settings["threat"]), f"cells/{number}/"
-        rows = [x for x in whole.rows if (x.subject, x.threat) == place]
-        arrays = {
-            x.removeprefix(prefix): y for x, y in whole.arrays.items() if x.startswith(prefix)
-        }
-        results = Results(rows, whole.details["cells"][number], [], arrays)
-        cells.append(dataclasses.replace(run, settings=settings, results=results))
-    return cells

@@ -1,5 +1,50 @@
-"""Kinds of run."""
+"""Finding the `RunKind` that makes a given run's report."""
 
-from jaxdef.report.tables import headline_tables
+from collections.abc import Iterable, Sequence
 
-__all__ = ["headline_tables"]
+from jaxdef.report import registry
+from jaxdef.report.evaluation.kind import EVALUATION
+from jaxdef.report.glossary import Glossary, UserName
+from jaxdef.report.run_kind import RunKind
+from jaxdef.report.selection import SELECTION
+from jaxdef.report.table import Table
+from jaxdef.report.training import TRAINING
+from jaxdef.storage.runs.rows import PLAIN
+from jaxdef.storage.runs.run import Run
+
+_BUILT_IN = {"evaluate": EVALUATION, "train": TRAINING, PLAIN: SELECTION}
+
+
+def all_kinds() -> dict[str, RunKind]:
+    """Every kind of run, by command. This imports the packages that registered kinds."""
+    kinds = dict(_BUILT_IN)
+    from jaxdef.studies.reports import KINDS
+
+    kinds.update(KINDS)
+    for load in registry.loaders:
+        kinds.update(load())
+    return kinds
+
+
+def kind_of(run: Run) -> RunKind:
+    """The kind of a run. That of an unknown command simply lists the rows."""
+    if run.command in _BUILT_IN:
+        return _BUILT_IN[run.command]
+    return all_kinds().get(run.command, SELECTION)
+
+
+def headline_tables(run: Run) -> list[Table]:
+    """A run's main tables, which the terminal and `Results` show."""
+    return kind_of(run).headline_tables(run)
+
+
+def glossary_for(runs: Sequence[Run], labels: Iterable[str] = ()) -> Glossary:
+    """The glossary of a page about some runs, which also shows the user's `labels`."""
+    # Selected rows may come from any kind of run, and one study may use another's detectors. So
+    # every kind's terms apply, except to runs that hold nothing of any study.
+    general_only = all(run.command in ("evaluate", "train") for run in runs)
+    terms = [] if general_only else [kind.terms for kind in all_kinds().values()]
+    names = [UserName(label) for label in labels]
+    for run in runs:
+        names += [UserName(run.data), *kind_of(run).user_names(run)]
+    return Glossary(terms, names, [name for run in runs for name in run.distinct("threat_model")])

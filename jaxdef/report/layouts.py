@@ -1,22 +1,42 @@
-"""Tables of any rows, whatever run they came from."""
+"""Two ways to lay out any rows as a table: a plain listing, and a pivot table."""
 
 from collections.abc import Sequence
 
 from jaxdef.core.errors import InputError
-from jaxdef.report.cells import Table, cell, counts, listed, radius_text
-from jaxdef.report.results import Row, check_column, subject_name
+from jaxdef.report.table import Table
+from jaxdef.report.text import MISSING, figure_text, image_counts, listed, radius_text
+from jaxdef.storage.runs.rows import Row, subject_name
 
-_NAMING = "subject", "threat", "threat_model", "attack", "metric"
+_KEY_COLUMNS = "subject", "threat", "threat_model", "attack", "metric"
+"""The columns that together identify a row."""
+
+Labels = tuple[str, ...]
+
+
+def check_column(name: str) -> str:
+    """Return the name, or raise an `InputError` if rows have no such column."""
+    if name not in Row._fields:
+        raise InputError(f"there is no column {name!r}; choose from {', '.join(Row._fields)}")
+    return name
 
 
 def _label(row: Row, column: str) -> str:
-    if (value := getattr(row, column)) is None:
-        return "–"
+    value = getattr(row, column)
+    if value is None:
+        return MISSING
     return radius_text(value) if column == "eps" else str(value)
 
 
+def _labels(row: Row, columns: Sequence[str]) -> Labels:
+    return tuple(_label(row, column) for column in columns)
+
+
+def _headings(columns: Sequence[str]) -> list[str]:
+    return [column.replace("_", " ") for column in columns]
+
+
 def _note(rows: Sequence[Row], intervals: bool, paper: bool) -> str:
-    note = f"Over {counts(list(rows))} images."
+    note = f"Over {image_counts(rows)} images."
     if intervals:
         note += " Square brackets hold 95% intervals."
     if paper and any(row.paper is not None for row in rows):
@@ -25,24 +45,34 @@ def _note(rows: Sequence[Row], intervals: bool, paper: bool) -> str:
 
 
 def listing(rows: Sequence[Row]) -> Table:
-    """A line for each row."""
-    names = [x for x in _NAMING if x != "threat" or any(row.threat for row in rows)]
+    """A table with one line for each row."""
+    has_threats = any(row.threat for row in rows)
+    columns = [column for column in _KEY_COLUMNS if has_threats or column != "threat"]
     body = [
-        [*(_label(row, x) for x in names), cell(row, interval=True, paper=True, digits=3)]
+        [*_labels(row, columns), figure_text(row, interval=True, paper=True, digits=3)]
         for row in rows
     ]
-    header = [*(x.replace("_", " ") for x in names), "value"]
-    return Table("results", "Results", _note(rows, True, True), header, body)
+    note = _note(rows, intervals=True, paper=True)
+    return Table("results", "Results", note, [*_headings(columns), "value"], body)
 
 
-def _clash(first: Row, second: Row) -> InputError:
-    if not (apart := [x for x in _NAMING if getattr(first, x) != getattr(second, x)]):
+def _collision_error(first: Row, second: Row) -> InputError:
+    """The error for two rows that fall in one cell of a pivot table."""
+    differences = [
+        f"{column} ({getattr(first, column)} and {getattr(second, column)})"
+        for column in _KEY_COLUMNS
+        if getattr(first, column) != getattr(second, column)
+    ]
+    if not differences:
         return InputError(f"there are two rows for {', '.join(first[:4])}")
-    differences = (f"{x} ({getattr(first, x)} and {getattr(second, x)})" for x in apart)
     return InputError(
         f"two figures fall in one cell, and differ in {listed(differences)}; select one, or add "
         "that column to rows or columns"
     )
+
+
+def _column_list(columns: str | Sequence[str]) -> list[str]:
+    return [check_column(name) for name in ([columns] if isinstance(columns, str) else columns)]
 
 
 def pivot(
@@ -54,22 +84,28 @@ def pivot(
     digits: int = 2,
     title: str = "",
 ) -> Table:
-    down, across = ([*map(check_column, [x] if isinstance(x, str) else x)] for x in (down, across))
+    """A table with a line for each value of `down`, and a column for each value of `across`.
+
+    `Results.pivot` describes the other arguments.
+    """
+    down, across = _column_list(down), _column_list(across)
     if not rows:
         raise InputError("there are no rows to lay out")
-    found: dict[tuple[tuple[str, ...], tuple[str, ...]], Row] = {}
+    found: dict[tuple[Labels, Labels], Row] = {}
     for row in rows:
-        place = tuple(_label(row, x) for x in down), tuple(_label(row, x) for x in across)
-        if place in found:
-            raise _clash(found[place], row)
-        found[place] = row
-    lines, columns = (dict.fromkeys(x) for x in zip(*found, strict=True))
-    style = {"interval": intervals, "paper": paper}
-    body = [
-        [*line, *(cell(found.get((line, x)), digits=digits, **style) for x in columns)]
-        for line in lines
-    ]
-    header = [*(x.replace("_", " ") for x in down), *(", ".join(x) or "value" for x in columns)]
+        position = _labels(row, down), _labels(row, across)
+        if position in found:
+            raise _collision_error(found[position], row)
+        found[position] = row
+    lines = dict.fromkeys(line for line, _ in found)
+    columns = dict.fromkeys(column for _, column in found)
+
+    def cell(line: Labels, column: Labels) -> str:
+        row = found.get((line, column))
+        return figure_text(row, interval=intervals, paper=paper, digits=digits)
+
+    body = [[*line, *(cell(line, column) for column in columns)] for line in lines]
+    header = [*_headings(down), *(", ".join(column) or "value" for column in columns)]
     note = _note(rows, intervals, paper)
     if "metric" not in (*down, *across):
         note = f"Figures are {listed(dict.fromkeys(row.metric for row in rows))}. {note}"

@@ -1,7 +1,4 @@
-"""What an evaluation or a study found.
-
-The rest of this package is built on `Results`, so its methods import that rest when they run.
-"""
+"""`Results`: what an evaluation or a study returns, and its ways to be shown and saved."""
 
 import dataclasses
 import math
@@ -15,28 +12,34 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.core.files import write_text
 from jaxdef.core.metrics import Estimate
-from jaxdef.storage.runs.rows import PLAIN, THREAT_COLUMNS, Row, subject_name
+from jaxdef.report.budgets import budget_note
+from jaxdef.report.formats import as_html, as_latex, tag
+from jaxdef.report.kinds import headline_tables
+from jaxdef.report.layouts import check_column, listing, pivot
+from jaxdef.report.page import report_files
+from jaxdef.report.table import Table
+from jaxdef.storage.runs.folder import read_run, results_csv
+from jaxdef.storage.runs.publish import Publisher
+from jaxdef.storage.runs.rows import PLAIN, Row
+from jaxdef.storage.runs.rows import subject_name as subject_name
+from jaxdef.storage.runs.run import Origin, Run, current_origin
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jaxdef.report.cells import Table
-    from jaxdef.storage.runs.folder import Run
-
-__all__ = ["PLAIN", "THREAT_COLUMNS", "Results", "Row", "subject_name"]
 _PRINTED_ROWS, _PRINTED_WARNINGS = 30, 5
 
 
-def check_column(name: str) -> str:
-    if name not in Row._fields:
-        raise InputError(f"there is no column {name!r}; choose from {', '.join(Row._fields)}")
-    return name
+def _matches(value: Any, wanted: Any) -> bool:
+    if isinstance(value, float) and isinstance(wanted, float | np.floating):
+        return math.isclose(value, wanted, rel_tol=1e-6)  # A radius may have been a float32.
+    return bool(value == wanted)
 
 
-def _same(held: Any, wanted: Any) -> bool:
-    if isinstance(held, float) and isinstance(wanted, float | np.floating):
-        return math.isclose(held, wanted, rel_tol=1e-6)  # A radius may have been a float32.
-    return bool(held == wanted)
+def _write_if_asked(text: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        write_text(Path(path), text)
+    return text
 
 
 @dataclasses.dataclass(repr=False)
@@ -50,7 +53,7 @@ class Results:
             `attack`, `metric`, `value`, `n`, the interval `low` and `high`, and the `paper`'s
             figure. An evaluation's also have the `threat`'s name, its `norm` and its `eps`.
         details: Figures that are not fractions, such as distances and query counts.
-        warnings: What was withheld or corrected, and reasons to doubt the figures.
+        warnings: What was withheld or corrected, and why a figure may be wrong.
         arrays: What the plots are drawn from, named `kind/label`.
 
     Example:
@@ -68,8 +71,8 @@ class Results:
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    _origin: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, kw_only=True)
-    """The other fields of the `Run` that these came from."""
+    # How the run that these came from was made. Rows that were assembled by hand have none.
+    _origin: Origin | None = dataclasses.field(default=None, compare=False, kw_only=True)
 
     @property
     def withheld(self) -> list[dict[str, str]]:
@@ -106,17 +109,23 @@ class Results:
             details or arrays.
         """
         rows = self.rows
-        for name, given in columns.items():
-            held = dict.fromkeys(getattr(row, check_column(name)) for row in self.rows)
-            several = isinstance(given, Iterable) and not isinstance(given, str)
-            wanted = list(given) if several else [given]
-            if not (kept := {x for x in held if any(_same(x, y) for y in wanted)}):
+        for column, given in columns.items():
+            check_column(column)
+            present = dict.fromkeys(getattr(row, column) for row in self.rows)
+            is_collection = isinstance(given, Iterable) and not isinstance(given, str)
+            wanted = list(given) if is_collection else [given]
+            kept = {value for value in present if any(_matches(value, x) for x in wanted)}
+            if not kept:
                 raise InputError(
-                    f"no row has {name}={given!r}; there are: {', '.join(map(str, held))}"
+                    f"no row has {column}={given!r}; there are: {', '.join(map(str, present))}"
                 )
-            rows = [row for row in rows if getattr(row, name) in kept]
-        origin = self._origin and self._origin | {"command": PLAIN}
-        return Results([*rows], warnings=[*self.warnings], _origin=origin)
+            rows = [row for row in rows if getattr(row, column) in kept]
+        selection = Results(list(rows), warnings=list(self.warnings))
+        if self._origin is not None:
+            # The run's own tables need all its rows. Its settings still give the query budgets.
+            selection._origin = self._origin.copy()
+            selection._origin["command"] = PLAIN
+        return selection
 
     def pivot(
         self,
@@ -127,7 +136,7 @@ class Results:
         paper: bool = True,
         digits: int = 2,
         title: str = "",
-    ) -> "Table":
+    ) -> Table:
         """Lay the figures out as a table. Two figures for one cell are an error; `select` first.
 
         Args:
@@ -142,15 +151,12 @@ class Results:
             A table of text, with a `header` and `rows`. It prints, and `save(path)` writes it as
             `path.csv`, `path.md` and `path.tex`.
         """
-        from jaxdef.report.entries import budget_note
-        from jaxdef.report.layouts import pivot
-
         table = pivot(self.rows, rows, columns, intervals, paper, digits, title)
         budgets = budget_note(self._run()) if self._origin else ""
         return table._replace(note=table.note + budgets)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """Give the rows to pandas, which must be installed.
+        """Convert the rows to a data frame. pandas must be installed.
 
         Returns:
             A data frame with a row for each figure.
@@ -165,7 +171,7 @@ class Results:
         return frame.astype({"paper": float, "eps": float})
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Give the rows as in a run's `results.csv`.
+        """Convert the rows to CSV, as in a run's `results.csv`.
 
         Args:
             path: Also write them to this file.
@@ -173,12 +179,10 @@ class Results:
         Returns:
             The text.
         """
-        from jaxdef.storage.runs.folder import results_csv
-
-        return _written(results_csv(self._run()), path)
+        return _write_if_asked(results_csv(self._run()), path)
 
     def to_latex(self, path: str | os.PathLike[str] | None = None) -> str:
-        """Give the headline tables, or a selection's rows, as LaTeX.
+        """Convert the headline tables, or a selection's rows, to LaTeX.
 
         Args:
             path: Also write them to this file.
@@ -186,21 +190,18 @@ class Results:
         Returns:
             The text, which needs the booktabs and adjustbox packages.
         """
-        from jaxdef.report.formats import as_latex
-
-        return _written("\n".join(map(as_latex, self._tables())), path)
+        return _write_if_asked("\n".join(map(as_latex, self._tables())), path)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a run folder, with `report.html`, which `load` and `jaxdef report` open.
 
         Args:
-            folder: An earlier run there is replaced. A file that jaxdef did not write never is.
+            folder: An earlier run there is replaced. If a file that jaxdef did not write is in
+                the way, that is an `InputError`.
         """
-        from jaxdef.storage.runs.publish import save_run
-
         if not self.rows:
             raise InputError("these results have no rows to save")
-        save_run(Path(folder), self._run())
+        Publisher(Path(folder), report_files).save(self._run())
 
     @staticmethod
     def load(folder: str | os.PathLike[str]) -> "Results":
@@ -212,40 +213,43 @@ class Results:
         Returns:
             Its results.
         """
-        from jaxdef.storage.runs.folder import read_run
+        run = read_run(Path(folder))
+        return Results(run.rows, run.details, run.warnings, run.arrays, _origin=run.origin)
 
-        return read_run(Path(folder)).results
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """The settings that `run.json` will record. The run that made these may add to them."""
+        assert self._origin is not None
+        return self._origin["settings"]
 
-    def _run(self) -> "Run":
-        from jaxdef.storage.runs.folder import Run, origin
+    def _run(self) -> Run:
+        """These results in the form that is stored, and that reports are made from."""
+        origin = self._origin or current_origin(PLAIN, "", 0, {}, {})
+        return Run(
+            **origin,
+            rows=self.rows,
+            details=self.details,
+            warnings=self.warnings,
+            arrays=self.arrays,
+        )
 
-        return Run(**(self._origin or origin(PLAIN, "", 0, {}, {})), results=self)
+    def _tables(self) -> list[Table]:
+        """The run's headline tables, or a listing of the rows if it has none."""
+        tables = headline_tables(self._run()) if self._origin and self.rows else []
+        return tables or [listing(self.rows)]
 
-    def _tables(self) -> list["Table"]:
-        from jaxdef.report.layouts import listing
-        from jaxdef.report.tables import headline_tables
-
-        whole = self._origin and self.rows
-        return (headline_tables(self._run()) if whole else []) or [listing(self.rows)]
-
-    def _shown(self) -> tuple[list["Table"], list[str]]:
+    def _preview(self) -> tuple[list[Table], list[str]]:
+        """The first rows of each table, and the first warnings."""
         tables = [table.shortened(_PRINTED_ROWS) for table in self._tables()]
-        lines = [f"Warning: {x}" for x in self.warnings[:_PRINTED_WARNINGS]]
-        more = len(self.warnings) - len(lines)
-        return tables, lines + [f"`warnings` has {more} more."] * bool(more)
+        lines = [f"Warning: {warning}" for warning in self.warnings[:_PRINTED_WARNINGS]]
+        if len(self.warnings) > _PRINTED_WARNINGS:
+            lines.append(f"`warnings` has {len(self.warnings) - _PRINTED_WARNINGS} more.")
+        return tables, lines
 
     def __repr__(self) -> str:
-        tables, lines = self._shown()
-        return "\n\n".join(map(str, [*tables, *lines]))
+        tables, lines = self._preview()
+        return "\n\n".join([*map(str, tables), *lines])
 
     def _repr_html_(self) -> str:
-        from jaxdef.report.formats import as_html, tag
-
-        tables, lines = self._shown()
-        return "\n".join([*map(as_html, tables), *(tag("p", x) for x in lines)])
-
-
-def _written(text: str, path: str | os.PathLike[str] | None) -> str:
-    if path is not None:
-        write_text(Path(path), text)
-    return text
+        tables, lines = self._preview()
+        return "\n".join([*map(as_html, tables), *(tag("p", line) for line in lines)])

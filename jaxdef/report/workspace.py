@@ -1,4 +1,12 @@
-"""What every command does with its output folder."""
+"""How a command or `evaluate` uses its run folder: lock it, cache stages in it, and publish.
+
+    with workspace(folder) as space:
+        model = space.stages.run("train", train, images, labels)
+        ...
+        space.finish("train", data_name, seed, settings, results)
+
+This is where the stage cache, the run folder and the report meet.
+"""
 
 import contextlib
 import dataclasses
@@ -10,7 +18,7 @@ from typing import Any
 
 import absl.logging
 
-from jaxdef.adapters.identity import behaviours_in
+from jaxdef.adapters.behaviour import stage_cache
 from jaxdef.core import hosts
 from jaxdef.core.compilation_cache import cache_compilations
 from jaxdef.core.errors import EvaluationWarning
@@ -18,31 +26,17 @@ from jaxdef.core.progress import say, show_progress
 from jaxdef.core.text import printable
 from jaxdef.core.warnings import show
 from jaxdef.report.formats import print_table
+from jaxdef.report.page import report_files
 from jaxdef.report.results import Results
-from jaxdef.storage.runs.folder import origin
-from jaxdef.storage.runs.publish import Products, holding, publish_run
-from jaxdef.storage.runs.publish import rebuild_report as rebuild_report
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.runs.folder import REPORT_PAGE
+from jaxdef.storage.runs.publish import Publisher, WriteProducts
+from jaxdef.storage.runs.run import Run, current_origin
 
 
 def open_stages(folder: Path | None) -> Stages:
-    """The stage cache of a run's folder. With None, nothing is kept."""
-    return Stages(None if folder is None else folder / "stages", behaviours_in)
-
-
-@contextlib.contextmanager
-def _quiet_failed_saves() -> Iterator[None]:
-    """We name the error in one line; Orbax, and its writes still under way, add tracebacks."""
-    earlier = sys.unraisablehook
-
-    def report(event: "sys.UnraisableHookArgs") -> None:
-        if str(event.exc_value) != "Event loop is closed":
-            earlier(event)
-
-    absl.logging.set_verbosity("fatal")
-    sys.unraisablehook = report
-    yield
-    sys.unraisablehook = earlier  # After a failure it stays, for the writes that outlast us.
+    """The stage cache of a run folder. With None, nothing is cached."""
+    return stage_cache(None if folder is None else folder / "stages")
 
 
 def describe(
@@ -53,24 +47,38 @@ def describe(
     settings: dict[str, Any],
     stage_times: Mapping[str, dict[str, Any]],
 ) -> Results:
-    """Tell `results` where they came from, which their tables and `save` need, and return them."""
-    results._origin = origin(command, data, seed, settings, dict(stage_times))
+    """Record in `results` which run made them, and return them. Their tables depend on that."""
+    results._origin = current_origin(command, data, seed, settings, dict(stage_times))
     return results
 
 
-def print_results(results: Results, folder: Path) -> None:
-    show(results.warnings)  # Most were shown when they were found.
+def rebuild_report(folder: Path, run: Run) -> None:
+    """Write the report again for `run`, which was read from `folder`."""
+    Publisher(folder, report_files).replace_report(run)
+
+
+def _print_results(results: Results, folder: Path) -> None:
+    show(results.warnings)  # This skips those that were shown when they were found.
     for table in results._tables():
         print_table(table)
     for sentence in results.details.get("modules", ()):
         say(sentence)
     if results.warnings:
-        say(f"Warnings: {len(results.warnings)}. They stand above, and at the top of the report.")
-    print(f"\nReport: {printable(str(folder / 'report.html'))}")
+        count = len(results.warnings)
+        say(f"Warnings: {count}. They are printed above, and at the top of the report.")
+    print(f"\nReport: {printable(str(folder / REPORT_PAGE))}")
 
 
 @dataclasses.dataclass
 class Workspace:
+    """A locked run folder and its stage cache. Get one from `workspace` or `quiet_workspace`.
+
+    Attributes:
+        folder: The run folder, or None if nothing is to be written.
+        stages: The cache.
+        prints: Whether `finish` prints the headline tables.
+    """
+
     folder: Path | None
     stages: Stages
     prints: bool = True
@@ -82,46 +90,71 @@ class Workspace:
         seed: int,
         settings: dict[str, Any],
         results: Results,
-        write_products: Products | None = None,
+        write_products: WriteProducts | None = None,
         outdated: Iterable[Path] = (),
     ) -> None:
-        """Write the run's files and products all together, and print its tables."""
-        results.details |= {"not_cached": self.stages.notes} if self.stages.notes else {}
+        """Describe the results, publish them with their report, and print their tables.
+
+        `Run` describes the first four arguments, and `Publisher.publish` the last two.
+        """
+        if self.stages.notes:
+            results.details["not_cached"] = self.stages.notes
         run = describe(results, command, data, seed, settings, self.stages.times)._run()
         folder = self.folder
         if folder is None:
             return
 
-        def write() -> None:
-            publish_run(folder, run, write_products, outdated)
+        def publish() -> None:
+            Publisher(folder, report_files).publish(run, write_products, outdated)
             if self.prints:
-                print_results(results, folder)
+                _print_results(results, folder)
 
-        hosts.on_first(write)
+        hosts.on_first(publish)
 
 
 @contextlib.contextmanager
 def quiet_workspace(
     folder: Path | None, products: Iterable[Path] | None = ()
 ) -> Iterator[Workspace]:
-    """A folder that is held, and its stages. It prints nothing, and changes no global setting."""
-    with contextlib.nullcontext() if folder is None else holding(folder, products):
+    """The workspace of a library call, which prints nothing and changes no global setting.
+
+    Args:
+        folder: The run folder, or None to write nothing.
+        products: As for `Publisher.hold`.
+    """
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            stack.enter_context(Publisher(folder, report_files).hold(products))
         yield Workspace(folder, open_stages(folder), prints=False)
 
 
 @contextlib.contextmanager
-def as_command() -> Iterator[None]:
-    """The settings that a command may change, since the process is its own."""
-    cache_compilations()
-    with contextlib.ExitStack() as stack, warnings.catch_warnings(), _quiet_failed_saves():
-        warnings.simplefilter("ignore", EvaluationWarning)  # They are printed with the tables.
-        if hosts.is_first():
-            stack.enter_context(show_progress())
-        yield
+def _without_orbax_tracebacks() -> Iterator[None]:
+    """Hide the tracebacks that Orbax logs when a save fails. jaxdef reports that in one line."""
+    previous_hook = sys.unraisablehook
+
+    def hook(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            previous_hook(event)
+
+    absl.logging.set_verbosity("fatal")
+    sys.unraisablehook = hook
+    yield
+    # Not in a `finally`: after a failure, Orbax's background writes go on failing until exit.
+    sys.unraisablehook = previous_hook
 
 
 @contextlib.contextmanager
 def workspace(folder: Path | None, products: Iterable[Path] | None = ()) -> Iterator[Workspace]:
-    """A command's folder; `holding` says what `products` are."""
-    with quiet_workspace(folder, products) as space, as_command():
+    """The workspace of a command. It takes the arguments of `quiet_workspace`.
+
+    A command owns its process, so this also turns on progress bars and the compilation cache.
+    """
+    with quiet_workspace(folder, products) as space, contextlib.ExitStack() as stack:
+        cache_compilations()
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", EvaluationWarning)  # They are printed with the tables.
+        stack.enter_context(_without_orbax_tracebacks())
+        if hosts.is_first():
+            stack.enter_context(show_progress())
         yield dataclasses.replace(space, prints=True)

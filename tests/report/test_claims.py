@@ -8,15 +8,15 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.report.entries import check_attacks
-from jaxdef.report.findings import findings
+from jaxdef.report.attack_settings import attack_settings
 from jaxdef.report.formats import FORMATS, print_table
-from jaxdef.report.glossary import Glossary
 from jaxdef.report.grids import join_cells
+from jaxdef.report.kinds import glossary_for, headline_tables, kind_of
 from jaxdef.report.page import report_files
-from jaxdef.report.results import Results, Row
-from jaxdef.report.tables import detailed_tables, headline_tables
-from jaxdef.storage.runs.folder import Run, hardware, read_run, versions
+from jaxdef.report.results import Results
+from jaxdef.report.workspace import describe
+from jaxdef.storage.runs.folder import read_run
+from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.settings import recorded
 from jaxdef.testing.toy import toy_problem
 
@@ -34,7 +34,15 @@ def row(subject, threat_model, attack, metric, value):
 
 
 def as_run(command, settings, results):
-    return Run(command, "data", 0, settings, versions(), hardware(), {}, results)
+    return describe(results, command, "data", 0, settings, {})._run()
+
+
+def findings(run):
+    return kind_of(run).findings(run)
+
+
+def detail_tables(run):
+    return kind_of(run).detail_tables(run)
 
 
 def cell(named, model="net", threat="linf 0.1", correct=0.5, **details):
@@ -46,7 +54,7 @@ def cell(named, model="net", threat="linf 0.1", correct=0.5, **details):
     for name, attack in {**named, "all": attacks.FGSM()}.items():
         rows += [row(model, attack.threat_model, name, *x) for x in rates.items()]
     rows = [x._replace(threat=threat, eps=0.1) for x in rows]
-    return settings | check_attacks(named), Results(rows, details)
+    return settings | attack_settings(named), Results(rows, details)
 
 
 def study(deltas, **settings):
@@ -88,7 +96,7 @@ def test_models_threats_and_folders_are_not_explained():
     cells = [cell({"pgd": attacks.PGD()}, x, "L2 like") for x in ("pgd", "madry-buzz", "vanilla")]
     terms = defined(as_run("evaluate", *join_cells(cells)))
     assert "white-box" in terms and not {"pgd", "madry", "buzz", "vanilla", "L2"} & terms.keys()
-    assert Glossary([], ["runs/xie (old)"]).definitions("runs/xie (old)") == []
+    assert glossary_for([study({})], ["runs/xie (old)"]).definitions("runs/xie (old)") == []
 
 
 def test_a_studys_own_entries_are_not_explained():
@@ -96,7 +104,7 @@ def test_a_studys_own_entries_are_not_explained():
     own = {"own_names": ["vanilla", "my-buzz", "pure"], "own_attacks": {"non-targeted": "mine"}}
     terms = defined(run := study(deltas, **own))
     assert {"madry", "bart"} <= terms.keys() and not {"vanilla", "buzz", "pure"} & terms.keys()
-    assert "non-targeted" in detailed_tables(run)[0].header
+    assert "non-targeted" in detail_tables(run)[0].header
 
 
 def test_a_budget_stands_beside_its_figure(capsys):
@@ -128,7 +136,7 @@ def test_a_studys_budgets_stand_in_its_headings():
     deltas = {("liu", "boundary", "rays"): 0.2, ("xie", "boundary", "mine"): 0.3}
     run = study(deltas, own_attacks={"mine": "ADBA, within 0.1 in linf and 5,000 queries"})
     assert headline_tables(run)[0].header[-1] == "δ boundary (1,000 to 5,000 queries)"
-    assert detailed_tables(run)[0].header[1:3] == ["rays (1,000 queries)", "mine (5,000 queries)"]
+    assert detail_tables(run)[0].header[1:3] == ["rays (1,000 queries)", "mine (5,000 queries)"]
 
 
 def test_the_best_defense_is_chosen_among_the_attacks_that_are_named():

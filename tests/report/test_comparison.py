@@ -22,7 +22,7 @@ def test_runs_of_different_kinds_share_a_page_and_their_names_stay_text(tmp_path
         flags = f"--model m.py:f --data data.npz --attacks fgsm --norm linf --eps {eps} --out {out}"
         main(["evaluate", *flags.split()])
         run = read_run(Path(out))
-        run.results.arrays["sweep/auto"] = np.array([[0, 1, 0, 0, 16], [0.5, 0, 1, 0, 16]])
+        run.arrays["sweep/auto"] = np.array([[0, 1, 0, 0, 16], [0.5, 0, 1, 0, 16]])
         write_run(Path(out), run)
     main(["report", *names, str(shutil.copytree(FIXTURE, "demo")), "--out", "both.html"])
     page = Path("both.html").read_text(encoding="utf-8")

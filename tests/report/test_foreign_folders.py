@@ -8,9 +8,12 @@ import pytest
 
 from jaxdef.cli import main
 from jaxdef.core.errors import InputError
-from jaxdef.report.results import Results, Row
-from jaxdef.storage.runs.folder import Run, hardware, versions, write_run
+from jaxdef.report.page import report_files
+from jaxdef.report.results import Results
+from jaxdef.report.workspace import describe
+from jaxdef.storage.runs.folder import write_run
 from jaxdef.storage.runs.ledger import Ledger, _digest
+from jaxdef.storage.runs.rows import Row
 
 ROWS = [Row("net", "clean", "none", "clean_accuracy", 0.5, 8, 0.2, 0.8)]
 
@@ -44,7 +47,7 @@ def test_a_cell_is_no_path(outside):
     names = "../../../mine/thesis", str(outside / "thesis"), "a/b", "a:b", "A?B", "é" * 300, "\0"
     rows = [*ROWS, ROWS[0]._replace(metric="gamma")]
     rows += [ROWS[0]._replace(threat_model=x, attack="all", metric="delta") for x in names]
-    run = Run("buzz", "data", 0, {}, versions(), hardware(), {}, Results(rows))
+    run = describe(Results(rows), "buzz", "data", 0, {}, {})._run()
     write_run(Path("crafted"), run)
     main(["report", "crafted"])
     assert len({x.name.lower() for x in Path("crafted/report").glob("*.tex")}) == len(names) + 1
@@ -93,7 +96,7 @@ def test_the_ledger_cannot_claim_a_file_outside(outside):
     claim("report/old/thesis.tex", "report/../../mine/thesis.tex", str(outside / "thesis.tex"))
     Results([*ROWS]).save("theirs")
     with pytest.raises(InputError, match="outside"):
-        Ledger(Path("theirs")).check([Path("../new")])
+        Ledger(Path("theirs"), report_files).check([Path("../new")])
 
 
 def test_files_that_disagree_get_a_message_and_leave_the_report_as_it_was(outside):

@@ -8,12 +8,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from jaxdef.core.text import printable
-from jaxdef.report.canvas import as_plot, new_panels
 from jaxdef.report.formats import as_csv, as_latex, as_markdown, print_table
-from jaxdef.report.page import write_report
-from jaxdef.report.results import Results, Row, subject_name
-from jaxdef.report.tables import Table
-from jaxdef.storage.runs.folder import Run, hardware, read_run, versions, write_run
+from jaxdef.report.plot import as_plot, new_panels
+from jaxdef.report.results import Results
+from jaxdef.report.table import Table
+from jaxdef.report.workspace import describe
+from jaxdef.storage.runs.folder import read_run, write_run
+from jaxdef.storage.runs.rows import Row, subject_name
 from jaxdef.storage.runs.spreadsheet import csv_text, inert, unmarked
 
 NASTY = "<script>a|b & 50%_{x}</script>"
@@ -21,8 +22,7 @@ NASTY = "<script>a|b & 50%_{x}</script>"
 
 def test_users_text_stays_text(tmp_path):
     results = Results([Row(NASTY, "clean", "none", "clean_accuracy", 0.5, 2, 0, 1)], {}, [NASTY])
-    run = Run("train", NASTY, 0, {"arch": NASTY}, versions(), hardware(), {}, results)
-    write_report(tmp_path, run)
+    describe(results, "train", NASTY, 0, {"arch": NASTY}, {}).save(tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "<script>" not in page and page.count("&lt;script&gt;") == 7
     table = Table("t", "Title", "Note", ["name"], [[NASTY]])
@@ -36,10 +36,10 @@ def test_a_run_folder_reads_back_whole_even_after_a_spreadsheet(tmp_path):
         Row(*"abcd", 1.0, 1, 0.0, 1.0),
     ]
     results = Results(rows, {"x": 1}, ["careful"], {"zones/a": np.eye(2)})
-    write_run(tmp_path, Run("buzz", "sample", 3, {}, {}, {}, {}, results))
+    write_run(tmp_path, describe(results, "buzz", "sample", 3, {}, {})._run())
     text = (tmp_path / "results.csv").read_text(encoding="utf-8")
     (tmp_path / "results.csv").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    found = read_run(tmp_path).results
+    found = read_run(tmp_path)
     assert (found.rows, found.details, found.warnings) == (rows, {"x": 1}, ["careful"])
     np.testing.assert_array_equal(found.arrays["zones/a"], np.eye(2))
 
@@ -79,9 +79,7 @@ def test_control_characters_are_shown_and_not_obeyed(capsys):
 def test_a_name_that_is_not_utf8_is_written_everywhere(tmp_path):
     name = b"caf\xe9".decode(errors="surrogateescape")
     results = Results([Row(name, "clean", "none", "clean_accuracy", 0.5, 2, 0, 1)], {}, [name])
-    run = Run("train", name, 0, {}, versions(), hardware(), {}, results)
-    write_run(tmp_path, run)
-    write_report(tmp_path, run)
+    describe(results, "train", name, 0, {}, {}).save(tmp_path)
     assert read_run(tmp_path).data == name
     for file in "results.csv", "report.html", "report/accuracy.csv", "report/accuracy.md":
         assert r"\xe9" in (tmp_path / file).read_text(encoding="utf-8")

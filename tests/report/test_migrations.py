@@ -60,6 +60,11 @@ def test_the_attacker_with_a_buzz_has_a_name_of_its_own(tmp_path, settings, expe
     assert ("own-buzz" in read_run(tmp_path).settings["threat_models"]) == (expected == "own-buzz")
 
 
+def test_an_analysis_is_read_under_its_present_name(tmp_path):
+    as_released(tmp_path, "detection", {"analyses": ["readings", "probe"]}, [("pure", "taig")])
+    assert read_run(tmp_path).settings["analyses"] == ["published-inputs", "probe"]
+
+
 def test_a_version_2_grid_opens_whole(tmp_path):
     results = Results.load(FIXTURES / "grid-v2")
     assert results.to_csv() == (FIXTURES / "grid-v2/results.csv").read_text()

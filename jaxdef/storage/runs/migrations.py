@@ -1,42 +1,59 @@
-"""Runs of the first release, in today's words. The files themselves stay as they are."""
+"""Updating the names in an older run as it is read. Its files are not changed.
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+| What | Old name | Read as |
+|---|---|---|
+| The threat model of Square, CG-Attack, and `auto` where it ran Square | boundary | score-based |
+| The BUZZ study's attacker who trains a BUZZ of their own | adaptive | own-buzz |
+| The detection study's analysis of other inputs | readings | published-inputs |
+"""
 
-from jaxdef.report.results import Row
+from collections.abc import Collection
 
-if TYPE_CHECKING:
-    from jaxdef.storage.runs.folder import Run
+from jaxdef.storage.runs.run import Run
 
 
-def _rename(run: "Run", old: str, new: str, applies: Callable[[Row], bool]) -> None:
-    run.results.rows = [
-        row._replace(threat_model=new) if row.threat_model == old and applies(row) else row
-        for row in run.results.rows
+def _rename_threat_model(run: Run, old: str, new: str, attacks: Collection[str]) -> None:
+    run.rows = [
+        row._replace(threat_model=new) if row.threat_model == old and row.attack in attacks else row
+        for row in run.rows
     ]
 
 
-def _saw_scores(run: "Run") -> set[str]:
-    """An attack from a user's file has another name, and is known by its settings."""
-    passes = [name for name, *_ in run.results.details.get("passes", ())]
+def _rename_in_setting(run: Run, setting: str, old: str, new: str) -> None:
+    if old in run.settings.get(setting, ()):
+        run.settings[setting] = [new if name == old else name for name in run.settings[setting]]
+
+
+def _score_based_attacks(run: Run) -> set[str]:
+    """The attacks of an old evaluation that used scores.
+
+    They are recognised by their fields, since a user may have renamed them: `initial_area` is
+    Square's, `flow` is CG-Attack's, and `sweep_images` is `auto`'s.
+    """
+    ran_square = any("square" in name for name, *_ in run.details.get("passes", ()))
     return {
         name
-        for name, settings in run.settings["attacks"].items()
-        if {"initial_area", "flow"} & settings.keys()
-        or ("sweep_images" in settings and any("square" in x for x in passes))
+        for name, fields in run.settings["attacks"].items()
+        if "initial_area" in fields or "flow" in fields or ("sweep_images" in fields and ran_square)
     }
 
 
-def migrate(run: "Run") -> None:
-    """That release called all query attacks boundary attacks, and two attackers adaptive."""
-    settings = run.settings
+def _migrate_evaluation(run: Run) -> None:
+    # These settings were added together with the name "score-based".
+    if "threat" in run.settings or "cells" in run.settings:
+        return
+    if attacks := _score_based_attacks(run):
+        _rename_threat_model(run, "boundary", "score-based", {*attacks, "all"})
+
+
+def migrate(run: Run) -> None:
+    """Replace old names by today's, in place. A run that has none is left as it is."""
     if run.command == "evaluate":
-        is_old = not {"threat", "cells"} & settings.keys()
-        if is_old and (names := _saw_scores(run)):
-            _rename(run, "boundary", "score-based", lambda row: row.attack in {*names, "all"})
+        _migrate_evaluation(run)
         return
     if run.command == "detection":
-        _rename(run, "boundary", "score-based", lambda row: row.attack in ("cg", "cg-untrained"))
-    if "adaptive" in (asked := settings.get("threat_models", ())):
-        _rename(run, "adaptive", "own-buzz", lambda row: True)
-        settings["threat_models"] = ["own-buzz" if x == "adaptive" else x for x in asked]
+        _rename_threat_model(run, "boundary", "score-based", ("cg", "cg-untrained"))
+        _rename_in_setting(run, "analyses", "readings", "published-inputs")
+    if "adaptive" in run.settings.get("threat_models", ()):
+        _rename_threat_model(run, "adaptive", "own-buzz", run.distinct("attack"))
+        _rename_in_setting(run, "threat_models", "adaptive", "own-buzz")

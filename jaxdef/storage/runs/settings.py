@@ -1,4 +1,4 @@
-"""Settings, as `run.json` records them."""
+"""Turning attacks, threats and other dataclasses into the JSON that `run.json` records."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,11 @@ from jaxdef.core.attack import Attack
 
 
 def recorded(node: Any) -> Any:
-    """A dataclass as JSON. Whatever is no plain setting, such as weights, is given by its type."""
+    """A dataclass as JSON values, field by field.
+
+    Anything that is not a plain setting, such as an array of weights, is replaced by the name of
+    its type.
+    """
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {x.name: recorded(getattr(node, x.name)) for x in dataclasses.fields(node)}
     if isinstance(node, tuple | list) and all(

@@ -1,4 +1,7 @@
-"""CSV in which a user's text stays text."""
+"""Writing CSV so that a spreadsheet never runs a user's text as a formula.
+
+A name such as `=cmd()` gets a leading apostrophe when it is written, and loses it when it is read.
+"""
 
 import re
 from collections.abc import Iterable
@@ -17,12 +20,12 @@ _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 
 
 def inert(text: str) -> str:
-    """A user's text, marked so that a spreadsheet does not run it as a formula."""
+    """Put an apostrophe before text that a spreadsheet would take for a formula."""
     return "'" + text if _FORMULA.match(text) else text
 
 
 def unmarked(text: str) -> str:
-    """The reverse of `inert`."""
+    """Remove the apostrophe that `inert` added, if it added one."""
     return text.removeprefix("'") if _FORMULA.match(text) else text
 
 
@@ -32,7 +35,7 @@ def _field(value: Any) -> str:
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:
-    """Whole lines of CSV, which UTF-8 can encode. Pass users' text through `inert` first."""
+    """Rows as CSV text that UTF-8 can encode. Pass users' text through `inert` first."""
     return "".join(",".join(map(_field, row)) + "\n" for row in rows)
 
 

@@ -1,0 +1,105 @@
+"""The columns of an evaluation's main table, which has a line for each attack.
+
+To add a column, add an entry to `COLUMNS`. It then appears in the terminal, in `Results`, on the
+page and in `report/evaluation.{csv,md,tex}`, and in each cell's table of a grid.
+
+A column can show only what the run folder stores: the rows, read with `metric_text`, and
+`run.details`. Both are computed in `jaxdef/evaluation/summary.py`. Older folders will lack a new
+figure, so return `MISSING` where there is none.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxdef.report.text import MISSING, figure_text
+from jaxdef.storage.runs.budgets import query_budgets
+from jaxdef.storage.runs.run import Run
+
+
+class Column(NamedTuple):
+    """One column of the table.
+
+    Attributes:
+        heading: The text above it.
+        text: Makes a cell from a single evaluation and the name of the line's attack. That name
+            is "none" on the line of the clean images, and "all" on that of the worst case.
+        note: A sentence that explains the column below the table.
+        optional: Whether to leave the column out if all of its cells are `MISSING`.
+    """
+
+    heading: str
+    text: Callable[[Run, str], str]
+    note: str = ""
+    optional: bool = False
+
+
+def metric_text(run: Run, attack: str, metric: str, *, interval: bool = True) -> str:
+    """An attack's figure for one of the metrics in `results.csv`."""
+    rows = run.where(attack=attack, metric=metric)
+    return figure_text(rows[0] if rows else None, interval=interval, digits=3)
+
+
+def weaker_attacker_budgets(run: Run) -> dict[str, int]:
+    """The query budgets of the weaker attackers that `auto` also tried on a sample of the images.
+
+    They are named `ATTACK/boundary` and `ATTACK/score-based`, and are no part of the worst case.
+    """
+    return run.details.get("apart_queries", {})
+
+
+def _attack(run: Run, attack: str) -> str:
+    return "worst case" if attack == "all" else attack
+
+
+def _threat_model(run: Run, attack: str) -> str:
+    (threat_model,) = run.distinct("threat_model", attack=attack)
+    return threat_model
+
+
+def _correct(run: Run, attack: str) -> str:
+    return metric_text(run, attack, "clean_accuracy" if attack == "none" else "correct_rate")
+
+
+def _median_distance(run: Run, attack: str) -> str:
+    medians = run.details.get("medians", {}).get(attack)
+    return f"{medians['distance']:.4g}" if medians else MISSING
+
+
+def _median_queries(run: Run, attack: str) -> str:
+    medians = run.details.get("medians", {}).get(attack)
+    return f"{medians['queries']:.0f}" if medians and medians["queries"] else MISSING
+
+
+def _query_budget(run: Run, attack: str) -> str:
+    weaker = weaker_attacker_budgets(run)
+    if attack in weaker:
+        # The attacker with scores may start from what the label-only attacker found.
+        parent, _, threat_model = attack.rpartition("/")
+        follows_labels = threat_model == "score-based" and f"{parent}/boundary" in weaker
+        return f"{weaker[attack]:,} of its own" if follows_labels else f"{weaker[attack]:,}"
+    budgets = query_budgets(run)
+    queries = sum(budgets.values()) if attack == "all" else budgets.get(attack)
+    return f"{queries:,}" if queries else MISSING
+
+
+COLUMNS = [
+    Column("attack", _attack),
+    Column("threat model", _threat_model),
+    Column("correct", _correct),
+    Column("wrong", lambda run, attack: metric_text(run, attack, "wrong_rate")),
+    Column("abstained", lambda run, attack: metric_text(run, attack, "abstained_rate")),
+    Column("success", lambda run, attack: metric_text(run, attack, "success_rate", interval=False)),
+    Column("distance", _median_distance),
+    Column(
+        "queries",
+        _median_queries,
+        note="Distance and queries (steps, for a gradient attack) are medians over the correct "
+        "images that the attack broke.",
+    ),
+    Column(
+        "query budget",
+        _query_budget,
+        note="The query budget is the most that an attack may ask about one image.",
+        optional=True,
+    ),
+]

@@ -1,0 +1,124 @@
+"""The paragraphs that open an evaluation's report: what was found, and under which conditions."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from jaxdef.report.budgets import with_budget
+from jaxdef.report.evaluation.columns import weaker_attacker_budgets
+from jaxdef.report.glossary import THREAT_MODELS
+from jaxdef.report.text import listed, percent, percent_with_interval
+from jaxdef.storage.runs.budgets import query_budgets
+from jaxdef.storage.runs.rows import Row
+from jaxdef.storage.runs.run import Run
+
+_CAVEAT = "A stronger attack may leave fewer images correct."
+
+
+def findings(run: Run) -> list[str]:
+    """A grid gets a paragraph for each model, and a single run a fuller one for its only cell."""
+    return _grid_findings(run) if run.is_grid else _single_findings(run)
+
+
+def _clean_sentence(run: Run, model: str, clean: Row) -> str:
+    share = percent_with_interval(clean)
+    return f"{model} classifies {share} of {clean.n:,} images from {run.data} correctly."
+
+
+def _attack_list(run: Run, attacks: Iterable[str]) -> str:
+    budgets = query_budgets(run)
+    return listed(with_budget(name, budgets.get(name)) for name in attacks)
+
+
+def _threat_model_sentence(threat_models: Iterable[str]) -> str:
+    """Name and explain the threat models. One that a user's attack declared is only named."""
+    names = dict.fromkeys(part for name in threat_models for part in name.split("+"))
+    meanings = [f"{x}: {THREAT_MODELS[x]}" if x in THREAT_MODELS else x for x in names]
+    opening = "The threat models are" if len(names) > 1 else "The threat model is"
+    return f"{opening} {'; '.join(meanings)}."
+
+
+def _bound_clause(settings: dict[str, Any]) -> str:
+    if str(settings["eps"]).lower() == "inf":
+        return "the change has no bound, so the distances are the main result"
+    symbol = re.sub(r"^l(inf|\d+)$", r"L\1", settings["norm"]).replace("Linf", "L∞")
+    return f"an example's distance from its image may be at most {settings['eps']} ({symbol})"
+
+
+def _conditions(settings: dict[str, Any], bound_clause: str) -> str:
+    """Sentences on the attacker's goal and limits."""
+    goal = "a randomly drawn wrong class" if settings.get("targeted") else "any wrong class"
+    text = f"The attacker aims at {goal}. On pixels in [0, 1], {bound_clause}."
+    if settings.get("eight_bit"):
+        text += " Examples are 8-bit images."
+    if sources := settings.get("sources"):
+        text += f" The other networks are {listed(sources)}."
+    if visible := settings.get("visible_classes"):
+        text += f" The model chose only among the {visible} classes that the data have."
+    return text
+
+
+def _worst_case_sentences(run: Run) -> str:
+    def worst(metric: str) -> Row:
+        return run.where(attack="all", metric=metric)[0]
+
+    several_attacks = len(run.settings["attacks"]) > 1
+    opening = "In the worst case for each image" if several_attacks else "Under attack"
+    text = (
+        f"{opening}, {percent_with_interval(worst('correct_rate'))} stay correct; "
+        f"{percent(worst('wrong_rate').value)} are wrong"
+    )
+    if abstained := worst("abstained_rate").value:
+        text += f", and it abstains on {percent(abstained)}"
+    text += "."
+    if run.settings.get("targeted"):
+        text += f" The target was reached on {percent_with_interval(worst('success_rate'))}."
+    return text
+
+
+def _weaker_attacker_sentence(run: Run, attack: str, queries: int) -> str:
+    row = run.where(attack=attack, metric="correct_rate")[0]
+    text = (
+        f"If {THREAT_MODELS[row.threat_model]}, {percent_with_interval(row)} of {row.n:,} sampled "
+        f"images stay correct after {queries:,} queries"
+    )
+    if attack.endswith("score-based"):
+        text += " for scores. Unless the model is random, those come after the queries for labels"
+    return text + "."
+
+
+def _single_findings(run: Run) -> list[str]:
+    settings = run.settings
+    clean = run.where(metric="clean_accuracy")[0]
+    threat_model = run.where(attack="all", metric="correct_rate")[0].threat_model
+    paragraphs = [
+        f"{_clean_sentence(run, settings['model'], clean)} {_worst_case_sentences(run)}",
+        f"It was attacked with {_attack_list(run, settings['attacks'])}. "
+        f"{_threat_model_sentence([threat_model])} "
+        f"{_conditions(settings, _bound_clause(settings))} {_CAVEAT}",
+    ]
+    if weaker := weaker_attacker_budgets(run):
+        sentences = (
+            _weaker_attacker_sentence(run, name, queries) for name, queries in weaker.items()
+        )
+        paragraphs.append(" ".join(sentences))
+    return paragraphs
+
+
+def _grid_findings(run: Run) -> list[str]:
+    worst = run.where(attack="all", metric="correct_rate")
+    clean_rows = {row.subject: row for row in run.where(metric="clean_accuracy")}
+    paragraphs = []
+    for model, clean in clean_rows.items():
+        shares = listed(f"{percent(x.value)} at {x.threat}" for x in worst if x.subject == model)
+        paragraphs.append(
+            f"{_clean_sentence(run, model, clean)} In the worst case for each image, what stays "
+            f"correct is {shares}."
+        )
+    cells = run.settings["cells"]
+    attacks = _attack_list(run, dict.fromkeys(name for cell in cells for name in cell["attacks"]))
+    if len({tuple(cell["attacks"]) for cell in cells}) > 1:
+        attacks += ", though not all of them on each model and threat"
+    threat_models = _threat_model_sentence(row.threat_model for row in worst)
+    conditions = _conditions(cells[0], "each threat bounds the change by its radius")
+    return [*paragraphs, f"The attacker used {attacks}. {threat_models} {conditions} {_CAVEAT}"]

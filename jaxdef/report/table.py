@@ -1,0 +1,49 @@
+"""The table of text that every report is built from."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxdef.core.files import write_text
+from jaxdef.report.formats import FORMATS, as_html, as_text
+
+
+class Table(NamedTuple):
+    """A table of text, which prints and can be saved as CSV, Markdown and LaTeX.
+
+    Attributes:
+        name: The stem of its files in a run folder's `report/`.
+        title: The caption above it.
+        note: The sentences below it, which say how to read it.
+        header: A heading for each column.
+        rows: A list of cells for each row. The first cell names the row.
+    """
+
+    name: str
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `path.csv`, `path.md` and `path.tex`."""
+        for suffix, convert in FORMATS.items():
+            write_text(Path(f"{os.fspath(path)}.{suffix}"), convert(self))
+
+    def shortened(self, most: int) -> "Table":
+        """The first `most` rows, with a note if any were dropped."""
+        if len(self.rows) <= most:
+            return self
+        note = f"The first {most} of {len(self.rows):,} rows. {self.note}"
+        return self._replace(rows=self.rows[:most], note=note)
+
+    def with_column(self, heading: str, cells: list[str]) -> "Table":
+        """The table with one more column on the right."""
+        rows = [[*row, cell] for row, cell in zip(self.rows, cells, strict=True)]
+        return self._replace(header=[*self.header, heading], rows=rows)
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
