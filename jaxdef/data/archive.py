@@ -1,4 +1,4 @@
-"""Read chosen members of a small tar archive into memory. Nothing is written to disk."""
+"""Reads chosen files from a CIFAR tar archive into memory. Nothing is written to disk."""
 
 import io
 import tarfile
@@ -12,7 +12,7 @@ _MAX_MEMBERS = 1000
 
 
 class _Capped(io.RawIOBase):
-    """Counts what is decompressed, headers and padding too."""
+    """A stream that fails once more bytes have been decompressed than CIFAR can need."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file = file
@@ -38,11 +38,13 @@ def read_members(path: Path, wanted: Container[str]) -> dict[str, bytes]:
                         "unpack it and pass the folder"
                     )
                 name = PurePosixPath(member.name).name
-                if name in wanted and member.isfile() and (content := archive.extractfile(member)):
+                is_wanted = name in wanted and member.isfile()
+                content = archive.extractfile(member) if is_wanted else None
+                if content:
                     if name in contents:
                         raise InputError(f"{name} is there twice; pass one data set an archive")
                     contents[name] = content.read()
-        # gzip checks its checksum only at the end, which tarfile never reaches.
+        # Read to the end, which tarfile does not, since only then does gzip verify its checksum.
         while stream.read(2**20):
             pass
     return contents

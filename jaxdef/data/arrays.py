@@ -1,4 +1,4 @@
-"""From arrays in any usual layout to a checked `Dataset`."""
+"""Checks arrays of images and labels in any usual layout, and makes a `Dataset` of them."""
 
 import re
 from collections import Counter
@@ -15,8 +15,9 @@ from jaxdef.data.rows import Rows
 from jaxdef.data.text import as_seen
 
 _CHANNELS = (1, 3)
+# These mean "no value" if all other classes are numbers.
 _MISSING = "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-"
-# What spreadsheets and pandas write for a missing value. These are no class even among names.
+# What spreadsheets and pandas write for a missing value. These are refused even among names.
 _ERROR_CELL = re.compile(r"#[A-Z/0]+[!?]|#N/A|N/A|n/a|<NA>|NaN|nan")
 
 
@@ -31,7 +32,7 @@ def from_arrays(
     for part, (images, labels) in splits.items():
         with naming(f"{part} split"):
             pixels: Any = images if isinstance(images, Rows) else as_pixels(images)
-            numbers, needed = _labels(labels, len(pixels))
+            numbers, needed = _class_numbers(labels, len(pixels))
             if class_names and needed > len(class_names):
                 raise InputError(
                     f"the labels need {needed} classes, but {len(class_names)} are named; "
@@ -52,12 +53,16 @@ def from_arrays(
     return Dataset(name, names, test, train, _by_name=names != numbered)
 
 
-def _refuse_stray_cells(texts: Sequence[str], words: set[str]) -> None:
-    """One cell that is no class would become one, and shift the numbers of the others."""
+def _refuse_mistyped_classes(texts: Sequence[str], words: set[str]) -> None:
+    """Refuse a missing value, or a rare word among numbers. `words` are the texts with no number.
+
+    Such a cell would become a class of its own, and shift the numbers of the others.
+    """
     counts = Counter(texts)
     among_numbers = len(words) < len(counts)
     all_missing = among_numbers and all(word.lower() in _MISSING for word in words)
-    if missing := [word for word in words if all_missing or _ERROR_CELL.fullmatch(word)]:
+    missing = [word for word in words if all_missing or _ERROR_CELL.fullmatch(word)]
+    if missing:
         raise InputError(
             f"some images have the class {min(missing)}; give them one, or remove them"
         )
@@ -72,24 +77,34 @@ def _refuse_stray_cells(texts: Sequence[str], words: set[str]) -> None:
 def labels_from_text(
     texts: Sequence[str], names: Sequence[str] = ()
 ) -> tuple[np.ndarray, tuple[str, ...], bool]:
-    """Labels, class names, and whether those are real names. Whole numbers stay what they are."""
+    """Turn each image's class, given as text, into a label.
+
+    If all texts are whole numbers, they are the labels. Otherwise a label is the text's place in
+    `names`, or by default among the sorted texts. Returns the labels, the class names, and whether
+    those are real names as opposed to mere numbers.
+    """
     seen = {text: as_seen(text) for text in set(texts)}
     texts = [seen[text] for text in texts]
     words = {text for text in set(texts) if not re.fullmatch(r"-?\d+", text)}
-    _refuse_stray_cells(texts, words)
+    _refuse_mistyped_classes(texts, words)
     if not words:
-        labels, count = _labels(np.array([float(text) for text in texts]), len(texts))
+        labels, count = _class_numbers(np.array([float(text) for text in texts]), len(texts))
         if names and count > len(names):
             raise InputError(f"the labels need {count} classes, but {len(names)} are named")
         numbered = tuple(map(str, range(len(names) or count)))
         return labels, tuple(names) or numbered, bool(names) and tuple(names) != numbered
     places = {name: place for place, name in enumerate(names or sorted(set(texts)))}
-    if unknown := set(texts) - places.keys():
+    unknown = set(texts) - places.keys()
+    if unknown:
         raise InputError(f"class {min(unknown)!r} is not in the test split; spell it the same")
     return np.array([places[text] for text in texts], np.int32), tuple(places), True
 
 
 def as_pixels(images: np.ndarray) -> np.ndarray:
+    """Check a batch of images, and return it as contiguous NHWC, in uint8 or float32.
+
+    A shape that fits both NHWC and NCHW is taken as NHWC.
+    """
     if images.size == 0:
         raise InputError(f"there are no images (shape {images.shape}); pass at least one")
     if images.ndim == 3:
@@ -106,8 +121,8 @@ def as_pixels(images: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(images if images.dtype == np.uint8 else to_float(images))
 
 
-def _labels(labels: np.ndarray, count: int) -> tuple[np.ndarray, int]:
-    """Return class numbers, and how many classes they imply."""
+def _class_numbers(labels: np.ndarray, count: int) -> tuple[np.ndarray, int]:
+    """Check `count` numeric or one-hot labels. Return class numbers, and the number of classes."""
     if labels.dtype.kind not in "biuf":
         raise InputError(f"labels have type {labels.dtype}; pass class numbers from 0")
     if labels.ndim not in (1, 2) or len(labels) != count or labels.size == 0:

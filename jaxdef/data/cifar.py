@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100, in their binary and Python forms, packed or unpacked."""
+"""Reads CIFAR-10 and CIFAR-100, in their binary and Python forms, packed or unpacked."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _IMAGE_BYTES = 3 * 32 * 32
 
 @dataclass(frozen=True)
 class _Binary:
-    """Records of label bytes, then an image. The fine label is the last one."""
+    """Parses the binary form: records of label bytes and then an image. The fine label is last."""
 
     label_bytes: int
 
@@ -34,7 +34,7 @@ class _Binary:
 
 @dataclass(frozen=True)
 class _Python:
-    """Pickled dictionaries."""
+    """Parses the Python form: pickled dictionaries, with labels and names under these keys."""
 
     labels_key: str
     names_key: str
@@ -57,6 +57,8 @@ class _Python:
 
 @dataclass(frozen=True)
 class _Layout:
+    """One official distribution: its files' names, its number of classes, and its parser."""
+
     test: str
     train: tuple[str, ...]
     names: str
@@ -65,15 +67,14 @@ class _Layout:
 
 
 _BATCHES = tuple(f"data_batch_{n}" for n in range(1, 6))
+_BINARY_BATCHES = tuple(f"{name}.bin" for name in _BATCHES)
 _LAYOUTS = (
-    _Layout(
-        "test_batch.bin", tuple(f"{b}.bin" for b in _BATCHES), "batches.meta.txt", 10, _Binary(1)
-    ),
+    _Layout("test_batch.bin", _BINARY_BATCHES, "batches.meta.txt", 10, _Binary(1)),
     _Layout("test.bin", ("train.bin",), "fine_label_names.txt", 100, _Binary(2)),
     _Layout("test_batch", _BATCHES, "batches.meta", 10, _Python("labels", "label_names")),
     _Layout("test", ("train",), "meta", 100, _Python("fine_labels", "fine_label_names")),
 )
-CIFAR_FILES = frozenset(file for it in _LAYOUTS for file in (it.test, it.names, *it.train))
+CIFAR_FILES = frozenset(file for x in _LAYOUTS for file in (x.test, x.names, *x.train))
 
 
 def read_cifar(path: Path, name: str) -> Dataset:
@@ -100,6 +101,7 @@ def read_cifar(path: Path, name: str) -> Dataset:
 
 
 def _read_folder(folder: Path) -> dict[str, bytes]:
+    """The contents of the folder's files that have CIFAR's names."""
     paths = [folder / name for name in CIFAR_FILES if (folder / name).is_file()]
     check_cifar_bytes(sum(path.stat().st_size for path in paths))
     return {path.name: path.read_bytes() for path in paths}
@@ -108,6 +110,7 @@ def _read_folder(folder: Path) -> dict[str, bytes]:
 def _split(
     files: dict[str, bytes], layout: _Layout, names: tuple[str, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Join the named batches into NCHW images and labels, freeing each from `files` on the way."""
     batches = []
     for name in names:
         if name not in files:

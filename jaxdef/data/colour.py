@@ -1,4 +1,7 @@
-"""An image's channels: gray, colour and alpha. Images are HWC, as uint8 or as floats in [0, 1]."""
+"""Converts between gray and colour, and removes alpha.
+
+Images here are HWC, as uint8 or as floats in [0, 1].
+"""
 
 import numpy as np
 
@@ -8,6 +11,7 @@ from jaxdef.core.images import to_bytes, to_float
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # Colours that differ by less than this in every channel count as one.
 _SAME_COLOUR = 0.05
+# Strokes show clearly on a background that differs from them by this much in some channel.
 _CLEAR_CONTRAST = 0.25
 
 
@@ -42,10 +46,11 @@ def describe_conversion(channels: int) -> str:
 
 
 def background_for(samples: np.ndarray) -> np.ndarray | None:
-    """The colour to put behind a picture that lies in its last channel, alpha. None for others.
+    """The colour to put behind an image that is drawn in its alpha channel, or None if it is not.
 
     Drawing programs save strokes as one colour of varying opacity, often black on transparent
-    black. Dropping alpha would leave such an image blank, or lose its shades.
+    black. Dropping alpha would leave such an image blank, or lose its shades. The background is the
+    colour of the transparent pixels if the strokes show on that, and otherwise white or black.
     """
     if (samples[..., -1] == samples[0, 0, -1]).all():
         return None
@@ -53,22 +58,23 @@ def background_for(samples: np.ndarray) -> np.ndarray | None:
     colour, alpha = rows[:, :-1], rows[:, -1]
     ink, hidden = colour[alpha.argmax()], colour[alpha.argmin()]
 
-    def share_like(reference: np.ndarray) -> float:
-        """Of what is visible."""
+    def visible_share_like(reference: np.ndarray) -> float:
+        """The share of the pixels that have this colour, weighted by their opacity."""
         return np.average(np.abs(colour - reference).max(1) < _SAME_COLOUR, weights=alpha)
 
-    has_one_colour = share_like(ink) > 0.99
+    has_one_colour = visible_share_like(ink) > 0.99
     if has_one_colour and np.abs(ink - hidden).max() >= _CLEAR_CONTRAST:
         return hidden
-    strokes_would_vanish = alpha.mean() < 0.5 and share_like(hidden) > 0.5
+    strokes_would_vanish = alpha.mean() < 0.5 and visible_share_like(hidden) > 0.5
     if has_one_colour or strokes_would_vanish:
         return np.full_like(hidden, 1 if hidden.mean() < 0.5 else 0)
     return None
 
 
 def flatten_alpha(samples: np.ndarray) -> np.ndarray:
-    """Drop alpha as torchvision does, unless the picture lies in it."""
-    if (background := background_for(samples)) is None:
+    """Drop alpha as torchvision does. An image that is drawn in alpha is put on a background."""
+    background = background_for(samples)
+    if background is None:
         return samples[..., :-1]
     colour, alpha = np.split(to_float(samples), [-1], axis=2)
     flat = (alpha * colour + (1 - alpha) * background).clip(0, 1)

@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""`Dataset` and `Split`, which every reader returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,10 +50,12 @@ class Split:
 
 
 def split_of_files(pixels: Any, labels: ArrayLike, files: Sequence[str]) -> Split:
+    """A split whose images each came from a file of their own."""
     return Split(pixels, np.asarray(labels, np.int32), np.arange(len(files)), np.array(files))
 
 
 def in_memory(split: Split) -> Split:
+    """The split with its pixels read from their files."""
     return replace(split, pixels=np.asarray(split.pixels))
 
 
@@ -77,17 +79,20 @@ class Dataset:
     name: str
     class_names: tuple[str, ...]
     test: Split
-    # A function puts off decoding a split that evaluation never needs.
+    # It may be a function, so that an evaluation does not decode training images that it never uses.
     _train: Split | Callable[[], Split] | None = field(default=None, repr=False)
-    # Whether the labels stand for `class_names`, and not for a model's outputs as they are.
+    # True if the labels index `class_names`, which must still be matched to a model's outputs.
+    # False if they are output numbers already.
     _by_name: bool = field(default=False, repr=False)
+    # Sentences about what loading converted or left out.
     _warnings: tuple[str, ...] = field(default=(), repr=False)
-    # The classes that are only empty folders, and so may be no classes at all.
+    # The classes that are only empty folders. The model's number of outputs decides if they count.
     _empty_classes: tuple[str, ...] = field(default=(), repr=False)
-    # The class folders, with those that have files but no images, and so may be classes after all.
+    # All class folders, including those with files but no images, in case the model counts those.
     _folders: tuple[str, ...] = field(default=(), repr=False)
 
     def _mapped(self, change: Callable[[Split], Split]) -> "Dataset":
+        """Apply `change` to both splits. The training split is changed when it is first used."""
         train = None if self._train is None else lambda: change(self.train)
         return replace(self, test=change(self.test), _train=train)
 

@@ -1,4 +1,4 @@
-"""Bringing photos to one size, pixel for pixel as torchvision's `Resize` and `CenterCrop` do."""
+"""Resizes and crops photos, with the same pixels as torchvision's `Resize` and `CenterCrop`."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,7 @@ Size = int | tuple[int, int]
 Fit = Callable[[np.ndarray], np.ndarray]
 """From an HWC image to one of the same type, in the size that is wanted."""
 
-# A thinner strip would be enlarged to gigabytes before it is cropped.
+# Resizing the short side of a thinner image would make its long side take gigabytes.
 _MAX_ASPECT = 100
 _READ_AT_ONCE = 16
 
@@ -28,6 +28,7 @@ def check_aspect(height: int, width: int) -> None:
 
 
 def _resized(pixels: np.ndarray, wanted: Size, interpolation: str) -> np.ndarray:
+    """Resize to a height and width, or so that the shorter side has the wanted length."""
     from PIL import Image
 
     height, width, channels = pixels.shape
@@ -40,13 +41,14 @@ def _resized(pixels: np.ndarray, wanted: Size, interpolation: str) -> np.ndarray
     resample = Image.Resampling[interpolation.upper()]
     if pixels.dtype == np.uint8 and channels == 3:
         return np.asarray(Image.fromarray(pixels).resize(size, resample))
+    # Pillow has no mode for several float channels, so resize each channel by itself.
     planes = [Image.fromarray(pixels[..., i]).resize(size, resample) for i in range(channels)]
     resized = np.stack([np.asarray(plane) for plane in planes], -1)
     return resized if pixels.dtype == np.uint8 else resized.clip(0, 1)
 
 
 def _cropped(pixels: np.ndarray, wanted: Size) -> np.ndarray:
-    """A smaller image gets a black border."""
+    """Cut out the centre. A smaller image gets a black border."""
     height, width = wanted if isinstance(wanted, tuple) else (wanted, wanted)
     missing = max(height - pixels.shape[0], 0), max(width - pixels.shape[1], 0)
     pixels = np.pad(pixels, [*((x // 2, (x + 1) // 2) for x in missing), (0, 0)])
@@ -57,6 +59,8 @@ def _cropped(pixels: np.ndarray, wanted: Size) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class ResizeAndCrop:
+    """A `Fit` that resizes and then crops. Either step is skipped if its size is None."""
+
     resize: Size | None
     crop: Size | None
     interpolation: str
@@ -65,7 +69,8 @@ class ResizeAndCrop:
         for name, side in (("resize", self.resize), ("crop", self.crop)):
             if side is not None and not 1 <= np.min(side) <= np.max(side) <= MAX_SIDE:
                 raise InputError(f"--{name} is {side}; it must be from 1 to {MAX_SIDE}")
-        if self.interpolation not in (known := get_args(Interpolation)):
+        known = get_args(Interpolation)
+        if self.interpolation not in known:
             raise InputError(f"--interpolation is {self.interpolation!r}; use {', '.join(known)}")
 
     def __call__(self, pixels: np.ndarray) -> np.ndarray:
@@ -74,7 +79,7 @@ class ResizeAndCrop:
 
 
 class Fitted(Rows):
-    """Images of one size, each brought to another size or number of channels."""
+    """A lazy view of images, with `fit` applied to each one as it is read."""
 
     def __init__(self, source: object, pixels: np.ndarray | Rows, fit: Fit) -> None:
         self._pixels, self._fit = pixels, fit

@@ -1,4 +1,4 @@
-"""Opening users' files: limits on their size, and errors that name the file at fault."""
+"""Helps to read untrusted files: limits on sizes, and errors that name the file at fault."""
 
 import gzip
 import io
@@ -59,7 +59,7 @@ def check_cifar_bytes(size: int) -> None:
 
 @contextmanager
 def gunzipped(path: Path) -> Iterator[io.BufferedIOBase]:
-    """Open a file, gzipped or not. Its content decides: browsers unpack and keep the ".gz"."""
+    """Open a file, gzipped or not. Its content decides, since browsers unzip but keep ".gz"."""
     with path.open("rb") as file:
         yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
@@ -78,6 +78,7 @@ def naming(source: object, *damaged: type[Exception]) -> Iterator[None]:
 
 
 def _explain(error: Exception) -> str:
+    """The cause of a failure to read, and its remedy."""
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, MemoryError):

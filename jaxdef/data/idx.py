@@ -1,4 +1,4 @@
-"""The IDX files of MNIST and Fashion-MNIST, gzipped or not."""
+"""Reads the IDX files of MNIST and Fashion-MNIST, gzipped or not."""
 
 import math
 import re
@@ -24,8 +24,10 @@ def read_idx(
     paths: dict[tuple[str, str], Path] = {}
     # torchvision keeps both forms. The gzipped one sorts last and wins, as it has a checksum.
     for filename in sorted(files):
-        if match := IDX_NAME.fullmatch(filename.lower()):
-            paths["train" if match[1] == "train" else "test", match[2]] = files[filename]
+        match = IDX_NAME.fullmatch(filename.lower())
+        if match:
+            part = "train" if match[1] == "train" else "test"
+            paths[part, match[2]] = files[filename]
     splits = {}
     for part in sorted({"test"} | {part for part, _ in paths}):
         for kind in ("images", "labels"):
@@ -40,6 +42,7 @@ def read_idx(
 
 
 def _read_array(path: Path, ndim: int) -> np.ndarray:
+    """Read one IDX file of unsigned bytes, which must have `ndim` axes."""
     with naming(path), gunzipped(path) as file:
         if file.read(4) != _UNSIGNED_BYTES + bytes([ndim]):
             raise InputError(
@@ -52,7 +55,7 @@ def _read_array(path: Path, ndim: int) -> np.ndarray:
         if ndim == 3:
             check_side(*shape[1:])
         check_bytes(shape)
-        # In chunks, so that memory follows what the file holds and not what it declares.
+        # Read in chunks, so that a false header cannot allocate more than the file holds.
         size, data = math.prod(shape), bytearray()
         while len(data) <= size and (chunk := file.read(2**20)):
             data += chunk

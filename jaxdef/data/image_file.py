@@ -1,4 +1,8 @@
-"""One image file as an array."""
+"""Decodes one image file into an array, upright and at its full bit depth.
+
+Pillow does the decoding. Where it would round 16-bit samples to 8 bits, this module recovers them,
+since a radius may be smaller than one 8-bit level.
+"""
 
 import contextlib
 import io
@@ -49,6 +53,7 @@ class Header(NamedTuple):
 
 @contextlib.contextmanager
 def _opened(photo: Path | Encoded) -> Iterator["ImageFile"]:
+    """Open an image lazily, check its size, and turn any failure in the block into `InputError`."""
     from PIL import Image
 
     with naming(photo, *_DAMAGED):
@@ -59,7 +64,7 @@ def _opened(photo: Path | Encoded) -> Iterator["ImageFile"]:
             raise InputError(
                 "this is not an image in a known format; save it as PNG or JPEG, or remove it"
             ) from error
-        # Our own limit is lower than the one that Pillow warns of, which may be made an error.
+        # Such an image is past our own limit too. The warning is caught in case it is an error.
         except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
             raise InputError(
                 f"the image is past the limit of {MAX_SIDE} pixels a side; shrink it"
@@ -83,8 +88,9 @@ def has_image_header(path: Path) -> bool:
 
 
 def read_header(photo: Path | Encoded) -> Header:
+    """Describe an image without decoding its pixels."""
     with _opened(photo) as file:
-        # A camera's JPEG may carry a preview as a second frame, which is no picture of its own.
+        # Ignore the second frame of a camera's JPEG (MPO), which is only a preview.
         has_more_frames = getattr(file, "is_animated", False) and file.format != "MPO"
         is_gray_file = file.mode in _GRAY_MODES or _raw_mode(file) == "LA;16B"
         return Header(
@@ -101,6 +107,7 @@ def _raw_mode(file: "ImageFile") -> str:
 
 
 def _upright(file: "ImageFile") -> np.ndarray:
+    """Decode the image as HWC, rotated as its EXIF tag says."""
     from PIL import ImageOps
 
     return np.atleast_3d(np.array(ImageOps.exif_transpose(file)))
@@ -135,9 +142,12 @@ def _deep_colour(photo: Path | Encoded, file: "ImageFile") -> np.ndarray:
 
 
 def _deep_colour_ppm(file: "ImageFile") -> np.ndarray | None:
-    """Pillow would round these to 8 bits. Returns None for any other PPM file."""
+    """Decode a colour PPM of over 8 bits, which Pillow would round. None for any other PPM."""
     (tile,) = file.tile
-    if file.mode != "RGB" or tile.codec_name == "raw" or (largest := int(tile.args[-1])) < 256:  # type: ignore[index]
+    if file.mode != "RGB" or tile.codec_name == "raw":
+        return None
+    largest = int(tile.args[-1])  # type: ignore[index]
+    if largest < 256:
         return None
     assert file.fp
     file.fp.seek(tile.offset)
@@ -150,7 +160,7 @@ def _deep_colour_ppm(file: "ImageFile") -> np.ndarray | None:
 
 
 def _deep_samples(photo: Path | Encoded, file: "ImageFile") -> np.ndarray | None:
-    """Float32 in [0, 1], if the file has more than 8 bits a sample."""
+    """The samples as float32 in [0, 1] if the file has over 8 bits a sample, and otherwise None."""
     tags = getattr(file, "tag_v2", {})
     if file.mode == "F":
         samples = _upright(file)
@@ -183,11 +193,13 @@ def read_samples(photo: Path | Encoded) -> np.ndarray:
     from PIL import ImageOps
 
     with _opened(photo) as file:
-        if (samples := _deep_samples(photo, file)) is not None:
+        samples = _deep_samples(photo, file)
+        if samples is not None:
             return samples
         image = ImageOps.exif_transpose(file)
         if image.mode in ("P", "PA"):
             samples = np.array(image.convert("RGBA"))
+            # For a gray palette, keep one colour channel and alpha.
             return samples[..., 2:] if is_gray(samples[..., :3]) else samples
         if image.mode in ("LA", "RGBA"):
             return np.array(image)

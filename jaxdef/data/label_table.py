@@ -1,4 +1,8 @@
-"""A folder of images, with a table that gives each one's class."""
+"""Reads the table that gives the class of each image in a folder (`--labels`).
+
+Such tables come in many dialects. So the delimiter and the column of file names are found by trying
+each against the folder's files, and the class column by its heading or by elimination.
+"""
 
 import csv
 import io
@@ -12,7 +16,7 @@ from jaxdef.data.classes import WORDNET_ID, imagenet_classes
 from jaxdef.data.listing import SUFFIXES
 from jaxdef.data.text import as_seen, read_text
 
-# Headings of the class column, without case or punctuation. The first that is there counts.
+# Headings of the class column, without case or punctuation, in order of preference.
 _HEADINGS = (
     *("truelabel", "label", "labels", "class", "classname", "classid", "labelname", "category"),
     *("wnid", "synset", "predictionstring", "y", "target"),
@@ -23,14 +27,18 @@ _TRIED_ROWS = 200
 _NAME_THEN_CLASS = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))\s+(.*)", re.I)
 
 
-def _plain(cell: str) -> str:
-    """A spreadsheet drops a number's leading zeros, and may add decimals."""
-    number = re.fullmatch(r"0*([0-9]+)([.,]0+)?", cell := as_seen(cell).strip())
+def _normalised_cell(cell: str) -> str:
+    """A cell's text, with a number stripped of leading zeros and of any `.0` after it.
+
+    A spreadsheet may have changed either.
+    """
+    cell = as_seen(cell).strip()
+    number = re.fullmatch(r"0*([0-9]+)([.,]0+)?", cell)
     return number[1] if number else cell
 
 
-class _Finder:
-    """Which image a cell names: by its path or the end of that, with or without its suffix."""
+class _FileFinder:
+    """Finds the images that a cell names, by a path or its end, with or without the suffix."""
 
     def __init__(self, files: Sequence[str]) -> None:
         self._files = files
@@ -40,51 +48,61 @@ class _Finder:
             path = PurePosixPath(file)
             for whole in {file, path.name, str(path.with_suffix("")), path.stem}:
                 self._exact.setdefault(whole, []).append(number)
-            for whole in {as_seen(path.name).casefold(), _plain(path.stem).casefold()}:
+            for whole in {as_seen(path.name).casefold(), _normalised_cell(path.stem).casefold()}:
                 self._loose.setdefault(whole, []).append(number)
 
     def matches(self, cell: str) -> list[int]:
+        """The numbers of the files that match. If none does exactly, letter case is ignored."""
         parts = cell.strip().replace("\\", "/").split("/")
         for start in range(len(parts)):
-            if found := self._exact.get("/".join(parts[start:])):
-                if start and start == len(parts) - 1:  # Another folder's file of the same name?
+            found = self._exact.get("/".join(parts[start:]))
+            if found:
+                # If only the file's name matches, rule out files that lie in another folder.
+                if start and start == len(parts) - 1:
                     return [x for x in found if self._may_lie_in(x, parts[-2])]
                 return found
-        return self._loose.get(_plain(parts[-1]).casefold(), []) if len(parts) == 1 else []
+        return (
+            self._loose.get(_normalised_cell(parts[-1]).casefold(), []) if len(parts) == 1 else []
+        )
 
     def _may_lie_in(self, number: int, folder: str) -> bool:
         return PurePosixPath(self._files[number]).parent.name in ("", folder) or folder == "."
 
 
 def _split_at_spaces(line: str) -> list[str]:
-    if found := _NAME_THEN_CLASS.fullmatch(line.strip()):
-        name, rest = found.groups()
-        numbered = re.fullmatch(r"(n[0-9]{8})(\s+[0-9.]+){4}", rest)
-        return [name, numbered[1] if numbered else rest]
-    return line.split()
+    """Split a line such as `my photo.jpg tabby cat` after the file's suffix, if it has one."""
+    found = _NAME_THEN_CLASS.fullmatch(line.strip())
+    if not found:
+        return line.split()
+    name, rest = found.groups()
+    id_then_box = re.fullmatch(r"(n[0-9]{8})(\s+[0-9.]+){4}", rest)
+    return [name, id_then_box[1] if id_then_box else rest]
 
 
 def _parsings(text: str) -> Iterator[Iterator[list[str]]]:
+    """The table's rows, as parsed with each possible delimiter."""
     for delimiter in ",;\t|":
         yield csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
     yield map(_split_at_spaces, text.splitlines())
 
 
-def _rows_and_file_column(text: str, finder: _Finder) -> tuple[list[list[str]], int]:
-    """The delimiter and the column under which the most different images are named."""
+def _rows_and_file_column(text: str, finder: _FileFinder) -> tuple[list[list[str]], int]:
+    """Choose the delimiter and column that name the most images. Return the rows and the column."""
     best: tuple[tuple[int, ...], list[list[str]], int] = (0, 0, 0), [], 0
     for parsed in _parsings(text):
         try:
-            rows = [row for row in parsed if sum(bool(cell.strip()) for cell in row) > 0]
+            rows = [row for row in parsed if any(cell.strip() for cell in row)]
         except csv.Error:
             continue
         for column in range(max((len(row) for row in rows[:_TRIED_ROWS]), default=0)):
             cells = {row[column] for row in rows if len(row) > max(column, 1)}
             named = [cell for cell in cells if finder.matches(cell)]
-            # Numbers may be rows' numbers, classes or names; whole names can only be names.
+            # Prefer matches that are not bare numbers, which might be row numbers or classes.
             whole = sum(not cell.strip().isdigit() for cell in named)
             above = (row[column] for row in rows[:10] if len(row) > column)
-            headed = bool(named) and any(_FILE_HEADING.fullmatch(_bare(x)) for x in above)
+            headed = bool(named) and any(
+                _FILE_HEADING.fullmatch(_simplified_heading(x)) for x in above
+            )
             score = whole, headed, len(named)
             if score > best[0]:
                 best = score, rows, column
@@ -96,64 +114,85 @@ def _rows_and_file_column(text: str, finder: _Finder) -> tuple[list[list[str]], 
     return best[1:]
 
 
-def _bare(heading: str) -> str:
+def _simplified_heading(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.casefold())
 
 
-def _class_column(above: list[list[str]], first: list[str], files: int) -> tuple[int, str]:
-    """`above` are the rows before the `first` that names an image: titles, and perhaps a header."""
+def _class_column(above: list[list[str]], first: list[str], file_column: int) -> tuple[int, str]:
+    """The class column's index, and its heading or "" if it has none.
+
+    `first` is the first row that names an image. The rows `above` it are titles, and perhaps a
+    header.
+    """
     for row in above:
-        headings = ["" if i == files else _bare(cell) for i, cell in enumerate(row)]
-        headings = [x * (x != "y" or "x" not in headings) for x in headings]  # A box's corner.
-        if known := next((x for x in _HEADINGS if x in headings), None):
+        headings = [
+            "" if i == file_column else _simplified_heading(cell) for i, cell in enumerate(row)
+        ]
+        if "x" in headings:  # Then "y" is a coordinate, and not the class.
+            headings = ["" if heading == "y" else heading for heading in headings]
+        known = next((x for x in _HEADINGS if x in headings), None)
+        if known:
             return headings.index(known), known
-    others = [i for i, cell in enumerate(first) if i != files and cell.strip()]
+    others = [i for i, cell in enumerate(first) if i != file_column and cell.strip()]
     # As in Tiny ImageNet, where a box follows the class.
-    boxed = files == 0 and len(others) == 5 and WORDNET_ID.fullmatch(first[others[0]].strip())
+    boxed = file_column == 0 and len(others) == 5 and WORDNET_ID.fullmatch(first[others[0]].strip())
     if len(others) != 1 and not boxed:
         raise InputError(
-            f"{len(others)} columns could hold the class of {first[files].strip()}; add a header "
+            f"{len(others)} columns could hold the class of {first[file_column].strip()}; add a header "
             "that calls one of them label"
         )
     return others[0], ""
 
 
 def _class_in(cell: str, heading: str, headings: list[str]) -> str:
-    if re.fullmatch(r"[0-9]\.[0-9]+e\+0[0-9]", cell) and float(cell).is_integer():  # np.savetxt's
+    """The class that a cell gives, allowing for the conventions of well-known tables."""
+    # np.savetxt writes 3 as 3.000000e+00.
+    if re.fullmatch(r"[0-9]\.[0-9]+e\+0[0-9]", cell) and float(cell).is_integer():
         return str(int(float(cell)))
-    if heading == "predictionstring" and (found := WORDNET_ID.match(cell)):  # Boxes follow.
-        return found[0]
+    wordnet_id = WORDNET_ID.match(cell)
+    if heading == "predictionstring" and wordnet_id:  # In Kaggle's ImageNet, boxes follow the id.
+        return wordnet_id[0]
     if heading == "truelabel" and "targetclass" in headings and cell.isdigit():
         # The NIPS 2017 set counts ImageNet's classes from 1.
         return imagenet_classes()[int(cell) - 1] if 1 <= int(cell) <= 1000 else cell
     return cell
 
 
-class Listing(NamedTuple):
+class LabelTable(NamedTuple):
+    """What a table says about a folder's files."""
+
     classes: dict[int, str]
-    """Of each listed file, by its number."""
+    """The class of each listed file, by the file's number."""
     splits: dict[int, str]
-    """From a column of that name, or else the file's topmost folder."""
+    """The split of each, from a `split` column or else from the file's topmost folder."""
     notes: list[str]
+    """Warnings about images without a row, and rows without an image."""
 
 
-def read_label_table(table: Path, files: Sequence[str]) -> Listing:
-    finder = _Finder(files)
+def read_label_table(table: Path, files: Sequence[str]) -> LabelTable:
+    """Match a table's rows to `files`, which are paths within the images' folder."""
+    finder = _FileFinder(files)
     rows, column = _rows_and_file_column(read_text(table), finder)
     found = [finder.matches(row[column]) if len(row) > column else [] for row in rows]
     start = next(i for i, matches in enumerate(found) if matches)
     place, heading = _class_column(rows[:start], rows[start], column)
-    headings = [_bare(cell) for row in rows[: min(start, 10)] for cell in row]
+    headings = [_simplified_heading(cell) for row in rows[: min(start, 10)] for cell in row]
     classes: dict[int, str] = {}
-    splits, header = {}, [*map(_bare, rows[max(start - 1, 0)])]
-    split_column = header.index("split") if "split" in header else len(max(rows, key=len))
+    splits: dict[int, str] = {}
+    header = [_simplified_heading(cell) for cell in rows[max(start - 1, 0)]]
+    split_column = header.index("split") if "split" in header else None
     for row, matches in zip(rows, found, strict=True):
         if len(matches) > 1:
             both = " and ".join(files[x] for x in matches[:2])
             raise InputError(f"{row[column]} could be {both}; write its whole path")
         for number in matches:
-            cell = _class_in(_plain(row[place]) if len(row) > place else "", heading, headings)
-            split = row[split_column] if split_column < len(row) else files[number].split("/")[0]
+            cell = _class_in(
+                _normalised_cell(row[place]) if len(row) > place else "", heading, headings
+            )
+            if split_column is not None and split_column < len(row):
+                split = row[split_column]
+            else:
+                split = files[number].split("/")[0]
             splits[number] = split.strip().lower()
             if not cell:
                 raise InputError(f"{files[number]} has no class; give it one, or remove its row")
@@ -162,11 +201,13 @@ def read_label_table(table: Path, files: Sequence[str]) -> Listing:
                     f"{files[number]} has two classes, {classes[number]} and {cell}; keep one row"
                 )
     notes = []
-    if unlisted := [file for number, file in enumerate(files) if number not in classes]:
+    unlisted = [file for number, file in enumerate(files) if number not in classes]
+    if unlisted:
         notes.append(
             f"{table.name} has no row for {len(unlisted)} of {len(files)} images, such as "
             f"{unlisted[0]}. They were left out."
         )
+    # An unmatched cell with a digit or a suffix names a missing file. Any other is a heading.
     absent = [
         row[column]
         for row, matches in zip(rows, found, strict=True)
@@ -177,4 +218,4 @@ def read_label_table(table: Path, files: Sequence[str]) -> Listing:
             f"{table.name} lists files that are not there, such as {absent[0].strip()}. "
             f"{len(absent)} of its rows were left out."
         )
-    return Listing(classes, splits, notes)
+    return LabelTable(classes, splits, notes)

@@ -1,4 +1,4 @@
-"""Finding the images in and below a folder, and telling what else lies there."""
+"""Finds the images in and below a folder, and the other files that a user should be told about."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ _JUNK = re.compile(
     | \#recycle | \#snapshot | \.@__thumb | \.thumbnails | \.git | \.cache | \.ipynb_checkpoints""",
     re.IGNORECASE | re.VERBOSE,
 )
-# As editors and exiftool name the copy that they keep of an image.
+# The names of the backup copies that editors and exiftool make.
 _BACKUP = re.compile(r"(.+?)(~|\.bak|\.old|\.orig|_original)", re.IGNORECASE)
 # Annotations, notes and scripts, which nobody expects to be read as images.
 _TEXT_SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".yml"}
@@ -46,11 +46,12 @@ def _suffix(entry: Entry) -> str:
 
 
 def is_run_folder(folder: Entry) -> bool:
-    """A run's folder may lie among its data."""
+    """Whether it is the output folder of a run, which a user may have put among the data."""
     return folder.is_dir() and os.path.lexists(Path(folder, "stages", ".lock"))
 
 
 def _children(folder: Entry) -> list[os.DirEntry[str]]:
+    """A folder's entries in order of name, without junk or runs' folders."""
     with naming(os.fspath(folder)), os.scandir(folder) as listed:
         kept = [x for x in listed if not _JUNK.fullmatch(x.name) and not is_run_folder(x)]
     return sorted(kept, key=lambda x: (composed(x.name), x.name))
@@ -64,14 +65,15 @@ def entries(folder: Path) -> list[Path]:
 def is_image(entry: Entry) -> bool:
     """Whether a file is an image by its suffix or, failing that, by its content."""
     if _suffix(entry) in SUFFIXES:
-        # A broken link counts, so that it is refused by name. Reading a pipe would never end.
+        # Count a broken link, so that its error names it. Skip a pipe, which would block a read.
         return entry.is_file() or not Path(entry).exists()
     return entry.is_file() and has_image_header(Path(entry))
 
 
 def _is_backup(entry: os.DirEntry[str]) -> bool:
     """Whether it is a copy, such as a.png~, of an image beside it, which would count twice."""
-    if _suffix(entry) in SUFFIXES or not (name := _BACKUP.fullmatch(entry.name)):
+    name = _BACKUP.fullmatch(entry.name)
+    if _suffix(entry) in SUFFIXES or not name:
         return False
     return Path(entry).with_name(name[1]).is_file()
 
@@ -81,6 +83,7 @@ def _files_below(folder: Path) -> Iterator[tuple[Path, os.DirEntry[str], bool]]:
 
     Links are followed, except those that lead back to a folder on their own path.
     """
+    # The resolved paths of the folders that lead to an entry.
     above: tuple[Path, ...] = (folder.resolve(),)
     waiting = [(folder, x, False, above) for x in reversed(_children(folder))]
     while waiting:
@@ -96,6 +99,7 @@ def _files_below(folder: Path) -> Iterator[tuple[Path, os.DirEntry[str], bool]]:
 
 
 def find_images(folder: Path) -> Found:
+    """List the images at any depth in a folder. Text files are skipped without being listed."""
     found = Found()
     for parent, entry, is_hidden in _files_below(folder):
         if is_hidden:
@@ -110,6 +114,7 @@ def find_images(folder: Path) -> Found:
 
 
 def holds_images(folder: Path) -> bool:
+    """Whether there is an image at any depth. It stops at the first."""
     return any(is_image(entry) for _, entry, is_hidden in _files_below(folder) if not is_hidden)
 
 
@@ -118,7 +123,7 @@ def describe_imageless(folder: str) -> str:
 
 
 def describe_left_out(paths: Sequence[Path]) -> list[str]:
-    """A note about these files, if there are any."""
+    """A warning about these files, or an empty list if there are none."""
     if not paths:
         return []
     first = composed(str(paths[0]))

@@ -1,7 +1,7 @@
-"""Data sets by name, through tensorflow-datasets.
+"""Reads the data sets that have a name, through tensorflow-datasets (TFDS).
 
-Without TensorFlow, TFDS reads prepared copies and downloads, but cannot prepare. So the
-downloaded official files go to this package's own readers.
+Without TensorFlow, TFDS can download the official files and read a copy that is already prepared,
+but it cannot prepare one. So downloaded files go to this package's own readers.
 """
 
 import threading
@@ -28,6 +28,7 @@ _PROBE_SECONDS = 5.0
 
 
 def read_named(name: str) -> Dataset:
+    """Read TFDS's prepared copy if it can be read, and otherwise the official files."""
     import tensorflow_datasets as tfds
 
     root = Path(tfds.core.constants.get_default_data_dir()).expanduser()
@@ -49,6 +50,7 @@ def read_named(name: str) -> Dataset:
 
 
 def _read_prepared(builder: Any, part: str) -> Split:
+    """Read one split of a prepared copy into memory."""
     with naming(builder.data_dir, RuntimeError):
         # TFDS shuffles as it prepares. CIFAR's ids restore the official order.
         examples = sorted(builder.as_data_source(part), key=lambda e: e.get("id", b""))
@@ -66,7 +68,8 @@ def _download(name: str, url_infos: dict[str, Any], folder: Path) -> dict[str, P
         return any(resource.is_locally_cached(f / file) for f in (folder / name, folder))
 
     try:
-        if missing := [url for url in url_infos if not cached(url)]:
+        missing = [url for url in url_infos if not cached(url)]
+        if missing:
             _probe(missing[0])
         manager = download_manager.DownloadManager(
             download_dir=folder,
@@ -86,14 +89,14 @@ def _download(name: str, url_infos: dict[str, Any], folder: Path) -> dict[str, P
 
 def _probe(url: str) -> None:
     """Raise `OSError` unless the server answers soon. TFDS would retry for minutes."""
-    import requests  # As TFDS does, and so with its certificates and proxies.
+    import requests  # TFDS uses it too, so the same certificates and proxies apply.
 
     outcome: SimpleQueue[Exception | None] = SimpleQueue()
 
     def ask() -> None:
         try:
             with requests.get(url, stream=True, timeout=_PROBE_SECONDS) as response:
-                # An HTTP status below 500 shows a server, and TFDS does not retry it.
+                # Leave a status below 500 to TFDS, which fails on it without retrying.
                 if response.status_code >= 500:
                     response.raise_for_status()
         except Exception as error:
@@ -109,6 +112,7 @@ def _probe(url: str) -> None:
         failure = TimeoutError("timed out")
     if failure:
         root: BaseException = failure
-        while cause := root.__cause__ or root.__context__:  # The rest names objects.
+        # Report the innermost error. The outer ones are cluttered with objects' reprs.
+        while cause := root.__cause__ or root.__context__:
             root = cause
         raise OSError(str(root))

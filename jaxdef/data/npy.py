@@ -1,4 +1,4 @@
-"""A pair of .npy files, and what they share with the members of an .npz."""
+"""Reads images and labels from a pair of .npy files. `npz` also uses its `read_array`."""
 
 import contextlib
 import math
@@ -24,12 +24,20 @@ _PAIRS = {"test": ("x_test", "y_test"), "train": ("x_train", "y_train")}
 
 
 def read_array(file: IO[bytes], size: int, name: str, lazy_as: object = None) -> Any:
-    """Take over an open file of `size` bytes. With `lazy_as`, many images stay in it."""
+    """Read an array in .npy format, and close the file.
+
+    Args:
+        file: open at the array's start.
+        size: the file's length in bytes.
+        name: what error messages call the array.
+        lazy_as: if given, a large array of images is returned as `ArrayRows`, which keep the file
+            open and name this source in their errors.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(file)
         # NumPy allocates whatever a header declares, so look at it first.
-        first = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        is_version_1 = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
         if dtype.hasobject:
             raise InputError(
@@ -43,7 +51,8 @@ def read_array(file: IO[bytes], size: int, name: str, lazy_as: object = None) ->
             raise EOFError(f"{name} is too short for shape {shape}")
         if lazy:
             rows = ArrayRows(lazy_as, file, (shape, dtype), as_pixels)
-            weakref.finalize(rows._lock, stack.pop_all().close)  # All views share the lock.
+            # Close the file when the last slice of the rows is freed. They all share the lock.
+            weakref.finalize(rows._lock, stack.pop_all().close)
             return rows
         file.seek(0)
         return npy.read_array(file, allow_pickle=False)
@@ -55,12 +64,14 @@ def _read(path: Path, lazy: bool = False) -> Any:
 
 
 def pairs_in(folder: Path) -> dict[str, tuple[Path, Path]]:
+    """The files of images and of labels for each split that a folder has."""
     files = {path.stem.lower(): path for path in folder.glob("*.npy")}
     names = _PAIRS if "x_test" in files else {"test": ("images", "labels")}
     return {part: (files[x], files[y]) for part, (x, y) in names.items() if {x, y} <= files.keys()}
 
 
 def read_pairs(pairs: dict[str, tuple[Path, Path]], name: str, lazy: bool) -> Dataset:
+    """Read the files of images and labels for each split."""
     splits = {part: (_read(x, lazy), np.asarray(_read(y))) for part, (x, y) in pairs.items()}
     with naming(pairs["test"][0]):
         return from_arrays(name, splits)

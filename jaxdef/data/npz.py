@@ -1,4 +1,4 @@
-"""NumPy archives of x_test and y_test, with optional x_train, y_train and class_names."""
+"""Reads an .npz file of x_test and y_test, with optional x_train, y_train and class_names."""
 
 import zipfile
 from pathlib import Path
@@ -15,6 +15,7 @@ _KEYS = ("x_test", "y_test", "x_train", "y_train", "class_names")
 
 
 def read_npz(path: Path, name: str, lazy: bool = False) -> Dataset:
+    """With `lazy`, large arrays of images stay in the file until they are used."""
     with naming(path, *DAMAGED), zipfile.ZipFile(path) as archive:
         members = _members(archive)
         parts = ["test", "train"] if members.keys() & {"x_train", "y_train"} else ["test"]
@@ -34,6 +35,7 @@ def read_npz(path: Path, name: str, lazy: bool = False) -> Dataset:
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """The archive's members that we read, by their names in lower case."""
     members = {}
     for member in archive.infolist():
         key = member.filename.lower().removesuffix(".npy")
@@ -45,6 +47,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 
 def _names(array: np.ndarray) -> list[str]:
+    """The `class_names` array as a list of strings."""
     if array.ndim == 0 or array.size != len(array) or array.size > MAX_CLASSES:
         raise InputError(f"class_names has shape {array.shape}; pass one name a class")
     return [n.decode() if isinstance(n, bytes) else str(n) for n in array.ravel().tolist()]

@@ -1,4 +1,4 @@
-"""Parquet files as the Hugging Face Hub ships them: encoded images beside their labels."""
+"""Reads Parquet files as the Hugging Face Hub ships them, with encoded images beside labels."""
 
 import importlib.util
 import json
@@ -26,7 +26,7 @@ from jaxdef.data.parquet_splits import (
     splits_called,
     words_in,
 )
-from jaxdef.data.photos import Photos, Wanted
+from jaxdef.data.photos import Photos, PixelOptions
 from jaxdef.data.text import as_seen
 
 _LABELS = "label", "labels", "fine_label", "class", "target"
@@ -34,26 +34,32 @@ _ROWS_AT_ONCE = 64
 
 
 class _Shards:
-    """One split's files."""
+    """One split's files. Their labels are read at once, and their images on demand."""
 
     def __init__(self, paths: Sequence[Path], class_names: Sequence[str] = ()) -> None:
         """Labels are numbered by `class_names`, or else by the first file that names its own."""
         import pyarrow
         import pyarrow.parquet
 
-        self.paths, self._naming = paths, partial(_naming, pyarrow.ArrowException)
+        self.paths = paths
+        self._naming = lambda path: naming(path, pyarrow.ArrowException)
         self._open = partial(pyarrow.parquet.ParquetFile, buffer_size=1 << 20, pre_buffer=False)
+        # For each row group: its file, its number in that file, and the column of images.
         self._groups: list[tuple[Path, int, str]] = []
         self.class_names = tuple(class_names)
         self.labels: list[Any] = []
         self.files: list[str] = []
         sizes = [size for path in paths for size in self._add(path)]
         self._starts = np.cumsum([0, *sizes])
-        self._lock, self._group, self._passed = threading.Lock(), -1, 0
+        self._lock = threading.Lock()
+        # The row group that is being read, and where in it the current batch of images starts.
+        self._group = -1
+        self._batch_start = 0
         self._batches: Any = None
         self._batch: list[bytes | None] = []
 
     def _add(self, path: Path) -> list[int]:
+        """Read a file's labels and image names, and return the sizes of its row groups."""
         with self._naming(path), self._open(path) as file:
             schema = file.schema_arrow
             image, label = _columns(schema)
@@ -67,14 +73,15 @@ class _Shards:
             labels = file.read([label]).column(0).to_pylist()
             self.labels += self._renumbered(labels, _class_names(schema, label))
             names = [None] * file.metadata.num_rows
-            if (column := image.removesuffix("bytes") + "path") in _leaves(schema):
+            column = image.removesuffix("bytes") + "path"
+            if column in _leaf_types(schema):
                 names = file.read([column]).flatten().column(0).to_pylist()
             self.files += [name or f"{path.name}#{row}" for row, name in enumerate(names)]
             self._groups += [(path, number, image) for number in range(len(groups))]
             return [group.num_rows for group in groups]
 
     def _renumbered(self, labels: list[Any], names: tuple[str, ...]) -> list[Any]:
-        """A file's labels stand for its own `names`, which may be others or in another order."""
+        """Convert a file's labels from its own class `names` to the split's, which may differ."""
         if not self.class_names:
             self.class_names = names
         if not names or names == self.class_names:
@@ -94,33 +101,39 @@ class _Shards:
         return [places[names[x]] if isinstance(x, int) and x >= 0 else x for x in labels]
 
     def fetch(self, number: int) -> Encoded:
-        """A few rows are in memory at a time, so going back reads a row group from its start."""
+        """The encoded image in this row of the split.
+
+        Only a few rows are held in memory, so going backwards reads the row group again from its
+        start.
+        """
         group = int(np.searchsorted(self._starts, number, "right")) - 1
-        (path, own, image), row = self._groups[group], number - self._starts[group]
+        path, group_in_file, image = self._groups[group]
+        row = number - self._starts[group]
         with self._lock, self._naming(path):
-            if group != self._group or row < self._passed:
-                self._batches = self._open(path).iter_batches(_ROWS_AT_ONCE, [own], [image])
-                self._group, self._passed, self._batch = group, 0, []
-            while row >= self._passed + len(self._batch):
-                self._passed += len(self._batch)
+            if group != self._group or row < self._batch_start:
+                self._batches = self._open(path).iter_batches(
+                    _ROWS_AT_ONCE, [group_in_file], [image]
+                )
+                self._group, self._batch_start, self._batch = group, 0, []
+            while row >= self._batch_start + len(self._batch):
+                self._batch_start += len(self._batch)
                 cells = next(self._batches).column(0)
                 self._batch = (cells.field(0) if "." in image else cells).to_pylist()
-            if not (content := self._batch[row - self._passed]):
+            content = self._batch[row - self._batch_start]
+            if not content:
                 raise InputError(f"{self.files[number]} has no bytes; embed the images in the file")
         return Encoded(f"{path}, {self.files[number]}", content)
 
 
-def _naming(damaged: type[Exception], path: Path) -> Any:
-    return naming(path, damaged)
-
-
-def _leaves(schema: Any) -> dict[str, str]:
+def _leaf_types(schema: Any) -> dict[str, str]:
+    """The type of each column, with a struct's fields as columns named `struct.field`."""
     return {leaf.name: str(leaf.type) for field in schema for leaf in field.flatten()}
 
 
 def _columns(schema: Any) -> tuple[str, str]:
-    images = [name for name, kind in _leaves(schema).items() if kind.endswith("binary")]
-    labels = [x for wanted in _LABELS for x in schema.names if x.lower() == wanted]
+    """The names of the image column and of the label column."""
+    images = [name for name, kind in _leaf_types(schema).items() if kind.endswith("binary")]
+    labels = [x for name in _LABELS for x in schema.names if x.lower() == name]
     if len(images) != 1 or not labels:
         raise InputError(
             f"its columns are {', '.join(schema.names)}; it needs one of encoded images, and one "
@@ -130,6 +143,7 @@ def _columns(schema: Any) -> tuple[str, str]:
 
 
 def _class_names(schema: Any, label: str) -> tuple[str, ...]:
+    """The label column's class names, from the metadata that the Hub's library writes."""
     match json.loads((schema.metadata or {}).get(b"huggingface", b"{}")):
         case {"info": {"features": dict(features)}}:
             match features.get(label):
@@ -138,24 +152,25 @@ def _class_names(schema: Any, label: str) -> tuple[str, ...]:
     return ()
 
 
-def _split(shards: _Shards, wanted: Wanted, like: Any = None) -> Dataset:
+def _read_split(shards: _Shards, options: PixelOptions, like: Any = None) -> Dataset:
+    """A data set with these shards as its test split. `like` fixes the images' shape."""
     source = shards.paths[0]
     with naming(source):
         if not shards.labels:
             raise InputError("it has no rows")
-        if bad := [
-            i for i, x in enumerate(shards.labels) if not isinstance(x, int | str) or x == -1
-        ]:
+        bad = [i for i, x in enumerate(shards.labels) if not isinstance(x, int | str) or x == -1]
+        if bad:
             raise InputError(f"{shards.files[bad[0]]} has no single label; pass a labelled split")
         texts = [x if isinstance(x, str) else str(int(x)) for x in shards.labels]
         labels, names, by_name = labels_from_text(texts, shards.class_names)
-    photos = Photos(source, len(labels), shards.fetch, wanted, like)
+    photos = Photos(source, len(labels), shards.fetch, options, like)
     return Dataset("", names, split_of_files(photos, labels, shards.files), _by_name=by_name)
 
 
 def _test_candidates(root: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
-    """The splits that could be evaluated on, best first."""
-    if names := splits_called(root, list(splits), TEST):
+    """The splits that could be evaluated on, best first. If none is named, all files form ""."""
+    names = splits_called(root, list(splits), TEST)
+    if names:
         return {name: splits[name] for name in names}
     paths = sorted(path for files in splits.values() for path in files)
     if splits_called(root, list(splits), [TRAIN]) or (len(splits) > 1 and are_hub_shards(paths)):
@@ -166,29 +181,31 @@ def _test_candidates(root: Path, splits: dict[str, list[Path]]) -> dict[str, lis
     return {"": paths}
 
 
-def read_parquet(root: Path, name: str, wanted: Wanted) -> Dataset:
-    """A file, as the test split; or a folder of them, whose names tell their splits."""
+def read_parquet(root: Path, name: str, options: PixelOptions) -> Dataset:
+    """Read one file as the test split, or a folder of files whose names tell their splits."""
     if importlib.util.find_spec("pyarrow") is None:
         raise InputError(f"{root} needs pyarrow; run pip install '.[parquet]' in jaxdef's clone")
     if not root.is_dir():
-        data = _split(_Shards([root]), wanted)
+        data = _read_split(_Shards([root]), options)
         return replace(data, name=name, _warnings=tuple(describe_lone_shard(root)))
     splits, notes = files_by_split(root), []
     for tested, paths in _test_candidates(root, splits).items():
         for part in [paths] if tested else splits.values():
             check_whole(root, part)
-        if set((shards := _Shards(paths)).labels) != {-1}:  # ImageNet's test labels are secret.
+        shards = _Shards(paths)
+        if set(shards.labels) != {-1}:  # Skip a split whose labels are withheld, as in ImageNet.
             break
-    data = _split(shards, wanted)
+    data = _read_split(shards, options)
     trains = [x for x in splits if x != tested and TRAIN in words_in(x)]
-    if tested and (others := [x for x in splits if x not in (tested, *TEST, *trains)]):
+    others = [x for x in splits if x not in (tested, *TEST, *trains)]
+    if tested and others:
         notes.append(f"The split {tested} was read, and these were left out: {', '.join(others)}.")
 
     def read_train() -> Split:
         (split,) = splits_called(root, trains, [TRAIN])
         check_whole(root, splits[split])
         names = data.class_names if data._by_name else ()
-        train = _split(_Shards(splits[split], names), wanted, data.test.pixels)
+        train = _read_split(_Shards(splits[split], names), options, data.test.pixels)
         if names and train.test.labels.max() >= len(names):
             unknown = train.class_names[train.test.labels.max()]
             raise InputError(f"{root}: class {unknown!r} is not in the test split; name it in both")

@@ -1,4 +1,4 @@
-"""Which Parquet files make up which split, by the names that the Hugging Face Hub gives them."""
+"""Groups Parquet files into splits, by the names that the Hugging Face Hub gives them."""
 
 import math
 import os
@@ -18,7 +18,7 @@ _NUMBERED = re.compile(r"((?P<stem>.*)[-_.])?(?P<number>[0-9]+)")
 
 
 def parquet_files(root: Path) -> list[Path]:
-    """In the folder or below it, as in `data/` and `CONFIG/SPLIT/`."""
+    """The Parquet files in a folder or a few levels below it, as in `CONFIG/SPLIT/`."""
     found = []
     for place, folders, files in os.walk(root, followlinks=True):
         is_deepest = len(Path(place).parts) - len(root.parts) >= _MOST_LEVELS
@@ -28,14 +28,17 @@ def parquet_files(root: Path) -> list[Path]:
 
 
 def words_in(name: str) -> set[str]:
-    """A word such as training or testset counts as the split's usual name."""
+    """The words in a name, with one such as "training" or "testset" shortened to its split."""
     words = re.split(r"[^a-z]+", name)
-    return {match[1] if (match := _LONGER_NAME.fullmatch(x)) else x for x in words}
+    matches = map(_LONGER_NAME.fullmatch, words)
+    return {match[1] if match else word for word, match in zip(words, matches, strict=True)}
 
 
 def _split_of(root: Path, path: Path) -> str:
+    """The name of a file's split: its stem without any shard number, or else a folder above it."""
     stem = path.stem.lower()
-    if shard := _COUNTED.fullmatch(stem) or _NUMBERED.fullmatch(stem):
+    shard = _COUNTED.fullmatch(stem) or _NUMBERED.fullmatch(stem)
+    if shard:
         stem = shard["stem"] or ""
     if words_in(stem).isdisjoint((*TEST, TRAIN)):
         for folder in reversed(path.relative_to(root).parts[:-1]):
@@ -55,12 +58,13 @@ def has_hub_layout(root: Path, paths: Sequence[Path]) -> bool:
 
 
 def files_by_split(root: Path) -> dict[str, list[Path]]:
+    """The Parquet files in and below a folder, by the names of their splits."""
     splits: dict[str, list[Path]] = {}
     paths = parquet_files(root)
     stems = {(path.parent, path.stem.lower()) for path in paths}
     for path in paths:
         name = _split_of(root, path)
-        # Beside a whole test.parquet, test_2.parquet is another split and no shard.
+        # Beside a whole test.parquet, test_2.parquet is another split, and not a shard.
         if _NUMBERED.fullmatch(path.stem) and (path.parent, name) in stems:
             name = path.stem.lower()
         splits.setdefault(name, []).append(path)
@@ -69,7 +73,8 @@ def files_by_split(root: Path) -> dict[str, list[Path]]:
 
 def splits_called(root: Path, splits: Sequence[str], kinds: Sequence[str]) -> list[str]:
     """The splits with one of these names, best first; or else the one whose name contains one."""
-    if exact := [kind for kind in kinds if kind in splits]:
+    exact = [kind for kind in kinds if kind in splits]
+    if exact:
         return exact
     for kind in kinds:
         near = [name for name in splits if kind in words_in(name)]  # Such as mnist-test.
@@ -84,15 +89,18 @@ def splits_called(root: Path, splits: Sequence[str], kinds: Sequence[str]) -> li
 
 
 def are_hub_shards(paths: Sequence[Path]) -> bool:
+    """Whether all are named like test-00001-of-00004."""
     return all(_COUNTED.fullmatch(path.stem) for path in paths)
 
 
 def check_whole(root: Path, paths: Sequence[Path]) -> None:
     """Refuse a split that lacks a shard, or that mixes the shards of two data sets."""
-    if len(folders := sorted({x.parent for x in paths})) > 1:
+    folders = sorted({x.parent for x in paths})
+    if len(folders) > 1:
         raise InputError(f"{root}: there are several data sets; pass {folders[0]} or another")
-    counted = [x for path in paths if (x := _COUNTED.fullmatch(path.stem))]
-    shards = counted or [x for path in paths if (x := _NUMBERED.fullmatch(path.stem))]
+    stems = [path.stem for path in paths]
+    counted = list(filter(None, map(_COUNTED.fullmatch, stems)))
+    shards = counted or list(filter(None, map(_NUMBERED.fullmatch, stems)))
     numbers, totals = {int(x["number"]) for x in shards}, {int(x["total"]) for x in counted}
     if counted and (len(totals) > 1 or len(numbers) < len(paths)):
         raise InputError(
@@ -101,9 +109,9 @@ def check_whole(root: Path, paths: Sequence[Path]) -> None:
         )
     if counted:
         expected = totals.pop()
-    # Large numbers may be years or dates, and round ones the first rows of the files.
+    # Expect no gaps only among small numbers. Large ones may be dates, and round ones row offsets.
     elif len(shards) > 1 and max(numbers) < 1000 and math.gcd(*numbers) < 10:
-        expected = max(numbers) + (0 in numbers)
+        expected = max(numbers) + 1 if 0 in numbers else max(numbers)
     else:
         return
     if len(numbers) < expected:
@@ -114,7 +122,7 @@ def check_whole(root: Path, paths: Sequence[Path]) -> None:
 
 
 def describe_lone_shard(path: Path) -> list[str]:
-    """A note, if the file is only a part of its split."""
+    """A warning if the file is only one shard of its split, and otherwise an empty list."""
     shard = _COUNTED.fullmatch(path.stem)
     if not shard or int(shard["total"]) < 2:
         return []

@@ -1,4 +1,4 @@
-"""Images that stay in their files until they are needed."""
+"""Lazy arrays of images, which stay in their files until they are needed."""
 
 import copy
 import math
@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,13 +17,18 @@ _MOST_THREADS = 8
 
 
 class Rows:
-    """Like an NHWC array. Rows are chosen for free, and `np.asarray` reads the chosen ones."""
+    """Base of lazy NHWC arrays. Slicing reads nothing, and `np.asarray` reads the chosen rows.
+
+    `source` is what error messages call the data.
+    """
 
     ndim = 4
 
     def __init__(self, source: object, shape: tuple[int, ...], dtype: Any = np.uint8) -> None:
         self.source, self.dtype = source, np.dtype(dtype)
-        self._numbers, self._image_shape = np.arange(shape[0]), tuple(shape[1:])
+        # The source's row number for each row of this view.
+        self._numbers = np.arange(shape[0])
+        self._image_shape = tuple(shape[1:])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,18 +40,15 @@ class Rows:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int | np.integer):
             return np.asarray(self[[index]])[0]
-        return self._only(self._numbers[index])
-
-    def _only(self, numbers: np.ndarray) -> Self:
         chosen = copy.copy(self)
-        chosen._numbers = numbers
+        chosen._numbers = self._numbers[index]
         return chosen
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         with naming(self.source):
             check_bytes(self.shape, self.dtype.itemsize)
             pixels = np.empty(self.shape, self.dtype)
-        # Files are quickest to read from their start to their end.
+        # Read in the source's order, since seeking backwards in a compressed file is slow.
         order = np.argsort(self._numbers, kind="stable")
         for place, image in zip(order, self._read(self._numbers[order].tolist()), strict=True):
             if image.dtype != pixels.dtype:  # Files of 8 and of 16 bits may be mixed.
@@ -57,14 +59,18 @@ class Rows:
         return np.asarray(pixels, dtype)
 
     def _read(self, numbers: list[int]) -> Iterable[np.ndarray]:
+        """The images with these row numbers, which are in rising order."""
         raise NotImplementedError
 
     def check(self) -> None:
-        """Refuse now whatever can be seen to be wrong without reading it all."""
+        """Raise now any error that can be found without reading all the pixels."""
 
 
 def in_threads(function: Callable[[Any], Any], items: Iterable[Any], ahead: int = 64) -> Any:
-    """Yield the results in order. Pillow decodes and resizes outside Python's lock."""
+    """A threaded `map`, which holds at most `ahead` results in memory.
+
+    Threads help because Pillow releases the GIL. `Executor.map` would submit every item at once.
+    """
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         waiting = []
         for item in items:
@@ -84,8 +90,13 @@ class ArrayRows(Rows):
         stored: tuple[tuple[int, ...], np.dtype],
         convert: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        """`file` stands at the first row. `convert` turns stored rows into NHWC pixels."""
-        self._file, self._start, self._lock = file, file.tell(), threading.Lock()
+        """`file` is positioned at the first row of an array whose shape and dtype are `stored`.
+
+        `convert` turns stored rows into NHWC pixels.
+        """
+        self._file = file
+        self._start = file.tell()
+        self._lock = threading.Lock()
         self._stored, self._convert = stored, convert
         (first,) = self._read([0], source)
         super().__init__(source, (stored[0][0], *first.shape), first.dtype)

@@ -1,4 +1,8 @@
-"""Which images a limit keeps."""
+"""Chooses the test images that `--limit` keeps.
+
+The first images would often be unrepresentative: data may be sorted by class, or stack several
+versions of one set. Any choice made here is fixed, and a larger limit keeps a smaller one's images.
+"""
 
 import dataclasses
 import math
@@ -8,23 +12,24 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.dataset import Dataset, Split
 
-# CIFAR-10-C's 19 files, joined, make 95.
+# Enough for all of CIFAR-10-C: 19 corruptions at 5 severities make 95 blocks.
 _MOST_BLOCKS = 128
 _COMPARED_IMAGES = 12
 
 
 def _order_across_classes(labels: np.ndarray) -> np.ndarray:
-    """All rows: an image of each class first, and then each class in its proportion."""
+    """Order all rows: one image of each class first, and then each class in its proportion."""
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     ranks = np.empty(len(labels), int)
     ranks[np.argsort(classes, kind="stable")] = np.concatenate([np.arange(n) for n in sizes])
-    # Neighbouring classes are alike: ImageNet's first hundred are fish, birds and reptiles.
-    turns = np.arange(len(sizes)) * (5**0.5 - 1) / 2 % 1
-    return np.lexsort((turns[classes], ranks / sizes[classes]))
+    # Scatter the classes by the golden ratio, since neighbouring ones are alike: ImageNet's first
+    # hundred are fish, birds and reptiles.
+    class_order = np.arange(len(sizes)) * (5**0.5 - 1) / 2 % 1
+    return np.lexsort((class_order[classes], ranks / sizes[classes]))
 
 
 def across_classes(labels: np.ndarray, count: int) -> np.ndarray:
-    """Rising rows: an image of each class first, and then each class in its proportion.
+    """Choose `count` rows, sorted: one image of each class, and then each class in proportion.
 
     A larger count keeps the images of a smaller one.
     """
@@ -39,22 +44,27 @@ def _is_grouped(labels: np.ndarray) -> bool:
 
 
 def _fair_order(split: Split) -> np.ndarray:
-    """All rows, in an order of which every prefix stands for the whole."""
+    """Order all rows so that every prefix is representative of the whole."""
     rows = np.arange(len(split))
     folders = set() if split.files is None else {x.rpartition("/")[0] for x in split.files.tolist()}
     is_nested = len(folders) > len(np.unique(split.labels))
     if not is_nested and not _is_grouped(split.labels):
         return rows
     if is_nested or split.files is None:
-        # A class's first images would all come from one site, patient or severity.
+        # Shuffle, since a class's first images may all come from one site, patient or severity.
         rows = np.random.default_rng(0).permutation(rows)
     return rows[_order_across_classes(split.labels[rows])]
 
 
 def _shows_the_same_pictures(split: Split, size: int) -> bool:
-    """Whether images of the first block each resemble their own counterpart in the second most."""
+    """Whether the first two blocks of `size` rows are versions of the same pictures.
+
+    They are if, within one class, most images correlate best with their counterpart in the other
+    block.
+    """
     rows = np.flatnonzero(split.labels[:size] == split.labels[0])[:_COMPARED_IMAGES]
-    if len(rows) < 4:  # Too few to tell. A long block, as of one image a class, may well be one.
+    # With too few to compare, accept only a long block, such as one image of each of many classes.
+    if len(rows) < 4:
         return size >= 100
     images = split[np.concatenate([rows, rows + size])].images.reshape(2 * len(rows), -1)
     images = images - images.mean(1, keepdims=True)
@@ -69,22 +79,23 @@ def _count_blocks(split: Split) -> int:
     def labels_repeat_after(size: int) -> bool:
         return len(labels) % size == 0 and np.array_equal(labels[size:], labels[:-size])
 
-    # If the classes take turns, the labels repeat too. Only the pixels then tell a stack apart.
+    # If the classes take class_order, the labels repeat too. Only the pixels then tell a stack apart.
     short = max(math.isqrt(len(labels)), len(np.unique(labels)))
-    take_turns = any(map(labels_repeat_after, range(1, short + 1)))
+    classes_alternate = any(map(labels_repeat_after, range(1, short + 1)))
     for blocks in range(min(_MOST_BLOCKS, len(labels) // 4), 1, -1):
         size, rest = divmod(len(labels), blocks)
         if rest or not labels_repeat_after(size):
             continue
-        if not take_turns or _shows_the_same_pictures(split, size):
+        if not classes_alternate or _shows_the_same_pictures(split, size):
             return blocks
     return 1
 
 
 def _across_blocks(order: np.ndarray, blocks: int, count: int) -> np.ndarray:
-    """The pictures in their `order`, each from one block, with equally many from all blocks.
+    """Choose `count` rows of a stack, equally many from each block.
 
-    A picture is taken in a second version only once all pictures have been taken.
+    Pictures are taken in their `order` within a block. None is taken in a second version until all
+    have been taken once.
     """
     size = len(order)
     # Shuffled within each round, so that no class is tied to a block.
@@ -95,13 +106,14 @@ def _across_blocks(order: np.ndarray, blocks: int, count: int) -> np.ndarray:
 
 
 def limited(data: Dataset, limit: int | None) -> Dataset:
-    """Keep `limit` test images: the first, unless those would not stand for the whole."""
+    """Keep `limit` test images: the first ones, unless those would be unrepresentative."""
     if limit is not None and limit < 1:
         raise InputError(f"--limit is {limit}; it must be at least 1")
     test, notes = data.test, data._warnings
     if limit is None or limit >= len(test):
         return data
-    if (blocks := _count_blocks(test)) > 1:
+    blocks = _count_blocks(test)
+    if blocks > 1:
         size = len(test) // blocks
         rows = _across_blocks(_fair_order(test[:size]), blocks, limit)
         notes += (
@@ -114,7 +126,7 @@ def limited(data: Dataset, limit: int | None) -> Dataset:
 
 
 def unsorted(split: Split) -> Split:
-    """Shuffled if sorted by class, where the first or last images would all be of one."""
+    """Shuffle a split if it is sorted by class, so that a slice of it holds every class."""
     if (np.diff(split.labels) < 0).any():
         return split
     return split[np.random.default_rng(0).permutation(len(split))]

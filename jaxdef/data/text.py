@@ -1,4 +1,4 @@
-"""A small text file, as an editor or a spreadsheet saved it."""
+"""Reads small text files as editors and spreadsheets save them, and tidies Unicode in names."""
 
 import re
 import unicodedata
@@ -17,7 +17,10 @@ _INVISIBLE = re.compile(r"[\x00\xad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]"
 
 
 def composed(text: str) -> str:
-    """macOS spells an accent as a second code point, and a file's name need not be UTF-8."""
+    """Text in Unicode's composed form (NFC), which can be encoded as UTF-8.
+
+    macOS stores an accent as a separate code point, and a file's name may hold invalid bytes.
+    """
     return unicodedata.normalize("NFC", encodable(text))
 
 
@@ -27,6 +30,7 @@ def as_seen(name: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Read a file in UTF-8, UTF-16 or Windows-1252. Call it inside `naming(path)`."""
     if path.suffix.lower() in _SPREADSHEETS:
         raise InputError(f"{path.suffix} files are not read; save it as CSV or plain text")
     if path.stat().st_size > MAX_TEXT_BYTES:

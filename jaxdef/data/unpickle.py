@@ -1,4 +1,4 @@
-"""Read CIFAR's pickles without importing or calling anything that they name."""
+"""Reads CIFAR's pickles without importing or calling anything that they name."""
 
 import io
 import pickle
@@ -20,7 +20,7 @@ _DAMAGED = (pickle.UnpicklingError, AttributeError, LookupError, OverflowError, 
 
 
 class _Inert:
-    """Stands in for NumPy's constructors, which would allocate or point wherever they are told."""
+    """Records the arguments meant for NumPy's constructors, which are unsafe on untrusted input."""
 
     def __init__(self, *args: Any) -> None:
         self.args = args
@@ -29,6 +29,7 @@ class _Inert:
         self.state = state
 
     def to_array(self) -> np.ndarray:
+        """The uint8 array that the recorded state describes."""
         _, shape, dtype, fortran, data = self.state
         if dtype.args[0] not in (b"u1", "u1"):
             raise TypeError("the pixels are not bytes")
@@ -36,6 +37,8 @@ class _Inert:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Refuses every global except the parts of a NumPy array, for which it gives `_Inert`."""
+
     def find_class(self, module: str, name: str) -> type:
         if (module, name) not in _ARRAY_PARTS:
             raise InputError(
@@ -47,17 +50,17 @@ class _Unpickler(pickle.Unpickler):
 
 def unpickle(data: bytes) -> dict[str, Any]:
     """Return a pickled dictionary of plain values and uint8 arrays."""
-    # pickle allocates by declared lengths and memo indices. This pass checks both.
+    # pickle allocates memory by the lengths and memo indices that a file declares. Check both
+    # first: `genops` fails on a length that exceeds the data.
     for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
         if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > count:
             raise ValueError("a memo index is out of range")
     try:
         loaded = _Unpickler(io.BytesIO(data), encoding="bytes").load()
-        return {
-            key.decode() if isinstance(key, bytes) else key: (
-                value.to_array() if isinstance(value, _Inert) else value
-            )
-            for key, value in loaded.items()
-        }
+        contents = {}
+        for key, value in loaded.items():
+            name = key.decode() if isinstance(key, bytes) else key
+            contents[name] = value.to_array() if isinstance(value, _Inert) else value
+        return contents
     except _DAMAGED as error:
         raise ValueError(error) from error

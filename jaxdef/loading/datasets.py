@@ -14,7 +14,7 @@ from jaxdef.data.classes import Classes, match_classes
 from jaxdef.data.dataset import Dataset, in_memory
 from jaxdef.data.fitting import Interpolation, ResizeAndCrop
 from jaxdef.data.load import read_data
-from jaxdef.data.photos import Wanted
+from jaxdef.data.photos import PixelOptions
 from jaxdef.data.sampling import limited
 from jaxdef.loading.saved import load_with_class_names
 
@@ -29,26 +29,26 @@ class DataOptions:
     classes: Classes | None = None
     labels: str | os.PathLike[str] | None = None
 
-    def _wanted(self, card: Card | None) -> Wanted:
+    def _pixel_options(self, card: Card | None) -> PixelOptions:
         """How to prepare each image, from these settings and the card of a model by name."""
         resize, crop, interpolation = self.resize, self.crop, self.interpolation
         if card is None:
             method = "bilinear" if interpolation is None else interpolation
             fit = ResizeAndCrop(resize, crop, method)
-            return Wanted(fit if resize or crop else None)
+            return PixelOptions(fit if resize or crop else None)
         channels = card.shape[2]
         if resize is not None or crop is not None:
-            return Wanted(card.changed(resize, crop, interpolation), channels)
+            return PixelOptions(card.changed(resize, crop, interpolation), channels)
         if interpolation in (None, card.interpolation):
-            return Wanted(card.fit_in_own_type, channels)
+            return PixelOptions(card.fit_in_own_type, channels)
         # Only the interpolation differs. As with the model's own, a photo of its size is kept.
         changed = card.changed(None, None, interpolation)
-        return Wanted(lambda x: x if x.shape == card.shape else changed(x), channels)
+        return PixelOptions(lambda x: x if x.shape == card.shape else changed(x), channels)
 
     def read(self, source: str | os.PathLike[str], card: Card | None, lazy: bool) -> Dataset:
         """Read and resize the data. Its classes are not yet matched to the model's."""
         labels = None if self.labels is None else Path(self.labels).expanduser()
-        return read_data(source, labels, self._wanted(card)._replace(lazy=lazy))
+        return read_data(source, labels, self._pixel_options(card)._replace(lazy=lazy))
 
 
 def load_data(
