@@ -61,7 +61,8 @@ def refuse_known_faults(defense: Defense) -> None:
 
     This is for callers that run no other checks, and have no `allow` argument.
     """
-    if faults := known_faults(defense):
+    faults = known_faults(defense)
+    if faults:
         raise InputError(str(faults[0]))
 
 

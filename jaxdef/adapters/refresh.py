@@ -161,7 +161,8 @@ def editable_parts(tree: Any) -> Iterator[Any]:
     that have a user's code anywhere inside.
     """
     if isinstance(tree, Defense):
-        if _runs_users_code(adopted := adopt_modules(tree)):
+        adopted = adopt_modules(tree)
+        if _runs_users_code(adopted):
             yield adopted
         return
     if is_users_class(type(tree)):

@@ -79,14 +79,14 @@ class Dataset:
     name: str
     class_names: tuple[str, ...]
     test: Split
-    # It may be a function, so that an evaluation does not decode training images that it never uses.
+    # It may be a function, so that training images are decoded only if they are used.
     _train: Split | Callable[[], Split] | None = field(default=None, repr=False)
     # True if the labels index `class_names`, which must still be matched to a model's outputs.
     # False if they are output numbers already.
     _by_name: bool = field(default=False, repr=False)
     # Sentences about what loading converted or left out.
     _warnings: tuple[str, ...] = field(default=(), repr=False)
-    # The classes that are only empty folders. The model's number of outputs decides if they count.
+    # The classes that are only empty folders. The model's outputs decide if they count.
     _empty_classes: tuple[str, ...] = field(default=(), repr=False)
     # All class folders, including those with files but no images, in case the model counts those.
     _folders: tuple[str, ...] = field(default=(), repr=False)

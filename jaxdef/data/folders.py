@@ -115,7 +115,7 @@ def _folder_warnings(listed: ClassFolders, class_names: Sequence[str]) -> list[s
 
 
 def _other_split_warnings(root: Path, test: Path) -> list[str]:
-    """Warn of folders of images, such as test_hard/, that lie beside the splits and are not read."""
+    """Warn of unread folders of images, such as test_hard/, that lie beside the splits."""
     if test == root:
         return []
     others = [

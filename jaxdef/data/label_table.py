@@ -138,8 +138,8 @@ def _class_column(above: list[list[str]], first: list[str], file_column: int) ->
     boxed = file_column == 0 and len(others) == 5 and WORDNET_ID.fullmatch(first[others[0]].strip())
     if len(others) != 1 and not boxed:
         raise InputError(
-            f"{len(others)} columns could hold the class of {first[file_column].strip()}; add a header "
-            "that calls one of them label"
+            f"{len(others)} columns could hold the class of {first[file_column].strip()}; add a "
+            "header that calls one of them label"
         )
     return others[0], ""
 

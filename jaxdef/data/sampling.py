@@ -79,7 +79,7 @@ def _count_blocks(split: Split) -> int:
     def labels_repeat_after(size: int) -> bool:
         return len(labels) % size == 0 and np.array_equal(labels[size:], labels[:-size])
 
-    # If the classes take class_order, the labels repeat too. Only the pixels then tell a stack apart.
+    # Labels that cycle through the classes repeat too. Then only the pixels can reveal a stack.
     short = max(math.isqrt(len(labels)), len(np.unique(labels)))
     classes_alternate = any(map(labels_repeat_after, range(1, short + 1)))
     for blocks in range(min(_MOST_BLOCKS, len(labels) // 4), 1, -1):

@@ -230,9 +230,9 @@ def test_new_weights_and_radii_compile_nothing(compilations):
 
 
 def identity(model):
-    walk = Identity()
-    digest = walk.of(Behaviour(as_defense(model), IMAGES))
-    return None if walk.unidentified else digest
+    hasher = Identity()
+    digest = hasher.of(Behaviour(as_defense(model), IMAGES))
+    return None if hasher.unidentified else digest
 
 
 def test_only_what_a_model_computes_counts(tmp_path):

@@ -12,6 +12,7 @@ from flax import nnx
 
 import jaxdef
 from jaxdef import InputError, Recipe, defenses, detectors
+from jaxdef.storage.fingerprints.objects import Identity
 
 GENERATOR = np.random.default_rng(0)
 IMAGES, LABELS = GENERATOR.random((32, 8, 8, 3), np.float32), np.arange(32) % 3
@@ -70,6 +71,12 @@ def assert_same_verdicts(one, other):
         np.testing.assert_allclose(x, y, atol=1e-6)
 
 
+def assert_same_contents(one, other):
+    """Equal classes, settings, weights and code. Unlike a prediction, this compiles nothing."""
+    identity = Identity()
+    assert identity.of(one) == identity.of(other) and not identity.unidentified
+
+
 def manifest(folder):
     return json.loads((folder / "jaxdef.json").read_text())
 
@@ -101,9 +108,10 @@ def test_the_same_weights_with_other_preprocessing_are_another_model_but_roundin
 
 def test_several_models_find_their_places_in_any_order(tmp_path):
     victim, extractor = function(0), function(1)
-    jaxdef.save(tmp_path, saved := guard(victim, detectors.Activations(extractor)))
+    saved = guard(victim, detectors.Activations(extractor))
+    jaxdef.save(tmp_path, saved)
     for models in ([extractor, victim], {"victim": victim, "extractor": extractor}):
-        assert_same_verdicts(jaxdef.load(tmp_path, model=models), saved)
+        assert_same_contents(jaxdef.load(tmp_path, model=models), saved)
     with pytest.raises(InputError, match="a list if there were several"):
         jaxdef.load(tmp_path, model=victim)
 
@@ -235,4 +243,4 @@ def test_each_detector_is_fitted_on_a_users_model_and_saved(tmp_path, methods, n
     else:
         saved = guard(model, methods[name](model))
     jaxdef.save(tmp_path, saved)
-    assert_same_verdicts(jaxdef.load(tmp_path, model=model), saved)
+    assert_same_contents(jaxdef.load(tmp_path, model=model), saved)

@@ -84,8 +84,9 @@ def digests(folder, source):
     (folder / "mine.py").write_text(source)
     found = {}
     for name, part in runpy.run_path(str(folder / "mine.py"))["PARTS"].items():
-        found[name] = (walk := Identity()).of(part)
-        assert not walk.unidentified
+        identity = Identity()
+        found[name] = identity.of(part)
+        assert not identity.unidentified
     return found
 
 

@@ -55,13 +55,10 @@ def _strings_in(constant: Any) -> Iterator[str]:
 
 def _names_passed_whole(instructions: list[dis.Instruction]) -> Iterator[str]:
     """Names that are loaded without an attribute being taken from them straight away."""
-    instructions = [
-        instruction for instruction in instructions if instruction.opname != "EXTENDED_ARG"
-    ]
+    instructions = [x for x in instructions if x.opname != "EXTENDED_ARG"]
     for instruction, following in itertools.pairwise(instructions):
-        loads_a_name = (
-            instruction.opname.startswith("LOAD_") and instruction.opcode not in dis.hasconst
-        )
+        loads_a_constant = instruction.opcode in dis.hasconst
+        loads_a_name = instruction.opname.startswith("LOAD_") and not loads_a_constant
         if loads_a_name and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
             yield from _strings_in(instruction.argval)
 
@@ -88,9 +85,8 @@ def read_code(code: types.CodeType) -> Code:
             # Hash a constant's value and not its index, which adding a docstring would shift.
             loads = instruction.opcode in dis.hasconst
             value = part.co_consts[instruction.arg or 0] if loads else None
-            parts.append(
-                (instruction.opname, _describe_constant(value) if loads else instruction.arg)
-            )
+            argument = _describe_constant(value) if loads else instruction.arg
+            parts.append((instruction.opname, argument))
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 found.globals.append(instruction.argval)
             elif instruction.opname == "IMPORT_NAME":

@@ -230,11 +230,8 @@ class Identity:
             self.models.append(item)
         home = getattr(item, "__module__", None)
         if self._owner(home) in ("jaxdef", "library") and _is_importable(item, str(home)):
-            return [
-                str(home),
-                getattr(item, "__qualname__", item.__name__),
-                self._module_digest(str(home)),
-            ]
+            name = getattr(item, "__qualname__", item.__name__)
+            return [str(home), name, self._module_digest(str(home))]
         if isinstance(item, types.FunctionType):
             return self._describe_function(item)
         if isinstance(item, type):
@@ -280,11 +277,8 @@ class Identity:
         code, scope = function.__code__, function.__globals__
         owner = self._owner_of(function)
         if owner in ("jaxdef", "library"):
-            return [
-                code.co_qualname,
-                read_code(code).digest,
-                self._module_digest(scope["__name__"]),
-            ]
+            module_digest = self._module_digest(scope["__name__"])
+            return [code.co_qualname, read_code(code).digest, module_digest]
         summary = read_code(code)
         if owner == "protocol":
             self._protocol_names.update(summary.names)
@@ -296,10 +290,8 @@ class Identity:
         found = [summary.digest]
         with self._inside(owner == "user"):
             for name in summary.globals:
-                value = scope.get(name)
-                if isinstance(value, types.ModuleType) and not self._is_passed_whole(
-                    value, name, summary
-                ):
+                value: Any = scope.get(name)
+                if self._counts_by_named_members(value, name, summary):
                     found += self._describe_module(value, summary)
                 else:
                     found.append(self.of(value))
@@ -309,9 +301,14 @@ class Identity:
             found += self._external_inputs(code, summary, scope)
         return found
 
-    def _is_passed_whole(self, module: types.ModuleType, name: str, summary: Code) -> bool:
-        """Whether the code passes a user's module around, so that any member may be read."""
-        return name in summary.passed and self._owner(module.__name__) == "user"
+    def _counts_by_named_members(self, value: Any, name: str, summary: Code) -> bool:
+        """Whether `value` is a module of which only the members that the code names matter.
+
+        That is not so if the code passes a user's module around, since any member may then be read.
+        """
+        if not isinstance(value, types.ModuleType):
+            return False
+        return not (name in summary.passed and self._owner(value.__name__) == "user")
 
     def _external_inputs(self, code: types.CodeType, summary: Code, scope: dict) -> list[str]:
         """The files and environment variables that a user's function names, and global seeds."""
@@ -341,7 +338,7 @@ class Identity:
                 with contextlib.suppress(ImportError):
                     if not hasattr(module, part):
                         importlib.import_module(f"{name}.{part}")
-        if self._is_passed_whole(module, name, summary):
+        if not self._counts_by_named_members(module, name, summary):
             return [self.of(module)]
         return self._describe_module(module, summary)
 
@@ -367,10 +364,8 @@ class Identity:
                 return [self.of(x) for x in vars(module).items() if not x[0].startswith("__")]
         found = []
         for attribute in summary.names:
-            member = getattr(module, attribute, None)
-            if not isinstance(member, types.ModuleType) or self._is_passed_whole(
-                member, attribute, summary
-            ):
+            member: Any = getattr(module, attribute, None)
+            if not self._counts_by_named_members(member, attribute, summary):
                 found.append(self.of(member))
             elif member not in (module, *outer):
                 found += self._describe_module(member, summary, (module, *outer))
