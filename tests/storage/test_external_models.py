@@ -243,4 +243,6 @@ def test_each_detector_is_fitted_on_a_users_model_and_saved(tmp_path, methods, n
     else:
         saved = guard(model, methods[name](model))
     jaxdef.save(tmp_path, saved)
-    assert_same_contents(jaxdef.load(tmp_path, model=model), saved)
+    loaded = jaxdef.load(tmp_path, model=model)
+    assert_same_contents(loaded, saved)
+    assert jaxdef.predict(loaded, IMAGES).margins.shape == (len(IMAGES), 1)

@@ -154,8 +154,6 @@ def contents_of(item: Any) -> list[Any]:
             return []
     if isinstance(item, _WITHOUT_CONTENTS) or is_from("flax.nnx.tracers", "TraceState", item):
         return []
-    if is_from("jaxdef.adapters.pytorch.bridge", "Bridge", item):
-        return [item.module]
     if is_from("torch", "Tensor", item):
         return _tensor_contents(item)
     if is_from("torch.nn", "Module", item):
