@@ -1,4 +1,4 @@
-"""Training CG-Attack's flow on surrogates."""
+"""Training the conditional flow from which CG-Attack draws its perturbations."""
 
 from collections.abc import Sequence
 
@@ -20,18 +20,23 @@ from jaxdef.models.layers import Variables, initialise
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 
+# A surrogate that is fooled by this margin adds no more to the gradient.
 _ENOUGH_MARGIN = -20
+# The weight of the density in the loss.
 # At 0.01 the flow learns to ignore its latent, and is then worse than an untrained one.
 _DENSITY_WEIGHT = 1.0
 
 
 def untrained_flow(image_shape: tuple[int, ...], steps: int, width: int, seed: int) -> Flow:
+    """A flow with its first weights. See `train_flow` for the arguments."""
     latents = [jnp.zeros((1, *shape)) for shape in latent_shapes(image_shape)]
     variables = initialise(Glow(steps, width), seed, latents, jnp.zeros((1, *image_shape)))
     return Flow(variables["params"], image_shape, steps, width)
 
 
 class _Fooling(Trainer):
+    """Lowers the surrogates' margins on the flow's samples, while keeping the samples diverse."""
+
     untrained: Flow
     surrogates: tuple[Defense, ...]
     threat: Linf
@@ -44,7 +49,7 @@ class _Fooling(Trainer):
     ) -> tuple[Array, Variables]:
         latent_key, model_key = jax.random.split(key)
         change, log_det = self.finish(variables)(draw_latents(latent_key, inputs), inputs)
-        # The search takes the sign, whose gradient is zero.
+        # The attack takes the sign of the change. That has no gradient, so training uses softsign.
         squashed = change / (1 + jnp.abs(change))
         points = clip_pixels(inputs + self.threat.eps * squashed)
         margin = jax.vmap(Untargeted.margin)
@@ -72,7 +77,9 @@ def train_flow(
     """Train a flow whose samples lower the surrogates' margins, for `attacks.CGAttack`.
 
     The paper's has 8 `steps` a level and couplings of `width` 256, and each step has its own
-    network of the image, where here they share one.
+    network of the image, where here they share one. This flow has no DCT. Its loss weighs the
+    samples' density far more than the authors' script does; without that, the flow ignores its
+    latent and the search cannot move it.
 
     Args:
         surrogates: Trained models that give gradients, such as those from `jaxdef.train`.

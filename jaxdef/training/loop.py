@@ -1,4 +1,9 @@
-"""The training loop."""
+"""The training loop, which every network in jaxdef goes through.
+
+`fit` runs one compiled step for each batch, with the batch split over the devices. An epoch drops
+its last, partial batch. Inside a stage the state is saved after each epoch, so a stopped run
+resumes with the same result. Training ends with an error if the loss diverges.
+"""
 
 from functools import partial
 from typing import Any
@@ -23,9 +28,11 @@ from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.models.layers import Variables
 from jaxdef.storage.journal import Journal
 from jaxdef.training.divergence import LossWatch
-from jaxdef.training.recipe import Recipe, optimizer, pull_at, rate_at
+from jaxdef.training.recipe import Recipe, lookahead_rate_at, optimizer, rate_at
 
 _BATCH_SETTING = "the recipe's batch_size"
+# Reading the losses waits for the device, so it is done only after this many steps.
+_STEPS_BETWEEN_READS = 20
 
 State = tuple[Variables, Any, Variables | None]
 """The variables, the optimiser's moments, and lookahead's slow variables."""
@@ -45,13 +52,17 @@ class Trainer(Pytree):
         raise NotImplementedError
 
     def finish(self, variables: Variables) -> Any:
+        """What training returns, such as a `Network`, made from the final variables."""
         raise NotImplementedError
 
 
 def augment(
     key: Array, images: Array, shift: int, flip: bool, mirrored: Array | None = None
 ) -> Array:
-    """Move and mirror each image at random, filling the edges by reflection."""
+    """Move and mirror each image at random, filling the edges by reflection.
+
+    `mirrored` says which images to mirror, in place of a random choice.
+    """
     if not (shift or flip):
         return images
     shift_key, flip_key = jax.random.split(key)
@@ -68,6 +79,7 @@ def augment(
 
 
 def _differentiate(precision: str, weights: tuple[Variables, Trainer], *arguments: Array) -> Any:
+    """`((loss, batch_stats), gradients)` for the key, inputs and labels in `arguments`."""
     variables, trainer = weights
 
     def loss(params: Variables) -> tuple[Array, Variables]:
@@ -77,14 +89,14 @@ def _differentiate(precision: str, weights: tuple[Variables, Trainer], *argument
     return jax.value_and_grad(chosen, has_aux=True)(variables["params"])
 
 
-def _pulled(pull: Array, slow: Array, fast: Array) -> Array:
-    """A module's counters and keys are not averaged."""
+def _lookahead_average(rate: Array, slow: Array, fast: Array) -> Array:
+    """Move a slow weight part of the way to the fast one. Counters and keys are just copied."""
     if not jnp.issubdtype(fast.dtype, jnp.floating):
         return fast
-    return (slow + pull * (fast - slow)).astype(fast.dtype)
+    return (slow + rate * (fast - slow)).astype(fast.dtype)
 
 
-# One step a call: on a CPU, a convolution's gradient is several times slower inside a loop.
+# Each call takes one step, since on a CPU a convolution's gradient is far slower inside a loop.
 @partial(compiled, static_argnums=0, donate_argnums=1)
 def _step(
     mesh: Mesh | None,
@@ -96,13 +108,19 @@ def _step(
     step: Array,
     batch: tuple[Array, Array, Array | None],
 ) -> tuple[State, Array]:
-    (variables, moments, slow), (rate, pull) = state, rates
+    """Take one step, and return the new state and the loss.
+
+    `rates` are the learning rate and lookahead's rate. `batch` is the images, their labels, and
+    which of them to mirror if that is not random.
+    """
+    variables, moments, slow = state
+    rate, lookahead_rate = rates
     augment_key, loss_key = jax.random.split(jax.random.fold_in(key, step))
-    # The compiler splits the step as the batch is split, so BatchNorm still sees all of it.
+    # XLA shards the step as the batch is sharded, so BatchNorm still sees all of it.
     images, labels, mirrored = constrain(batch, mesh, ROWS)
     inputs = augment(augment_key, images, recipe.shift, recipe.flip, mirrored)
     differentiate = partial(_differentiate, recipe.precision)
-    if mesh is None:  # The compiler cannot split the optimiser's kernels.
+    if mesh is None:  # XLA cannot shard the kernels of jaxdef's compiler.
         differentiate = partial(run_training_step, differentiate)
     # JAX's own default is TF32 on a GPU, and bfloat16 on a TPU.
     with jax.default_matmul_precision("highest" if recipe.precision == "float32" else "high"):
@@ -110,13 +128,14 @@ def _step(
         updates, moments = optimizer(recipe, rate).update(gradients, moments, variables["params"])
     variables = {"params": optax.apply_updates(variables["params"], updates), "batch_stats": stats}
     if recipe.lookahead:
-        slow = jax.tree.map(partial(_pulled, pull), slow, variables)
-        variables = optax.tree.where(pull > 0, slow, variables)
+        slow = jax.tree.map(partial(_lookahead_average, lookahead_rate), slow, variables)
+        variables = optax.tree.where(lookahead_rate > 0, slow, variables)
     return constrain(((variables, moments, slow), value), mesh, WHOLE)
 
 
 @compiled
 def _start(variables: Variables, recipe: Recipe) -> State:
+    """The first state. It copies the variables, since each step donates its state's buffers."""
     fast, slow = jax.tree.map(jnp.copy, (variables, variables if recipe.lookahead else None))
     return fast, optimizer(recipe, 0.0).init(variables["params"]), slow
 
@@ -132,36 +151,42 @@ def fit_variables(
     """Train onward from `variables`. uint8 inputs are read as pixels."""
     make_room_for((trainer, variables), inputs.shape[1:])
     everything = trainer, variables, inputs, labels, recipe, seed
-    together, mesh = hosts.share_work(everything), None
-    if not (hosted := hosted_parts(trainer)):
+    together = hosts.share_work(everything)  # Whether several processes train this one network.
+    hosted, mesh = hosted_parts(trainer), None
+    if not hosted:  # A model outside JAX runs through callbacks, on one device.
         mesh = mesh_of(jax.devices() if together else jax.local_devices())
     journal, key = Journal(everything), jax.random.key(seed)
     state, epochs_done, watch = _start(variables, recipe), 0, LossWatch()
-    if saved := hosts.from_first(journal.state) if together else journal.state():
+    saved = hosts.from_first(journal.state) if together else journal.state()
+    if saved:
         form = jax.tree.structure((state, epochs_done, watch))
         state, epochs_done, watch = jax.tree.unflatten(form, saved)
     state, constants = place((state, as_arrays((trainer, recipe))), mesh, WHOLE)
 
     generator = np.random.default_rng(seed)
-    phases = generator.integers(2, size=len(inputs)) if recipe.alternate else None
+    # With `alternate`, an image is mirrored in the epochs of its own parity.
+    parities = generator.integers(2, size=len(inputs)) if recipe.alternate else None
     size, epochs = min(int(recipe.batch_size), len(inputs)), int(recipe.epochs)
-    steps, layout = len(inputs) // size, WHOLE if mesh and size % mesh.size else ROWS
-    with progress("training", epochs * steps) as report, naming_batch_size(size, _BATCH_SETTING):
+    steps = len(inputs) // size
+    total = epochs * steps
+    layout = WHOLE if mesh and size % mesh.size else ROWS
+    with progress("training", total) as report, naming_batch_size(size, _BATCH_SETTING):
         for epoch in range(epochs):
-            order, losses = generator.permutation(len(inputs)), []
+            # Finished epochs draw their order too, so that resuming changes no later one.
+            order = generator.permutation(len(inputs))
             if epoch < epochs_done:
                 continue
+            losses = []
             for step, chosen in enumerate(order[: steps * size].reshape(steps, -1), epoch * steps):
-                mirrored = None if phases is None else phases[chosen] == epoch % 2
+                mirrored = None if parities is None else parities[chosen] == epoch % 2
                 batch = place((to_float(inputs[chosen]), labels[chosen], mirrored), mesh, layout)
-                rates = rate_at(recipe, step / (epochs * steps)), pull_at(step, epochs * steps)
+                rates = rate_at(recipe, step / total), lookahead_rate_at(step, total)
                 with raising_host_errors(hosted):
                     state, loss = _step(mesh, state, *constants, rates, key, step, batch)
                     losses.append(jax.block_until_ready(loss) if hosted else loss)
-                # Reading the losses waits for the device.
-                if len(losses) == 20 or step + 1 == (epoch + 1) * steps:
-                    watch, losses = watch.seeing(jax.device_get(losses)), []
-                    watch.check(epoch + 1, recipe.learning_rate, at_end=step + 1 == epochs * steps)
+                if len(losses) == _STEPS_BETWEEN_READS or step + 1 == (epoch + 1) * steps:
+                    watch, losses = watch.updated(jax.device_get(losses)), []
+                    watch.check(epoch + 1, recipe.learning_rate, at_end=step + 1 == total)
                     report(step + 1)
             if hosts.is_first() or not together:
                 journal.offer((state, epoch + 1, watch), at_end=True)
@@ -170,6 +195,7 @@ def fit_variables(
 
 @compiled
 def finish(trainer: Trainer, variables: Variables) -> Any:
+    """`trainer.finish`, as one compiled program."""
     return trainer.finish(variables)
 
 

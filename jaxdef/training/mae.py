@@ -1,4 +1,4 @@
-"""The masked autoencoder (He et al., 2022)."""
+"""Training a feature extractor without labels, as a masked autoencoder (He et al., 2022)."""
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from jaxdef.models.transformer import PatchDecoder, ViT, to_patches
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 
+# The share of the patches that the encoder sees.
 _VISIBLE = 0.25
 
 
 class _FillingIn(Trainer):
+    """A ViT encodes the visible patches, and a small decoder predicts the others' pixels."""
+
     blueprint: Blueprint
 
-    def _parts(self) -> tuple[ViT, PatchDecoder]:
+    def _encoder_and_decoder(self) -> tuple[ViT, PatchDecoder]:
         encoder = self.blueprint.module(train=True)
         if not isinstance(encoder, ViT):
             raise InputError(
@@ -31,7 +34,7 @@ class _FillingIn(Trainer):
         return encoder, PatchDecoder(patches, values, encoder.depth // 3)
 
     def init(self, seed: int) -> Variables:
-        encoder, decoder = self._parts()
+        encoder, decoder = self._encoder_and_decoder()
         example = jnp.zeros((1, 1, encoder.width)), jnp.zeros((1, 1), jnp.int32)
         params = {
             "encoder": self.blueprint.init(seed)["params"],
@@ -42,7 +45,7 @@ class _FillingIn(Trainer):
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
     ) -> tuple[Array, Variables]:
-        (encoder, decoder), params = self._parts(), variables["params"]
+        (encoder, decoder), params = self._encoder_and_decoder(), variables["params"]
         images = self.blueprint.normalise(inputs)
         order = jax.random.uniform(key, (len(images), decoder.patches)).argsort(-1)
         visible, hidden = jnp.split(order, [max(1, round(_VISIBLE * decoder.patches))], -1)
@@ -62,6 +65,9 @@ def train_mae(
     seed: int = 0,
 ) -> Encoder:
     """Train an extractor without labels, by predicting three quarters of the patches from the rest.
+
+    Unlike the paper, it uses the recipe's optimiser and not AdamW, and the ViT pools its tokens and
+    has no class token.
 
     Args:
         images: Training images, NHWC, as uint8 or as floats in [0, 1].

@@ -5,18 +5,23 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+# Jordan's quintic Newton–Schulz iteration.
 _COEFFICIENTS, _STEPS = (3.4445, -4.7750, 2.0315), 5
 
 
 def orthogonalise(kernel: Array) -> Array:
-    """The Newton–Schulz steps, taken on the small Gram matrix: only two products are large."""
+    """Bring the singular values of a kernel's update near one, by Newton–Schulz iteration.
+
+    The iteration runs on the small Gram matrix, so that only two matrix products are large.
+    """
     matrix = kernel.reshape(-1, kernel.shape[-1])
     inputs, outputs = matrix.shape
     wide = matrix if inputs < outputs else jax.lax.optimization_barrier(matrix.T)
     wide /= jnp.linalg.norm(wide) + 1e-8
-    # Squaring doubles the rounding errors' exponents, so half precision would not do.
+    # The Gram matrix squares the condition number, so half precision would not do.
     with jax.default_matmul_precision("highest"):
-        gram, (a, b, c) = wide @ wide.T, _COEFFICIENTS
+        a, b, c = _COEFFICIENTS
+        gram = wide @ wide.T
         total = identity = jnp.eye(len(gram))
         for step in range(_STEPS):
             factor = a * identity + b * gram + c * gram @ gram
@@ -28,7 +33,10 @@ def orthogonalise(kernel: Array) -> Array:
 
 
 def _keep_norm(update: Array, kernel: Array | None) -> Array:
-    """A convolution's filters keep a mean square norm of one, so a rate means one angle."""
+    """Adjust an update so that a convolution's filters keep a mean square norm of one.
+
+    A given learning rate then always turns them by the same angle.
+    """
     if kernel is None or kernel.ndim < 3:
         return update
     moved = kernel + update
@@ -36,7 +44,10 @@ def _keep_norm(update: Array, kernel: Array | None) -> Array:
 
 
 def muon(rate: Array, weight_decay: float, normalised: bool) -> optax.GradientTransformation:
-    """Biases and scales are left to Adam, with no decay."""
+    """The optimiser: Muon for kernels, and Adam with no decay for biases and scales.
+
+    If `normalised`, the momentum is 0.6 and not 0.95, and each convolution's norm is held fixed.
+    """
     for_kernels = optax.chain(
         optax.trace(0.6 if normalised else 0.95, nesterov=True),
         optax.stateless_with_tree_map(lambda update, _: orthogonalise(update)),

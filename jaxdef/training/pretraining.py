@@ -18,7 +18,10 @@ def pretrain(
     seed: int,
     transform: Transform | None = None,
 ) -> Pretrained:
-    """As `train`, for a built-in architecture. The result serves any trainer as its `arch`."""
+    """Train a built-in architecture as `train` does, and return its weights as a starting point.
+
+    Any trainer takes the result as its `arch`.
+    """
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes, transform)
     trainer = Supervised(blueprint, transform)
     variables = fit_variables(trainer, trainer.init(seed), images, labels, recipe, seed)

@@ -1,4 +1,4 @@
-"""How long and how to train."""
+"""`Recipe`, the settings of the training loop, and the optimiser and schedules that it names."""
 
 from typing import Any, Literal, Self
 
@@ -21,17 +21,17 @@ class Recipe(Pytree, saved_as="recipe"):
 
     Args:
         epochs: Passes over the training images.
-        batch_size: Images a step.
-        optimizer: `sgd` has momentum 0.9; `muon` leaves biases and scales to Adam.
-            `normalised-muon` has less momentum, and holds each convolution's norm fixed.
+        batch_size: Images in each step. An epoch drops its last, partial batch.
+        optimizer: `adam`; `sgd`, with momentum 0.9; or `muon`, which leaves biases and scales to
+            Adam. `normalised-muon` has momentum 0.6, and holds each convolution's norm fixed.
         learning_rate: The highest rate of the schedule.
         schedule: `one-cycle` warms up and falls linearly; `linear` only falls; `steps` divides by
-            10 at 60% and 90%.
+            10 at 60% and 90%; `constant` stays.
         weight_decay: An L2 penalty on kernels for `sgd` and `adam`; decoupled decay for `muon`.
         shift: Move each image by up to this many pixels.
         flip: Mirror half of the images.
-        precision: Of convolutions and matrix products; weights stay in float32. `tensorfloat32`
-            and `bfloat16` are quicker on accelerators.
+        precision: The precision of convolutions and matrix products; weights stay in float32.
+            `tensorfloat32` and `bfloat16` are quicker on accelerators.
         alternate: With `flip`, mirror each image in every second epoch, and not at random.
         lookahead: Every five steps, go back part of the way to an average of earlier weights.
 
@@ -57,8 +57,10 @@ class Recipe(Pytree, saved_as="recipe"):
     def fast(cls, epochs: int, **changes: Any) -> Self:
         """The most accuracy in few epochs, for `fast-cnn` and other networks with BatchNorm.
 
-        It follows Jordan's "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (2024), but without
-        label smoothing, which would distort the confidences that defenses read.
+        It has normalised Muon at a rate of 0.12 that falls linearly, batches of 256, shifts of 2
+        pixels, alternating flips and lookahead. That follows Jordan's "94% on CIFAR-10 in 3.29
+        Seconds on a Single GPU" (2024), but without label smoothing, which would distort the
+        confidences that defenses read.
 
         Args:
             epochs: Passes over the training images.
@@ -85,22 +87,29 @@ class Recipe(Pytree, saved_as="recipe"):
 
 
 def rate_at(recipe: Recipe, fraction_done: float) -> np.float32:
+    """The learning rate once this fraction of the steps has been taken."""
     factor = {
         "one-cycle": np.interp(fraction_done, [0, 0.1, 1], [0.1, 1, 0]),
         "linear": 1 - fraction_done,
-        "steps": 0.1 ** ((fraction_done >= 0.6) + (fraction_done >= 0.9)),
+        "steps": 0.1 ** sum(fraction_done >= drop for drop in (0.6, 0.9)),
         "constant": 1,
     }[recipe.schedule]
     return np.float32(recipe.learning_rate * factor)
 
 
-def pull_at(step: int, steps: int) -> np.float32:
-    """How far lookahead's slow weights move to the fast ones, which then restart there. 0 waits."""
-    due = (step + 1) % _LOOKAHEAD_STEPS == 0 or step + 1 == steps
-    return np.float32(due * (1 - 0.95**_LOOKAHEAD_STEPS * (step / steps) ** 3))
+def lookahead_rate_at(step: int, steps: int) -> np.float32:
+    """How far lookahead's slow weights move towards the fast ones, which then restart from there.
+
+    That happens every few steps and at the last. At any other step the rate is 0.
+    """
+    is_due = (step + 1) % _LOOKAHEAD_STEPS == 0 or step + 1 == steps
+    if not is_due:
+        return np.float32(0)
+    return np.float32(1 - 0.95**_LOOKAHEAD_STEPS * (step / steps) ** 3)
 
 
 def optimizer(recipe: Recipe, rate: Any) -> optax.GradientTransformation:
+    """The recipe's optimiser at one learning rate, which may be traced."""
     if recipe.optimizer.endswith("muon"):
         return muon(rate, recipe.weight_decay, recipe.optimizer != "muon")
     penalty = optax.add_decayed_weights(

@@ -1,4 +1,4 @@
-"""Contrastive learning: SimCLR (Chen et al., 2020)."""
+"""Training a feature extractor without labels, by SimCLR (Chen et al., 2020)."""
 
 from typing import Any
 
@@ -17,11 +17,13 @@ from jaxdef.training.loop import Trainer, augment, fit
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import cross_entropy
 
-_HIDDEN, _PROJECTED, _TEMPERATURE = 256, 128, 0.5
+# The widths of the projection head's two layers.
+_HIDDEN, _PROJECTED = 256, 128
+_TEMPERATURE = 0.5
 
 
 def _crop(key: Array, image: Array) -> Array:
-    """8% to 100% of the area, at an aspect from 3:4 to 4:3, stretched to the full size."""
+    """A random crop of 8% to 100% of the area and an aspect of 3:4 to 4:3, resized to the full."""
     area, aspect, *corner = jax.random.uniform(key, (4,))
     stretch = (4 / 3) ** (jnp.array([1, -1]) * (aspect - 0.5))
     zoom = 1 / jnp.minimum(jnp.sqrt(0.08 + 0.92 * area) * stretch, 1)
@@ -30,13 +32,13 @@ def _crop(key: Array, image: Array) -> Array:
 
 
 def _recolour(key: Array, image: Array) -> Array:
-    """Brightness, contrast, saturation and hue at the paper's CIFAR strength; sometimes gray."""
+    """Jitter the colours at the paper's strength for CIFAR, and sometimes turn the image gray."""
     jitter_key, choice_key = jax.random.split(key)
     brightness, contrast, saturation, hue = jax.random.uniform(jitter_key, (4,), minval=-1)
     x = image * (1 + 0.4 * brightness)
     x = x.mean() + (x - x.mean()) * (1 + 0.4 * contrast)
     gray = x.mean(-1, keepdims=True)
-    # A turn about the gray axis.
+    # The hue changes by a rotation about the gray axis.
     across, angle = (jnp.roll(x, 1, -1) - jnp.roll(x, -1, -1)) / 3**0.5, 0.2 * jnp.pi * hue
     x = gray + (1 + 0.4 * saturation) * ((x - gray) * jnp.cos(angle) + across * jnp.sin(angle))
     jittered, grayed = jax.random.bernoulli(choice_key, jnp.array([0.8, 0.2]))
@@ -45,7 +47,7 @@ def _recolour(key: Array, image: Array) -> Array:
 
 
 def contrastive_loss(projections: Array) -> Array:
-    """NT-Xent, where rows i and i + half are views of one image."""
+    """The NT-Xent loss. The second half of the rows are other views of the first half's images."""
     count = len(projections)
     unit = projections * jax.lax.rsqrt((projections**2).sum(-1, keepdims=True) + 1e-12)
     similarities = jnp.where(jnp.eye(count, dtype=bool), -1e9, unit @ unit.T / _TEMPERATURE)
@@ -53,6 +55,8 @@ def contrastive_loss(projections: Array) -> Array:
 
 
 class _Contrasting(Trainer):
+    """Trains a network, with a projection head on top, to match two views of each image."""
+
     blueprint: Blueprint
     """Its last layer is the first of the projection head."""
 
@@ -64,6 +68,7 @@ class _Contrasting(Trainer):
         return variables | {"params": params}
 
     def _network(self, variables: Variables) -> Variables:
+        """The variables without the projection's."""
         return variables | {"params": variables["params"]["network"]}
 
     def loss(
@@ -89,6 +94,8 @@ def train_simclr(
     seed: int = 0,
 ) -> Encoder:
     """Train an extractor without labels, by matching two random views of each image.
+
+    Unlike the paper, it uses the recipe's optimiser and not LARS.
 
     Args:
         images: Training images, NHWC, as uint8 or as floats in [0, 1].

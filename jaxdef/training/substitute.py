@@ -1,4 +1,8 @@
-"""Algorithm 1 of the BUZZ supplement: a substitute trained on the defense's own labels."""
+"""Training a substitute on a defense's own labels, for the BUZZ paper's mixed attack.
+
+This is Algorithm 1 of that paper's supplement. Examples that are made on the substitute are then
+transferred to the defense.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +46,8 @@ class Substitute(Pytree, saved_as="substitute"):
 
 
 class _Labels(Pytree):
+    """A defense reduced to its label, for the batches of one that `map_images` passes."""
+
     defense: Defense
 
     def __call__(self, key: Array, images: Array) -> Array:
@@ -53,17 +59,20 @@ class LabelOracle:
 
     def __init__(self, defense: Defense, seed: int) -> None:
         self._defense, self._key, self.queries = defense, jax.random.key(seed), 0
-        self._searched: Searched | None = None
+        self._search_copy: Searched | None = None
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         key = jax.random.fold_in(self._key, self.queries)
         self.queries += len(images)
-        self._searched = self._searched or Searched.optimised(self._defense, images)
-        labels, rewrite = _Labels(self._searched.defense), self._searched.rewrite
+        if self._search_copy is None:
+            self._search_copy = Searched.optimised(self._defense, images)
+        labels, rewrite = _Labels(self._search_copy.defense), self._search_copy.rewrite
         return map_images(labels, images, key, rewrite=rewrite)
 
 
 class _JacobianStep(GradientAttack):
+    """Jacobian augmentation, written as a one-step attack so that the engine batches it."""
+
     size: float
 
     def init(self, key: Array, task: Task) -> Array:
@@ -83,7 +92,7 @@ class _JacobianStep(GradientAttack):
 def jacobian_points(
     model: Model, images: np.ndarray, labels: np.ndarray, step: float
 ) -> np.ndarray:
-    """x + λ·sign ∇ₓZ_label(x) for each image, cut to the pixel range."""
+    """x + λ·sign ∇ₓZ_label(x) for each image, clipped to the pixel range."""
     return craft(_JacobianStep(size=step), model, images, labels, Linf(1.0))
 
 
@@ -109,7 +118,7 @@ def train_substitute(
         recipe: The training of each round, which continues from the round before.
         rounds: How many times the defense is asked, and the copy trained.
         step: λ. The default, −0.1, steps towards the boundary as the authors' code does. The
-            paper's Algorithm 1 has +0.1, which has been the far weaker attack in our runs.
+            paper's Algorithm 1 has +0.1, which steps away from it and gives a far weaker attack.
         seed: For the first weights, the order of the images and a random defense's draws.
 
     Returns:
@@ -130,7 +139,8 @@ def train_substitute(
     refresh_model(defense, new.shape[1:], gradient=False)
     oracle = LabelOracle(defense, seed)
     trainer = Supervised(blueprint_of(arch, new.shape[1:], count_classes(defense, new.shape[1:])))
-    variables, known, labels = trainer.init(seed), new[:0], np.zeros(0, np.int32)
+    variables = trainer.init(seed)
+    known, labels = new[:0], np.zeros(0, np.int32)
     for number in range(rounds):
         answers = oracle(new)
         known = np.concatenate([known, new[answers != ABSTAIN]])

@@ -12,7 +12,6 @@ from jaxdef.core.defense import Transform, require_kind
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.models.custom import Architecture as Architecture
 from jaxdef.models.custom import blueprint_of
-from jaxdef.models.flax_modules import is_untrained_module as is_untrained_module
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network
 from jaxdef.training.loop import Trainer, fit
@@ -20,10 +19,13 @@ from jaxdef.training.recipe import Recipe
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
+    """The mean over the batch, for integer labels."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 class Supervised(Trainer, saved_as="supervised"):
+    """Trains the blueprint's network on cross-entropy, behind the transform if there is one."""
+
     blueprint: Blueprint
     transform: Transform | None = None
 
@@ -74,13 +76,18 @@ def train(
 ) -> Network:
     """Train a classifier on cross-entropy: a built-in architecture, or your own Flax module.
 
+    A Flax module learns its mode from an argument of `__call__`, or a linen field, that is named
+    `train`, `training`, `is_training`, `deterministic` or `use_running_average`. An NNX module's
+    `train()` and `eval()` are called too. Each stream of random numbers gets a new key at each
+    step. Flax's BatchNorm has momentum 0.99 by default, so its statistics take about 500 steps to
+    settle; for a shorter run, set `momentum=0.9`. A PyTorch module cannot be trained here.
+
     Args:
         images: Training images, NHWC, as uint8 or as floats in [0, 1].
         labels: Their classes.
         arch: A built-in's name, such as `resnet20`; a linen module; an NNX module, which is
             copied and starts from the weights that it has; or a function from an `nnx.Rngs` to
-            an NNX module. A module maps NHWC pixels in [0, 1] to logits. It is told when it
-            trains, if it has an argument or field `train`, `training` or `deterministic`.
+            an NNX module. A module maps NHWC pixels in [0, 1] to logits.
         recipe: The optimiser, the schedule and the number of epochs.
         transform: The network then learns from transformed images, and expects them afterwards:
             wrap it in `Preprocess(transform, network)`.
@@ -90,6 +97,9 @@ def train(
     Returns:
         A `Network`. For a Flax module, a `Classifier` whose `params` are the module's variables,
         and whose `module` is the module with those in it.
+
+    Raises:
+        InputError: The loss stopped being finite, or exploded and did not recover.
 
     Example:
         >>> network = jaxdef.train(train.pixels, train.labels, recipe=jaxdef.Recipe(epochs=1))

@@ -10,8 +10,8 @@ from flax import nnx
 import jaxdef
 from jaxdef import InputError, Linf, Recipe, attacks, defenses, detectors
 from jaxdef.models.custom import blueprint_of
+from jaxdef.models.flax_modules import is_untrained_module
 from jaxdef.storage.stages import Stages
-from jaxdef.training.supervised import is_untrained_module
 
 GENERATOR = np.random.default_rng(0)
 LABELS = np.arange(96, dtype=np.int32) % 3
