@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import jaxdef
+from jaxdef.adapters.checkpoints import read_checkpoint
 from jaxdef.cli import COMMANDS, main
 from jaxdef.models.network import Blueprint
-from jaxdef.storage.checkpoint import read_checkpoint
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -46,7 +46,7 @@ def flags_of(command, capsys):
     """The flags that the parser lists in its help. Those that may be left out end in `?`."""
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    _, *parts = re.split(r"^[│|] (--[a-z-]+)", capsys.readouterr().out, flags=re.MULTILINE)
+    _, *parts = re.split(r"^(?:│ |  )(--[a-z-]+)", capsys.readouterr().out, flags=re.MULTILINE)
     helps = zip(parts[::2], parts[1::2], strict=True)
     return [flag if "(required)" in text else f"{flag}?" for flag, text in helps]
 

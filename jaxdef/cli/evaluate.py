@@ -92,7 +92,7 @@ class EvaluationRunFlags(RunFlags):
 
 def _threats(flags: ThreatFlags) -> dict["Threat", str]:
     """The threats of --norm and --eps, each with its radius as the user wrote it."""
-    from jaxdef.adapters.source import open_threat
+    from jaxdef.loading.specs import open_threat
 
     norms, radii = flags.norm, flags.eps
     if len(norms) == 1:
@@ -111,11 +111,13 @@ def _threats(flags: ThreatFlags) -> dict["Threat", str]:
 
 def _with_queries(name: str, attack: "Attack", queries: int) -> "Attack":
     """Apply --queries to an attack that has such a setting."""
+    from jaxdef.attacks import Auto
     from jaxdef.attacks.cascade import members
+    from jaxdef.core.attack import QueryAttack
 
-    if hasattr(attack, "queries"):
+    if isinstance(attack, QueryAttack | Auto):
         return attack.replace(queries=queries)
-    if any(hasattr(member, "queries") for member in members(attack)):
+    if any(isinstance(member, QueryAttack | Auto) for member in members(attack)):
         raise InputError(
             f"--queries cannot be shared out in {name}; set queries on each of its attacks"
         )
@@ -153,13 +155,12 @@ def evaluate(
         join_cluster()
 
     from jaxdef.core.compilation_cache import cache_compilations
-    from jaxdef.core.diagnostic import allowed_kinds
     from jaxdef.core.warnings import show
-    from jaxdef.evaluation.attacking import Options
     from jaxdef.evaluation.grid import Grid
-    from jaxdef.evaluation.inputs import Request
+    from jaxdef.evaluation.models_and_data import Request
     from jaxdef.evaluation.naming import choose_threats
     from jaxdef.report.workspace import workspace
+    from jaxdef.search.settings import Settings
 
     check_seed(run.seed)
     for flag, value in (("--limit", data.limit), ("--batch-size", device.batch_size)):
@@ -174,21 +175,20 @@ def evaluate(
         sources=attack.sources,
         data=data.data,
         limit=data.limit,
-        options=data.options(),
-        hide=model.hide_other_classes,
+        data_options=data.options(),
+        hide_other_classes=model.hide_other_classes,
         normalisation=model.normalisation(),
     )
-    options = Options(
-        targeted=threat.targeted,
+    settings = Settings(
         eight_bit=threat.eight_bit,
         stop_early=not attack.all_steps,
         seed=run.seed,
         batch_size=device.batch_size,
         precision=attack.precision,
-        allow=allowed_kinds(run.allow),
+        allow=run.allow,
     )
     radii = {name: radius_as_written[x] for name, x in threats.items()}
-    grid = Grid(request, attacks, threats, options, radii)
+    grid = Grid(request, attacks, threats, settings, threat.targeted, radii)
     results = grid.run(run.out, run.examples == "all", show, workspace)
     if results.withheld:
         count = len(results.withheld)

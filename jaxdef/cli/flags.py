@@ -13,9 +13,9 @@ from tyro.conf import arg
 from jaxdef.cli.normalise import parse_normalisation
 
 if TYPE_CHECKING:
-    from jaxdef.adapters.datasets import DataOptions
     from jaxdef.adapters.normalisation import Normalisation
     from jaxdef.data import Dataset
+    from jaxdef.loading.datasets import DataOptions
 
 _Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 
@@ -40,7 +40,7 @@ class DataFlags:
 
     def options(self) -> "DataOptions":
         """All of these flags but --data itself."""
-        from jaxdef.adapters.datasets import DataOptions
+        from jaxdef.loading.datasets import DataOptions
 
         return DataOptions(self.resize, self.crop, self.interpolation, self.classes, self.labels)
 
@@ -50,8 +50,8 @@ class DataFlags:
         If `model` is a checkpoint, or a timm or Hugging Face model, it records its image size and
         its classes, and the data are fitted to those.
         """
-        from jaxdef.adapters.datasets import load_data
         from jaxdef.adapters.named import is_named
+        from jaxdef.loading.datasets import load_data
 
         if model is not None and (is_named(model) or Path(model).is_dir()):
             options["model"] = model

@@ -41,13 +41,12 @@ def guard(model: ModelFlags, data: DataFlags, detector: DetectorFlags, run: RunF
     """Fit the MRD detector to your model, so that `jaxdef predict` rejects adversarial images."""
     from jaxdef.adapters import as_defense
     from jaxdef.adapters.channels import with_models_channels
-    from jaxdef.adapters.saved import MODEL_FOLDER
+    from jaxdef.adapters.checkpoints import MODEL_FOLDER, write_checkpoint
     from jaxdef.core.compilation_cache import cache_compilations
     from jaxdef.core.errors import collecting_warnings
     from jaxdef.core.warnings import show
     from jaxdef.data.dataset import in_memory
     from jaxdef.report.workspace import workspace
-    from jaxdef.storage.checkpoint import write_checkpoint
     from jaxdef.storage.runs.rows import PLAIN
     from jaxdef.studies import guarding
     from jaxdef.studies.entries import name_of, opened

@@ -43,7 +43,8 @@ def with_normalise(
     specs: Sequence[str], models: Sequence[Any], step: "Normalisation | None"
 ) -> list[Any]:
     """The `models` that `specs` name, with `step` in front of those that it is meant for."""
-    from jaxdef.adapters.normalisation import is_meant_for, with_normalisation
+    from jaxdef.adapters.normalisation import with_normalisation
+    from jaxdef.loading.specs import is_meant_for
 
     return [
         with_normalisation(model, step) if step and is_meant_for(spec, specs) else model

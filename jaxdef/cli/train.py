@@ -30,13 +30,12 @@ def train(data: DataFlags, training: TrainingFlags, run: RunFlags, device: Clust
     if device.distributed:
         join_cluster()
 
-    from jaxdef.adapters.saved import MODEL_FOLDER
+    from jaxdef.adapters.checkpoints import MODEL_FOLDER, write_checkpoint
     from jaxdef.core.metrics import proportion
     from jaxdef.models.network import Blueprint
     from jaxdef.report.results import Results
     from jaxdef.report.workspace import workspace
     from jaxdef.search.predict import predict
-    from jaxdef.storage.checkpoint import write_checkpoint
     from jaxdef.training import supervised
     from jaxdef.training.recipe import Recipe
 

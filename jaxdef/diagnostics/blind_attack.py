@@ -1,63 +1,77 @@
-"""Whether an attack is blind on a model, so that its figure would say nothing of robustness."""
+"""Finds attacks that get no signal from a model, so that their failure would not be robustness."""
 
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.cascade import members
-from jaxdef.attacks.query.drift import Drift, ScoreDrift
-from jaxdef.attacks.query.repeated import Repeated
-from jaxdef.core.attack import Attack, QueryAttack
-from jaxdef.core.defense import Verdict
+from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic
-from jaxdef.core.pytree import is_built_in
-from jaxdef.diagnostics.outputs import carry_only_labels
-from jaxdef.search.gradients import check_gradient, follows_true_gradient, is_flat_everywhere
+from jaxdef.diagnostics.outputs import scores_give_only_labels
+from jaxdef.search.gradients import check_gradient, is_flat_everywhere
 from jaxdef.search.problem import Problem
 
 
-def _needs_true_gradient(problem: Problem) -> bool:
-    return all(map(follows_true_gradient, members(problem.attack)))
+def _needs_gradient(attack: Attack) -> bool:
+    """Whether the attack, or every attack of a cascade, relies on the model's own gradient."""
+    return all(member.traits().needs_gradient for member in members(attack))
 
 
-def check_gradient_attack(problem: Problem) -> list[Diagnostic]:
-    """What can be known before the search, without compiling the model's gradient."""
-    searched = problem.searched
-    if not _needs_true_gradient(problem):
+def _gradient_is_zero(problem: Problem) -> bool:
+    defense = problem.search_copy.defense
+    return is_flat_everywhere(defense, problem.images, problem.settings.batch_size)
+
+
+def check_gradient_is_usable(problem: Problem) -> list[Diagnostic]:
+    """Refuse a gradient attack on a model whose gradient is known to be zero before the search.
+
+    For a JAX model only the trace is read, to avoid compiling its gradient. A model outside JAX has
+    no trace to read, so its gradient is tried.
+    """
+    search_copy = problem.search_copy
+    if not _needs_gradient(problem.attack):
         return []
-    if not searched.has_gradient_path:
+    if not search_copy.has_gradient_path:
         return [Diagnostic("zero-gradient")]
-    if hosted_parts(searched.defense):
-        check_gradient(searched.defense, problem.images.shape[1:])
-        if is_flat_everywhere(searched.defense, problem.images, problem.batch_size):
+    if hosted_parts(search_copy.defense):
+        check_gradient(search_copy.defense, problem.images.shape[1:])
+        if _gradient_is_zero(problem):
             return [Diagnostic("zero-gradient")]
     return []
 
 
-def confirmed(problem: Problem, found: Diagnostic, unbroken: int) -> Diagnostic:
-    """A search that was flat on all of a few images is refused if the model is flat elsewhere."""
+def confirm_masked_gradient(problem: Problem, found: Diagnostic, unbroken: int) -> Diagnostic:
+    """Turn a `masked-gradient` warning into a refusal if the model has no gradient anywhere.
+
+    That is tested only if the search was flat on all of the `unbroken` images. They may be few, so
+    they do not prove it by themselves. Any other diagnostic is returned as it is.
+    """
     was_flat = found.kind == "masked-gradient" and found.counts["flat"] >= unbroken
-    if not (was_flat and _needs_true_gradient(problem)):
-        return found
-    is_blind = is_flat_everywhere(problem.searched.defense, problem.images, problem.batch_size)
-    return Diagnostic("zero-gradient") if is_blind else found
+    if was_flat and _needs_gradient(problem.attack) and _gradient_is_zero(problem):
+        return Diagnostic("zero-gradient")
+    return found
 
 
-def _trusts_single_answers(attack: Attack) -> bool:
-    """Of a user's own attack, that is not known."""
-    if isinstance(attack, Drift | ScoreDrift | Repeated) or not is_built_in(type(attack)):
-        return False
-    base = getattr(attack, "base", None)
-    return isinstance(attack, QueryAttack) and (base is None or _trusts_single_answers(base))
+def check_scores_are_usable(problem: Problem) -> list[Diagnostic]:
+    """Refuse an attack that follows the scores, if those say no more than the label."""
+    follows_scores = all(member.needs_scores for member in members(problem.attack))
+    if follows_scores and scores_give_only_labels(problem.judge):
+        return [Diagnostic("blind-scores")]
+    return []
 
 
-def check_luck(attack: Attack, random: bool) -> list[Diagnostic]:
-    """Repeating queries is no correction, since on a short budget it can be the weaker."""
+def check_trust_in_single_answers(attack: Attack, random: bool) -> list[Diagnostic]:
+    """Warn that a random model's chance answers may mislead a query attack.
+
+    The attack is not made to repeat its queries, since on a short budget that can be weaker.
+    """
     attacks = members(attack)
-    if random and all(map(_trusts_single_answers, attacks)):
+    if random and all(member.traits().trusts_single_answers for member in attacks):
         return [Diagnostic("lucky-answers", {}, {"attack": type(attacks[0]).__name__})]
     return []
 
 
-def check_score_attack(problem: Problem, clean: Verdict) -> list[Diagnostic]:
-    follows_scores = all(getattr(x, "needs_scores", False) for x in members(problem.attack))
-    if follows_scores and carry_only_labels(problem, clean):
-        return [Diagnostic("blind-scores")]
-    return []
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+check_gradient_attack = check_gradient_is_usable
+check_luck = check_trust_in_single_answers
+confirmed = confirm_masked_gradient
+check_score_attack = lambda problem, clean: check_scores_are_usable(problem)

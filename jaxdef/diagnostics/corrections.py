@@ -1,6 +1,11 @@
-"""Changing a search, where the one that was asked for would flatter the model."""
+"""Changes a search where the one that was asked for would flatter the model.
 
-import dataclasses
+Only the search is changed: the model as given still judges. There are three corrections.
+
+- `probabilities`: search on the logits behind a final softmax, or else on the logarithms.
+- `detached`: differentiate through `stop_gradient`, `detach` and `no_grad`.
+- `one-draw`: average each gradient over several draws of a random model.
+"""
 
 import numpy as np
 
@@ -9,87 +14,91 @@ from jaxdef.adapters.detached import Reattached
 from jaxdef.adapters.hosted import with_hosted_replaced
 from jaxdef.adapters.logits import Logarithms
 from jaxdef.attacks.auto import Auto
-from jaxdef.attacks.cascade import Cascade, members
+from jaxdef.attacks.cascade import map_members, members
 from jaxdef.attacks.gradient.adaptive import over_draws
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.diagnostics.outputs import are_probabilities
-from jaxdef.search.attempt import Baseline
 from jaxdef.search.gradients import step_gain
 from jaxdef.search.problem import Problem
 
-# Allowing one of these changes the search. Allowing any other kind only lifts a refusal.
+# Allowing one of these kinds turns a correction off, and so changes the search. Allowing any other
+# kind only lifts a refusal.
 NAIVE_SEARCHES = frozenset({"one-draw", "zero-gradient"})
-# The share by which a gradient through the model's cuts must beat the model's own.
+# A step along the reattached gradient must beat one along the model's own by this share.
 _CLEAR_GAIN = 0.01
 
 
-def _with_draws(attack: Attack) -> Attack:
-    """The attack itself, if no gradient in it rests on one draw."""
-    if isinstance(attack, Cascade) and attack.attacks:
-        passes = attack._passes()
-        averaged = {x.name: _with_draws(x.attack) for x in passes}
-        if any(averaged[x.name] is not x.attack for x in passes):
-            return Cascade(averaged)
-    elif isinstance(attack, GradientAttack) and getattr(attack, "draws", 1) == 1:
+def _with_several_draws(attack: Attack) -> Attack:
+    if isinstance(attack, GradientAttack) and attack.traits().draws == 1:
         return over_draws(attack, Auto.draws)
     return attack
 
 
-def _averaging(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
-    attack = _with_draws(problem.attack)
+def _average_over_draws(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
+    """Make each gradient attack that takes one draw a step take several, unless that is allowed."""
+    attack = map_members(problem.attack, _with_several_draws)
     if attack is problem.attack:
         return problem, []
-    if "one-draw" in problem.allow:
+    if "one-draw" in problem.settings.allow:
         return problem, [Diagnostic("one-draw", handling="warned")]
-    averaged = dataclasses.replace(problem, attack=attack)
-    return averaged, [Diagnostic("one-draw", {}, {"draws": Auto.draws})]
+    return problem.replace(attack=attack), [Diagnostic("one-draw", {}, {"draws": Auto.draws})]
 
 
-def _searching(problem: Problem, defense: Defense) -> Problem:
-    return dataclasses.replace(problem, searched=problem.searched._replace(defense=defense))
-
-
-def _uses_gradients(attack: Attack) -> bool:
-    if isinstance(attack, Auto):
-        return attack.access == "all"
-    return isinstance(attack, GradientAttack) and getattr(attack, "surrogate", None) is None
+def _searching_on(problem: Problem, defense: Defense) -> Problem:
+    return problem.replace(search_copy=problem.search_copy._replace(defense=defense))
 
 
 def _reattached(problem: Problem) -> Defense | None:
-    """The searched model without its cuts, if that has the more useful gradient.
+    """The search copy with gradients through its detached parts, if that helps the attacker.
 
-    A cut may be meant, as where it gives a hard step a smooth gradient, so both are tried.
+    A part may be detached on purpose, as in a straight-through estimator. So a step along each of
+    the two gradients is tried.
     """
-    given = problem.searched.defense
-    if counts_queries(given) or not any(map(_uses_gradients, members(problem.attack))):
+    given = problem.search_copy.defense
+    differentiates = any(x.traits().differentiates_model for x in members(problem.attack))
+    if counts_queries(given) or not differentiates:
         return None
-    whole = with_hosted_replaced(given, lambda part: part._reattached())
-    if problem.searched.has_detached_part:
-        whole = Reattached(whole or given)
-    if whole is None or any(why_no_gradient(x, problem.images.shape[1:]) for x in (given, whole)):
+    attached = with_hosted_replaced(given, lambda part: part._reattached())
+    if problem.search_copy.has_detached_part:
+        attached = Reattached(attached or given)
+    if attached is None:
         return None
-    before, after = (step_gain(x, problem.images, problem.batch_size) for x in (given, whole))
-    return whole if after > before + _CLEAR_GAIN * abs(before) else None
+    if any(why_no_gradient(model, problem.images.shape[1:]) for model in (given, attached)):
+        return None
+    before = step_gain(given, problem.images, problem.settings.batch_size)
+    after = step_gain(attached, problem.images, problem.settings.batch_size)
+    return attached if after > before + _CLEAR_GAIN * abs(before) else None
 
 
-def check_logits(problem: Problem) -> list[Diagnostic]:
-    if not problem.searched.on_logits:
+def note_search_on_logits(problem: Problem) -> list[Diagnostic]:
+    """Say so if the model's final softmax was removed when its search copy was made."""
+    if not problem.search_copy.on_logits:
         return []
     return [Diagnostic("probabilities", {}, {"searched": "the logits behind them"})]
 
 
-def corrected(problem: Problem, baseline: Baseline) -> tuple[Problem, list[Diagnostic]]:
-    """The problem to search, and a diagnostic for each correction."""
-    found = check_logits(problem)
-    if not found and problem.has_scores and are_probabilities(np.asarray(baseline.clean.scores)):
-        problem = _searching(problem, Logarithms(problem.searched.defense))
+def correct_search(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
+    """The problem to search in place of this one, and a diagnostic for each correction."""
+    judge, found = problem.judge, note_search_on_logits(problem)
+    # Where the softmax cannot be seen, as behind a callback, its outputs give it away.
+    if not found and judge.has_scores and are_probabilities(np.asarray(judge.clean.scores)):
+        problem = _searching_on(problem, Logarithms(problem.search_copy.defense))
         found.append(Diagnostic("probabilities", {}, {"searched": "their logarithms"}))
-    if "zero-gradient" not in problem.allow and (whole := _reattached(problem)):
-        problem = _searching(problem, whole)
-        found.append(Diagnostic("detached"))
-    if baseline.random:
-        problem, more = _averaging(problem)
-        found += more
+    if "zero-gradient" not in problem.settings.allow:
+        attached = _reattached(problem)
+        if attached is not None:
+            problem = _searching_on(problem, attached)
+            found.append(Diagnostic("detached"))
+    if judge.is_random:
+        problem, averaged = _average_over_draws(problem)
+        found += averaged
     return problem, found
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+check_logits = note_search_on_logits
+corrected = lambda problem, judge: correct_search(problem)

@@ -1,4 +1,4 @@
-"""Signs that the images, or the radius beside them, leave nothing to measure."""
+"""Checks that the images differ, and that the radius is small beside their distances."""
 
 from collections import defaultdict
 
@@ -7,16 +7,19 @@ import numpy as np
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.core.threats import Threat
-from jaxdef.search.evaluator import spread
 from jaxdef.search.geometry import distances, widest_radius
+from jaxdef.search.judge import spread
 
 _COMPARED_IMAGES, _FEWEST_ALIKE = 32, 4
 # Fewer images may lie close together by chance.
 _FEWEST_FOR_A_DIAMETER = 16
 
 
-def check_identical(images: np.ndarray, labels: np.ndarray) -> list[Diagnostic]:
-    """Real data sets hold a few duplicates, so most of the images must be one and the same."""
+def check_images_differ(images: np.ndarray, labels: np.ndarray) -> list[Diagnostic]:
+    """Refuse data in which most images are one picture under different labels.
+
+    That comes from a fault in saving or loading them. A few duplicates are normal.
+    """
     rows = spread(len(images), _COMPARED_IMAGES)
     labels_by_image = defaultdict(list)
     for row in rows:
@@ -28,9 +31,9 @@ def check_identical(images: np.ndarray, labels: np.ndarray) -> list[Diagnostic]:
 
 
 def _diameter_bound(threat: Threat, images: np.ndarray, radius: float) -> float:
-    """By the triangle inequality, twice the farthest image's distance from the first.
+    """An upper bound on the distance between any two images, or infinity if it reaches `radius`.
 
-    Once that passes `radius` the rest cannot matter, and the result is infinite.
+    By the triangle inequality, it is twice the farthest image's distance from the first.
     """
     farthest = 0.0
     for start in range(0, len(images), _COMPARED_IMAGES):
@@ -43,15 +46,18 @@ def _diameter_bound(threat: Threat, images: np.ndarray, radius: float) -> float:
 
 
 def check_radius(threat: Threat, images: np.ndarray, labels: np.ndarray) -> list[Diagnostic]:
-    """A radius in levels of 255, where one on pixels in [0, 1] is wanted, is the usual cause."""
+    """Refuse a radius within which any image could be replaced by any other.
+
+    The usual cause is a radius in levels of 255, where one on pixels in [0, 1] is wanted.
+    """
     radius = float(np.asarray(threat.eps))
     if not threat._is_norm_ball or np.isinf(radius):
         return []
-    widest = apart = widest_radius(threat, images.shape[1:])
+    widest = diameter = widest_radius(threat, images.shape[1:])
     if len(images) >= _FEWEST_FOR_A_DIAMETER and (labels != labels[0]).any():
-        apart = min(widest, _diameter_bound(threat, images, radius))
-    if radius > apart * (1 + 1e-5):
-        return [Diagnostic("radius", {}, {"radius": radius, "apart": apart})]
+        diameter = min(widest, _diameter_bound(threat, images, radius))
+    if radius > diameter * (1 + 1e-5):
+        return [Diagnostic("radius", {}, {"radius": radius, "apart": diameter})]
     if radius >= widest * (1 - 1e-5):
         return [Diagnostic("whole-range", {}, {"radius": radius})]
     return []

@@ -1,6 +1,8 @@
-"""Signs that the labels do not number the classes as the model does.
+"""Checks that the labels number the classes as the model does.
 
-`names` are the data's classes if only their order ties them to the outputs, and otherwise empty.
+Throughout, `labels` are the data's, `answers` are the model's for the clean images, and `classes`
+is its number of outputs. `names` are the data's classes if only their order ties them to the
+outputs, and otherwise empty.
 """
 
 import math
@@ -17,28 +19,37 @@ _FEWEST_IMAGES = 8
 # A model that belongs to its data gets at least this far from chance toward a perfect score.
 _LEAST_SKILL = 0.5
 _MOST_LISTED_CLASSES = 20
-# The accuracy by which a free reordering must beat a simpler one, to be named in its place.
+# Finding the best renumbering takes cubic time in the number of classes.
+_MOST_REORDERED_CLASSES = 5000
+# The accuracy by which a free reordering must beat a shift, to be reported in its place.
 _CLEAR_LEAD = 0.1
 
 
 def is_near_chance(labels: np.ndarray, answers: np.ndarray, classes: int) -> bool:
+    """Whether accuracy is close to guessing, and lower than a fair model's could be by chance."""
     answered = answers != ABSTAIN
-    if not (count := int(answered.sum())):
+    count = int(answered.sum())
+    if not count:
         return False
     labels, answers = labels[answered], answers[answered]
     shares = [np.bincount(x, minlength=classes) / count for x in (labels, answers)]
     accuracy = (labels == answers).mean()
     chance = min(max(float(shares[0] @ shares[1]), 1 / classes), 0.5)
     least = chance + _LEAST_SKILL * (1 - chance)
-    unlucky = NormalDist(least, math.sqrt(least * (1 - least) / count)).inv_cdf(0.05)
-    return bool(accuracy < min(unlucky, chance + 0.15 * (1 - chance), 4 * chance + 0.02))
+    # A model with the least skill scores below this on one sample in twenty.
+    low_quantile = NormalDist(least, math.sqrt(least * (1 - least) / count)).inv_cdf(0.05)
+    return bool(accuracy < min(low_quantile, chance + 0.15 * (1 - chance), 4 * chance + 0.02))
 
 
 def _best_relabelling(labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
-    """The labels under the one-to-one renumbering that fits best, where it fits most of a class."""
+    """The labels under the one-to-one renumbering that agrees best with the answers.
+
+    A class keeps its number unless the new one fits at least half of its images.
+    """
     from scipy.optimize import linear_sum_assignment
 
-    (own, rows), (theirs, columns) = (np.unique(x, return_inverse=True) for x in (labels, answers))
+    own, rows = np.unique(labels, return_inverse=True)
+    theirs, columns = np.unique(answers, return_inverse=True)
     counts = np.zeros((len(own), len(theirs)), np.float32)
     np.add.at(counts, (rows, columns), answers != ABSTAIN)
     new = own.copy()
@@ -60,7 +71,7 @@ def _mismatch(names: Sequence[str], labels: np.ndarray, classes: int) -> str:
     return f" The data have {_in_words(own)} and the model has {classes} outputs."
 
 
-def _relabelling(
+def _relabelling_diagnostic(
     kind: str,
     labels: np.ndarray,
     answers: np.ndarray,
@@ -68,7 +79,7 @@ def _relabelling(
     log_alternatives: float,
     **facts: str | int,
 ) -> Diagnostic:
-    """A refusal if the `new` labels fit beyond doubt, and otherwise a warning."""
+    """A refusal if the `new` labels fit decisively better, and otherwise a warning."""
     before, after = labels == answers, (new == answers) & (answers != ABSTAIN)
     # A healthy model may take most of one class for a similar one, so two classes must gain.
     gaining_classes = len(np.unique(labels[after & ~before]))
@@ -80,25 +91,31 @@ def _relabelling(
 def _check_numeric_names(
     labels: np.ndarray, answers: np.ndarray, names: Sequence[str]
 ) -> list[Diagnostic]:
+    """Find folders named 0, 1, 2, ... 10 that were numbered in alphabetical order: 0, 1, 10, 2."""
     if not (names and all(x.isdecimal() for x in names)):
         return []
     numbers = np.array([int(x) for x in names])[labels]
     if Change.between(labels == answers, numbers == answers).net <= (labels != numbers).sum() / 4:
         return []
-    return [_relabelling("numeric-classes", labels, answers, numbers, 0)]
+    return [_relabelling_diagnostic("numeric-classes", labels, answers, numbers, 0)]
 
 
 def _check_shift(labels: np.ndarray, answers: np.ndarray) -> list[Diagnostic]:
+    """Find labels that are all off by one, as when one side counts from 1."""
     for shift, words in ((-1, "Subtracting 1 from"), (1, "Adding 1 to")):
         new = labels + shift
         change = Change.between(labels == answers, (new == answers) & (answers != ABSTAIN))
         if change.net > len(labels) / 4 and change.is_suggestive():
-            return [_relabelling("shifted-labels", labels, answers, new, math.log(2), change=words)]
+            return [
+                _relabelling_diagnostic(
+                    "shifted-labels", labels, answers, new, math.log(2), change=words
+                )
+            ]
     return []
 
 
 def _log_renumberings(present: int, moved: int, classes: int) -> float:
-    """The ways to choose `moved` of the `present` classes, and give each an output of its own."""
+    """The log of the number of ways to give `moved` of the `present` classes distinct outputs."""
     return math.log(math.comb(present, moved) * math.perm(classes, moved))
 
 
@@ -113,25 +130,32 @@ def _order_that_fits(labels: np.ndarray, new: np.ndarray, names: Sequence[str]) 
 def _check_reordering(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str]
 ) -> list[Diagnostic]:
+    """Find any other renumbering that makes the accuracy jump, overall or for whole classes."""
     right, present = labels == answers, len(np.unique(labels))
-    # Two swapped classes among ten leave a fair accuracy, but a class with none right.
-    sizes, hits = (np.bincount(labels, x, classes) for x in (None, right))
-    if not ((sizes > 1) & (hits < 0.25 * sizes)).any() or present > 5000 or not answers.std():
+    sizes, hits = np.bincount(labels, None, classes), np.bincount(labels, right, classes)
+    # Two swapped classes among ten leave a fair accuracy, so look for a class with few right.
+    has_failing_class = ((sizes > 1) & (hits < 0.25 * sizes)).any()
+    if not has_failing_class or present > _MOST_REORDERED_CLASSES or not answers.std():
         return []
     new = _best_relabelling(labels, answers)
     moved = np.unique(labels[new != labels])
     # Each class that is moved to its best place gains an image by chance.
     gain = (new == answers).sum() - right.sum() - len(moved)
-    many = gain >= max(3, 0.08 * len(labels))
+    is_large_gain = gain >= max(3, 0.08 * len(labels))
     # Among many classes, a few misplaced ones hardly show in the accuracy.
-    mended = np.bincount(labels, new == answers, classes)
-    plain = (sizes >= _FEWEST_IMAGES) & (hits <= 0.1 * sizes) & (mended >= 0.75 * sizes)
-    if not (many or (plain.any() and gain > 0)) or (new == answers).mean() < 0.5:
+    new_hits = np.bincount(labels, new == answers, classes)
+    misplaced = (sizes >= _FEWEST_IMAGES) & (hits <= 0.1 * sizes) & (new_hits >= 0.75 * sizes)
+    is_better = is_large_gain or (misplaced.any() and gain > 0)
+    if not is_better or (new == answers).mean() < 0.5:
         return []
     log_alternatives = _log_renumberings(present, len(moved), classes)
-    example = int(plain.argmax() if plain.any() else moved[0])
-    found = _relabelling(
-        *("class-order", labels, answers, new, log_alternatives),
+    example = int(misplaced.argmax() if misplaced.any() else moved[0])
+    found = _relabelling_diagnostic(
+        "class-order",
+        labels,
+        answers,
+        new,
+        log_alternatives,
         label=f"{example} ({names[example]})" if names else example,
         output=int(new[labels == example][0]),
         mismatch=_mismatch(names, labels, classes),
@@ -156,12 +180,13 @@ def check_order(
 def check_chance(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str] = ()
 ) -> list[Diagnostic]:
+    """Find a model that nearly always abstains, is near chance, or always gives one class."""
     count, abstained, right = len(labels), (answers == ABSTAIN).sum(), (labels == answers).sum()
     if count >= _FEWEST_IMAGES / 2 and abstained >= 0.9 * count:
         return [Diagnostic("abstains", {"abstained": abstained, "checked": count})]
     if is_near_chance(labels, answers, classes):
         # The sign test asks whether a model that is right half of the time could do this badly.
-        # With no image right, nothing bears out the guess that the classes are the first outputs.
+        # With no image right, nothing supports the guess that the classes are the first outputs.
         certain = right == 0 or Change(count - abstained - right, right).is_decisive()
         unmatched = len(names) not in (0, classes)
         facts: dict[str, str | float] = {"accuracy": float(right / count)}
@@ -174,17 +199,22 @@ def check_chance(
     return []
 
 
-def check_count(
+def check_class_count(
     labels: np.ndarray, answers: np.ndarray, classes: int, names: Sequence[str]
 ) -> list[Diagnostic]:
-    """Where a folder is missing, all that follow it are numbered wrongly."""
-    sizes, hits = (np.bincount(labels, x, classes) for x in (None, labels == answers))
+    """Warn if the data and the model differ in their number of classes, and one does badly.
+
+    Where a class's folder is missing, all that follow it are numbered wrongly.
+    """
+    sizes = np.bincount(labels, None, classes)
+    hits = np.bincount(labels, labels == answers, classes)
     if len(names) in (0, classes) or (hits >= 0.5 * sizes).all():
         return []
     return [Diagnostic("class-count", {}, {"classes": _in_words(len(names)), "outputs": classes})]
 
 
-def check_one_class(labels: np.ndarray) -> list[Diagnostic]:
+def check_several_classes(labels: np.ndarray) -> list[Diagnostic]:
+    """Warn if all the images have one label, as when a folder's labels were not given."""
     if len(labels) < _FEWEST_IMAGES or (labels != labels[0]).any():
         return []
     return [Diagnostic("one-class", {"checked": len(labels)}, {"label": int(labels[0])})]

@@ -1,54 +1,64 @@
-"""Signs that a model's outputs are not the logits that attacks need."""
+"""Checks that a model's scores are the logits that attacks need."""
 
 import jax
 import numpy as np
 
-from jaxdef.adapters.access import gives_scores
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
-from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 from jaxdef.search.search_model import Searched
 
-_BLENDS = 4
+_BLENDED_IMAGES = 4
+# A pattern in the scores must hold for this share of the first so many rows.
+_MOST_ROWS, _NEARLY_ALL = 256, 0.9
 # No vote has so many voters that one's share would be smaller.
 _SMALLEST_SHARE = 1e-4
 
 
-def _are_two_numbers(verdict: Verdict) -> bool:
-    """Whether nearly all rows have one number for the label, and one other for the rest."""
+def _are_one_hot(verdict: Verdict) -> bool:
+    """Whether nearly all rows have one fixed number for the label, and another for the rest."""
     answered = np.asarray(verdict.scores)[np.asarray(verdict.label) != ABSTAIN]
-    if not len(rows := np.sort(answered[:256], 1)):
+    if not len(answered):
         return False
+    rows = np.sort(answered[:_MOST_ROWS], 1)
     usual = np.median(rows, 0)
-    return bool((rows == usual).all(1).mean() >= 0.9 and usual[0] == usual[-2] < usual[-1])
+    return bool((rows == usual).all(1).mean() >= _NEARLY_ALL and usual[0] == usual[-2] < usual[-1])
 
 
-def _repeat_their_labels_row(verdicts: list[Verdict]) -> bool:
-    """Whether the last verdict's scores are those of the first image that got the same label."""
-    labels, scores = (np.concatenate([x[field] for x in verdicts]) for field in (0, 1))
-    _, firsts, kinds = np.unique(labels, return_index=True, return_inverse=True)
+def _depend_only_on_the_label(verdicts: list[Verdict]) -> bool:
+    """Whether each row of the last verdict repeats the scores of the first image with its label."""
+    labels = np.concatenate([verdict.label for verdict in verdicts])
+    scores = np.concatenate([verdict.scores for verdict in verdicts])
+    _, firsts, groups = np.unique(labels, return_index=True, return_inverse=True)
+    first_with_label = firsts[groups]
     rows = np.arange(len(labels))[-len(verdicts[-1].label) :]
-    rows = rows[(firsts[kinds[rows]] != rows) & (labels[rows] != ABSTAIN)][:256]
-    return bool(len(rows) and (scores[rows] == scores[firsts[kinds[rows]]]).all(1).mean() >= 0.9)
+    rows = rows[(first_with_label[rows] != rows) & (labels[rows] != ABSTAIN)][:_MOST_ROWS]
+    if not len(rows):
+        return False
+    return bool((scores[rows] == scores[first_with_label[rows]]).all(1).mean() >= _NEARLY_ALL)
 
 
-def carry_only_labels(evaluator: Evaluator, clean: Verdict) -> bool:
-    """Clean images may be alike, or all easy, so blends of them must bear it out."""
-    if not gives_scores(evaluator.defense):
+def scores_give_only_labels(judge: Judge) -> bool:
+    """Whether the model has scores, but they say no more than its label does.
+
+    Clean images may be alike, or all easy, so the same must hold for a few blends of them.
+    """
+    if not judge.has_scores:
         return False
-    if not (_are_two_numbers(clean) or _repeat_their_labels_row([clean])):
+    clean = judge.clean
+    if not (_are_one_hot(clean) or _depend_only_on_the_label([clean])):
         return False
-    rows = np.linspace(0, len(evaluator.images) - 1, _BLENDS).astype(int)
-    images = to_float(evaluator.images[rows])
-    shares = np.linspace(0.5, 0.7, _BLENDS, dtype=np.float32).reshape(-1, 1, 1, 1)
-    blended = evaluator.verdicts(shares * images + 0.25 * images[::-1], Stream.REPEAT)
+    rows = np.linspace(0, len(judge.images) - 1, _BLENDED_IMAGES).astype(int)
+    images = to_float(judge.images[rows])
+    shares = np.linspace(0.5, 0.7, _BLENDED_IMAGES, dtype=np.float32).reshape(-1, 1, 1, 1)
+    blended = judge.verdicts(shares * images + 0.25 * images[::-1], Stream.REPEAT)
     answered = (np.asarray(blended.label) != ABSTAIN).sum() > 1
-    if not ((answered and _are_two_numbers(blended)) or _repeat_their_labels_row([clean, blended])):
+    if not ((answered and _are_one_hot(blended)) or _depend_only_on_the_label([clean, blended])):
         return False
-    # A softmax that has saturated looks the same, but the search sees behind it.
-    return not Searched.optimised(evaluator.defense, evaluator.images).on_logits
+    # A saturated softmax looks the same, but the search copy gives the logits behind it.
+    return not Searched.optimised(judge.defense, judge.images).on_logits
 
 
 def are_probabilities(scores: np.ndarray) -> bool:
@@ -62,6 +72,8 @@ def are_probabilities(scores: np.ndarray) -> bool:
 
 
 def _gates_on_softmax(defense: Defense) -> bool:
+    """Whether some part abstains by the softmax of its model's scores, as `Threshold` does."""
+
     def is_gate(part: object) -> bool:
         return isinstance(part, Defense) and part._gates_on_softmax
 
@@ -72,11 +84,20 @@ def _sum_to_one(scores: np.ndarray) -> bool:
     return bool(scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=0.02))
 
 
-def check_outputs(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:
-    if not gives_scores(evaluator.defense):
+def check_scores_are_logits(judge: Judge) -> list[Diagnostic]:
+    """Find scores that are NaN, that pass through two softmaxes, or that give only the label."""
+    if not judge.has_scores:
         return []
-    if broken := np.isnan(clean.scores).any(-1).sum():
-        return [Diagnostic("nan-scores", {"broken": broken, "checked": len(clean.scores)})]
-    if _gates_on_softmax(evaluator.defense) and _sum_to_one(np.asarray(clean.scores)):
+    scores = np.asarray(judge.clean.scores)
+    with_nan = np.isnan(scores).any(-1).sum()
+    if with_nan:
+        return [Diagnostic("nan-scores", {"broken": with_nan, "checked": len(scores)})]
+    if _gates_on_softmax(judge.defense) and _sum_to_one(scores):
         return [Diagnostic("double-softmax")]
-    return [Diagnostic("label-scores")] if carry_only_labels(evaluator, clean) else []
+    return [Diagnostic("label-scores")] if scores_give_only_labels(judge) else []
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+carry_only_labels = lambda judge, clean: scores_give_only_labels(judge)

@@ -1,4 +1,4 @@
-"""The forms in which networks commonly take their pixels."""
+"""The forms in which networks commonly take their pixels, for `pixels.py` to try on a model."""
 
 from typing import Any, NamedTuple
 
@@ -11,13 +11,16 @@ class Form(NamedTuple):
     """A form of the pixels, and how a user asks for it."""
 
     description: str
+    """Words that follow "The model seems to want its pixels"."""
     normalisation: Normalisation
     flag: str
+    """What to pass to `--normalise`."""
     arguments: str
+    """What to pass to `jaxdef.normalised`."""
 
     @property
     def centres(self) -> bool:
-        """Whether it makes dark pixels negative, as a model trained on [0, 1] never saw them."""
+        """Whether it subtracts a mean, which gives negative values that [0, 1] does not have."""
         return bool(self.normalisation.mean.min() > 0)
 
 
@@ -36,7 +39,7 @@ def _rearranged(description: str, layout: Layout) -> Form:
 
 
 def _undoing(mean: Any, deviation: Any) -> Form:
-    """For a wrapper that standardises the pixels, around a network that does so too."""
+    """The inverse of a standardisation, for a model whose wrapper and network both apply it."""
     mean, deviation = np.array(mean), np.array(deviation)
     inverse = (-mean / deviation).round(3).tolist(), (1 / deviation).round(3).tolist()
     return _scaled("with a standardisation undone, since it applies two", *inverse)
@@ -46,7 +49,10 @@ UNCHANGED = _scaled("in [0, 1]", 0, 1)
 
 
 def forms_for(sample: np.ndarray) -> list[Form]:
-    """The customary ones come first, since they are preferred among forms that do about as well."""
+    """The forms to try on images like `sample`.
+
+    The customary ones come first, since they are preferred among forms that do about as well.
+    """
     _, height, width, channels = sample.shape
     mean = sample.mean((0, 1, 2), np.float64).round(3).tolist()
     deviation = sample.std((0, 1, 2), np.float64).round(3).clip(0.001).tolist()

@@ -1,4 +1,14 @@
-"""Signs that the model wants its pixels in another form."""
+"""Checks that the model gets its pixels in the form that it was trained on.
+
+If a model makes mistakes, each common form (`pixel_forms.py`) is tried on a few of them. Those that
+look better are tried on more and more images, until a sign test (`evidence.py`) decides. A form
+that is decisively better is a refusal that names the `--normalise` to pass, and one that is only
+probably better is a warning. A missing normalisation that costs no accuracy cannot be seen.
+
+Besides passing the test, a form must fix a fifth of the mistakes or gain a tenth of the images, and
+raise the classes' mean recall. A network may do fairly well without its standardisation, so for
+that a tenth of the mistakes is enough, if the true class's margin rises by the same test.
+"""
 
 import math
 from collections import defaultdict
@@ -12,33 +22,34 @@ from jaxdef.adapters.access import counts_queries, users_parts
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.normalisation import normalisations_in
-from jaxdef.core.defense import ABSTAIN, Defense, Verdict
+from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import looks_channels_first, to_float
 from jaxdef.diagnostics.evidence import Change
 from jaxdef.diagnostics.labels import is_near_chance
 from jaxdef.diagnostics.pixel_forms import UNCHANGED, Form, forms_for
-from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 
-# With fewer mistakes to mend, not even a warning could be borne out.
+# With fewer mistakes, even fixing them all would be too little evidence for a warning.
 _FEWEST_MISTAKES = 6
 # Every form is tried on a few mistakes, and the best few on more, with as many right images.
 _FIRST_MISTAKES, _BEST_FORMS, _SECOND_IMAGES = 8, 4, 16
 # The forms that still look better are tested on this many images, until the evidence is clear.
 _SAMPLE_SIZES = 128, 512, 2048
 _IMAGES_AT_ONCE = 128
-# A jump mends this share of the mistakes, or gains this share of all the images.
-_MENDED_SHARE, _GAINED_SHARE = 0.2, 0.1
+# A gain counts if it fixes this share of the mistakes, or amounts to this share of all images.
+_FIXED_SHARE, _GAINED_SHARE = 0.2, 0.1
 # A form that leaves the accuracy below this is not the one that the model was trained on.
 _LEAST_ACCURACY = 0.25
 # A smaller gain counts if the true class also stands out more on most images, by this many
 # deviations of an image's scores.
-_SMALL_GAIN, _SMALL_MENDED_SHARE, _CLEAR_MARGIN = 3, 0.1, 0.02
+_SMALL_GAIN, _SMALL_FIXED_SHARE, _CLEAR_MARGIN = 3, 0.1, 0.02
 
 
-def check_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
+def check_channels_are_last(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
+    """Find images that look like NCHW. That is an error for PyTorch, and otherwise a warning."""
     if not looks_channels_first(shape):
         return []
     if any(not isinstance(part, BlackBox) for part in hosted_parts(defense)):
@@ -51,7 +62,7 @@ def check_layout(defense: Defense, shape: tuple[int, ...]) -> list[Diagnostic]:
 
 
 def _margins(scores: ArrayLike, labels: np.ndarray) -> np.ndarray:
-    """The true class's lead over the next, in deviations of the scores, so at any scale."""
+    """The true class's lead over the best other, in standard deviations of the image's scores."""
     scores = np.nan_to_num(np.asarray(scores, np.float64), posinf=0, neginf=0)
     is_true = np.arange(scores.shape[1]) == labels[:, None]
     leads = scores[is_true] - np.where(is_true, -np.inf, scores).max(1)
@@ -64,15 +75,16 @@ class _Trial:
     Abstentions are left out, since larger pixels may just make a model sure enough to answer.
     """
 
-    def __init__(self, evaluator: Evaluator, clean: Verdict) -> None:
-        answers, self.scores = np.asarray(clean.label), np.asarray(clean.scores)
-        self.evaluator, self.labels = evaluator, np.asarray(evaluator.goals.label)
-        self.answers, self.right = answers, answers == self.labels
-        answered = np.flatnonzero(answers != ABSTAIN)
+    def __init__(self, judge: Judge) -> None:
+        self.judge = judge
+        self.labels = np.asarray(judge.goals.label)
+        self.answers, self.scores = np.asarray(judge.clean.label), np.asarray(judge.clean.scores)
+        self.right = self.answers == self.labels
+        answered = np.flatnonzero(self.answers != ABSTAIN)
         self.rows = np.random.default_rng(0).permutation(answered)[: _SAMPLE_SIZES[-1]]
-        self.forms = forms_for(to_float(evaluator.images[self.rows[:_IMAGES_AT_ONCE]]))
+        self.forms = forms_for(to_float(judge.images[self.rows[:_IMAGES_AT_ONCE]]))
         # Another form must take the place of the user's --normalise, so that one is undone.
-        given = normalisations_in(evaluator.defense)
+        given = normalisations_in(judge.defense)
         self.given = given[0] if len(given) == 1 else None
         if self.given:
             self.forms.insert(0, UNCHANGED)
@@ -85,20 +97,21 @@ class _Trial:
         new = np.array([x for x in rows if x not in known], int)
         for start in range(0, len(new), _IMAGES_AT_ONCE):
             part = new[start : start + _IMAGES_AT_ONCE]
-            inputs = form.normalisation(to_float(self.evaluator.images[part]))
+            inputs = form.normalisation(to_float(self.judge.images[part]))
             inputs = self.given.undo(inputs) if self.given else inputs
-            verdict, labels = self.evaluator.verdicts(inputs, Stream.REPEAT), self.labels[part]
+            verdict, labels = self.judge.verdicts(inputs, Stream.REPEAT), self.labels[part]
             results = zip(verdict.label == labels, _margins(verdict.scores, labels), strict=True)
             known.update(zip(part, results, strict=True))
         return np.array([known[x][0] for x in rows], bool)
 
     def change(self, form: Form, rows: np.ndarray) -> Change:
+        """How many of these images the form makes right, and how many wrong."""
         return Change.between(self.right[rows], self.right_with(form, rows))
 
     def change_of_margins(self, form: Form, rows: np.ndarray) -> Change:
         """The images on which the true class stands out more in this form, and less.
 
-        Every image takes part, so this needs far fewer than the accuracy does.
+        Every image counts, and not only those whose answer changes, so far fewer are needed.
         """
         self.right_with(form, rows)
         after = np.array([self._known[form.description][x][1] for x in rows])
@@ -106,45 +119,47 @@ class _Trial:
         return Change(int((rise > _CLEAR_MARGIN).sum()), int((rise < -_CLEAR_MARGIN).sum()))
 
     def evidence(self, form: Form, rows: np.ndarray) -> list[Change]:
-        """The tests that speak for this form, if its gain is large enough for them to count."""
-        change, mistakes, found = self.change(form, rows), (~self.right[rows]).sum(), []
-        # A needless --normalise is a likely slip, and a network may do fairly well despite it.
-        share = _SMALL_MENDED_SHARE if form is UNCHANGED else _MENDED_SHARE
+        """The changes to put to the sign test. There are none if the form's gain is too small."""
+        change, mistakes = self.change(form, rows), (~self.right[rows]).sum()
+        found = []
+        # A needless --normalise is a likely mistake, and a network may do fairly well despite it.
+        share = _SMALL_FIXED_SHARE if form is UNCHANGED else _FIXED_SHARE
         if change.net >= min(share * mistakes, _GAINED_SHARE * len(rows)):
             found.append(change)
-        if form.centres and change.net >= max(_SMALL_GAIN, _SMALL_MENDED_SHARE * mistakes):
+        if form.centres and change.net >= max(_SMALL_GAIN, _SMALL_FIXED_SHARE * mistakes):
             found.append(self.change_of_margins(form, rows))
         return found
 
     def promising_forms(self) -> list[Form]:
-        """A cheap first look, which usually leaves a healthy model no form to test."""
+        """The forms that look better on a few images. A healthy model usually has none."""
         right, mistakes = self.rows[self.right[self.rows]], self.rows[~self.right[self.rows]]
 
-        def first_mended(form: Form) -> int:
+        def first_fixed(form: Form) -> int:
             return self.right_with(form, mistakes[:_FIRST_MISTAKES]).sum()
 
         def may_gain(form: Form) -> bool:
-            mended = self.right_with(form, mistakes[:_SECOND_IMAGES]).mean()
+            fixed = self.right_with(form, mistakes[:_SECOND_IMAGES]).mean()
             # One loss is forgiven, since even the true form misses some images.
             losses = (~self.right_with(form, right[:_SECOND_IMAGES])).sum() - 1
-            return mended * len(mistakes) > losses * max(len(right) / _SECOND_IMAGES, 1)
+            return fixed * len(mistakes) > losses * max(len(right) / _SECOND_IMAGES, 1)
 
-        best = sorted(self.forms, key=first_mended, reverse=True)[:_BEST_FORMS]
-        kept = {x.description for x in best if first_mended(x) and may_gain(x)}
+        best = sorted(self.forms, key=first_fixed, reverse=True)[:_BEST_FORMS]
+        kept = {x.description for x in best if first_fixed(x) and may_gain(x)}
         return [x for x in self.forms if x.description in kept]
 
-    def helps_the_classes(self, form: Form, rows: np.ndarray) -> bool:
-        """Pixels that drive the model to the commonest class gain images, but no mean recall."""
+    def raises_mean_recall(self, form: Form, rows: np.ndarray) -> bool:
+        """Whether the gain is more than that of driving the model to the commonest class."""
         _, classes, sizes = np.unique(self.labels[rows], return_inverse=True, return_counts=True)
         gains = np.bincount(classes, self.right_with(form, rows).astype(int) - self.right[rows])
         return len(sizes) > 1 and (gains / sizes).sum() > 0
 
-    def unsteady_answers(self, rows: np.ndarray) -> int:
+    def answers_changed_by_chance(self, rows: np.ndarray) -> int:
         """How many answers another draw changes. Larger pixels may just drown a defense's noise."""
-        again = self.evaluator.verdicts(self.evaluator.images, Stream.REPEAT, rows).label
+        again = self.judge.verdicts(self.judge.images, Stream.REPEAT, rows).label
         return int((again != self.answers[rows]).sum())
 
     def diagnostic(self, form: Form, rows: np.ndarray, handling: str) -> Diagnostic:
+        """A diagnostic that names the form, with the accuracy before and after it."""
         before, after = self.right[rows].mean(), self.right_with(form, rows).mean()
         facts: dict[str, Any] = {"before": float(before), "after": float(after)}
         if form is UNCHANGED:
@@ -154,6 +169,7 @@ class _Trial:
 
 
 def _best_form(trial: _Trial) -> list[Diagnostic]:
+    """Test the promising forms on growing samples, and report the best if the evidence allows."""
     sizes = sorted({min(x, len(trial.rows)) for x in _SAMPLE_SIZES})
     log_tests = math.log((len(trial.forms) + sum(x.centres for x in trial.forms)) * len(sizes))
     forms = trial.promising_forms()
@@ -162,31 +178,41 @@ def _best_form(trial: _Trial) -> list[Diagnostic]:
         if not forms:
             return []
         most = max(trial.change(x, rows).net for x in forms)
+        # Take the most customary of the forms that are within noise of the best.
         form = next(x for x in forms if trial.change(x, rows).net >= most - math.sqrt(most) / 2)
         change, evidence = trial.change(form, rows), trial.evidence(form, rows)
         if any(x.is_decisive(log_tests) for x in evidence):
-            is_explained = not trial.helps_the_classes(form, rows)
-            is_explained = is_explained or change.net <= 2 * trial.unsteady_answers(rows)
-            return [trial.diagnostic(form, rows, "warned" if is_explained else "refused")]
+            is_real = trial.raises_mean_recall(form, rows) and (
+                change.net > 2 * trial.answers_changed_by_chance(rows)
+            )
+            return [trial.diagnostic(form, rows, "refused" if is_real else "warned")]
     if trial.right_with(form, rows).mean() < _LEAST_ACCURACY:
         return []
     is_likely = any(x.is_suggestive() for x in (change, *evidence))
     return [trial.diagnostic(form, rows, "warned")] if is_likely else []
 
 
-def check_scaling(evaluator: Evaluator, clean: Verdict) -> list[Diagnostic]:
-    labels, answers = np.asarray(evaluator.goals.label), np.asarray(clean.label)
-    mistakes, defense = ((answers != labels) & (answers != ABSTAIN)).sum(), evaluator.defense
+def check_normalisation(judge: Judge) -> list[Diagnostic]:
+    """Find a form of the pixels on which a user's own model does far better."""
+    clean = judge.clean
+    labels, answers = np.asarray(judge.goals.label), np.asarray(clean.label)
+    mistakes, defense = ((answers != labels) & (answers != ABSTAIN)).sum(), judge.defense
     if mistakes < _FEWEST_MISTAKES or not users_parts(defense):
         return []
-    # A service is paid for each image, so it gets odd ones only if all else is in vain.
+    # A service may charge for each image, so it is tried only if it is near chance.
     if counts_queries(defense) and not is_near_chance(labels, answers, clean.scores.shape[1]):
         return []
     is_published = any(part._is_published() for part in hosted_parts(defense))
     if is_published and 2 * mistakes < len(labels):  # It brings its own normalisation.
         return []
     try:
-        return _best_form(_Trial(evaluator, clean))
+        return _best_form(_Trial(judge))
     except Exception:  # The model may refuse pixels outside [0, 1].
         jax.effects_barrier()
         return []
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+check_layout = check_channels_are_last

@@ -1,4 +1,10 @@
-"""Signs that a model is no pure function of one image and one key."""
+"""Checks that a model is a pure function of one image and one key.
+
+The engine relies on that when it batches images and draws keys. Three faults are looked for: an
+answer that depends on the rest of the batch, a NumPy draw that tracing froze into a constant, and
+a model outside JAX whose answers change over time. For a JAX model, traces are compared first,
+which compiles nothing, and only what they suggest is then tested on images.
+"""
 
 from typing import Any
 
@@ -12,7 +18,7 @@ from jaxdef.compiler import operations
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
-from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 
 _ASKED_AGAIN = 8
@@ -35,6 +41,7 @@ def _trace(call: Any, defense: Defense, shape: tuple[int, ...]) -> ClosedJaxpr:
 
 
 def _constants(traced: ClosedJaxpr) -> list[Any]:
+    """The numeric constants and literals of a trace. Keys are left out."""
     inputs = (x for operation in operations(traced.jaxpr) for x in operation.invars)
     found = [*traced.consts, *(x.val for x in inputs if isinstance(x, Literal))]
     return [x for x in found if isinstance(getattr(x, "dtype", np.dtype(float)), np.dtype)]
@@ -49,7 +56,7 @@ def _same_constants(one: ClosedJaxpr, other: ClosedJaxpr) -> bool:
 
 
 def _differ(one: Any, other: Any) -> bool:
-    """Whether the scores or the margins of two verdicts' first images lie clearly apart."""
+    """Whether the scores or the margins of two verdicts' first images clearly differ."""
     for ours, theirs in ((one.scores, other.scores), (one.margins, other.margins)):
         ours, theirs = (np.nan_to_num(x[0], posinf=0, neginf=0) for x in (ours, theirs))
         if np.abs(ours - theirs).max(initial=0) > _CLEAR_GAP * np.abs(ours).max(initial=0):
@@ -64,7 +71,7 @@ def _batch_axes(narrow: Any, wide: Any) -> set[int]:
 
 
 def _may_mix(narrow: Any, wide: Any) -> bool:
-    """Whether an operation uses up a batch axis, or moves values along one."""
+    """Whether an operation reduces over a batch axis, or moves values along one."""
     inputs = [*map(_batch_axes, narrow.invars, wide.invars)]
     outputs = [*map(_batch_axes, narrow.outvars, wide.outvars)]
     name = narrow.primitive.name
@@ -78,7 +85,7 @@ def _may_mix(narrow: Any, wide: Any) -> bool:
 
 
 def _may_mix_its_batch(narrow: ClosedJaxpr, wide: ClosedJaxpr) -> bool:
-    """From traces on two sizes of batch. It spares most models the compiling of a real test."""
+    """Whether traces on two batch sizes leave it possible that images affect one another."""
     ours, theirs = [*operations(narrow.jaxpr)], [*operations(wide.jaxpr)]
     if [x.primitive for x in ours] != [x.primitive for x in theirs]:
         return True
@@ -92,7 +99,10 @@ def _companions(images: np.ndarray) -> list[np.ndarray]:
 
 
 def _mixes_its_batch(defense: Defense, images: np.ndarray) -> bool:
-    """An image keeps its place and the key stays the same, so its random draws do too."""
+    """Whether an image's verdict changes with the other image in its batch.
+
+    The image keeps its place and the key stays the same, so its random draws do too.
+    """
     image = 0.25 + 0.5 * to_float(images[0])  # Its own extremes must not decide the batch's.
     for place in (0, 1):
         verdicts = []
@@ -108,31 +118,38 @@ def _mixes_its_batch(defense: Defense, images: np.ndarray) -> bool:
 
 
 def _freezes_draws(defense: Defense, images: np.ndarray) -> bool:
+    """Whether two traces of the model give different verdicts for one batch and one key."""
     batch = to_float(images[[0, -1]])
     return _differ(*(jax.device_get(call(defense, jax.random.key(0), batch)) for call in _CALLS))
 
 
-def _host_mixes_its_batch(evaluator: Evaluator) -> bool:
-    """A model outside JAX that seems random may just answer otherwise in other company."""
-    image = to_float(evaluator.images[0])
-    batches = [np.stack([image, x]) for x in _companions(evaluator.images)]
-    first, second = (evaluator.verdicts(x, Stream.REPEAT) for x in batches)
+def _host_mixes_its_batch(judge: Judge) -> bool:
+    """Whether a model outside JAX that seems random in fact depends on the rest of its batch.
+
+    An image is shown in two batches by turns. If its answer differs between them and never within
+    either, the batch is the cause.
+    """
+    image = to_float(judge.images[0])
+    batches = [np.stack([image, x]) for x in _companions(judge.images)]
+    first, second = (judge.verdicts(x, Stream.REPEAT) for x in batches)
     if not _differ(first, second):
         return False
-    for batch, earlier in [*zip(batches, (first, second), strict=True)] * (_ALTERNATIONS - 1):
-        if _differ(evaluator.verdicts(batch, Stream.REPEAT), earlier):
-            return False
+    for _ in range(_ALTERNATIONS - 1):
+        for batch, earlier in zip(batches, (first, second), strict=True):
+            if _differ(judge.verdicts(batch, Stream.REPEAT), earlier):
+                return False
     return True
 
 
 def _check_traces(defense: Defense, images: np.ndarray) -> list[Diagnostic]:
+    """Trace a JAX model three times, and test on images whatever the differences suggest."""
     shape = images.shape[1:]
     try:
         one, again = (_trace(call, defense, (2, *shape)) for call in _CALLS)
         wider = _trace(_CALLS[0], defense, (3, *shape))
     except Exception:  # It takes only batches of one, which is all that it gets.
         return []
-    # A service is paid for each image, so what the traces suggest is not tested on it.
+    # A service may charge for each image, so what the traces suggest is not tested on it.
     if counts_queries(defense):
         return []
     if not _same_constants(one, again) and _freezes_draws(defense, images):
@@ -142,26 +159,34 @@ def _check_traces(defense: Defense, images: np.ndarray) -> list[Diagnostic]:
     return []
 
 
-def check_function(evaluator: Evaluator, random: bool) -> list[Diagnostic]:
-    defense, hosted = evaluator.defense, hosted_parts(evaluator.defense)
+def check_model_is_pure(judge: Judge, random: bool) -> list[Diagnostic]:
+    """Find a model that mixes the images of a batch, or whose random draws tracing has frozen."""
+    defense, hosted = judge.defense, hosted_parts(judge.defense)
     found = [x for part in hosted for x in part._diagnostics()]
     if any(x.kind == "mixed-batch" for x in found):
         return found
-    if random and hosted and _host_mixes_its_batch(evaluator):
+    if random and hosted and _host_mixes_its_batch(judge):
         return [*found, Diagnostic("mixed-batch")]
     if all(isinstance(part, Hosted) for part in users_parts(defense)):
         return found
-    return found + _check_traces(defense, evaluator.images)
+    return found + _check_traces(defense, judge.images)
 
 
-def check_changed_answers(evaluator: Evaluator, clean: Verdict, random: bool) -> list[Diagnostic]:
-    """Ask a model outside JAX about a few clean images again."""
+def check_answers_repeat(judge: Judge, random: bool) -> list[Diagnostic]:
+    """Ask a model outside JAX about a few clean images again, to find state or a spent quota."""
+    clean = judge.clean
     rows = np.flatnonzero(np.asarray(clean.label) != ABSTAIN)[:_ASKED_AGAIN]
-    if not (hosted_parts(evaluator.defense) and len(rows)):
+    if not (hosted_parts(judge.defense) and len(rows)):
         return []
-    now = evaluator.verdicts(evaluator.images, Stream.CLEAN, rows).label
+    now = judge.verdicts(judge.images, Stream.CLEAN, rows).label
     changed = int((now != np.asarray(clean.label)[rows]).sum())
     if not changed or (random and changed < max(4, 0.75 * len(rows))):
         return []
     kind = "quota" if (now == ABSTAIN).sum() == changed else "changed-answers"
     return [Diagnostic(kind, {"changed": changed, "checked": len(rows)})]
+
+
+# TRANSITION
+# ruff: noqa
+# mypy: ignore-errors
+check_changed_answers = lambda judge, clean, random: check_answers_repeat(judge, random)

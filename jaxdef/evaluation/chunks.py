@@ -1,4 +1,7 @@
-"""The test images in chunks, so that memory does not grow with their number."""
+"""Splits the test images into chunks, so that memory does not grow with their number.
+
+Chunks change no random draw, since an image's keys follow from its number in the whole split.
+"""
 
 import dataclasses
 import gc
@@ -10,25 +13,25 @@ from functools import cached_property
 import numpy as np
 
 from jaxdef.data.dataset import Split, in_memory
-from jaxdef.search.attempt import Baseline
-from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 
-# A search holds a few float32 copies of a chunk. Data up to twice this size, as CIFAR's whole
-# test set is, have no next chunk to decode meanwhile, and stay whole.
+# The pixel values in a chunk, of which a search holds a few float32 copies. Data of up to twice
+# this size, such as CIFAR's test set, stay whole, since no next chunk is decoded beside them.
 _VALUES = 1 << 24
-# Lanes idle at the end of each chunk, so they should be filled many times before that.
+# A chunk fills the lanes at least this many times, since they stand idle at its end.
 _FILLS = 8
 
 
 def chunk_size(shape: tuple[int, ...], lanes: int) -> int:
+    """The number of images in each chunk, for data of this shape."""
     if math.prod(shape) <= 2 * _VALUES:
         return shape[0]
     return lanes * max(_VALUES // math.prod(shape[1:]) // lanes, _FILLS)
 
 
 def read_ahead(split: Split, size: int) -> Iterator[tuple[int, Split]]:
-    """Each chunk's first number and images. The next is decoded while this one is in use."""
+    """Yield each chunk's first number and images, while a thread decodes the next chunk."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(in_memory, split[:size])
         for first in range(0, len(split), size):
@@ -36,25 +39,24 @@ def read_ahead(split: Split, size: int) -> Iterator[tuple[int, Split]]:
             if first + size < len(split):
                 coming = pool.submit(in_memory, split[first + size : first + 2 * size])
             yield first, chunk
-            if len(split) > size:  # Python counts objects and not bytes, so cycles would pile up.
+            # Free earlier chunks that reference cycles hold. Python's collector counts objects and
+            # not bytes, so it would let them pile up.
+            if len(split) > size:
                 gc.collect()
 
 
 @dataclasses.dataclass
 class Chunk:
-    """What all attacks on these images share. The model is asked only if a stage needs it."""
+    """What all attacks on some images share. The model is asked only if a stage needs it."""
 
-    evaluator: Evaluator
+    judge: Judge
 
-    @cached_property
-    def baseline(self) -> Baseline:
-        return Baseline.of(self.evaluator)
-
-    def harm(self, examples: np.ndarray) -> np.ndarray:
-        return self.evaluator.mean_harm(examples, np.arange(len(examples)))
+    def severity(self, examples: np.ndarray) -> np.ndarray:
+        """Under a random defense, how bad each example is for it, on average over fresh draws."""
+        return self.judge.mean_severity(examples, np.arange(len(examples)))
 
     @cached_property
-    def left_alone(self) -> tuple[np.ndarray, np.ndarray]:
-        """Under a random defense: the judge's answer for each unchanged image, and its harm."""
-        images = self.evaluator.images
-        return np.asarray(self.evaluator.verdicts(images, Stream.JUDGE).label), self.harm(images)
+    def unattacked(self) -> tuple[np.ndarray, np.ndarray]:
+        """Under a random defense, the final answer and the severity of each unchanged image."""
+        images = self.judge.images
+        return np.asarray(self.judge.verdicts(images, Stream.JUDGE).label), self.severity(images)

@@ -1,4 +1,4 @@
-"""`jaxdef.evaluate`."""
+"""`jaxdef.evaluate`: the Python counterpart of the command. Both run a `Grid`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model
 from jaxdef.core.attack import Attack
-from jaxdef.core.diagnostic import allowed_kinds
 from jaxdef.core.precision import Precision
 from jaxdef.core.threats import Threat
 from jaxdef.core.warnings import WarnOnce
 from jaxdef.data import Dataset, Split
 from jaxdef.report.results import Results
 from jaxdef.search.arguments import check_not_traced
+from jaxdef.search.settings import Settings
 
 T = TypeVar("T")
 Several: TypeAlias = T | Iterable[T] | Mapping[str, T]
@@ -47,6 +47,13 @@ def evaluate(
     model is left out there, with a warning. A figure that is known to be wrong is withheld, and
     listed in `Results.withheld`. If no figure is left, that is an `InputError`.
 
+    An item that you do not name is named after its class, function or folder, and a threat as in
+    `linf 8/255`. Two attacks of one kind become `pgd-steps-10` and `pgd-steps-100`. The cache in
+    `out` goes by these names, so name the items of a grid that will grow.
+
+    All the models are opened at the start, so they must fit in memory together. They get the same
+    images, each in its own size and order of classes, and the radius applies at that size.
+
     Args:
         attacks: Instances, or what `--attacks` takes, such as "pgd" or "auto".
         models: Whatever `run` takes, or what `--model` takes: a checkpoint, "timm:NAME",
@@ -65,13 +72,15 @@ def evaluate(
         keep_examples: If false, `out` gets each image's results but not its example.
         seed: Fixes every random draw.
         batch_size: Images in flight at once. It changes no random draw.
-        precision: Of gradient attacks' search. Verdicts are always judged in float32.
+        precision: The precision of gradient attacks' search. Verdicts are always in float32.
         allow: Kinds of diagnostic that are only to be warned of, and not refused or corrected.
 
     Returns:
         For each model and threat: the `clean_accuracy`; and for each attack, and for "all", the
         worst case image by image, the `correct_rate`, `wrong_rate`, `abstained_rate`,
-        `success_rate` and `defense_accuracy`.
+        `success_rate` and `defense_accuracy`. Each is a share of the images, with a 95% interval.
+        `success_rate` counts images that met the attacker's goal from the start too, and
+        `defense_accuracy` is the share that resist among those that were classified rightly.
 
     Example:
         >>> threats = [jaxdef.Linf(2 / 255), jaxdef.Linf(8 / 255)]
@@ -80,15 +89,19 @@ def evaluate(
         ['subject', '2/255', '8/255']
     """
     # Imported here because the report's libraries take a second, which other uses need not pay.
-    from jaxdef.evaluation.attacking import Options
     from jaxdef.evaluation.grid import Grid
-    from jaxdef.evaluation.inputs import Request, as_data
+    from jaxdef.evaluation.models_and_data import Request, as_data
     from jaxdef.evaluation.naming import choose_attacks, choose_threats
 
     check_not_traced("evaluate")
-    options = Options(
-        targeted, eight_bit, stop_early, seed, batch_size, precision, allowed_kinds(allow)
+    settings = Settings(
+        seed=seed,
+        batch_size=batch_size,
+        precision=precision,
+        eight_bit=eight_bit,
+        stop_early=stop_early,
+        allow=allow,
     )
     request = Request(models, sources, as_data(images, labels), limit)
-    grid = Grid(request, choose_attacks(attacks), choose_threats(threats), options)
+    grid = Grid(request, choose_attacks(attacks), choose_threats(threats), settings, targeted)
     return grid.run(None if out is None else Path(out).expanduser(), keep_examples, WarnOnce())

@@ -1,240 +1,241 @@
-"""Every model under every attack and threat, as one run."""
+"""Runs every model under every attack and threat, and publishes the whole as one run."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
-from jaxdef.evaluation.attacking import Evaluation, Options
-from jaxdef.evaluation.examples import Examples, check_disk
-from jaxdef.evaluation.inputs import Inputs, Request, naming_model, open_inputs
-from jaxdef.evaluation.naming import folder_name
-from jaxdef.evaluation.notices import Notices, withheld_entries
-from jaxdef.evaluation.pairs import Pair, needs_flow, pair_up
-from jaxdef.evaluation.summary import Summary, across_radii
+from jaxdef.evaluation.across_radii import compare_radii
+from jaxdef.evaluation.attack_threat_pairs import Pair, pair_up
+from jaxdef.evaluation.example_files import ExampleFiles, check_disk, published_name
+from jaxdef.evaluation.layout import Layout
+from jaxdef.evaluation.model_evaluation import ModelEvaluation
+from jaxdef.evaluation.models_and_data import (
+    ModelWithData,
+    Request,
+    errors_naming,
+    open_models_and_data,
+)
+from jaxdef.evaluation.per_image import example_columns, predictions_table
+from jaxdef.evaluation.summary import CellSummary
+from jaxdef.evaluation.warning_log import Announce, WarningLog
 from jaxdef.report.attack_settings import attack_settings
 from jaxdef.report.grids import join_cells
 from jaxdef.report.results import Results
 from jaxdef.report.text import radius_text
-from jaxdef.report.workspace import Workspace, describe, quiet_workspace
-from jaxdef.storage.identity import Identity
+from jaxdef.report.workspace import Workspace, quiet_workspace
+from jaxdef.search.settings import Settings
+from jaxdef.storage.fingerprints.objects import Identity
 from jaxdef.storage.runs.folder import EXAMPLES, PREDICTIONS
-from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.settings import recorded
 from jaxdef.storage.runs.spreadsheet import write_users_csv
-from jaxdef.storage.stages import Stages
 
-_FLOW_IMAGES = 15_000
-# File systems allow 255, and a stage's name has a digest too.
-_LONGEST_NAME = 220
+_Files = dict[ModelEvaluation, dict[Pair, ExampleFiles]]
+_OpenWorkspace = Callable[..., contextlib.AbstractContextManager[Workspace]]
 
 
-@dataclasses.dataclass
 class Grid:
-    """Making one opens all the models, and refuses what could not be finished."""
+    """Models, attacks and threats, ready to run.
 
-    request: Request
-    attacks: dict[str, Attack]
-    threats: dict[str, Threat]
-    options: Options
-    radii: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """By threat, as the user wrote them."""
+    Making a grid opens all its models, and refuses whatever could not be finished. Nothing is
+    written until `run`.
 
-    def __post_init__(self) -> None:
-        self.pairs, self.warnings = pair_up(self.attacks, self.threats)
-        self.inputs, notes = open_inputs(self.request)
-        self.warnings += notes
-        self.is_single = len(self.inputs) == len(self.threats) == 1
-        self.evaluations: list[Evaluation] = []
-        for inputs in self.inputs:
-            with self._naming(inputs):
-                self.evaluations.append(self._evaluation(inputs))
+    Args:
+        request: The models and the data.
+        attacks, threats: By the names that their rows get.
+        settings: How to search and judge.
+        targeted: Aim at a randomly drawn wrong class.
+        radii_as_written: By threat, the radius as `run.json` is to record it, such as "8/255".
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        attacks: Mapping[str, Attack],
+        threats: Mapping[str, Threat],
+        settings: Settings,
+        targeted: bool,
+        radii_as_written: Mapping[str, str] | None = None,
+    ) -> None:
+        seed = settings.seed
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**30:
+            raise InputError(f"the seed is {seed!r}; it must be from 0 to {2**30 - 1}")
+        if not isinstance(targeted, bool | np.bool_):
+            raise InputError("targeted is true or false; for targets of your own, use jaxdef.run")
+        self._request, self._settings, self._targeted = request, settings, targeted
+        self._radii_as_written = radii_as_written or {}
+        pairs, left_out = pair_up(attacks, threats)
+        models, notes = open_models_and_data(request)
+        self._warnings = left_out + notes
+        self._has_one_model = len(models) == 1
+        self._layout = Layout(is_single=self._has_one_model and len(threats) == 1)
+        self._evaluations: list[ModelEvaluation] = []
+        for inputs in models:
+            with self._errors_naming(inputs):
+                evaluation = ModelEvaluation(inputs, pairs, settings, targeted, self._layout)
+            self._evaluations.append(evaluation)
         self._refuse_if_nothing_is_left()
+
+    def _errors_naming(self, inputs: ModelWithData) -> contextlib.AbstractContextManager[None]:
+        return errors_naming(None if self._has_one_model else inputs.model.name)
+
+    def _remaining(self) -> list[ModelEvaluation]:
+        """The models of which not every figure is withheld."""
+        return [evaluation for evaluation in self._evaluations if evaluation.pairs]
 
     def _refuse_if_nothing_is_left(self) -> None:
-        if not any(x.pairs for x in self.evaluations):
-            with self._naming(self.inputs[0]):
-                raise RefusalError(next(iter(self.evaluations[0].withheld.values())))
-
-    def _naming(self, inputs: Inputs) -> contextlib.AbstractContextManager[None]:
-        return naming_model(inputs.model.name if len(self.inputs) > 1 else None)
-
-    def _evaluation(self, inputs: Inputs) -> Evaluation:
-        trains_flow = inputs.sources and any(map(needs_flow, self.attacks.values()))
-        evaluation = Evaluation(
-            *(inputs.model, inputs.sources, inputs.data.test, inputs.starts),
-            self.pairs,
-            self.options,
-            flow_images=inputs.training_images(_FLOW_IMAGES) if trains_flow else None,
-            ordered_names=inputs.ordered_names,
-        )
-        evaluation.warnings += inputs.data._warnings
-        evaluation.leave_out_what_cannot_run()
-        return evaluation
-
-    def _places(self, evaluation: Evaluation, pair: Pair) -> tuple[str, str]:
-        """Where this run keeps a cell's attack, and where a grid or a single run would have."""
-        nested = (
-            f"{subject_name(evaluation.model.name)}/{folder_name(pair.threat_name)}/{pair.name}"
-        )
-        if self.is_single:
-            return pair.name, nested
-        if len(nested.encode()) > _LONGEST_NAME:
-            raise InputError(f"{nested} is too long for a file's name; give shorter names")
-        return nested, pair.name
-
-    def _kept(self, out: Path | None, keep: bool) -> list[dict[Pair, Examples]]:
-        def examples(evaluation: Evaluation, pair: Pair) -> Examples:
-            place, former = self._places(evaluation, pair)
-            return Examples(out, place, evaluation.test.pixels.shape, keep, former)
-
-        return [{pair: examples(x, pair) for pair in x.pairs} for x in self.evaluations]
-
-    def _settings(self, inputs: Inputs, summary: Summary) -> dict[str, Any]:
-        threat, options, test = summary.threat, self.options, inputs.data.test
-        others = {name: x for name, x in recorded(threat).items() if name != "eps"}
-        flags = {x: y for x, y in vars(self.request.options).items() if y}
-        return {
-            "model": inputs.model.name,
-            "sources": [source.name for source in inputs.sources],
-            "threat": summary.threat_name,
-            "norm": threat.name,
-            "eps": self.radii.get(summary.threat_name) or radius_text(float(threat.eps)),  # type: ignore[arg-type]
-            **({"threat_settings": others} if others else {}),
-            "images": len(test),
-            "image_shape": test.pixels.shape[1:],
-            "attacks": {name: recorded(x) for name, x in summary.attacks.items()},
-            **attack_settings(summary.attacks),
-            "targeted": options.targeted,
-            "eight_bit": options.eight_bit,
-            "all_steps": not options.stop_early,
-            "batch_size": options.batch_size,
-            "precision": options.precision,
-            **({"allow": sorted(options.allow)} if options.allow else {}),
-            **({"normalise": str(inputs.normalisation)} if inputs.normalisation else {}),
-            **{x: str(y) if x == "labels" else y for x, y in flags.items()},
-            **({"visible_classes": len(inputs.class_names)} if self.request.hide else {}),
-        }
-
-    def _check(self, notices: Notices) -> None:
-        for inputs, evaluation in zip(self.inputs, self.evaluations, strict=True):
-            with self._naming(inputs):
-                if evaluation.pairs:
-                    evaluation.check()
-        self._refuse_if_nothing_is_left()
-        notices.announce(self._doubts(notices))
-
-    def _doubts(self, notices: Notices) -> list[str]:
-        """What is withheld, and then the doubts about the set-up."""
-        withheld = [text for x in self.evaluations for text in notices.check_withheld(x)]
-        check_models = [text for x in self.evaluations for text in notices.check_setup(x)]
-        return withheld + self.warnings + check_models
-
-    def _attack(
-        self, stages: Stages, kept: list[dict[Pair, Examples]], notices: Notices
-    ) -> list[list[Summary]]:
-        """For each model, a summary for each threat that is not withheld."""
-        summaries = []
-        for inputs, evaluation, own in zip(self.inputs, self.evaluations, kept, strict=True):
-            tell = partial(notices.during, evaluation), partial(notices.after, evaluation)
-            with self._naming(inputs):
-                finished = evaluation.run(stages, own, *tell) if evaluation.pairs else {}
-            threats = [x for x in self.threats if any(x == y.threat_name for y in finished)]
-            summaries.append(
-                [Summary(evaluation, x, finished, inputs.class_names) for x in threats]
-            )
-        self._refuse_if_nothing_is_left()
-        return summaries
-
-    def _results(
-        self, summaries: list[list[Summary]], notices: Notices
-    ) -> tuple[dict[str, Any], Results]:
-        cells, warnings = [], self._doubts(notices)
-        for inputs, own in zip(self.inputs, summaries, strict=True):
-            if own:
-                warnings += notices.check_model(own[0].evaluation, across_radii(own))
-            cells += [(self._settings(inputs, x), x.results()) for x in own]
-        settings, results = cells[0] if self.is_single else join_cells(cells)
-        results.warnings[:0] = warnings
-        if withheld := [entry for x in self.evaluations for entry in withheld_entries(x)]:
-            results.details["withheld"] = withheld
-        notices.announce(results.warnings)
-        return settings, results
-
-    def _predictions(self, summaries: list[list[Summary]]) -> list[list[str]]:
-        """A header, and a row for each image of each cell."""
-        cells = [(x, x.predictions()) for own in summaries for x in own]
-        header, rows = [*dict.fromkeys(name for _, columns in cells for name in columns)], []
-        for summary, columns in cells:
-            names = [] if self.is_single else [summary.subject, summary.threat_name]
-            blank = [""] * len(columns["index"])
-            rows += [
-                [*names, *x] for x in zip(*(columns.get(y, blank) for y in header), strict=True)
-            ]
-        return [["subject", "threat"] * (not self.is_single) + header, *rows]
-
-    def _identify_models(self) -> str:
-        walk = Identity()
-        digest = walk.of([y.identity for x in self.inputs for y in (x.model, *x.sources)])
-        return "unidentified" if walk.unidentified else digest
+        if not self._remaining():
+            first = self._evaluations[0]
+            with self._errors_naming(first.inputs):
+                raise RefusalError(next(iter(first.withheld.values())))
 
     def run(
         self,
         out: Path | None,
         keep_examples: bool,
-        announce: Callable[[list[str]], None],
-        hold: Callable[..., contextlib.AbstractContextManager[Workspace]] = quiet_workspace,
+        announce: Announce,
+        open_workspace: _OpenWorkspace = quiet_workspace,
     ) -> Results:
-        """`announce` gets each of the results' warnings once, as soon as it is known."""
-        # Weights that a function closes over escape the engine's own comparison.
-        if not (same := hosts.agree(self._identify_models)):
-            self.warnings.append(
-                "The processes' models differ, so they did not share the work. Any files hold "
-                "the figures of the first process's model."
-            )
-        with hosts.sharing(same):
-            return self._run(out, keep_examples, Notices(announce, self.is_single), hold)
+        """Check, attack, and publish the run in `out`, if there is such a folder.
 
-    def _run(
-        self,
-        out: Path | None,
-        keep_examples: bool,
-        notices: Notices,
-        hold: Callable[..., contextlib.AbstractContextManager[Workspace]],
-    ) -> Results:
-        kept = self._kept(out, keep_examples)
-        about = "evaluate", self.inputs[0].data.name, self.options.seed
+        `announce` gets each warning as soon as it is known. The command passes an `open_workspace`
+        that also shows progress and prints the tables.
+        """
+        log = WarningLog(announce, self._layout)
+        products = [PREDICTIONS] + [
+            published_name(self._layout.place(evaluation.subject, pair))
+            for evaluation in self._evaluations
+            for pair in evaluation.pairs
+        ]
+        with hosts.sharing(self._processes_agree()), open_workspace(out, products) as space:
+            files = self._example_files(out, keep_examples)
+            for evaluation in self._remaining():
+                with self._errors_naming(evaluation.inputs):
+                    evaluation.check_setup()
+            self._refuse_if_nothing_is_left()
+            log.announce(self._setup_warnings(log))
+
+            for evaluation in self._remaining():
+                with self._errors_naming(evaluation.inputs):
+                    evaluation.run(space.stages, files[evaluation], log)
+            self._refuse_if_nothing_is_left()
+            return self._publish(space, files, log)
+
+    def _processes_agree(self) -> bool:
+        """Whether all processes have the same models, and so may share the work.
+
+        The engine compares its inputs too, but cannot see weights that a function closes over.
+        """
+
+        def identify_models() -> str:
+            inputs = [evaluation.inputs for evaluation in self._evaluations]
+            walk = Identity()
+            digest = walk.of([model.identity for x in inputs for model in (x.model, *x.sources)])
+            return "unidentified" if walk.unidentified else digest
+
+        if hosts.agree(identify_models):
+            return True
+        self._warnings.append(
+            "The processes' models differ, so they did not share the work. Any files hold the "
+            "figures of the first process's model."
+        )
+        return False
+
+    def _example_files(self, out: Path | None, keep: bool) -> _Files:
+        """Where each attack's examples go. It is an error if the disk has no room for them."""
+        files: _Files = {evaluation: {} for evaluation in self._evaluations}
         if out is None:
-            self._check(notices)
-            summaries = self._attack(stages := Stages(None), kept, notices)
-            settings, results = self._results(summaries, notices)
-            return describe(results, *about, settings, stages.times)
+            return files
+        for evaluation, own in files.items():
+            for pair in evaluation.pairs:
+                place = self._layout.place(evaluation.subject, pair)
+                own[pair] = ExampleFiles(out, place, evaluation.test.pixels.shape, keep)
+        with_norms = [(x, pair.threat.name) for own in files.values() for pair, x in own.items()]
+        hosts.on_first(lambda: check_disk(out, with_norms))
+        return files
 
-        files = [(x, pair.threat.name) for own in kept for pair, x in own.items()]
-        with hold(out, [PREDICTIONS, *(x.name for x, _ in files)]) as space:
-            hosts.on_first(lambda: check_disk(out, files))
-            self._check(notices)
-            summaries = self._attack(space.stages, kept, notices)
-            settings, results = self._results(summaries, notices)
+    def _setup_warnings(self, log: WarningLog) -> list[str]:
+        """What is withheld, then the warnings about the grid, and then those about each model."""
+        withheld, about_models = [], []
+        for evaluation in self._evaluations:
+            withheld += log.model_texts(evaluation.subject, evaluation.withheld_notes())
+            about_models += log.model_texts(evaluation.subject, evaluation.setup_notes())
+        return withheld + self._warnings + about_models
 
-            def write(folder: Path) -> dict[Path, Path]:
-                write_users_csv(folder / PREDICTIONS, self._predictions(summaries))
-                ready = {}
-                for inputs, own, examples in zip(self.inputs, summaries, kept, strict=True):
-                    for summary in own:
-                        for pair in summary.pairs:
-                            x = examples[pair]
-                            ready[x.name] = summary.join(pair.name, x, inputs.outputs)
-                return ready
+    def _publish(self, space: Workspace, files: _Files, log: WarningLog) -> Results:
+        """Gather the cells' results, and write them with the examples and `predictions.csv`."""
+        cells: list[CellSummary] = []
+        warnings = self._setup_warnings(log)
+        for evaluation in self._remaining():
+            threat_names = dict.fromkeys(pair.threat_name for pair in evaluation.pairs)
+            own = [CellSummary(evaluation, name) for name in threat_names]
+            warnings += log.model_texts(evaluation.subject, compare_radii(own))
+            cells += own
+        parts = [(self._recorded_settings(cell), cell.results()) for cell in cells]
+        settings, results = join_cells(parts, single=self._layout.is_single)
+        results.warnings = warnings + results.warnings
+        withheld = [x for evaluation in self._evaluations for x in evaluation.withheld_entries()]
+        if withheld:
+            results.details["withheld"] = withheld
+        log.announce(results.warnings)
 
-            space.finish(*about, settings, results, write, (EXAMPLES, PREDICTIONS))
-            for examples, _ in files:
-                hosts.on_first(examples.remove_copies)
+        def write_products(draft: Path) -> dict[Path, Path]:
+            write_users_csv(draft / PREDICTIONS, predictions_table(cells, self._layout))
+            joined = {}
+            for cell in cells:
+                for pair in cell.pairs:
+                    own = files[cell.evaluation][pair]
+                    rows = {stage.name: stage.rows for stage in cell.stages[pair.name]}
+                    joined[own.name] = own.join(rows, example_columns(cell, pair.name))
+            return joined
+
+        data, seed = self._evaluations[0].inputs.data.name, self._settings.seed
+        outdated = EXAMPLES, PREDICTIONS
+        space.finish("evaluate", data, seed, settings, results, write_products, outdated)
+        for of_model in files.values():
+            for of_attack in of_model.values():
+                hosts.on_first(of_attack.remove_copies)
         return results
+
+    def _recorded_settings(self, cell: CellSummary) -> dict[str, Any]:
+        """A cell's settings, as `run.json` records them."""
+        inputs, threat, settings = cell.evaluation.inputs, cell.threat, self._settings
+        record: dict[str, Any] = {
+            "model": inputs.model.name,
+            "sources": [source.name for source in inputs.sources],
+            "threat": cell.threat_name,
+            "norm": threat.name,
+            "eps": self._radii_as_written.get(cell.threat_name) or radius_text(cell.radius),
+        }
+        threat_settings = {name: x for name, x in recorded(threat).items() if name != "eps"}
+        if threat_settings:
+            record["threat_settings"] = threat_settings
+        record |= {
+            "images": len(inputs.data.test),
+            "image_shape": inputs.data.image_shape,
+            "attacks": {name: recorded(attack) for name, attack in cell.attacks.items()},
+            **attack_settings(cell.attacks),
+            "targeted": self._targeted,
+            "eight_bit": settings.eight_bit,
+            "all_steps": not settings.stop_early,
+            "batch_size": settings.batch_size,
+            "precision": settings.precision,
+        }
+        # The rest are recorded only if they were given.
+        if settings.allow:
+            record["allow"] = sorted(settings.allow)
+        if inputs.normalisation:
+            record["normalise"] = str(inputs.normalisation)
+        for name, value in vars(self._request.data_options).items():
+            if value:
+                record[name] = str(value) if isinstance(value, Path) else value
+        if self._request.hide_other_classes:
+            record["visible_classes"] = len(inputs.class_names)
+        return record

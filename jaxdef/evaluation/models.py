@@ -1,4 +1,8 @@
-"""A model, or its name on the command line, with what identifies it to the stage cache."""
+"""Opens a model that the user has named or passed, and gives it an identity for the stage cache.
+
+This takes two steps, since the data depend on the model and the identity depends on the data.
+`load_model` gives what is needed to read the data, and `open_model` tries the model on them.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,71 +12,77 @@ import numpy as np
 
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes, counts_queries
-from jaxdef.adapters.identity import Behaviour
-from jaxdef.adapters.named import NamedModel, is_named, open_named
-from jaxdef.adapters.named.card import describe_shape
-from jaxdef.adapters.source import name_of_function, names_a_function, open_defense
+from jaxdef.adapters.behaviour import Behaviour
+from jaxdef.adapters.named import is_named, open_named
+from jaxdef.adapters.named.card import Card, describe_shape
+from jaxdef.adapters.normalisation import Normalisation, with_normalisation
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import repeatable
-from jaxdef.diagnostics.pixels import check_layout
-from jaxdef.storage.digests import digest_of_file
+from jaxdef.diagnostics.pixels import check_channels_are_last
+from jaxdef.loading.specs import name_of_function, names_a_function, open_defense
+from jaxdef.storage.fingerprints.digests import digest_of_file
 
 
-class OpenModel(NamedTuple):
+class EvaluatedModel(NamedTuple):
+    """A model or a source of an evaluation."""
+
     name: str
     defense: Defense
-    identity: Any
-    """Something that the stage cache can hash, and that changes whenever the model does."""
     class_names: Sequence[str] = ()
+    card: Card | None = None
+    """The image size and preprocessing of a timm or Hugging Face model."""
+    file: str | None = None
+    """The Python file whose function built it, if one did."""
+    identity: Any = None
+    """From `open_model`: something for the stage cache to hash, which changes with the model."""
     warnings: tuple[str, ...] = ()
 
 
-def _open_by_name(named: NamedModel, images: np.ndarray) -> OpenModel:
-    defense, notes, shape = as_defense(named.module), [], images.shape[1:]
-    identity = Behaviour(defense, images)
+def load_model(spec: Any, normalisation: Normalisation | None = None) -> EvaluatedModel:
+    """Load what `--model` takes, with `normalisation` in front, or wrap a model in memory."""
+
+    def adapted(model: Any) -> Defense:
+        return with_normalisation(model, normalisation) if normalisation else as_defense(model)
+
+    if not isinstance(spec, str):
+        name = getattr(spec, "__name__", None) or type(spec).__name__
+        return EvaluatedModel("model" if name == "<lambda>" else name, adapted(spec))
+    if is_named(spec):
+        named = open_named(spec)
+        return EvaluatedModel(named.name, adapted(named.module), named.card.class_names, named.card)
+    model, class_names = open_defense(spec)
+    if names_a_function(spec):
+        return EvaluatedModel(name_of_function(spec), adapted(model), file=spec.rpartition(":")[0])
+    return EvaluatedModel(Path(spec).resolve().name, adapted(model), class_names)
+
+
+def _check_size(model: EvaluatedModel, card: Card, shape: tuple[int, ...]) -> tuple[str, ...]:
+    """Warn if the images are not of the size that the card names, or refuse if the model fails."""
     mismatch = (
-        f"{named.name} was made for {describe_shape(named.card.shape)}, and the data are "
+        f"{model.name} was made for {describe_shape(card.shape)}, and the data are "
         f"{describe_shape(shape)}"
     )
     try:
-        count_classes(defense, shape)
+        count_classes(model.defense, shape)
     except InputError as error:
-        if shape == named.card.shape:
+        if shape == card.shape:
             raise
         raise InputError(f"{mismatch}; bring the data to that size") from error
-    if shape != named.card.shape:
-        notes.append(f"{mismatch}, so its accuracy may be lower.")
-    return OpenModel(named.name, defense, identity, named.card.class_names, tuple(notes))
+    return () if shape == card.shape else (f"{mismatch}, so its accuracy may be lower.",)
 
 
-def _in_memory(model: Any, images: np.ndarray) -> OpenModel:
-    defense = repeatable(as_defense(model))
+def open_model(model: EvaluatedModel, images: np.ndarray) -> EvaluatedModel:
+    """Check that a loaded model takes images like these, and identify it by its behaviour."""
+    if model.card is not None:
+        identity: Any = Behaviour(model.defense, images)
+        warnings = _check_size(model, model.card, images.shape[1:])
+        return model._replace(identity=identity, warnings=warnings)
+    defense = repeatable(model.defense)
     identity = Behaviour(defense, images)
-    check_layout(defense, images.shape)
+    check_channels_are_last(defense, images.shape)
     count_classes(defense, images.shape[1:])
-    name = getattr(model, "__name__", None) or type(model).__name__
-    return OpenModel("model" if name == "<lambda>" else name, defense, identity)
-
-
-def open_model(
-    spec: Any,
-    images: np.ndarray,
-    named: NamedModel | None = None,
-    opened: tuple[Defense, Sequence[str]] | None = None,
-) -> OpenModel:
-    """Open a model, unless it is `named` or `opened`, and check that it takes images like these."""
-    if not isinstance(spec, str):
-        return _in_memory(spec, images)
-    if is_named(spec):
-        return _open_by_name(named or open_named(spec), images)
-    defense, class_names = opened or open_defense(spec)
-    defense = repeatable(defense)
-    identity: Any = Behaviour(defense, images)
-    count_classes(defense, images.shape[1:])
-    if not names_a_function(spec):
-        return OpenModel(Path(spec).resolve().name, defense, identity, class_names)
-    if counts_queries(defense):
-        # A BlackBox is never probed, and its owner may edit its file and forget its version.
-        identity = identity, digest_of_file(spec.rpartition(":")[0])
-    return OpenModel(name_of_function(spec), defense, identity)
+    if model.file and counts_queries(defense):
+        # A BlackBox is never probed, so add its file, which may be edited without a new version.
+        identity = identity, digest_of_file(model.file)
+    return model._replace(defense=defense, identity=identity)

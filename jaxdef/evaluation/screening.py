@@ -1,4 +1,8 @@
-"""A defense's answers for image files."""
+"""Screens image files with a defense, for `jaxdef predict`: a label and a score for each.
+
+Images are not resized unless a timm or Hugging Face model asks for it, since resizing would change
+what a detector looks for.
+"""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +20,6 @@ from jaxdef.adapters.channels import channels_taken
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card
 from jaxdef.adapters.normalisation import Normalisation, with_normalisation
-from jaxdef.adapters.saved import load_with_class_names
-from jaxdef.adapters.source import names_a_function, open_defense
 from jaxdef.core.defense import Defense, name_of_class
 from jaxdef.core.errors import InputError
 from jaxdef.data.colour import is_gray, with_channels
@@ -27,6 +29,8 @@ from jaxdef.data.listing import Found, find_images
 from jaxdef.data.photos import channels_of
 from jaxdef.data.rows import Rows, in_threads
 from jaxdef.defenses import Guard
+from jaxdef.loading.saved import load_with_class_names
+from jaxdef.loading.specs import names_a_function, open_defense
 from jaxdef.search.predict import Stream, batch_width, map_images, mesh_for, stream_key
 
 # Files are screened in chunks, so that memory does not grow with their number. A chunk has as many
@@ -37,13 +41,14 @@ _SUM_TOLERANCE = 0.01
 
 
 def describe_score(defense: Defense) -> str:
+    """A sentence that tells the user what the printed score means for this defense."""
     if isinstance(defense, Guard):
         return f"The score is the detector's, which rejects above {defense.threshold:.4f}."
     return "The score is the probability of the leading class."
 
 
 def image_files(paths: Sequence[Path]) -> Found:
-    """Each file, and what lies in and below each folder."""
+    """The files among `paths`, and the images in and below each folder among them."""
     whole = Found()
     for path in paths:
         found = find_images(path) if path.is_dir() else Found([path])
@@ -55,7 +60,7 @@ def image_files(paths: Sequence[Path]) -> Found:
 
 
 def _fitted_shape(defense: Defense) -> tuple[int, ...] | None:
-    """That of a guard's images, if it holds a user's model, which might take any."""
+    """The shape of the images that a guard's detector was fitted to, if it records one."""
     shape = getattr(getattr(defense, "detector", None), "_image_shape", None)
     return shape and tuple(shape)
 
@@ -63,7 +68,11 @@ def _fitted_shape(defense: Defense) -> tuple[int, ...] | None:
 def open_for_screening(
     spec: str, own_models: Sequence[str], normalisation: Normalisation | None = None
 ) -> tuple[Defense, Sequence[str], Card | None]:
-    """The defense, its classes' names, and the preprocessing of the model by name that it holds."""
+    """Open `--model`, and return the defense, its classes' names, and any card to resize by.
+
+    `own_models` are those of `--victim`. A checkpoint holds no code, so a guard around a user's own
+    model needs that model again. A card comes from a timm or Hugging Face model among either.
+    """
     if own_models and (is_named(spec) or names_a_function(spec)):
         raise InputError(f"{spec} is a whole model by itself; leave out --victim")
     if normalisation and names_a_function(spec):
@@ -80,19 +89,19 @@ def open_for_screening(
     if normalisation:  # The first is the victim, and any other an extractor.
         models[0] = with_normalisation(models[0], normalisation)
     defense, class_names = load_with_class_names(spec, models)
-    # An extractor, or a model whose data were cropped otherwise, did not get its own size.
+    # Skip a card of another size than the detector was fitted to, as an extractor's may be.
     cards = (x.card for x in by_name.values() if _fitted_shape(defense) in (None, x.card.shape))
     return defense, class_names, next(cards, None)
 
 
-def _fitted_by(card: Card, path: Path) -> np.ndarray:
+def _read_resized(card: Card, path: Path) -> np.ndarray:
     image = read_image(path)
     with naming(path):
         return card.fit_in_own_type(image)
 
 
-def _unchanged(channels: int, path: Path) -> np.ndarray:
-    """A gray picture may be saved in colour, and the reverse. No other change is made."""
+def _read_unresized(channels: int, path: Path) -> np.ndarray:
+    """Read an image with so many channels. A gray one may be saved in colour, and the reverse."""
     image = read_image(path)
     if channels == 1 and not is_gray(image):
         raise InputError(f"{path}: the image is in colour, but the model takes gray; convert it")
@@ -100,7 +109,9 @@ def _unchanged(channels: int, path: Path) -> np.ndarray:
 
 
 def _channels_for(defense: Defense, paths: Sequence[Path]) -> int:
-    if fitted := _fitted_shape(defense):
+    """How many channels to give the defense, going by what it takes and what the files have."""
+    fitted = _fitted_shape(defense)
+    if fitted:
         return fitted[2]
     height, width, channels = read_image(paths[0]).shape
     if channels == 1:  # A model that takes either kind needs colour if any later file has it.
@@ -109,15 +120,15 @@ def _channels_for(defense: Defense, paths: Sequence[Path]) -> int:
 
 
 class _Files(Rows):
-    """Image files, as a defense is to be given them."""
+    """Image files as a lazy array, whose rows are decoded in the form that a defense takes."""
 
     def __init__(self, paths: Sequence[Path], defense: Defense, card: Card | None) -> None:
         self._paths, self._resizes = paths, card is not None
         self._prepare: Callable[[Path], np.ndarray]
         if card:
-            self._prepare = partial(_fitted_by, card)
+            self._prepare = partial(_read_resized, card)
         else:
-            self._prepare = partial(_unchanged, _channels_for(defense, paths))
+            self._prepare = partial(_read_unresized, _channels_for(defense, paths))
         first = self._prepare(paths[0])
         super().__init__(paths[0], (len(paths), *first.shape), first.dtype)
 
@@ -128,7 +139,8 @@ class _Files(Rows):
         )
 
     def _decoded(self, number: int) -> np.ndarray:
-        if (image := self._prepare(self._paths[number])).shape != self.shape[1:]:
+        image = self._prepare(self._paths[number])
+        if image.shape != self.shape[1:]:
             self._refuse_size(self._paths[number], *image.shape[:2])
         return image
 
@@ -136,6 +148,7 @@ class _Files(Rows):
         return in_threads(self._decoded, numbers, ahead=16)
 
     def check_headers(self, tell: Callable[[str], None]) -> None:
+        """Refuse files of another size before any is screened. `tell` is given notes."""
         for path in self._paths:
             header = read_header(path)
             if header.has_more_frames:
@@ -146,11 +159,13 @@ class _Files(Rows):
 
 
 def _check_shape(defense: Defense, path: Path, shape: tuple[int, ...]) -> None:
+    """Refuse images that the defense fails on, or that its detector was not fitted to."""
     try:
         count_classes(defense, shape)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if (fitted := _fitted_shape(defense)) and fitted != shape:
+    fitted = _fitted_shape(defense)
+    if fitted and fitted != shape:
         raise InputError(
             f"{path} has shape {shape}, and the detector was fitted to {fitted}. Its scores mean "
             "nothing at another size; resize and crop the images as its data were"
@@ -158,7 +173,7 @@ def _check_shape(defense: Defense, path: Path, shape: tuple[int, ...]) -> None:
 
 
 def _key_for(seed: int | None) -> Array:
-    """An attacker who could foresee a random defense's draws could aim at those very ones."""
+    """The key for a random defense. With no seed it is secret, so no attacker can foresee it."""
     if seed is not None:
         return stream_key(seed, Stream.CLEAN)
     words = np.array([secrets.randbits(32), secrets.randbits(32)], np.uint32)
@@ -166,6 +181,7 @@ def _key_for(seed: int | None) -> Array:
 
 
 def _chunk_size(defense: Defense, files: _Files) -> int:
+    """How many files to decode and screen at a time."""
     first = files[0]
     like_all = np.broadcast_to(first, files.shape)
     width = batch_width(None, like_all, mesh_for(defense))

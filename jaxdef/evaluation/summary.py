@@ -1,102 +1,107 @@
-"""An evaluation's figures, and the worst case for each image."""
+"""Turns one cell's finished stages into its figures: the rows of `results.csv`, and details."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from jaxdef.attacks import Cascade
-from jaxdef.auto.query_plan import apart_queries
+from jaxdef.attacks.cascade import is_composite
+from jaxdef.auto.plan import weaker_attacker_queries
 from jaxdef.core.attack import GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, name_of_class
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.metrics import mean_of, proportion
 from jaxdef.core.threat_models import strongest
-from jaxdef.evaluation.attacking import Evaluation, Finished
-from jaxdef.evaluation.examples import Examples
-from jaxdef.evaluation.pairs import Pair
-from jaxdef.evaluation.radius_curves import add_least_distances
-from jaxdef.evaluation.tally import columns_of, joined, worst_answers
+from jaxdef.evaluation.chunk_results import answers_for_worst_case, join_outcomes
+from jaxdef.evaluation.model_evaluation import ModelEvaluation
 from jaxdef.report.results import Results
-from jaxdef.search.attempt import needs_start
-from jaxdef.search.outcome import Outcome, worst_case
-from jaxdef.search.warning_signs import check_query_gain, check_radii
-from jaxdef.storage.runs.rows import subject_name
-from jaxdef.storage.runs.settings import recorded
+from jaxdef.search.least_distance import minimal_within
+from jaxdef.search.outcome import Outcome, least_distances, worst_case
+from jaxdef.search.warning_signs import check_missing_examples, check_query_gain
 
 
-class Summary:
-    """One model's, within one threat."""
+class CellSummary:
+    """All the attacks' outcomes for one model within one threat. Its dicts are keyed by attack."""
 
-    def __init__(
-        self,
-        evaluation: Evaluation,
-        threat_name: str,
-        finished: dict[Pair, list[Finished]],
-        class_names: Sequence[str],
-    ) -> None:
-        """`class_names` are those of the model's outputs, as far as they are known."""
-        self.evaluation, self.threat_name, self.class_names = evaluation, threat_name, class_names
-        self.pairs = pairs = [x for x in evaluation.pairs if x.threat_name == threat_name]
-        self.threat, self.attacks = pairs[0].threat, {x.name: x.attack for x in pairs}
-        self.finished = {x.name: finished[x] for x in pairs}
-        self.outcomes = {x: joined([z.tally.outcome for z in y]) for x, y in self.finished.items()}
-        self.subject = subject_name(evaluation.model.name)
-        self.smaller: Sequence[Summary] = ()
-        """The same threat at smaller radii, if their examples must count in the worst case."""
-
-    def _threat_model(self, name: str) -> str:
-        if self.evaluation.transfers(attack := self.attacks[name]):
-            return "pure"
-        # A cascade's depends on which of its attacks ran.
-        return (self.outcomes[name] if isinstance(attack, Cascade) else attack).threat_model
-
-    def _all_answers(self) -> np.ndarray:
-        chunks = zip(*self.finished.values(), strict=True)
-        own = np.hstack([worst_answers([x.tally for x in chunk]) for chunk in chunks])
-        return np.vstack([own, *(y.prediction for x in self.smaller for y in x.outcomes.values())])
+    def __init__(self, evaluation: ModelEvaluation, threat_name: str) -> None:
+        self.evaluation, self.threat_name = evaluation, threat_name
+        self.subject = evaluation.subject
+        self.pairs = [pair for pair in evaluation.pairs if pair.threat_name == threat_name]
+        self.threat = self.pairs[0].threat
+        self.radius = float(np.asarray(self.threat.eps))
+        self.attacks = {pair.name: pair.attack for pair in self.pairs}
+        self.stages = {pair.name: evaluation.finished[pair] for pair in self.pairs}
+        self.outcomes = {
+            name: join_outcomes([stage.result.outcome for stage in stages])
+            for name, stages in self.stages.items()
+        }
+        self.first_outcome = next(iter(self.outcomes.values()))
+        """For the labels and the clean answers, which all the outcomes share."""
+        self.is_random = any(x[0].result.severity is not None for x in self.stages.values())
+        self.smaller_radii: Sequence[CellSummary] = ()
+        """Cells whose examples count in this one's worst case too; see `compare_radii`."""
 
     def results(self) -> Results:
-        """Their warnings are the attacks', without those about the set-up."""
-        results, outcomes = Results(), self.outcomes
-        first = next(iter(outcomes.values()))
-        clean = first.clean_prediction == first.label
-        for metric, hits in (
-            ("clean_accuracy", clean),
-            ("wrong_rate", ~clean & (first.clean_prediction != ABSTAIN)),
-            ("abstained_rate", first.clean_prediction == ABSTAIN),
-        ):
-            results.add(self.subject, "clean", "none", metric, proportion(hits))
-
-        for name, group in {**{name: [name] for name in outcomes}, "all": [*outcomes]}.items():
-            threat_model = strongest(map(self._threat_model, group))
-            answers = self._all_answers() if name == "all" else outcomes[name].prediction[None]
-            success = np.asarray(self.evaluation.goals.achieved(answers).any(0))
-            self._add_rates(results, (threat_model, name), first, answers, success)
-            if name != "all":
-                self._describe(results, threat_model, name, outcomes[name])
-                self._add_gallery(results, name)
-                self._add_weaker_attackers(results, name)
-        add_least_distances(results, self)
-        results.warnings += map(str, self._compare_kinds())
-        if modules := [*dict.fromkeys(x for outcome in outcomes.values() for x in outcome.modules)]:
-            results.details["modules"] = modules
-        eps = float(self.threat.eps)  # type: ignore[arg-type]
+        """The cell's figures. Their warnings are the attacks', without those about the set-up."""
+        results = Results()
+        self._add_clean_rates(results)
+        for name, outcome in self.outcomes.items():
+            threat_model = self._threat_model(name)
+            self._add_rates(results, threat_model, name, outcome, outcome.prediction[None])
+            self._add_details(results, threat_model, name, outcome)
+            self._add_gallery(results, name)
+            self._add_weaker_attackers(results, name)
+        threat_model = strongest(map(self._threat_model, self.outcomes))
+        self._add_rates(results, threat_model, "all", self.first_outcome, self._all_answers())
+        self._add_least_distances(results)
+        results.warnings += map(str, self._check_queries_against_gradients())
+        modules = [module for outcome in self.outcomes.values() for module in outcome.modules]
+        if modules:
+            results.details["modules"] = list(dict.fromkeys(modules))
         results.rows = [
-            row._replace(threat=self.threat_name, norm=self.threat.name, eps=eps)
+            row._replace(threat=self.threat_name, norm=self.threat.name, eps=self.radius)
             for row in results.rows
         ]
         return results
 
+    def _threat_model(self, name: str) -> str:
+        """What an attack had of the model. A cascade's depends on which of its attacks ran."""
+        attack = self.attacks[name]
+        if self.evaluation.attacker.transfers(attack):
+            return "pure"
+        return self.outcomes[name].threat_model if is_composite(attack) else attack.threat_model
+
+    def _all_answers(self) -> np.ndarray:
+        """Every answer that counts in the worst case, with a column for each image."""
+        by_chunk = zip(*self.stages.values(), strict=True)
+        own = np.hstack([answers_for_worst_case([x.result for x in chunk]) for chunk in by_chunk])
+        inherited = [x.prediction for cell in self.smaller_radii for x in cell.outcomes.values()]
+        return np.vstack([own, *inherited])
+
+    def _add_clean_rates(self, results: Results) -> None:
+        answers, labels = self.first_outcome.clean_prediction, self.first_outcome.label
+        for metric, hits in (
+            ("clean_accuracy", answers == labels),
+            ("wrong_rate", (answers != labels) & (answers != ABSTAIN)),
+            ("abstained_rate", answers == ABSTAIN),
+        ):
+            results.add(self.subject, "clean", "none", metric, proportion(hits))
+
     def _add_rates(
         self,
         results: Results,
-        row: tuple[str, str],
+        threat_model: str,
+        name: str,
         outcome: Outcome,
         answers: np.ndarray,
-        success: np.ndarray,
+        success: np.ndarray | None = None,
     ) -> None:
+        """Add an attack's rows, for the worst of each image's `answers` along the first axis.
+
+        `outcome` gives the labels and the clean answers. If it has only a sample of the images,
+        pass its `success` too, since the evaluation's goals are for all of them.
+        """
+        if success is None:
+            success = np.asarray(self.evaluation.goals.achieved(answers).any(0))
         correct, wrong, abstained = worst_case(answers, outcome.label)
         for metric, hits in (
             ("correct_rate", correct),
@@ -105,114 +110,116 @@ class Summary:
             ("success_rate", success),
             ("defense_accuracy", ~success[outcome.clean_prediction == outcome.label]),
         ):
-            results.add(self.subject, *row, metric, proportion(hits))
+            results.add(self.subject, threat_model, name, metric, proportion(hits))
 
     def _add_weaker_attackers(self, results: Results, name: str) -> None:
-        """They have only a sample of the images, and so no part in the worst case."""
-        for threat_model, x in (self.outcomes[name].by_threat_model or {}).items():
-            row = threat_model, f"{name}/{threat_model}"
-            self._add_rates(results, row, x, x.prediction[None], x.success)
-            self._describe(results, *row, x)
-            queries = apart_queries(self.attacks[name].queries)  # type: ignore[attr-defined]
-            results.details.setdefault("apart_queries", {})[row[1]] = queries
+        """Add rows for `Auto`'s attackers who see only labels or scores.
 
-    def _compare_kinds(self) -> list[Diagnostic]:
-        by_gradient, by_query = (
-            [x.success for name, x in self.outcomes.items() if isinstance(self.attacks[name], kind)]
-            for kind in (GradientAttack, QueryAttack)
-        )
-        if self.evaluation.sources or not by_gradient or not by_query:
-            return []
-        return check_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
+        They get only a sample of the images, and so have no part in the worst case.
+        """
+        for threat_model, outcome in (self.outcomes[name].by_threat_model or {}).items():
+            row = f"{name}/{threat_model}"
+            answers = outcome.prediction[None]
+            self._add_rates(results, threat_model, row, outcome, answers, outcome.success)
+            self._add_details(results, threat_model, row, outcome)
+            queries = weaker_attacker_queries(self.attacks[name].traits().queries)
+            results.details.setdefault("apart_queries", {})[row] = queries
 
-    def _describe(self, results: Results, threat_model: str, name: str, outcome: Outcome) -> None:
-        said = self.evaluation.diagnostics
-        results.warnings += [str(x._within(name)) for x in outcome.diagnostics if x not in said]
-        clean = outcome.clean_prediction == outcome.label
-        if (broken := clean & outcome.success).any():
+    def _add_details(
+        self, results: Results, threat_model: str, name: str, outcome: Outcome
+    ) -> None:
+        """Add an attack's warnings, medians, and whatever else its kind of search reports."""
+        new = [x for x in outcome.diagnostics if x not in self.evaluation.diagnostics]
+        results.warnings += [str(found._within(name)) for found in new]
+        correct = outcome.clean_prediction == outcome.label
+        broken = correct & outcome.success
+        if broken.any():
             results.details.setdefault("medians", {})[name] = {
                 "distance": float(np.median(outcome.distance[broken])),
                 "queries": float(np.median(outcome.queries[broken])),
             }
-        refused = outcome.abstained_queries
-        if outcome.stalled is not None and refused is not None and refused.any():
-            results.add(self.subject, threat_model, name, "stalled", proportion(outcome.stalled))
-            counts = {"refused": int(refused.sum()), "made": int(outcome.queries.sum())}
-            results.details.setdefault("refused_queries", {})[name] = counts
-            # One image's queries are not independent trials, so the interval is over images.
-            asked = outcome.queries > 0
-            shares = refused[asked] / outcome.queries[asked]
-            results.add(self.subject, threat_model, name, "refused_queries", mean_of(shares))
+        self._add_refused_queries(results, threat_model, name, outcome)
         if outcome.passes:
-            prefix = f"{name}/" * (sum(bool(x.passes) for x in self.outcomes.values()) > 1)
-            passes = [(prefix + x, *counts) for x, *counts in outcome.passes]
+            has_several_cascades = sum(bool(x.passes) for x in self.outcomes.values()) > 1
+            prefix = f"{name}/" if has_several_cascades else ""
+            passes = [(prefix + member, *counts) for member, *counts in outcome.passes]
             results.details.setdefault("passes", []).extend(passes)
         if outcome.sweep is not None:
             results.arrays[f"sweep/{name}"] = outcome.sweep
-        if outcome.curve.size and needs_start(self.attacks[name]) and clean.any():
-            results.add(self.subject, threat_model, name, "no_start", proportion(outcome.no_start))
-        if outcome.curve.size and self.attacks[name].minimal and clean.any():
-            curve = outcome.curve_queries, np.median(outcome.curve[clean], 0)
-            results.arrays[f"curve/{name}"] = np.stack(curve)
+        # Only a plain query attack has a curve of distance against queries.
+        if outcome.curve.size and correct.any():
+            attack = self.attacks[name]
+            if attack.traits().needs_start:
+                no_start = proportion(outcome.no_start)
+                results.add(self.subject, threat_model, name, "no_start", no_start)
+            if attack.minimal:
+                medians = np.median(outcome.curve[correct], 0)
+                results.arrays[f"curve/{name}"] = np.stack([outcome.curve_queries, medians])
 
-    def _named(self, labels: np.ndarray) -> list[str]:
-        return [name_of_class(label, self.class_names) for label in labels.tolist()]
+    def _add_refused_queries(
+        self, results: Results, threat_model: str, name: str, outcome: Outcome
+    ) -> None:
+        """If the defense abstained on some queries, add how many, and how many searches stalled."""
+        refused = outcome.abstained_queries
+        if outcome.stalled is None or refused is None or not refused.any():
+            return
+        results.add(self.subject, threat_model, name, "stalled", proportion(outcome.stalled))
+        counts = {"refused": int(refused.sum()), "made": int(outcome.queries.sum())}
+        results.details.setdefault("refused_queries", {})[name] = counts
+        # One image's queries are not independent trials, so the interval is over images.
+        asked = outcome.queries > 0
+        shares = refused[asked] / outcome.queries[asked]
+        results.add(self.subject, threat_model, name, "refused_queries", mean_of(shares))
 
-    def sources(self) -> dict[str, np.ndarray]:
-        """Where each image came from."""
+    def _add_least_distances(self, results: Results) -> None:
+        """Add each image's least distance, from which the report draws accuracy against radius.
+
+        `least/ATTACK` is for each attack that sought the closest example, and `least/all` is for
+        the closest of any attack's examples.
+        """
+        distances = {name: least_distances(outcome) for name, outcome in self.outcomes.items()}
+        stop_early, curves = self.evaluation.settings.stop_early, {}
+        for name, attack in self.attacks.items():
+            within = minimal_within(attack, self.threat, stop_early, self.is_random)
+            # A transferred example is the closest only on its sources.
+            if within and not self.evaluation.attacker.transfers(attack):
+                curves[f"least/{name}"] = distances[name]
+                missing = check_missing_examples(distances[name], within)
+                results.warnings += [str(found._within(name)) for found in missing]
+        if curves:
+            results.arrays |= curves | {"least/all": np.min(list(distances.values()), 0)}
+
+    def _check_queries_against_gradients(self) -> list[Diagnostic]:
+        """Warn if query attacks broke images that no gradient attack did, a sign of masking."""
+        by_gradient, by_query = [], []
+        for name, attack in self.attacks.items():
+            if isinstance(attack, GradientAttack):
+                by_gradient.append(self.outcomes[name].success)
+            elif isinstance(attack, QueryAttack):
+                by_query.append(self.outcomes[name].success)
+        if self.evaluation.inputs.sources or not by_gradient or not by_query:
+            return []
+        return check_query_gain(int((np.any(by_query, 0) & ~np.any(by_gradient, 0)).sum()))
+
+    def class_names(self, labels: np.ndarray) -> list[str]:
+        """The name of each label or answer, as far as the model's classes have names."""
+        names = self.evaluation.inputs.class_names
+        return [name_of_class(label, names) for label in labels.tolist()]
+
+    def image_origins(self) -> dict[str, np.ndarray]:
+        """Each image's `index` in the data, and its `file` if it has one."""
         test = self.evaluation.test
         files = np.full(len(test), "") if test.files is None else test.files
         return {"index": np.asarray(test.indices), "file": files}
 
     def _add_gallery(self, results: Results, name: str) -> None:
-        gallery, outcome = self.finished[name][0].tally.gallery, self.outcomes[name]
+        """Add the first chunk's few examples for the report, with their captions."""
+        gallery, outcome = self.stages[name][0].result.gallery, self.outcomes[name]
         assert gallery
-        rows, answers = gallery["rows"], ("label", "clean_prediction", "prediction")
-        columns = {x: column[rows].tolist() for x, column in self.sources().items()}
-        columns |= {x: self._named(getattr(outcome, x)[rows]) for x in answers}
-        columns["gain"] = gallery["gains"].tolist()
-        results.details.setdefault("gallery", {})[name] = columns
+        rows = gallery["rows"]
+        captions = {key: column[rows].tolist() for key, column in self.image_origins().items()}
+        for key in ("label", "clean_prediction", "prediction"):
+            captions[key] = self.class_names(getattr(outcome, key)[rows])
+        captions["gain"] = gallery["gains"].tolist()
+        results.details.setdefault("gallery", {})[name] = captions
         results.arrays[f"gallery/{name}"] = gallery["panels"]
-
-    def join(self, name: str, kept: Examples, outputs: np.ndarray) -> Path:
-        """An attack's file. `outputs` gives each class its number among the model's own."""
-        columns = columns_of(self.outcomes[name]) | self.sources()
-        if self.evaluation.targets is not None:
-            columns["target"] = self.evaluation.targets
-        for x in {"label", "clean_prediction", "prediction", "target"} & columns.keys():
-            columns[x] = np.where(columns[x] == ABSTAIN, ABSTAIN, outputs[columns[x]])
-        return kept.join({x.stage: x.rows for x in self.finished[name]}, columns)
-
-    def predictions(self) -> dict[str, list[str]]:
-        """Columns with a row for each image."""
-        first = next(iter(self.outcomes.values()))
-        columns = {x: [*map(str, column.tolist())] for x, column in self.sources().items()}
-        columns |= {"label": self._named(first.label), "clean": self._named(first.clean_prediction)}
-        if self.evaluation.targets is not None:
-            columns["target"] = self._named(self.evaluation.targets)
-        return columns | {name: self._named(x.prediction) for name, x in self.outcomes.items()}
-
-
-def across_radii(summaries: Sequence[Summary]) -> list[Diagnostic]:
-    """Find one model's attacks that do worse with a larger radius.
-
-    An example within a smaller radius lies within the larger too. So where an attack does worse,
-    each summary of that threat is given those at smaller radii, to count in its worst case.
-    """
-    by_kind: dict[tuple[str, str], dict[float, Summary]] = defaultdict(dict)
-    for summary in summaries:
-        kind = summary.threat.name, str(recorded(summary.threat) | {"eps": None})
-        by_kind[kind][float(summary.threat.eps)] = summary  # type: ignore[arg-type]
-    count, found = len(summaries[0].evaluation.test), []
-    random = any(x[0].tally.luck for x in summaries[0].finished.values())
-    for by_radius in by_kind.values():
-        rising, falls = dict(sorted(by_radius.items())), []
-        for name in dict.fromkeys(name for x in rising.values() for name in x.outcomes):
-            ran = {radius: x.outcomes[name] for radius, x in rising.items() if name in x.outcomes}
-            successes = {radius: int(x.success.sum()) for radius, x in ran.items()}
-            falls += [x._within(name) for x in check_radii(successes, count, random)]
-        if falls and not random:
-            for radius, summary in rising.items():
-                summary.smaller = [x for smaller, x in rising.items() if smaller < radius]
-        found += falls
-    return found

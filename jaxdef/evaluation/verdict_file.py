@@ -1,4 +1,7 @@
-"""The CSV file of `jaxdef predict`, which never takes the place of a user's work."""
+"""Writes the CSV file of `jaxdef predict`, without ever replacing a user's own work.
+
+A hidden receipt beside the file records its digest, so a later run can tell if it was edited.
+"""
 
 import contextlib
 import hashlib
@@ -20,17 +23,18 @@ def _digest(path: Path) -> str:
 
 
 def _receipt_of(path: Path) -> Path:
-    """A hidden file beside it, which lists the digests of what was written there."""
+    """The hidden file that lists the digests of what jaxdef has written at `path`."""
     return path.with_name(f".{path.name}.jaxdef")
 
 
 def _check_replaceable(path: Path) -> list[str]:
-    """Return the digest of the file that will be replaced, if there is one."""
+    """Refuse unless `path` is absent, empty or as jaxdef left it. List its digest in that case."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return []
     if not path.is_file() or not _receipt_of(path).is_file():
         raise InputError(f"{path} is not a file that jaxdef wrote; give --csv another name")
-    if (digest := _digest(path)).encode() not in _receipt_of(path).read_bytes():
+    digest = _digest(path)
+    if digest.encode() not in _receipt_of(path).read_bytes():
         raise InputError(f"{path} has been changed since jaxdef wrote it; give --csv another name")
     return [digest]
 

@@ -26,7 +26,7 @@ from jaxdef.core.programs import make_room_for
 from jaxdef.core.progress import progress
 from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.models.layers import Variables
-from jaxdef.storage.journal import Journal
+from jaxdef.storage.cache.journal import Journal
 from jaxdef.training.divergence import LossWatch
 from jaxdef.training.recipe import Recipe, lookahead_rate_at, optimizer, rate_at
 

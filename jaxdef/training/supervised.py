@@ -7,7 +7,7 @@ import optax
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.defense import Transform, require_kind
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.models.custom import Architecture as Architecture

@@ -29,10 +29,10 @@ def build():
     return jaxdef.attacks.Adaptive(base=jaxdef.attacks.FGSM(), surrogate=surrogate)
 """
 FLOW_FILE = """
-import jaxdef.storage.checkpoint
+import jaxdef.adapters.checkpoints
 
 def build():
-    return jaxdef.attacks.CGAttack(flow=jaxdef.storage.checkpoint.read_checkpoint({!r})[0])
+    return jaxdef.attacks.CGAttack(flow=jaxdef.adapters.checkpoints.read_checkpoint({!r})[0])
 """
 LUCKY_FILE = """
 import jaxdef, numpy as np

@@ -13,7 +13,8 @@ from PIL import Image
 
 from jaxdef.cli import main
 from jaxdef.data.photos import Photos
-from jaxdef.evaluation.examples import Examples
+from jaxdef.evaluation.example_files import ExampleFiles
+from jaxdef.evaluation.layout import Place
 from jaxdef.report.workspace import workspace
 from jaxdef.search.problem import Problem
 
@@ -125,8 +126,8 @@ def test_every_row_and_the_gallery_name_their_files():
 @pytest.fixture
 def small_chunks(monkeypatch):
     def shrink():
-        monkeypatch.setattr("jaxdef.evaluation.attacking.chunk_size", lambda *_: 16)
-        monkeypatch.setattr("jaxdef.evaluation.attacking._CHECKED_IMAGES", 16)
+        monkeypatch.setattr("jaxdef.evaluation.model_evaluation.chunk_size", lambda *_: 16)
+        monkeypatch.setattr("jaxdef.evaluation.model_evaluation._CHECKED_IMAGES", 16)
 
     return shrink
 
@@ -149,15 +150,15 @@ def test_chunks_change_no_figure_and_no_example(small_chunks, monkeypatch, model
 @pytest.mark.slow
 def test_a_stopped_run_keeps_its_chunks_and_examples_are_kept_once(small_chunks, monkeypatch):
     small_chunks()
-    start, firsts, stop = Problem.__post_init__, [], [32]
+    start, firsts, stop = Problem.prepare, [], [32]
 
-    def counted(problem):
-        if problem.first in stop:
+    def counted(judge, *arguments):
+        if judge.first in stop:
             raise KeyboardInterrupt
-        firsts.append(problem.first)
-        start(problem)
+        firsts.append(judge.first)
+        return start(judge, *arguments)
 
-    monkeypatch.setattr(Problem, "__post_init__", counted)
+    monkeypatch.setattr(Problem, "prepare", counted)
     with pytest.raises(SystemExit, match="130"):
         evaluate()
     stop.clear()
@@ -199,10 +200,8 @@ def test_no_chunk_outlives_the_next(small_chunks, monkeypatch):
 
 
 def test_chunks_larger_than_a_block_are_joined_exactly(tmp_path):
-    kept, chunks = (
-        Examples(tmp_path, "a", (6, 300, 300, 3), True),
-        {"x": range(4), "y": range(4, 6)},
-    )
+    kept = ExampleFiles(tmp_path, Place("a", "model/threat/a"), (6, 300, 300, 3), keep=True)
+    chunks = {"x": range(4), "y": range(4, 6)}
     expected = np.random.default_rng(0).random((6, 300, 300, 3), np.float32)
     for stage, rows in chunks.items():
         kept.add(stage, expected[rows])

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 import jaxdef
+from jaxdef.adapters.checkpoints import write_checkpoint
 from jaxdef.cli import main
-from jaxdef.storage.checkpoint import write_checkpoint
 
 
 class Brightness(jaxdef.Detector, saved_as="test-brightness"):

@@ -14,7 +14,7 @@ from jaxdef.core.diagnostic import RefusalError, allowed_kinds, merged
 from jaxdef.core.diagnostic_kinds import KINDS
 from jaxdef.diagnostics.evidence import Change
 from jaxdef.diagnostics.labels import check_chance, check_order
-from jaxdef.storage.codec import decode, encode
+from jaxdef.storage.checkpoints.codec import decode, encode
 
 
 @pytest.mark.parametrize(("gained", "lost"), [(10, 0), (13, 2), (5, 5), (700, 580), (0, 3)])

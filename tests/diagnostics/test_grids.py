@@ -99,7 +99,7 @@ def test_chunks_counts_are_added_over_all_the_images(monkeypatch):
         return jaxdef.evaluate("fgsm", model, IMAGES[:12], LABELS[:12], THREAT).warnings
 
     (whole,) = warnings()
-    monkeypatch.setattr("jaxdef.evaluation.attacking.chunk_size", lambda *_: 4)
+    monkeypatch.setattr("jaxdef.evaluation.model_evaluation.chunk_size", lambda *_: 4)
     assert warnings() == [whole] and " of 12 images" in whole
 
 

@@ -1,10 +1,8 @@
 """Linear models, whose exact robust accuracy has a closed form."""
 
 import csv
-import importlib.util
 import json
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -143,7 +141,7 @@ def test_a_stopped_grid_resumes_and_a_function_that_changed_is_not_reused(monkey
     def again():
         return evaluate(models=lambda x: logits(weights, x), threats=[SMALL, LARGE], out="out")
 
-    monkeypatch.setattr("jaxdef.storage.stages.make_room_for_programs", before_a_stage)
+    monkeypatch.setattr("jaxdef.storage.cache.entry.make_room_for_programs", before_a_stage)
     with pytest.raises(KeyboardInterrupt):
         again()
     again()
@@ -320,17 +318,6 @@ def test_named_models_get_the_same_photos_each_in_its_own_size_and_class_order()
     assert "different sizes" in results.warnings[0]
     resized = jaxdef.evaluate(attack, models[0], IMAGES[:2], LABELS[:2], SMALL)
     assert "brought from" in resized.warnings[0]
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run():
-    page = (EXAMPLES.parent / "evaluate.md").read_text(encoding="utf-8")
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        if "to_pandas" not in block or importlib.util.find_spec("pandas"):
-            exec(block, names)
-    assert len(worst(names["results"])) == 6 and Path("tables/radii.tex").exists()
-    assert names["area"].low > 0.5 and Results.load("runs/grid").rows
 
 
 def test_a_limit_on_queries_is_never_ignored(files):

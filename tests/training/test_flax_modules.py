@@ -11,7 +11,7 @@ import jaxdef
 from jaxdef import InputError, Linf, Recipe, attacks, defenses, detectors
 from jaxdef.models.custom import blueprint_of
 from jaxdef.models.flax_modules import is_untrained_module
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache.stages import Stages
 
 GENERATOR = np.random.default_rng(0)
 LABELS = np.arange(96, dtype=np.int32) % 3
