@@ -62,14 +62,13 @@ def _pixel_prefetchers(
     """Prefetchers for the outputs and inputs that follow this task's own."""
     last_tile = driver.table + task.table + (task.tiles - 1) * (task.taps + 1) * tile.rows
     last = last_tile + (tile.rows - 1)
-    prefetchers = (
-        driver.output_prefetchers(last[0], task.output_step) if "output" in prefetched else []
-    )
+    prefetchers = []
+    if "output" in prefetched:
+        prefetchers += driver.output_prefetchers(last[0], task.output_step)
     if "input" in prefetched:
         inputs, stride = driver.source(0)
-        prefetchers.append(
-            Prefetcher(inputs + last[task.taps * tile.rows] * stride, task.input_step)
-        )
+        last_input = inputs + last[task.taps * tile.rows] * stride
+        prefetchers.append(Prefetcher(last_input, task.input_step))
     return prefetchers
 
 
@@ -94,9 +93,8 @@ def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
             with code.loop(0, task.taps) as tap:
                 pixels = [(table + (tap + 1) * tile.rows)[i] for i in range(tile.rows)]
                 rows = [(x < 0).where(driver.zeros, inputs + x * stride) for x in pixels]
-                sums.add(
-                    rows, panel_weights + tap * task.depth * tile.columns, task.depth, prefetchers
-                )
+                tap_weights = panel_weights + tap * task.depth * tile.columns
+                sums.add(rows, tap_weights, task.depth, prefetchers)
             sums.store(driver.scratch, tile.columns)
             driver.run_epilogue(driver.scratch, tile.columns, table, tile.rows, first, columns)
     return code.compile()
@@ -127,7 +125,8 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
             yield block
 
     each_phase = [np.array(taps, np.int32) for taps in phases]
-    if xp is not np and all(len(span) == 1 for span in spans):  # Fewer operations to compile.
+    # In a trace, pack a whole phase at once where possible, to leave XLA less to compile.
+    if xp is not np and all(len(span) == 1 for span in spans):
         return xp.concatenate([panels[taps].swapaxes(0, 1).ravel() for taps in each_phase])
     parts = (block.ravel() for taps in each_phase for block in blocks(taps))
     if xp is not np:
@@ -157,9 +156,8 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
             most = int(np.clip(_TASK_INPUTS // (inputs * tile.rows), _LEAST_TILES, _MOST_TILES))
             least = _MOST_TILES
         output_step = prefetch_step(tile.rows * tile.columns, taps * inputs) if in_order else 0
-        for first_tile, count, first, panels in divide_work(
-            machine, tiles, len(spans), most, least
-        ):
+        shares = divide_work(machine, tiles, len(spans), most, least)
+        for first_tile, count, first, panels in shares:
             # With groups, each panel reads different inputs, and so needs a task of its own.
             runs = [(first, panels)] if groups == 1 else [(first + i, 1) for i in range(panels)]
             for panel, length in runs:

@@ -117,9 +117,8 @@ class Plan(NamedTuple):
         # The name depends only on the code, so a program cached on disk finds it in a new process.
         digest = hashlib.sha256(f"{self.driver.name()}{epilogue}".encode()).hexdigest()
         name = f"jaxdef_{digest[:24]}"
-        register(
-            name, self.driver(), compile_epilogue(machine.width, epilogue, self.prefetch_distance)
-        )
+        epilogue_address = compile_epilogue(machine.width, epilogue, self.prefetch_distance)
+        register(name, self.driver(), epilogue_address)
         scratch = (self.threads(machine) * self._scratch(),), np.float32
         shapes = [jax.ShapeDtypeStruct(*x) for x in (*results, scratch)]
         return jax.ffi.ffi_call(name, shapes, input_output_aliases=overwrites)(*buffers)

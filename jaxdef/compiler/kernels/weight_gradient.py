@@ -86,15 +86,11 @@ class _TaskEmitter:
         gradients += self.first_output
         left, right = driver.scratch + row * width, self.gradients + row * width
         if self.use_winograd:
-            table, layout = driver.table + number * winograd.TABLE_ROW, (task.spacing, task.slot)
+            table = driver.table + number * winograd.TABLE_ROW
+            layout = task.spacing, task.slot
             source = inputs, stride, driver.zeros, table, task.inputs
-            self.code.call(
-                winograd.compile_input_transform(width, whole_vectors),
-                POINTER,
-                *source,
-                left,
-                *layout,
-            )
+            transform = winograd.compile_input_transform(width, whole_vectors)
+            self.code.call(transform, POINTER, *source, left, *layout)
             source = gradients, gradient_stride, driver.zeros, table + winograd.INPUTS, self.outputs
             transform = winograd.compile_input_transform(width, whole_vectors, of_gradients=True)
             self.code.call(transform, POINTER, *source, right, *layout)
@@ -149,6 +145,7 @@ class _TaskEmitter:
         code, task, tile = self.code, self.task, self.tile
         with code.loop(0, task.positions) as position, code.loop(0, task.panels) as panel:
             right = self.gradients + panel * tile.vectors * task.spacing
+            # Taps all use the first slot's gradients. In Winograd's domain each slot has its own.
             right += position * task.slot if self.use_winograd else 0
             sums = self.sums + position * self.position_size + panel * task.rows * tile.columns
             with code.loop(0, task.rows, tile.rows) as row:
@@ -201,6 +198,8 @@ def _compile(tile: Tile, use_winograd: bool, whole_vectors: bool) -> int:
 def _tile(machine: Machine, inputs: int, outputs: int) -> Tile:
     """A tile of 4 or 8 input channels. Those divide a vector, so a tile never spans two."""
     vectors = Tile.for_channels(machine, outputs).vectors
+    # Take 8 rows if that adds no more padding than 4, and 8 rows of sums and a row of gradients fit
+    # in the registers.
     tall = -inputs % 8 < 4 and 9 * vectors < machine.registers
     return Tile(machine.width, 8 if tall else 4, vectors)
 
@@ -245,11 +244,10 @@ def _plan(
     ]
     whole_vectors = use_winograd and inputs % tile.width == outputs % tile.width == 0
     products = positions * rows * tile.panels(outputs) * tile.vectors
-    moves = (
-        _TRANSFORM_COST * vectors
-        if use_winograd
-        else _COPY_COST * positions * ceil_div(inputs, tile.width)
-    )
+    if use_winograd:
+        moves = _TRANSFORM_COST * vectors
+    else:
+        moves = _COPY_COST * positions * ceil_div(inputs, tile.width)
     chosen = Plan(
         driver=Partial(_compile, (tile, use_winograd, whole_vectors)),
         table=Partial(winograd.index_table if use_winograd else Window.reads, (window,)),

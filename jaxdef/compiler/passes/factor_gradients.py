@@ -23,6 +23,7 @@ def _product(factors: list[Node], like: Node) -> Node:
 
 
 def factor_gradients(outputs: Sequence[Node]) -> list[Node]:
+    """Factor each sum or difference of two products that share their latest factor."""
     depths: dict[Node, int] = {}
 
     def depth(target: Node) -> int:

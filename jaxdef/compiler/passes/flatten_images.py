@@ -43,4 +43,5 @@ def _flattened(node: Node) -> Node:
 
 
 def flatten_images(outputs: Sequence[Node]) -> list[Node]:
+    """Flatten the elementwise operations on images, and the reductions over whole images."""
     return graph.rebuild(outputs, lambda _, node: _flattened(node))

@@ -65,6 +65,7 @@ def _fold_input_scales(layer: Node, groups: int) -> Node:
 
 
 def fold_normalisation(outputs: Sequence[Node]) -> list[Node]:
+    """Fold every run of scales and shifts that lies beside a convolution."""
     users = graph.users_of(graph.per_call_nodes(outputs), outputs)
     # The nodes of the old graph that are a convolution followed only by scales and shifts.
     affines: dict[Node, _Affine] = {}

@@ -114,6 +114,7 @@ def _lower_group(
 
 
 def fuse(outputs: Sequence[Node], machine: Machine) -> list[Node]:
+    """Group the nodes, and lower each group. Nodes outside all groups are left for XLA."""
     nodes = graph.per_call_nodes(outputs)
     groups = _find_groups(nodes, machine.width)
     users = graph.users_of(nodes, outputs)

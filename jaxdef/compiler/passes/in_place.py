@@ -8,6 +8,7 @@ from jaxdef.compiler.graph import Node
 
 
 def reuse_buffers(outputs: Sequence[Node]) -> list[Node]:
+    """Mark each kernel call that may overwrite its `reusable` operand as working in place."""
     nodes = graph.per_call_nodes(outputs)
     users = graph.users_of(nodes, outputs)
     # Each node and all that it depends on, as a bit set over `nodes`.

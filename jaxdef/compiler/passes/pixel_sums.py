@@ -30,6 +30,7 @@ def _is_pixel_sum(node: Node) -> bool:
 
 
 def group_pixel_sums(outputs: Sequence[Node]) -> list[Node]:
+    """Replace each group of sums by one `PixelSums` node, and a slice of it for each sum."""
     nodes = graph.per_call_nodes(outputs)
     users = graph.users_of(nodes, outputs)
     positions = {node: i for i, node in enumerate(nodes) if not node.fixed}
