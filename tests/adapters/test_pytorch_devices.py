@@ -1,5 +1,7 @@
 """What the bridge does for a module on a GPU, as far as a CPU can show it."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -49,6 +51,12 @@ def scores_and_jacobians(module):
         return defense(key, x[None]).scores[0]
 
     return jax.device_get([jax.vmap(f)(KEYS, IMAGES) for f in (scores, jax.jacrev(scores, 1))])
+
+
+@functools.cache
+def reference(noise):
+    """The results for a module that never runs out of memory, passed through the host."""
+    return scores_and_jacobians(Net(noise=noise))
 
 
 def assert_same(found, expected):
@@ -145,7 +153,7 @@ def test_a_frozen_module_gets_inputs_like_its_constants():
 @pytest.mark.parametrize("rooms", [(2, 99), (99, 3), (4, 1)])
 def test_a_batch_is_halved_until_it_fits(rooms):
     module = Net(*rooms)
-    assert_same(scores_and_jacobians(module), scores_and_jacobians(Net()))
+    assert_same(scores_and_jacobians(module), reference(0))
     assert module.sizes[-1] <= min(rooms)
 
 
@@ -160,7 +168,7 @@ def test_a_batch_that_did_not_fit_is_not_tried_again():
 
 
 def test_a_host_module_gets_small_batches_from_an_accelerator_and_keeps_its_draws(monkeypatch):
-    expected = scores_and_jacobians(Net(noise=0.3))
+    expected = reference(0.3)
     monkeypatch.setattr(memory, "on_cpu", lambda: False)
     monkeypatch.setattr(memory, "_CPU_IMAGES", 3)
     assert_same(scores_and_jacobians(Net(noise=0.3)), expected)
@@ -179,7 +187,7 @@ def test_running_out_of_memory_is_not_taken_for_a_lack_of_gradients(rooms):
 
 def test_dlpack_gives_what_the_host_gives(monkeypatch):
     builds = Net, lambda: Net(noise=0.3), lambda: Net(2, 1)
-    expected, given = [scores_and_jacobians(build()) for build in builds], set()
+    expected, given = [reference(0), reference(0.3), reference(0)], set()
     assert not dlpack.shares_memory(torch.device("cpu"))
     monkeypatch.setattr(callback, "shares_memory", dlpack.passes_trial)
     monkeypatch.setattr(runner, "as_tensor", lambda x: given.add(type(x)) or torch.as_tensor(x))

@@ -13,7 +13,8 @@ few_examples = settings(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 needs_kernels = pytest.mark.skipif(not machine.host(), reason="there are no kernels for this host")
-# For tests with negative padding, under which XLA's own convolution reads out of bounds.
+# Leaves out the case with no kernels, where a test would compare XLA with itself, or would give its
+# convolution negative padding, under which it reads out of bounds.
 with_kernels = pytest.mark.parametrize("any_machine", ["avx-512", "avx2"], indirect=True)
 
 

@@ -134,6 +134,7 @@ def test_a_close_choice_is_timed_once_and_kept(tmp_path, monkeypatch):
         assert "direct" in autotune.plan_convolution(*shape).driver.name()
 
 
+@with_kernels
 @pytest.mark.parametrize("reduction", [(-np.inf, lax.max), (0.0, lax.add)], ids=["max", "sum"])
 @pytest.mark.parametrize(
     ("taps", "strides", "padding", "channels"),
@@ -147,6 +148,7 @@ def test_pools_break_ties_as_xla_does(any_machine, reduction, taps, strides, pad
     assert_same(with_gradient(pool), None, normal(2, channels, 9, 11).round())
 
 
+@with_kernels
 @pytest.mark.parametrize(
     "equation",
     ["bqhd,bkhd->bhqk", "bhqk,bkhd->bqhd", "bhkq,bhkd->bhdq", "bdq,bkd->kqb", "bq,bqd->bd"],
