@@ -14,7 +14,7 @@ from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import looks_channels_first
 from jaxdef.core.programs import make_room_for
-from jaxdef.core.pytree import Pytree
+from jaxdef.core.pytree import Pytree, is_built_in
 
 # The exceptions that mean "no gradient", once the forward pass is known to trace. A user's backward
 # pass may raise anything.
@@ -29,9 +29,7 @@ def users_parts(model: Any) -> list[Any]:
     """The outermost parts of a model that run a user's code."""
 
     def is_users(node: Any) -> bool:
-        is_users_class = isinstance(node, Pytree) and not type(node).__module__.startswith(
-            "jaxdef."
-        )
+        is_users_class = isinstance(node, Pytree) and not is_built_in(type(node))
         return is_users_class or isinstance(node, Classifier | Function | Hosted)
 
     return [x for x in jax.tree.leaves(model, is_leaf=is_users) if is_users(x)]

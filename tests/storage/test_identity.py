@@ -268,7 +268,7 @@ def keys(folder):
         ("training/loop.py", "FIXED = 1\n", {"train", "muldef"}),
         ("core/pytree.py", "FIXED = 1\n", {"train", "rays", "cw", "muldef"}),
         ("core/pytree.py", '# A comment.\n"""And\n\na docstring."""\n', set()),
-        ("report/tables.py", "FIXED = 1\n", set()),
+        ("report/results.py", "FIXED = 1\n", set()),
     ],
 )
 def test_a_correction_changes_the_keys_of_the_stages_that_use_it(
