@@ -1,4 +1,9 @@
-"""The defenses, the parts that they are built from, and the functions that train them."""
+"""The defenses, the parts that they are built from, and the functions that train them.
+
+A defense is a pytree that maps a key and images to a `Verdict`. `Preprocess`, `Guard`, `Threshold`,
+`Vote` and the like wrap other defenses, so they combine freely. Functions named `train_…` take
+images and labels first, and also `arch`, `recipe` and `seed`.
+"""
 
 from jaxdef.defenses.aaa import AAA
 from jaxdef.defenses.adp import train_adp

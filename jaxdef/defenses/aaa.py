@@ -12,6 +12,7 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
 
+# The authors' settings: Adam's steps and learning rate, and the sine's height in intervals.
 _STEPS, _STEP_SIZE, _SINE_HEIGHT = 100, 0.1, 0.7
 
 
@@ -27,9 +28,14 @@ class AAA(Defense, saved_as="aaa"):
 
     The margin between the top two logits is cut into intervals. Within each, the margin shown rises
     as the true one falls. As in the authors' code, 100 steps of Adam move the logits toward that
-    margin while holding the top probability. Where that would change the leading class, the two
-    scores are swapped back. Gradients are those of the inner model. `attacks.Bidirectional`
-    answers it.
+    margin while holding the top probability, and miss the margin where the two conflict. Gradient
+    attacks get the inner model's gradient.
+
+    Unlike the authors' code, it swaps the two scores back if those steps change the leading class,
+    does not round images to 8 bits, and does not fit the temperature.
+
+    `attacks.Bidirectional` answers the linear form. It is not made for the sine form, which has no
+    jumps, so a figure from that pair may flatter the defense.
 
     Args:
         defense: A model whose scores are logits.
@@ -61,26 +67,26 @@ class AAA(Defense, saved_as="aaa"):
         if self.form not in ("linear", "sine"):
             raise InputError(f"AAA's form is {self.form!r}; use linear or sine")
 
-    def _wanted(self, margin: Array) -> Array:
+    def _target_margin(self, margin: Array) -> Array:
+        """The margin to show for a true one: its mirror image within its interval, or a sine."""
         middle = (jnp.floor(margin / self.interval) + 0.5) * self.interval
         if self.form == "linear":
             return 2 * middle - margin
         wave = jnp.sin(2 * jnp.pi * (margin - middle) / self.interval)
         return margin - _SINE_HEIGHT * self.interval * wave
 
-    def _shown(self, logits: Array) -> Array:
-        """For one image."""
+    def _shown_logits(self, logits: Array) -> Array:
+        """One image's logits, moved toward the target margin."""
         leader, runner_up = _top_two(logits)
-        wanted = self._wanted(logits.sum(where=leader) - logits.sum(where=runner_up))
+        wanted = self._target_margin(logits.sum(where=leader) - logits.sum(where=runner_up))
         confidence = jax.nn.softmax(logits / self.temperature).max()
 
         def gradient(scores: Array) -> Array:
-            """Of |margin − wanted| + calibration · |the leader's probability − confidence|."""
-            (first, second), shares = _top_two(scores), jax.nn.softmax(scores)
-            margin, own = (
-                scores.sum(where=first) - scores.sum(where=second),
-                shares.sum(where=leader),
-            )
+            """The gradient of |margin − wanted| + calibration · |top probability − confidence|."""
+            first, second = _top_two(scores)
+            margin = scores.sum(where=first) - scores.sum(where=second)
+            shares = jax.nn.softmax(scores)
+            own = shares.sum(where=leader)
             holding = self.calibration * jnp.sign(own - confidence) * own * (leader - shares)
             return jnp.sign(margin - wanted) * (1.0 * first - second) + holding
 
@@ -91,13 +97,15 @@ class AAA(Defense, saved_as="aaa"):
             scale = jnp.sqrt(square / (1 - 0.999**turn)) + 1e-8
             return scores - _STEP_SIZE * mean / (1 - 0.9**turn) / scale, mean, square
 
-        zeros = jnp.where(leader, 0 * wanted, 0)  # Unlike a constant, it varies as the logits do.
+        # Derived from the logits, so that the loop's carry has their type under any transformation.
+        zeros = jnp.where(leader, 0 * wanted, 0)
         scores = jax.lax.fori_loop(1, _STEPS + 1, adam, (logits, zeros, zeros))[0]
+        # If another class has taken the lead, swap its score with the leader's.
         others = jnp.where(_top_two(scores)[0], scores.sum(where=leader), scores)
         return jnp.where(leader, scores.max(), others)
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         verdict = self.defense(key, images)
         settings, logits = straight_through((self, verdict.scores))
-        change = jax.vmap(settings._shown)(logits) - logits
+        change = jax.vmap(settings._shown_logits)(logits) - logits
         return verdict._replace(scores=verdict.scores + jnp.where(jnp.isinf(logits), 0, change))

@@ -17,7 +17,11 @@ from jaxdef.training.supervised import Architecture, cross_entropy, training_inp
 
 
 def adp_loss(logits: Array, labels: Array, alpha: float, beta: float) -> Array:
-    """Σᵢ CE(pᵢ, y) − α·H(p̄) − β·log det(MMᵀ), for logits of (members, images, classes)."""
+    """ADP's loss, Σᵢ CE(pᵢ, y) − α·H(p̄) − β·log det(MMᵀ).
+
+    `logits` has shape (members, images, classes). p̄ is the members' mean prediction, and row i of
+    M is member i's probabilities of the wrong classes, scaled to length 1.
+    """
     log_mean = jax.nn.logsumexp(jax.nn.log_softmax(logits), 0) - jnp.log(len(logits))
     entropy = -(jnp.exp(log_mean) * log_mean).sum(-1)
     # Rows of M are scaled to length 1, so a softmax over the wrong classes serves, and is stable.
@@ -29,6 +33,8 @@ def adp_loss(logits: Array, labels: Array, alpha: float, beta: float) -> Array:
 
 
 class _Diverse(Trainer):
+    """Trains all members together. Each part of its variables is a list with one entry a member."""
+
     blueprint: Blueprint
     members: int = static()
     alpha: float

@@ -17,32 +17,40 @@ from jaxdef.core.pytree import require_range, static
 from jaxdef.core.secrecy import HoldsSecret
 from jaxdef.core.stateful import StatefulDefense
 
-# A fingerprint is stored as a Bloom filter, which takes another hash for its own once in a million.
-_TABLES, _ROWS_A_HASH = 8, 5
+# A fingerprint is stored as a Bloom filter of 8 tables, each with 5 bits for each of its hashes.
+# That mistakes about one hash in a million for one that it holds.
+_TABLES, _BITS_PER_HASH = 8, 5
+# The seed of the salt in experiments, whose figures must repeat.
 _EXPERIMENT_SEED = 0
 
 
 class _History(NamedTuple):
+    """The fingerprints of the latest queries, as a ring buffer of Bloom filters."""
+
     filters: Array
     """(bits of a filter, slots / 32): a slot is a column of bits, so a look-up reads few rows."""
     slot: Array
     """Where the next fingerprint goes."""
 
 
-def _mixed(x: Array) -> Array:
-    """MurmurHash3's finaliser."""
+def _scramble(x: Array) -> Array:
+    """Hash 32-bit integers with MurmurHash3's finaliser."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def _most_shared(filters: Array, rows: Array, slots: Array) -> Array:
-    """The most hashes that any one of the masked `slots` holds. `rows` is (hashes, tables)."""
+    """The most hashes of a query that any one earlier fingerprint holds.
+
+    `rows` has shape (hashes, tables), and gives each hash's bits in a filter. `slots` is a bit mask
+    of the fingerprints to compare with. The counts are packed four to a word.
+    """
     shifts = np.arange(8, dtype=np.uint32)[:, None]
 
     def count(counts: Array, rows: Array) -> tuple[Array, None]:
         holders = reduce(jnp.bitwise_and, filters.at[rows].get(mode="promise_in_bounds"), slots)
-        return counts + (holders >> shifts & 0x01010101), None  # Each byte counts for one slot.
+        return counts + (holders >> shifts & 0x01010101), None  # One slot to each byte.
 
     counts = jax.lax.scan(count, 0 * slots + 0 * shifts, rows)[0]
     return reduce(jnp.maximum, [counts >> 8 * byte & 255 for byte in range(4)]).max()
@@ -53,19 +61,23 @@ class Blacklight(StatefulDefense, HoldsSecret, saved_as="blacklight"):
 
     Pixels are salted, rounded and laid out channel by channel. Each window of them is hashed, and
     the highest hashes are the fingerprint. Rejected queries are remembered too, and their scores
-    are NaN. `attacks.OARS` answers it.
+    are NaN. `attacks.OARS` answers it, or with labels only, `attacks.Blinded`.
 
-    Unlike the paper's, the history is one attacker's and is bounded. A salted 32-bit hash of each
-    window and its place stands for SHA-256, and fingerprints are kept as Bloom filters.
+    It follows the port in nmangaokar/ccs_23_oars_stateful_attacks, whose windows run along the rows
+    of one channel. Unlike the paper's, the history is bounded, and is one attacker's where a
+    service would share one among all users. A salted 32-bit hash of each window and its place
+    stands for SHA-256. Fingerprints are kept as Bloom filters, which mistake about one hash in a
+    million.
 
     Args:
         defense: The model to guard.
         quantum: Salted pixels, from 0 to 255, are rounded to multiples of this.
-        window: The pixel values in each window.
+        window: The pixel values in each window. Images with a common background, such as MNIST's,
+            need about 50, or many clean queries are rejected.
         hashes: The size of a fingerprint, up to 255.
         threshold: A query is rejected if it shares this many hashes with an earlier one.
         history: How many of the latest queries are remembered; older ones are forgotten. Each takes
-            five bytes a hash, for each image in flight.
+            five bytes a hash, so the default takes 2.5 MB for each image in flight.
         seed: Of the secret salt. With none, the salt comes from the system's entropy, and
             `replace` and `jaxdef.save` keep it. `run`, `craft`, `evaluate` and the BUZZ study then
             attack a copy with a fixed salt, so that their figures repeat.
@@ -100,7 +112,8 @@ class Blacklight(StatefulDefense, HoldsSecret, saved_as="blacklight"):
         if self.seed is None and self._drawn_seed is None:
             object.__setattr__(self, "_drawn_seed", secrets.randbits(128))
         for name in ("window", "hashes", "history", "_drawn_seed" if self.seed is None else "seed"):
-            if not isinstance(value := getattr(self, name), int | np.integer):
+            value = getattr(self, name)
+            if not isinstance(value, int | np.integer):
                 raise InputError(f"Blacklight's {name} is {value!r}; pass a whole number")
         require_range(self, "quantum", "hashes", low=1, high=255)
         require_range(self, "window", "history", low=1, high=2**30)
@@ -109,49 +122,59 @@ class Blacklight(StatefulDefense, HoldsSecret, saved_as="blacklight"):
 
     @property
     def _is_public(self) -> bool:
+        """Whether the salt is the experiments' fixed one, which must not be deployed."""
         return self.seed is None and self._drawn_seed == _EXPERIMENT_SEED
 
     def _repeatable(self) -> Self:
-        """No attack knows the salt, so one salt measures the defense as well as another."""
+        """A copy with a fixed salt. No attack knows the salt, so one is as good as another."""
         if self.seed is not None or self._is_public:
             return self
         return self.replace(_drawn_seed=_EXPERIMENT_SEED)
 
     def _secrets(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each pixel value, what is added to it, and what its hash starts from."""
+        """For each pixel value: the salt that is added to it, and the start of its hash."""
         seed = self._drawn_seed if self.seed is None else self.seed
         words = np.random.SeedSequence(seed).generate_state(2 * size).reshape(2, size)
         return (words[0] / 2**32 * 255).astype(np.float32), words[1]
 
     def _window_hashes(self, image: Array) -> Array:
-        pixels, (salt, starts) = image.transpose(2, 0, 1).ravel(), self._secrets(image.size)
+        """The hash of each window of salted and rounded pixel values."""
+        pixels = image.transpose(2, 0, 1).ravel()
+        salt, starts = self._secrets(image.size)
         salted = 255 * pixels + salt
         levels = jnp.round((salted - 255 * jnp.floor(salted / 255)) / self.quantum)
-        terms, count = _mixed(starts + levels.astype(jnp.uint32)), image.size - self.window + 1
-        terms = jax.lax.optimization_barrier(terms)  # Or each window would compute its own.
-        return _mixed(reduce(jnp.add, [terms[i : i + count] for i in range(self.window)]))
+        terms = _scramble(starts + levels.astype(jnp.uint32))
+        # Without the barrier, XLA would compute the terms again for each window.
+        terms = jax.lax.optimization_barrier(terms)
+        count = image.size - self.window + 1
+        return _scramble(reduce(jnp.add, [terms[i : i + count] for i in range(self.window)]))
 
     def _fingerprint(self, image: Array) -> Array:
+        """The highest of an image's window hashes."""
         hashes = self._window_hashes(jax.lax.stop_gradient(image))
-        # On a CPU only floats have a quick `top_k`, and they hold 24 bits.
+        # Rank by the top 24 bits as floats, since a CPU has a fast `top_k` only for those.
         return hashes[jax.lax.top_k((hashes >> 8).astype(jnp.float32), self.hashes)[1]]
 
     def init(self, image_shape: tuple[int, ...]) -> _History:
-        if (size := int(np.prod(image_shape))) < self.window + self.hashes - 1:
+        size = int(np.prod(image_shape))
+        if size < self.window + self.hashes - 1:
             raise InputError(
                 f"an image of {size} values has fewer than {self.hashes} windows of {self.window}; "
                 "lower Blacklight's window, or its hashes and threshold"
             )
-        shape = _TABLES * _ROWS_A_HASH * self.hashes, self.history // 32 + 1
+        shape = _TABLES * _BITS_PER_HASH * self.hashes, self.history // 32 + 1
         return _History(jnp.zeros(shape, jnp.uint32), jnp.zeros((), jnp.int32))
 
     def step(self, key: Array, state: _History, images: Array) -> tuple[_History, Verdict]:
-        (filters, slot), tables = state, np.arange(_TABLES, dtype=np.uint32)[:, None]
+        filters, slot = state
+        # The bit that each hash of the fingerprint sets in each table: (tables, hashes).
+        tables = np.arange(_TABLES, dtype=np.uint32)[:, None]
         size = len(filters) // _TABLES
-        rows = _mixed(self._fingerprint(images[0]) + tables * np.uint32(0x9E3779B9)) % size
+        rows = _scramble(self._fingerprint(images[0]) + tables * np.uint32(0x9E3779B9)) % size
         rows = rows + tables * size
 
-        # Writing comes before reading, so that the compiler need not copy the history.
+        # Write this query's filter, then compare with every other slot. In the other order, XLA
+        # would have to copy the history.
         word, bit = slot // 32, jnp.uint32(1) << (slot % 32).astype(jnp.uint32)
         own = jnp.zeros(len(filters), jnp.uint32).at[rows].set(bit)
         column = jax.lax.dynamic_index_in_dim(filters, word, 1, keepdims=False) & ~bit | own

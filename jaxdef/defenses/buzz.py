@@ -20,11 +20,15 @@ from jaxdef.training.supervised import Architecture, train
 
 Family = Literal["affine", "offset"]
 
+# For each number of members, the sides of their images in the paper.
 SIZES = {1: (32,), 2: (32, 104), 4: (32, 48, 72, 96), 8: (32, 40, 48, 64, 72, 80, 96, 104)}
 
 
 def bicubic_matrix(old: int, new: int) -> np.ndarray:
-    """(new, old) weights of Keys's kernel with a = −0.75, corners aligned, edges repeated."""
+    """The (new, old) matrix that resizes one axis bicubically.
+
+    It uses Keys's kernel with a = −0.75, aligns the corners, and repeats the edges.
+    """
     positions = np.linspace(0, old - 1, new)[:, None]
     taps = np.floor(positions).astype(int) + np.arange(-1, 3)
     t = np.abs(positions - taps)
@@ -36,6 +40,9 @@ def bicubic_matrix(old: int, new: int) -> np.ndarray:
 
 class SecretTransform(Transform, HoldsSecret, saved_as="secret-transform"):
     """BUZZ's secret: resize(X·A + b), on pixels centred at zero, without clipping.
+
+    Make one with `SecretTransform.draw`. The BUZZ study draws its secrets from its recorded seed,
+    which anyone can do again, so `jaxdef.save` and `jaxdef.load` refuse a defense that holds one.
 
     Example:
         >>> secret = jaxdef.defenses.SecretTransform.draw((28, 28, 1), 40)
@@ -120,6 +127,7 @@ def train_member(
     num_classes: int | None,
     seed: int,
 ) -> Preprocess:
+    """Train one network behind a secret transform, and return the two together."""
     network = train(
         images, labels, arch, recipe, transform=secret, num_classes=num_classes, seed=seed
     )
@@ -153,7 +161,8 @@ def train_buzz(
         secret_seed: With none, the secrets come from the system's entropy.
 
     Returns:
-        A unanimous `Vote`; `.replace(threshold=…)` loosens it.
+        A unanimous `Vote`. `.replace(threshold=6)` loosens it, and `.replace(voters=4)` gives the
+        randomised BUZZ. With one member it is Guo et al.'s defense.
 
     Example:
         >>> recipe = jaxdef.Recipe(1, optimizer="adam")
@@ -167,7 +176,8 @@ def train_buzz(
     """
     if members not in SIZES:
         raise InputError(f"the paper defines BUZZ with 1, 2, 4 or 8 members, not {members}")
-    images, trained = check_images(images), []
+    images = check_images(images)
+    trained = []
     for size in SIZES[members]:
         secret = SecretTransform.draw(images.shape[1:], size, family=family, seed=secret_seed)
         trained.append(train_member(images, labels, secret, arch, recipe, num_classes, seed + size))

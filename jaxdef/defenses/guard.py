@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.defense import ABSTAIN, Defense, Detector, Verdict, require_kind
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
@@ -70,7 +70,7 @@ class Guard(Defense, saved_as="guard"):
         images = check_images(clean_images)
         refresh_model(detector, images.shape[1:], gradient=False)
         scores = map_images(detector, images, jax.random.key(seed))
-        # The quantile would be NaN, and a guard that rejects everything looks robust.
+        # With any NaN the threshold would be NaN, and a guard that rejects everything looks robust.
         if unscored := int(np.isnan(scores).sum()):
             raise InputError(
                 f"{type(detector).__name__} gave NaN for {unscored} of the {len(scores)} clean "
@@ -83,7 +83,10 @@ class Guard(Defense, saved_as="guard"):
         return self.threshold - self.detector(key, images)
 
     def _label_of(self, key: Array, image: Array) -> Array:
-        """A committee skips members behind a guard too. A subclass may answer in its own way."""
+        """The label alone, which lets a committee behind the guard skip members.
+
+        A subclass may have changed `__call__`, so it takes the general path.
+        """
         if type(self) is not Guard or not isinstance(self.defense, Committee):
             return super()._label_of(key, image)
         defense_key, detector_key = jax.random.split(key)

@@ -19,12 +19,14 @@ from jaxdef.training.supervised import Architecture, Supervised, training_inputs
 
 
 class PGD(attacks.PGD):
-    """In L1 too, where it is too weak to measure robustness but serves to train."""
+    """PGD that also accepts L1, where it is too weak to measure robustness but serves to train."""
 
     norms = (*attacks.PGD.norms, "l1")
 
 
 class _AgainstPGD(Trainer):
+    """Trains on PGD examples of each batch, made against the current weights."""
+
     blueprint: Blueprint
     threat: Threat
     attack: PGD

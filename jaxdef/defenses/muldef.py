@@ -20,6 +20,7 @@ from jaxdef.models.network import Network
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Architecture, train, training_inputs
 
+# The share of the training images that is attacked on each earlier member.
 _SHARE_ATTACKED = 0.15
 
 
@@ -39,17 +40,21 @@ class RandomMember(Committee, saved_as="random-member"):
     """
 
     def _draw(self, key: Array, images: int) -> tuple[Array, Array]:
+        """The key for the members' own draws, and the member that answers for each image."""
         poll_key, draw_key = jax.random.split(key)
         return poll_key, jax.random.randint(draw_key, (images,), 0, len(self.members))
 
     def _label_of(self, key: Array, image: Array) -> Array:
+        """The label alone, for which only the drawn member need run."""
         if len(self.members) < 3 or not self._may_skip_members():
             return super()._label_of(key, image)
         poll_key, (drawn,) = self._draw(key, 1)
-        keys, members = jax.random.split(poll_key, len(self.members)), map(as_defense, self.members)
-        return jnp.stack([label_if(drawn == i, x, keys[i], image) for i, x in enumerate(members)])[
-            drawn
+        keys = jax.random.split(poll_key, len(self.members))
+        labels = [
+            label_if(drawn == number, as_defense(member), keys[number], image)
+            for number, member in enumerate(self.members)
         ]
+        return jnp.stack(labels)[drawn]
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         poll_key, drawn = self._draw(key, len(images))

@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import Pytree, require_range, static
@@ -18,7 +18,7 @@ from jaxdef.search.predict import map_images
 
 
 class _Shifts(Pytree, saved_as="odds-shifts"):
-    """The predicted class y, and the mean change under noise of each Z_z − Z_y."""
+    """Gives each image's predicted class y, and the mean change of each Z_z − Z_y under noise."""
 
     model: Defense
     noise: float
@@ -34,17 +34,19 @@ class _Shifts(Pytree, saved_as="odds-shifts"):
 
         scores = self.model(key, images).scores
         predicted = scores.argmax(-1)
-        # A loop, because all draws at once would multiply the memory by their number. So would
-        # the loop's gradient, if it kept each draw's activations and did not compute them again.
+        # Take the draws one at a time, and recompute each in the backward pass, so that memory does
+        # not grow with their number.
         one_draw = jax.checkpoint(under_noise, prevent_cse=False)
         shift = jax.lax.map(one_draw, jax.random.split(key, self.draws)).mean(0) - scores
         return predicted, shift - jnp.take_along_axis(shift, predicted[:, None], -1)
 
 
 class OddsDetector(Detector, saved_as="odds"):
-    """The largest standardised gain that a rival class makes under noise.
+    """The Odds are Odd: the largest standardised gain that a rival class makes under noise.
 
-    This is the BUZZ authors' form: one Gaussian source, and no correction of the label.
+    Build it with `OddsDetector.fit`, and put it in front of the model with `Guard.calibrated`.
+    This is the BUZZ authors' form: it has one Gaussian source of noise, and it rejects an image
+    where the paper goes on to correct its label.
 
     Example:
         >>> odds = jaxdef.defenses.OddsDetector.fit(model, train.pixels[:64], draws=8)
@@ -88,7 +90,7 @@ class OddsDetector(Detector, saved_as="odds"):
         refresh_model(shifts, images.shape[1:], gradient=False)
         predicted, gains = map_images(shifts, images, jax.random.key(seed))
         groups = [gains[predicted == label] for label in range(gains.shape[1])]
-        # A class that is hardly ever predicted borrows the statistics of all images.
+        # A class that is hardly ever predicted uses the statistics of all images.
         groups = [group if len(group) > 2 else gains for group in groups]
         deviation = np.stack([group.std(0) for group in groups]) + np.float32(1e-6)
         return cls(shifts, np.stack([group.mean(0) for group in groups]), deviation)

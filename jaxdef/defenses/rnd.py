@@ -11,8 +11,9 @@ from jaxdef.core.threats import clip_pixels
 class RandomNoise(Transform, saved_as="random-noise"):
     """RND: adds fresh Gaussian noise to each query, which drowns a query attack's small steps.
 
-    The noisy image is cut to the pixel range. For the paper's RND-GF, or a network to go behind
-    `Smoothing`, also pass one to `jaxdef.train` as `transform`.
+    The noisy image is clipped to the pixel range. For the paper's RND-GF, or a network to go behind
+    `Smoothing`, also pass one to `jaxdef.train` as `transform`. `attacks.ScoreDrift` answers it, or
+    with labels only, `attacks.Drift`.
 
     Args:
         sigma: The noise's standard deviation, on pixels in [0, 1].

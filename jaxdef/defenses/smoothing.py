@@ -24,6 +24,7 @@ def _votes_needed(draws: int, alpha: float) -> np.ndarray:
     from scipy.stats import binom  # Slow to import.
 
     totals = np.arange(draws + 1)
+    # Bisect for all totals at once: `low` votes fail the test, and `high` pass or are too many.
     low, high = totals // 2, totals + 1
     while (high - low > 1).any():
         middle = (low + high) // 2
@@ -35,10 +36,10 @@ def _votes_needed(draws: int, alpha: float) -> np.ndarray:
 class Smoothing(Defense, saved_as="smoothing"):
     """Votes over noisy copies, and abstains unless a binomial test separates the top two classes.
 
-    This is the paper's Predict; it certifies no radius. The noise is not cut to the pixel range.
-    The scores are the log of the copies' mean probabilities. The margin is the log of the leader's
-    votes over those that it needs, with the gradient of the top score's lead. Copies are made a few
-    at a time, so `draws` costs time and no memory.
+    This is the paper's Predict; it certifies no radius. The noise is not clipped to the pixel
+    range. The scores are the log of the copies' mean probabilities. The margin is the log of the
+    leader's votes over those that it needs, with the gradient of the top score's lead. Copies are
+    made a few at a time, so `draws` costs time and no memory.
 
     Args:
         defense: A model, best trained under such noise. Where it abstains, a copy casts no vote.
@@ -70,7 +71,8 @@ class Smoothing(Defense, saved_as="smoothing"):
             raise InputError(f"Smoothing's draws is {self.draws!r}; pass a whole number")
         if not 0 < self.alpha < 1:
             raise InputError(f"Smoothing's alpha is {self.alpha}; it must be between 0 and 1")
-        if self.draws < (least := math.ceil(1 - math.log2(self.alpha))):
+        least = math.ceil(1 - math.log2(self.alpha))
+        if self.draws < least:
             raise InputError(
                 f"with {self.draws} draws even a unanimous vote fails the test at alpha "
                 f"{self.alpha:g}, so Smoothing would always abstain; use {least} draws or more"
@@ -80,9 +82,10 @@ class Smoothing(Defense, saved_as="smoothing"):
         return (self.defense,)
 
     def _poll(self, key: Array, images: Array) -> tuple[Array, Array]:
-        """Each class's votes, and the log of its mean probability."""
-        rounds = -(-self.draws // max(_VALUES_AT_ONCE // math.prod(images.shape[1:]), 1))
-        size = -(-self.draws // rounds)
+        """Each class's votes over the noisy copies, and the log of its mean probability."""
+        copies_at_once = max(_VALUES_AT_ONCE // math.prod(images.shape[1:]), 1)
+        rounds = math.ceil(self.draws / copies_at_once)
+        size = math.ceil(self.draws / rounds)
 
         def one_round(number: Array | int) -> tuple[Array, Array]:
             noise_key, defense_key = jax.random.split(jax.random.fold_in(key, number))
@@ -95,10 +98,10 @@ class Smoothing(Defense, saved_as="smoothing"):
             scores = jnp.where(counted & jnp.isfinite(scores), scores, -1e4)
             return (votes & counted).sum(0), jax.nn.logsumexp(scores, 0)
 
-        if rounds == 1:  # The optimiser does not look inside loops.
+        if rounds == 1:  # Avoid the loop, whose body jaxdef's compiler would not optimise.
             votes, total = one_round(0)
         else:
-            # A gradient computes each round again, and so keeps none of their activations.
+            # Recompute each round in the backward pass, so that no activations are kept.
             each = jax.lax.map(jax.checkpoint(one_round, prevent_cse=False), jnp.arange(rounds))
             votes, total = each[0].sum(0), jax.nn.logsumexp(each[1], 0)
         return votes, total - math.log(self.draws)

@@ -40,9 +40,10 @@ class Subset(Defense, saved_as="subset"):
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         verdict, kept = self.defense(key, images), np.array(self.classes)
-        if kept.max() >= (count := verdict.scores.shape[-1]):
+        count = verdict.scores.shape[-1]
+        if kept.max() >= count:
             raise InputError(f"class {kept.max()} is to be kept, but the model has only {count}")
         scores, own = verdict.scores[:, kept], verdict.label[:, None] == kept
-        # A vote's label need not be its highest score.
+        # Keep the model's own label if it is visible, since a vote's need not have the top score.
         label = jnp.where(own.any(-1), own.argmax(-1), scores.argmax(-1)).astype(jnp.int32)
         return Verdict(jnp.where(verdict.label == ABSTAIN, ABSTAIN, label), scores, verdict.margins)

@@ -26,12 +26,14 @@ from jaxdef.training.supervised import Architecture, Supervised, training_inputs
 
 
 class FGSM(attacks.FGSM):
-    """In L1 too, where it is too weak to measure robustness but serves to train."""
+    """FGSM that also accepts L1, where it is too weak to measure robustness but serves to train."""
 
     norms = (*attacks.FGSM.norms, "l1")
 
 
 class _AgainstSources(Trainer):
+    """Trains on each batch and on its FGSM examples from one model, drawn at random."""
+
     blueprint: Blueprint
     threat: Threat
     sources: tuple[Defense, ...]
@@ -103,7 +105,7 @@ def train_tramer(
                 f"source {number} has {classes} classes, and the labels reach {labels.max()}; "
                 "use sources that were trained on the same classes"
             )
-    # Made here, since a twin made in the step would keep its weights in the compiled program.
-    twins = tuple(with_twins(x, shape) for x in frozen)
-    trainer = _AgainstSources(blueprint, threat, twins, search_precision(recipe.precision))
+    # Make the search copies now. Made inside the step, their weights would be compiled into it.
+    copies = tuple(with_twins(x, shape) for x in frozen)
+    trainer = _AgainstSources(blueprint, threat, copies, search_precision(recipe.precision))
     return fit(trainer, images, labels, recipe, seed)

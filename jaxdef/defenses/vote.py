@@ -46,13 +46,14 @@ class Vote(Committee, saved_as="vote"):
         require_range(self, "threshold", low=1, high=self.voters or len(self.members))
 
     def _voting(self, key: Array, images: int) -> Array:
+        """A mask of shape (members, images): who votes on each image."""
         shape = len(self.members), images
         if self.voters is None:
             return jnp.ones(shape, bool)
         return jax.random.uniform(key, shape).argsort(0) < self.voters
 
     def _label_of(self, key: Array, image: Array) -> Array:
-        """A unanimous vote is over at the first disagreement."""
+        """The label alone. A unanimous vote asks no more members after the first disagreement."""
         if self.threshold is not None or len(self.members) < 3 or not self._may_skip_members():
             return super()._label_of(key, image)
         poll_key, draw_key = jax.random.split(key)
@@ -76,10 +77,13 @@ class Vote(Committee, saved_as="vote"):
         needed = voters if self.threshold is None else self.threshold
         voting = self._voting(draw_key, len(images))
 
+        # The winner has the most votes, and of those the highest mean score.
         votes = jax.nn.one_hot(jnp.where(voting, labels, ABSTAIN), scores.shape[-1]).sum(0)
         mean_scores = jnp.sum(jax.nn.log_softmax(scores), 0, where=voting[..., None]) / voters
         winner = jnp.where(votes == votes.max(-1, keepdims=True), mean_scores, -jnp.inf).argmax(-1)
 
+        # A member supports the winner by its lead there, or by its own gate's margin if that is
+        # smaller. The vote's margin is the support of the last member that it needs.
         is_winner = jax.nn.one_hot(winner, scores.shape[-1], dtype=bool)
         leads = scores.sum(-1, where=is_winner) - scores.max(-1, where=~is_winner, initial=-jnp.inf)
         leads = jnp.minimum(leads, gates.min(-1, initial=jnp.inf))

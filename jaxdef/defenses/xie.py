@@ -37,17 +37,17 @@ class RandomResize(Transform, saved_as="random-resize"):
         return jax.image.resize(on_canvas, images.shape, "linear", antialias=False)
 
     def _place(self, key: Array, image: Array) -> Array:
+        """Mirror one image, enlarge it to the nearest pixel, and put it on the canvas."""
         flip, growth, *places = jax.random.uniform(key, (4,))
         image = jnp.where(self.mirror & (flip < 0.5), image[:, ::-1], image)
         for axis, place in enumerate(places):
             side = image.shape[axis]
             canvas = round(side * self.canvas)
             size = side + jnp.floor(growth * (canvas - side)).astype(jnp.int32)
-            positions = jnp.arange(canvas) - jnp.floor(place * (canvas - size + 1)).astype(
-                jnp.int32
-            )
-            sources = jnp.where(
-                (positions >= 0) & (positions < size), positions * side // size, side
-            )
+            offset = jnp.floor(place * (canvas - size + 1)).astype(jnp.int32)
+            positions = jnp.arange(canvas) - offset
+            inside = (positions >= 0) & (positions < size)
+            # The index `side` is out of range, so `take` fills it with black.
+            sources = jnp.where(inside, positions * side // size, side)
             image = jnp.take(image, sources, axis, fill_value=0)
         return image

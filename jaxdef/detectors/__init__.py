@@ -1,4 +1,10 @@
-"""Detectors of adversarial images. Choose a method, and `fit` makes a detector of it."""
+"""Detectors of adversarial images. Choose a method, and `fit` makes a detector of it.
+
+A `Method` turns images into named groups of features, most often from a network's hidden layers
+(`Layers`). `fit` chooses among the groups and trains a small head on them, from the clean, noisy
+and adversarial images that `make_triples` or `mixed_triples` gives. The resulting `FittedDetector`
+scores images, and `calibrate` puts it in front of a classifier.
+"""
 
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.hidden.extractor import Layers

@@ -1,4 +1,4 @@
-"""From features to a score. Each head first standardises them."""
+"""A detector's head: the small model that turns a method's features into one score."""
 
 from typing import NamedTuple
 
@@ -17,11 +17,16 @@ from jaxdef.search.predict import map_images
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 
+# The classes that a head learns. The second is for normal images whose label a method's
+# reconstruction or dual network changes.
 NORMAL, INCONSISTENT_NORMAL, ADVERSARIAL = range(3)
+# None stands for twice the number of features.
 _HIDDEN_WIDTHS = {"mlp": None, "narrow-mlp": 256}
 
 
 class Head(NamedTuple):
+    """Standardises features with `mean` and `deviation`, and scores them with `params`."""
+
     mean: np.ndarray
     deviation: np.ndarray
     params: Variables
@@ -38,11 +43,13 @@ class Head(NamedTuple):
         return logits[:, -1] - logits[:, :-1].max(-1)
 
     def scores(self, features: np.ndarray) -> np.ndarray:
-        """For features that are at hand. Batches of one size share a compiled program."""
+        """Score any number of rows, in batches of one size so that they share a program."""
         return map_images(_Scoring(self), features, jax.random.key(0), 256, like=np.empty(256))
 
 
 class _Scoring(Pytree):
+    """A head in the form that `map_images` takes."""
+
     head: Head
 
     def __call__(self, key: Array, features: Array) -> Array:
@@ -50,13 +57,18 @@ class _Scoring(Pytree):
 
 
 def _logits(params: Variables, x: Array) -> Array:
-    """Normal first and adversarial last. A single output is the log-odds between the two."""
+    """An MLP head's logits, normal first and adversarial last.
+
+    A single output is the log-odds between those two, so it gets a zero logit in front.
+    """
     hidden, outputs = params["head"]["kernel"].shape
     logits = jnp.asarray(MLP(outputs, hidden).apply({"params": params}, x))
     return jnp.pad(logits, ((0, 0), (1, 0))) if logits.shape[1] == 1 else logits
 
 
 class _Separating(Trainer):
+    """Trains an MLP head with cross-entropy."""
+
     width: int = static()
     outputs: int = static()
     hidden: int | None = static()
@@ -78,6 +90,7 @@ class _Separating(Trainer):
 def fit_head(
     kind: str, features: np.ndarray, labels: np.ndarray, recipe: Recipe, seed: int
 ) -> Head:
+    """Fit a head of a kind that `Method.head` may name. `labels` are the three classes above."""
     chex.assert_shape(labels, (len(features),))
     if not np.isfinite(features).all():
         raise InputError("the detector's features are not all finite; check the model's outputs")
@@ -88,14 +101,15 @@ def fit_head(
         )
         return Head(median, high - median + np.float32(1e-12), {})
     mean, spread = features.mean(0), features.std(0)
-    # A unit that was dead while fitting must not swamp the score when it wakes.
+    # Keep the deviation away from zero, or a unit that was constant here would swamp the score
+    # whenever it later varied.
     deviation = np.where(spread > 0, spread + np.float32(1e-3) * np.median(spread), np.float32(1))
     inputs = (features - mean) / deviation
     if kind == "logistic":
         from sklearn.linear_model import LogisticRegression
 
-        # A few features and thousands of examples need next to no penalty. Weighting the
-        # examples says so to every scikit-learn, while the penalty's own argument varies.
+        # A few features and thousands of examples need only a weak penalty. Weaken it by weighting
+        # the examples, since the penalty's own argument differs between scikit-learn's releases.
         emphasis = np.full(len(inputs), 100.0)
         model = LogisticRegression(max_iter=1000).fit(inputs, labels == ADVERSARIAL, emphasis)
         weights, bias = (np.float32(x[0]) for x in (model.coef_, model.intercept_))

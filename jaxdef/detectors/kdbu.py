@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.detectors.control import Activations
@@ -21,12 +21,14 @@ from jaxdef.detectors.method import Choice, Chosen, Groups, Method
 from jaxdef.models.network import Network
 from jaxdef.search.predict import map_images
 
+# The dropout masks that the uncertainty is measured over.
 _PASSES = 50
 # Shares of the features' spread. The paper's absolute bandwidths suit only its own networks.
 _BANDWIDTHS = (0.03, 0.1, 0.3, 1.0)
 
 
-def _with_open_head(model: Any, image_shape: tuple[int, ...]) -> Layers:
+def _layers_with_head(model: Any, image_shape: tuple[int, ...]) -> Layers:
+    """A user's model as `Layers`, refused unless it ends in a hidden layer and a linear one."""
     try:
         layers = Layers(model)
         example = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
@@ -42,7 +44,7 @@ class KDBU(Method, saved_as="kd-bu"):
     The features are its log density in the predicted class, and the output's variance under
     dropout. Build it with `KDBU.of`. The paper repeats the dropout that its networks trained with.
     Most have none, so here half of the last hidden layer is dropped. Bandwidths are shares of the
-    features' spread, where the paper's are absolute.
+    features' spread, where the paper's are absolute; `fit` chooses among four.
 
     Example:
         >>> method = jaxdef.detectors.KDBU.of(model, train.pixels, train.labels)
@@ -75,7 +77,7 @@ class KDBU(Method, saved_as="kd-bu"):
         refresh_model(network, images.shape[1:], gradient=False)
         classes = count_classes(network, images.shape[1:])
         if not isinstance(network, Network):
-            network = _with_open_head(network, images.shape[1:])
+            network = _layers_with_head(network, images.shape[1:])
         labels = check_labels(labels, len(images), classes)
         if missing := set(range(classes)) - set(labels.tolist()):
             raise InputError(f"KD+BU has no image of class {min(missing)}; give it more images")
@@ -94,7 +96,8 @@ class KDBU(Method, saved_as="kd-bu"):
         squares = squared_distances(seen["features"], self._reference)
         same_class = self._labels == logits.argmax(-1)[:, None]
         chex.assert_equal_shape([squares, same_class])
-        variance, groups = jnp.var(self._reference, 0).sum(), {}
+        variance = jnp.var(self._reference, 0).sum()
+        groups = {}
         for share in _BANDWIDTHS:
             total = jax.nn.logsumexp(-squares / (2 * share**2 * variance), -1, where=same_class)
             density = total - jnp.log(same_class.sum(-1))

@@ -1,4 +1,8 @@
-"""The activations that detectors look at."""
+"""Reading an extractor's activations for a method, with its scores as the fallback.
+
+An *extractor* is the model whose layers a method looks at: any classifier, `Layers` of one, or a
+pytree with a method `activations(images)`.
+"""
 
 import warnings
 from typing import Any
@@ -17,7 +21,7 @@ from jaxdef.detectors.hidden.extractor import (
     Layers,
     NoLayersError,
     as_extractor,
-    why_closed,
+    why_no_layers,
 )
 from jaxdef.models.layers import Activations
 
@@ -28,15 +32,17 @@ def _warn_of_scores(cause: object) -> None:
 
 
 def checked_extractor(model: Any) -> Pytree:
-    """Warns at once of a model that will show only its scores."""
-    if cause := why_closed(extractor := as_extractor(model)):
+    """Make an extractor of a model, warning at once if it will show only its scores."""
+    extractor = as_extractor(model)
+    if cause := why_no_layers(extractor):
         _warn_of_scores(cause)
     return extractor
 
 
 def at_every_layer(model: Any, image_shape: tuple[int, ...]) -> Pytree:
-    """A classifier's every convolution and linear layer. Any other extractor stays as it is."""
-    if not isinstance(extractor := as_extractor(model), Defense):
+    """Select every convolution and linear layer of a classifier. Any other extractor is kept."""
+    extractor = as_extractor(model)
+    if not isinstance(extractor, Defense):
         return extractor
     try:
         layers = Layers(extractor, EVERY_LAYER)
@@ -47,24 +53,30 @@ def at_every_layer(model: Any, image_shape: tuple[int, ...]) -> Pytree:
 
 
 def model_of(extractor: Any) -> Any:
+    """The model inside `Layers`, or else the extractor itself."""
     return extractor.model if isinstance(extractor, Layers) else extractor
 
 
 def _read(extractor: Any, key: Array, images: Array) -> tuple[Activations, Array | None]:
     if isinstance(extractor, Layers):
         return extractor._with_scores(images)
-    if not why_closed(extractor):
+    if not why_no_layers(extractor):
         try:
             return Layers(extractor)._with_scores(images)
         except NoLayersError as cause:
             _warn_of_scores(cause)
-    return {"scores": (scores := extractor(key, images).scores)}, scores
+    scores = extractor(key, images).scores
+    return {"scores": scores}, scores
 
 
 def layers_and_scores(extractor: Any, key: Array, images: Array) -> tuple[Activations, Any]:
-    """The layers run from the input side to the last hidden one, or are the scores alone."""
+    """An extractor's layers from the input side on, and its scores or None if it has none.
+
+    An extractor that shows no layers gives its scores as the only one.
+    """
     layers, scores = shared(_read, extractor, key, images)
-    if scores is None and isinstance(model := model_of(extractor), Defense):
+    model = model_of(extractor)
+    if scores is None and isinstance(model, Defense):
         scores = model(key, images).scores
     return layers, scores
 
@@ -75,11 +87,15 @@ def pool(activation: Array) -> Array:
 
 
 def pooled_layers(extractor: Any, key: Array, images: Array) -> Activations:
+    """Each of an extractor's layers, averaged over positions."""
     return {name: pool(x) for name, x in layers_and_scores(extractor, key, images)[0].items()}
 
 
 def squared_distances(points: Array, others: ArrayLike) -> Array:
-    """(points, others). Centring first keeps float32 from cancelling away small distances."""
+    """The squared distance from each of `points` to each of `others`.
+
+    Both are centred first, or float32 would lose small distances to cancellation.
+    """
     centre = jnp.mean(others, 0)
     points, others = points - centre, others - centre
     squares = (points**2).sum(-1)[:, None] - 2 * points @ others.T + (others**2).sum(-1)

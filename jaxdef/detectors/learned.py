@@ -1,4 +1,4 @@
-"""A fitted detector, and fitting one."""
+"""`fit`, which makes a detector from a method and examples, and the detector that it returns."""
 
 import os
 import zlib
@@ -10,8 +10,9 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model
-from jaxdef.adapters.identity import refresh_model
-from jaxdef.adapters.saved import models_in
+from jaxdef.adapters.checkpoints import models_in, read_checkpoint, write_checkpoint
+from jaxdef.adapters.model_records import holds_users_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.defense import Detector
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
@@ -23,8 +24,6 @@ from jaxdef.detectors.heads import ADVERSARIAL, Head, fit_head
 from jaxdef.detectors.method import INCONSISTENT, Choice, Chosen, Method
 from jaxdef.models.layers import Variables
 from jaxdef.search.predict import map_images
-from jaxdef.storage.checkpoint import read_checkpoint, write_checkpoint
-from jaxdef.storage.external_models import holds_users_model
 from jaxdef.training.recipe import Recipe
 
 Table = dict[str, np.ndarray]
@@ -34,7 +33,7 @@ HEAD_RECIPE = Recipe(15, 128, "adam", 0.003, weight_decay=5e-3)
 
 
 class FittedDetector(Detector, saved_as="fitted-detector"):
-    """What `fit` returns, for every method.
+    """What `fit` returns: a method's chosen features, and a head that scores them.
 
     Example:
         >>> clean = train.images[:64]
@@ -114,22 +113,26 @@ class FittedDetector(Detector, saved_as="fitted-detector"):
         return detector
 
 
+# The class that the first checkpoints name.
 RETIRED_CLASSES["learned-detector"] = lambda features, mean, deviation, params: FittedDetector(
     features, mean, deviation, params
 )
 
 
 def side_by_side(table: Table, choice: Choice) -> np.ndarray:
+    """Concatenate the chosen groups into one array of features."""
     return np.concatenate([table[name] for name in choice], -1)
 
 
 def choices_of(method: Method, table: Table) -> list[Choice]:
+    """The sets of groups that a method offers, given a table of its features."""
     return method.choices(tuple(name for name in sorted(table) if name != INCONSISTENT))
 
 
 def fit_choice(
     kind: str, choice: Choice, normal: Table, adversarial: Table, recipe: Recipe, seed: int
 ) -> Head:
+    """Fit a head of this kind to one choice of groups."""
     features = [side_by_side(table, choice) for table in (normal, adversarial)]
     normal_kinds = normal.get(INCONSISTENT, np.zeros(len(features[0]))).ravel()
     labels = np.concatenate([normal_kinds, np.full(len(features[1]), ADVERSARIAL)])
@@ -141,6 +144,7 @@ def rows_of(table: Table, rows: Any) -> Table:
 
 
 def _checked(method: Method, table: Any) -> Table:
+    """Refuse a method's output unless it is a table."""
     if not isinstance(table, dict) or any(group.ndim != 2 for group in table.values()):
         raise InputError(
             f"{type(method).__name__} must return a dict of arrays of shape (images, width)"
@@ -149,7 +153,7 @@ def _checked(method: Method, table: Any) -> Table:
 
 
 def _quarter_of_sources(clean: np.ndarray, seed: int) -> np.ndarray:
-    """A mask of rows. Those with the same clean image stay together."""
+    """A mask of the rows of a quarter of the source images, so that none is on both sides."""
     numbers: dict[int, int] = {}
     source = [numbers.setdefault(zlib.crc32(x.tobytes()), len(numbers)) for x in clean]
     if len(numbers) < 2:
@@ -170,13 +174,13 @@ def fit(
 
     Row i of each array is made from the same source image, which the model should not have
     trained on. A quarter of the sources choose among the method's settings, such as its layer;
-    the detector is then fitted to all.
+    the detector is then fitted to all. The features are standardised before the head sees them.
 
     Args:
         method: What to measure in each image, such as `PRD` or `LID`.
         clean: At least 8 normal images.
         adversarial: An example made from each, as by `make_triples`.
-        noisy: Copies with random noise as strong as the attack, lest any noise raise an alarm.
+        noisy: Copies with random noise as strong as the attack, so that noise raises no alarm.
         recipe: How to train an MLP head.
         seed: For the split, the head's first weights and a random method's draws.
 
@@ -213,6 +217,7 @@ def fit(
         return rows_of(normal, np.tile(rows, len(normals))), rows_of(attacked, rows)
 
     def validated(choice: Choice) -> float:
+        """The AUC on the held-out quarter, of a head that was fitted to the rest."""
         head = fit_choice(method.head, choice, *part(~held), recipe, seed)
         return area_under_roc(*(head.scores(side_by_side(x, choice)) for x in part(held)))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import static
@@ -55,7 +55,7 @@ class LID(Method, saved_as="lid"):
 
         Args:
             model: The classifier, or `Layers` of it.
-            clean_images: The reference. Keep them apart from the images that are fitted or scored.
+            clean_images: The reference. They must not be among those that are fitted or scored.
             neighbours: The values of k that `fit` chooses among.
 
         Returns:
@@ -77,6 +77,7 @@ class LID(Method, saved_as="lid"):
         squares = jnp.stack(
             [squared_distances(pooled[x], self._reference[x]) for x in sorted(pooled)], 1
         )
+        # The log of the distance to each of the nearest neighbours, nearest first.
         logs = jnp.log(jnp.maximum(-jax.lax.top_k(-squares, most)[0], 1e-12)) / 2
         return {
             f"k={k}": 1 / jnp.maximum(logs[..., k - 1] - logs[..., :k].mean(-1), 1e-4)

@@ -20,11 +20,15 @@ from jaxdef.models.layers import Variables, initialise
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 
+# The deviation of the noise that the autoencoders learn to remove.
 _NOISE = 0.1
+# The softmax temperatures of the paper's two divergence tests.
 _TEMPERATURES = (10, 40)
 
 
 class _Denoising(Transform, saved_as="denoising"):
+    """One of MagNet's two autoencoders. The `pooled` one has a bottleneck at half the size."""
+
     params: Variables
     pooled: bool = static()
 
@@ -33,6 +37,8 @@ class _Denoising(Transform, saved_as="denoising"):
 
 
 class _LearningToDenoise(Trainer):
+    """Trains an autoencoder to recover images from noisy copies."""
+
     image_shape: tuple[int, ...] = static()
     pooled: bool = static()
 
@@ -50,7 +56,7 @@ class _LearningToDenoise(Trainer):
 
 
 def jensen_shannon(first: Array, second: Array) -> Array:
-    """Between the softmaxes of two sets of logits."""
+    """The Jensen–Shannon divergence between the softmaxes of two sets of logits."""
     logs = jax.nn.log_softmax(jnp.stack([first, second]))
     middle = jax.nn.logsumexp(logs, 0) - jnp.log(2)
     return (jnp.exp(logs) * (logs - middle)).sum(-1).mean(0)
@@ -61,6 +67,7 @@ class MagNet(Method, saved_as="magnet"):
 
     Build it with `MagNet.of`. The paper has a threshold for each of its four tests; here they
     become one score, the highest once each is scaled to its own 95th percentile on normal images.
+    `fit` chooses the errors, the divergences, or both.
 
     Args:
         reformer: The unpooled autoencoder. The paper classifies accepted images after it; for

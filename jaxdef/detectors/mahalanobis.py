@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.pytree import static
@@ -36,7 +36,10 @@ def _gaussians(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _distinct(pooled: dict[str, np.ndarray]) -> list[str]:
-    """A network that ends in a mean over positions shows its last stage twice."""
+    """The names of the layers, less any that repeats an earlier one.
+
+    A network that ends in a mean over positions would otherwise show its last stage twice.
+    """
     kept: list[str] = []
     for name, x in pooled.items():
         alike = (pooled[other] for other in kept if pooled[other].shape == x.shape)
@@ -49,7 +52,8 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
     """The distance to the nearest class's Gaussian, at each pooled layer.
 
     M = max_c −½(f − μ_c)ᵀΣ⁻¹(f − μ_c) is taken at x + ε·sign ∇M(x). Build it with `Mahalanobis.of`.
-    ε is in pixels. Unlike the authors' code, the logistic head has a fixed penalty, not a
+    `fit` chooses ε, which is in pixels. The default steps are those of Gao et al.'s code, and five
+    times Lee et al.'s. Unlike the authors' code, the logistic head has a fixed, weak penalty, not a
     cross-validated one.
 
     Example:
@@ -98,6 +102,7 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
         return cls(layers, {x: _gaussians(pooled[x], labels) for x in _distinct(pooled)}, steps)
 
     def _over_steps(self, layer: str, key: Array, images: Array) -> list[Array]:
+        """One layer's confidence M, after each size of step up its gradient."""
         whitening, means = self._gaussians[layer]
 
         def confidence(x: Array) -> Array:

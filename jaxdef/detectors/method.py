@@ -10,8 +10,11 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 
 Groups = dict[str, Array]
+"""A method's features by name, each of shape (images, width)."""
 Choice = tuple[str, ...]
+"""The names of the groups that one detector reads."""
 
+# The name of the group that marks images whose label is unstable; see `Method.__call__`.
 INCONSISTENT = "inconsistent"
 
 

@@ -17,10 +17,14 @@ from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.core.warnings import warn
 from jaxdef.detectors.triples import Triples, in_own_depth, triples_from
 from jaxdef.engine.run import craft_with_diagnostics
+from jaxdef.search.settings import Settings
 
 
 def _mixture(radius: float, size: int) -> Iterator[tuple[Attack, Threat]]:
-    """Their settings are leaves, so these are three compiled programs."""
+    """The 16 attacks, for images of `size` values.
+
+    They differ mostly in settings that are pytree leaves, so they need only three programs.
+    """
     for eps in (radius / 4, radius / 2, radius, 2 * radius):
         yield PGD(steps=1, step_size=eps, start_radius=0.0), Linf(eps)  # FGSM.
         yield PGD(steps=8, step_size=eps / 3, start_radius=eps), Linf(eps)
@@ -72,20 +76,28 @@ def mixed_triples(
     victim, clean = as_defense(victim), in_own_depth(check_images(images))
     eight_bit = clean.dtype == np.uint8
     labels = check_labels(labels, len(clean), int(np.max(labels)) + 1)
-    generator, mixture, parts = np.random.default_rng(seed), [*_mixture(radius, clean[0].size)], []
+    generator = np.random.default_rng(seed)
+    mixture = [*_mixture(radius, clean[0].size)]
+    parts = []
     for place, model in enumerate((victim, *map(as_defense, surrogates))):
+        # Each image gets `repeats` attacks in a row, starting from its turn.
         turns = repeats * generator.permutation(len(clean))
         diagnostics: list[Diagnostic] = []
         for number, (attack, threat) in enumerate(mixture):
-            if len(rows := np.flatnonzero((number - turns) % len(mixture) < repeats)):
+            rows = np.flatnonzero((number - turns) % len(mixture) < repeats)
+            if len(rows):
                 inputs = attack, model, clean[rows], labels[rows], threat
-                crafted, found = craft_with_diagnostics(*inputs, eight_bit=eight_bit, seed=seed)
+                crafted, found = craft_with_diagnostics(
+                    *inputs, Settings(eight_bit=eight_bit, seed=seed)
+                )
                 parts.append((rows, to_bytes(crafted) if eight_bit else crafted))
                 diagnostics += found
         warn(x._within(f"Surrogate {place}") if place else x for x in merged(diagnostics, {}))
     rows, examples = (np.concatenate(x) for x in zip(*parts, strict=True))
+    # Each kind of noise goes to an eighth of the examples. None is the shuffled perturbation.
     sigmas = [None] * 4 + [radius * x for x in (0.25, 0.5, 1.0, 2.0)]
-    shares, kept = np.array_split(generator.permutation(len(rows)), len(sigmas)), []
+    shares = np.array_split(generator.permutation(len(rows)), len(sigmas))
+    kept = []
     for number, (sigma, share) in enumerate(zip(sigmas, shares, strict=True)):
         if len(share):
             sources = clean[rows[share]], labels[rows[share]]

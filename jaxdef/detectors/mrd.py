@@ -14,7 +14,7 @@ from jaxdef.detectors.layers import checked_extractor, layers_and_scores, pool
 from jaxdef.detectors.method import Choice, Groups, Method
 
 _BLOCK, _TOP_CLASSES = 8, 5
-# The variance of rounding to 8 bits. Below it, a spectrum holds nothing of the scene.
+# Added to each energy before its log: the variance of rounding to 8 bits, below which all is noise.
 _FLOOR = 1 / (12 * 255**2)
 
 
@@ -36,7 +36,7 @@ def _cosines(size: int) -> np.ndarray:
 def block_spectrum(images: Array) -> Array:
     """Each frequency's energy over 8×8 blocks: the log of its mean, and the mean of its log.
 
-    The second is led by the flat blocks, where a perturbation has no texture to hide in.
+    The second is dominated by the flat blocks, where a perturbation stands out most.
     """
     count, height, width, channels = images.shape
     tall, wide = min(_BLOCK, height), min(_BLOCK, width)
@@ -51,15 +51,20 @@ def block_spectrum(images: Array) -> Array:
 class MRD(Method, saved_as="mrd"):
     """Multi-view reconstruction detection, which is this library's own.
 
-    One small MLP sees three groups. `layers` has each layer's mean activation, and its signed and
-    absolute change under each reconstruction. `logits` has the five leading classes' logits, before
-    and after. `spectrum` has the image's energy at each frequency of its 8×8 blocks. Fit it to
-    `mixed_triples`: examples of one attack teach it only that attack.
+    It needs no VAE, and so suits images of any size. One MLP with 256 hidden units sees three
+    groups of features:
+
+    - `layers`: each layer's mean activation, and its signed and absolute change under each
+      reconstruction.
+    - `logits`: the five leading classes' log-probabilities, before and after, and the margin.
+    - `spectrum`: the energy at each frequency and opponent colour of the image's 8×8 blocks.
+
+    Fit it to `mixed_triples`, since examples of one attack teach it only that attack.
 
     Args:
         extractor: The guarded classifier, or `Layers` of it.
         reconstructions: `Transform`s, such as the results of `train_vae`. The default is a 3×3
-            blur, which needs no training and suits images of any size.
+            blur, which needs no training.
 
     Example:
         >>> groups = jax.jit(jaxdef.detectors.MRD(model))(jax.random.key(0), images)
@@ -92,10 +97,10 @@ class MRD(Method, saved_as="mrd"):
         groups = {"layers": jnp.concatenate(layers, -1), "spectrum": block_spectrum(images)}
         if scores is None:
             return groups
-        # In the order of the model's own ranking, what is learnt of one class holds for all.
+        # Sort the classes by the model's own ranking, so that the head need not learn each one.
         order = jax.lax.top_k(scores, min(_TOP_CLASSES, scores.shape[-1]))[1]
         ranked = [jnp.take_along_axis(jax.nn.log_softmax(x), order, -1) for x in all_scores]
-        # Minimal attacks stop just past the boundary.
+        # The log of the margin exposes minimal attacks, which stop just past the boundary.
         margin = jnp.log(ranked[0][:, :1] - ranked[0][:, 1:2] + 1e-2)
         return groups | {"logits": jnp.concatenate([*ranked, margin], -1)}
 

@@ -42,7 +42,7 @@ class Triples(Pytree, saved_as="triples"):
 
 
 def in_own_depth(images: np.ndarray) -> np.ndarray:
-    """uint8 if that loses nothing, and otherwise float32.
+    """Convert images to uint8 if that loses nothing, and otherwise to float32.
 
     Examples and noise are made in the same type, so that a detector cannot tell them by rounding.
     """
@@ -52,7 +52,10 @@ def in_own_depth(images: np.ndarray) -> np.ndarray:
 def _with_noise(
     clean: np.ndarray, adversarial: np.ndarray, seed: int, sigma: float | None = None
 ) -> np.ndarray:
-    """Gaussian; or each image's own perturbation, shuffled and with random signs."""
+    """Add Gaussian noise, or with no `sigma`, each example's own perturbation, shuffled.
+
+    The shuffled perturbation also gets random signs.
+    """
     generator = np.random.default_rng(seed)
     in_bytes = clean.dtype == np.uint8
     white = 255 if in_bytes else 1
@@ -60,9 +63,8 @@ def _with_noise(
         noise = white * sigma * generator.standard_normal(clean.shape, np.float32)
         noise = np.rint(noise) if in_bytes else noise
     else:
-        changes = (adversarial.astype(np.int16 if in_bytes else np.float32) - clean).reshape(
-            len(clean), -1
-        )
+        signed = np.int16 if in_bytes else np.float32
+        changes = (adversarial.astype(signed) - clean).reshape(len(clean), -1)
         shuffled = generator.permuted(changes, axis=1)
         noise = shuffled * generator.choice(np.array([-1, 1], np.int16), changes.shape)
     return np.clip(clean + noise.reshape(clean.shape), 0, white).astype(clean.dtype)
@@ -76,12 +78,13 @@ def triples_from(
     seed: int,
     noise: float | None = None,
 ) -> Triples:
+    """Add a noisy image to each example, and keep the triples where only the example fools."""
     adversarial = to_bytes(examples) if clean.dtype == np.uint8 else examples
     noisy = _with_noise(clean, adversarial, seed, noise)
     victim, key = as_defense(victim), stream_key(seed=0, stream=Stream.CLEAN)
     count_classes(victim, clean.shape[1:])
     kept = np.arange(len(clean))
-    # Each is asked only about the rows that are left.
+    # Filter by one kind of image at a time, asking only about the rows that are left.
     for images, fooling in ((adversarial, True), (noisy, False), (clean, False)):
         if len(kept):
             answers = map_images(victim, images, key, indices=kept, like=images).label

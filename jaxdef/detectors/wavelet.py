@@ -19,7 +19,10 @@ _SYM17 = np.array([
 
 
 def _analysis(size: int) -> np.ndarray:
-    """(2, outputs, size): mirror the edges, filter low and high, and keep every second sample."""
+    """The low-pass and high-pass matrices for an axis, with shape (2, outputs, size).
+
+    Each mirrors the edges, filters, and keeps every second sample.
+    """
     taps = len(_SYM17)
     filters = np.stack([_SYM17, _SYM17[::-1] * (-1) ** np.arange(1, taps + 1)])
     padded = np.pad(np.eye(size), ((taps - 1, taps - 1), (0, 0)), "symmetric")

@@ -8,8 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import defenses
 from jaxdef.attacks.gradient.bpda import with_surrogate_gradients
-from jaxdef.compiler import program_for
-from jaxdef.compiler.cost import operations
+from jaxdef.compiler import operations, program_for
 from jaxdef.core.policy import ACCELERATOR, CPU, using
 from jaxdef.models.network import Blueprint
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxdef
+from jaxdef.adapters.checkpoints import write_checkpoint
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets, repeatable, secrets_in
 from jaxdef.defenses import Blacklight, Preprocess, SecretTransform, Threshold
-from jaxdef.storage.checkpoint import write_checkpoint
 from jaxdef.testing.toy import toy_problem
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxdef
 from jaxdef import detectors
-from jaxdef.adapters.pytorch.search_copies import compile_modules
+from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.detectors import Layers
 from jaxdef.search.predict import map_images
 

@@ -8,8 +8,8 @@ from jaxdef import detectors
 from jaxdef.detectors.reconstruction.autoencoder import coding_for, principal_components
 from jaxdef.detectors.reconstruction.spectrum import join, split
 from jaxdef.search.predict import map_images
-from jaxdef.storage.codec import decode, encode
-from jaxdef.storage.identity import Identity
+from jaxdef.storage.checkpoints.codec import decode, encode
+from jaxdef.storage.fingerprints.objects import Identity
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((2, 7, 10, 3), np.float32)

@@ -7,14 +7,16 @@ from jaxdef.defenses.bart.dice import Dice
 from jaxdef.defenses.bart.planes import pad, per_channel
 
 MAX_SIGMA = 3
+# The pixels on each side that the widest kernel covers.
 REACH = 4 * MAX_SIGMA
 
 
 def blur(image: Array, sigma: Array) -> Array:
-    """The kernel ends at four deviations; the border pixels repeat."""
+    """Blur each channel with its own σ. The kernel ends at 4σ, and the border pixels repeat."""
     sigma = per_channel(sigma)
 
     def kernels(size: int) -> Array:
+        """For each channel, the matrix that blurs a padded axis back to `size`."""
         distance = jnp.abs(jnp.arange(size)[:, None] - jnp.arange(-REACH, size + REACH))
         weights = jnp.where(distance <= 4 * sigma + 0.5, jnp.exp(-0.5 * (distance / sigma) ** 2), 0)
         return weights / weights[:, :1].sum(2, keepdims=True)

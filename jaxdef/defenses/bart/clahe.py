@@ -15,7 +15,7 @@ LEVELS, BIN_WIDTH, BINS = 2**14, 65, 256
 
 
 def tile_range(side: int) -> tuple[int, int]:
-    """A tile of one pixel has no histogram to speak of."""
+    """The smallest and largest tile for an image's side. At least 2, or there is no histogram."""
     return max(2, round(side / 10)), max(2, round(side / 6))
 
 
@@ -28,7 +28,7 @@ def _accumulate(counts: Array) -> Array:
 
 
 def _tile_maps(bins: Array, tall: Array, wide: Array, limit: Array) -> Array:
-    """(tile rows, tile columns, BINS): each tile's clipped cumulative histogram."""
+    """Each tile's clipped cumulative histogram, with shape (tile rows, tile columns, BINS)."""
     height, width = bins.shape
     (least_tall, most_tall), (least_wide, most_wide) = tile_range(height), tile_range(width)
     # Reflection fills the last tiles. Tiles beyond those are dropped or never read.
@@ -42,13 +42,14 @@ def _tile_maps(bins: Array, tall: Array, wide: Array, limit: Array) -> Array:
 
 
 def _neighbours(side: int, tile: Array) -> tuple[Array, Array]:
-    """(2, side) each: the tiles whose centres lie either side of a pixel, and their weights."""
+    """For each pixel of an axis, the two tiles whose centres surround it, and their weights."""
     after, offset = jnp.divmod(jnp.arange(side) + tile // 2, tile)
     tiles = jnp.clip(jnp.stack([after - 1, after]), 0, (side - 1) // tile)
     return tiles, jnp.stack([1 - offset / tile, offset / tile])
 
 
 def _equalise_plane(plane: Array, tall: Array, wide: Array, limit: Array) -> Array:
+    """Map each pixel through the histograms of the four nearest tiles, and interpolate."""
     low, high = plane.min(), plane.max()
     bins = jnp.round(rescale(plane, low, high) * (LEVELS - 1)).astype(jnp.int32) // BIN_WIDTH
     maps = _tile_maps(bins, tall, wide, limit)
@@ -62,7 +63,9 @@ def _equalise_plane(plane: Array, tall: Array, wide: Array, limit: Array) -> Arr
 def clahe(image: Array, tall: Array, wide: Array, limit: Array, shared: Array) -> Array:
     """Equalise each channel with its own tile size (within `tile_range`) and clip limit.
 
-    If `shared`, equalise the HSV value instead, with the first channel's parameters.
+    If `shared`, equalise the HSV value instead, with the first channel's parameters. Clipped counts
+    are spread evenly over the bins, where scikit-image deals them out whole. A channel with no
+    range is left unchanged.
     """
     value = image.max(0)
     planes = jax.vmap(_equalise_plane)(jnp.where(shared, value, image), tall, wide, limit)

@@ -13,23 +13,28 @@ XYZ = np.array(
 )
 _LUMA = np.array([0.299, 0.587, 0.114])
 _DIFFERENCES = np.stack([_LUMA, np.eye(3)[2] - _LUMA, np.eye(3)[0] - _LUMA])
+# From RGB.
 YUV = _DIFFERENCES * [[1], [0.492111], [0.877283]]
 YCBCR = _DIFFERENCES / [[1], [1.772], [1.402]]
 # From the compressed X, Y and Z to L + 16, a and b.
 _LAB = np.array([[0, 116, 0], [500, -500, 0], [0, 200, -200]])
+# Where LAB's compression changes from a line to a cube root.
 _KNEE = 6 / 29
 
 
 def _to_linear(image: Array) -> Array:
+    """Undo sRGB's gamma."""
     return jnp.where(image > 0.04045, ((image + 0.055) / 1.055) ** 2.4, image / 12.92)
 
 
 def _from_linear(light: Array) -> Array:
+    """Apply sRGB's gamma."""
     light = jnp.clip(light, 0, 1)
     return jnp.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, light * 12.92)
 
 
 def shift_hsv(image: Array, offset: Array) -> Array:
+    """Add an offset to hue, saturation and value, each clipped to [0, 1]."""
     red, green, blue = image
     value = image.max(0)
     chroma = value - image.min(0)
@@ -44,11 +49,13 @@ def shift_hsv(image: Array, offset: Array) -> Array:
 
 
 def shift_xyz(image: Array, offset: Array) -> Array:
+    """Add an offset in CIE XYZ."""
     xyz = jnp.clip(mix(XYZ, _to_linear(image)) + per_channel(offset), 0, 1)
     return _from_linear(mix(np.linalg.inv(XYZ), xyz))
 
 
 def shift_lab(image: Array, offset: Array) -> Array:
+    """Add an offset in CIE LAB, keeping the lightness in its range."""
     to_relative = XYZ / XYZ.sum(1, keepdims=True)
     xyz = mix(to_relative, _to_linear(image))
     compressed = jnp.where(xyz > _KNEE**3, jnp.cbrt(xyz), xyz / (3 * _KNEE**2) + 4 / 29)
@@ -59,11 +66,13 @@ def shift_lab(image: Array, offset: Array) -> Array:
 
 
 def shift_yuv(image: Array, offset: Array) -> Array:
+    """Add an offset in YUV, keeping the luma in its range."""
     yuv = mix(YUV, image) + per_channel(offset)
     return mix(np.linalg.inv(YUV), yuv.at[0].set(jnp.clip(yuv[0], 0, 1)))
 
 
 def _offset(dice: Dice, *limits: float) -> Array:
+    """Draw an offset within plus or minus each channel's limit."""
     return dice.uniform(-1, 1, (3,)) * jnp.array(limits, jnp.float32)
 
 

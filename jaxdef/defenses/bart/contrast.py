@@ -11,12 +11,15 @@ MAX_BINS = 256
 
 
 def equalise(image: Array, bins: Array) -> Array:
-    """Map each channel through its cumulative histogram, interpolated between bin centres."""
+    """Map each channel through its cumulative histogram, interpolated between bin centres.
+
+    A channel with no range is left unchanged.
+    """
 
     def one(plane: Array) -> Array:
         low, high = plane.min(), plane.max()
         position = rescale(plane, low, high) * bins
-        # Quantised pixels often lie on an edge. The nudge keeps rounding error from choosing.
+        # Quantised pixels often lie on a bin's edge. Add a little, so that they always fall above.
         index = jnp.minimum((position + 1e-4).astype(jnp.int32), bins - 1)
         share = jnp.zeros(MAX_BINS, plane.dtype).at[index].add(1).cumsum() / plane.size
         centred = jnp.clip(position - 0.5, 0, bins - 1)
@@ -28,7 +31,11 @@ def equalise(image: Array, bins: Array) -> Array:
 
 
 def stretch(image: Array, low: Array, high: Array, shared: Array) -> Array:
-    """Map two quantiles of each channel to 0 and 1; if `shared`, the first pair, of the image."""
+    """Stretch each channel so that its quantiles `low` and `high` become 0 and 1.
+
+    If `shared`, the first channel's pair is taken of the whole image. A channel with no range is
+    left unchanged.
+    """
 
     def limits(values: Array, low: Array, high: Array) -> Array:
         ordered = sort_nonnegative(values.ravel())

@@ -1,4 +1,4 @@
-"""The random numbers of one transform."""
+"""The source of random numbers for one transform's parameters."""
 
 import math
 
@@ -10,9 +10,10 @@ POOL = 16
 
 
 class Dice:
-    """Deals parameters from `POOL` uniform numbers, each used once.
+    """Hands out a transform's parameters from a pool of `POOL` uniform numbers, each used once.
 
-    A generator call per parameter would take longer, to compile and to run, than most transforms.
+    A call of the generator for each parameter would take longer, to compile and to run, than most
+    transforms do. `key` serves only `field`.
     """
 
     def __init__(self, key: Array, pool: Array) -> None:
@@ -25,7 +26,7 @@ class Dice:
         return low + (high - low) * self._pool[start : self._dealt].reshape(shape)
 
     def integer(self, low: int, high: int, shape: tuple[int, ...] = ()) -> Array:
-        """Both ends are included, and as likely as the values between."""
+        """Uniform integers from `low` to `high`, both included."""
         return low + self.uniform(0, high - low + 1, shape).astype(jnp.int32)
 
     def coin(self, shape: tuple[int, ...] = ()) -> Array:

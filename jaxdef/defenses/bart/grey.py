@@ -18,22 +18,27 @@ def _weights(dice: Dice) -> Array:
 
 
 def _one_channel(dice: Dice) -> Array:
+    """A mask of one channel, chosen at random."""
     return jnp.arange(3) == dice.integer(0, 2)
 
 
 def random_grey(dice: Dice, image: Array) -> Array:
+    """Replace every channel by a random mix of the three."""
     return toward_grey(image, _weights(dice), jnp.ones(3, image.dtype))
 
 
 def random_partial(dice: Dice, image: Array) -> Array:
+    """Blend each channel toward that mix, keeping at least 0.2 of the original."""
     return toward_grey(image, _weights(dice), 1 - jnp.maximum(dice.uniform(shape=(3,)), 0.2))
 
 
 def random_pair(dice: Dice, image: Array) -> Array:
+    """Replace two channels by their mix."""
     pair = ~_one_channel(dice)
     return toward_grey(image, _weights(dice) * pair, pair)
 
 
 def random_single(dice: Dice, image: Array) -> Array:
+    """Move one channel toward a mix of the other two."""
     single = _one_channel(dice)
     return toward_grey(image, _weights(dice) * ~single, dice.uniform(0.1, 0.9) * single)

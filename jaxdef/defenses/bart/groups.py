@@ -1,4 +1,4 @@
-"""The ten groups of transforms."""
+"""BaRT's ten groups of transforms, in the order in which `Barrage` describes them."""
 
 from collections.abc import Callable
 
@@ -48,6 +48,6 @@ GROUPS: dict[str, tuple[Sampler, ...]] = {
 
 
 def groups_for(channels: int) -> list[tuple[Sampler, ...]]:
-    """All ten for colour images; eight for grayscale."""
+    """The groups for images with so many channels: all ten for colour, and eight for grayscale."""
     omitted = () if channels == 3 else ("colour", "grey")
     return [group for name, group in GROUPS.items() if name not in omitted]

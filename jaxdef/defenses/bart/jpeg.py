@@ -32,23 +32,25 @@ CHROMA = [
 
 
 def _block_cosines(size: int) -> np.ndarray:
-    """The orthonormal DCT of each run of eight pixels."""
+    """The matrix that takes the orthonormal DCT of each run of eight pixels."""
     frequency, position = np.ogrid[:8, :8]
     basis = np.cos(np.pi * frequency * (position + 0.5) / 8)
     return np.kron(np.eye(size // 8), basis / np.linalg.norm(basis, axis=1, keepdims=True))
 
 
 def _whole_blocks(size: int) -> np.ndarray:
-    """Repeat the last pixel up to a multiple of eight."""
+    """The matrix that extends an axis to a multiple of eight, by repeating its last pixel."""
     return np.eye(size)[np.minimum(np.arange(size + -size % 8), size - 1)]
 
 
 def _halving(size: int) -> np.ndarray:
+    """The matrix that averages pairs of pixels, to subsample the chroma."""
     pairs = np.minimum(np.arange(size + size % 2), size - 1).reshape(-1, 2)
     return np.eye(size)[pairs].mean(1)
 
 
 def _doubling(size: int) -> np.ndarray:
+    """The matrix that interpolates subsampled chroma back to `size`, as libjpeg does."""
     half = np.eye((size + 1) // 2)
     pixel = np.arange(size)
     further = np.clip(pixel // 2 + 2 * (pixel % 2) - 1, 0, len(half) - 1)
@@ -71,6 +73,11 @@ def _quantise(planes: Array, table: list[list[int]], quality: Array) -> Array:
 
 
 def jpeg(image: Array, quality: Array) -> Array:
+    """Compress and decompress an image at a quality from 1 to 100.
+
+    The arithmetic is in floats where libjpeg's is in integers, so results differ from Pillow's by
+    under one of 255 levels on average.
+    """
     levels = jnp.round(image * 255) - 128
     if len(image) == 1:
         levels = _quantise(levels, LUMA, quality)

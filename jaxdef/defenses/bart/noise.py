@@ -8,11 +8,14 @@ from jax import Array, lax
 from jaxdef.defenses.bart.dice import Dice
 from jaxdef.defenses.bart.planes import per_channel, sort_nonnegative
 
+# Of Gaussian and speckle noise.
 DEVIATION = 0.1
+# The share of values that salt and pepper replace.
 AMOUNT = 0.05
 
 
 def _normal(uniform: Array) -> Array:
+    """Turn uniform numbers into standard normal ones."""
     return math.sqrt(2) * lax.erf_inv(2 * uniform - 1)
 
 
@@ -37,9 +40,10 @@ def salt_and_pepper(image: Array, uniform: Array) -> Array:
 
 
 def poisson_quantile(rate: Array, uniform: Array) -> Array:
-    """Invert the distribution: by summing it for small rates, by a normal expansion for others.
+    """Turn uniform numbers into Poisson counts, with no rejection loop as `jax.random`'s has.
 
-    Unlike `jax.random.poisson`, this has no rejection loop.
+    Rates below 4 sum the distribution. Higher ones use a normal expansion, which is one count off
+    in under 1% of draws.
     """
     mass = total = jnp.exp(-rate)
     summed = jnp.zeros_like(rate)

@@ -8,13 +8,18 @@ from jaxdef.defenses.bart.planes import FLAT, pad, per_channel, slide
 from jaxdef.defenses.bart.wavelet import estimate_noise
 
 MAX_HALF_PATCH, MAX_DISTANCE = 3, 11
+# A patch whose scaled distance exceeds this gets no weight, as in scikit-image.
 CUTOFF = 5
 
 
 def nonlocal_means(
     image: Array, strength: Array, patch: Array, distance: Array, shared: Array
 ) -> Array:
-    """If `shared`, patches are compared over all channels at once."""
+    """Average each pixel with those within `distance`, weighted by how alike their patches are.
+
+    If `shared`, patches are compared over all channels at once. The weights use an exact
+    exponential, where scikit-image has a fast approximation.
+    """
     half = patch // 2
     padded = pad(image, MAX_HALF_PATCH + MAX_DISTANCE, "reflect")
     # Axes are (channel, row, sideways shift, column), so each patch sum is one matrix product.
@@ -25,6 +30,7 @@ def nonlocal_means(
     inner = slice(MAX_HALF_PATCH, -MAX_HALF_PATCH)
 
     def box(size: int) -> Array:
+        """The matrix that sums over a patch along one padded axis."""
         # scikit-image's fast mode, which BaRT uses, omits a patch's first row and column.
         offset = jnp.arange(-MAX_HALF_PATCH, size + MAX_HALF_PATCH) - jnp.arange(size)[:, None]
         return ((-half < offset) & (offset <= half)).astype(image.dtype)
@@ -33,11 +39,12 @@ def nonlocal_means(
     rows, columns = jnp.tile(box(height), (channels, 1, 1)), box(width).T
 
     def add_row(down: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Add the weighted pixels, and their weights, for all shifts that go `down` rows."""
         others = lax.dynamic_slice_in_dim(shifts, MAX_DISTANCE + down, own.shape[1], axis=1)
-        unlike = jnp.einsum("cyr,crsx->cysx", rows, (others - own) ** 2) @ columns
+        distances = jnp.einsum("cyr,crsx->cysx", rows, (others - own) ** 2) @ columns
         if channels > 1:
-            unlike = jnp.where(shared, sum(unlike) / channels, unlike)
-        weights = jnp.where(near & (scale * unlike <= CUTOFF), jnp.exp(-scale * unlike), 0)
+            distances = jnp.where(shared, sum(distances) / channels, distances)
+        weights = jnp.where(near & (scale * distances <= CUTOFF), jnp.exp(-scale * distances), 0)
         return sums[0] + weights * others[:, inner, :, inner], sums[1] + weights
 
     zeros = jnp.zeros((channels, height, len(near), width), image.dtype)

@@ -44,7 +44,7 @@ def total(stack: Array) -> Array:
 
 
 def sort_nonnegative(values: Array) -> Array:
-    """Sort the last axis. Such floats order as their bits do, and integers sort faster."""
+    """Sort the magnitudes along the last axis, by their bits, since integers sort faster."""
     bits = lax.bitcast_convert_type(jnp.abs(values).astype(jnp.float32), jnp.int32)
     return lax.bitcast_convert_type(lax.sort(bits, is_stable=False), jnp.float32)
 

@@ -8,6 +8,7 @@ from jaxdef.defenses.bart.planes import per_channel
 
 
 def reduce_precision(image: Array, steps: Array) -> Array:
+    """Round each channel to multiples of 1 / its `steps`."""
     return jnp.round(image * per_channel(steps)) / per_channel(steps)
 
 

@@ -1,4 +1,4 @@
-"""Group 10: statistics of the 8-bit levels in a disk. Pixels outside the image do not count."""
+"""Group 10: the median and means of the 8-bit levels in a disk around each pixel."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,16 +8,17 @@ from jaxdef.defenses.bart.dice import Dice
 from jaxdef.defenses.bart.planes import pad, per_channel, slide, total
 
 MEDIAN_REACH, MEAN_REACH, BILATERAL_REACH = 5, 3, 20
-OUTSIDE = 1000  # Further from every level than any window reaches.
+# The level given to pixels outside the image. It is so high that no statistic counts them.
+OUTSIDE = 1000
 
 
 def _levels(image: Array) -> Array:
-    # Earlier transforms leave pixels exactly between two levels; the nudge settles those.
+    # Earlier transforms leave pixels exactly between two levels; always round those up.
     return jnp.floor(image * 255 + 0.501)
 
 
 def median(image: Array, radius: Array) -> Array:
-    """The upper median, found bit by bit, which is much faster than sorting each disk."""
+    """The upper median in each disk, found bit by bit, which is much faster than sorting."""
     padded = pad(_levels(image), MEDIAN_REACH, "constant", constant_values=OUTSIDE)
     squares = slide(slide(padded, MEDIAN_REACH, -1), MEDIAN_REACH, -2).reshape(-1, *image.shape)
     offsets = np.arange(-MEDIAN_REACH, MEDIAN_REACH + 1)
@@ -37,6 +38,10 @@ def median(image: Array, radius: Array) -> Array:
 
 
 def _window_mean(image: Array, radius: Array, darker: Array, lighter: Array, reach: int) -> Array:
+    """The mean of the levels in each disk that are within `darker` and `lighter` of its centre.
+
+    `reach` is the largest radius, which fixes the arrays' shapes.
+    """
     levels = _levels(image)
     shifts = slide(pad(levels, reach, "constant", constant_values=OUTSIDE), reach, -1)
     across = jnp.arange(-reach, reach + 1).reshape(-1, 1, 1, 1)

@@ -1,4 +1,4 @@
-"""Seam carving (Avidan and Shamir, 2007) at a fixed array size."""
+"""Seam carving (Avidan and Shamir, 2007) at a fixed array size, for `zoom`."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +8,7 @@ from jaxdef.defenses.bart.planes import pad, per_channel
 
 # Energies are whole multiples of 1 / RESOLUTION, so that ties fall alike on every backend.
 RESOLUTION = 1024
+# The energy of the filler columns, which no seam may cross.
 WALL = 2.0**30
 
 
@@ -41,7 +42,10 @@ def cheapest_seam(energy: Array) -> Array:
 
 
 def remove_seams(image: Array, count: Array) -> Array:
-    """Close up `count` vertical seams to the left. The last `count` columns are then filler."""
+    """Remove `count` vertical seams, moving the rest left and filling the last columns with 0.
+
+    The energy is computed once, and not again after each seam.
+    """
 
     def remove(_: Array, stack: Array) -> Array:
         shifted = jnp.pad(stack[..., 1:], ((0, 0), (0, 0), (0, 1)), constant_values=WALL)

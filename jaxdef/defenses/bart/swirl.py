@@ -12,11 +12,12 @@ from jaxdef.defenses.bart.planes import scaled
 
 
 def swirl(image: Array, strength: Array, radius: Array, row: Array, column: Array) -> Array:
+    """Rotate about (`row`, `column`) by `strength` radians, fading to nothing at about `radius`."""
     down = jnp.arange(image.shape[1], dtype=jnp.float32)[:, None] - row
     across = jnp.arange(image.shape[2], dtype=jnp.float32) - column
     angle = strength * jnp.exp(-5 * jnp.sqrt(down**2 + across**2) / (radius * math.log(2)))
-    # XLA computes a position more than once, and copies that round differently would disagree on
-    # its pixel. On this grid, float32 holds every position exactly.
+    # Round the sine and cosine to a grid on which float32 holds every position exactly. XLA
+    # computes a position more than once, and copies that round differently would pick other pixels.
     grid = 2.0 ** (23 - max(image.shape[1:]).bit_length())
     cos, sin = (jnp.round(x * grid) / grid for x in (jnp.cos(angle), jnp.sin(angle)))
     # Without the barrier, XLA repeats the trigonometry for each corner that it interpolates.

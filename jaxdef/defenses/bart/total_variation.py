@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxdef.defenses.bart.dice import Dice
 
+# scikit-image's settings.
 STEP, TOLERANCE, MAX_STEPS = 0.25, 2e-4, 200
 
 
@@ -20,6 +21,8 @@ class _State(NamedTuple):
 
 
 def _denoise_plane(plane: Array, weight: Array) -> Array:
+    """Iterate on the dual field of one channel until the energy stops changing."""
+
     def slopes(result: Array) -> tuple[Array, Array]:
         down = jnp.pad(jnp.diff(result, axis=0), ((0, 1), (0, 0)))
         across = jnp.pad(jnp.diff(result, axis=1), ((0, 0), (0, 1)))
@@ -41,6 +44,7 @@ def _denoise_plane(plane: Array, weight: Array) -> Array:
 
 
 def chambolle(image: Array, weight: Array) -> Array:
+    """Denoise each channel. A higher `weight` smooths more."""
     return jax.vmap(_denoise_plane)(image, weight)
 
 

@@ -25,7 +25,11 @@ def _analysis(size: int, taps: np.ndarray) -> np.ndarray:
 
 
 def _deviation(detail: Array) -> Array:
-    """Robust to edges. Flat regions say nothing about the noise, so they are left out."""
+    """Estimate the noise's deviation from the median size of some detail coefficients.
+
+    Flat regions say nothing about the noise, so coefficients below `FLAT` are left out.
+    scikit-image leaves out only exact zeros.
+    """
     ordered = sort_nonnegative(detail.ravel())
     return quantile(ordered, 0.5, skip=(ordered < FLAT).sum()) / MEDIAN_OF_ABS_NORMAL
 
@@ -37,6 +41,7 @@ def estimate_noise(image: Array) -> Array:
 
 
 def _shrink_plane(plane: Array, soft: Array, levels: int, variance: Array | None = None) -> Array:
+    """Threshold one channel's Haar details, recursing into the coarse band for `levels` levels."""
     height, width = plane.shape
     down, across = (np.vstack([_analysis(size, taps) for taps in HAAR]) for size in plane.shape)
     bands = separable(down, plane, across).reshape(2, len(down) // 2, 2, -1)
@@ -54,7 +59,10 @@ def _shrink_plane(plane: Array, soft: Array, levels: int, variance: Array | None
 
 
 def shrink(image: Array, soft: Array, spin: Array, ycbcr: Array) -> Array:
-    """If `spin`, average over shifts of 0 and 1 pixel on each axis, which hides the blocks."""
+    """Denoise by shrinking Haar coefficients, with a `soft` or hard threshold, in YCbCr or RGB.
+
+    If `spin`, average over shifts of 0 and 1 pixel on each axis, which hides the blocks.
+    """
     levels = max(int(math.log2(min(image.shape[1:]))) - 3, 1)
     colour = len(image) == 3
     if colour:

@@ -18,6 +18,7 @@ def _enlarging(size: int, before: Array | int, after: Array) -> Array:
 
 
 def crop(image: Array, top: Array, bottom: Array, left: Array, right: Array) -> Array:
+    """Trim this many pixels from each side, and enlarge the rest to the image's size."""
     height, width = image.shape[1:]
     return separable(_enlarging(height, top, bottom), image, _enlarging(width, left, right))
 
@@ -34,6 +35,7 @@ def carve(image: Array, vertical: Array, horizontal: Array) -> Array:
 
 
 def _margin(dice: Dice, side: int) -> Array:
+    """Draw how many pixels to remove from a side."""
     least, most = scaled(side, 10, 50)
     return dice.integer(least, most)
 
@@ -46,5 +48,6 @@ def random_crop(dice: Dice, image: Array) -> Array:
 def random_carve(dice: Dice, image: Array) -> Array:
     height, width = image.shape[1:]
     both, upright = dice.coin(), dice.coin()
-    vertical = _margin(dice, width) * (both | upright)
-    return carve(image, vertical, _margin(dice, height) * (both | ~upright))
+    vertical = jnp.where(both | upright, _margin(dice, width), 0)
+    horizontal = jnp.where(both | ~upright, _margin(dice, height), 0)
+    return carve(image, vertical, horizontal)

@@ -1,4 +1,4 @@
-"""A user's model as an extractor."""
+"""`Layers`: a user's model as an extractor, which shows its hidden layers by name."""
 
 import difflib
 from collections.abc import Collection, Sequence
@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxdef.adapters import Function, as_defense
 from jaxdef.adapters.black_box import BlackBox
+from jaxdef.adapters.pytorch import is_compiled_module, is_wrapped_module
 from jaxdef.core.defense import Classifier, Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
@@ -25,19 +26,18 @@ class NoLayersError(InputError):
 
 
 def as_extractor(model: Any) -> Pytree:
-    """A pytree with an `activations(images)` method, or else any model as a defense."""
+    """Keep a pytree that has an `activations(images)` method, and make any other a defense."""
     return (
         model if isinstance(model, Pytree) and hasattr(model, "activations") else as_defense(model)
     )
 
 
 def _is_torch(model: Any) -> bool:
-    """By what it offers, so that PyTorch is not imported for other models."""
-    return hasattr(model, "twin")
+    return is_wrapped_module(model) or is_compiled_module(model)
 
 
-def why_closed(model: Any) -> str | None:
-    """Why no image of any size would show this model's layers."""
+def why_no_layers(model: Any) -> str | None:
+    """Why this kind of model can never show its layers, or None if it may."""
     if (
         hasattr(model, "activations")
         or isinstance(model, Classifier | Function)
@@ -50,6 +50,7 @@ def why_closed(model: Any) -> str | None:
 
 
 def _trace(model: Any, image_shape: tuple[int, ...]) -> Graph:
+    """Trace a model's scores for one image into a `Graph`."""
     if isinstance(model, Classifier):  # The paths of its weights can name layers.
         return Graph(
             lambda params, x: _scores(model.replace(params=params), x), model.params, image_shape
@@ -62,6 +63,7 @@ def _scores(model: Any, images: Array) -> Array:
 
 
 def _check_names(names: Sequence[str], known: Collection[str]) -> None:
+    """Refuse a layer's name that the model lacks, suggesting the nearest ones."""
     for name in names:
         if name not in known:
             near = difflib.get_close_matches(name, known, 5)
@@ -73,16 +75,27 @@ class Layers(Pytree, saved_as="layers"):
     """The hidden layers of a Flax, PyTorch or plain JAX classifier, as a detector's extractor.
 
     A method that is given the model itself takes the default layers. Use this to choose others,
-    or to read activations yourself.
+    or to read activations yourself. Layers are found from the model's structure, in which the
+    *trunk* is the tensors that no shortcut passes by. Layers inside a `scan` count as one.
+
+    - `stage1`, `stage2` and so on (default): the trunk's last tensor at each resolution. In a
+      transformer or a perceptron, up to four evenly spaced blocks.
+    - `features` (default): the input of the final linear layer, or the output if there is none.
+    - `block1`, `block2` and so on: the trunk after each layer or residual block.
+    - `affine1`, `affine2` and so on: each convolution and linear layer, on the trunk or off it.
+      `affine*` alone names them all.
+    - `scores`: the model's output.
+    - A submodule's path: `layer3.0.conv1` in PyTorch, as in `named_modules()`, with `model.` in
+      front for a model by name; `Block_0/Conv_1` in linen or under `jax.named_scope`; and
+      `blocks/0/conv` for an NNX layer that has weights of its own.
+
+    A `Network` has only its stages, `features`, `scores` and `affine*`. A `BlackBox`, a PyTorch
+    module that cannot be compiled, and a defense such as `Preprocess` or `Ensemble` show no layers.
+    `Layers` refuses them; a method that is given one uses its scores, with a warning.
 
     Args:
-        model: A classifier. A PyTorch module must be one that jaxdef can compile.
-        names: The layers. By default they are `stage1`, `stage2` and so on, the last tensor of
-            the trunk at each resolution, or up to four evenly spaced ones in a transformer; and
-            `features`, the input of the final linear layer. You may also name `block1`, `block2`
-            and so on, the trunk after each layer or residual block; `affine1` and so on, each
-            convolution or linear layer, or `affine*` alone for all those; `scores`; or a
-            submodule's path, such as `layer3.0.conv1` in PyTorch and `Block_0/Conv_1` in Flax.
+        model: A classifier, or any pytree with a method `activations(images)` that returns a dict.
+        names: The layers to read. An unknown name gets an error that lists the near ones.
 
     Example:
         >>> layers = jaxdef.detectors.Layers(model, ["stage1", "features"])
@@ -95,7 +108,7 @@ class Layers(Pytree, saved_as="layers"):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", as_extractor(self.model))
-        if cause := why_closed(self.model):
+        if cause := why_no_layers(self.model):
             raise NoLayersError(cause)
         if self.names is not None:
             names = (self.names,) if isinstance(self.names, str) else tuple(self.names)
@@ -104,14 +117,16 @@ class Layers(Pytree, saved_as="layers"):
             object.__setattr__(self, "names", names)
 
     def _traceable(self, image_shape: tuple[int, ...]) -> Any:
+        """The model as JAX code. For a PyTorch module, that is its compiled form."""
         if not _is_torch(self.model):
             return self.model
         try:
-            return self.model.twin(image_shape)
+            return self.model.compiled(image_shape)
         except InputError as error:
             raise NoLayersError(str(error)) from error
 
     def _chosen_from(self, seen: dict[str, Array]) -> dict[str, Array]:
+        """Pick the wanted layers from those that a model's own `activations` gave."""
         if self.names is None:
             return {name: x for name, x in seen.items() if name != "logits"}
         seen = {"scores" if name == "logits" else name: x for name, x in seen.items()}
@@ -130,19 +145,22 @@ class Layers(Pytree, saved_as="layers"):
         return self._with_scores(images)[0]
 
     def _with_scores(self, images: Array) -> tuple[dict[str, Array], Array | None]:
-        """The same pass gives the model's scores, if it has any."""
+        """Read the layers, and from the same pass the model's scores, if it has any."""
         images = jnp.asarray(images / 255 if images.dtype == jnp.uint8 else images, jnp.float32)
         every = self.names == (EVERY_LAYER,) and isinstance(self.model, Defense)
         if hasattr(self.model, "activations") and not every:
             seen = self.model.activations(images)
             return self._chosen_from(seen), seen.get("logits")
 
-        model, seen = self._traceable(images.shape[1:]), {}
+        model = self._traceable(images.shape[1:])
+        # The layers that a PyTorch module reports itself. The others are nodes of the graph.
+        seen = {}
         graph = _trace(model, images.shape[1:])
         if self.names is None or every:
-            if not (
-                nodes := (naming.affine_layers if every else naming.default_layers)(graph.nodes)
-            ):
+            nodes = (
+                naming.affine_layers(graph.nodes) if every else naming.default_layers(graph.nodes)
+            )
+            if not nodes:
                 raise NoLayersError("the model has no hidden layer; name its 'scores' in Layers")
         else:
             nodes = naming.all_layers(graph.nodes)
@@ -162,7 +180,10 @@ class Layers(Pytree, saved_as="layers"):
         return {name: (seen | layers)[name].astype(jnp.float32) for name in names}, scores
 
     def _through_head(self, images: Array, masks: Array) -> tuple[Array, Array]:
-        """The scores; and, for each of (masks, images, features), those of the masked features."""
+        """The scores, and the scores again with the last hidden layer multiplied by each mask.
+
+        `masks` has shape (masks, images, features). KD+BU uses this for its dropout.
+        """
         graph = _trace(self._traceable(images.shape[1:]), images.shape[1:])
         features, scores = naming.default_layers(graph.nodes).get("features"), graph.nodes[-1]
         if features is None or features is scores:

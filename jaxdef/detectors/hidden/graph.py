@@ -18,23 +18,26 @@ _PRODUCTS = "conv_general_dilated", "dot_general"
 
 @dataclasses.dataclass(eq=False)
 class Node:
+    """One tensor that depends on the image, with the operation that makes it."""
+
     operation: str
     shape: tuple[int, ...]
     channel_axis: int
     inputs: tuple["Node", ...] = ()
-    """Only those that depend on the image."""
+    """Its operation's inputs, but only those that depend on the image."""
     scope: tuple[str, ...] = ()
     parameters: frozenset[str] = frozenset()
     """The paths of the weights that it reads."""
     has_weights: bool = False
-    """A convolution or a linear layer, or a loop over some."""
+    """Whether it is a convolution or a linear layer, or a loop that holds one."""
 
     @property
     def positions(self) -> int:
+        """The number of pixels or tokens: its size over its number of channels."""
         return math.prod(self.shape) // self.shape[self.channel_axis] if self.shape else 1
 
     def channels_last(self, value: Array) -> Array:
-        """For one image, and so without a batch axis."""
+        """Rearrange this node's value for one image: channels last, and no batch axis."""
         value = jnp.moveaxis(value, self.channel_axis, -1)
         if self.positions == 1:
             return value.ravel()
@@ -42,19 +45,26 @@ class Node:
 
 
 class _Value(NamedTuple):
+    """A value in the interpreter: its array, its node if it has one, and the weights behind it."""
+
     array: Any
     node: Node | None = None
     parameters: frozenset[str] = frozenset()
 
 
 def _holds_product(operation: JaxprEqn) -> bool:
+    """Whether an operation is a convolution or a matrix product, or has one inside."""
     programs = (getattr(x, "jaxpr", x) for x in operation.params.values())
     inner = itertools.chain.from_iterable(getattr(program, "eqns", ()) for program in programs)
     return operation.primitive.name in _PRODUCTS or any(map(_holds_product, inner))
 
 
 def _channel_axis(operation: JaxprEqn, inputs: Sequence[_Value], shape: tuple[int, ...]) -> int:
-    """Layers say where their channels are; any other operation is taken to leave them be."""
+    """Guess which axis of an operation's output holds the channels.
+
+    Convolutions, products and transposes say so. Any other operation is taken to keep its largest
+    input's channels, which after a reshape are found by their number.
+    """
     source = max((x.node for x in inputs if x.node), key=lambda node: math.prod(node.shape))
     match operation.primitive.name:
         case "conv_general_dilated":
@@ -76,7 +86,10 @@ def _channel_axis(operation: JaxprEqn, inputs: Sequence[_Value], shape: tuple[in
 
 @dataclasses.dataclass(frozen=True)
 class _Scoped:
-    """A step that is told each operation's named scope. An opened `jit` stays in its caller's."""
+    """An interpreter step that is also given each operation's named scope.
+
+    The operations inside a `jit` get their caller's scope in front of their own.
+    """
 
     step: Callable
     scope: tuple[str, ...] = ()
@@ -91,7 +104,10 @@ class _Scoped:
 
 
 class Graph:
-    """Tracing one image, and not a batch, finds the same layers whatever the batch size."""
+    """A model's computation on a single image, so that no layer depends on the batch size.
+
+    `scores(weights, images)` is the model. The paths in `weights` may later name its layers.
+    """
 
     def __init__(
         self, scores: Callable[[Any, Array], Array], weights: Any, image_shape: tuple[int, ...]
@@ -107,9 +123,11 @@ class Graph:
         (output,) = interpret(
             self._program, self._arguments(None), _Scoped(self._record), _Value, _Scoped.inside
         )
+        # Walk back from the output, to find the nodes that it depends on.
         live = {output.node}
         for node in reversed(self._all):
-            live.update(node.inputs if node in live else ())
+            if node in live:
+                live.update(node.inputs)
         self.nodes = [node for node in (self._image, *self._all) if node in live]
         """From the image to the scores, without those that the scores do not need."""
 
@@ -119,6 +137,7 @@ class Graph:
     def _record(
         self, operation: JaxprEqn, inputs: Sequence[_Value], scope: tuple[str, ...]
     ) -> Iterator[_Value]:
+        """Make a node for each of an operation's outputs that depends on the image."""
         sources = tuple(x.node for x in inputs if x.node)
         parameters = frozenset[str]().union(*(x.parameters for x in inputs))
         has_weights = len(sources) < len(inputs) and _holds_product(operation)
@@ -134,7 +153,10 @@ class Graph:
 
     def run(self, image: Array, given: dict[Node, Array] | None = None) -> dict[Node, Array]:
         """Every node's value for one image, with the nodes in `given` set to those values."""
-        values, nodes, given = {self._image: image[None]}, iter(self._all), given or {}
+        values = {self._image: image[None]}
+        given = given or {}
+        # The operations run in the order in which they were recorded, so the nodes line up.
+        nodes = iter(self._all)
 
         def step(operation: JaxprEqn, inputs: Sequence[_Value]) -> Iterator[_Value]:
             for array in perform(operation, [x.array for x in inputs]):

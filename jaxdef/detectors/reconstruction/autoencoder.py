@@ -23,7 +23,9 @@ from jaxdef.training.recipe import Recipe
 
 Domain = Literal["pixel", "amplitude", "phase"]
 
+# Added to an amplitude before its log is taken.
 _AMPLITUDE_FLOOR = 0.01
+# The images from which the mean and the principal components are estimated.
 _STATISTICS_IMAGES = 12_000
 
 
@@ -41,12 +43,13 @@ class _Coding(Pytree, saved_as="vae-coding"):
     """Over the training images: of each pixel, or of the log amplitude at each frequency."""
     shortcut: Shortcut | None = None
     floor: float = 0.0
-    """Taken off a decoded amplitude. The VAEs of older checkpoints learnt without that."""
+    """Subtracted from a decoded amplitude. It is 0 in older checkpoints, which trained so."""
 
     def __post_init__(self) -> None:
         _check_domain(self.domain)
 
     def encode(self, images: Array) -> Array:
+        """Turn images into the VAE's input."""
         if self.domain == "pixel":
             return (images - self.mean) * 4
         amplitude, phase = split(images)
@@ -60,10 +63,12 @@ class _Coding(Pytree, saved_as="vae-coding"):
         return self.encode(images)
 
     def decode(self, output: Array, images: Array) -> Array:
+        """Turn the VAE's output into images, taking what it does not rebuild from `images`."""
         chex.assert_equal_shape_prefix([output, images], 3)
         if self.domain == "pixel":
             return output / 4 + self.mean
-        (amplitude, phase), output = split(images), jnp.fft.ifftshift(output, (1, 2))
+        amplitude, phase = split(images)
+        output = jnp.fft.ifftshift(output, (1, 2))
         if self.domain == "amplitude":
             return join(jax.nn.relu(jnp.exp(output + self.mean) - self.floor), phase)
         cosine, sine = jnp.split(output, 2, -1)
@@ -75,13 +80,14 @@ def _log(amplitude: Array) -> Array:
 
 
 class Reconstruction(Transform, saved_as="reconstruction"):
-    """Rebuilds images from the mean of their code."""
+    """A trained VAE as a transform. It decodes the mean of each image's code, with no sampling."""
 
     coding: _Coding
     params: Variables
     refiner: Variables | None = None
 
     def _unclipped(self, images: Array) -> Array:
+        """The reconstruction before it is clipped to the pixel range."""
         coding, vae = self.coding, VAE(self.coding.latent, train=False)
         if images.shape[1:] != coding.mean.shape:
             raise InputError(
@@ -95,7 +101,9 @@ class Reconstruction(Transform, saved_as="reconstruction"):
         refined = jnp.asarray(Refiner().apply({"params": self.refiner}, rebuilt))
         if coding.domain == "pixel":
             return refined
-        (amplitude, phase), (own_amplitude, own_phase) = split(refined), split(images)
+        # Refining changes the whole spectrum, so restore the part that this VAE does not rebuild.
+        amplitude, phase = split(refined)
+        own_amplitude, own_phase = split(images)
         is_amplitude = coding.domain == "amplitude"
         return join(amplitude, own_phase) if is_amplitude else join(own_amplitude, phase)
 
@@ -118,6 +126,7 @@ class PrincipalComponents(Transform, saved_as="principal-components"):
 def principal_components(
     images: np.ndarray, domain: Domain, latent: int, seed: int
 ) -> PrincipalComponents:
+    """Fit a linear autoencoder with `latent` components to all of the images."""
     return PrincipalComponents(coding_for(images, domain, latent, True, seed, len(images)))
 
 
@@ -162,6 +171,8 @@ def domain_of(reconstruction: object) -> str | None:
 
 
 class Reconstructing(Trainer):
+    """Trains a VAE on the error of its images, whatever its domain, and a weighted KL term."""
+
     coding: _Coding
     kl_weight: float
 
@@ -194,6 +205,8 @@ class Reconstructing(Trainer):
 
 
 class _Refining(Trainer):
+    """Trains the refiner that follows a VAE, whose own weights stay fixed."""
+
     vae: Reconstruction
 
     def init(self, seed: int) -> Variables:
@@ -216,6 +229,7 @@ def coding_for(
     seed: int,
     count: int = _STATISTICS_IMAGES,
 ) -> _Coding:
+    """Measure a domain's mean, and if `shortcut` its principal components, on `count` images."""
     _check_domain(domain)
     sample = to_float(images[:count])
     most = min(len(sample), sample[0].size) if shortcut else np.inf
@@ -232,9 +246,10 @@ def coding_for(
     coded = map_images(coding, sample, jax.random.key(0))
     # By Parseval's theorem, an error in a log amplitude or a phase counts as much as the amplitude.
     weights = np.fft.fftshift(np.asarray(amplitude).mean(0), (0, 1)) + np.float32(_AMPLITUDE_FLOOR)
-    weights = (
-        np.tile(weights, 1 + (domain == "phase")) if domain != "pixel" else np.ones_like(weights)
-    )
+    if domain == "pixel":
+        weights = np.ones_like(weights)
+    elif domain == "phase":  # Its cosine and its sine.
+        weights = np.tile(weights, 2)
     return coding.replace(shortcut=Shortcut.of(coded, weights, latent, seed))
 
 
@@ -253,7 +268,8 @@ def train_vae(
 
     The loss is 5·MSE + β·KL/(3·latent), with the error taken on pixels in every domain. Unlike the
     authors' code, the VAE sees log amplitudes and the phase's cosine and sine, not raw values, and
-    its upsampling is sub-pixel.
+    its upsampling is sub-pixel, not transposed. The image is the real part of the inverse FFT, not
+    its magnitude.
 
     Args:
         images: Clean training images.
@@ -262,7 +278,8 @@ def train_vae(
         latent: The size of the code. With `shortcut`, at most the number of images.
         kl_weight: β. The authors' code names 0.1, and trains with 0.
         shortcut: Add a fixed linear path through the latent, the images' principal components.
-            The paper's VAE lacks it, and needs tens of epochs.
+            After one epoch it does nearly all the work. The paper's VAE lacks it, and needs tens
+            of epochs.
         refine: Then train four more convolutions, for as many epochs, to restore detail from the
             rebuilt image alone. The paper's VAE lacks them; they let a short run beat PCA.
         seed: For the first weights, the order of the images and the sampled codes.
@@ -281,5 +298,6 @@ def train_vae(
     """
     images = check_images(images)
     trainer = Reconstructing(coding_for(images, domain, latent, shortcut, seed), kl_weight)
-    vae = fit(trainer, images, labels := np.zeros(len(images), np.int32), recipe, seed)
+    labels = np.zeros(len(images), np.int32)  # `fit` needs some, and these trainers ignore them.
+    vae = fit(trainer, images, labels, recipe, seed)
     return fit(_Refining(vae), images, labels, Recipe(recipe.epochs, 32), seed) if refine else vae

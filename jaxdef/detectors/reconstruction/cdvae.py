@@ -12,15 +12,19 @@ from jaxdef.training.loop import Trainer, finish, fit_variables
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import cross_entropy, training_inputs
 
+# The weight r of the reconstruction error in each of the three phases of training.
 _ERROR_WEIGHTS = (10.0, 5.0, 1.0)
 _CLASS_WEIGHT = _KL_WEIGHT = 0.2
 
 
 def _part(variables: Variables, name: str) -> Variables:
+    """The variables of `vae` or of `classifier` alone."""
     return {kind: parts[name] for kind, parts in variables.items()}
 
 
 class _Disentangling(Trainer):
+    """Trains a VAE together with a classifier of what the VAE leaves out."""
+
     vae: Reconstructing
     classifier: Blueprint
     error_weight: float
@@ -33,6 +37,7 @@ class _Disentangling(Trainer):
         self, variables: Variables, key: Array, inputs: Array, labels: Array
     ) -> tuple[Array, Variables]:
         mix_key, latent_key, dropout_key = jax.random.split(key, 3)
+        # Mixup: blend each image with the one opposite it in the batch.
         share = jax.random.uniform(mix_key)
         mixed = share * inputs + (1 - share) * inputs[::-1]
         rebuilt, penalty, vae_stats = self.vae.rebuild(_part(variables, "vae"), latent_key, mixed)
@@ -40,9 +45,8 @@ class _Disentangling(Trainer):
         logits, stats = self.classifier.train_logits(
             _part(variables, "classifier"), dropout_key, residual
         )
-        entropy = share * cross_entropy(logits, labels) + (1 - share) * cross_entropy(
-            logits, labels[::-1]
-        )
+        first, second = cross_entropy(logits, labels), cross_entropy(logits, labels[::-1])
+        entropy = share * first + (1 - share) * second
         loss = self.error_weight * jnp.mean(residual**2) + _CLASS_WEIGHT * entropy + penalty
         return loss, {"vae": vae_stats, "classifier": stats}
 

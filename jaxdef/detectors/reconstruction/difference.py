@@ -13,6 +13,7 @@ from jaxdef.detectors.layers import checked_extractor, layers_and_scores, model_
 from jaxdef.detectors.method import INCONSISTENT, Chosen, Groups, Method
 from jaxdef.detectors.reconstruction.autoencoder import domain_of
 
+# For each value of `compare`: the features of a layer, before they are averaged over positions.
 _COMPARISONS = {
     "absolute": lambda before, after: [jnp.abs(after - before)],
     "signed": lambda before, after: [jnp.abs(after - before), after - before],
@@ -71,11 +72,12 @@ class ActivationChange(Method, saved_as="activation-change"):
         return jnp.concatenate([pool(part) for part in parts], -1)
 
     def __call__(self, key: Array, images: Array) -> Groups:
-        both = images, shared(type(self.reconstruction).__call__, self.reconstruction, key, images)
-        (before, old), (after, new) = (layers_and_scores(self.extractor, key, x) for x in both)
+        rebuilt = shared(type(self.reconstruction).__call__, self.reconstruction, key, images)
+        before, old_scores = layers_and_scores(self.extractor, key, images)
+        after, new_scores = layers_and_scores(self.extractor, key, rebuilt)
         groups = {name: self._compare(before[name], after[name]) for name in before}
         if self.three_way:
-            groups[INCONSISTENT] = (old.argmax(-1) != new.argmax(-1))[:, None]
+            groups[INCONSISTENT] = (old_scores.argmax(-1) != new_scores.argmax(-1))[:, None]
         return groups
 
 
@@ -143,6 +145,7 @@ class FRD(ActivationChange):
 
 
 def _require_domain(method: ActivationChange, domains: tuple[str, ...], wanted: str) -> None:
+    """Refuse a reconstruction that is not one of jaxdef's VAEs in these domains."""
     if (domain := domain_of(method.reconstruction)) not in domains:
         found = f"in the {domain} domain" if domain else f"a {type(method.reconstruction).__name__}"
         raise InputError(
@@ -151,6 +154,7 @@ def _require_domain(method: ActivationChange, domains: tuple[str, ...], wanted: 
         )
 
 
+# The class that the first checkpoints name, which read one layer.
 RETIRED_CLASSES["activation-difference"] = lambda extractor, reconstruction, layer: Chosen(
     ActivationChange(extractor, reconstruction), (layer,)
 )

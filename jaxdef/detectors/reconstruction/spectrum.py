@@ -4,6 +4,7 @@ import chex
 import jax.numpy as jnp
 from jax import Array
 
+# A coefficient with less energy than this is taken for zero.
 _FAINT = 1e-12
 
 
