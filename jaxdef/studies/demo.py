@@ -1,4 +1,4 @@
-"""Both papers in miniature, on the images inside the package."""
+"""`jaxdef demo`: both papers in miniature, on the images inside the package."""
 
 import dataclasses
 from typing import Any
@@ -17,9 +17,9 @@ from jaxdef.defenses import Guard
 from jaxdef.detectors import FRD, PRD, Triples, fit, make_triples, train_vae
 from jaxdef.report.results import Results
 from jaxdef.search.predict import map_images, predict
-from jaxdef.studies.buzz.protocol import PURE_SUBSTITUTE
 from jaxdef.studies.buzz.ranking import rank_defenses
 from jaxdef.studies.buzz.study import BuzzStudy
+from jaxdef.studies.buzz.threat_models import PURE_SUBSTITUTE
 from jaxdef.training.recipe import Recipe
 
 _RECIPE = Recipe(epochs=4, learning_rate=0.03, weight_decay=0.5)
@@ -30,17 +30,29 @@ _DETECTORS = {
 }
 _SHOWN_IMAGES = 8
 
-DEFENSES, ATTACKS = ["vanilla", "vanillat-0.95", "buzz-2", "buzz-4"], ["fgsm", "pgd", "mim", "rays"]
+DEFENSES = ["vanilla", "vanillat-0.95", "buzz-2", "buzz-4"]
+ATTACKS = ["fgsm", "pgd", "mim", "rays"]
+# The demo's changes to the BUZZ study's `quick` preset.
 SIZES: dict[str, Any] = {
-    **{"train_images": None, "held_out": 2000, "test_images": None, "seed_images": 800},
-    **{"recipe": _RECIPE, "member_recipe": _RECIPE.replace(epochs=2), "pure_recipe": _RECIPE},
-    **{"round_recipe": _RECIPE.replace(epochs=1), "sign_images": 160, "boundary_images": 32},
-    **{"queries": 1000, "zone_points": 51},
+    "train_images": None,
+    "held_out": 2000,
+    "test_images": None,
+    "seed_images": 800,
+    "recipe": _RECIPE,
+    "member_recipe": _RECIPE.replace(epochs=2),
+    "pure_recipe": _RECIPE,
+    "round_recipe": _RECIPE.replace(epochs=1),
+    "sign_images": 160,
+    "boundary_images": 32,
+    "queries": 1000,
+    "zone_points": 51,
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Detection:
+    """The sizes of the demo's detection half."""
+
     radius: float = 0.1
     attack_steps: int = 10
     vae_images: int = 4000
@@ -53,14 +65,24 @@ DETECTION = Detection()
 
 
 def _detect(study: BuzzStudy, settings: Detection, results: Results) -> None:
-    """PRD and FRD, fitted on white-box examples and tested on transferred ones too."""
-    victim, seed, quarter = study.victim, study.seed, len(study.held_out) // 4
+    """Fit PRD and FRD to white-box examples, test them on transferred ones too, and add rows."""
+    victim, seed = study.victim, study.seed
+    quarter = len(study.held_out) // 4
     calibration, test = study.held_out[:quarter], study.test[: settings.test_images]
 
     def triples(name: str, source: Defense, split: Split) -> Triples:
         attack, threat = PGD(steps=settings.attack_steps), Linf(settings.radius)
-        inputs = attack, victim, split.pixels, split.labels, threat
-        return study.cached(f"examples-{name}", make_triples, *inputs, surrogate=source, seed=seed)
+        return study.cached(
+            f"examples-{name}",
+            make_triples,
+            attack,
+            victim,
+            split.pixels,
+            split.labels,
+            threat,
+            surrogate=source,
+            seed=seed,
+        )
 
     training = triples("fitting", victim, study.held_out[quarter:])
     sources = {"white-box": victim, "sm-nt": study.defense(PURE_SUBSTITUTE)}
@@ -69,19 +91,25 @@ def _detect(study: BuzzStudy, settings: Detection, results: Results) -> None:
     results.arrays["images/clean"] = to_float(tests["sm-nt"].clean[:_SHOWN_IMAGES])
     results.arrays["images/adversarial (sm-nt)"] = shown
 
-    key, clean_labels = jax.random.key(seed), predict(victim, test.pixels).label
+    key = jax.random.key(seed)
+    clean_labels = predict(victim, test.pixels).label
     for subject, (method, domain) in _DETECTORS.items():
-        vae_inputs = study.train.pixels[: settings.vae_images], domain
+        images = study.train.pixels[: settings.vae_images]
         vae = study.cached(
-            f"vae-{domain}", train_vae, *vae_inputs, latent=settings.latent, seed=seed
+            f"vae-{domain}", train_vae, images, domain, latent=settings.latent, seed=seed
         )
         results.arrays[f"images/its {domain} reconstruction"] = map_images(vae, shown, key)
         kept = predict(victim, map_images(vae, test.pixels, key)).label == clean_labels
         results.add(subject, "clean", "none", "predictions_kept", proportion(kept))
 
-        inputs = method(victim, vae), training.clean, training.adversarial
         detector = study.cached(
-            f"detector-{subject}", fit, *inputs, noisy=training.noisy, seed=seed
+            f"detector-{subject}",
+            fit,
+            method(victim, vae),
+            training.clean,
+            training.adversarial,
+            noisy=training.noisy,
+            seed=seed,
         )
         guard = Guard.calibrated(victim, detector, calibration.pixels, settings.false_alarms)
         alarms = map_images(detector, test.pixels, key) > guard.threshold
@@ -100,6 +128,7 @@ def _detect(study: BuzzStudy, settings: Detection, results: Results) -> None:
 
 
 def run_demo(study: BuzzStudy) -> Results:
+    """Rank four defenses, then compare three detectors in front of the same victim."""
     results = rank_defenses(study, DEFENSES, ATTACKS, ["pure", "mixed", "boundary"])
     _detect(study, DETECTION, results)
     results._origin["settings"] |= {"preset": "demo", "detection": dataclasses.asdict(DETECTION)}

@@ -1,33 +1,43 @@
-"""What a study's mappings hold: things that are ready, and things that it trains or builds."""
+"""Turning a user's choice of defenses, detectors, attacks or threat models into named entries.
+
+An entry is one row or column of a study. It is either ready to use, or something that the study
+trains or builds when it is needed: an architecture, a trainer, or a `FromStudy`.
+"""
 
 import dataclasses
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxdef import attacks
+from jaxdef.adapters.checkpoints import MODEL_FOLDER, read_checkpoint
 from jaxdef.adapters.named import is_named
-from jaxdef.adapters.saved import MODEL_FOLDER, load
-from jaxdef.adapters.source import call_factory, name_of_function, names_a_function
-from jaxdef.attacks.cascade import members
-from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.attacks.cascade import map_members, members
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.errors import InputError
+from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, Threat
 from jaxdef.evaluation.naming import known_attacks
+from jaxdef.loading.saved import load
+from jaxdef.loading.specs import name_of_function, names_a_function
+from jaxdef.loading.user_files import call_factory
 from jaxdef.models.flax_modules import is_untrained_module
-from jaxdef.report.results import subject_name
-from jaxdef.search.problem import check_pairing
-from jaxdef.storage.checkpoint import MANIFEST, naming_damage, read_encoded
-from jaxdef.storage.codec import decode
-from jaxdef.storage.contents import is_module
-from jaxdef.storage.external_models import Filling
+from jaxdef.search.compatibility import check_pairing
+from jaxdef.storage.checkpoints.folder import MANIFEST
+from jaxdef.storage.fingerprints.contents import is_module
+from jaxdef.storage.runs.rows import subject_name
+
+T = TypeVar("T")
 
 Entries = Mapping[str, Any] | Sequence[str] | None
+"""A choice of entries: by their names in tables, as a list of strings, or None for the paper's."""
+Attacks = dict[str, tuple[Attack, Threat]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,48 +54,68 @@ class FromStudy:
     """
 
     build: Callable[[Any], Any]
-    # For dry runs: how many times an image passes through its networks.
+    # How many times an image passes through the entry's networks, for a dry run's estimate.
     _passes: float = dataclasses.field(default=1, repr=False)
 
 
 def required_by(function: Callable[..., Any]) -> list[str]:
+    """The names of a function's parameters that have no default."""
     parameters = inspect.signature(function).parameters.values()
     single = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
     return [x.name for x in single if x.default is x.empty]
 
 
 def is_trainer(entry: Any) -> bool:
-    """A function of images and labels. A model is a function of images alone."""
+    """Whether an entry is a function of images and labels. A model takes only images."""
     if not callable(entry) or isinstance(entry, type | Pytree) or is_module(entry):
         return False
     needed = [name for name in required_by(entry) if name != "key"]
     return len(needed) > 1 and needed[0] != "params"
 
 
+def is_built_in_function(function: Callable[..., Any]) -> bool:
+    """Whether a function, or the one inside a `partial`, is jaxdef's own."""
+    return getattr(function, "func", function).__module__.startswith("jaxdef.")
+
+
+def train_own(
+    trainer: Callable[..., T], images: np.ndarray, labels: np.ndarray, /, **options: Any
+) -> T:
+    """Call a user's trainer on copies of the data, which it may change, in types PyTorch takes."""
+    if next(iter(inspect.signature(trainer).parameters)) == "key":
+        trainer = functools.partial(trainer, options.pop("key"))
+    return trainer(np.array(to_float(images)), labels.astype(np.int64), **options)
+
+
 def is_architecture(entry: Any) -> bool:
-    """A linen module that has no weights, or an NNX module's class."""
+    """Whether an entry is a linen module without weights, or an NNX module's class."""
     bases = entry.__mro__ if isinstance(entry, type) else ()
     return is_untrained_module(entry) or any(x.__module__.startswith("flax.nnx") for x in bases)
 
 
 def is_ready(entry: Any) -> bool:
+    """Whether an entry can be used as it is, with nothing to train or build."""
     return not (isinstance(entry, FromStudy) or is_architecture(entry) or is_trainer(entry))
 
 
 def opened(entry: Any, class_names: Sequence[str], models: Sequence[Any], features: bool) -> Any:
-    """What a string names: `file.py:function`, a model by name, or a checkpoint of `models`."""
+    """Load what a string names: `file.py:function`, a model by name, or a checkpoint.
+
+    `models` are the user's own, which a checkpoint may need since it holds no code. With
+    `features`, a model by name is loaded as a feature extractor. An entry that is no string or path
+    is returned as it is.
+    """
     if not isinstance(entry, str | Path):
         return entry
-    if names_a_function(spec := str(entry)):
+    spec = str(entry)
+    if names_a_function(spec):
         return call_factory(spec)
     if is_named(spec):
         return load(spec, features=features)
     folders = [x for x in (Path(spec, MODEL_FOLDER), Path(spec)) if (x / MANIFEST).is_file()]
     if not folders:
         raise InputError(f"{spec} is no checkpoint, timm:NAME, hf:NAME or file.py:function")
-    structure, arrays, notes = read_encoded(folders[0].resolve())
-    with naming_damage(folders[0]):
-        found = decode(structure, arrays, Filling(models))
+    found, notes = read_checkpoint(folders[0], models, must_use_models=False)
     own = list(notes.get("class_names", ()))
     if own != list(class_names) and sorted(own) == sorted(class_names):
         raise InputError(f"{spec} has the data's classes in another order; match it with --classes")
@@ -93,6 +123,7 @@ def opened(entry: Any, class_names: Sequence[str], models: Sequence[Any], featur
 
 
 def name_of(spec: str) -> str:
+    """A short name for the model that a string names."""
     if names_a_function(spec):
         return name_of_function(spec)
     return Path(spec).resolve().name if Path(spec).is_dir() else spec
@@ -105,7 +136,15 @@ def choose(
     open_entry: Callable[[Any], Any],
     other: Callable[[str], Any] = lambda name: None,
 ) -> dict[str, Any]:
-    """Entries by their names in tables. `other` finds those that are not chosen by default."""
+    """Resolve a user's choice into entries, by the names that they get in tables.
+
+    Args:
+        kind: What is being chosen, such as `defense`, for error messages.
+        wanted: The user's choice.
+        built_in: The entries that are chosen by default.
+        open_entry: Loads an entry that names a file or a checkpoint.
+        other: Looks up a built-in entry that is not chosen by default.
+    """
 
     def find(entry: Any) -> Any:
         if isinstance(entry, str) and (known := built_in.get(entry) or other(entry)):
@@ -115,7 +154,8 @@ def choose(
                 f"the study has no {kind} named {entry!r}; pass file.py:function or a checkpoint, "
                 f"or choose from {', '.join(built_in)}"
             )
-        if isinstance(found := open_entry(entry), type) and not is_architecture(found):
+        found = open_entry(entry)
+        if isinstance(found, type) and not is_architecture(found):
             raise InputError(f"the {kind} {found.__name__} is a class; give an instance of it")
         return found
 
@@ -130,10 +170,15 @@ def choose(
         specs = [wanted] if isinstance(wanted, str) else wanted
         if not isinstance(specs, Sequence) or not all(isinstance(x, str | Path) for x in specs):
             raise InputError(f"give each {kind} a name, by passing a mapping such as {{'mine': x}}")
-        entries = {str(x): find(str(x)) for x in specs}
-        names = {x: tidy(x if x in built_in else name_of(x)) for x in entries}
+        entries = {str(spec): find(str(spec)) for spec in specs}
+        names = {spec: tidy(spec if spec in built_in else name_of(spec)) for spec in entries}
         uses = Counter(names.values())
-        found = [(y if uses[y] == 1 else subject_name(x), entries[x]) for x, y in names.items()]
+        # Entries whose short names collide are named by their whole strings.
+        found = [
+            (name if uses[name] == 1 else subject_name(spec), entries[spec])
+            for spec, name in names.items()
+        ]
+    # Results give "all", "none" and "clean" meanings of their own.
     for name, count in Counter([*(name for name, _ in found), "all", "none", "clean"]).items():
         if count > 1:
             raise InputError(f"a {kind} would be named {name}, which is taken; rename it")
@@ -148,24 +193,28 @@ def attack_named(name: str) -> Attack | None:
     return kind() if kind else None
 
 
-def _within(queries: int, attack: Attack) -> Attack:
-    """With the study's budget wherever its own is the default."""
-    if isinstance(attack, attacks.Cascade) and attack.attacks:
-        return attack.replace(attacks=[_within(queries, x) for x in attack.attacks])  # type: ignore[arg-type]
-    is_default = getattr(attack, "queries", None) == getattr(type(attack), "queries", 0)
-    return attack.replace(queries=queries) if is_default else attack
+def _with_budget(queries: int, attack: Attack) -> Attack:
+    """Give a query attack the study's budget, unless the user has changed its default."""
+    if isinstance(attack, QueryAttack | attacks.Auto) and attack.queries == type(attack).queries:
+        return attack.replace(queries=queries)
+    return attack
 
 
 def paired(
     name: str, entry: Any, radius: float, for_minimal: Threat, queries: int
 ) -> tuple[Attack, Threat]:
-    """An attack with its threat. The study supplies whichever is missing, and a usual budget."""
+    """Complete an attack entry as `(attack, threat)`.
+
+    A lone threat gets PGD. A lone attack gets the study's budget of `queries`, and the L∞ ball of
+    `radius`; or `for_minimal`, if it is a gradient attack that minimises the L2 distance.
+    """
     if isinstance(entry, Threat):
         entry = attacks.PGD(), entry
     elif isinstance(entry, Attack):
         gradients = all(isinstance(x, GradientAttack) for x in members(entry))
         unbounded = gradients and entry.minimal and "l2" in entry.norms
-        entry = _within(queries, entry), for_minimal if unbounded else Linf(radius)
+        attack = map_members(entry, functools.partial(_with_budget, queries))
+        entry = attack, (for_minimal if unbounded else Linf(radius))
     if not isinstance(entry, tuple) or len(entry) != 2:
         raise InputError(
             f"the attack {name} is a {type(entry).__name__}; give an attack, a threat, or both "
@@ -179,7 +228,8 @@ def paired(
 
 
 def describe_attack(attack: Attack, threat: Threat) -> str:
-    queries = sum(getattr(x, "queries", 0) for x in members(attack))
+    """A phrase for the report, such as `RayS, within 0.1 in linf and 150 queries`."""
+    queries = sum(x.traits().queries for x in members(attack))
     budget = f" and {queries:,} queries" if queries else ""
     bound = f"within {threat.eps:.3g}" if np.isfinite(threat.eps) else "unbounded"
     return f"{type(attack).__name__}, {bound} in {threat.name}{budget}"

@@ -1,44 +1,57 @@
-"""`--dry-run`: entries are built from stand-ins, and their work is counted in forward passes."""
+"""`--dry-run`: a list of a study's stages, each with an estimate of its time on this device.
 
-import copy
+A dry run executes the protocol itself, on a copy of the study that sends every stage to a `Plan`.
+The plan turns the stage's declared forward passes into seconds, by timing the models, and returns
+a placeholder for its result. Training has no declaration, since users' entries train through the
+same `Study.cached`; its cost is read from the call's images, architecture and recipe.
+"""
+
 import functools
 import inspect
 import math
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxdef.attacks.cascade import members
-from jaxdef.core.attack import Attack
-from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.defense import Defense
 from jaxdef.core.devices import lanes_per_device
+from jaxdef.core.pytree import Pytree
 from jaxdef.defenses import Barrage, Preprocess
+from jaxdef.detectors import FittedDetector, Triples
+from jaxdef.detectors.reconstruction.autoencoder import PrincipalComponents, Reconstruction
 from jaxdef.models.network import Blueprint, Network
 from jaxdef.search.predict import map_images
-from jaxdef.studies.study import Study, train_own
+from jaxdef.studies.entries import is_built_in_function, train_own
+from jaxdef.studies.placeholders import (
+    AUTOENCODER_ARCH,
+    AUTOENCODER_PASSES,
+    PlaceholderDetector,
+    PlaceholderNetwork,
+    PlaceholderVae,
+    placeholder_triples,
+)
+from jaxdef.studies.stage import GRADIENT, TRAINING_STEP, Stage
 
-# In forward passes.
-GRADIENT, TRAINING_STEP = 2.5, 4.0
-# In seconds; the second is for one of BaRT's transforms on one channel.
-_COMPILATION, _TRANSFORM = 2.0, 7e-5
-# Long enough that a call's fixed cost is lost in it.
-_TIMED = 0.1
+_COMPILATION_SECONDS = 2.0
+# For one of BaRT's transforms on one channel of one image.
+_TRANSFORM_SECONDS = 7e-5
+# A model is timed for at least this long, so that a call's fixed cost is negligible.
+_TIMED_SECONDS = 0.1
 
 
 def _timed(model: Defense, shape: tuple[int, ...]) -> float:
-    """Seconds an image, as a search runs the model."""
+    """Measure the seconds that one image takes through a model's search copy."""
     count = jax.local_device_count() * lanes_per_device(math.prod(shape))
     images = np.zeros((count, *shape), np.float32)
     run = functools.partial(map_images, model, images, jax.random.key(0), rewrite=True)
-    run()
+    run()  # Compiles it.
     batches, seconds = 0, 0.0
-    while seconds < _TIMED:
-        batches, started = 4 * batches or 1, time.perf_counter()
+    while seconds < _TIMED_SECONDS:
+        batches = max(4 * batches, 1)
+        started = time.perf_counter()
         run(indices=np.zeros(batches * count, np.int32))
         seconds = time.perf_counter() - started
     return seconds / (batches * count)
@@ -46,107 +59,164 @@ def _timed(model: Defense, shape: tuple[int, ...]) -> float:
 
 @functools.cache
 def _timed_arch(arch: str, shape: tuple[int, ...], classes: int) -> float:
+    """As `_timed`, for a built-in architecture with all of its weights zero."""
     blueprint = Blueprint(arch, shape, classes)
     shapes = jax.eval_shape(blueprint.fold, blueprint.init(0)).params
     zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     return _timed(Network(blueprint, zeros), shape)
 
 
-class _StandIn(Defense):
-    """Takes the place of whatever a stage would make."""
-
-    seconds: float
-    classes: np.ndarray
-
-    def __call__(self, key: Array, images: Array) -> Verdict:
-        return Verdict.from_logits(self.classes + images.mean((1, 2, 3))[:, None])
-
-
-def passes_of(attack: Attack) -> float:
-    """For one image, if it does not stop early."""
-    if len(parts := members(attack)) > 1:
-        return sum(map(passes_of, parts))
-    steps = math.prod(getattr(attack, x, 1) for x in ("steps", "searches", "segments"))
-    return getattr(attack, "queries", 0) or steps * GRADIENT
-
-
 def _duration(seconds: float) -> str:
+    """Format a time in the largest unit of which it has at least two."""
     if math.isnan(seconds):
         return "unknown"
-    units = ("days", 86_400), ("h", 3600), ("min", 60), ("s", 0.5)
-    unit, size = next((unit, size) for unit, size in units if seconds >= 2 * size)
-    return f"{seconds / max(size, 1):.0f} {unit}"
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def _parts_of(tree: Any) -> list[Pytree]:
+    """The outermost `Pytree`s inside `tree`, itself excluded."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree and isinstance(x, Pytree))
+    return [x for x in leaves if isinstance(x, Pytree)]
+
+
+def _holds_placeholder(tree: Any) -> bool:
+    kinds = PlaceholderNetwork, PlaceholderVae, PlaceholderDetector
+    return isinstance(tree, kinds) or any(map(_holds_placeholder, _parts_of(tree)))
 
 
 class Plan:
-    """The seconds of each stage, in the order of the run."""
+    """The stages of a dry run. Printing it gives the list and the total.
 
-    def __init__(self, study: Study) -> None:
+    Args:
+        image_shape: Of the study's images.
+        classes: The number of the study's classes.
+        arch: The preset's architecture, which stands for any network whose own is unknown.
+
+    Attributes:
+        stages: Each stage's seconds, in the order of the run; NaN for a user's own function.
+    """
+
+    def __init__(self, image_shape: tuple[int, ...], classes: int, arch: str) -> None:
         self.stages: dict[str, float] = {}
-        self.study: Any = copy.copy(study)
-        self._asked: list[float] = []
-        vars(self.study)["cached"] = self._pretend
+        self._shape, self._classes, self._arch = image_shape, classes, arch
+        # Seconds an image by `id()`. Each model is held too, so that its id is not reused.
+        self._rates: dict[int, tuple[Any, float]] = {}
+        # For each call of `add_call`, the seconds an image of the network that it would train.
+        self._trained: list[float] = []
 
-    def add(self, stage: str, seconds: float) -> None:
-        self.stages.setdefault(stage, seconds + _COMPILATION)
+    def add(self, stage: Stage[Any]) -> Any:
+        """List a declared stage, and return its placeholder."""
+        if stage.name not in self.stages:
+            passes = sum(images * self._rate(model) for model, images in stage.cost)
+            self.stages[stage.name] = _COMPILATION_SECONDS + stage.seconds + passes
+        return stage.placeholder()
 
-    def forward(self, arch: Any) -> float:
-        arch = arch if isinstance(arch, str) else self.study.preset.arch  # A guess, for a module.
-        return _timed_arch(arch, self.study.data.image_shape, self.study.data.num_classes)
-
-    def _pretend(self, name: str, function: Callable[..., Any], *given: Any, **more: Any) -> Any:
-        if (
-            not getattr(function, "func", function).__module__.startswith("jaxdef.")
-            or function is train_own
-        ):
+    def add_call(
+        self, name: str, function: Callable[..., Any], /, *arguments: Any, **options: Any
+    ) -> Any:
+        """List a call of `Study.cached`, and return a placeholder of the type that it returns."""
+        if function is train_own or not is_built_in_function(function):
             self.stages.setdefault(name, math.nan)
-            return self._stand_in(self.forward(self.study.preset.arch), True)
-        (call := inspect.signature(function).bind(*given, **more)).apply_defaults()
-        found, preset = call.arguments, self.study.preset
-        images = max((len(x) for x in found.values() if np.ndim(x) == 4), default=0)
-        # What trains with no named architecture is taken for an autoencoder.
-        trains, arch = "recipe" in found, found.get("arch")
-        seconds = self.forward(arch or "small-wrn") * (1 if arch else 2) * found.get("members", 1)
-        if secret := found.get("secret"):  # The small networks' stride undoes the resizing.
-            area = math.prod(secret._shape) / math.prod(self.study.data.image_shape[:2])
-            seconds *= 1.3 if arch in ("small-cnn", "medium-cnn") else area
-        passes = TRAINING_STEP + GRADIENT * found.get("steps", "sources" in found)
-        step = passes * seconds + self._seconds(found.get("transform")) / 2
-        seconds = seconds if trains else self.forward(preset.arch)
-        self.add(name, images * (found["recipe"].epochs * step if trains else seconds))
-        made = self._stand_in(seconds, trains)
-        return Preprocess(secret, made) if secret else made
+            self._trained.append(self._rate(self._arch))
+            return self.network()
 
-    def _stand_in(self, seconds: float, is_network: bool) -> _StandIn:
-        self._asked.append(seconds * is_network)
-        return _StandIn(seconds, np.zeros(self.study.data.num_classes, np.float32))
+        signature = inspect.signature(function)
+        call = signature.bind(*arguments, **options)
+        call.apply_defaults()
+        given = call.arguments
+        images = max((len(x) for x in given.values() if np.ndim(x) == 4), default=0)
+        network = self._network_trained_by(given)
+        rate = self._rate(network)
+        if "recipe" in given:
+            # Adversarial training adds a gradient for each step of PGD, or one for Tramèr's FGSM.
+            gradients = given.get("steps", 1 if "sources" in given else 0)
+            step = (TRAINING_STEP + GRADIENT * gradients) * rate
+            step += self._rate(given.get("transform")) / 2  # BaRT trains on half of its count.
+            seconds = images * given["recipe"].epochs * step
+            self._trained.append(rate)
+        else:
+            seconds = images * rate
+            self._trained.append(0.0)
+        self.stages.setdefault(name, _COMPILATION_SECONDS + seconds)
 
-    def _seconds(self, part: Any) -> float:
-        if isinstance(part, Barrage):
-            return _TRANSFORM * part.count * self.study.data.image_shape[-1]
-        if isinstance(part, _StandIn):
-            return part.seconds
-        parts = jax.tree.leaves(part, is_leaf=lambda x: isinstance(x, _StandIn | Barrage))
-        if isinstance(part, Defense) and not any(isinstance(x, _StandIn) for x in parts):
-            return _timed(part, self.study.data.image_shape)
-        return sum(self._seconds(x) for x in parts if isinstance(x, _StandIn | Barrage))
+        returns = signature.return_annotation
+        if returns in (Reconstruction, PrincipalComponents):
+            return PlaceholderVae.of(given.get("domain", "pixel"), self._shape)
+        if returns is FittedDetector:
+            return PlaceholderDetector()
+        if returns is Triples:
+            return placeholder_triples(images)
+        return Preprocess(given["secret"], network) if "secret" in given else network
 
-    def build(self, make: Callable[..., Any], *entry: Any) -> tuple[Any, float]:
-        """List what `make(study, *entry)` trains. Return the result, and its seconds an image."""
-        self._asked, self.study._built = [], {}
+    def network(self) -> PlaceholderNetwork:
+        """A placeholder for a network of the preset's architecture."""
+        return PlaceholderNetwork(self._arch, self._classes)
+
+    def _network_trained_by(self, given: Mapping[str, Any]) -> PlaceholderNetwork:
+        """A placeholder that costs what the network made from these arguments would."""
+        if "recipe" not in given:
+            return self.network()
+        if "arch" not in given:
+            return PlaceholderNetwork(AUTOENCODER_ARCH, self._classes, AUTOENCODER_PASSES)
+        arch = given["arch"] if isinstance(given["arch"], str) else self._arch
+        passes = given.get("members", 1)
+        if "secret" in given:
+            # BUZZ's secret enlarges the image, which the small networks' first stride undoes.
+            growth = math.prod(given["secret"]._shape) / math.prod(self._shape[:2])
+            passes *= 1.3 if arch in ("small-cnn", "medium-cnn") else growth
+        return PlaceholderNetwork(arch, self._classes, passes)
+
+    def build(self, make: Callable[[], Any], fallback: Any, passes: float) -> Any:
+        """Build an entry from placeholders, which lists the stages that it trains.
+
+        An entry may use a stage's result in a way that a placeholder does not allow. Its stages are
+        listed by then, so `fallback` takes its place, costed as the networks that it trained. An
+        error before any stage is the entry's own, and is raised.
+
+        Args:
+            make: Builds the entry.
+            fallback: A placeholder of the entry's type.
+            passes: How many times an image passes through the entry's networks.
+        """
+        earlier = len(self._trained)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                built = make(self.study, *entry)
-        except Exception:  # A stand-in may be refused. By then the stages have been listed.
-            if not self._asked:
+            built = make()
+            rate = self._rate(built)
+        except Exception:
+            if len(self._trained) == earlier:
                 raise
-            built = None
-        seconds = self._seconds(built) or sum(self._asked)
-        passes = getattr(entry[0], "_passes", 1) if entry else 1
-        return built, passes * (seconds or self._seconds(self.study.victim))
+            built, rate = fallback, sum(self._trained[earlier:])
+        self._rates[id(built)] = built, passes * (rate or self._rate(self._arch))
+        return built
+
+    def _rate(self, model: Any) -> float:
+        """The seconds that one image takes through a model, a method or a named architecture."""
+        if isinstance(model, str):
+            return _timed_arch(model, self._shape, self._classes)
+        if id(model) not in self._rates:
+            self._rates[id(model)] = model, self._estimate(model)
+        return self._rates[id(model)][1]
+
+    def _estimate(self, model: Any) -> float:
+        if isinstance(model, PlaceholderNetwork):
+            return model.passes * self._rate(model.arch)
+        if isinstance(model, PlaceholderVae):
+            return AUTOENCODER_PASSES * self._rate(AUTOENCODER_ARCH)
+        if isinstance(model, Barrage):
+            return _TRANSFORM_SECONDS * model.count * self._shape[-1]
+        if isinstance(model, Defense) and not _holds_placeholder(model):
+            try:
+                return _timed(model, self._shape)
+            except Exception:  # A model inside another part may take images of another shape.
+                return self._rate(self._arch)
+        return sum(map(self._rate, _parts_of(model)))
 
     def __str__(self) -> str:
-        lines = [f"{name:<40}{_duration(seconds):>10}" for name, seconds in self.stages.items()]
+        width = max(38, *map(len, self.stages)) + 2
+        lines = [f"{name:<{width}}{_duration(x):>10}" for name, x in self.stages.items()]
         known = _duration(np.nansum([*self.stages.values()]))
         total = f"{len(lines)} stages, roughly {known} on this device."
         return "\n".join(

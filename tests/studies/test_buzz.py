@@ -9,7 +9,8 @@ import jaxdef
 from jaxdef.cli import main
 from jaxdef.core.metrics import proportion
 from jaxdef.models.network import Blueprint
-from jaxdef.report.results import Results, Row
+from jaxdef.report.results import Results
+from jaxdef.storage.runs.rows import Row
 from jaxdef.studies import BuzzStudy
 from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.buzz.ranking import Ranking
@@ -195,21 +196,6 @@ def test_the_paper_presets_networks_build_at_every_size(channels):
         images = jax.ShapeDtypeStruct((2, side, side, channels), np.float32)
         seen, _ = jax.eval_shape(module.init_with_output, jax.random.key(0), images)
         assert seen["logits"].shape == (2, 10)
-
-
-def test_the_former_name_of_own_buzz_still_selects_it_and_labels_its_rows(tmp_path):
-    command = ["buzz", "--data", "sample", "--preset", "quick", "--out", str(tmp_path)]
-    command += ["--defenses", "buzz-1", "--attacks", "fgsm", "--set", "zone_points=3"]
-    command += [f"{name}={value}" for name, value in TINY.items()]
-    tables = {}
-    for name in ("own-buzz", "adaptive"):
-        main([*command, "--threat-models", name])
-        tables[name] = (tmp_path / "results.csv").read_text()
-    assert (
-        tables["own-buzz"]
-        != tables["adaptive"]
-        == tables["own-buzz"].replace("own-buzz", "adaptive")
-    )
 
 
 def test_attacks_are_chosen_by_any_name_or_by_group(sample):

@@ -70,12 +70,14 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     out, subjects = folder / "run", ["lid", "frd-base-amp", "control-base"]
     chosen = ["--attacks", "fgsm", "pgd-linf", "--threat-models", "white-box", "sm-nt", "em-at"]
     analyses = [x for x in ANALYSES if x not in COMPARISONS]
-    analyses += ["readings"]  # The former name of the last.
-    main(
-        command(
-            folder, "--out", str(out), *chosen, "--detectors", *subjects, "--analyses", *analyses
-        )
+    analyses += ["published-inputs"]
+    whole = command(
+        folder, "--out", str(out), *chosen, "--detectors", *subjects, "--analyses", *analyses
     )
+    main([*whole, "--dry-run"])
+    planned = [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]]
+    main(whole)
+    assert list(json.loads((out / "run.json").read_text())["stages"]) == planned
     rows = read_rows(out)
 
     assert rows["frd-base-amp", "white-box", "pgd-linf", "auc"] > 0.7
@@ -99,7 +101,7 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     assert rows["at-first", "white-box", "pgd-linf", "robust_accuracy"] < 0.9
     parts = {path.stem for path in (out / "report").iterdir()}
     assert {"detection", "real-attacks", "strengths", "similarity", "transfer-rate"} <= parts
-    assert {"probe", "readings", "gap", "settings", "patches", "layers", "umap"} <= parts
+    assert {"probe", "published-inputs", "gap", "settings", "patches", "layers", "umap"} <= parts
     assert {"gate", "shared-source", "newer-attacks", "adaptive"} <= parts
 
     # The saved guard gives the false alarms that the study reports.

@@ -16,6 +16,7 @@ import jaxdef
 from jaxdef import InputError, Linf, attacks, defenses, detectors, studies
 from jaxdef.cli import main
 from jaxdef.studies import planning
+from jaxdef.studies.buzz import protocol
 from jaxdef.studies.buzz.ranking import Ranking
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -60,6 +61,19 @@ def test_a_row_has_the_figures_that_the_engine_gives_by_hand(study, network):
     assert value(results, subject="my-row", threat_model="other", attack="short-step") == beta
     assert value(results, metric="delta") == pytest.approx(plain.mean() - right.mean() * beta)
     assert "short-step is FGSM, within 0.25 in linf" in " ".join(repr(results).split())
+
+
+def test_a_transferred_example_outside_the_radius_does_not_count(study, network, monkeypatch):
+    def rank(attack, threat):
+        rows, chosen = {"vanilla": "vanilla"}, {"mine": (attack, threat)}
+        results = studies.rank_defenses(study, rows, chosen, {"same": network})
+        return value(results, attack="mine", metric="defense_accuracy")
+
+    # DeepFool needs far more than this radius, and is held to it.
+    assert rank(attacks.DeepFool(), jaxdef.L2(1e-4)) == 1
+    monkeypatch.setattr(protocol, "craft", lambda attack, model, x, *more, **_: 1 - x / 255)
+    with pytest.raises(InputError, match="beyond the radius"):
+        rank(attacks.FGSM(), Linf(0.25))
 
 
 def test_each_kind_of_entry_becomes_a_defense(study, network):
@@ -171,7 +185,8 @@ def test_a_detector_that_knows_the_held_out_images_is_warned_of(study):
 def test_a_dry_run_lists_users_stages_and_hides_no_fault_of_theirs(study):
     rows = {"own": lambda images, labels, recipe=None: 1 / 0, "module": Linear()}
     plan = Ranking(study, rows, ["fgsm"], ["white-box"]).plan()
-    assert "unknown" in str(plan).splitlines()[1] and plan.stages["train-module"] > 0
+    assert str(plan).splitlines()[1].split() == ["train-own", "unknown"]
+    assert plan.stages["train-module"] > 0 and not study._stages.times
     with pytest.raises(ZeroDivisionError):
         Ranking(study, {"bad": studies.FromStudy(lambda _: 1 / 0)}, None, None).plan()
 

@@ -19,7 +19,7 @@ from jaxdef.core.backend import on_cpu
 from jaxdef.detectors import mixture, triples
 from jaxdef.detectors.reconstruction.autoencoder import principal_components
 from jaxdef.search import memory
-from jaxdef.storage.stages import Stages
+from jaxdef.storage.cache.stages import Stages
 from jaxdef.studies.detection import comparison, real_attacks
 from jaxdef.studies.detection.protocol import Protocol
 from jaxdef.training import loop
@@ -134,7 +134,7 @@ def test_buzz(data, needs):
 
 
 def test_detection(data, needs, monkeypatch):
-    def as_predicted(protocol, split):
+    def as_predicted(protocol, name, split):
         pixels = split.pixels[:LANES]
         return jaxdef.Split(pixels, jaxdef.predict(protocol.study.victim, pixels).label)
 
@@ -147,7 +147,7 @@ def test_detection(data, needs, monkeypatch):
         return principal_components(images, domain, len(images) // 2, seed)
 
     monkeypatch.setattr("jaxdef.studies.detection.study.principal_components", few_components)
-    monkeypatch.setattr(Protocol, "_right", as_predicted)
+    monkeypatch.setattr(Protocol, "_correct", as_predicted)
     for module in (triples, mixture, real_attacks):
         monkeypatch.setattr(module, "triples_from", all_kept)
     changes = _one_step_of_each(studies.DetectionStudy(data, "paper", held_out=50).preset)

@@ -1,4 +1,4 @@
-"""The paper's defenses, as entries like anyone's. Each network is trained once and shared."""
+"""The BUZZ paper's defenses, as `FromStudy` entries. Rows that use the same network share it."""
 
 import contextlib
 from functools import cache, partial
@@ -17,38 +17,50 @@ from jaxdef.studies.study import Study
 from jaxdef.training.pretraining import pretrain
 from jaxdef.training.recipe import Recipe
 
-# Keeps the attacker's secrets and weights apart from the defender's.
+# Added to the seed for the attacker, whose secrets and weights must differ from the defender's.
 ATTACKER_SEED = 1_000_003
-# Past the members' seeds, which are their sizes.
+# Likewise for these networks. A member's offset is its size, which is below both.
 _ANCHOR_SEED, _MEMBER_START_SEED = 200, 500_009
 
 
 def _owner(attacker: bool) -> str:
-    """The prefix of a stage's name."""
+    """The prefix of a stage's name, which marks the attacker's own networks."""
     return "own-" if attacker else ""
 
 
+def _seed(study: Study, attacker: bool) -> int:
+    return study.seed + ATTACKER_SEED if attacker else study.seed
+
+
 def design(study: Study, recipe: Recipe | None = None, attacker: bool = False) -> dict[str, Any]:
-    """A row's `arch` and `recipe`. Where rows are fine-tuned, an attacker has their own start."""
+    """The `arch` and `recipe` that a row's network trains with.
+
+    If the preset fine-tunes, `arch` is a pretrained start that all rows share. The attacker
+    pretrains a start of their own.
+    """
     preset = study.preset
     if not preset.fine_tune:
         return {"arch": preset.arch, "recipe": recipe or preset.recipe}
-    seed = study.seed + attacker * ATTACKER_SEED
+    seed = _seed(study, attacker)
     start = study.fit(f"{_owner(attacker)}start", pretrain, seed=seed)
     return {"arch": start, "recipe": recipe or preset.member_recipe}
 
 
 def _secret(study: Study, size: int, seed: int) -> SecretTransform:
-    """It follows from the recorded seed, and is marked so that it cannot be deployed."""
+    """A secret transform drawn from the recorded seed, and marked so that it cannot be saved."""
     return SecretTransform.draw(study.data.image_shape, size, seed=seed).replace(_from_study=True)
 
 
 def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
-    """Learning to see through a secret takes more epochs than each member can have."""
+    """The `arch` and `recipe` of BUZZ's members.
+
+    Learning to classify behind a secret takes more epochs than each member can have. So if the
+    preset fine-tunes, the start first trains further, behind a secret that no member has.
+    """
     found = design(study, study.preset.member_recipe, attacker)
     if not study.preset.fine_tune:
         return found
-    seed = study.seed + attacker * ATTACKER_SEED + _MEMBER_START_SEED
+    seed = _seed(study, attacker) + _MEMBER_START_SEED
     secret = _secret(study, SIZES[1][0], seed)
     options = {"transform": secret, "recipe": study.preset.member_start_recipe, "seed": seed}
     name = f"{_owner(attacker)}member-start"
@@ -56,7 +68,9 @@ def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
 
 
 def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
-    seed, options = study.seed + attacker * ATTACKER_SEED, _member_design(study, attacker)
+    """BUZZ with `count` members. `vote` holds options for `Vote`, such as `threshold`."""
+    seed = _seed(study, attacker)
+    options = _member_design(study, attacker)
     members = [
         study.fit(
             f"{_owner(attacker)}member-{size}",
@@ -70,30 +84,41 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
     return Vote(members, **vote)
 
 
-def anchor(study: Study, radius: float, attacker: bool = False) -> Defense:
-    seed = study.seed + _ANCHOR_SEED * (1 + attacker)
-    options = {"threat": Linf(radius), "steps": 2, "seed": seed, **design(study, None, attacker)}
-    return study.fit(f"{_owner(attacker)}anchor-{radius:g}", defenses.train_madry, **options)
+def anchor(
+    study: Study, radius: float, attacker: bool = False, from_scratch: bool = False
+) -> Defense:
+    """A network trained on two steps of PGD within `radius`, for anchored BUZZ.
+
+    With `from_scratch` it ignores the shared start of a preset that fine-tunes.
+    """
+    seed = study.seed + (2 * _ANCHOR_SEED if attacker else _ANCHOR_SEED)
+    options = {} if from_scratch else design(study, attacker=attacker)
+    name = f"{_owner(attacker)}anchor-{radius:g}"
+    return study.fit(name, defenses.train_madry, threat=Linf(radius), steps=2, seed=seed, **options)
 
 
 def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:
-    """Ours: an adversarially trained network joins BUZZ's unanimous vote.
+    """BUZZ with an adversarially trained network in its unanimous vote; not in the paper.
 
-    It trains at the study's largest radius, which did best on held-out images.
+    That network trains at the study's largest radius, which did best on held-out images.
     """
     robust = anchor(study, study.preset.fgsm_radius, attacker)
     return Vote([robust, *buzz(count, study, attacker).members])
 
 
 def _robust(study: Study) -> dict[str, Any]:
+    """The training options that Madry, Tramèr and MulDef share."""
     preset = study.preset
     return {"threat": Linf(preset.training_radius), **design(study, preset.robust_recipe)}
 
 
 def _two_networks(study: Study) -> tuple[Defense, Defense]:
+    """The victim and a network of another architecture: Liu's voters, and Tramèr's sources."""
     preset = study.preset
-    arch, recipe = preset.second_arch, preset.recipe if preset.fine_tune else preset.robust_recipe
-    return study.victim, study.fit("second", arch=arch, recipe=recipe, seed=study.seed + 1)
+    recipe = preset.recipe if preset.fine_tune else preset.robust_recipe
+    return study.victim, study.fit(
+        "second", arch=preset.second_arch, recipe=recipe, seed=study.seed + 1
+    )
 
 
 def _adp(study: Study) -> Defense:
@@ -121,6 +146,7 @@ def _muldef(count: int, study: Study) -> Defense:
 
 
 def _bart(count: int, study: Study) -> Defense:
+    """BaRT with `count` transforms. One network, trained on up to ten, serves every count."""
     network: Defense = study.fit("bart", transform=Barrage(10, at_most=True), **design(study))
     return Preprocess(Barrage(count), network)
 
@@ -130,16 +156,25 @@ def _vanillat(confidence: float, study: Study) -> Defense:
 
 
 def _fit_odds(victim: Defense, images: np.ndarray, draws: int, alarms: float, seed: int) -> Guard:
+    """Fit the Odds are Odd test to half of the images, and set its threshold on the others."""
     detector = defenses.OddsDetector.fit(victim, images[::2], draws=draws, seed=seed)
     return Guard.calibrated(victim, detector, images[1::2], alarms)
 
 
 def _odds(study: Study) -> Defense:
-    sizes = study.preset.odds_draws, study.preset.odds_false_alarms, study.seed
-    return study.cached("train-odds", _fit_odds, study.victim, study.held_out.pixels, *sizes)
+    preset, images = study.preset, study.held_out.pixels
+    return study.cached(
+        "train-odds",
+        _fit_odds,
+        study.victim,
+        images,
+        preset.odds_draws,
+        preset.odds_false_alarms,
+        study.seed,
+    )
 
 
-# Rows such as bart-4: how to build one, and the numbers that it takes.
+# Rows named FAMILY-NUMBER, such as bart-4: the builder, the number's type, and its allowed range.
 _FAMILIES: dict[str, Any] = {
     "vanillat": (_vanillat, float, lambda x: 0 <= x < 1),
     "muldef": (_muldef, int, lambda x: x >= 1),
@@ -154,7 +189,7 @@ _OTHER_VOTES = {
 
 @cache
 def variant(name: str) -> FromStudy | None:
-    """A row that is not chosen by default. One name always gives the same object."""
+    """Look up a row that is not chosen by default. One name always gives the same object."""
     family, _, text = name.partition("-")
     with contextlib.suppress(KeyError, ValueError):
         build, parse, allows = _FAMILIES[family]

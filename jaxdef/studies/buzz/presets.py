@@ -1,4 +1,4 @@
-"""The sizes and budgets of a BUZZ study."""
+"""The sizes and budgets of a BUZZ study: the presets `quick`, `cpu` and `paper`."""
 
 import dataclasses
 
@@ -13,32 +13,72 @@ _MEMBER_START = Recipe.fast(6, learning_rate=0.08)
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
+    """The settings of a BUZZ study. `--set` and `BuzzStudy`'s keywords change any of them.
+
+    Attributes:
+        arch: The architecture of the victim and of every defense's networks.
+        second_arch: Liu's other network, which is also a source for Tramèr's training.
+        substitute_arch: The pure and the mixed attacker's substitute.
+        train_images: Use only this many of the training images; None for all.
+        held_out: Images that no network sees, which fit and calibrate detectors.
+        test_images: Use only this many of the test images; None for all.
+        recipe: Trains the victim, ADP, BaRT and users' entries, or with `fine_tune` the start.
+        member_recipe: Trains BUZZ's members.
+        robust_recipe: Trains Madry, Tramèr, MulDef's later members and Liu's second network.
+        madry_steps: The steps of PGD in Madry's training.
+        odds_draws: The noisy copies of each image in the Odds are Odd test.
+        pure_recipe: Trains the pure attacker's substitute.
+        seed_images: The training images that the mixed attacker starts from (Algorithm 1's X₀).
+        round_recipe: Trains the mixed attacker's substitute in each round.
+        own_members: The number of members in the `own-buzz` attacker's BUZZ.
+        sign_images: Correctly classified images that FGSM, BIM, PGD and MIM attack.
+        penalty_images: Likewise for C&W, EAD and other attacks that minimise the distance.
+        penalty_steps: The steps of C&W and EAD for each value of their constant.
+        penalty_searches: The values of that constant that their binary search tries.
+        penalty_constant: Its first value.
+        boundary_images: Correctly classified images that query attacks get.
+        queries: A query attack's budget for each image.
+        hsja_probes: HopSkipJump's probes for its first gradient estimate.
+        hsja_memory: The weight of its earlier estimates, which helps when queries are few.
+        fgsm_radius: FGSM's radius, in L∞.
+        step_size: The step of BIM, PGD and MIM.
+        radius: The L∞ radius of the iterative and the query attacks.
+        training_radius: The L∞ radius that Madry, Tramèr and MulDef train at.
+        rounds: How many times the mixed attacker fits the substitute. The data double in between.
+        jacobian_step: Algorithm 1's λ. The paper adds 0.1. The authors' code subtracts it, which
+            is the far stronger attack.
+        odds_false_alarms: The share of clean images that Odds are Odd rejects. The default is the
+            rate that the paper's clean accuracies imply.
+        zone_points: The points along each side of a buffer-zone map.
+        false_alarms: The share of clean images that a detector rejects, if entered as a defense.
+        white_box_images: Correctly classified images that `white-box` attacks get.
+        largest_member: The side of the largest member's images. The members' sides keep the
+            paper's order and spacing, and run from 32 to this.
+        bsr_copies: The transformed copies of an image in each step of BSR.
+        fine_tune: Start the rows' networks from one that `recipe` trains, and not from scratch.
+            Vanilla, ADP and BaRT then take `member_recipe`, and Liu's second network `recipe`.
+        member_start_recipe: With `fine_tune`, trains the members' start further, behind a secret
+            that no member has.
+    """
+
     arch: str
     second_arch: str
-    """Liu's other network, which is also a source for Tramèr's training."""
     substitute_arch: str
     train_images: int | None
-    """Use only the first images of the training split."""
     held_out: int
-    """Images that no network sees; they fit and calibrate detectors."""
     test_images: int | None
     recipe: Recipe
     member_recipe: Recipe
-    """For BUZZ's members."""
     robust_recipe: Recipe
-    """For Madry, Tramèr, MulDef's later members and Liu's second network."""
     madry_steps: int
     odds_draws: int
 
     pure_recipe: Recipe
     seed_images: int | None
-    """The mixed attacker's X₀."""
     round_recipe: Recipe
     own_members: int
-    """The size of the own-buzz attacker's BUZZ."""
 
     sign_images: int
-    """Correctly classified images for FGSM, BIM, PGD and MIM."""
     penalty_images: int
     penalty_steps: int
     penalty_searches: int
@@ -47,34 +87,24 @@ class Preset:
     queries: int
     hsja_probes: int
     hsja_memory: float
-    """With few queries, HopSkipJump is stronger if it reuses its earlier estimates."""
 
     fgsm_radius: float
     step_size: float
     radius: float
-    """L∞, for the iterative and the boundary attacks."""
     training_radius: float
     rounds: int = 4
     jacobian_step: float = -0.1
-    """Algorithm 1 adds λ. The authors' code subtracts it, which is the far stronger attack."""
     odds_false_alarms: float = 0.2
-    """The rejection rate that the paper's clean accuracies imply."""
     zone_points: int = 61
     false_alarms: float = 0.05
-    """For a detector that is entered as a defense."""
     white_box_images: int = 200
     largest_member: int = 104
-    """BUZZ's sizes keep their order and spacing, and run from 32 to this."""
     bsr_copies: int = 5
     fine_tune: bool = False
-    """Whether the rows' networks start from one that `recipe` trains, and not from scratch.
-
-    Vanilla, ADP and BaRT then take `member_recipe`, and Liu's second network takes `recipe`.
-    """
     member_start_recipe: Recipe = _MEMBER_START
-    """With `fine_tune`, the members' start trains further, behind a secret that none has."""
 
     def side(self, papers_size: int) -> int:
+        """The side of the member that has `papers_size` in the paper."""
         first, last = SIZES[2]
         return first + (papers_size - first) * (self.largest_member - first) // (last - first)
 
@@ -93,6 +123,7 @@ class Preset:
 
 
 def _quick(gray: bool) -> Preset:
+    """Shows that everything runs. Its figures mean little."""
     recipe = Recipe(epochs=2, learning_rate=0.03, weight_decay=0.5)
     return Preset(
         arch="small-cnn",
@@ -128,6 +159,7 @@ def _quick(gray: bool) -> Preset:
 
 
 def _cpu(gray: bool) -> Preset:
+    """All of the data, with small networks and short training."""
     plain = Recipe(epochs=3, batch_size=128, learning_rate=0.02, weight_decay=0.15)
     recipe = Recipe.fast(3, shift=0, flip=False) if gray else Recipe.fast(10)
     own = recipe if gray else Recipe.fast(2, learning_rate=0.04)
@@ -161,6 +193,7 @@ def _cpu(gray: bool) -> Preset:
 
 
 def _paper(gray: bool) -> Preset:
+    """The paper's networks and budgets, which need an accelerator."""
     recipe = Recipe(100, 32, "sgd", 0.01, "steps", weight_decay=2e-4, shift=4, flip=True)
     return dataclasses.replace(
         _cpu(gray),

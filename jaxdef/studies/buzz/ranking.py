@@ -1,5 +1,6 @@
-"""Runs the protocol on each defense, and turns broken images into β and δ."""
+"""The BUZZ study from start to finish: each chosen defense under each threat model that applies."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,59 +10,75 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import Estimate, proportion
 from jaxdef.core.threats import L2
 from jaxdef.engine.zones import buffer_zone_map
-from jaxdef.report.entries import count_queries
+from jaxdef.report.attack_settings import count_queries
 from jaxdef.report.results import Results
 from jaxdef.studies.buzz.defenses import variant
-from jaxdef.studies.buzz.protocol import (
+from jaxdef.studies.buzz.protocol import Protocol, Subject
+from jaxdef.studies.buzz.scoring import Attacked, Broken, add_leads, score
+from jaxdef.studies.buzz.study import ADDITIONS, BuzzStudy
+from jaxdef.studies.buzz.threat_models import (
     THREAT_MODELS,
     WHITE_BOX,
-    Attacks,
-    Protocol,
-    Subject,
     ThreatModel,
     Transferred,
 )
-from jaxdef.studies.buzz.scoring import Attacked, Broken, add_leads, score
-from jaxdef.studies.buzz.study import ADDITIONS, BuzzStudy
-from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
+from jaxdef.studies.entries import (
+    Attacks,
+    Entries,
+    attack_named,
+    choose,
+    describe_attack,
+    is_ready,
+    paired,
+)
 from jaxdef.studies.paper_figures import beside, buzz_figures
 from jaxdef.studies.planning import Plan
+from jaxdef.studies.stage import Passes, Stage
 from jaxdef.training.substitute import NoLabelsError
 
+# In a ranking of more defenses than these, only these get a buffer-zone map.
 _MAPPED = "vanilla", "vanillat-0.95", "buzz-2", "buzz-4", "buzz-8"
 
 
 def _accuracy_drop(vanilla_correct: np.ndarray, correct: np.ndarray) -> Estimate:
-    """γ, with a normal interval on the paired differences."""
+    """γ, the clean accuracy that a defense loses, with a paired normal interval."""
     lost = vanilla_correct.astype(float) - correct
-    mean, reach = float(lost.mean()), float(1.96 * lost.std() / np.sqrt(len(lost)))
+    mean = float(lost.mean())
+    reach = float(1.96 * lost.std() / np.sqrt(len(lost)))
     return Estimate(mean, mean - reach, mean + reach, len(lost))
 
 
 def _map_zones(protocol: Protocol, subjects: list[Subject]) -> None:
+    """Map each defense's labels around the test image that the most defenses get right."""
     study, results = protocol.study, protocol.results
     number = np.sum([subject.correct for subject in subjects], 0).argmax()
     image, label = protocol.test.pixels[number], int(protocol.test.labels[number])
     extent = 1.5 * study.preset.radius * image.size**0.5
     results.details["zones"] = {"test_image": int(number), "label": label, "extent": extent}
-    options = {"points": study.preset.zone_points, "seed": study.seed}
+    points = study.preset.zone_points
     for name, defense, *_ in subjects:
-        if not why_no_gradient(defense, image.shape):
-            inputs = f"zones-{name}", buffer_zone_map, defense, image, label, extent
-            results.arrays[f"zones/{name}"] = study.cached(*inputs, **options)
+        if why_no_gradient(defense, image.shape):  # One axis of the map is the gradient.
+            continue
+        stage = Stage(
+            f"zones-{name}",
+            partial(buffer_zone_map, defense, image, label, extent, points=points, seed=study.seed),
+            cost=[Passes(defense, points**2)],
+            placeholder=lambda: np.zeros((points, points), int),
+        )
+        results.arrays[f"zones/{name}"] = study._perform(stage, remember=True)
 
 
 def _ungrouped(study: BuzzStudy, attacks: Entries) -> Entries:
-    """In a list, `paper` and `newer` each stand for several attacks."""
+    """Expand the names `paper` and `newer` in a list of attacks into the attacks they stand for."""
     groups = {"paper": study.attacks, "newer": study.newer_attacks}
     names = [attacks] if isinstance(attacks, str) else attacks
     if not isinstance(names, list | tuple) or not any(x in [*groups] for x in names):
         return attacks
     others = [x for x in names if x not in [*groups]]
     chosen = {x: y for name, group in groups.items() if name in names for x, y in group.items()}
-    return chosen | (
-        choose("attack", others, study.attacks, study._open, attack_named) if others else {}
-    )
+    if others:
+        chosen |= choose("attack", others, study.attacks, study._open, attack_named)
+    return chosen
 
 
 class Ranking:
@@ -70,39 +87,47 @@ class Ranking:
     def __init__(
         self, study: BuzzStudy, defenses: Entries, attacks: Entries, threat_models: Entries
     ) -> None:
-        self.study, self.notes, preset = study, list[str](), study.preset
-        self.defenses = choose("defense", defenses, study.defenses, study._open, variant)
-        self.own = {x for x, y in self.defenses.items() if y is not study.defenses.get(x, y)}
+        self.study = study
+        self.notes: list[str] = []
+        preset, papers = study.preset, study.defenses
+
+        chosen = choose("defense", defenses, papers, study._open, variant)
+        # The names that the user has given to something other than what the paper means by them.
+        self.redefined = {name for name, x in chosen.items() if x is not papers.get(name, x)}
         self.users_defenses = [
-            name
-            for name, entry in self.defenses.items()
-            if entry is not (study.defenses.get(name) or variant(name))
+            name for name, x in chosen.items() if x is not (papers.get(name) or variant(name))
         ]
-        self.defenses = {name: self._checked(name, x) for name, x in self.defenses.items()}
+        self.defenses = {name: self._checked(name, entry) for name, entry in chosen.items()}
+
+        chosen = choose(
+            "attack", _ungrouped(study, attacks), study.attacks, study._open, attack_named
+        )
         self.attacks = {
             name: paired(name, entry, preset.radius, L2(), preset.queries)
-            for name, entry in choose(
-                "attack", _ungrouped(study, attacks), study.attacks, study._open, attack_named
-            ).items()
+            for name, entry in chosen.items()
         }
-        self.added = [x for x, y in self.attacks.items() if y is not study.attacks.get(x)]
+        # The attacks that are not the paper's.
+        self.added = [name for name, x in self.attacks.items() if x is not study.attacks.get(name)]
+
         chosen = choose("threat model", threat_models, THREAT_MODELS, study._open, WHITE_BOX.get)
         if "adaptive" in chosen:
             raise InputError("adaptive is the name of attacks that know the design; rename it")
-        self.own |= {name for name, x in chosen.items() if not isinstance(x, ThreatModel)}
+        self.redefined |= {name for name, x in chosen.items() if not isinstance(x, ThreatModel)}
         self.threat_models = {
             name: x if isinstance(x, ThreatModel) else Transferred(self._checked(name, x))
             for name, x in chosen.items()
         }
         if threat_models is None and self._unused():
             self.threat_models |= WHITE_BOX
-        self.notes += [
-            f"{name} suits none of the chosen threat models, so it was not run. An attack on the "
-            "defense itself needs a finite radius."
-            for name in (self._unused() if attacks is not None else ())
-        ]
+        if attacks is not None:
+            self.notes += [
+                f"{name} suits none of the chosen threat models, so it was not run. An attack on "
+                "the defense itself needs a finite radius."
+                for name in self._unused()
+            ]
 
     def _checked(self, name: str, entry: Any) -> Any:
+        """Check an entry now if it needs no training, so that a fault shows before any work."""
         if isinstance(entry, ADDITIONS):
             self.study._try(name, entry)
         elif is_ready(entry):
@@ -110,37 +135,27 @@ class Ranking:
         return entry
 
     def _unused(self) -> list[str]:
+        """The attacks that none of the chosen threat models takes."""
         takers = self.threat_models.values()
         return [name for name, x in self.attacks.items() if not any(y.takes(*x) for y in takers)]
 
     def _facing(self, defense: Any) -> list[tuple[str, ThreatModel, Attacks]]:
-        """Each threat model that applies, with its attacks."""
-        return [
-            (name, threat_model, attacks)
-            for name, threat_model in self.threat_models.items()
-            if (attacks := {x: y for x, y in self.attacks.items() if threat_model.takes(*y)})
-            and threat_model.applies_to(defense)
-        ]
-
-    def _mapped(self) -> list[str]:
-        """The defenses that get a buffer-zone map: all of a few, or the usual ones of many."""
-        return [x for x in self.defenses if len(self.defenses) <= len(_MAPPED) or x in _MAPPED]
-
-    def plan(self) -> Plan:
-        plan, preset, queries = Plan(self.study), self.study.preset, {}
-        images = len(self.study.test[: preset.test_images])
-        plan.add("clean-vanilla", images * plan.build(lambda study: study.victim)[1])
-        for name, entry in self.defenses.items():
-            defense, queries[name] = plan.build(BuzzStudy.defense, entry, name)
-            plan.add(f"clean-{name}", images * queries[name])
-            for label, threat_model, attacks in self._facing(defense):
-                threat_model.plan(plan, label, name, queries[name], attacks)
-        for name in self._mapped():
-            plan.add(f"zones-{name}", preset.zone_points**2 * queries[name])
-        return plan
+        """Each threat model that applies to a defense, with its name and the attacks it takes."""
+        found = []
+        for name, threat_model in self.threat_models.items():
+            attacks = {x: pair for x, pair in self.attacks.items() if threat_model.takes(*pair)}
+            if attacks and threat_model.applies_to(defense):
+                found.append((name, threat_model, attacks))
+        return found
 
     def _rank(self, protocol: Protocol, subject: Subject, vanilla: np.ndarray) -> Broken:
-        (name, defense, correct, _), results, broken = subject, protocol.results, Broken()
+        """Attack one defense, add its rows, and return which images were broken.
+
+        `vanilla` marks the test images that the undefended network gets right.
+        """
+        name, defense, correct, _ = subject
+        results = protocol.results
+        broken: Broken = {}
         results.add(name, "clean", "none", "clean_accuracy", proportion(correct))
         results.add(name, "clean", "none", "gamma", _accuracy_drop(vanilla, correct))
         if not correct.any():
@@ -156,39 +171,58 @@ class Ranking:
         score(results, name, broken, proportion(vanilla), proportion(correct), self.added)
         return broken
 
-    def run(self) -> Results:
-        study, protocol, mapped = self.study, Protocol(self.study), []
+    def _measure(self, study: BuzzStudy) -> Results:
+        """Run every stage of the protocol, on `self.study` or on a dry run's copy of it."""
+        protocol = Protocol(study)
+        vanilla = protocol.subject("vanilla", study.victim).correct
         attacked: dict[str, Attacked] = {}
-        vanilla, results = protocol.subject("vanilla", study.victim).correct, protocol.results
+        mapped = []
         for name, entry in self.defenses.items():
             defense = study.defense(entry, name)
+            # A user's entry that had to be trained or built could not be checked until now.
             if not (is_ready(entry) or entry is study.defenses.get(name) or variant(name)):
                 study._checked(name, defense, self.notes)
             subject = protocol.subject(name, defense)
-            mapped += [subject] * (name in self._mapped())
+            if name in _MAPPED or len(self.defenses) <= len(_MAPPED):
+                mapped.append(subject)
             attacked[name] = Attacked(subject.correct, self._rank(protocol, subject, vanilla))
-        add_leads(results, attacked, study.seed)
+        add_leads(protocol.results, attacked, study.seed)
         if mapped:
             _map_zones(protocol, mapped)
-        own = {x: describe_attack(*self.attacks[x]) for x in self.added}
-        results.warnings[:0] = self.notes
-        unlike, figures = (
-            {*self.own, *own, *(f"{x}-targeted" for x in own)},
-            buzz_figures(study.data.name),
-        )
-        if own:  # Of the figures over all attacks, only `paper_delta` is still the paper's.
-            deltas = {(*x[:3], "paper_delta"): y for x, y in figures.items() if x[3] == "delta"}
-            figures = {x: y for x, y in figures.items() if "all" not in x} | deltas
+        return protocol.results
+
+    def _beside_the_paper(self, results: Results) -> None:
+        """Attach the paper's figure to each row that measures the same thing."""
+        figures = buzz_figures(self.study.data.name)
+        if self.added:  # Of the figures over all attacks, only `paper_delta` is still the paper's.
+            deltas = {
+                (*key[:3], "paper_delta"): x for key, x in figures.items() if key[3] == "delta"
+            }
+            figures = {key: x for key, x in figures.items() if "all" not in key} | deltas
+        unlike = {*self.redefined, *self.added, *(f"{name}-targeted" for name in self.added)}
         results.rows = beside(results.rows, figures, unlike)
-        names = {x: list(getattr(self, x)) for x in ("defenses", "attacks", "threat_models")}
+
+    def plan(self) -> Plan:
+        """List the stages that `run` would compute, with estimates of their time."""
+        return self.study._dry_run(self._measure)
+
+    def run(self) -> Results:
+        """Attack every defense, and return the figures with the settings that gave them."""
+        results = self._measure(self.study)
+        results.warnings[:0] = self.notes
+        self._beside_the_paper(results)
         usual = THREAT_MODELS | WHITE_BOX
-        threat_models = [x for x, y in self.threat_models.items() if y is not usual.get(x)]
-        users = {
-            "own_attacks": own,
-            "own_names": [*self.users_defenses, *threat_models],
-            "query_budgets": {x: count_queries(self.attacks[x][0]) for x in own},
-        }
-        return study._finish("buzz", results, **names, **users)
+        users_sources = [name for name, x in self.threat_models.items() if x is not usual.get(name)]
+        return self.study._finish(
+            "buzz",
+            results,
+            defenses=list(self.defenses),
+            attacks=list(self.attacks),
+            threat_models=list(self.threat_models),
+            own_attacks={name: describe_attack(*self.attacks[name]) for name in self.added},
+            own_names=[*self.users_defenses, *users_sources],
+            query_budgets={name: count_queries(self.attacks[name][0]) for name in self.added},
+        )
 
 
 def rank_defenses(

@@ -1,4 +1,8 @@
-"""From broken images to β and δ, and to paired differences between defenses."""
+"""From broken images to the BUZZ paper's figures, and to paired differences between defenses.
+
+β is the share of correctly classified images on which an attack fails. δ = p − p_d·min β, where p
+is the undefended network's accuracy and p_d the defense's. Lower δ is better.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -16,21 +20,26 @@ from jaxdef.core.metrics import (
 from jaxdef.report.results import Results
 
 Broken = dict[str, dict[str, np.ndarray]]
-"""By threat model and attack. Each covers the first of the images that the defense gets right."""
+"""Which images were broken, by threat model and then by attack.
+
+Each array covers the first of the test images that the defense gets right. Lengths differ.
+"""
 
 PAPERS_THREAT_MODELS = "pure", "mixed", "boundary"
-_INSIDERS = "white-box", "adaptive"
+_NOT_BLACK_BOX = "white-box", "adaptive"
 _REFERENCE = "buzz-8"
 
 
 def _lowest(betas: Sequence[Estimate]) -> Estimate:
+    """The lowest β that has any images. Of equal ones, that of the largest sample."""
     return min(betas, key=lambda beta: (beta.n == 0, beta.value, -beta.n))
 
 
 def worst_case(attacks: Sequence[np.ndarray]) -> Estimate:
-    """The share that no attack broke, in the sample where that is lowest.
+    """The share of images that no attack broke, in the sample where that is lowest.
 
-    An attack counts only in samples that it covers: to have missed an image is not to fail on it.
+    Attacks ran on different numbers of images. Each counts only in the samples that it covers, so
+    that an image that it never saw is not taken for one that it failed on.
     """
     return _lowest(
         [
@@ -41,15 +50,20 @@ def worst_case(attacks: Sequence[np.ndarray]) -> Estimate:
 
 
 def _groups(broken: Broken) -> Broken:
-    """The threat models, and `all` if the paper's three are there."""
+    """Add the threat model `all`, which joins the paper's three, if those are all present."""
     if not set(PAPERS_THREAT_MODELS) <= set(broken):
         return broken
-    each = ((x, attack, y) for x in PAPERS_THREAT_MODELS for attack, y in broken[x].items())
-    return broken | {"all": {f"{x}/{attack}": images for x, attack, images in each}}
+    together = {
+        f"{threat_model}/{attack}": images
+        for threat_model in PAPERS_THREAT_MODELS
+        for attack, images in broken[threat_model].items()
+    }
+    return broken | {"all": together}
 
 
 def _black_box(broken: Broken) -> list[np.ndarray]:
-    return [y for name, x in broken.items() if name not in _INSIDERS for y in x.values()]
+    """The results of every attack whose attacker does not hold the defense."""
+    return [y for name, x in broken.items() if name not in _NOT_BLACK_BOX for y in x.values()]
 
 
 def score(
@@ -60,7 +74,11 @@ def score(
     clean: Estimate,
     added: Collection[str] = (),
 ) -> None:
-    """`added` names the attacks that are not the paper's."""
+    """Add one defense's rows: β for each attack, and min β and δ for each threat model.
+
+    `vanilla` and `clean` are p and p_d. `added` names the attacks that are not the paper's; if
+    there are any, `paper_delta` gives δ without them.
+    """
 
     def beta_and_delta(attacks: Collection[np.ndarray]) -> tuple[Estimate, Estimate]:
         beta = _lowest([proportion(~images) for images in attacks])
@@ -69,24 +87,29 @@ def score(
     for threat_model, attacks in _groups(broken).items():
         for attack, images in sorted(broken.get(threat_model, {}).items()):
             results.add(subject, threat_model, attack, "defense_accuracy", proportion(~images))
-        figures = *beta_and_delta(attacks.values()), worst_case([*attacks.values()])
-        metrics = "defense_accuracy", "delta", "worst_case_accuracy"
-        for metric, estimate in zip(metrics, figures, strict=True):
-            results.add(subject, threat_model, "all", metric, estimate)
+        beta, delta = beta_and_delta(attacks.values())
+        unbroken = worst_case([*attacks.values()])
+        results.add(subject, threat_model, "all", "defense_accuracy", beta)
+        results.add(subject, threat_model, "all", "delta", delta)
+        results.add(subject, threat_model, "all", "worst_case_accuracy", unbroken)
         names = {x: x.rpartition("/")[2].removesuffix("-targeted") for x in attacks}
-        if added and (papers := [y for x, y in attacks.items() if names[x] not in added]):
+        papers = [images for attack, images in attacks.items() if names[attack] not in added]
+        if added and papers:
             results.add(subject, threat_model, "all", "paper_delta", beta_and_delta(papers)[1])
     if "all" in _groups(broken):
         results.add(subject, "all", "all", "worst_delta", beta_and_delta(_black_box(broken))[1])
 
 
 class Attacked(NamedTuple):
+    """One defense's results: the test images that it gets right, and those that were broken."""
+
     correct: np.ndarray
     broken: Broken
 
     def kept(self, attacks: Collection[np.ndarray], draws: np.ndarray) -> np.ndarray:
-        """p_d·min β under each draw of the test images."""
-        right, betas = np.flatnonzero(self.correct), []
+        """The accuracy under attack, p_d·min β, for each bootstrap draw of the test images."""
+        right = np.flatnonzero(self.correct)
+        betas = []
         for images in attacks:
             weights = draws[:, right[: len(images)]]
             counts = weights.sum(1)
@@ -97,21 +120,25 @@ class Attacked(NamedTuple):
 def _compared(broken: Broken) -> dict[tuple[str, str], list[np.ndarray]]:
     """The attacks behind each lead, by threat model and metric."""
     found = {(name, "lead"): [*attacks.values()] for name, attacks in _groups(broken).items()}
-    return found | ({("all", "worst_lead"): _black_box(broken)} if ("all", "lead") in found else {})
+    if ("all", "lead") in found:
+        found["all", "worst_lead"] = _black_box(broken)
+    return found
 
 
 def add_leads(results: Results, subjects: dict[str, Attacked], seed: int) -> None:
-    """How far each δ is below BUZZ-8's. Both are resampled over the same test images."""
-    if (reference := subjects.get(_REFERENCE)) is None:
+    """Add how far each δ is below BUZZ-8's, resampling both over the same test images."""
+    if _REFERENCE not in subjects:
         return
-    draws, theirs = resample(len(reference.correct), seed), _compared(reference.broken)
+    reference = subjects[_REFERENCE]
+    draws = resample(len(reference.correct), seed)
+    theirs = _compared(reference.broken)
     for name, subject in subjects.items():
         for key, ours in _compared(subject.broken).items():
             if name == _REFERENCE or key not in theirs:
                 continue
             n = min(_lowest([proportion(~x) for x in each]).n for each in (ours, theirs[key]))
             lead = from_draws(subject.kept(ours, draws) - reference.kept(theirs[key], draws), n)
-            # A bootstrap sees no doubt in a β of 0 or 1.
+            # Widen the interval, since a bootstrap gives none around a β of 0 or 1.
             low, high = lead.value - unseen_share(n), lead.value + unseen_share(n)
             lead = lead._replace(low=min(lead.low, low), high=max(lead.high, high))
             results.add(name, key[0], "all", key[1], lead)

@@ -19,14 +19,14 @@ from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.entries import choose
 from jaxdef.studies.study import Study
 
-# What a study puts in front of its victim.
+# Entries of these types are not defenses themselves, and go in front of the victim.
 ADDITIONS = Transform, Detector, detectors.Method
 
 
 class BuzzStudy(Study):
     """The images, budgets and networks of the BUZZ paper, for `rank_defenses`.
 
-    It takes the arguments of `Study`.
+    It takes the arguments of `Study`. `jaxdef.studies.buzz.presets.Preset` explains the settings.
 
     Example:
         >>> study = jaxdef.studies.BuzzStudy("sample", "quick", victim=model, queries=500)
@@ -44,6 +44,7 @@ class BuzzStudy(Study):
         return self.fit("vanilla", **design(self))
 
     def _resolve(self, name: str, entry: Any) -> Any:
+        """Also fix any secret that came from the system's entropy, so that figures repeat."""
         built = super()._resolve(name, entry)
         return repeatable(built) if isinstance(built, Defense) else built
 
@@ -101,7 +102,10 @@ class BuzzStudy(Study):
             but not saved. To deploy BUZZ, use `defenses.train_buzz`.
         """
         (entry,) = choose("defense", {name: entry}, self._defenses, self._open, variant).values()
-        built = self._resolve(name, entry)
+        return self._build(entry, lambda: self._as_defense(name, self._resolve(name, entry)))
+
+    def _as_defense(self, name: str, built: Any) -> Defense:
+        """Put a transform, a detector or a method in front of the victim. A model stands alone."""
         if isinstance(built, Transform):
             return Preprocess(built, self.victim)
         if isinstance(built, detectors.Method):
@@ -115,13 +119,38 @@ class BuzzStudy(Study):
         return as_defense(built)
 
     def _fitted(self, name: str, method: detectors.Method) -> Detector:
-        """Each image gets one white-box attack, so that none is in both of `fit`'s parts."""
-        images, preset, parts = self.held_out[len(self.held_out) // 4 :], self.preset, []
-        pairs = (attacks.FGSM(), preset.fgsm_radius), (attacks.PGD(steps=10), preset.radius)
-        for number, (attack, radius) in enumerate(pairs):
-            half, stage = images[number::2], f"examples-fitting-{number}"
-            inputs = attack, self.victim, half.pixels, half.labels, Linf(radius)
-            parts.append(self.cached(stage, detectors.make_triples, *inputs, seed=self.seed))
+        """Fit a method to FGSM and PGD examples of the held-out images that do not calibrate it.
+
+        Each image gets only one of the attacks, so that none is in both parts of `fit`'s split.
+        """
+        images = self.held_out[len(self.held_out) // 4 :]
+        pairs = (
+            (attacks.FGSM(), Linf(self.preset.fgsm_radius)),
+            (attacks.PGD(steps=10), Linf(self.preset.radius)),
+        )
+        parts = []
+        for number, (attack, threat) in enumerate(pairs):
+            half = images[number::2]
+            stage = f"examples-fitting-{number}"
+            parts.append(
+                self.cached(
+                    stage,
+                    detectors.make_triples,
+                    attack,
+                    self.victim,
+                    half.pixels,
+                    half.labels,
+                    threat,
+                    seed=self.seed,
+                )
+            )
         found = jax.tree.map(lambda *rows: np.concatenate(rows), *parts)
-        sets, options = (found.clean, found.adversarial), {"noisy": found.noisy, "seed": self.seed}
-        return self.cached(f"detector-{name}", detectors.fit, method, *sets, **options)
+        return self.cached(
+            f"detector-{name}",
+            detectors.fit,
+            method,
+            found.clean,
+            found.adversarial,
+            noisy=found.noisy,
+            seed=self.seed,
+        )

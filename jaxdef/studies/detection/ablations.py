@@ -1,4 +1,4 @@
-"""What FRD's results depend on: the layer (Figure 5) and the attack's strength (Table 6)."""
+"""The `layers` and `strengths` analyses: what FRD's results depend on (Figure 5 and Table 6)."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ STRENGTHS = {f"{levels}/255": levels / 255 for levels in (2, 4, 6, 8)}
 
 
 def _measure(protocol: Protocol, subject: str, examples: Examples) -> Measured:
+    """One subject's features. All of `SUBJECTS` are measured together, as one bank."""
     methods: dict[str, Method] = {x: protocol.study.method(x) for x in SUBJECTS}
     return protocol.measure("ablations", methods, examples)[subject]
 
@@ -26,15 +27,17 @@ def _tests(protocol: Protocol, subject: str, settings: list[str]) -> Tests:
 
 
 def _with_control(subject: str) -> tuple[str, str]:
+    """A subject, and the control that has the same extractor."""
     return subject, f"control-{subject.split('-')[1]}"
 
 
 def _metric(subject: str, name: str) -> str:
-    """The paper's rows keep a metric to themselves, so that they pivot without a subject."""
+    """The metric's name. Controls get their own, so that a table can select the paper's rows."""
     return f"control_{name}" if subject.startswith("control") else name
 
 
 def layers(scorer: Scorer) -> None:
+    """Fit FRD and its control at each layer of the extractor, and add their AUCs."""
     protocol = scorer.protocol
     for paper, attack in LAYERED.items():
         attacks = protocol.attacks_on(WHITE_BOX._replace(only=attack))
@@ -42,19 +45,19 @@ def layers(scorer: Scorer) -> None:
         for subject in _with_control(paper):
             training = by_attack(_measure(protocol, subject, examples), [attack])
             validation = _measure(protocol, subject, protocol.examples("validation"))
-            tests, method = (
-                _tests(protocol, subject, scorer.settings),
-                protocol.study.method(subject),
-            )
-            for heads in fit_each_choice(
+            tests = _tests(protocol, subject, scorer.settings)
+            method = protocol.study.method(subject)
+            candidates = fit_each_choice(
                 protocol, f"layers-{subject}", method, training, validation
-            ):
+            )
+            for heads in candidates:
                 layer = "+".join(heads[attack].choice)
                 name = f"{subject}-{'every-layer' if '+' in layer else layer}"
-                scorer.areas(name, _metric(subject, "layer_auc"), heads, tests)
+                scorer.add_areas(name, _metric(subject, "layer_auc"), heads, tests)
 
 
 def at_each_strength(protocol: Protocol) -> Examples:
+    """White-box PGD examples at each of `STRENGTHS`, with the strength as the attack's name."""
     pgd = protocol.preset.pgd_linf
     attacks: Any = {f"pgd-{round(eps * 255)}": (pgd, Linf(eps)) for eps in STRENGTHS.values()}
     examples = protocol.craft("fitting-strengths", "fitting", WHITE_BOX, attacks)
@@ -63,7 +66,7 @@ def at_each_strength(protocol: Protocol) -> Examples:
 
 
 def balanced_rows(strength: np.ndarray, changed: np.ndarray, seed: int) -> np.ndarray:
-    """For each strength, as many examples whose label reconstruction changes as it keeps."""
+    """At each strength, choose as many examples that change label under reconstruction as not."""
     generator, rows = np.random.default_rng(seed), []
     for name in np.unique(strength):
         cases = [np.flatnonzero((strength == name) & (changed == x)) for x in (False, True)]
@@ -72,7 +75,9 @@ def balanced_rows(strength: np.ndarray, changed: np.ndarray, seed: int) -> np.nd
 
 
 def strengths(scorer: Scorer) -> None:
-    protocol, examples = scorer.protocol, at_each_strength(scorer.protocol)
+    """Fit FRD and its control to each strength, to all, and to a balanced sample of them."""
+    protocol = scorer.protocol
+    examples = at_each_strength(protocol)
     three_way = protocol.study.method("frd-base-pha").replace(three_way=True)
     labelling = {"changed": Chosen(three_way, (INCONSISTENT,))}
     changed = protocol.measure("consistency", labelling, examples)["changed"].adversarial[:, 0]
@@ -83,12 +88,13 @@ def strengths(scorer: Scorer) -> None:
         scorer.results.warnings.append(f"The training set {name} is empty, so it is left out.")
         del sets[name]
     for subject in _with_control("frd-base-pha"):
-        measured, method = _measure(protocol, subject, examples), protocol.study.method(subject)
+        measured = _measure(protocol, subject, examples)
+        method = protocol.study.method(subject)
         training = {name: measured.rows(rows) for name, rows in sets.items()}
         validation = _measure(protocol, subject, protocol.examples("validation"))
         candidates = fit_each_choice(protocol, f"strengths-{subject}", method, training, validation)
         heads = Fitted.choosing(method, candidates).heads
-        scorer.areas(
+        scorer.add_areas(
             subject,
             _metric(subject, "strength_auc"),
             heads,

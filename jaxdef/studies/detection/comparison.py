@@ -1,16 +1,15 @@
-"""The main comparison (Table 2), and the analyses that follow it."""
+"""The detection study from start to finish: the main comparison (Table 2), then the analyses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxdef.attacks import Auto
 from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import mean_of
 from jaxdef.defenses import Guard
-from jaxdef.report.entries import count_queries
+from jaxdef.report.attack_settings import count_queries
 from jaxdef.report.results import Results
 from jaxdef.studies.detection import (
     ablations,
@@ -24,15 +23,15 @@ from jaxdef.studies.detection import (
 from jaxdef.studies.detection.detectors import COMPARISONS, DETECTORS, VARIANTS
 from jaxdef.studies.detection.fitting import Fitted, fit_methods
 from jaxdef.studies.detection.gains import add_gains
-from jaxdef.studies.detection.protocol import WHITE_BOX, Protocol
-from jaxdef.studies.detection.scoring import Scorer
+from jaxdef.studies.detection.protocol import Protocol
+from jaxdef.studies.detection.scoring import NoScorer, Scorer
 from jaxdef.studies.detection.study import THREAT_MODELS, DetectionStudy, Sources
 from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
 from jaxdef.studies.paper_figures import beside, detection_figures
-from jaxdef.studies.planning import Plan, passes_of
+from jaxdef.studies.planning import Plan
 from jaxdef.studies.presets import check_names
 
-_SECONDS_A_HEAD_STEP = 0.002
+# The analyses that follow the main comparison, other than those that repeat it (`COMPARISONS`).
 _FOLLOWING = {
     "shared-source": shared_source.run,
     "real-attacks": real_attacks.run,
@@ -48,12 +47,17 @@ ANALYSES = (*COMPARISONS, *_FOLLOWING)
 
 
 def _in_order(chosen: dict[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
-    """The paper's come first and in its order, so that their stages keep their digests."""
+    """Put the paper's entries first and in its order, so that cache keys ignore the user's."""
     return {name: chosen[name] for name in usual if name in chosen} | chosen
 
 
 def _settings_with_examples(protocol: Protocol, results: Results) -> list[str]:
-    settings, images = [], len(protocol.splits["test"])
+    """Make each setting's test examples, and return the settings in which some fool the victim.
+
+    It also adds, for each attack, the share of its source images that gave a triple.
+    """
+    settings = []
+    images = len(protocol.splits["test"])
     for setting, sources in protocol.threat_models.items():
         examples = protocol.examples("test", setting)
         if not len(examples.attack):
@@ -63,8 +67,8 @@ def _settings_with_examples(protocol: Protocol, results: Results) -> list[str]:
         for attack in protocol.attacks_on(sources):
             models = range(len(sources.models))
             rows = [protocol.attacked("test", sources, x, attack) for x in models]
-            tried = np.bincount(np.concatenate(rows), None, images)
-            kept = np.bincount(examples.triples.source[examples.attack == attack], None, images)
+            tried = np.bincount(np.concatenate(rows), minlength=images)
+            kept = np.bincount(examples.triples.source[examples.attack == attack], minlength=images)
             share = mean_of(kept[tried > 0] / tried[tried > 0])
             results.add("victim", setting, attack, "triples_kept", share)
     if not settings:
@@ -72,16 +76,24 @@ def _settings_with_examples(protocol: Protocol, results: Results) -> list[str]:
     return settings
 
 
+def _fit(protocol: Protocol, bank: str, entries: Mapping[str, Any]) -> dict[str, Fitted]:
+    """Build each entry's method, and fit its detectors."""
+    methods = {name: protocol.study.method(entry, name) for name, entry in entries.items()}
+    return fit_methods(protocol, bank, methods)
+
+
 def _compare(scorer: Scorer, bank: str, fitted: dict[str, Fitted]) -> None:
+    """Score fitted detectors on every setting's test examples, and record what each chose."""
     protocol = scorer.protocol
-    chosen, bank = {x: detectors.features for x, detectors in fitted.items()}, f"{bank}-chosen"
+    chosen = {name: detectors.features for name, detectors in fitted.items()}
+    bank = f"{bank}-chosen"
     tests = {
         x: protocol.measure(bank, chosen, protocol.examples("test", x)) for x in scorer.settings
     }
     calibration, clean = (protocol.of_clean(bank, chosen, x) for x in ("calibration", "unfiltered"))
     for subject, detectors in fitted.items():
         own = {setting: test[subject] for setting, test in tests.items()}
-        scorer.in_full(subject, detectors, own, calibration[subject], clean[subject])
+        scorer.add_detectors(subject, detectors, own, calibration[subject], clean[subject])
         best = detectors.heads[detectors.best]
         scorer.results.details.setdefault("chosen", {})[subject] = {
             "features": best.choice,
@@ -104,40 +116,41 @@ class Comparison:
         analyses: Sequence[str] = (),
     ) -> None:
         analyses = [analyses] if isinstance(analyses, str) else analyses
-        self.notes: list[str] = []
         check_names("analysis", analyses, ANALYSES)
-        self.study, self.analyses, preset = (
-            study,
-            [x for x in ANALYSES if x in analyses],
-            study.preset,
-        )
+        self.study = study
+        self.notes: list[str] = []
+        self.analyses = [name for name in ANALYSES if name in analyses]
+        preset = study.preset
+
         self.detectors = _in_order(
             choose("detector", detectors, DETECTORS, study._open, VARIANTS.get), DETECTORS
         )
+        taken = {row for analysis in self.analyses for row in COMPARISONS.get(analysis, ())}
         for name, entry in self.detectors.items():
             if is_ready(entry):
                 study._try(name, study.method(entry, name))
-            if name in (taken := {x for y in self.analyses for x in COMPARISONS.get(y, ())}):
+            if name in taken:
                 raise InputError(
                     f"an analysis has the rows {', '.join(sorted(taken))}; rename {name}"
                 )
-        missing = {*range(study.data.num_classes)} - {
-            *study.train.labels[: preset.reference_images]
-        }
+        reference_labels = study.train.labels[: preset.reference_images]
+        missing = set(range(study.data.num_classes)) - set(reference_labels)
         if missing and DETECTORS["kd-bu"] in self.detectors.values():
             raise InputError(
                 f"kd-bu's reference images lack the class {study.data.class_names[min(missing)]!r};"
                 " raise reference_images and train_images with --set, or leave kd-bu out"
             )
+
         chosen = _in_order(
             choose("attack", attacks, study.attacks, study._open, attack_named), study.attacks
         )
         limits = preset.radius, preset.minimal_threat, preset.queries
         pairs = {name: paired(name, entry, *limits) for name, entry in chosen.items()}
-        if any(isinstance(attack, Auto) for attack, _ in pairs.values()):
+        if any(attack._chooses_attacks for attack, _ in pairs.values()):
             raise InputError(
                 "auto needs the verdicts of its target, so its examples do not transfer"
             )
+
         chosen = choose("threat model", threat_models, THREAT_MODELS, study._open)
         sources = {
             name: self._sources(name, x) for name, x in _in_order(chosen, THREAT_MODELS).items()
@@ -145,6 +158,7 @@ class Comparison:
         self.protocol = Protocol(study, pairs, sources)
 
     def _sources(self, name: str, entry: Any) -> Sources:
+        """A threat model from an entry, which is one model or a mapping of several."""
         if isinstance(entry, Sources):
             return entry
         models = choose(
@@ -152,108 +166,81 @@ class Comparison:
         )
         return Sources(
             {
-                x: self.study._checked(x, y, self.notes) if is_ready(y) else y
-                for x, y in models.items()
+                source: self.study._checked(source, model, self.notes) if is_ready(model) else model
+                for source, model in models.items()
             }
         )
 
-    def _banks(self) -> dict[str, dict[str, Any]]:
-        return {"main": self.detectors} | {
-            x: COMPARISONS[x] for x in self.analyses if x in COMPARISONS
-        }
-
-    def _fit(self, bank: str) -> dict[str, Fitted]:
-        methods = {name: self.study.method(x, name) for name, x in self._banks()[bank].items()}
-        return fit_methods(self.protocol, bank, methods)
-
     @cached_property
     def fitted(self) -> dict[str, Fitted]:
-        return self._fit("main")
+        """The main comparison's detectors, which `run` and `guards` share."""
+        return _fit(self.protocol, "main", self.detectors)
 
     def guards(self) -> dict[str, Guard]:
+        """The victim behind each method's best detector."""
         chosen = {name: detectors.features for name, detectors in self.fitted.items()}
         features = self.protocol.of_clean("main-chosen", chosen, "calibration")
         return {name: x.guard(self.study, features[name]) for name, x in self.fitted.items()}
 
-    def plan(self) -> Plan:
-        """Stages of one kind are listed as one."""
-        plan, protocol, preset = Plan(self.study), self.protocol, self.study.preset
-        held, test = preset.held_out, len(self.study.test[: preset.test_images])
-        victim, examples = plan.build(lambda study: study.victim)[1], 0
-        for name, sources in {"held-out": WHITE_BOX, **protocol.threat_models}.items():
-            built = (
-                plan.build(lambda s, x, y: s._resolve(y, x), y, x)
-                for x, y in sources.models.items()
-            )
-            share = (preset.attack_images or np.inf) * sources.more_images / len(sources.models)
-            attacks = protocol.attacks_on(sources)
-            images = held if name == "held-out" else min(test, share)
-            passes = sum(passes_of(attack) for attack, _ in attacks.values())
-            plan.add(f"examples-{name}", images * passes * sum(seconds for _, seconds in built))
-            examples += int(images * len(attacks) * len(sources.models))
-        banks, further = self._banks(), set(self.analyses) - COMPARISONS.keys()
-        if further & {"layers", "strengths", "transfers", "umap"}:
-            banks["ablations"] = {name: DETECTORS[name] for name in ablations.SUBJECTS}
-            plan.add("examples-strengths", 4 * held * passes_of(preset.pgd_linf) * victim)
-        steps = preset.head_recipe.epochs * 2 * held / preset.head_recipe.batch_size
-        for bank, entries in banks.items():
-            # Methods share their networks' passes, and not every example fools the victim.
-            seconds = sum(plan.build(DetectionStudy.method, y, x)[1] for x, y in entries.items())
-            plan.add(f"features-{bank}", examples * seconds / 2)
-            heads = 5 * len(entries) * len(protocol.attacks)
-            plan.add(f"detectors-{bank}", heads * steps * _SECONDS_A_HEAD_STEP)
-        if "real-attacks" in further:
-            flow = plan.build(real_attacks.trained_flow)[1]
-            plan.add("examples-taig", preset.real_images * passes_of(preset.taig) * victim)
-            plan.add("examples-cg", preset.real_images * preset.queries * (victim + flow))
-        if "shared-source" in further:
-            passes = sum(passes_of(attack) for attack, _ in protocol.attacks.values())
-            plan.add(
-                "examples-extractor", min(test, preset.attack_images or test) * passes * victim
-            )
-        if "newer-attacks" in further:
-            plan.add("examples-newer", preset.real_images * 2 * preset.queries * victim)
-        if "adaptive" in further:
-            plan.add("adaptive", 2 * preset.adaptive_images * preset.queries * 4 * victim)
-        if "patches" in further:
-            plan.add("patches", len(protocol.threat_models) * preset.patch_images * 192 * victim)
-        return plan
-
-    def run(self) -> Results:
-        study, protocol, scorer = self.study, self.protocol, Scorer(self.protocol)
-        scorer.settings = _settings_with_examples(protocol, results := scorer.results)
-        scorer.fitted = self.fitted
-        _compare(scorer, "main", self.fitted)
-        fitted = dict(self.fitted)
+    def _measure(self, scorer: Scorer, fit_main: Callable[[], dict[str, Fitted]]) -> None:
+        """Run every stage of the protocol, for a real run or a dry one."""
+        scorer.settings = _settings_with_examples(scorer.protocol, scorer.results)
+        scorer.fitted = fit_main()
+        _compare(scorer, "main", scorer.fitted)
+        fitted = dict(scorer.fitted)
         for name in self.analyses:
             if name in COMPARISONS:
-                _compare(scorer, name, more := self._fit(name))
+                more = _fit(scorer.protocol, name, COMPARISONS[name])
+                _compare(scorer, name, more)
                 fitted |= more
             else:
                 _FOLLOWING[name](scorer)
         add_gains(scorer, {name: x.method for name, x in fitted.items()})
         parts.describe_networks(scorer)
         parts.describe_reconstructions(scorer)
+
+    def plan(self) -> Plan:
+        """List the stages that `run` would compute if every attack succeeded, with their times."""
+
+        def measure(study: DetectionStudy) -> None:
+            protocol = Protocol(study, self.protocol.attacks, self.protocol.threat_models)
+            self._measure(NoScorer(protocol), lambda: _fit(protocol, "main", self.detectors))
+
+        return self.study._dry_run(measure)
+
+    def run(self) -> Results:
+        """Compare the detectors, and return the figures with the settings that gave them."""
+        study, protocol = self.study, self.protocol
+        scorer = Scorer(protocol)
+        self._measure(scorer, lambda: self.fitted)
+        results = scorer.results
         results.warnings[:0] = self.notes
 
-        chosen = {"detectors": self.detectors, "attacks": protocol.attacks}
-        chosen["threat_models"] = protocol.threat_models
-        usual = DETECTORS | VARIANTS | study.attacks | THREAT_MODELS
-        unlike = {x for kind in chosen.values() for x, y in kind.items() if y is not usual.get(x)}
-        # The paper's means are over its five settings and six training attacks.
-        if [*protocol.attacks, *scorer.settings] != [*study.attacks, *THREAT_MODELS] or unlike - {
-            *self.detectors
-        }:
-            unlike.add("all")
-        results.rows = beside(results.rows, detection_figures(study.data.name), unlike)
-        own = {x: describe_attack(*y) for x, y in protocol.attacks.items() if x in unlike}
-        names = {kind: list(entries) for kind, entries in chosen.items()}
-        users = {
-            "own_attacks": own,
-            "own_names": sorted(unlike - {"all"}),
-            "query_budgets": {x: count_queries(protocol.attacks[x][0]) for x in own},
+        chosen: dict[str, dict[str, Any]] = {
+            "detectors": self.detectors,
+            "attacks": protocol.attacks,
+            "threat_models": protocol.threat_models,
         }
-        return study._finish("detection", results, **names, analyses=self.analyses, **users)
+        usual = DETECTORS | VARIANTS | study.attacks | THREAT_MODELS
+        users = {
+            name for kind in chosen.values() for name, x in kind.items() if x is not usual.get(name)
+        }
+        # The paper's means are over its five settings and its six training attacks.
+        is_complete = [*protocol.attacks, *scorer.settings] == [*study.attacks, *THREAT_MODELS]
+        means_are_the_papers = is_complete and users <= set(self.detectors)
+        unlike = users if means_are_the_papers else users | {"all"}
+        results.rows = beside(results.rows, detection_figures(study.data.name), unlike)
+
+        own = {name: pair for name, pair in protocol.attacks.items() if name in users}
+        return study._finish(
+            "detection",
+            results,
+            **{kind: list(entries) for kind, entries in chosen.items()},
+            analyses=self.analyses,
+            own_attacks={name: describe_attack(*pair) for name, pair in own.items()},
+            own_names=sorted(users),
+            query_budgets={name: count_queries(attack) for name, (attack, _) in own.items()},
+        )
 
 
 def compare_detectors(

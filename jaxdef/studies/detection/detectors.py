@@ -1,4 +1,4 @@
-"""The paper's detectors, as entries like anyone's."""
+"""The detection study's rows, as `FromStudy` entries: the main detectors and the analyses'."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,12 +22,12 @@ from jaxdef.training.supervised import train
 
 _EXTRACTORS = {"base": attrgetter("victim"), "online": attrgetter("extractor")}
 _DOMAINS = {"joint": "joint", "amp": "amplitude", "pha": "phase"}
-# Follows the seeds of the study's classifiers.
+# Added to the seed for Table 3's extractors. It follows the offsets of the study's `NETWORKS`.
 _SIDE_SEED = 8
 
 
 class OwnScore(Method):
-    """A detector that needs no fitting. Its head only shifts and scales the score."""
+    """Wraps a detector that needs no fitting as a method. Its head only rescales the score."""
 
     head = "any"
     detector: Detector
@@ -38,6 +38,7 @@ class OwnScore(Method):
 
 
 def _input(study: Any, extractor: Any) -> dict[str, Any]:
+    """The `compare` and `three_way` that the preset gives PRD and FRD on this extractor."""
     if study.preset.extended:
         return {"compare": "signed"}
     has_labels = study._knows_the_classes(model_of(extractor))
@@ -46,13 +47,18 @@ def _input(study: Any, extractor: Any) -> dict[str, Any]:
 
 
 def _reconstructing(extractor: Callable[[Any], Any], domain: Any, **options: Any) -> FromStudy:
-    """`domain` names one of the study's VAEs, or builds another reconstruction from the study."""
+    """An entry for PRD, FRD or another `ActivationChange`.
+
+    `extractor` gets the network from the study. `domain` names one of the study's VAEs, or is a
+    function that builds another reconstruction from the study. `options` replace `_input`'s.
+    """
 
     def build(study: Any) -> Method:
-        network, kind = extractor(study), {"pixel": PRD}.get(domain, FRD)
+        network = extractor(study)
         if callable(domain):
             return ActivationChange(network, domain(study), **_input(study, network))
-        return kind(network, study.vae(domain), **options or _input(study, network))
+        kind = PRD if domain == "pixel" else FRD
+        return kind(network, study.vae(domain), **(options or _input(study, network)))
 
     return FromStudy(build)
 
@@ -61,18 +67,22 @@ def _control(extractor: Callable[[Any], Any]) -> FromStudy:
     return FromStudy(lambda study: Activations(extractor(study)))
 
 
-# A stored method holds a copy of the victim. Given back the study's, it shares work; see `Bank`.
+# A method that is read from the cache holds a copy of the victim. The next builders put the study's
+# own victim back, so that a `Bank` runs it once for all methods.
 def _lid(study: Any) -> Method:
     images = study.train.pixels[: study.preset.lid_images]
+    # The numbers of neighbours to try, from percentages of the reference images.
     counts = tuple(max(2, len(images) * x // 100) for x in (2, 5, *range(10, 91, 10)))
     lid = study.cached("train-lid", detectors.LID.of, study.victim, images, neighbours=counts)
     return lid.replace(_layers=Activations(at_every_layer(study.victim, images.shape[1:])))
 
 
 def _from_reference(name: str, method: Any, study: Any, **options: Any) -> Any:
+    """Build a method with its `of`, from the labelled reference images."""
     images = study.train[: study.preset.reference_images]
-    inputs = method.of, study.victim, images.pixels, images.labels
-    return study.cached(f"train-{name}", *inputs, **options)
+    return study.cached(
+        f"train-{name}", method.of, study.victim, images.pixels, images.labels, **options
+    )
 
 
 def _mahalanobis(study: Any) -> Method:
@@ -89,11 +99,14 @@ def _kd_bu(study: Any) -> Method:
 
 def _magnet(study: Any) -> Method:
     images, recipe = study.train.pixels[: study.preset.reference_images], study.preset.magnet_recipe
-    inputs = detectors.MagNet.of, study.victim, images, recipe
-    return study.cached("train-magnet", *inputs, seed=study.seed).replace(_model=study.victim)
+    method = study.cached(
+        "train-magnet", detectors.MagNet.of, study.victim, images, recipe, seed=study.seed
+    )
+    return method.replace(_model=study.victim)
 
 
 def _cd_vae(study: Any) -> Transform:
+    """Train CD-VAE's reconstruction, for Table 5."""
     preset, images = study.preset, study._side
     inputs = detectors.train_cd_vae, images.pixels, images.labels, preset.cd_arch, preset.cd_recipe
     options = {"latent": preset.cd_latent, "shortcut": preset.shortcut, "seed": study.seed}
@@ -101,8 +114,9 @@ def _cd_vae(study: Any) -> Transform:
     return vae
 
 
-def _paper_vae(reading: str, kl_weight: float, study: Any) -> Transform:
-    preset, name = study.preset, f"vae-amp-{reading}"
+def _paper_vae(version: str, kl_weight: float, study: Any) -> Transform:
+    """Train an amplitude VAE with only the paper's layers, as its text or its code has it."""
+    preset, name = study.preset, f"vae-amp-{version}"
     inputs = detectors.train_vae, study.train.pixels, "amplitude", preset.paper_vae_recipe
     options = {"latent": preset.latent, "kl_weight": kl_weight, "shortcut": False}
     vae = study.cached(f"train-{name}", *inputs, **options, seed=study.seed)
@@ -110,33 +124,53 @@ def _paper_vae(reading: str, kl_weight: float, study: Any) -> Transform:
 
 
 def _on_mixture(name: str, method: Callable[[Any], Method], own_sources: bool = True) -> FromStudy:
-    """One detector, fitted to many attacks. The paper's each see one, on the victim alone."""
+    """An entry for one detector that is fitted to many attacks, where the paper's each see one.
+
+    With `own_sources`, it also learns from examples that transfer from the defender's surrogates.
+    """
 
     def build(study: Any) -> Detector:
-        preset, victim, seed, images = study.preset, study.victim, study.seed, study._fitting
-        design = study.data.num_classes, preset.radius, preset.surrogate_recipe, seed
-        sources = (
-            guarding.train_surrogates(study.cached, study.train, *design) if own_sources else []
+        preset, seed, images = study.preset, study.seed, study._fitting
+        victim = study.victim
+        stage, sources = "examples-mixture-white-box", []
+        if own_sources:
+            stage = "examples-mixture"
+            sources = guarding.train_surrogates(
+                study.cached,
+                study.train,
+                study.data.num_classes,
+                preset.radius,
+                preset.surrogate_recipe,
+                seed,
+            )
+        triples = study.cached(
+            stage,
+            detectors.mixed_triples,
+            victim,
+            images.pixels,
+            images.labels,
+            preset.radius,
+            surrogates=sources,
+            seed=seed,
         )
-        inputs = detectors.mixed_triples, victim, images.pixels, images.labels, preset.radius
-        stage = "examples-mixture" + "-white-box" * (not own_sources)
-        triples = study.cached(stage, *inputs, surrogates=sources, seed=seed)
-        fitting = guarding.fit_to_mixture, (built := method(study)), triples, seed
-        detector = study.cached(f"train-{name}", *fitting)
+        built = method(study)
+        detector = study.cached(f"train-{name}", guarding.fit_to_mixture, built, triples, seed)
         return detector.replace(_features=detector._features.replace(method=built))
 
-    return FromStudy(build, 2)
+    return FromStudy(build, _passes=2)
 
 
 def _side_extractor(name: str, trainer: Any, recipe: str, study: Any) -> Any:
-    images = study._side.pixels, *[study._side.labels] * (trainer is train)
+    """Train one of Table 3's extractors. `recipe` names a field of the preset."""
+    images = study._side
+    data = (images.pixels, images.labels) if trainer is train else (images.pixels,)
     design = getattr(study.preset, f"{name}_arch"), getattr(study.preset, recipe)
-    return study.cached(f"train-{name}", trainer, *images, *design, seed=study.seed + _SIDE_SEED)
+    return study.cached(f"train-{name}", trainer, *data, *design, seed=study.seed + _SIDE_SEED)
 
 
 DETECTORS = {
     "lid": FromStudy(_lid),
-    "mahalanobis": FromStudy(_mahalanobis, 15),
+    "mahalanobis": FromStudy(_mahalanobis, _passes=15),
     "sid": FromStudy(
         lambda study: SID(study.victim, study._network("dual"), study.preset.extended)
     ),
@@ -160,7 +194,7 @@ _SIDE_EXTRACTORS = {
         ("mae", detectors.train_mae, "mae_recipe"),
     )
 }
-# Analyses that are the main comparison over again, with these detectors.
+# The analyses that repeat the main comparison with these further detectors.
 COMPARISONS = {
     "extractors": {
         **{f"frd-{x}-amp": _reconstructing(y, "amplitude") for x, y in _SIDE_EXTRACTORS.items()},
@@ -171,11 +205,15 @@ COMPARISONS = {
         "frd-online-amp-absolute": _online("amplitude", compare="absolute"),
         "frd-online-pha-absolute": _online("phase", compare="absolute"),
         "signed-change-online-pha": _online("phase", compare="signed"),
-        "ranked-logits": FromStudy(lambda study: SID(study.victim, study._network("dual"), True)),
+        "ranked-logits": FromStudy(
+            lambda study: SID(study.victim, study._network("dual"), ranked=True)
+        ),
     },
     "mrd-parts": {
         "mrd-one-attack": FromStudy(lambda study: MRD(study.victim)),
-        "mrd-white-box": _on_mixture("mrd-white-box", lambda study: MRD(study.victim), False),
+        "mrd-white-box": _on_mixture(
+            "mrd-white-box", lambda study: MRD(study.victim), own_sources=False
+        ),
         "mrd-no-reconstruction": _on_mixture("mrd-bare", lambda study: MRD(study.victim, ())),
         "mrd-vaes": _on_mixture(
             "mrd-vaes", lambda study: MRD(study.victim, [*map(study.vae, ("pixel", "phase"))])
@@ -188,6 +226,7 @@ COMPARISONS = {
         "frd-online-amp-pca": _online(lambda study: study._pca("amplitude", "pca-amp")),
     },
 }
+# The rows that may be chosen by name, but are not by default.
 VARIANTS = {name: entry for group in COMPARISONS.values() for name, entry in group.items()}
 # With the presets as they are, these repeat a main row.
 VARIANTS["frd-online-pha-concatenated-three-way"] = _online(

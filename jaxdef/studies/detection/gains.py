@@ -11,8 +11,9 @@ from jaxdef.studies.detection.scoring import Scorer
 
 
 def control_of(subject: str, methods: dict[str, Method]) -> str | None:
-    """The row with the same extractor and no reconstruction."""
-    if type(method := methods[subject]) is not Activations and hasattr(method, "extractor"):
+    """Find a subject's control: the row with the same extractor and no reconstruction."""
+    method = methods[subject]
+    if type(method) is not Activations and hasattr(method, "extractor"):
         for name, other in methods.items():
             is_control = type(other) is Activations
             if is_control and identity_of(other.extractor) == identity_of(method.extractor):  # type: ignore[attr-defined]
@@ -21,7 +22,11 @@ def control_of(subject: str, methods: dict[str, Method]) -> str | None:
 
 
 def _rivals(subject: str, methods: dict[str, Any]) -> Iterator[str]:
-    """Rows that differ from it in one respect; for a method of another kind, each control."""
+    """Names of the rows that differ from a subject in one respect. Some may not have run.
+
+    An online detector is compared with its base form, FRD with PRD and with FRD on amplitudes, a
+    variant with its main row, and MRD with every control.
+    """
     yield subject.replace("-online", "-base")
     if subject.startswith("frd-"):
         yield f"prd-{subject.split('-')[1]}"
@@ -34,25 +39,31 @@ def _rivals(subject: str, methods: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_baseline(method: Method) -> bool:
+    """Whether a method is one of the paper's three baselines, in its published form."""
     return type(method) in (LID, Mahalanobis, SID) and not getattr(method, "ranked", False)
 
 
 def add_gains(scorer: Scorer, methods: dict[str, Method]) -> None:
+    """Add each row's loss to black-box examples, and its gains over controls and rivals."""
     means = scorer.means
-    baselines = [x for x in scorer.fitted if _is_baseline(methods[x])]
+    baselines = [x for x in scorer.fitted if x in means and _is_baseline(methods[x])]
     best = max(baselines, key=lambda name: means[name]["all"][0], default=None)
     for name, own in means.items():
         black_box = [x for setting, x in own.items() if setting not in ("white-box", "all")]
         if black_box and "white-box" in own:
             loss = own["white-box"] - np.mean(black_box, 0)
-            scorer.difference((name, "all", "all", "loss_to_black_box"), loss)
+            scorer.add_difference((name, "all", "all", "loss_to_black_box"), loss)
         if name in baselines or name.startswith("control"):
             continue
         others = {"gain_over_baselines": best, "gain_over_control": control_of(name, methods)}
         for metric, other in others.items():
-            for setting in own if other else ():
-                gain = own[setting] - means[str(other)][setting]
+            if other is None:
+                continue
+            for setting in own:
+                gain = own[setting] - means[other][setting]
                 label = metric if setting == "all" else f"setting_{metric}"
-                scorer.difference((name, setting, "all", label), gain)
+                scorer.add_difference((name, setting, "all", label), gain)
         for other in dict.fromkeys(x for x in _rivals(name, methods) if x != name and x in means):
-            scorer.difference((name, "all", other, "gain_over"), own["all"] - means[other]["all"])
+            scorer.add_difference(
+                (name, "all", other, "gain_over"), own["all"] - means[other]["all"]
+            )

@@ -13,9 +13,10 @@ _ADAM = optax.scale_by_adam()
 
 
 class PixelCW(CW, saved_as="pixel-cw"):
-    """Adam moves the pixels themselves, with no tanh, so its steps are at least twice as long.
+    """C&W in which Adam moves the pixels themselves, without the tanh change of variables.
 
-    Each image keeps its closest success. The authors keep the step with a batch's lowest loss.
+    That makes its steps at least twice as long. Each image keeps its closest success, where the
+    authors keep the step with a batch's lowest loss.
     """
 
     def _new_solver(self, task: Task) -> Any:

@@ -1,4 +1,4 @@
-"""The sizes and budgets of a detection study."""
+"""The sizes and budgets of a detection study: the presets `quick`, `cpu` and `paper`."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import L2, Linf, Threat
 from jaxdef.detectors.learned import HEAD_RECIPE
-from jaxdef.search.problem import check_pairing
+from jaxdef.search.compatibility import check_pairing
 from jaxdef.studies.detection.pixel_cw import PixelCW
 from jaxdef.studies.guarding import SURROGATE_RECIPE
 from jaxdef.studies.presets import check_preset
@@ -18,35 +18,95 @@ from jaxdef.training.recipe import Recipe
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
+    """The settings of a detection study, which `--set` and `DetectionStudy`'s keywords change.
+
+    Attributes:
+        arch: The victim's architecture, which SID's dual and the `sm-at` source share.
+        first_arch: The architecture of the attacker's first source.
+        second_arch: That of the second source, and of the online extractor.
+        recipe: Trains the victim, SID's dual and the online extractor.
+        threat_recipe: Trains the attacker's normally trained sources.
+        robust_recipe: Trains the attacker's adversarially trained sources.
+        robust_steps: The steps of PGD in that training.
+        surrogate_recipe: Trains the two small networks from which MRD learns transferred examples.
+        train_images: Use only this many of the training images; None for all.
+        held_out: Images that no network sees. 80% fit the detectors; 20% choose their settings and
+            set their thresholds.
+        test_images: The test sources, which the victim gets right; None for all.
+        attack_images: The test sources that each attack gets in a setting; None for all. The next
+            attack gets the next ones.
+        reference_images: Training images for Mahalanobis, KD+BU and MagNet.
+        lid_images: LID's reference images.
+        mahalanobis_steps: How many of Mahalanobis's seven input steps to try.
+        vae_recipe: Trains the three VAEs.
+        paper_vae_recipe: Trains the VAEs of the `autoencoders` analysis, which have only the
+            paper's layers.
+        latent: The size of a VAE's code.
+        magnet_recipe: Trains MagNet's autoencoders.
+        head_recipe: Trains the detectors' MLP heads.
+        sid_head_recipe: Trains SID's head.
+        pgd_linf: The attack `pgd-linf`, which the analyses use too.
+        deepfool: The attack `deepfool`.
+        cw: The attack `cw`.
+        side_images: Training images for Table 3's extractors, CD-VAE and CG-Attack's flow.
+        supervised_arch: The architecture of Table 3's supervised extractor.
+        simclr_arch: That of its SimCLR extractor.
+        mae_arch: That of its MAE extractor, which must be a vision transformer.
+        side_recipe: Trains the supervised and the SimCLR extractor.
+        mae_recipe: Trains the MAE extractor.
+        cd_recipe: Trains CD-VAE.
+        cd_arch: The architecture of CD-VAE's classifier.
+        cd_latent: The size of CD-VAE's code.
+        flow_recipe: Trains CG-Attack's flow.
+        flow_steps: That flow's `steps`, as in `jaxdef.train_flow`.
+        flow_width: Its `width`.
+        real_images: Test sources for the attacks of `real-attacks` and `newer-attacks`.
+        queries: A query attack's budget for each image.
+        taig: Table 4's transfer attack.
+        patch_images: The examples of each setting in the `patches` analysis.
+        adaptive_images: The images that each guard is attacked on in the `adaptive` analysis.
+        compare: The input of PRD and FRD. `concatenated` is the authors' code's, with its three
+            classes, and `absolute` is their text's.
+        extended: Give PRD and FRD the signed change in place of that, let them read all layers at
+            once, and rank SID's logits. None of these is published.
+        shortcut: As in `detectors.train_vae`. The paper's VAE has none.
+        refine: As in `detectors.train_vae`. The paper's VAE has none.
+        kl_weight: For the frequency VAEs. The text names 0.1, and the authors' code trains with 0.
+        pixel_kl_weight: Likewise for the pixel VAE.
+        pgd_head_decay: Replaces `head_recipe`'s weight decay for heads that are fitted to PGD or
+            DeepFool.
+        pgd_head_rate: Likewise for the learning rate, but not for PRD.
+        bim: The attack `bim`.
+        pgd_l2: The attack `pgd-l2`.
+        radius: The L∞ radius of PGD, the analyses' attacks and adversarial training.
+        sign_radius: The L∞ radius of FGSM and of each step of BIM, which the authors' code never
+            projects.
+        l2_radius: The radius of `pgd-l2`.
+        minimal_radius: An L2 bound for DeepFool and C&W. The authors' code sets none.
+        gaussian_noise: Make noisy images with the authors' σ for each attack. Otherwise a noisy
+            image has its example's perturbation, shuffled.
+        false_alarms: The share of clean images that a detector's threshold rejects.
+    """
+
     arch: str
-    """The victim's, which SID's dual and the SM-AT threat model share."""
     first_arch: str
     second_arch: str
-    """With `first_arch`, the other threat models. The online extractor is one more of these."""
     recipe: Recipe
-    """For the victim, SID's dual and the online extractor."""
     threat_recipe: Recipe
     robust_recipe: Recipe
     robust_steps: int
     surrogate_recipe: Recipe
-    """For the two small networks from which MRD learns transferred examples."""
 
     train_images: int | None
     held_out: int
-    """Images that no network sees: 80% fit the detectors; 20% choose and calibrate them."""
     test_images: int | None
-    """Source images, which the victim gets right."""
     attack_images: int | None
-    """The test sources that each attack gets in a setting. The next attack gets the next ones."""
     reference_images: int
-    """Training images for Mahalanobis, KD+BU and MagNet."""
     lid_images: int
     mahalanobis_steps: int
-    """How many of the seven input steps to try."""
 
     vae_recipe: Recipe
     paper_vae_recipe: Recipe
-    """For the `autoencoders` analysis, whose VAEs have only the paper's layers."""
     latent: int
     magnet_recipe: Recipe
     head_recipe: Recipe
@@ -57,7 +117,6 @@ class Preset:
     cw: CW
 
     side_images: int | None
-    """Training images for Table 3's extractors, CD-VAE and CG-Attack's flow."""
     supervised_arch: str
     simclr_arch: str
     mae_arch: str
@@ -70,36 +129,26 @@ class Preset:
     flow_steps: int
     flow_width: int
     real_images: int
-    """For the attacks of `real-attacks` and `newer-attacks`."""
     queries: int
     taig: TAIG
     patch_images: int
     adaptive_images: int
 
     compare: Literal["concatenated", "absolute"] = "concatenated"
-    """The input of PRD and FRD: the authors' code's, with its three classes, or their text's."""
     extended: bool = False
-    """In its place give them the signed change, and rank SID's logits. Neither is published."""
     shortcut: bool = True
     refine: bool = True
     kl_weight: float = 0.0
-    """For the frequency VAEs. The text names 0.1, and the authors' code trains with 0."""
     pixel_kl_weight: float = 0.0
     pgd_head_decay: float | None = None
-    """In place of `head_recipe`'s, for heads that are fitted to PGD or DeepFool."""
     pgd_head_rate: float | None = None
-    """Likewise, but not for PRD."""
     bim: BIM = BIM(steps=5)
     pgd_l2: PGD = PGD(steps=5, step_size=0.5)
     radius: float = 8 / 255
-    """L∞, for PGD, the analyses' attacks and adversarial training."""
     sign_radius: float = 0.05
-    """L∞, of FGSM and of each step of BIM, which the authors' code never projects."""
     l2_radius: float = 1.0
     minimal_radius: float | None = None
-    """L2, for DeepFool and C&W. The authors' code sets no bound."""
     gaussian_noise: bool = True
-    """With the authors' σ. Otherwise a noisy image has its example's perturbation, shuffled."""
     false_alarms: float = 0.05
 
     def __post_init__(self) -> None:
@@ -119,9 +168,11 @@ class Preset:
 
     @property
     def minimal_threat(self) -> Threat:
+        """The threat for attacks that minimise the L2 distance."""
         return L2() if self.minimal_radius is None else L2(self.minimal_radius)
 
     def attacks(self) -> dict[str, tuple[Attack, Threat]]:
+        """The paper's six attacks by name, each with its threat."""
         step = self.bim.step_size or self.sign_radius
         return {
             "fgsm": (FGSM(), Linf(self.sign_radius)),
@@ -133,10 +184,16 @@ class Preset:
         }
 
     def noise(self, attack: str, threat: Threat) -> float | None:
-        """The authors' σ, in proportion to any radius; None for a shuffled perturbation."""
+        """The σ of the noisy images that go with an attack, or None for a shuffled perturbation.
+
+        It is the authors' σ, scaled in proportion to any change of the radius.
+        """
         sigma = {
-            **dict.fromkeys(["fgsm", "bim"], 1.05 * self.sign_radius),
-            **{"pgd-l2": 0.0325 * self.l2_radius, "deepfool": 0.026, "cw": 0.015},
+            "fgsm": 1.05 * self.sign_radius,
+            "bim": 1.05 * self.sign_radius,
+            "pgd-l2": 0.0325 * self.l2_radius,
+            "deepfool": 0.026,
+            "cw": 0.015,
         }.get(attack)
         eps = float(threat.eps)  # type: ignore[arg-type]
         if sigma is None and isinstance(threat, Linf) and math.isfinite(eps):
@@ -145,6 +202,7 @@ class Preset:
 
 
 def _quick(classes: int) -> Preset:
+    """Shows that everything runs. Its figures mean little."""
     recipe = Recipe(epochs=2, learning_rate=0.03, weight_decay=0.1)
     once = Recipe(1, 64, "adam", 0.001)
     return Preset(
@@ -194,7 +252,9 @@ def _quick(classes: int) -> Preset:
 
 
 def _cpu(classes: int) -> Preset:
-    quick, factor = _quick(classes), 1 + (classes > 10)
+    """All of the data, with small networks and short training."""
+    quick = _quick(classes)
+    factor = 2 if classes > 10 else 1
 
     def recipe(epochs: int) -> Recipe:
         decay = 0.02 * factor**2
@@ -234,6 +294,7 @@ def _cpu(classes: int) -> Preset:
 
 
 def _paper(classes: int) -> Preset:
+    """The paper's networks and budgets, which need an accelerator."""
     cpu = _cpu(classes)
     recipe = Recipe(100, 128, "sgd", 0.1, "steps", weight_decay=5e-4, shift=4, flip=True)
     vae_recipe = cpu.paper_vae_recipe.replace(epochs=50)

@@ -1,4 +1,7 @@
-"""The authors' code's own case, in which the online extractor is the attacker's source too."""
+"""The `shared-source` analysis: the online extractor is also the attacker's source.
+
+That is the case in the authors' code. The main comparison gives the extractor a network of its own.
+"""
 
 from jaxdef.defenses import Ensemble
 from jaxdef.detectors.layers import model_of
@@ -8,9 +11,13 @@ from jaxdef.studies.detection.study import Sources
 
 
 def run(scorer: Scorer) -> None:
-    """These two settings stay out of every mean."""
+    """Test the detectors on examples from the extractor, alone and in an ensemble.
+
+    These two settings stay out of every mean.
+    """
     protocol, study = scorer.protocol, scorer.protocol.study
-    if not study._knows_the_classes(model := model_of(study.extractor)):
+    model = model_of(study.extractor)
+    if not study._knows_the_classes(model):
         note = "The extractor does not know these classes, so no examples are made on it."
         scorer.results.warnings.append(note)
         return
@@ -19,21 +26,23 @@ def run(scorer: Scorer) -> None:
         "sm-extractor": Sources({"extractor": model}),
         "em-extractor": Sources({"nt-second+extractor": ensemble}, "pgd-linf"),
     }
-    chosen, tests = {name: x.features for name, x in scorer.fitted.items()}, {}
+    chosen = scorer.chosen_features()
+    tests = {}
     for setting, sources in settings.items():
         examples = protocol.craft(f"test-{setting}", "test", sources, protocol.attacks_on(sources))
         if len(examples.attack):
             tests[setting] = protocol.measure("main-chosen", chosen, examples)
-    areas = {
-        name: scorer.areas(
-            name, "shared_source_auc", x.heads, {s: y[name] for s, y in tests.items()}, apart=True
+    if not tests:
+        return
+    areas = {}
+    for name, fitted in scorer.fitted.items():
+        own_tests = {setting: measured[name] for setting, measured in tests.items()}
+        areas[name] = scorer.add_areas(
+            name, "shared_source_auc", fitted.heads, own_tests, with_mean=False
         )
-        for name, x in scorer.fitted.items()
-        if tests
-    }
     methods = {name: x.method for name, x in scorer.fitted.items()}
     for name, own in areas.items():
         if control := control_of(name, methods):
             for setting in own:
                 gain = own[setting] - areas[control][setting]
-                scorer.difference((name, setting, "all", "setting_gain_over_control"), gain)
+                scorer.add_difference((name, setting, "all", "setting_gain_over_control"), gain)

@@ -19,6 +19,7 @@ from jaxdef.studies.detection.detectors import DETECTORS, VARIANTS, OwnScore
 from jaxdef.studies.detection.presets import preset_for
 from jaxdef.studies.detection.products import read_vaes
 from jaxdef.studies.entries import FromStudy, choose, is_ready
+from jaxdef.studies.placeholders import PlaceholderMethod
 from jaxdef.studies.presets import check_names
 from jaxdef.studies.study import Folder, Study
 from jaxdef.training.supervised import train
@@ -27,7 +28,7 @@ from jaxdef.training.supervised import train
 # here is added to the seed, so that no two start alike.
 NETWORKS = {
     "victim": ("arch", "recipe"),
-    # The paper's extractor may be its WRN-28 threat model, which would be white-box to it.
+    # A network of its own. In the authors' code it is also the attacker's source.
     "extractor": ("second_arch", "recipe"),
     "nt-first": ("first_arch", "threat_recipe"),
     "nt-second": ("second_arch", "threat_recipe"),
@@ -39,21 +40,28 @@ NETWORKS = {
 NORMAL_SOURCES = "nt-first", "nt-second"
 
 
+def is_robust(name: str) -> bool:
+    """Whether one of `NETWORKS` is adversarially trained."""
+    return NETWORKS[name][1] == "robust_recipe"
+
+
 class Sources(NamedTuple):
     """A threat model: the models that examples are made on, by name."""
 
     models: dict[str, Any]
     only: str | None = None
-    """As in the paper, ensembles face this one attack, whichever are chosen."""
+    """The one attack that it faces, whichever are chosen. The paper does so for ensembles."""
     more_images: int = 1
-    """Times the preset's `attack_images`, for a source whose examples seldom transfer."""
+    """Multiplies the preset's `attack_images`, for a source whose examples seldom transfer."""
 
 
 def _each(*names: str) -> Sources:
+    """A threat model in which each of these networks is attacked alone."""
     return Sources({x: FromStudy(lambda study, x=x: study._network(x)) for x in names})  # type: ignore[misc]
 
 
 def _together(*names: str) -> Sources:
+    """A threat model in which these networks are attacked as one ensemble."""
     ensemble = FromStudy(lambda study: Ensemble([*map(study._network, names)]))
     return Sources({"+".join(names): ensemble}, "pgd-linf")
 
@@ -67,14 +75,11 @@ THREAT_MODELS = {
 }
 
 
-def detector_in(entry: Any) -> Any:
-    return entry.detector if isinstance(entry, Guard) else entry
-
-
 class DetectionStudy(Study):
     """The images, budgets and networks of the detection paper, for `compare_detectors`.
 
-    It takes the arguments of `Study`, and these.
+    It takes the arguments of `Study`, and those below. `jaxdef.studies.detection.presets.Preset`
+    explains the settings.
 
     Args:
         extractor: The "online" detectors' network, of any kind that `victim` may be, or
@@ -115,13 +120,18 @@ class DetectionStudy(Study):
                 f"the attacker has two normally trained sources, and {len(sources)} are given; "
                 "pass the others as threat models"
             )
-        self._extractor, self._sources = extractor, dict(zip(NORMAL_SOURCES, sources, strict=False))
-        common: dict[str, Any] = {"cache": cache, "seed": seed, "batch_size": batch_size}
-        super().__init__(data, preset, victim=victim, **common, **changes)
+        self._extractor = extractor
+        self._sources = dict(zip(NORMAL_SOURCES, sources, strict=False))
+        super().__init__(
+            data, preset, victim=victim, cache=cache, seed=seed, batch_size=batch_size, **changes
+        )
+        # The reconstructions in use beside the three VAEs, by name.
         self._other_reconstructions: dict[str, Transform] = {}
         fifth = len(self.held_out) // 5
         self._fitting, self._validation = self.held_out[:-fifth], self.held_out[-fifth:]
+        # The training images of the analyses' extractors, CD-VAE and CG-Attack's flow.
         self._side = self.train[: self.preset.side_images]
+        # The VAEs that the user gave, and what each was trained on.
         self._borrowed, self._origins = read_vaes(vaes, self.data) if vaes else ({}, {})
         if extractor is not None and is_ready(self._extractor):
             self._extractor = checked_extractor(self._extractor)
@@ -131,7 +141,8 @@ class DetectionStudy(Study):
                 self._sources[name] = self._checked(name, source, self._warnings)
         for name, images in (("latent", self.train), ("cd_latent", self._side)):
             most = min(len(images), images.pixels[0].size)
-            if self.preset.shortcut and (count := getattr(self.preset, name)) > most:
+            count = getattr(self.preset, name)
+            if self.preset.shortcut and count > most:
                 raise InputError(
                     f"{name} is {count}, more than the count or size of the training images "
                     f"allows; use --set {name}={most} or less"
@@ -142,25 +153,35 @@ class DetectionStudy(Study):
         self._sources = {name: self._given(name, x) for name, x in self._sources.items()}
 
     def _network(self, name: str) -> Defense:
+        """One of `NETWORKS`: the user's model in that role, or else one that is trained once."""
         if name in self._sources:
-            given = as_defense(self._resolve(name, self._sources[name]))
-            return self._built.setdefault(name, given)
-        preset, images = self.preset, (self.train.pixels, self.train.labels)
-        design = [getattr(preset, field) for field in NETWORKS[name]]
+            network = as_defense(self._resolve(name, self._sources[name]))
+        else:
+            network = self._train(name)
+        return self._built.setdefault(name, network)
+
+    def _train(self, name: str) -> Defense:
+        preset, stage = self.preset, f"train-{name}"
+        images, labels = self.train.pixels, self.train.labels
+        arch, recipe = (getattr(preset, field) for field in NETWORKS[name])
         options = {
             "num_classes": self.data.num_classes,
             "seed": self.seed + [*NETWORKS].index(name),
         }
-        if NETWORKS[name][1] == "robust_recipe":
-            inputs: Any = train_madry, *images, Linf(preset.radius), *design
-            network = self.cached(f"train-{name}", *inputs, steps=preset.robust_steps, **options)
-        else:
-            wavelet = Wavelet() if name == "dual" else None
-            network = self.cached(
-                f"train-{name}", train, *images, *design, transform=wavelet, **options
+        if is_robust(name):
+            threat, steps = Linf(preset.radius), preset.robust_steps
+            return self.cached(
+                stage, train_madry, images, labels, threat, arch, recipe, steps=steps, **options
             )
-            network = Preprocess(wavelet, network) if wavelet else network
-        return self._built.setdefault(name, network)
+        wavelet = Wavelet() if name == "dual" else None  # SID's dual classifies wavelets.
+        network = self.cached(
+            stage, train, images, labels, arch, recipe, transform=wavelet, **options
+        )
+        return Preprocess(wavelet, network) if wavelet else network
+
+    def _source(self, name: str, entry: Any) -> Defense:
+        """Build a model that examples are made on."""
+        return self._build(entry, lambda: as_defense(self._resolve(name, entry)))
 
     def _own_victim(self) -> Defense:
         return self._network("victim")
@@ -184,26 +205,36 @@ class DetectionStudy(Study):
         check_names("domain", [domain], ("pixel", "amplitude", "phase", "joint"))
         if domain == "joint":
             return JointReconstruction(self.vae("amplitude"), self.vae("phase"))  # type: ignore[arg-type]
-        preset, vae = self.preset, self._borrowed.get(domain)
-        weight = preset.pixel_kl_weight if domain == "pixel" else preset.kl_weight
-        options = {"latent": preset.latent, "kl_weight": weight, "shortcut": preset.shortcut}
-        options["refine"] = preset.refine
-        inputs = f"train-vae-{domain}", train_vae, self.train.pixels, domain, preset.vae_recipe
-        self._built[f"vae-{domain}"] = vae or self.cached(*inputs, **options, seed=self.seed)
-        return self._built[f"vae-{domain}"]
+        preset = self.preset
+        vae = self._borrowed.get(domain) or self.cached(
+            f"train-vae-{domain}",
+            train_vae,
+            self.train.pixels,
+            domain,
+            preset.vae_recipe,
+            latent=preset.latent,
+            kl_weight=preset.pixel_kl_weight if domain == "pixel" else preset.kl_weight,
+            shortcut=preset.shortcut,
+            refine=preset.refine,
+            seed=self.seed,
+        )
+        self._built[f"vae-{domain}"] = vae
+        return vae
 
     def _pca(self, domain: str, name: str) -> Transform:
-        """Of the VAEs' latent size, from all the training images."""
-        inputs = principal_components, self.train.pixels, domain, self.preset.latent, self.seed
-        return self._other_reconstructions.setdefault(name, self.cached(f"train-{name}", *inputs))
+        """A linear autoencoder with the VAEs' latent size, fitted to all the training images."""
+        images, latent = self.train.pixels, self.preset.latent
+        pca = self.cached(f"train-{name}", principal_components, images, domain, latent, self.seed)
+        return self._other_reconstructions.setdefault(name, pca)
 
     def _knows_the_classes(self, model: Any) -> bool:
+        """Whether a model is a classifier with as many outputs as the data have classes."""
         shape, classes = self.data.image_shape, self.data.num_classes
         return isinstance(model, Defense) and count_classes(model, shape) == classes
 
     @property
     def _vaes(self) -> dict[str, Any]:
-        """Those at hand, by domain."""
+        """The VAEs that were given or have been trained so far, by domain."""
         found = {x: self._built.get(f"vae-{x}") for x in ("pixel", "amplitude", "phase")}
         return self._borrowed | {domain: vae for domain, vae in found.items() if vae}
 
@@ -237,7 +268,12 @@ class DetectionStudy(Study):
             The method, which `detectors.fit` makes a detector of.
         """
         (entry,) = choose("detector", {name: entry}, DETECTORS, self._open, VARIANTS.get).values()
-        built = adopt_modules(detector_in(self._resolve(name, entry)))
+        return self._build(entry, lambda: self._as_method(name, entry), PlaceholderMethod())
+
+    def _as_method(self, name: str, entry: Any) -> Method:
+        """Build an entry. A ready detector, or that of a guard, is wrapped as a method."""
+        built = self._resolve(name, entry)
+        built = adopt_modules(built.detector if isinstance(built, Guard) else built)
         if not isinstance(built, Method | Detector):
             raise InputError(
                 f"the detector {name} is a {type(built).__name__}; give an instance of a subclass "

@@ -1,0 +1,291 @@
+"""The BUZZ study's threat models. Each runs the attacks that suit it, and says which images broke.
+
+`Transferred` and `_Mixed` attack a model of the attacker's own, and show the examples to the
+defense. `_Direct` attacks the defense itself.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdef.attacks.cascade import members
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
+from jaxdef.core.defense import Defense
+from jaxdef.core.diagnostic import RefusalError
+from jaxdef.core.metrics import proportion
+from jaxdef.core.threats import Threat
+from jaxdef.defenses import SecretTransform, Vote
+from jaxdef.engine.run import run
+from jaxdef.studies.buzz.defenses import ATTACKER_SEED, anchored_buzz, buzz
+from jaxdef.studies.buzz.protocol import ImageSet, Protocol, Subject, Transfer
+from jaxdef.studies.buzz.scoring import Broken
+from jaxdef.studies.buzz.study import BuzzStudy
+from jaxdef.studies.entries import Attacks, FromStudy
+from jaxdef.studies.placeholders import PlaceholderNetwork, placeholder_images
+from jaxdef.studies.stage import GRADIENT, TRAINING_STEP, Passes, Stage, passes_of
+from jaxdef.training.substitute import Substitute, train_substitute
+
+# One pool of examples serves every defense, and each takes those of the first images that it gets
+# right. A pool this many times the number wanted is enough for a clean accuracy of 0.4, which is
+# below any in the paper.
+_POOL_FACTOR = 2.5
+# Training images from which a boundary attack may take its starting points.
+_START_IMAGES = 1000
+
+
+class ThreatModel:
+    """What an attacker knows and may do. By default it takes gradient attacks, for transfer."""
+
+    def takes(self, attack: Attack, threat: Threat) -> bool:
+        """Whether this attacker can run an attack."""
+        gradients = all(isinstance(x, GradientAttack) for x in members(attack))
+        return gradients and attack.threat_model != "adaptive"
+
+    def applies_to(self, defense: Defense) -> bool:
+        """Whether this attacker is meaningful against a defense."""
+        return True
+
+    def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
+        """Attack the images that the subject gets right. `name` is this threat model's."""
+        raise NotImplementedError
+
+
+def _nothing_broken(transfers: dict[str, Transfer]) -> dict[str, np.ndarray]:
+    return {name: np.zeros(1, bool) for name in transfers}
+
+
+def _judge_pools(
+    test: ImageSet,
+    defense: Defense,
+    correct: np.ndarray,
+    transfers: dict[str, Transfer],
+    pools: dict[str, np.ndarray],
+) -> dict[str, np.ndarray]:
+    """Show a defense each attack's examples of the first images that it gets right."""
+    broken = {}
+    for name, transfer in transfers.items():
+        pool = pools[name]
+        numbers = np.flatnonzero(correct[: len(pool)])[: transfer.images]
+        broken[name] = test.judge(defense, transfer, numbers, pool[numbers])
+    return broken
+
+
+@dataclasses.dataclass
+class Transferred(ThreatModel):
+    """The attacker has a model of their own, and never queries the defense."""
+
+    source: Any
+    """The attacker's model, as any entry that may be a defense."""
+
+    def _pool(
+        self, protocol: Protocol, stage: str, source: Defense, transfer: Transfer
+    ) -> np.ndarray:
+        """One attack's examples of the first test images, made once for all defenses."""
+        if stage not in protocol.pools:
+            count = min(len(protocol.test.labels), round(_POOL_FACTOR * transfer.images))
+            protocol.pools[stage] = protocol.study._perform(
+                Stage(
+                    stage,
+                    partial(ImageSet.craft, protocol.test, source, transfer, np.arange(count)),
+                    cost=[Passes(source, count * passes_of(transfer.attack))],
+                    placeholder=partial(placeholder_images, count),
+                )
+            )
+        return protocol.pools[stage]
+
+    def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
+        source = protocol.study.defense(self.source, name)
+        protocol.add_agreement(name, name, source, subject)
+        test, transfers = protocol.test, protocol.transfers(attacks)
+        pools = {
+            attack: self._pool(protocol, f"{name}-examples-{attack}", source, transfer)
+            for attack, transfer in transfers.items()
+        }
+        stage = Stage(
+            f"{name}-{subject.name}",
+            partial(_judge_pools, test, subject.defense, subject.correct, transfers, pools),
+            cost=[Passes(subject.defense, x.images) for x in transfers.values()],
+            placeholder=partial(_nothing_broken, transfers),
+            key=(test, subject.defense, transfers, source),
+        )
+        return {name: protocol.study._perform(stage)}
+
+
+def _has_secret(defense: object) -> bool:
+    parts = jax.tree.leaves(defense, is_leaf=lambda x: isinstance(x, SecretTransform))
+    return any(isinstance(x, SecretTransform) for x in parts)
+
+
+class _OwnBuzz(Transferred):
+    """The attacker knows the family of transforms, and attacks a BUZZ with other secrets."""
+
+    def takes(self, attack: Attack, threat: Threat) -> bool:
+        # An attack that stops at the first boundary never transfers.
+        return super().takes(attack, threat) and not attack.minimal
+
+    def applies_to(self, defense: Defense) -> bool:
+        return _has_secret(defense)
+
+
+class _OwnAnchored(_OwnBuzz):
+    """The attacker also knows that a member is adversarially trained, and trains their own."""
+
+    def applies_to(self, defense: Defense) -> bool:
+        """Only a vote that mixes members with and without secrets."""
+        return isinstance(defense, Vote) and {*map(_has_secret, defense.members)} == {True, False}
+
+
+def _craft_and_judge(
+    test: ImageSet,
+    defense: Defense,
+    correct: np.ndarray,
+    transfers: dict[str, Transfer],
+    source: Defense,
+) -> dict[str, np.ndarray]:
+    """Attack `source` on the first images that the defense gets right, and show it the examples."""
+    broken = {}
+    for name, transfer in transfers.items():
+        numbers = np.flatnonzero(correct)[: transfer.images]
+        broken[name] = test.judge(defense, transfer, numbers, test.craft(source, transfer, numbers))
+    return broken
+
+
+class _Mixed(ThreatModel):
+    """The attacker trains a substitute on this defense's labels (the paper's Algorithm 1)."""
+
+    def _substitute(self, study: BuzzStudy, subject: Subject) -> Substitute:
+        preset = study.preset
+        arch, images = preset.substitute_arch, study.train.pixels[: preset.seed_images]
+        # The data double between rounds, so all rounds together train on twice the last one's.
+        labelled = len(images) * 2 ** (preset.rounds - 1)
+        passes = GRADIENT + 2 * preset.round_recipe.epochs * TRAINING_STEP
+        untrained: Any = PlaceholderNetwork(arch, study.data.num_classes)
+        stage = Stage(
+            f"substitute-{subject.name}",
+            partial(
+                train_substitute,
+                subject.defense,
+                images,
+                arch,
+                preset.round_recipe,
+                rounds=preset.rounds,
+                step=preset.jacobian_step,
+                seed=study.seed + ATTACKER_SEED,
+            ),
+            cost=[Passes(subject.defense, labelled), Passes(arch, labelled * passes)],
+            placeholder=lambda: Substitute(untrained, labelled),
+        )
+        return study._perform(stage, remember=True)
+
+    def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
+        substitute = self._substitute(protocol.study, subject)
+        queries = protocol.results.details.setdefault("substitute_queries", {})
+        queries[subject.name] = int(substitute.queries)
+        source, defense = substitute.network, subject.defense
+        protocol.add_agreement(name, f"{name}-{subject.name}", source, subject)
+        transfers = protocol.transfers(attacks)
+        crafting = [Passes(source, x.images * passes_of(x.attack)) for x in transfers.values()]
+        judging = [Passes(defense, x.images) for x in transfers.values()]
+        stage = Stage(
+            f"{name}-{subject.name}",
+            partial(_craft_and_judge, protocol.test, defense, subject.correct, transfers, source),
+            cost=crafting + judging,
+            placeholder=partial(_nothing_broken, transfers),
+        )
+        return {name: protocol.study._perform(stage)}
+
+
+def _placeholder_outcome() -> SimpleNamespace:
+    """The fields of an `Outcome` that `_Direct` reads."""
+    nothing = np.zeros(1, bool)
+    return SimpleNamespace(success=nothing, no_start=nothing, stalled=None, passes=(), warnings=())
+
+
+@dataclasses.dataclass
+class _Direct(ThreatModel):
+    """The attacker works on the defense itself. Rows get the threat model that attacks declare."""
+
+    suits: Callable[[Attack], bool]
+    images: str
+    """The field of the preset that says how many images are attacked."""
+
+    def takes(self, attack: Attack, threat: Threat) -> bool:
+        # With no bound, an attack on the defense itself would break every image.
+        return self.suits(attack) and bool(np.isfinite(threat.eps))
+
+    def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
+        study, results = protocol.study, protocol.results
+        numbers = np.flatnonzero(subject.correct)[: getattr(study.preset, self.images)]
+        images, labels = protocol.test.pixels[numbers], protocol.test.labels[numbers]
+        starts = study.train.pixels[:_START_IMAGES], study.train.labels[:_START_IMAGES]
+        broken: Broken = {}
+        for label, (attack, threat) in attacks.items():
+            kind = attack.threat_model
+            prefix = "" if isinstance(attack, QueryAttack) else f"{kind}-"
+            stage = Stage(
+                f"{prefix}{label}-{subject.name}",
+                partial(
+                    run,
+                    attack,
+                    subject.defense,
+                    images,
+                    labels,
+                    threat,
+                    starts=starts,
+                    seed=study.seed,
+                ),
+                cost=[Passes(subject.defense, len(numbers) * passes_of(attack))],
+                placeholder=_placeholder_outcome,
+            )
+            try:
+                outcome = study._perform(stage)
+            except RefusalError as error:
+                results.warnings.append(
+                    f"{subject.name} has no {label} figures. {error.diagnostic}"
+                )
+                continue
+            broken.setdefault(kind, {})[label] = outcome.success
+            results.warnings += [f"{subject.name}, {label}: {note}" for note in outcome.warnings]
+            if kind == "boundary":
+                results.add(subject.name, kind, label, "no_start", proportion(outcome.no_start))
+            if outcome.stalled is not None and outcome.stalled.any():
+                results.add(subject.name, kind, label, "stalled", proportion(outcome.stalled))
+            if outcome.passes:
+                results.details.setdefault("cascades", {})[subject.name] = outcome.passes
+        return broken
+
+
+def _pure_substitute(study: BuzzStudy) -> Defense:
+    """The pure attacker's model, which learns from the training set's true labels."""
+    arch, recipe = study.preset.substitute_arch, study.preset.pure_recipe
+    return study.fit("pure-substitute", arch=arch, recipe=recipe, seed=study.seed + ATTACKER_SEED)
+
+
+def _attackers_buzz(study: BuzzStudy) -> Defense:
+    return buzz(study.preset.own_members, study, attacker=True)
+
+
+def _only_queries(attack: Attack) -> bool:
+    return isinstance(attack, QueryAttack) or attack.threat_model in ("boundary", "score-based")
+
+
+def _needs_scores(attack: Attack) -> bool:
+    return attack.threat_model == "score-based"
+
+
+PURE_SUBSTITUTE = FromStudy(_pure_substitute)
+THREAT_MODELS: dict[str, ThreatModel] = {
+    "pure": Transferred(PURE_SUBSTITUTE),
+    "mixed": _Mixed(),
+    "boundary": _Direct(lambda x: _only_queries(x) and not _needs_scores(x), "boundary_images"),
+    "score-based": _Direct(_needs_scores, "boundary_images"),
+    "own-buzz": _OwnBuzz(FromStudy(_attackers_buzz)),
+    "own-anchored": _OwnAnchored(FromStudy(partial(anchored_buzz, 2, attacker=True))),
+}
+# The paper has no such attacker. It runs when asked for, or when a chosen attack suits no other.
+WHITE_BOX = {"white-box": _Direct(lambda x: not _only_queries(x), "white_box_images")}
