@@ -12,6 +12,7 @@ from jaxdef import attacks, detectors, studies
 
 
 def vae(study: studies.BuzzStudy, domain: str, kl_weight: float) -> jaxdef.Transform:
+    """Train a small VAE in the BUZZ study, which has none of its own."""
     images, options = study.train.pixels[:20_000], {"latent": 64, "kl_weight": kl_weight}
     return study.cached(f"train-vae-{domain}", detectors.train_vae, images, domain, **options)
 
@@ -31,6 +32,7 @@ def frd(study: studies.BuzzStudy) -> detectors.Method:
 
 
 def buzz_behind_frd(study: studies.BuzzStudy) -> jaxdef.Defense:
+    """BUZZ-8 behind the detector that was fitted to guard the victim."""
     guarded_victim = study.defense(frd(study), "frd-online-pha")
     return guarded_victim.replace(defense=study.defense("buzz-8"))
 

@@ -3,13 +3,13 @@
 Figures are from the held-out training images. `out` may be a `jaxdef buzz` run's folder.
 """
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 import tyro
 
 import jaxdef
+from experiments.buzz.held_out import held_out_study
 from jaxdef import Recipe, defenses, studies
 
 PAPERS_SUBSTITUTE = {
@@ -53,11 +53,12 @@ def one_size(study: studies.BuzzStudy) -> jaxdef.Defense:
 
 
 def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) -> None:
-    first = studies.BuzzStudy(data, preset, cache=out)
-    validation, found = dataclasses.replace(first.data, test=first.held_out), jaxdef.Results()
+    # Every row has the same victim, whatever it changes of the members' architecture.
+    usual = studies.BuzzStudy(data, preset, cache=out)
+    victim = studies.FromStudy(lambda _: usual.victim)
+    found = jaxdef.Results()
     for name in rows:
-        changes = BASE | ROWS[name] | {"victim": studies.FromStudy(lambda _: first.victim)}
-        study = studies.BuzzStudy(validation, preset, cache=out, zone_points=1, **changes)
+        study = held_out_study(data, preset, out, victim=victim, **(BASE | ROWS[name]))
         entry = studies.FromStudy(one_size) if name == "one-size" else "buzz-8"
         results = studies.rank_defenses(study, {name: entry}, ["fgsm", "mim"], ["mixed"])
         found.rows += results.rows

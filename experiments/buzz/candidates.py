@@ -3,42 +3,43 @@
 `out` may be a `jaxdef buzz` run's folder.
 """
 
-import dataclasses
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import tyro
 
 import jaxdef
+from experiments.buzz.held_out import held_out_study
 from jaxdef import Linf, attacks, defenses, detectors, studies
 from jaxdef.defenses import Vote
+from jaxdef.studies.buzz.defenses import anchor
 
 Study = studies.BuzzStudy
-
-
-def robust(study: Study, radius: float, attacker: bool = False) -> jaxdef.Defense:
-    """Trained from scratch. Unless the preset fine-tunes, anchored BUZZ has the same stage."""
-    options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + 200 * (1 + attacker)}
-    return study.fit(f"{'own-' * attacker}anchor-{radius:g}", defenses.train_madry, **options)
+# Unless the preset fine-tunes, anchored BUZZ has this same network.
+robust = partial(anchor, from_scratch=True)
 
 
 def secret(study: Study, count: int) -> tuple[jaxdef.Defense, ...]:
+    """The members of BUZZ-`count`."""
     return tuple(study.defense(f"buzz-{count}").members)
 
 
 def other_family(study: Study) -> jaxdef.Defense:
+    """A member behind a secret of the family that the paper uses for the other data set."""
     family = "offset" if study.data.image_shape[-1] == 1 else "affine"
     transform = defenses.SecretTransform.draw(study.data.image_shape, 36, family=family, seed=1)
     return defenses.Preprocess(transform, study.fit("other-family", transform=transform, seed=101))
 
 
 def own_plain(study: Study) -> jaxdef.Defense:
+    """The attacker's own undefended network."""
     return study.fit("own-plain", seed=201)
 
 
 def disagreeing(study: Study, shift: int, attacker: bool = False) -> jaxdef.Defense:
-    """It learns to add `shift` to the label of an image that has been attacked."""
+    """A network that learns to add `shift` to the label of an image that has been attacked."""
     train, radii = study.train, study.preset.radius * np.array([0.5, 1, 1.5])
     source = own_plain(study) if attacker else study.victim
     parts = [train[shift + 3 * i :: 12] for i in range(len(radii))]
@@ -49,12 +50,13 @@ def disagreeing(study: Study, shift: int, attacker: bool = False) -> jaxdef.Defe
     labels = [train.labels, *((x.labels + shift) % study.data.num_classes for x in parts)]
     inputs = np.concatenate([train.images, *examples]), np.concatenate(labels)
     design = study.preset.arch, study.preset.recipe.replace(epochs=2)
-    stage = f"train-{'own-' * attacker}disagreeing-{shift}"
-    return study.cached(stage, jaxdef.train, *inputs, *design, seed=shift + 300 * attacker)
+    owner, seed = ("own-", shift + 300) if attacker else ("", shift)
+    stage = f"train-{owner}disagreeing-{shift}"
+    return study.cached(stage, jaxdef.train, *inputs, *design, seed=seed)
 
 
 def guarded(study: Study, defense: jaxdef.Defense) -> jaxdef.Defense:
-    """MRD learns from training images here, since the held-out ones are to judge it."""
+    """Put MRD in front. It learns from training images, since the held-out ones measure it."""
     images, victim, radius = study.train[:1500], study.victim, study.preset.radius
     inputs = detectors.mixed_triples, victim, images.pixels, images.labels, radius
     made = study.cached("examples-mixture", *inputs, surrogates=[robust(study, radius)])
@@ -64,6 +66,7 @@ def guarded(study: Study, defense: jaxdef.Defense) -> jaxdef.Defense:
 
 
 def with_robust(study: Study, *others: jaxdef.Defense, wide: bool = False) -> jaxdef.Defense:
+    """A vote that includes an adversarially trained network; if `wide`, at FGSM's radius."""
     return Vote([robust(study, study.preset.fgsm_radius if wide else study.preset.radius), *others])
 
 
@@ -86,16 +89,15 @@ ROWS: dict[str, Callable[[Study], jaxdef.Defense]] = {
 
 # The attacker's guesses at these designs.
 SOURCES: dict[str, Callable[[Study], jaxdef.Defense]] = {
-    "own-robust-vote": lambda x: Vote([robust(x, x.preset.radius, True), own_plain(x)]),
-    "own-disagreeing": lambda x: Vote([robust(x, x.preset.radius, True), disagreeing(x, 1, True)]),
+    "own-robust-vote": lambda x: Vote([robust(x, x.preset.radius, attacker=True), own_plain(x)]),
+    "own-disagreeing": lambda x: Vote(
+        [robust(x, x.preset.radius, attacker=True), disagreeing(x, 1, attacker=True)]
+    ),
 }
 
 
 def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) -> None:
-    first = Study(data, preset, cache=out)
-    sizes = {"sign_images": 300, "boundary_images": 32, "queries": 2000, "zone_points": 1}
-    validation = dataclasses.replace(first.data, test=first.held_out)
-    study = Study(validation, preset, cache=out, **sizes)
+    study = held_out_study(data, preset, out, sign_images=300, boundary_images=32, queries=2000)
     sources = {name: studies.FromStudy(build) for name, build in SOURCES.items()}
     threat_models = {x: x for x in ("pure", "mixed", "boundary")} | sources
     chosen = {name: studies.FromStudy(ROWS[name]) for name in rows}

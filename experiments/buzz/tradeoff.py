@@ -17,12 +17,12 @@ FAMILIES = {
     "BUZZ-8": (*(f"buzz-8-needs-{x}" for x in (5, 6, 7)), "buzz-8"),
 }
 HEADLINE = "vanilla", "vanillat-0.95", "madry", "anchored-buzz-2", "buzz-8"
-# The others set no min β against these rows.
+# The paper's other attacks are never the strongest against these rows.
 ATTACKS, THREAT_MODELS = ["fgsm", "bim", "pgd", "mim"], ["pure", "mixed"]
 
 
 def curve(data: str, preset: str, out: Path) -> None:
-    """Also gives each family's δ at BUZZ-8's clean accuracy, by linear interpolation."""
+    """Plot both families, and print each one's δ at BUZZ-8's clean accuracy, by interpolation."""
     study = studies.BuzzStudy(data, preset, cache=out)
     rows = [name for family in FAMILIES.values() for name in family]
     results = studies.rank_defenses(study, rows, ATTACKS, THREAT_MODELS)
@@ -51,7 +51,7 @@ def curve(data: str, preset: str, out: Path) -> None:
 def seeds(
     data: str, preset: str, out: Path, count: int = 3, defenses: tuple[str, ...] = HEADLINE
 ) -> None:
-    """Each seed has its own secrets, networks and substitutes."""
+    """Repeat the headline rows under several seeds, each with its own secrets and networks."""
     found = jaxdef.Results()
     for seed in range(count):
         study = studies.BuzzStudy(data, preset, cache=out, seed=seed, zone_points=1)
