@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, counts_queries, known_faults
-from jaxdef.adapters.identity import refresh_attack, refresh_model
+from jaxdef.adapters.refresh import refresh_attack, refresh_model
 from jaxdef.core.defense import Verdict
 from jaxdef.core.diagnostic import allowed_kinds, enforce
 from jaxdef.core.errors import InputError

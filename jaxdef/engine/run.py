@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, known_faults, refuse_known_faults
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic, enforce
 from jaxdef.core.images import check_images

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.attack import finite
 from jaxdef.core.backend import compiled
 from jaxdef.core.defense import Defense

@@ -15,7 +15,7 @@ from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes, refuse_known_faults
 from jaxdef.adapters.black_box import muted
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
-from jaxdef.adapters.identity import refresh_model
+from jaxdef.adapters.refresh import refresh_model
 from jaxdef.compiler import Program, program_for
 from jaxdef.core import hosts
 from jaxdef.core.backend import compiled

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
-from jaxdef.adapters.identity import refresh_attack
+from jaxdef.adapters.refresh import refresh_attack
 from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic

@@ -25,7 +25,7 @@ from jaxdef.search.narrowing import IdleBudget, narrowest
 from jaxdef.search.predict import BATCH_SETTING
 from jaxdef.search.queue import JobsFor, queue_for
 from jaxdef.search.step import Found, Job, Lane, Search
-from jaxdef.storage.journal import Journal
+from jaxdef.storage.cache.journal import Journal
 
 # A step outside JAX cannot be counted, and is taken for a typical one.
 _HOSTED_FLOPS = 1e9
@@ -90,7 +90,7 @@ def run_lanes(
                     raise
                 # Out of memory, go on with half as many lanes. The failed call has consumed their
                 # buffers, so the images that were in flight start again.
-                lanes = None  # type: ignore[assignment]  # Free what is left of them.
+                lanes = None  # Free what is left of them.
                 half = memory.halved(len(assignment.busy), search.mesh, error)
                 assignment, saved_lanes = _assigned(numbers, width, half), []
 
@@ -131,6 +131,7 @@ class _Lanes:
         self.hosted = hosted_parts(search)
         self.idle_budget = IdleBudget(search.attack)
         self.query_budget = int(search.attack.traits().queries)
+        self.queries_a_step: float = 1
         self.devices = search.mesh.size if search.mesh else 1
         self.with_model = as_arrays(search)
         # Starting and ending need no model, so all models share those programs.
@@ -145,7 +146,6 @@ class _Lanes:
             _, self.lanes = side_by_side(tasks)
             empty = lane.promoted(empty, self.step)
         self.steps: np.ndarray = np.array(self.lanes.steps)
-        self.queries_a_step = 1.0
 
     def _start(self, empty: Lane, saved: list[np.ndarray]) -> Lane:
         """The first lanes: those that were `saved`, or else a fresh search in each busy one."""

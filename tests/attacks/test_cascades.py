@@ -4,7 +4,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, InputError, Linf
 from jaxdef.attacks import BIM, CW, FGSM, PGD, Auto, Cascade, RayS, Square
-from jaxdef.storage.codec import decode, encode
+from jaxdef.storage.checkpoints.codec import decode, encode
 from jaxdef.testing.toy import toy_problem
 
 TOY, IMAGES, LABELS = toy_problem(32)

@@ -6,7 +6,7 @@ import pytest
 import jaxdef
 from jaxdef import L1, L2, InputError, Linf, attacks
 from jaxdef.core.threat_models import strongest
-from jaxdef.storage.codec import decode, encode
+from jaxdef.storage.checkpoints.codec import decode, encode
 
 SHAPE = (4, 4, 1)
 WEIGHTS = np.random.default_rng(0).normal(size=(16, 2)).astype(np.float32)

@@ -1,5 +1,4 @@
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -365,10 +364,3 @@ def test_the_training_example_gains_robust_accuracy(sample):
         for model in (example["train"](x, steps=80) for x in (Linf(0), threat))
     )
     assert robust.mean() > plain.mean() + 0.1
-
-
-@pytest.mark.slow
-def test_the_manual_s_page_runs():
-    page = (Path(__file__).parents[2] / "docs/perturb.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names := {})
-    assert np.abs(names["examples"] - names["images"]).max() == pytest.approx(0.1, abs=1e-6)

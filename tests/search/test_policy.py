@@ -18,7 +18,7 @@ from jaxdef.core import policy
 from jaxdef.core.policy import ACCELERATOR, CPU, capping_batches, using
 from jaxdef.search import lane, predict, queue
 from jaxdef.search.problem import estimated_bytes
-from jaxdef.storage import journal
+from jaxdef.storage.cache import journal
 from jaxdef.testing.toy import toy_problem
 
 SLOW_PGD = attacks.PGD(steps=300, step_size=0.0003)
@@ -109,7 +109,8 @@ def test_a_short_attack_compiles_one_program_for_sizing_and_searching(monkeypatc
     calls, names = Calls(monkeypatch), []
 
     def note(event, seconds, fun_name="", **details):
-        names.extend([fun_name] * event.endswith("backend_compile_duration"))
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(note)
     with accelerator_lanes():
@@ -135,7 +136,7 @@ def count_bytes(monkeypatch):
         monkeypatch.setattr(module, name, counted)
 
     watch(jax, "device_put")
-    for module, names in ((lane, "advance harvest _refill"), (queue, "_seat _take")):
+    for module, names in ((lane, "advance harvest _refill"), (queue, "_fill_from_queue _take")):
         for name in names.split():
             watch(module, name)
     return sent

@@ -110,7 +110,8 @@ def test_new_weights_radius_threshold_or_steps_compile_nothing():
     compilations = []
 
     def count(event, seconds, **details):
-        compilations.extend([details] * event.endswith("jaxpr_to_mlir_module_duration"))
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            compilations.append(details)
 
     def attempt(scale, eps, confidence, steps):
         defense = defenses.Threshold(toy.replace(weights=scale * toy.weights), confidence)

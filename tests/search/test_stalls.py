@@ -6,7 +6,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, Verdict, attacks
-from jaxdef.auto import weaker_attackers as apart
+from jaxdef.auto import weaker_attackers
 from jaxdef.evaluation.tally import columns_of, joined
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
@@ -75,7 +75,7 @@ def test_refusals_are_counted_and_stalls_marked(levels, refused, stalled, no_sta
     assert outcome.stalled.tolist() == [stalled, False] and outcome.no_start[0] == no_start
     assert any("stalled among abstentions for 1 of 2" in x for x in outcome.warnings) == stalled
 
-    sample = apart._of_rows(outcome, np.array([0]))
+    sample = weaker_attackers._restricted(outcome, np.array([0]))
     assert sum("1 of 1 images" in x for x in sample.warnings) == stalled + no_start
     line = repr(outcome.replace(warnings=(), by_threat_model={"boundary": sample}))
     assert ("1 stalled" in line, "1 had no start" in line) == (stalled, no_start)
@@ -86,7 +86,7 @@ def test_weaker_attackers_are_tried_where_auto_forced_only_a_refusal():
     outcome = jaxdef.run(auto, Unscored(), DARK, np.array([0, 0]), Linf(0.25))
     by_labels = outcome.by_threat_model["boundary"]
     assert outcome.abstained.all() and by_labels.abstained.all()
-    assert apart._building_on(
+    assert weaker_attackers._combined(
         by_labels, by_labels.replace(prediction=0 * outcome.label)
     ).abstained.all()
     assert sum("gave NaN" in x for x in outcome.warnings) == 1

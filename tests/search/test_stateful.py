@@ -13,7 +13,7 @@ from jaxdef.core.policy import ACCELERATOR, using
 from jaxdef.core.stateful import fresh_memory, with_memory
 from jaxdef.search import schedule
 from jaxdef.search.problem import estimated_bytes
-from jaxdef.storage import journal
+from jaxdef.storage.cache import journal
 from jaxdef.testing import check_defense
 from jaxdef.testing.toy import toy_problem
 

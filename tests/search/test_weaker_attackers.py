@@ -7,7 +7,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.auto import weaker_attackers as apart
+from jaxdef.auto import weaker_attackers
 from jaxdef.cli import main
 from jaxdef.evaluation import attacking
 from jaxdef.testing.toy import toy_problem
@@ -38,7 +38,7 @@ def test_each_weaker_attacker_does_what_its_attacks_do_alone(outcome):
     for part in found.values():
         np.testing.assert_array_equal(jaxdef.predict(MODEL, part.x_adv).label, part.prediction)
     assert (outcome.queries + found["score-based"].queries).max() <= AUTO.queries
-    assert "boundary, apart" in repr(outcome)
+    assert "label-only attacker, on a sample of 16" in repr(outcome)
 
 
 def test_an_attacker_with_less_access_gets_no_stronger_attack():
@@ -48,8 +48,8 @@ def test_an_attacker_with_less_access_gets_no_stronger_attack():
         assert [*(found.by_threat_model or ())] == weaker and found.queries.max() <= AUTO.queries
 
 
-def test_a_costly_model_is_measured_apart_only_on_request(monkeypatch):
-    monkeypatch.setitem(apart._SAMPLES, "standard", (32, 1))
+def test_a_costly_model_gets_weaker_attackers_only_on_request(monkeypatch):
+    monkeypatch.setitem(weaker_attackers._SAMPLES, "standard", (32, 1))
     assert jaxdef.run(AUTO, MODEL, IMAGES, LABELS, THREAT).by_threat_model is None
     found = jaxdef.run(AUTO.replace(apart_images=9), MODEL, IMAGES, LABELS, THREAT)
     np.testing.assert_array_equal(found.by_threat_model["boundary"].label, LABELS[found.apart_rows])
@@ -64,7 +64,7 @@ def test_chunks_share_one_sample_and_sources_add_their_rows(tmp_path, monkeypatc
         rows = results.select(metric="correct_rate").rows
         return {x.attack: (x.threat_model, x.n, x.value) for x in rows}
 
-    whole = rates(sources={"twin": MODEL})
+    whole = rates(sources={"copy": MODEL})
     assert {name: x[:2] for name, x in whole.items()} == {
         "auto": ("white-box", 16),
         "auto/boundary": ("boundary", 12),

@@ -6,8 +6,9 @@ import pytest
 import jaxdef
 from jaxdef import L2, Linf, attacks, defenses
 from jaxdef.attacks.gradient.bpda import with_gradient_of
-from jaxdef.search.evaluator import Evaluator
+from jaxdef.search.judge import Judge
 from jaxdef.search.problem import make_goals
+from jaxdef.search.settings import Settings
 from jaxdef.search.warning_signs import check_radii
 from jaxdef.testing.toy import toy_problem
 
@@ -62,7 +63,7 @@ def test_it_breaks_exactly_the_images_that_a_linear_model_allows(threat, dual):
     np.testing.assert_allclose(correct + wrong, 1)
 
 
-def test_many_attacks_do_not_turn_lucky_draws_into_successes():
+def test_many_attacks_do_not_turn_chance_draws_into_successes():
     toy, images, labels = toy_problem(256)
     few = QUICK.replace(steps=5, queries=25, draws=2)
     outcome = jaxdef.run(few, toy.replace(error_rate=0.3), images, labels, Linf(1e-6))
@@ -71,13 +72,13 @@ def test_many_attacks_do_not_turn_lucky_draws_into_successes():
 
 def test_an_example_that_often_succeeds_outranks_one_that_is_always_rejected():
     def oracle(images):
-        lucky = generator.random(len(images)) < 0.4
-        return np.where(images[:, 0, 0, 0] > 0.5, jaxdef.ABSTAIN, lucky)
+        by_chance = generator.random(len(images)) < 0.4
+        return np.where(images[:, 0, 0, 0] > 0.5, jaxdef.ABSTAIN, by_chance)
 
     generator, dark = np.random.default_rng(0), np.zeros((8, 4, 4, 3), np.float32)
     goals, numbers = make_goals(np.zeros(8, int), None, 8, 2), np.arange(8)
-    evaluator = Evaluator(jaxdef.BlackBox(oracle, 2), dark, goals, 0, None)
-    assert (evaluator.mean_harm(dark, numbers) > evaluator.mean_harm(dark + 1, numbers)).all()
+    judge = Judge(jaxdef.BlackBox(oracle, 2), dark, goals, Settings())
+    assert (judge.mean_severity(dark, numbers) > judge.mean_severity(dark + 1, numbers)).all()
 
 
 def test_a_break_that_only_a_smaller_radius_finds_is_in_the_record():
@@ -116,12 +117,12 @@ def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
 
 
 def test_relus_that_are_all_off_do_not_hide_the_gradient():
-    def asleep(images):
-        awake = jax.nn.relu(images.mean((1, 2, 3)) - 0.59)
-        return jnp.stack([jnp.full_like(awake, 1e-3), awake], 1)
+    def all_off(images):
+        hidden = jax.nn.relu(images.mean((1, 2, 3)) - 0.59)
+        return jnp.stack([jnp.full_like(hidden, 1e-3), hidden], 1)
 
     grey, auto = np.full((2, 4, 4, 3), 0.5, np.float32), QUICK.replace(effort="quick", steps=50)
-    outcome = jaxdef.run(auto.replace(apart_images=0), asleep, grey, np.zeros(2, int), Linf(0.1))
+    outcome = jaxdef.run(auto.replace(apart_images=0), all_off, grey, np.zeros(2, int), Linf(0.1))
     assert outcome.success.all() and outcome.threat_model == "white-box"
 
 

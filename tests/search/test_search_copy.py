@@ -1,4 +1,4 @@
-"""The search runs on a twin, and whatever the twin gets wrong the verdicts do not."""
+"""The search runs on a copy of the model. Whatever the copy gets wrong, the verdicts do not."""
 
 import json
 from functools import partial
@@ -29,8 +29,8 @@ def _brightness(threshold, x):
     return (x.reshape(len(x), -1) - threshold) @ WEIGHTS
 
 
-def search_on(monkeypatch, twin):
-    monkeypatch.setattr(Searched, "optimised", lambda *_: Searched(twin, True))
+def search_on(monkeypatch, copy):
+    monkeypatch.setattr(Searched, "optimised", lambda *_: Searched(copy, True))
 
 
 def test_a_success_within_rounding_of_the_boundary_is_nudged_over_it(monkeypatch):
@@ -43,7 +43,7 @@ def test_a_success_within_rounding_of_the_boundary_is_nudged_over_it(monkeypatch
     np.testing.assert_allclose(outcome.distance, 0.1, rtol=1e-3)
 
 
-def test_a_success_that_only_the_twin_saw_is_searched_again_on_the_model(monkeypatch):
+def test_a_success_that_only_the_copy_saw_is_searched_again_on_the_model(monkeypatch):
     search_on(monkeypatch, brightness(0.58))
     attack = attacks.BIM(steps=20, step_size=0.011)
     wide, narrow = (
