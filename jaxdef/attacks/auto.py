@@ -108,9 +108,3 @@ class Auto(Cascade, saved_as="auto"):
 
     def traits(self) -> Traits:
         return Traits(gradient="adapted" if self.access == "all" else "none", queries=self.queries)
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-Access = None

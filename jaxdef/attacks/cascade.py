@@ -74,13 +74,6 @@ class Cascade(Attack, saved_as="cascade"):
         """The strongest of its attacks'. An outcome counts only the attacks that ran."""
         return strongest(attack.threat_model for attack in members(self))
 
-    def _passes(self):  # type: ignore  # noqa  # TRANSITION
-        from types import SimpleNamespace  # TRANSITION
-
-        return [
-            SimpleNamespace(name=x, attack=y) for x, y in named_members(self).items()
-        ]  # TRANSITION
-
 
 def is_attack(value: object) -> bool:
     """Whether the engine can run this."""

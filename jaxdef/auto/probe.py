@@ -13,7 +13,7 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
-from jaxdef.diagnostics.outputs import carry_only_labels
+from jaxdef.diagnostics.outputs import scores_give_only_labels
 from jaxdef.search.gradients import GradientHealth
 from jaxdef.search.predict import Stream, map_images, stream_key
 from jaxdef.search.problem import Problem
@@ -96,7 +96,7 @@ def probe(problem: Problem, access: str) -> tuple[Findings, list[Diagnostic]]:
         raise InputError("auto's access is scores and the model gives only labels; use labels")
     sees_scores = access != "labels" and judge.has_scores
     findings = Findings(
-        scores=sees_scores and not carry_only_labels(judge, judge.clean),
+        scores=sees_scores and not scores_give_only_labels(judge),
         random=judge.is_random,
         gates=judge.clean.margins.shape[1] > 0,
         stateful=bool(initial_memory(problem.search_copy.defense, problem.images.shape[1:])),

@@ -8,21 +8,19 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes, counts_queries, known_faults
 from jaxdef.adapters.refresh import refresh_attack, refresh_model
-from jaxdef.core.defense import Verdict
-from jaxdef.core.diagnostic import allowed_kinds, enforce
+from jaxdef.core.diagnostic import enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.threats import Threat
 from jaxdef.core.warnings import warn
-from jaxdef.diagnostics.purity import check_changed_answers
-from jaxdef.diagnostics.setup import check_setup
+from jaxdef.diagnostics.purity import check_answers_repeat
+from jaxdef.diagnostics.setup import check_model_and_data
 from jaxdef.search.arguments import check_not_traced, check_one_radius
-from jaxdef.search.settings import Settings
-from jaxdef.search.geometry import contained, distances
+from jaxdef.search.geometry import distances
 from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome
-from jaxdef.search.predict import Stream
 from jaxdef.search.problem import make_goals
+from jaxdef.search.settings import Settings
 from jaxdef.search.warning_signs import check_nan_gates
 
 
@@ -72,7 +70,7 @@ def judge(
 
     own_judge = Judge(defense, images, goals, settings)
     outcome = judge_examples(own_judge, examples, threat)
-    diagnostics = [*check_setup(own_judge, own_judge.clean), *outcome.diagnostics]
+    diagnostics = [*check_model_and_data(own_judge), *outcome.diagnostics]
     outcome = outcome._diagnosed(enforce(diagnostics, settings.allow))
     warn(outcome.warnings)
     return outcome
@@ -89,7 +87,7 @@ def judge_examples(
     verdict = judge.transferred(x_adv, threat)
     prediction, diagnostics = np.asarray(verdict.label), check_nan_gates(verdict)
     if counts_queries(judge.defense):
-        diagnostics += check_changed_answers(judge, clean, random)
+        diagnostics += check_answers_repeat(judge, random)
     outcome = Outcome(
         x_adv=x_adv,
         label=np.asarray(judge.goals.label),
@@ -104,12 +102,3 @@ def judge_examples(
         threat_model="pure",
     )
     return outcome._diagnosed(diagnostics)
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-def judged(e, clean, random, x_adv, threat):
-    j = Judge(e.defense, e.images, e.goals, e.settings, e.first)
-    vars(j)["clean"] = clean
-    return judge_examples(j, x_adv, threat, random=random)

@@ -1,6 +1,7 @@
 """`run` asks whether each image can be broken, and `craft` makes its strongest example."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +17,8 @@ from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import Threat
 from jaxdef.core.warnings import WarnOnce, listening, warn
 from jaxdef.diagnostics.images import check_radius
-from jaxdef.diagnostics.pixels import check_layout
-from jaxdef.diagnostics.setup import check_setup
+from jaxdef.diagnostics.pixels import check_channels_are_last
+from jaxdef.diagnostics.setup import check_model_and_data
 from jaxdef.engine.solve import check_can_craft, craft_examples, solve
 from jaxdef.search.arguments import check_not_traced
 from jaxdef.search.judge import Judge
@@ -42,7 +43,7 @@ def _problem(
     defense, images = repeatable(as_defense(model)), check_images(images)
     shape = images.shape[1:]
     refresh_model(defense, shape)
-    check_layout(defense, images.shape)  # Refused before a search copy is made for that shape.
+    check_channels_are_last(defense, images.shape)  # Before a search copy is made for that shape.
     classes = count_classes(defense, shape)
     goals = make_goals(labels, targets, len(images), classes)
     pool, pool_labels = starts or (images, goals.label)
@@ -118,7 +119,7 @@ def run(
     judge, warn_once = problem.judge, WarnOnce()
 
     enforce(known_faults(judge.defense), settings.allow)
-    setup = check_setup(judge, judge.clean, judge.is_random)
+    setup = check_model_and_data(judge, judge.is_random)
     setup += check_radius(threat, judge.images, np.asarray(judge.goals.label))
     warn_once(enforce(setup, settings.allow))
 
@@ -183,7 +184,7 @@ def craft_with_diagnostics(
     *,
     targets: ArrayLike | None = None,
     starts: tuple[ArrayLike, ArrayLike] | None = None,
-    **old,  # TRANSITION
+    **old: Any,  # TRANSITION
 ) -> tuple[np.ndarray, list[Diagnostic]]:
     """As `craft`, but it returns the diagnostics and issues no warnings."""
     settings = settings or Settings(**old)  # TRANSITION
@@ -192,9 +193,3 @@ def craft_with_diagnostics(
     problem = _problem(attack, model, images, labels, threat, targets, starts, settings)
     refuse_known_faults(problem.judge.defense)
     return craft_examples(problem)
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-make_examples = craft_examples

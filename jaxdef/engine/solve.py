@@ -16,13 +16,13 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
 from jaxdef.core.warnings import announce
 from jaxdef.diagnostics.blind_attack import (
-    check_gradient_attack,
-    check_luck,
-    check_score_attack,
-    confirmed,
+    check_gradient_is_usable,
+    check_scores_are_usable,
+    check_trust_in_single_answers,
+    confirm_masked_gradient,
 )
-from jaxdef.diagnostics.corrections import check_logits, corrected
-from jaxdef.diagnostics.purity import check_changed_answers
+from jaxdef.diagnostics.corrections import correct_search, note_search_on_logits
+from jaxdef.diagnostics.purity import check_answers_repeat
 from jaxdef.search.attempt import attempt
 from jaxdef.search.cascade import check_later_gradients, craft_in_turn, run_cascade
 from jaxdef.search.compatibility import check_geometry
@@ -40,13 +40,13 @@ def solve(problem: Problem) -> Outcome:
     """
     judge, allow = problem.judge, problem.settings.allow
     before = [
-        *check_gradient_attack(problem),
-        *check_score_attack(problem, judge.clean),
+        *check_gradient_is_usable(problem),
+        *check_scores_are_usable(problem),
         *problem.threat_diagnostics,
     ]
     enforce(before, allow)
-    problem, corrections = corrected(problem, judge)
-    before += corrections + check_luck(problem.attack, judge.is_random)
+    problem, corrections = correct_search(problem)
+    before += corrections + check_trust_in_single_answers(problem.attack, judge.is_random)
     announce(allowing(before, allow))
 
     match problem.attack:
@@ -66,7 +66,8 @@ def solve(problem: Problem) -> Outcome:
 def _check_outcome(problem: Problem, outcome: Outcome) -> list[Diagnostic]:
     """The search's own diagnostics, and those that only its finished outcome gives cause for."""
     judge = problem.judge
-    found = [confirmed(problem, x, (~outcome.success).sum()) for x in outcome.diagnostics]
+    unbroken = (~outcome.success).sum()
+    found = [confirm_masked_gradient(problem, x, unbroken) for x in outcome.diagnostics]
     if outcome.threat_model == "white-box":
         found += check_ignored_gates(outcome.clean_prediction, outcome.prediction)
     # A gradient attack on a random defense sees many chance successes, and relies on none.
@@ -75,7 +76,7 @@ def _check_outcome(problem: Problem, outcome: Outcome) -> list[Diagnostic]:
         broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
         found += check_vanished(np.asarray(outcome.vanished).sum(), broken)
     if hosted_parts(problem.search_copy.defense):
-        found += check_changed_answers(judge, judge.clean, judge.is_random)
+        found += check_answers_repeat(judge, judge.is_random)
     return found
 
 
@@ -111,22 +112,7 @@ def craft_examples(problem: Problem) -> tuple[np.ndarray, list[Diagnostic]]:
     examples = craft_in_turn(len(attacks), settled, search, settle, np.where)
     return examples, [
         *problem.threat_diagnostics,
-        *check_logits(problem),
+        *note_search_on_logits(problem),
         *check_geometry(attacks, problem.threat),
         *check_flat_search(flat, ~flat),
     ]
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-_solve = solve
-
-
-def solve(problem, *old):
-    if old:
-        import dataclasses
-
-        vars(problem.judge).update(clean=old[0].clean, is_random=old[0].is_random)
-        problem = problem.replace(settings=dataclasses.replace(problem.settings, stop_early=old[1]))
-    return _solve(problem)

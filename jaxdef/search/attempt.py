@@ -153,20 +153,3 @@ class _Results:
             stalled=stalled,
         )
         return outcome._diagnosed(diagnostics)
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-class Baseline:
-    @staticmethod
-    def of(e):
-        from jaxdef.search.judge import Judge
-
-        return (
-            e if isinstance(e, Judge) else Judge(e.defense, e.images, e.goals, e.settings, e.first)
-        )
-
-
-def needs_start(attack):
-    return attack.traits().needs_start

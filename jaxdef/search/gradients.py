@@ -11,15 +11,14 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxdef.adapters.access import why_no_gradient
-from jaxdef.attacks.gradient.adaptive import OverDraws
-from jaxdef.core.attack import Attack, GradientAttack, finite
+from jaxdef.core.attack import Attack, finite
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic, RefusalError
+from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import to_float
-from jaxdef.core.pytree import Pytree, is_built_in
+from jaxdef.core.pytree import Pytree
 from jaxdef.core.rewrite import interpret
-from jaxdef.core.errors import InputError
 from jaxdef.search.judge import spread
 from jaxdef.search.predict import map_images
 
@@ -121,10 +120,3 @@ def is_flat_everywhere(defense: Defense, images: np.ndarray, batch_size: int | N
     points = np.concatenate([clean, shares * noise + (1 - shares) * np.resize(clean, noise.shape)])
     _, present = map_images(GradientHealth(defense), points, jax.random.key(0), batch_size)
     return not present.any()
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-def follows_true_gradient(attack):
-    return attack.traits().needs_gradient

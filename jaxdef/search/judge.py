@@ -161,6 +161,3 @@ class Judge:
             prediction[numbers] = self.verdicts(examples, Stream.REPEAT, numbers, draw).label
             total += self.severity(prediction)[numbers]
         return total / _SEVERITY_DRAWS
-
-    seed = property(lambda self: self.settings.seed)
-    batch_size = property(lambda self: self.settings.batch_size)

@@ -43,11 +43,3 @@ def checked_radii(radii: ArrayLike, within: float) -> np.ndarray:
         wanted = "at least 0" if np.isinf(within) else f"from 0 to the attack's own, {within:g}"
         raise InputError(f"a radius is {bad[0]:g}; it must be {wanted}")
     return given
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-def least_distances(outcome):
-    found = np.where(outcome.correct, np.inf, outcome.distance)
-    return np.where(outcome.clean_prediction == outcome.label, found, 0).astype(np.float32)

@@ -205,31 +205,3 @@ def estimated_bytes(
     problem.starts.prepare(judge, numbers)
     search = problem._shared_by_lanes(stop_early=True, stretch=False).replace(mesh=None)
     return search_bytes(search, problem._jobs_for(numbers), lanes)
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-_init = Problem.__init__
-
-
-def _old_init(self, *a, searched=None, **k):
-    if a and not isinstance(a[0], Judge):
-        s = Settings(
-            seed=a[3],
-            batch_size=a[4],
-            eight_bit=k["eight_bit"],
-            precision=k["precision"],
-            allow=k["allow"],
-        )
-        j = Judge(*a[:3], s, k["first"], k["total"])
-        vars(self).update(vars(Problem.prepare(j, k["attack"], k["threat"], k["starts"])))
-    else:
-        _init(self, *a, **(k | {"search_copy": searched} if searched else k))
-
-
-Problem.__init__ = _old_init
-Problem.searched = property(lambda self: self.search_copy)
-Problem.allow = property(lambda self: self.settings.allow)
-Problem.__getattr__ = lambda self, name: getattr(self.judge, name)
-Judge.random = property(lambda self: self.is_random)

@@ -4,6 +4,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, InputError, Linf
 from jaxdef.attacks import BIM, CW, FGSM, PGD, Auto, Cascade, RayS, Square
+from jaxdef.attacks.cascade import map_members, members, named_members
 from jaxdef.storage.checkpoints.codec import decode, encode
 from jaxdef.testing.toy import toy_problem
 
@@ -70,7 +71,7 @@ def test_the_warnings_of_its_attacks_are_kept():
 
 @pytest.mark.slow
 def test_auto_can_be_a_member():
-    auto = Auto(steps=10, queries=25, sweep_images=0)
+    auto = Auto(steps=10, queries=25, sweep_images=0, apart_images=0, restarts=0)
     model = jaxdef.Classifier(lambda w, x: (x.reshape(len(x), -1) - 0.5) @ w, TOY.weights)
     outcome = run(Cascade([TIMID, auto]), model)
     assert outcome.passes[1][0] == "auto/short-apgd-ce"
@@ -101,6 +102,14 @@ def test_a_member_that_cannot_run_is_refused_before_any_is_run():
 def test_what_is_no_list_of_attacks_is_refused(given):
     with pytest.raises(InputError, match="cascade"):
         Cascade(given)
+
+
+def test_changing_the_members_keeps_their_names_and_nesting():
+    cascade = Cascade([TIMID, Cascade([TIMID, FGSM()])])
+    assert map_members(cascade, lambda x: x) is cascade
+    changed = map_members(cascade, lambda x: PGD() if x is TIMID else x)
+    assert [*named_members(changed)] == ["bim", "cascade/bim", "cascade/fgsm"]
+    assert [type(x) for x in members(changed)] == [PGD, PGD, FGSM] and len(changed.attacks) == 2
 
 
 def test_a_cascade_is_saved_in_order():

@@ -1,3 +1,5 @@
+"""`Auto`, on models whose weaknesses are known."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,8 @@ from jaxdef.search.settings import Settings
 from jaxdef.search.warning_signs import check_radii
 from jaxdef.testing.toy import toy_problem
 
-QUICK = attacks.Auto(steps=20, draws=4, queries=500, sweep_images=0)
+# The weaker attackers have tests of their own.
+QUICK = attacks.Auto(steps=20, draws=4, queries=500, sweep_images=0, apart_images=0)
 TOY, IMAGES, LABELS = toy_problem(32)
 
 
@@ -65,7 +68,7 @@ def test_it_breaks_exactly_the_images_that_a_linear_model_allows(threat, dual):
 
 def test_many_attacks_do_not_turn_chance_draws_into_successes():
     toy, images, labels = toy_problem(256)
-    few = QUICK.replace(steps=5, queries=25, draws=2)
+    few = QUICK.replace(steps=5, queries=25, apart_images=None)
     outcome = jaxdef.run(few, toy.replace(error_rate=0.3), images, labels, Linf(1e-6))
     assert len(outcome.passes) > 4 and outcome.wrong.mean() == pytest.approx(0.3, abs=0.09)
 
@@ -89,20 +92,24 @@ def test_a_break_that_only_a_smaller_radius_finds_is_in_the_record():
     def near(images):
         return jnp.stack([jnp.full(len(images), 0.001), (images - 0.5).mean((1, 2, 3))], 1)
 
-    grey, auto = np.full((4, 4, 4, 3), 0.5, np.float32), QUICK.replace(sweep_images=4, queries=25)
+    grey, auto = (
+        np.full((4, 4, 4, 3), 0.5, np.float32),
+        QUICK.replace(sweep_images=4, queries=25, effort="quick", steps=50),
+    )
     outcome = jaxdef.run(auto, blind_when_far, grey, np.zeros(4, int), Linf(0.2))
     assert outcome.success.all() and outcome.passes[-1] == ("smaller radii", 4, 4)
 
 
-def linear(images):
-    return (images.reshape(len(images), -1) - 0.5) @ TOY.weights
+def _linear(slope, images):
+    """Its gradient is `slope` times the true one."""
+    pixels = with_gradient_of(images, slope * images)
+    return (pixels.reshape(len(images), -1) - 0.5) @ TOY.weights
 
 
-def contrary(images):
-    return linear(with_gradient_of(images, -images))
+HONEST, CONTRARY = (jaxdef.Classifier(_linear, slope) for slope in (1.0, -1.0))
 
 
-@pytest.mark.parametrize(("model", "full"), [(linear, False), (contrary, True)])
+@pytest.mark.parametrize(("model", "full"), [(HONEST, False), (CONTRARY, True)])
 def test_a_query_attack_that_only_comes_nearer_is_given_its_full_budget(model, full):
     outcome = jaxdef.run(QUICK, model, IMAGES[:8], LABELS[:8], Linf(1e-4))
     assert ("square" in names(outcome)) == full and not outcome.success.any()
@@ -110,7 +117,7 @@ def test_a_query_attack_that_only_comes_nearer_is_given_its_full_budget(model, f
 
 def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     auto = QUICK.replace(queries=2000, sweep_images=32)
-    outcome = jaxdef.run(auto, contrary, IMAGES, LABELS, Linf(0.012))
+    outcome = jaxdef.run(auto, CONTRARY, IMAGES, LABELS, Linf(0.012))
     text = " ".join(outcome.warnings)
     assert {"square", "adba"} <= set(names(outcome)) and outcome.queries.max() <= 2000
     assert "Query attacks broke" in text
@@ -122,7 +129,7 @@ def test_relus_that_are_all_off_do_not_hide_the_gradient():
         return jnp.stack([jnp.full_like(hidden, 1e-3), hidden], 1)
 
     grey, auto = np.full((2, 4, 4, 3), 0.5, np.float32), QUICK.replace(effort="quick", steps=50)
-    outcome = jaxdef.run(auto.replace(apart_images=0), all_off, grey, np.zeros(2, int), Linf(0.1))
+    outcome = jaxdef.run(auto, all_off, grey, np.zeros(2, int), Linf(0.1))
     assert outcome.success.all() and outcome.threat_model == "white-box"
 
 
@@ -137,7 +144,7 @@ def test_a_gradient_that_is_not_finite_is_named():
 
 def test_an_unbounded_attack_that_fails_is_named():
     stubborn, chosen = TOY.replace(only_class=int(LABELS[0])), LABELS[0] == LABELS
-    auto = QUICK.replace(sweep_images=8)
+    auto = QUICK.replace(sweep_images=8, effort="quick")
     outcome = jaxdef.run(auto, stubborn, IMAGES[chosen], LABELS[chosen], Linf(0.1))
     assert outcome.abstained.all() and "With no bound" in outcome.warnings[-1]
     assert outcome.sweep[[0, -1], 3].tolist() == [0, 1]

@@ -24,6 +24,10 @@ def logits(x):
     return x.reshape(len(x), -1) @ WEIGHTS.T + BIAS
 
 
+# Unlike a plain function, it is compiled once for all the tests.
+MODEL = jaxdef.Classifier(lambda _, x: logits(x), None)
+
+
 def survivors(eps, test=TEST):
     x, lead = test.images.reshape(len(test), 1, -1), WEIGHTS[test.labels][:, None] - WEIGHTS
     margins = (lead * np.clip(x - eps * np.sign(lead), 0, 1)).sum(-1)
@@ -47,7 +51,7 @@ def module(forward):
 
 
 def test_a_healthy_model_gets_no_warning_on_any_number_of_images(network):
-    for model, count in itertools.product((logits, network), (1, 3, 9, 20, 64)):
+    for model, count in itertools.product((MODEL, network), (1, 3, 9, 20, 64)):
         assert said(model, TEST.images[:count], TEST.labels[:count]) == ""
 
 
@@ -157,7 +161,9 @@ def test_auto_still_runs_where_the_backward_pass_fails():
     forward.defvjp(lambda x: (logits(x), None), lambda *_: 1 / 0)
     in_place = module(lambda _, f, x: (f(x) + 1000).sqrt().mul_(60))
     for model in (lambda x: forward(x), in_place):
-        outcome = run(attacks.Auto(queries=100, sweep_images=0), model, 0.3, TEST[:4])
+        outcome = run(
+            attacks.Auto(queries=100, sweep_images=0, apart_images=0), model, 0.3, TEST[:4]
+        )
         assert "cannot be differentiated" in outcome.warnings[0] and not outcome.correct.all()
         with pytest.raises(InputError, match="query attack"):
             run(attacks.PGD(), model)
@@ -224,15 +230,21 @@ def least_change(x, target):
     return linprog(np.eye(785)[-1], rows, limits, bounds=[*zip(-x, 1 - x, strict=True), (0, 1)]).fun
 
 
+@pytest.fixture(scope="module")
+def exact():
+    """The least change that brings each of 8 images to the class three after its own."""
+    test = TEST[:8]
+    return [*map(least_change, test.images.reshape(8, -1), (test.labels + 3) % 10)]
+
+
 @pytest.mark.parametrize("kind", [attacks.RayS, attacks.HopSkipJump])
 @pytest.mark.parametrize(
     "pool_labels", [TRAIN.labels, (TRAIN.labels + 1) % 10], ids=["true", "wrong"]
 )
-def test_targeted_searches_start_where_the_model_gives_the_target(kind, pool_labels):
+def test_targeted_searches_start_where_the_model_gives_the_target(kind, pool_labels, exact):
     test = TEST[:8]
-    goal = {"targets": (targets := (test.labels + 3) % 10), "starts": (TRAIN.images, pool_labels)}
-    outcome = jaxdef.run(kind(queries=5000), logits, test.images, test.labels, Linf(), **goal)
-    exact = [*map(least_change, test.images.reshape(8, -1), targets)]
+    goal = {"targets": (test.labels + 3) % 10, "starts": (TRAIN.images, pool_labels)}
+    outcome = jaxdef.run(kind(queries=5000), MODEL, test.images, test.labels, Linf(), **goal)
     assert outcome.success.all() and np.median(outcome.distance / np.maximum(exact, 1e-9)) < 2
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxdef
+from jaxdef.cli import main
 from jaxdef.core import devices, policy
 from jaxdef.search import schedule
 from jaxdef.testing.toy import toy_problem
@@ -24,7 +25,15 @@ def build():
     from jaxdef.testing.toy import toy_problem
     return jaxdef.defenses.Preprocess(Noise(), toy_problem(shape=(8, 8, 1))[0])
 """
-# Gloo would otherwise listen wherever the host's name resolves.
+EVALUATE = (
+    "evaluate --model model.py:build --data data.npz --attacks pgd rays --norm linf --eps 0.01 "
+    "--queries 40 --batch-size 6 --out {out}/eval"
+)
+TRAIN = (
+    "train --data data.npz --arch medium-cnn --epochs 2 --batch-size 10 --set optimizer=sgd "
+    "--out {out}/net"
+)
+# Runs each argument as a command. Gloo would otherwise listen wherever the host's name resolves.
 SCRIPT = """
 import functools, sys
 from jax._src.lib import _jax
@@ -32,21 +41,16 @@ if hasattr(_jax, "make_gloo_tcp_collectives"):
     _jax.make_gloo_tcp_collectives = functools.partial(
         _jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 from jaxdef.cli import main
-out, *joining = sys.argv[1:]
-evaluate = "evaluate --model model.py:build --data data.npz --attacks pgd rays --norm linf "
-evaluate += f"--eps 0.01 --queries 40 --batch-size 6 --out {out}/eval"
-main([*evaluate.split(), *joining])
-main(evaluate.split())
-train = "train --data data.npz --arch medium-cnn --epochs 2 --batch-size 10 --set optimizer=sgd"
-main([*train.split(), "--out", f"{out}/net"])
+for command in sys.argv[1:]:
+    main(command.split())
 """
 
 
-def start(folder, out, *arguments, **variables):
+def start(folder, out, commands, **variables):
     cache = {"JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir}
     scratch = {"XDG_CACHE_HOME": str(folder / "cache"), "JAX_PLATFORMS": "cpu"}
     return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT, out, *arguments],
+        [sys.executable, "-c", SCRIPT, *(x.format(out=out) for x in commands)],
         cwd=folder,
         env=os.environ | cache | scratch | variables,
         stdout=subprocess.PIPE,
@@ -64,17 +68,20 @@ def finish(process):
     return output, errors
 
 
-def test_four_devices_and_two_processes_give_one_devices_verdicts(tmp_path):
+def test_four_devices_and_two_processes_give_one_devices_verdicts(tmp_path, monkeypatch):
     _, images, labels = toy_problem(23, (8, 8, 1))
     np.savez(tmp_path / "data.npz", x_test=images, y_test=labels, x_train=images, y_train=labels)
     (tmp_path / "model.py").write_text(MODEL)
-    finish(start(tmp_path, "one"))
-    finish(start(tmp_path, "four", JAX_NUM_CPU_DEVICES="4"))
+    monkeypatch.chdir(tmp_path)
+    for command in EVALUATE, TRAIN:
+        main(command.format(out="one").split())
+    finish(start(tmp_path, "four", [EVALUATE, TRAIN], JAX_NUM_CPU_DEVICES="4"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     cluster = dict.fromkeys(("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"), address)
+    commands = [f"{EVALUATE} --distributed", EVALUATE, TRAIN]
     pair = [
-        start(tmp_path, out, "--distributed", JAX_NUM_PROCESSES="2", JAX_PROCESS_ID=n, **cluster)
+        start(tmp_path, out, commands, JAX_NUM_PROCESSES="2", JAX_PROCESS_ID=n, **cluster)
         for out, n in (("two", "0"), ("second", "1"))
     ]
     try:

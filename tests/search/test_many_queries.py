@@ -9,9 +9,10 @@ import pytest
 import jaxdef
 from jaxdef import L2, Linf
 from jaxdef.attacks import HopSkipJump, RayS
-from jaxdef.core.policy import ACCELERATOR, CPU, using
+from jaxdef.core.policy import ACCELERATOR
 from jaxdef.search.step import Job, Search, start_one, step_one
 from jaxdef.testing.toy import toy_problem
+from tests.search.support import retraced, under
 
 MANY = dataclasses.replace(ACCELERATOR, probes_at_once=8)
 MODEL, IMAGES, LABELS = toy_problem(6)
@@ -30,12 +31,10 @@ class Service:
         return ((self.batches[-1] - 0.5) @ self.weights).argmax(-1)
 
 
-def both_ways(function):
-    results = []
-    for chosen in (CPU, MANY):
-        with using(chosen):
-            results.append(function())
-    return results
+def both_ways(function, model):
+    one = function(model)
+    with under(MANY):
+        return one, function(retraced(model))
 
 
 def assert_equal_outcomes(one, many):
@@ -53,7 +52,7 @@ def assert_equal_outcomes(one, many):
 )
 def test_the_results_are_those_of_one_point_a_step(model, threat, eight_bit):
     one, many = both_ways(
-        lambda: jaxdef.run(ATTACK, model, IMAGES, LABELS, threat, eight_bit=eight_bit)
+        lambda x: jaxdef.run(ATTACK, x, IMAGES, LABELS, threat, eight_bit=eight_bit), model
     )
     assert one.queries.max() == 157 and np.isfinite(one.curve[:, -1]).any()
     assert_equal_outcomes(one, many)
@@ -63,7 +62,7 @@ def test_the_results_are_those_of_one_point_a_step(model, threat, eight_bit):
 def test_an_early_stop_amid_an_estimate_counts_the_same_queries():
     # With few pixels, long probes land inside the radius.
     attack, (model, images, labels) = ATTACK.replace(precision=0.5), toy_problem(16, (1, 3, 1))
-    one, many = both_ways(lambda: jaxdef.run(attack, model, images, labels, L2(0.03)))
+    one, many = both_ways(lambda x: jaxdef.run(attack, x, images, labels, L2(0.03)), model)
     assert_equal_outcomes(one, many)
     assert 0 < one.success.sum() < len(images)
 
@@ -71,17 +70,18 @@ def test_an_early_stop_amid_an_estimate_counts_the_same_queries():
 @pytest.mark.slow
 def test_a_black_box_gets_no_more_than_the_batch_size():
     box = jaxdef.BlackBox(service := Service(MODEL.weights), 4)
-    with using(MANY):
+    with under(MANY):
         jaxdef.craft(ATTACK, box, IMAGES, LABELS, L2(), batch_size=2)
     assert max(map(len, service.batches)) == 2
 
 
 @pytest.mark.slow
 def test_perturb_gives_the_same_examples_under_a_users_vmap():
-    def examples(eps):
-        return jaxdef.perturb(ATTACK, MODEL, KEY, IMAGES, LABELS, L2(eps))
+    def examples(model, eps):
+        return jaxdef.perturb(ATTACK, model, KEY, IMAGES, LABELS, L2(eps))
 
-    one, many = both_ways(lambda: jax.jit(jax.vmap(examples))(np.float32([0.1, 1])))
+    sweep = jax.jit(jax.vmap(examples, (None, 0)))
+    one, many = both_ways(lambda x: sweep(x, np.float32([0.1, 1])), MODEL)
     assert (one != IMAGES).any()
     np.testing.assert_allclose(many, one, atol=1e-5)
 
@@ -101,7 +101,7 @@ def test_only_independent_queries_in_few_lanes_are_asked_together(attack, lanes,
         job = Job(0, image, jaxdef.Untargeted(0), image + np.zeros((8, 1, 1, 1), "f"))
         return step_one(search, job, start_one(search, job, KEY))
 
-    with using(MANY):
+    with under(MANY):
         traced = jax.make_jaxpr(jax.vmap(step))(IMAGES[:1].repeat(lanes, 0))
     (product,) = (x for x in traced.eqns if x.primitive.name == "dot_general")
     assert product.outvars[0].aval.size == 4 * points

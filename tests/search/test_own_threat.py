@@ -47,7 +47,7 @@ def changed_pixels(examples):
     [
         attacks.PGD(steps=5),
         pytest.param(attacks.APGDCE(steps=10), marks=pytest.mark.slow),
-        pytest.param(attacks.Auto(steps=10, queries=100), marks=pytest.mark.slow),
+        pytest.param(attacks.Auto(steps=10, queries=100, apart_images=0), marks=pytest.mark.slow),
     ],
     ids=["pgd", "apgd", "auto"],
 )

@@ -1,6 +1,5 @@
 """The accelerator's way of laying out work, on a CPU."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -14,24 +13,21 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.core import policy
-from jaxdef.core.policy import ACCELERATOR, CPU, capping_batches, using
+from jaxdef.core.policy import ACCELERATOR, CPU, capping_batches
 from jaxdef.search import lane, predict, queue
 from jaxdef.search.problem import estimated_bytes
 from jaxdef.storage.cache import journal
 from jaxdef.testing.toy import toy_problem
+from tests.search.support import retraced, under
 
 SLOW_PGD = attacks.PGD(steps=300, step_size=0.0003)
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes."
 
 
-@contextlib.contextmanager
 def accelerator_lanes(**changes):
     """Only what no trace depends on, so that other tests keep their programs."""
     traced = {"stacks_members": CPU.stacks_members, "probes_at_once": CPU.probes_at_once}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(policy, "_chosen", [dataclasses.replace(ACCELERATOR, **traced, **changes)])
-        yield
+    return under(dataclasses.replace(ACCELERATOR, **traced, **changes))
 
 
 class Calls:
@@ -62,23 +58,21 @@ def assert_same(found, expected):
 
 @pytest.mark.slow
 def test_verdicts_are_those_of_the_cpus_policy():
-    toy, images, labels = toy_problem(40)
+    toy, images, labels = toy_problem(32)
     cases = [
-        (SLOW_PGD, Linf(0.02), {"batch_size": 12}),
-        (attacks.PGD(steps=5), Linf(0.02), {"targets": (labels + 1) % 4}),
-        (attacks.RayS(queries=100), Linf(0.02), {"batch_size": 12}),
-        (attacks.HopSkipJump(queries=300), Linf(0.02), {}),
-        (attacks.Square(queries=60), Linf(0.02), {"batch_size": 4, "eight_bit": True}),
+        (SLOW_PGD, toy, {"batch_size": 8}),
+        (attacks.PGD(steps=5), toy, {"targets": (labels + 1) % 4}),
+        (attacks.RayS(queries=100), toy, {"batch_size": 8}),
+        (attacks.HopSkipJump(queries=300), retraced(toy), {}),  # It asks many points a step.
+        (attacks.Square(queries=60), toy, {"batch_size": 4, "eight_bit": True}),
     ]
-
-    def outcomes():
-        return [jaxdef.run(a, toy, images, labels, threat, **x) for a, threat, x in cases]
-
-    on_cpu = outcomes()
-    with using(ACCELERATOR):
-        for found, expected in zip(outcomes(), on_cpu, strict=True):
-            assert 0 < expected.success.sum() < 40
-            assert_same(found, expected)
+    for attack, same_model, options in cases:
+        expected = jaxdef.run(attack, toy, images, labels, Linf(0.02), **options)
+        assert 0 < expected.success.sum() < 32
+        # Each narrower width is another program, and the tests of long tails cover those.
+        with under(dataclasses.replace(ACCELERATOR, idle_share=None)):
+            found = jaxdef.run(attack, same_model, images, labels, Linf(0.02), **options)
+        assert_same(found, expected)
 
 
 @pytest.mark.slow

@@ -50,6 +50,18 @@ def test_the_engine_cuts_a_result_to_the_radius():
     assert not outcome.success.any() and outcome.distance.max() <= 1.001e-4
 
 
+def test_the_names_of_an_attacks_fields_mean_nothing_to_the_engine():
+    class Fields(attacks.BIM):
+        base: int = 0
+        surrogate: int = 0
+        draws: int = 8
+        queries: int = 0
+
+    toy, images, labels = toy_problem()
+    outcome = jaxdef.run(Fields(), toy.replace(error_rate=0.3), images, labels, Linf(0.1))
+    assert "one-draw" in [x.kind for x in outcome.diagnostics]
+
+
 def test_a_success_on_the_way_is_not_lost():
     toy, images, labels = toy_problem(16)
     early, full = (

@@ -7,7 +7,7 @@ import pytest
 import jaxdef
 from jaxdef import Linf, Verdict, attacks
 from jaxdef.auto import weaker_attackers
-from jaxdef.evaluation.tally import columns_of, joined
+from jaxdef.evaluation.chunk_results import columns_of, join_outcomes
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
 
@@ -98,4 +98,4 @@ def test_an_attack_is_told_of_a_refusal():
 
 def test_chunks_are_joined():
     new = outcome_of([0.9, 0.5, 0.5, 0.5, 0.5, 0.3])
-    assert columns_of(joined([new, new]))["abstained_queries"].tolist() == [4, 0, 4, 0]
+    assert columns_of(join_outcomes([new, new]))["abstained_queries"].tolist() == [4, 0, 4, 0]

@@ -9,13 +9,14 @@ import pytest
 
 import jaxdef
 from jaxdef import ABSTAIN, InputError, Linf, attacks, defenses
-from jaxdef.core.policy import ACCELERATOR, using
+from jaxdef.core.policy import ACCELERATOR
 from jaxdef.core.stateful import fresh_memory, with_memory
 from jaxdef.search import schedule
 from jaxdef.search.problem import estimated_bytes
 from jaxdef.storage.cache import journal
 from jaxdef.testing import check_defense
 from jaxdef.testing.toy import toy_problem
+from tests.search.support import under
 
 TOY, IMAGES, LABELS = toy_problem(5)
 KEY, TINY = jax.random.key(0), Linf(1e-4)
@@ -168,7 +169,7 @@ def test_the_checks_take_a_stateful_defense():
 @pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
 def test_an_accelerator_asks_one_query_a_step_and_counts_the_states_memory():
     attack = attacks.HopSkipJump(queries=60)
-    with using(dataclasses.replace(ACCELERATOR, idle_flops=0)):
+    with under(dataclasses.replace(ACCELERATOR, idle_flops=0)):
         outcome = jaxdef.run(attack, Quota(TOY, 40), IMAGES[:3], LABELS[:3], Linf(0.02))
         guard = defenses.Blacklight(TOY, window=4, hashes=8, threshold=4, history=10**5)
         assert estimated_bytes(Tally(), guard, IMAGES.shape[1:], 4) > 4 * 10**5 * 8 * 5

@@ -9,7 +9,6 @@ import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.auto import weaker_attackers
 from jaxdef.cli import main
-from jaxdef.evaluation import attacking
 from jaxdef.testing.toy import toy_problem
 
 TOY, IMAGES, LABELS = toy_problem(16)
@@ -73,7 +72,7 @@ def test_chunks_share_one_sample_and_sources_add_their_rows(tmp_path, monkeypatc
         "auto-prior": ("score-based", 16),
         "all": ("white-box", 16),
     }
-    monkeypatch.setattr(attacking, "chunk_size", lambda shape, lanes: 8)
+    monkeypatch.setattr("jaxdef.evaluation.model_evaluation.chunk_size", lambda shape, lanes: 8)
     for _ in range(2):  # The second reads the stages.
         chunked = rates(out=tmp_path)
         assert all(chunked[x] == whole[x] for x in ("auto/boundary", "auto/score-based"))
