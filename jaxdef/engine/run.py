@@ -1,7 +1,6 @@
 """`run` asks whether each image can be broken, and `craft` makes its strongest example."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -180,14 +179,12 @@ def craft_with_diagnostics(
     images: ArrayLike,
     labels: ArrayLike,
     threat: Threat,
-    settings: Settings = None,  # type: ignore  # TRANSITION
+    settings: Settings,
     *,
     targets: ArrayLike | None = None,
     starts: tuple[ArrayLike, ArrayLike] | None = None,
-    **old: Any,  # TRANSITION
 ) -> tuple[np.ndarray, list[Diagnostic]]:
     """As `craft`, but it returns the diagnostics and issues no warnings."""
-    settings = settings or Settings(**old)  # TRANSITION
     check_can_craft(attack)
     check_not_traced("craft")
     problem = _problem(attack, model, images, labels, threat, targets, starts, settings)
