@@ -97,6 +97,12 @@ ATTACKS = {
     "CGAttack": lambda: [attacks.CGAttack(flow=untrained_flow(SHAPE, 1, 4, 0))],
     "PriorGuided": lambda: [attacks.PriorGuided(surrogate=TOY)],
 }
+# These branch on the norm, or between them call every method of every threat. The other attacks
+# trace the same code of their own in each norm.
+IN_EVERY_NORM = {
+    *("Anneal", "Blinded", "Drift", "EAD", "FMN"),
+    *("HopSkipJump", "PGD", "Square", "VarianceTuning"),
+}
 FUNCTIONS = {
     "AAA": lambda: defenses.AAA(TOY),
     "Blacklight": lambda: defenses.Blacklight(TOY, history=8),
@@ -186,7 +192,7 @@ def assert_search_lowers(attack, model, threat, eight_bit=False):
 def test_attacks(name):
     threats = {"linf": THREAT, "l2": L2(0.5), "l1": L1(1.0)}
     for attack in ATTACKS[name]():
-        for norm in attack.norms[: 1 if name == "Auto" else None]:
+        for norm in attack.norms if name in IN_EVERY_NORM else attack.norms[:1]:
             assert_search_lowers(attack, TOY, threats[norm], eight_bit=norm == "linf")
 
 

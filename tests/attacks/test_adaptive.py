@@ -54,9 +54,10 @@ def test_a_hard_step_keeps_its_value_and_gets_the_identitys_gradient(hard):
     def score(x):
         return with_surrogate_gradients(defense, KEY, x).scores[:, 0].sum()
 
-    value, gradient = jax.value_and_grad(score)(IMAGES)
+    value, gradient = jax.jit(jax.value_and_grad(score))(IMAGES)
     assert has_hard_steps(defense, IMAGES.shape[1:])
-    np.testing.assert_allclose(value, linear(hard(jnp.asarray(IMAGES)))[:, 0].sum(), rtol=1e-5)
+    exact = jax.jit(lambda x: linear(hard(x))[:, 0].sum())(IMAGES)
+    np.testing.assert_allclose(value, exact, rtol=1e-5)
     np.testing.assert_allclose(gradient[0].ravel(), TOY.weights[:, 0], rtol=1e-4)
 
 

@@ -7,7 +7,6 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 import jaxdef
 from jaxdef import L2, Linf, attacks
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
-from jaxdef.testing import check_attack
 from jaxdef.testing.toy import toy_problem
 
 KEY = jax.random.key(0)
@@ -138,17 +137,13 @@ def test_each_class_gets_a_run_and_then_the_nearest_gets_the_most():
         attacks.Anneal(steps=1, classes=4, revisits=7),
     )
     task = jaxdef.Task(image, jaxdef.Untargeted(1), Linf(0.1), image[None][:0], 6)
-    state, step, targets = attack.init(KEY, task), jax.jit(type(attack).step), []
+    init, step = jax.jit(attacks.Anneal.init), jax.jit(attacks.Anneal.step)
+    state, targets = init(attack, KEY, task), []
     while not attack.done(task, state):
         targets.append(int(state.run.best.target))
         state, _ = step(attack, jaxdef.Objective(task, KEY, model, KEY), state)
     assert len(targets) == attack.estimate_steps() and targets[2:10:2] == [2, 5, 4, 0]
     assert sorted(targets[10::2]) == [2, 2, 2, 2, 4, 5, 5]
-
-
-@pytest.mark.slow
-def test_it_keeps_the_contract():
-    check_attack(attacks.Anneal(steps=5, classes=2, revisits=11))
 
 
 @pytest.mark.parametrize(

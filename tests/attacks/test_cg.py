@@ -8,6 +8,7 @@ from jaxdef import Linf, Recipe
 from jaxdef.attacks import CGAttack
 from jaxdef.attacks.query import cmaes
 from jaxdef.models.glow import draw_latents, latent_shapes
+from jaxdef.testing.toy import toy_problem
 from jaxdef.training.flow import untrained_flow
 
 KEY = jax.random.key(0)
@@ -56,6 +57,6 @@ def test_a_trained_flow_saves_queries():
     assert alone.queries.max() <= 100 and helped.distance.max() <= 0.1 + 1e-6
 
 
-def test_it_needs_a_flow(network, right):
+def test_it_needs_a_flow():
     with pytest.raises(jaxdef.InputError, match="train_flow"):
-        jaxdef.run(CGAttack(), network, right.pixels, right.labels, Linf(0.1))
+        jaxdef.run(CGAttack(), *toy_problem(), Linf(0.1))

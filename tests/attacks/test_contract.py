@@ -1,3 +1,5 @@
+"""Every built-in attack passes the checks that `jaxdef.testing` offers to users."""
+
 import jax.numpy as jnp
 import pytest
 
@@ -38,7 +40,15 @@ COSTLIER = {
     "drift": attacks.Drift(queries=4000),
     "score-drift": attacks.ScoreDrift(queries=4000),
     "repeated": attacks.Repeated(queries=2000),
+    "anneal": attacks.Anneal(steps=5, classes=2, revisits=11),
 }
+
+# The engine ensures these for any attack, and they compile the most programs. So they run on one
+# attack of each kind that the engine treats differently: a plain gradient, one for each class, an
+# extra verdict in each step, scores, and labels with start images.
+ENGINE_CHECKS = {"batch_independence", "lucky_draw", "probabilities_as_logits"}
+FULLY_CHECKED = {"pgd", "deepfool", "ead", "square", "hsja"}
+ATTACK_CHECKS = [name for name in CHECK_NAMES if name not in ENGINE_CHECKS]
 
 
 def test_every_attack_is_under_contract():
@@ -48,19 +58,23 @@ def test_every_attack_is_under_contract():
         "Cascade",
         "CGAttack",
         "PriorGuided",
-        "Anneal",
     }
 
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_contract(name):
-    check_attack(ATTACKS[name])
+    check_attack(ATTACKS[name], *(CHECK_NAMES if name in FULLY_CHECKED else ATTACK_CHECKS))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COSTLIER)
 def test_contract_of_costlier_attacks(name):
-    check_attack(COSTLIER[name])
+    check_attack(COSTLIER[name], *ATTACK_CHECKS)
+
+
+@pytest.mark.slow
+def test_contract_of_square_in_l2():
+    check_attack(ATTACKS["square"], *ATTACK_CHECKS, norm="l2")
 
 
 @pytest.mark.parametrize("name", [n for n, a in ATTACKS.items() if a.norms == ("linf", "l2")])

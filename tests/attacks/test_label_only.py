@@ -14,7 +14,7 @@ from jaxdef.attacks import ADBA, TtBA
 from jaxdef.attacks.query.adba import _along, _median_gain
 from jaxdef.attacks.query.corners import block_paths
 from jaxdef.attacks.query.ttba_probes import band_noise, probe_direction
-from jaxdef.core.policy import ACCELERATOR, CPU, using
+from jaxdef.core.policy import ACCELERATOR, using
 from jaxdef.testing.toy import toy_problem
 
 KEY = jax.random.key(0)
@@ -54,7 +54,8 @@ def plain_adba(image, achieves):
     blocks = [np.arange(image.size).reshape(image.shape).transpose(2, 0, 1).ravel()]
     median = jax.jit(_median_gain)
     for block in blocks:
-        blocks += (halves := np.array_split(block, 2))
+        halves = np.array_split(block, 2)
+        blocks += halves
         pair = [np.where(np.isin(np.arange(image.size), x), -signs, signs) for x in halves]
         low, high, trial = 0.0, best, best
         for turn in range(9):
@@ -170,11 +171,10 @@ def test_ttba_descends_from_the_closest_of_its_starts():
 
 @pytest.mark.slow
 def test_ttba_asks_many_probes_a_step_with_the_results_of_one():
-    (model, images, labels), outcomes = toy_problem(3), []
-    for chosen in (CPU, dataclasses.replace(ACCELERATOR, probes_at_once=4)):
-        with using(chosen):
-            outcomes.append(jaxdef.run(TtBA(queries=157), model, images, labels, L2()))
-    one, many = outcomes
+    arguments = TtBA(queries=157), *toy_problem(3), L2()
+    one = jaxdef.run(*arguments)
+    with using(dataclasses.replace(ACCELERATOR, probes_at_once=4)):
+        many = jaxdef.run(*arguments)
     assert TtBA()._has_independent_queries() and one.success.all() and (many.queries == 157).all()
     np.testing.assert_allclose(many.curve, one.curve, atol=1e-5)
     np.testing.assert_allclose(many.x_adv, one.x_adv, atol=1e-5)

@@ -1,11 +1,13 @@
 """Attacks declare what they are, and the names of their own fields declare nothing."""
 
+import numpy as np
 import pytest
 
 import jaxdef
 from jaxdef import attacks
 from jaxdef.attacks.gradient.adaptive import over_draws
 from jaxdef.attacks.wrapper import innermost
+from jaxdef.testing.toy import toy_problem
 
 
 def linear(images):
@@ -29,6 +31,15 @@ def test_the_names_of_fields_declare_nothing():
     assert attack.traits() == Mine().traits() == jaxdef.Traits(gradient="unknown")
     assert attack.estimate_steps() == 1
     assert innermost(attack) is attack.map_surrogate(pytest.fail) is attack
+
+
+def test_such_fields_change_nothing_in_a_run_on_a_random_model():
+    toy, images, labels = toy_problem()
+    arguments = toy.replace(error_rate=0.2), images, labels, jaxdef.Linf(0.1)
+    plain, with_fields = (jaxdef.run(x, *arguments) for x in (Mine(), MineWithFields()))
+    assert "one-draw" in [x.kind for x in with_fields.diagnostics]
+    assert with_fields.diagnostics == plain.diagnostics
+    np.testing.assert_array_equal(with_fields.x_adv, plain.x_adv)
 
 
 def test_a_field_that_would_hide_a_declaration_is_refused():

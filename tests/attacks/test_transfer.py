@@ -39,8 +39,11 @@ def probes(attack, loss, threat=Linf(0.1), steps=1):
     def step(state, key):
         return attack.step(jaxdef.Objective(task, key, scoring(loss), KEY), state)
 
-    found = jax.lax.scan(step, attack.init(KEY, task), jax.random.split(KEY, steps))[1]
-    return jax.tree.map(np.asarray, found)
+    @jax.jit
+    def whole(key):
+        return jax.lax.scan(step, attack.init(key, task), jax.random.split(key, steps))[1]
+
+    return jax.tree.map(np.asarray, whole(KEY))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -141,7 +144,7 @@ def test_variance_tuning_adds_the_last_points_neighbourhood_to_the_gradient(thre
     np.testing.assert_allclose(found.gradient[4], second**2 + variance, atol=1e-5)
 
 
-def test_parts_nest_in_any_order_and_take_a_loss_that_is_a_vector():
+def test_wrappers_nest_in_any_order_and_take_a_loss_that_is_a_vector():
     class Both(attacks.FGSM):
         def step(self, objective, point):
             return point, objective.probe(point, lambda z: jnp.stack([z[1], -2 * z[1]]))
@@ -154,7 +157,7 @@ def test_parts_nest_in_any_order_and_take_a_loss_that_is_a_vector():
         probes(VarianceTuning(base=Both()), linear)
 
 
-def test_a_part_keeps_anneals_softened_gradient():
+def test_a_wrapper_keeps_anneals_softened_gradient():
     attack = TranslationSmoothing(base=attacks.Anneal())
     assert probes(attack, lambda x: jax.nn.relu(x.mean() - 0.9)).gradient.all()
 
@@ -175,7 +178,7 @@ def test_lanes_are_sized_by_the_most_copies():
     assert VarianceTuning().traits().images_per_lane == 1
 
 
-def test_a_base_that_would_bypass_the_part_is_refused():
+def test_a_base_that_would_bypass_the_wrapper_is_refused():
     class Direct(attacks.FGSM):
         def step(self, objective, point):
             return point, jax.grad(lambda x: objective.verdict(x).scores[1])(point)
@@ -203,13 +206,13 @@ def test_bad_settings_are_refused(make, cause):
 
 
 def gentle(base):
-    """All four parts, set so that a linear model's gradient survives them."""
+    """All four wrappers, set so that a linear model's gradient survives them."""
     warps = InputDiversity(base=BSR(base=base, copies=2, blocks=1, degrees=2.0))
     return VarianceTuning(base=TranslationSmoothing(base=warps), neighbours=1)
 
 
 @pytest.mark.slow
-def test_all_parts_together_serve_apgd_t_inside_adaptive_and_through_a_hard_step():
+def test_all_wrappers_together_serve_apgd_t_inside_adaptive_and_through_a_hard_step():
     toy, images, labels = toy_problem()
     attack = attacks.Adaptive(base=gentle(attacks.APGDT(steps=5)))
     model = lambda x: toy(KEY, jnp.round(x * 64) / 64).scores  # noqa: E731
@@ -217,7 +220,7 @@ def test_all_parts_together_serve_apgd_t_inside_adaptive_and_through_a_hard_step
 
 
 @pytest.mark.slow
-def test_all_parts_together_lower_for_accelerators_with_no_callback():
+def test_all_wrappers_together_lower_for_accelerators_with_no_callback():
     toy, images, labels = toy_problem()
     program = jax.jit(lambda x: jaxdef.perturb(gentle(MIM()), toy, KEY, x, labels, L2(1.0)))
     text = program.trace(images).lower(lowering_platforms=("cuda", "tpu")).as_text()
@@ -226,5 +229,5 @@ def test_all_parts_together_lower_for_accelerators_with_no_callback():
 
 
 @pytest.mark.slow
-def test_all_parts_together_reach_targets():
+def test_all_wrappers_together_reach_targets():
     check_attack(gentle(MIM()), "targets")

@@ -151,19 +151,14 @@ THREATS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("check", "cause", "methods"),
-    [
-        pytest.param(
-            *x,
-            id=x[1],
-            marks=pytest.mark.slow(),
-        )
-        if place % 4
-        else x
-        for place, x in enumerate(THREATS)
-    ],
-)
+# Every fourth case is in the quick suite.
+THREAT_CASES = [
+    pytest.param(*case, id=case[1], marks=[pytest.mark.slow] if place % 4 else [])
+    for place, case in enumerate(THREATS)
+]
+
+
+@pytest.mark.parametrize(("check", "cause", "methods"), THREAT_CASES)
 def test_a_broken_threat(check, cause, methods):
     with pytest.raises(AssertionError, match=f"Broken fails {check}: .*{cause}"):
         check_threat(type("Broken", (Linf,), methods)(0.1), IMAGES)
