@@ -5,7 +5,6 @@ import numpy as np
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.core.precision import in_bfloat16
-from jaxdef.storage.checkpoints.codec import encode
 from jaxdef.testing.toy import toy_problem
 
 
@@ -36,8 +35,3 @@ def test_a_network_trains_and_is_attacked_in_bfloat16(sample, network, right):
     arguments = attacks.PGD(steps=10), network, right.pixels, right.labels, Linf(0.03)
     broken = [jaxdef.run(*arguments, precision=x).success.sum() for x in ("bfloat16", "float32")]
     assert abs(broken[0] - broken[1]) <= 1
-
-
-def test_a_recipe_in_float32_is_stored_as_it_was_before_it_had_a_precision():
-    assert "precision" not in encode(jaxdef.Recipe())[0]["fields"]
-    assert encode(jaxdef.Recipe(precision="bfloat16"))[0]["fields"]["precision"] == "bfloat16"

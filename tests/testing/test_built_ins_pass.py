@@ -41,7 +41,9 @@ METHODS = {
     "kd-bu": lambda model, x: detectors.KDBU.of(model, x.pixels, x.labels),
     "sid": lambda model, x: detectors.SID.of(model, x.pixels, x.labels, recipe=TINY),
     "magnet": lambda model, x: detectors.MagNet.of(model, x.pixels, TINY),
-    "frd": lambda model, x: detectors.FRD(model, detectors.train_vae(x.pixels, "phase", latent=16)),
+    "frd": lambda model, x: detectors.FRD(
+        model, detectors.train_vae(x.pixels, "phase", TINY, latent=16)
+    ),
 }
 
 
