@@ -15,8 +15,8 @@ The rest of jaxdef imports only these names, and only from here.
   inside a `jit` of their own.
 - `until_finished` is a `while_loop` whose body is compiled, even inside a user's `jit` or `vmap`.
 - `run_training_step` compiles a step that takes gradients for the weights.
-- `estimate_flops`, `operations` and `has_hard_steps_between_layers` inspect a jaxpr, `type_of`
-  gives the abstract value to trace with, and `has_cpu_kernels` says whether kernels are in use.
+- `estimate_flops`, `operations` and `has_hard_steps_between_layers` inspect a jaxpr (`analysis`).
+- `type_of` gives the abstract value to trace with, and `has_cpu_kernels` says if kernels are used.
 
 The pipeline
 ------------
@@ -48,8 +48,8 @@ Limits
 - Packed weights take up to eight times the model's own memory: 1.2 GB for WideResNet-28-10.
 """
 
-from jaxdef.compiler.cost import estimate_flops, operations
-from jaxdef.compiler.hard_steps import has_hard_steps_between_layers
+from jaxdef.compiler.analysis.cost import estimate_flops, operations
+from jaxdef.compiler.analysis.hard_steps import has_hard_steps_between_layers
 from jaxdef.compiler.kernels.machine import has_cpu_kernels
 from jaxdef.compiler.program import Program, optimised, program_for, run_training_step, type_of
 from jaxdef.compiler.while_loop import until_finished

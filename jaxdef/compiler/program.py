@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxdef.compiler import graph, ops
-from jaxdef.compiler.cost import estimate_flops, operations
+from jaxdef.compiler.analysis.cost import estimate_flops, operations
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels import machine
 from jaxdef.compiler.passes.factor_gradients import factor_gradients

@@ -76,9 +76,6 @@ class TorchModel(Hosted):
     def _is_published(self) -> bool:
         return type(self._bridge.module).__module__.startswith("jaxdef.adapters.named")
 
-    def twin(self, image_shape: tuple[int, ...]) -> CompiledModule:
-        return self.compiled(image_shape)
-
     def compiled(self, image_shape: tuple[int, ...]) -> CompiledModule:
         """The module as it is now, compiled to JAX and verified. It may be called in a trace."""
         try:

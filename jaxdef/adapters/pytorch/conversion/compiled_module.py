@@ -103,8 +103,6 @@ class CompiledModule(Defense):
         """Itself, so that code which calls `TorchModel.compiled` also works on the search copy."""
         return self
 
-    twin = compiled
-
     def __call__(self, key: Array, images: Array | None = None, *, raw: bool = False) -> Any:
         batch = key if images is None else images
         graph, weights = self._traced_for(batch)

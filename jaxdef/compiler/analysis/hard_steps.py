@@ -11,7 +11,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxdef.compiler.cost import PRODUCTS, operations
+from jaxdef.compiler.analysis.cost import PRODUCTS, operations
 from jaxdef.core.rewrite import bodies, interpret
 
 _HARD_STEPS = {

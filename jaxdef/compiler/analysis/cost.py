@@ -1,4 +1,4 @@
-"""Walks a jaxpr, and estimates what it costs to run. This changes nothing in it."""
+"""Walks a jaxpr, and estimates what it costs to run."""
 
 import math
 from collections.abc import Iterator
