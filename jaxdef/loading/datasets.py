@@ -29,7 +29,7 @@ class DataOptions:
     classes: Classes | None = None
     labels: str | os.PathLike[str] | None = None
 
-    def _pixel_options(self, card: Card | None) -> PixelOptions:
+    def pixel_options(self, card: Card | None) -> PixelOptions:
         """How to prepare each image, from these settings and the card of a model by name."""
         resize, crop, interpolation = self.resize, self.crop, self.interpolation
         if card is None:
@@ -45,10 +45,12 @@ class DataOptions:
         changed = card.changed(None, None, interpolation)
         return PixelOptions(lambda x: x if x.shape == card.shape else changed(x), channels)
 
+    _wanted = pixel_options
+
     def read(self, source: str | os.PathLike[str], card: Card | None, lazy: bool) -> Dataset:
         """Read and resize the data. Its classes are not yet matched to the model's."""
         labels = None if self.labels is None else Path(self.labels).expanduser()
-        return read_data(source, labels, self._pixel_options(card)._replace(lazy=lazy))
+        return read_data(source, labels, self.pixel_options(card)._replace(lazy=lazy))
 
 
 def load_data(

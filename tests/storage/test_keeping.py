@@ -22,7 +22,7 @@ MODEL, IMAGES, LABELS = toy_problem(8)
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxdef.storage.runs.publish.write_report", lambda *_: None)  # It is slow.
+    monkeypatch.setattr("jaxdef.report.workspace.report_files", lambda run: {})  # It is slow.
     monkeypatch.setattr(chunks.gc, "collect", lambda: None)
     monkeypatch.setattr(chunks, "_VALUES", 0)
     monkeypatch.setattr(chunks, "_FILLS", 1)
