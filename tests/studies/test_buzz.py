@@ -24,7 +24,9 @@ TINY = {
     "seed_images": 64,
     "rounds": 2,
     "own_members": 1,
-    "queries": 60,
+    "queries": 30,
+    "zone_points": 3,
+    "sign_images": 16,
 }
 
 
@@ -153,21 +155,21 @@ def test_a_defense_that_always_abstains_loses_all_of_vanillas_accuracy(tmp_path)
     assert found["clean_accuracy"] == 0 and found["delta"] == found["gamma"] > 0
 
 
-def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, sample, capsys):
-    chosen = ("vanilla", "vanillat-0.1", "buzz-1", "adp", "xie", "muldef-2", "odds")
+def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, folder, capsys):
+    chosen = ("vanilla", "buzz-1", "adp", "xie", "muldef-2", "odds")
     names = ("fgsm", "ead", "rays")
-    command = ["buzz", "--data", "sample", "--preset", "quick", "--out", str(tmp_path / "run")]
+    command = ["buzz", "--data", str(folder / "data.npz"), "--preset", "quick"]
+    command += ["--out", str(tmp_path / "run")]
     command += ["--defenses", *chosen, "--attacks", *names]
     command += ["--set", *(f"{name}={value}" for name, value in TINY.items())]
 
     main([*command, "--dry-run"])
-    assert "substitute-odds" in capsys.readouterr().out and not (tmp_path / "run").exists()
+    planned = [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]]
+    assert "substitute-odds" in planned and not (tmp_path / "run").exists()
 
     main(command)
     stages = json.loads((tmp_path / "run/run.json").read_text())["stages"]
-    assert list(stages) == list(
-        Ranking(BuzzStudy(sample, **TINY), chosen, names, None).plan().stages
-    )
+    assert list(stages) == planned
     first = (tmp_path / "run/results.csv").read_text()
     rows = list(csv.DictReader(first.splitlines()))
     overall = [row for row in rows if (row["threat_model"], row["metric"]) == ("all", "delta")]

@@ -9,7 +9,6 @@ from PIL import Image
 import jaxdef
 from jaxdef.cli import main
 from jaxdef.studies import DetectionStudy
-from jaxdef.studies.detection import transfers
 from jaxdef.studies.detection.ablations import balanced_rows
 from jaxdef.studies.detection.comparison import ANALYSES, Comparison
 from jaxdef.studies.detection.detectors import COMPARISONS, DETECTORS
@@ -22,26 +21,15 @@ from jaxdef.studies.detection.scoring import Scorer
 from jaxdef.studies.detection.study import THREAT_MODELS
 from jaxdef.studies.paper_figures import detection_figures
 
-TINY = [
-    *(f"{x}_arch=small-cnn" for x in ("first", "second", "supervised", "simclr")),
-    *("train_images=512", "held_out=150", "test_images=32", "side_images=128", "radius=0.2"),
-    *("sign_radius=0.2", "latent=16", "cd_latent=16", "head_recipe.epochs=30", "flow_steps=1"),
-    *("flow_width=8", "queries=20", "real_images=16", "patch_images=1", "pgd_linf.steps=3"),
-    "adaptive_images=4",
-]
 
+@pytest.fixture
+def command(folder, detection_sizes):
+    def with_arguments(*arguments):
+        start = "detection", "--data", str(folder / "data.npz"), "--preset", "quick"
+        sizes = [f"{name}={value}" for name, value in detection_sizes.items()]
+        return [*start, *arguments, "--set", *sizes, "head_recipe.epochs=30"]
 
-def command(folder, *arguments):
-    return [
-        "detection",
-        "--data",
-        str(folder / "data.npz"),
-        "--preset",
-        "quick",
-        *arguments,
-        "--set",
-        *TINY,
-    ]
+    return with_arguments
 
 
 def read_rows(out):
@@ -49,31 +37,14 @@ def read_rows(out):
     return {tuple(row.values())[:4]: float(row["value"]) for row in rows}
 
 
-@pytest.fixture(scope="module")
-def folder(sample, tmp_path_factory):
-    folder, train, test = (
-        tmp_path_factory.mktemp("detection"),
-        sample.train[:700],
-        sample.test[:100],
-    )
-    small = np.s_[:, 2:-2:2, 2:-2:2]
-    arrays = {"x_train": train.pixels[small], "x_test": test.pixels[small]}
-    np.savez(folder / "data.npz", y_train=train.labels, y_test=test.labels, **arrays)
-    return folder
-
-
 @pytest.mark.slow
-def test_a_whole_study(folder, capsys, monkeypatch):
-    # Compiling UMAP takes a minute; any map to the plane exercises our part.
-    monkeypatch.setattr(transfers, "can_embed", lambda: True)
-    monkeypatch.setattr(transfers, "_umap", lambda points, seed: points[:, :2])
-    out, subjects = folder / "run", ["lid", "frd-base-amp", "control-base"]
+@pytest.mark.usefixtures("_quick_umap")
+def test_a_whole_study(folder, command, capsys):
+    out, subjects = folder / "detection", ["lid", "frd-base-amp", "control-base"]
     chosen = ["--attacks", "fgsm", "pgd-linf", "--threat-models", "white-box", "sm-nt", "em-at"]
     analyses = [x for x in ANALYSES if x not in COMPARISONS]
     analyses += ["published-inputs"]
-    whole = command(
-        folder, "--out", str(out), *chosen, "--detectors", *subjects, "--analyses", *analyses
-    )
+    whole = command("--out", str(out), *chosen, "--detectors", *subjects, "--analyses", *analyses)
     main([*whole, "--dry-run"])
     planned = [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]]
     main(whole)
@@ -119,7 +90,7 @@ def test_a_whole_study(folder, capsys, monkeypatch):
 
     # A narrower run reuses the networks and examples, takes the VAEs, and drops stale guards.
     narrow = ["--detectors", "frd-base-amp", "--analyses", "none", "--vaes", str(out)]
-    main(command(folder, "--out", str(out), *chosen, *narrow))
+    main(command("--out", str(out), *chosen, *narrow))
     stages = json.loads((out / "run.json").read_text())["stages"]
     assert all(x["reused"] for name, x in stages.items() if name.startswith(("train", "examples")))
     assert "train-vae-amplitude" not in stages and not (out / "guards" / "lid").exists()
@@ -127,10 +98,10 @@ def test_a_whole_study(folder, capsys, monkeypatch):
     assert read_rows(out)[key] == pytest.approx(rows[key], abs=0.01)
 
 
-def test_an_attack_that_never_succeeds_is_named(folder):
+def test_an_attack_that_never_succeeds_is_named(folder, command):
     chosen = ["--attacks", "fgsm", "--threat-models", "em-at", "--detectors", "lid"]
     with pytest.raises(SystemExit, match="no example of fitting-white-box fooled"):
-        main([*command(folder, "--out", str(folder / "run"), *chosen), "sign_radius=0.001"])
+        main([*command("--out", str(folder / "detection"), *chosen), "sign_radius=0.001"])
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -234,7 +205,7 @@ def test_the_plan_follows_the_selection(folder):
         (["--set", "reference_images=3"], "reference images lack the class"),
     ],
 )
-def test_bad_input_is_refused_before_any_work(folder, arguments, cause):
+def test_bad_input_is_refused_before_any_work(folder, command, arguments, cause):
     with pytest.raises(SystemExit, match=cause):
-        main(command(folder, "--out", str(folder / "never"), *arguments))
+        main(command("--out", str(folder / "never"), *arguments))
     assert not (folder / "never").exists()

@@ -342,7 +342,8 @@ def test_a_pytorch_victim_and_own_detector_and_threat_enter_the_detection_study(
     ]
     command += ["--attacks", "fgsm", f"{EXAMPLES}/my_threat.py:build", "--analyses", "none"]
     command += ["--threat-models", "white-box", f"{EXAMPLES}/jax_function.py:build"]
-    main([*command, "--set", "train_images=256", "latent=16", "sign_radius=0.2", "test_images=40"])
+    command += ["--set", "train_images=256", "held_out=100", "test_images=40", "sign_radius=0.2"]
+    main([*command, "latent=16", "refine=false", "lid_images=20", "head_recipe.epochs=2"])
     page, results = shown(out)
     assert len(results.select(metric="auc", threat_model="jax-function-build").rows) == 4 * 3
     assert results.select(metric="gain_over_control").rows[0].subject == "prd-online"

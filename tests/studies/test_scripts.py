@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef.studies import BuzzStudy, DetectionStudy
-from jaxdef.studies.detection import study as detection
-from jaxdef.studies.detection import transfers
+from jaxdef.studies import BuzzStudy, DetectionStudy, compare_detectors
+from jaxdef.studies.buzz.ranking import Ranking
 
 pytestmark = pytest.mark.slow
 
@@ -22,19 +21,10 @@ SCRIPTS = sorted(
     for kind in ("table", "figure")
     for path in EXPERIMENTS.glob(f"*/*_{kind}.py")
 )
-TINY = {
-    BuzzStudy: {
-        **{"train_images": 512, "held_out": 128, "test_images": 64, "seed_images": 64, "rounds": 1},
-        **{"own_members": 1, "queries": 25, "sign_images": 16, "white_box_images": 16},
-        **{"zone_points": 3, "radius": 0.2},
-    },
-    DetectionStudy: {
-        **{f"{x}_arch": "small-cnn" for x in ("first", "second", "supervised", "simclr")},
-        **{"train_images": 512, "held_out": 150, "test_images": 32, "side_images": 128},
-        **{"radius": 0.2, "sign_radius": 0.2, "latent": 16, "cd_latent": 16, "flow_steps": 1},
-        **{"flow_width": 8, "queries": 20, "real_images": 16, "patch_images": 1},
-        "head_recipe": jaxdef.Recipe(2, 128, "adam", 0.003),
-    },
+BUZZ_SIZES = {
+    **{"train_images": 512, "held_out": 128, "test_images": 64, "seed_images": 64, "rounds": 1},
+    **{"own_members": 1, "queries": 25, "sign_images": 16, "white_box_images": 16},
+    **{"zone_points": 3, "radius": 0.2, "largest_member": 41},
 }
 OPTIONS = {
     "buzz": {"defenses": ("vanilla",)},
@@ -46,36 +36,27 @@ OPTIONS = {
 
 
 @pytest.fixture(autouse=True)
-def _tiny_presets(monkeypatch):
-    for kind, changes in TINY.items():
+def _tiny_studies(monkeypatch, detection_sizes, _quick_umap):
+    heads = {"head_recipe": jaxdef.Recipe(2, 128, "adam", 0.003)}
+    for kind, changes in {BuzzStudy: BUZZ_SIZES, DetectionStudy: detection_sizes | heads}.items():
 
         def shrunk(name, data, whole=kind._preset_for, changes=changes):
             return dataclasses.replace(whole(name, data), **changes)
 
         monkeypatch.setattr(kind, "_preset_for", staticmethod(shrunk))
-    attacks = property(
-        lambda study: {"pgd-linf": study._attacks["pgd-linf"], "pgd-l2": study._attacks["pgd-l2"]}
-    )
-    monkeypatch.setattr(DetectionStudy, "attacks", attacks)
-    for name in ("sm-at", "em-at", "em-nt"):
-        monkeypatch.delitem(detection.THREAT_MODELS, name)
-    # Compiling UMAP takes a minute; any map to the plane exercises our part.
-    monkeypatch.setattr(transfers, "can_embed", lambda: True)
-    monkeypatch.setattr(transfers, "_umap", lambda points, seed: points[:, :2])
-    yield
-    monkeypatch.undo()
-    # Deleted keys come back at the end, and the order is the tables'.
-    for name in ("white-box", "sm-at", "sm-nt", "em-at", "em-nt"):
-        detection.THREAT_MODELS[name] = detection.THREAT_MODELS.pop(name)
+
+    def compare(study, detectors=None, attacks=None, threat_models=None, analyses=()):
+        """Where a script takes all attacks or threat models, those of `test_a_whole_study` serve."""
+        chosen = attacks or ["pgd-linf"], threat_models or ["white-box", "sm-nt"]
+        return compare_detectors(study, detectors, *chosen, analyses)
+
+    monkeypatch.setattr(jaxdef.studies, "compare_detectors", compare)
 
 
-@pytest.fixture(scope="module")
-def folder(sample, tmp_path_factory):
-    folder, small = tmp_path_factory.mktemp("scripts"), np.s_[:, 2:-2:2, 2:-2:2]
-    train, test = sample.train[:700], sample.test[:100]
-    arrays = {"x_train": train.pixels[small], "x_test": test.pixels[small]}
-    np.savez(folder / "data.npz", y_train=train.labels, y_test=test.labels, **arrays)
-    return folder
+def use_only(monkeypatch, *names):
+    """Make these the BUZZ study's default attacks."""
+    attacks = property(lambda study: {name: study._attacks[name] for name in names})
+    monkeypatch.setattr(BuzzStudy, "attacks", attacks)
 
 
 def run(script, folder, **options):
@@ -84,7 +65,7 @@ def run(script, folder, **options):
 
 
 @pytest.mark.parametrize("paper", ["buzz", "detection"])
-def test_each_script_saves_its_table_or_figure(paper, folder):
+def test_each_script_saves_its_table_or_figure(paper, folder, monkeypatch):
     """In one test, so that they share their stages."""
     scripts = [x for x in SCRIPTS if x.startswith(paper)]
     assert len(scripts) == {"buzz": 5, "detection": 13}[paper]
@@ -97,6 +78,7 @@ def test_each_script_saves_its_table_or_figure(paper, folder):
             {".png"} if "figure" in name else {".csv", ".md", ".tex"}
         )
     if paper == "buzz":
+        use_only(monkeypatch, "fgsm", "rays")  # The scripts above have run the others.
         run("buzz.future_work", folder, members=2)
         assert "own-buzz" in (folder / "buzz/tables/future-work.md").read_text()
 
@@ -106,9 +88,10 @@ def read_table(folder, name):
         return {row.pop("subject"): row for row in csv.DictReader(file)}
 
 
-def test_more_votes_cost_clean_accuracy_and_seeds_differ(folder):
+def test_more_votes_cost_clean_accuracy_and_seeds_differ(folder, monkeypatch):
     from experiments.buzz import tradeoff
 
+    monkeypatch.setattr(tradeoff, "ATTACKS", ["fgsm"])
     given = str(folder / "data.npz"), "quick", folder / "buzz"
     tradeoff.curve(*given)
     curve = read_table(folder, "tradeoff")
@@ -121,10 +104,11 @@ def test_more_votes_cost_clean_accuracy_and_seeds_differ(folder):
 
 
 def test_designs_are_chosen_without_the_test_images(folder, monkeypatch):
-    judged, rank = [], jaxdef.studies.rank_defenses
+    judged, planned, rank = [], [], jaxdef.studies.rank_defenses
 
-    def ranking(study, *more):
+    def ranking(study, rows, *more):
         judged.append(study.test.pixels)
+        planned.extend(Ranking(study, rows, ["fgsm"], ["pure"]).plan().stages)
         return rank(study, ["vanilla"], ["fgsm"], ["pure"])
 
     monkeypatch.setattr(jaxdef.studies, "rank_defenses", ranking)
@@ -133,17 +117,18 @@ def test_designs_are_chosen_without_the_test_images(folder, monkeypatch):
     with np.load(folder / "data.npz") as data:
         training = {x.tobytes() for x in data["x_train"]}
     assert len(judged) == 2 and all(x.tobytes() in training for x in np.concatenate(judged))
+    assert "train-anchor-0.2" in planned
 
 
 def test_a_guard_stops_plain_pgd_but_not_auto_and_both_are_ranked_by_delta(tmp_path, monkeypatch):
     from experiments import joint
 
-    monkeypatch.setitem(TINY[BuzzStudy], "train_images", 1000)
-    monkeypatch.setitem(TINY[BuzzStudy], "held_out", 300)
+    monkeypatch.setitem(BUZZ_SIZES, "train_images", 1000)
+    monkeypatch.setitem(BUZZ_SIZES, "held_out", 300)
     short = jaxdef.attacks.Auto(steps=30, classes=1, queries=25, sweep_images=0)
     shortened = SimpleNamespace(Auto=lambda **_: short, PGD=jaxdef.attacks.PGD)
     monkeypatch.setattr(joint, "attacks", shortened)
-    monkeypatch.setattr(BuzzStudy, "attacks", property(lambda x: {"fgsm": x._attacks["fgsm"]}))
+    use_only(monkeypatch, "fgsm")
     joint.main("sample", "quick", tmp_path, rows=("prd-base",))
     figures = {row[1:4]: row.value for row in jaxdef.Results.load(tmp_path).rows}
     clean = figures["clean", "none", "clean_accuracy"]
