@@ -100,7 +100,8 @@ def train_tramer(
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes)
     frozen, shape = [*map(as_defense, sources)], images.shape[1:]
     for number, source in enumerate(frozen):
-        if (classes := count_classes(source, shape)) <= labels.max():
+        classes = count_classes(source, shape)
+        if classes <= labels.max():
             raise InputError(
                 f"source {number} has {classes} classes, and the labels reach {labels.max()}; "
                 "use sources that were trained on the same classes"

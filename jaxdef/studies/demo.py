@@ -131,5 +131,5 @@ def run_demo(study: BuzzStudy) -> Results:
     """Rank four defenses, then compare three detectors in front of the same victim."""
     results = rank_defenses(study, DEFENSES, ATTACKS, ["pure", "mixed", "boundary"])
     _detect(study, DETECTION, results)
-    results._origin["settings"] |= {"preset": "demo", "detection": dataclasses.asdict(DETECTION)}
+    results._settings.update({"preset": "demo", "detection": dataclasses.asdict(DETECTION)})
     return results

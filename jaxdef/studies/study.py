@@ -65,7 +65,8 @@ def checked_model(name: str, model: Any, data: Dataset, images: Split, notes: li
     warnings are appended to `notes`.
     """
     try:
-        classes = count_classes(defense := as_defense(model), data.image_shape)
+        defense = as_defense(model)
+        classes = count_classes(defense, data.image_shape)
         if classes != data.num_classes:
             raise InputError(
                 f"it has {classes} outputs and {data.name} has {data.num_classes} classes; match "

@@ -194,6 +194,7 @@ def test_the_plan_follows_the_selection(folder):
     part = Comparison(study, ["frd-base-joint"], None, ["sm-nt"]).plan().stages
     assert {"train-vae-amplitude", "train-vae-phase", "train-nt-first"} <= part.keys()
     assert {"train-mae", "train-vae-pixel", "train-at-first"} <= whole.keys() - part.keys()
+    assert {"train-mrd-vaes", "features-mrd-parts-fitting", "adaptive-adba"} <= whole.keys()
     assert sum(part.values()) < sum(whole.values())
 
 

@@ -46,7 +46,7 @@ def _tiny_studies(monkeypatch, detection_sizes, _quick_umap):
         monkeypatch.setattr(kind, "_preset_for", staticmethod(shrunk))
 
     def compare(study, detectors=None, attacks=None, threat_models=None, analyses=()):
-        """Where a script takes all attacks or threat models, those of `test_a_whole_study` serve."""
+        """Where a script takes all attacks or threat models, use some of the whole study's."""
         chosen = attacks or ["pgd-linf"], threat_models or ["white-box", "sm-nt"]
         return compare_detectors(study, detectors, *chosen, analyses)
 

@@ -146,7 +146,8 @@ class FRD(ActivationChange):
 
 def _require_domain(method: ActivationChange, domains: tuple[str, ...], wanted: str) -> None:
     """Refuse a reconstruction that is not one of jaxdef's VAEs in these domains."""
-    if (domain := domain_of(method.reconstruction)) not in domains:
+    domain = domain_of(method.reconstruction)
+    if domain not in domains:
         found = f"in the {domain} domain" if domain else f"a {type(method.reconstruction).__name__}"
         raise InputError(
             f"{type(method).__name__}'s reconstruction is {found}; pass {wanted}. "

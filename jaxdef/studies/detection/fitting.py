@@ -130,6 +130,8 @@ def head_recipe(preset: Preset, method: Method, attack: str) -> Recipe:
 
 def _settings(preset: Preset, method: Method, table: Table) -> list[Choice]:
     """The choices of groups to try. The paper's detectors and their controls read one layer."""
+    if len(table) == 1:
+        return [tuple(table)]
     choices = choices_of(method, table)
     is_layered = isinstance(method, ActivationChange) or type(method) is Activations
     if is_layered and not preset.extended:

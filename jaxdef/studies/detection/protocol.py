@@ -94,10 +94,14 @@ def _labels(model: Defense, images: np.ndarray) -> np.ndarray:
 
 
 def _placeholder_features(methods: dict[str, Any], count: int) -> dict[str, Any]:
-    """Each method's features of `count` images: one array for `Chosen`, and otherwise groups."""
+    """Each method's features of `count` images, for a dry run.
+
+    A `Chosen` gives one array, which the analyses split into as many as three columns. Any other
+    gives one group of one feature, under the name that `OwnScore`'s must have.
+    """
     columns = np.zeros((count, 3), np.float32)
     return {
-        name: columns if isinstance(method, Chosen) else {"features": columns}
+        name: columns if isinstance(method, Chosen) else {"score": columns[:, :1]}
         for name, method in methods.items()
     }
 
