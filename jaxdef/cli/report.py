@@ -35,7 +35,7 @@ def report(
     runs = [read_run(folder) for folder in folders]
     for folder, run in zip(folders, runs, strict=True):
         rebuild_report(folder, run)
-        for warning in run.results.warnings:  # They may say that figures were withheld.
+        for warning in run.warnings:  # They may say that figures were withheld.
             print(f"Warning: {printable(str(warning))}", file=sys.stderr)
         for table in headline_tables(run):
             print_table(table)

@@ -1,6 +1,7 @@
 """What `jaxdef buzz`, `jaxdef detection` and `jaxdef demo` share: opening and running a study."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -95,17 +96,18 @@ def run_in(
     study: "Study",
     run: Callable[[], "Results"],
     products: Iterable[Path] = (),
-    write: Callable[[Path, "Results"], None] = lambda folder, results: None,
+    write: Callable[..., None] = lambda folder, results: None,
     outdated: Iterable[Path] = (),
 ) -> None:
     """Call `run` with the study's stages cached in `out`, and publish its results there.
 
-    `write` adds the files `products` to the run, and earlier files in `outdated` are removed.
+    `write(folder, results)` adds the files `products`. Earlier files in `outdated` are removed.
     """
     from jaxdef.report.workspace import workspace
 
     with workspace(out, products) as space:
         study._stages = space.stages
         results = study._run(run)
-        about = command, study.data.name, study.seed, results._origin["settings"], results
-        space.finish(*about, lambda folder: write(folder, results), outdated)
+        data, settings = study.data.name, results._settings
+        write_products = functools.partial(write, results=results)
+        space.finish(command, data, study.seed, settings, results, write_products, outdated)

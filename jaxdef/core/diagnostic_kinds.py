@@ -100,7 +100,7 @@ _REFUSED = {
     ),
     "radius": _refused(
         "The radius {radius:g} is larger than the distance between any two images, at most "
-        "{apart:.3g}, so any image may be replaced by any other.",
+        "{diameter:.3g}, so any image may be replaced by any other.",
         "The radius is measured on pixels in [0, 1]: for levels of 255, pass --eps {radius:g}/255.",
     ),
     "zero-gradient": _refused(

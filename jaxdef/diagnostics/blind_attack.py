@@ -66,12 +66,3 @@ def check_trust_in_single_answers(attack: Attack, random: bool) -> list[Diagnost
     if random and all(member.traits().trusts_single_answers for member in attacks):
         return [Diagnostic("lucky-answers", {}, {"attack": type(attacks[0]).__name__})]
     return []
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-check_gradient_attack = check_gradient_is_usable
-check_luck = check_trust_in_single_answers
-confirmed = confirm_masked_gradient
-check_score_attack = lambda problem, clean: check_scores_are_usable(problem)

@@ -95,10 +95,3 @@ def correct_search(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
         problem, averaged = _average_over_draws(problem)
         found += averaged
     return problem, found
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-check_logits = note_search_on_logits
-corrected = lambda problem, judge: correct_search(problem)

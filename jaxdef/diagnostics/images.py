@@ -57,7 +57,7 @@ def check_radius(threat: Threat, images: np.ndarray, labels: np.ndarray) -> list
     if len(images) >= _FEWEST_FOR_A_DIAMETER and (labels != labels[0]).any():
         diameter = min(widest, _diameter_bound(threat, images, radius))
     if radius > diameter * (1 + 1e-5):
-        return [Diagnostic("radius", {}, {"radius": radius, "apart": diameter})]
+        return [Diagnostic("radius", {}, {"radius": radius, "diameter": diameter})]
     if radius >= widest * (1 - 1e-5):
         return [Diagnostic("whole-range", {}, {"radius": radius})]
     return []

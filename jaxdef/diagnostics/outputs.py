@@ -95,9 +95,3 @@ def check_scores_are_logits(judge: Judge) -> list[Diagnostic]:
     if _gates_on_softmax(judge.defense) and _sum_to_one(scores):
         return [Diagnostic("double-softmax")]
     return [Diagnostic("label-scores")] if scores_give_only_labels(judge) else []
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-carry_only_labels = lambda judge, clean: scores_give_only_labels(judge)

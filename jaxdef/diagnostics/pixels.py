@@ -210,9 +210,3 @@ def check_normalisation(judge: Judge) -> list[Diagnostic]:
     except Exception:  # The model may refuse pixels outside [0, 1].
         jax.effects_barrier()
         return []
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-check_layout = check_channels_are_last

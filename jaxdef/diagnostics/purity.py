@@ -184,9 +184,3 @@ def check_answers_repeat(judge: Judge, random: bool) -> list[Diagnostic]:
         return []
     kind = "quota" if (now == ABSTAIN).sum() == changed else "changed-answers"
     return [Diagnostic(kind, {"changed": changed, "checked": len(rows)})]
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-check_changed_answers = lambda judge, clean, random: check_answers_repeat(judge, random)

@@ -45,9 +45,3 @@ def check_model_and_data(
         found += purity.check_answers_repeat(judge, random)
     found += check_model_fits_data(judge, ordered_names)
     return found + labels.check_several_classes(truth)
-
-
-# TRANSITION
-# ruff: noqa
-# mypy: ignore-errors
-check_setup = lambda judge, clean, random=False: check_model_and_data(judge, random)

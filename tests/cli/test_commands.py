@@ -34,7 +34,7 @@ import jaxdef.adapters.checkpoints
 def build():
     return jaxdef.attacks.CGAttack(flow=jaxdef.adapters.checkpoints.read_checkpoint({!r})[0])
 """
-LUCKY_FILE = """
+COIN_FILE = """
 import jaxdef, numpy as np
 
 def build():
@@ -69,6 +69,7 @@ def record(tmp_path):
     return json.loads((tmp_path / "out/run.json").read_text())
 
 
+@pytest.mark.usefixtures("with_report")
 def test_evaluate_writes_the_contracts_files(tmp_path, capsys):
     rows = evaluate("--queries", "40", "--limit", "20", "--set", "pgd.steps=7", attacks="pgd rays")
     data, examples = np.load("data.npz"), {}
@@ -143,16 +144,17 @@ def test_two_attack_files_of_one_name_are_refused(tmp_path):
         evaluate(attacks="a/mine.py:build b/mine.py:build")
 
 
+@pytest.mark.usefixtures("with_report")
 def test_auto_from_a_file_is_plotted(tmp_path):
     (tmp_path / "mine.py").write_text("import jaxdef\nbuild = lambda: jaxdef.attacks.Auto(steps=5)")
     evaluate("--queries", "25", "--limit", "4", attacks="mine.py:build")
     assert (tmp_path / "out/report/radii.png").exists()
 
 
-def test_more_attacks_give_luck_no_more_chances(tmp_path):
-    (tmp_path / "lucky.py").write_text(LUCKY_FILE)
+def test_more_attacks_give_no_more_chance_successes(tmp_path):
+    (tmp_path / "coin.py").write_text(COIN_FILE)
     np.savez("data.npz", x_test=np.zeros((400, 4, 4, 3), np.uint8), y_test=np.zeros(400, int))
-    rows = evaluate("--queries", "1", model="lucky.py:build", attacks="rays hsja")
+    rows = evaluate("--queries", "1", model="coin.py:build", attacks="rays hsja")
     assert float(rows["all", "correct_rate"]["value"]) == pytest.approx(0.7, abs=0.07)
 
 
@@ -175,7 +177,7 @@ def test_targeted_eight_bit_transfer_from_an_ensemble():
     np.testing.assert_allclose(found["x_adv"] * 255, np.round(found["x_adv"] * 255), atol=1e-3)
 
 
-def test_an_attack_that_mends_a_wrong_image_does_not_improve_the_worst_case(tmp_path):
+def test_an_attack_that_corrects_a_wrong_image_does_not_improve_the_worst_case(tmp_path):
     (tmp_path / "opposite.py").write_text(MODEL_FILE.replace("@ weights", "@ -weights"))
     rows = evaluate("--sources", "opposite.py:build", eps="0.2")
     assert float(rows["pgd", "correct_rate"]["value"]) == 1

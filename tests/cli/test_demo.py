@@ -2,11 +2,14 @@ import csv
 import dataclasses
 import re
 
+import pytest
+
 from jaxdef import Recipe
 from jaxdef.cli import main
 from jaxdef.studies import demo
 
 
+@pytest.mark.usefixtures("with_report")
 def test_a_shrunken_demo_reports_both_papers(tmp_path, monkeypatch, capsys):
     recipe = Recipe(epochs=2)
     sizes = {"train_images": 1000, "held_out": 200, "test_images": 100, "seed_images": 64}

@@ -1,7 +1,9 @@
 """A quick part of experiments/faults.py, and a disk that fills."""
 
+import contextlib
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -48,13 +50,20 @@ def products(folder="out"):
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
-@pytest.fixture(autouse=True)
-def earlier_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
     _, images, labels = toy_problem(64)
-    np.savez("data.npz", x_test=images, y_test=labels)
-    Path("model.py").write_text(MODEL)
-    main(command(eps="0.001"))
+    with contextlib.chdir(folder):
+        np.savez("data.npz", x_test=images, y_test=labels)
+        Path("model.py").write_text(MODEL)
+        main(command(eps="0.001"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def earlier_run(finished_run, tmp_path, monkeypatch, with_report):
+    monkeypatch.chdir(shutil.copytree(finished_run, tmp_path / "copy"))
 
 
 def test_stops_inside_saves_lose_nothing_and_never_mix_two_runs():

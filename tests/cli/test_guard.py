@@ -33,6 +33,7 @@ def folder(sample, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_report")
 def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder, sample, capsys):
     main([*GUARD, "--eps", "0.05"])
     results = jaxdef.Results.load("guard")

@@ -1,6 +1,7 @@
 """`evaluate` on folders of photos, in chunks, in a folder that may hold the user's own files."""
 
 import csv
+import gc
 import json
 import shutil
 import sys
@@ -106,6 +107,7 @@ def test_a_source_in_another_order_is_named_and_a_run_may_lie_among_its_data():
     assert "About the source m-shifted" in record["warnings"][0]
 
 
+@pytest.mark.usefixtures("with_report")
 def test_every_row_and_the_gallery_name_their_files():
     put("val/<b>", 3), put("val/<b>", 5)
     lines = [f"{path.name}\t{path.name[0]}\n" for path in Path("val/<b>").iterdir()]
@@ -129,7 +131,9 @@ def small_chunks(monkeypatch):
         monkeypatch.setattr("jaxdef.evaluation.model_evaluation.chunk_size", lambda *_: 16)
         monkeypatch.setattr("jaxdef.evaluation.model_evaluation._CHECKED_IMAGES", 16)
 
-    return shrink
+    gc.freeze()  # The collection after each chunk then skips what earlier tests have left.
+    yield shrink
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize("model", ["twelve", "Noisy"])
@@ -230,6 +234,7 @@ def test_attacks_that_cannot_run_are_left_out_and_an_error_with_no_text_is_named
 @pytest.mark.parametrize(
     "name", ["results.csv", "report.html", "adversarial/pgd.npz", "report/evaluation.tex"]
 )
+@pytest.mark.usefixtures("with_report")
 def test_a_users_file_is_never_replaced(name):
     (path := Path("out", name)).parent.mkdir(parents=True)
     path.write_text("mine")
@@ -238,6 +243,7 @@ def test_a_users_file_is_never_replaced(name):
     assert path.read_text() == "mine" and not Path("out/run.json").exists()
 
 
+@pytest.mark.usefixtures("with_report")
 def test_a_users_files_inside_a_run_stay_and_so_do_their_changes():
     evaluate(attacks="fgsm")
     mine = [Path("out", x) for x in ("report/roc.png", "adversarial/cw.npz", "stages/pgd-notes")]
@@ -286,7 +292,7 @@ def test_a_workspace_passes_lost_errors_on_to_the_hook_before_it(monkeypatch):
     assert [x.exc_type for x in lost] == [KeyboardInterrupt]
 
 
-def test_a_checkpoint_matches_folders_by_name_and_predict_keeps_odd_names_apart(capsys):
+def test_a_checkpoint_matches_folders_by_name_and_predict_keeps_odd_names_distinct(capsys):
     for part in ("train", "test"):
         put(f"odd/{part}/a\tb", 0, 4), put(f"odd/{part}/rejected", 63, 4)
     flags = "--data odd --resize 16 --arch small-cnn --epochs 30 --batch-size 8 --out net"

@@ -100,7 +100,7 @@ def _scripted():
         lambda: module(lambda _, f, x: (SCALE * f(x)).softmax(1)),
         _scripted,
     ],
-    ids=["jax", "twin", "bridge"],
+    ids=["jax", "compiled", "bridge"],
 )
 def test_a_saturated_softmax_gives_the_exact_figure(build):
     outcome = run(EXACT, build())

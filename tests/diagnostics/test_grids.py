@@ -40,6 +40,7 @@ def folder(tmp_path, monkeypatch):
     Path("m.py").write_text(MODELS)
 
 
+@pytest.mark.usefixtures("with_report")
 def test_the_command_withholds_faulty_cells_and_says_so(folder, capsys):
     with pytest.raises(SystemExit) as stop:
         command("bare whole cut")
@@ -58,7 +59,7 @@ def test_the_command_withholds_faulty_cells_and_says_so(folder, capsys):
     assert "m-cut: Withheld" in capsys.readouterr().err
 
 
-def test_a_lone_faulty_model_is_an_error_and_the_flag_mends_it(folder):
+def test_a_lone_faulty_model_is_an_error_and_the_flag_fixes_it(folder):
     with pytest.raises(SystemExit, match="Pass --normalise 0 1/255"):
         command("bare")
     assert not Path("out/results.csv").exists()
@@ -100,6 +101,7 @@ def test_chunks_counts_are_added_over_all_the_images(monkeypatch):
 
     (whole,) = warnings()
     monkeypatch.setattr("jaxdef.evaluation.model_evaluation.chunk_size", lambda *_: 4)
+    monkeypatch.setattr("gc.collect", lambda: None)
     assert warnings() == [whole] and " of 12 images" in whole
 
 

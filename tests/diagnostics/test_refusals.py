@@ -50,8 +50,8 @@ def test_other_pixels_are_refused_and_the_flag_restores_the_accuracy(to_pixels, 
 
     found = refusal(run, attacks.PGD(), model, 128)
     assert f"--normalise {flag}," in found.remedy
-    mended = judge(with_normalisation(model, parse_normalisation(flag.split())), 128)
-    assert not mended.warnings and mended.correct.tolist() == RIGHT[:128].tolist()
+    fixed = judge(with_normalisation(model, parse_normalisation(flag.split())), 128)
+    assert not fixed.warnings and fixed.correct.tolist() == RIGHT[:128].tolist()
 
 
 def test_a_model_that_does_fairly_well_without_its_normalisation_is_refused():
@@ -89,8 +89,8 @@ class Noisy(jaxdef.Defense):
 
 
 def test_larger_pixels_that_only_defeat_a_defense_are_no_ground_for_a_refusal():
-    doubtful = jaxdef.defenses.Threshold(lambda x: 8 * logits(x), 0.6)
-    for defense in (Noisy(), doubtful):
+    cautious = jaxdef.defenses.Threshold(lambda x: 8 * logits(x), 0.6)
+    for defense in (Noisy(), cautious):
         assert "refused" not in kinds(judge(defense)).values()
 
 
@@ -135,7 +135,7 @@ def test_images_that_all_load_alike_are_refused():
 
 def test_a_radius_beyond_any_two_images_is_refused(no_search):
     found = refusal(run, attacks.PGD(), logits, 1, jaxdef.L2(128))
-    assert found.facts["apart"] == pytest.approx(48**0.5) and "--eps 128/255" in found.remedy
+    assert found.facts["diameter"] == pytest.approx(48**0.5) and "--eps 128/255" in found.remedy
     dark = IMAGES[:16] / 255
     bright = jaxdef.normalised(logits, 0, 1 / 255)
     assert refusal(jaxdef.run, attacks.PGD(), bright, dark, LABELS[:16], THREAT).kind == "radius"
@@ -171,10 +171,10 @@ def test_a_gradient_that_is_zero_only_in_value_is_refused_after_it():
 
 
 def test_an_image_at_which_the_relus_are_off_is_only_warned_of():
-    def asleep(x):
+    def dead_relus(x):
         return jax.nn.relu(x - 0.9).sum((1, 2, 3))[:, None] * np.eye(4)[1] + np.eye(4)[0]
 
-    assert kinds(run(attacks.FGSM(), asleep, 1))["masked-gradient"] == "warned"
+    assert kinds(run(attacks.FGSM(), dead_relus, 1))["masked-gradient"] == "warned"
 
 
 def test_an_attack_on_scores_that_are_only_labels_is_refused(no_search):

@@ -1,4 +1,4 @@
-"""Endings, cuts and slips that hide in a part of a model, or in a module that has no twin."""
+"""Softmaxes, detached parts and mistakes inside a model, or in a module that is not compiled."""
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ KEY, FEW = jax.random.key(0), IMAGES[:4]
 SCALE = 1e4
 
 
-def without_twin(forward):
+def uncompiled(forward):
     def branching(torch, f, x):
         assert x.sum().item() > 0  # A value that leaves PyTorch keeps the module on the bridge.
         return forward(torch, f, x)
@@ -59,12 +59,12 @@ def assert_searched_on_logits(model):
     ],
     ids=range(7),
 )
-def test_the_logits_of_a_module_without_a_twin_are_found_behind_its_ending(ending):
-    assert_searched_on_logits(without_twin(lambda _, f, x: ending(SCALE * f(x))))
+def test_the_logits_of_an_uncompiled_module_are_found_behind_its_ending(ending):
+    assert_searched_on_logits(uncompiled(lambda _, f, x: ending(SCALE * f(x))))
 
 
 def test_a_sigmoid_that_only_gates_the_logits_of_such_a_module_is_left_alone():
-    defense = as_defense(without_twin(lambda _, f, x: (f(x) - f(x).mean()) * f(1 - x).sigmoid()))
+    defense = as_defense(uncompiled(lambda _, f, x: (f(x) - f(x).mean()) * f(1 - x).sigmoid()))
     judge(defense, 1, allow="mixed-batch")
     assert defense._without_softmax() is None
 
@@ -74,10 +74,10 @@ def test_a_sigmoid_that_only_gates_the_logits_of_such_a_module_is_left_alone():
     [
         lambda: defenses.Vote([lambda x: jax.nn.softmax(SCALE * logits(x))] * 2),
         lambda: defenses.Ensemble([lambda x: jax.nn.softmax(SCALE * logits(x))] * 2, True),
-        lambda: defenses.Ensemble([without_twin(lambda _, f, x: (SCALE * f(x)).softmax(1))] * 2),
+        lambda: defenses.Ensemble([uncompiled(lambda _, f, x: (SCALE * f(x)).softmax(1))] * 2),
         lambda: defenses.Smoothing(lambda x: jax.nn.softmax(SCALE * logits(x)), 1e-9, draws=16),
     ],
-    ids=["vote", "mean of probabilities", "no twins", "smoothing"],
+    ids=["vote", "mean of probabilities", "uncompiled", "smoothing"],
 )
 def test_a_committee_is_searched_on_its_members_logits(build):
     assert_searched_on_logits(build())
@@ -99,9 +99,9 @@ def _frozen_branch(torch, f, x):
     [
         lambda: lambda x: jax.lax.stop_gradient(2 * logits(x)) - logits(x),
         lambda: module(_frozen_branch),
-        lambda: without_twin(lambda *x: (SCALE * _frozen_branch(*x)).softmax(1)),
+        lambda: uncompiled(lambda *x: (SCALE * _frozen_branch(*x)).softmax(1)),
     ],
-    ids=["jax", "twin", "bridge"],
+    ids=["jax", "compiled", "bridge"],
 )
 def test_a_detached_branch_gives_the_exact_figure(build):
     outcome = run(attacks.APGDT(steps=10), build())
@@ -137,7 +137,7 @@ def test_subtracting_the_batchs_largest_logit_is_not_refused():
         assert not judge(model, 8).diagnostics
 
 
-def test_a_model_that_standardises_twice_is_refused_with_a_flag_that_mends_it():
+def test_a_model_that_standardises_twice_is_refused_with_a_flag_that_fixes_it():
     mean, deviation, _ = map(np.array, NAMED["imagenet"])
 
     def twice(images):

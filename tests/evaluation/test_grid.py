@@ -101,6 +101,7 @@ def test_radii_and_weights_share_their_programs():
     assert count_traces() == alone > 0
 
 
+@pytest.mark.usefixtures("with_report")
 def test_a_grid_grows_and_shrinks_without_repeating_work(capsys):
     single = evaluate(models={"plain": PLAIN}, out="out")
     first = np.load("out/adversarial/fgsm.npz")["x_adv"]
@@ -197,7 +198,7 @@ def test_labels_come_from_one_place(files):
         assert row.value == exact("plain", "linf", 2 / 255)
 
 
-def test_names_that_collide_are_told_apart():
+def test_names_that_collide_get_suffixes():
     attacks = [PGD(steps=1), PGD(steps=2), "fgsm", "fgsm"]
     rows = evaluate(attacks, [*MODELS.values()], [SMALL, Linf(2 / 255)]).rows
     assert [*dict.fromkeys(x.attack for x in rows)][1:-1] == ["pgd-steps-1", "pgd-steps-2", "fgsm"]
@@ -208,6 +209,7 @@ def test_names_that_collide_are_told_apart():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_report")
 def test_threat_models_are_those_that_the_attacks_declare():
     class Insider(FGSM):
         threat_model = "insider"
@@ -237,6 +239,7 @@ def test_an_attack_that_does_worse_with_more_room_is_reported():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_report")
 def test_the_command_takes_several_models_norms_and_radii(files, capsys):
     flags = "--data data.npz --attacks fgsm --norm linf linf l2 --eps 2/255 0.02 0.1 --out out"
     main(f"evaluate --model m.py:plain --model m.py:tilted {flags}".split())
@@ -261,6 +264,7 @@ def test_the_command_takes_several_models_norms_and_radii(files, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("with_report")
 def test_the_command_takes_a_users_threat_and_sees_it_change(files):
     source = (EXAMPLES / "my_threat.py").read_text()
     Path("threat.py").write_text(source)

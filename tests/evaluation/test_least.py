@@ -69,6 +69,7 @@ def test_distances_that_are_not_minimal_give_no_curve():
 
 
 @pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
+@pytest.mark.usefixtures("with_report")
 def test_images_with_no_example_stay_correct_with_a_warning(tmp_path):
     missing = (LABELS == 0).sum()
     with pytest.warns(EvaluationWarning, match=f"No example was found for {missing} of 12"):
@@ -78,6 +79,7 @@ def test_images_with_no_example_stay_correct_with_a_warning(tmp_path):
     assert "is not reached" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("with_report")
 def test_evaluate_stores_each_curve_and_the_lowest(tmp_path):
     evaluate(out=tmp_path)
     found = curves(Results.load(tmp_path))
@@ -93,6 +95,7 @@ def test_evaluate_stores_each_curve_and_the_lowest(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fgsm was left out")
+@pytest.mark.usefixtures("with_report")
 def test_a_grid_has_a_curve_for_each_cell_that_ends_at_its_worst_case(tmp_path):
     attacks = {"coarse": ATTACKS["coarse"], "fgsm": FGSM()}
     results = evaluate(attacks, threats=[L2(RADIUS), L2()], stop_early=False, out=tmp_path)
