@@ -110,7 +110,7 @@ def _resized(data: Dataset, options: DataOptions, card: Card | None) -> Dataset:
     """Data that are already loaded, brought to the size on a model's card, with a warning."""
     if card is None or data.image_shape == card.shape:
         return data
-    fit = options._wanted(card).fit
+    fit = options.pixel_options(card).fit
     note = (
         f"The images were brought from {describe_shape(data.image_shape)} to "
         f"{describe_shape(card.shape)}, as the model's library does, and the radius applies "

@@ -45,8 +45,6 @@ class DataOptions:
         changed = card.changed(None, None, interpolation)
         return PixelOptions(lambda x: x if x.shape == card.shape else changed(x), channels)
 
-    _wanted = pixel_options
-
     def read(self, source: str | os.PathLike[str], card: Card | None, lazy: bool) -> Dataset:
         """Read and resize the data. Its classes are not yet matched to the model's."""
         labels = None if self.labels is None else Path(self.labels).expanduser()

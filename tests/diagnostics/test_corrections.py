@@ -89,7 +89,8 @@ def test_a_softmax_inside_the_model_is_left_alone():
 def _scripted():
     torch = pytest.importorskip("torch")
     plain = module(lambda _, f, x: (SCALE * f(x)).softmax(1))
-    return torch.jit.trace(plain, torch.zeros(2, 3, 4, 4))
+    # Recent releases no longer export `trace`, though they still run what it made.
+    return torch.jit._trace.trace(plain, torch.zeros(2, 3, 4, 4))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

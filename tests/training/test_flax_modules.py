@@ -129,9 +129,14 @@ def brightest(images):
     return images.mean((1, 2))
 
 
+# MulDef only calls `train` and `craft`, and Tramèr's trainer treats its module as Madry's does.
+WITH_NNX = "adp", "buzz", "madry", "substitute"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", TRAINERS)
-@pytest.mark.parametrize("kind", ["linen", "nnx class"])
+@pytest.mark.parametrize(
+    ("trainer", "kind"), [(x, "linen") for x in TRAINERS] + [(x, "nnx class") for x in WITH_NNX]
+)
 def test_each_trainer_takes_a_module(trainer, kind):
     assert accuracy(TRAINERS[trainer](MODULES[kind]())) > 0.9
 
