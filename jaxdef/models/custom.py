@@ -1,4 +1,4 @@
-"""A user's architecture, while it trains (`ModuleBlueprint`) and afterwards (`TrainedModule`)."""
+"""A user's Flax module: a `ModuleBlueprint` before training, and a `TrainedModule` after it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,12 +30,12 @@ class TrainedModule(Classifier, saved_as="jaxdef.trained-module"):
 
     @property
     def module(self) -> Any:
-        """The module with its trained weights: bound, if it is linen's, and else a new copy."""
-        return self.apply.holding(self.params)
+        """The user's module with the trained weights: a bound linen module, or a new NNX one."""
+        return self.apply.with_variables(self.params)
 
     @classmethod
     def _of(cls, arch: Any, variables: Variables, image_shape: tuple[int, ...]) -> Self:
-        """A checkpoint's weights, in the module that they were trained in."""
+        """Put a checkpoint's variables into the user's module, after checking that they fit."""
         module = arch.apply if isinstance(arch, cls) else as_flax_module(arch)
         _count_outputs(module, image_shape)
         images = jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
@@ -48,37 +48,43 @@ class TrainedModule(Classifier, saved_as="jaxdef.trained-module"):
         return Verdict.from_logits(self.apply.run(self.params, key, images, train=False)[0])
 
 
-def _joined(variables: Variables) -> Variables:
+def _module_variables(variables: Variables) -> Variables:
+    """Convert the training loop's `params` and `batch_stats` to the module's own collections."""
     return {"params": variables["params"], **variables["batch_stats"]}
 
 
 class ModuleBlueprint(Blueprint, saved_as="jaxdef.module-blueprint"):
-    """The module sees pixels in [0, 1]. All of its state travels as `batch_stats`."""
+    """A blueprint whose `arch` is a `FlaxModule`. The module gets pixels in [0, 1], unnormalised.
+
+    The training loop knows only `params` and `batch_stats`, so all the module's other collections
+    are nested inside `batch_stats`.
+    """
 
     arch: Any = static()
 
     def __post_init__(self) -> None:
-        """`blueprint_of` has checked the module."""
+        """Skip the check of the name. `blueprint_of` has checked the module instead."""
 
     def init(self, seed: int) -> Variables:
         variables = dict(self.arch.init(seed, jnp.zeros((2, *self.image_shape))))
         return {"params": variables.pop("params"), "batch_stats": variables}
 
     def train_logits(self, variables: Variables, key: Array, images: Array) -> tuple[Array, Any]:
-        logits, state = self.arch.run(_joined(variables), key, images, train=True)
+        logits, state = self.arch.run(_module_variables(variables), key, images, train=True)
         return logits.astype(jnp.float32), state
 
     def fold(self, variables: Variables) -> Any:
-        return TrainedModule(self.arch, _joined(variables), self.image_shape)
+        return TrainedModule(self.arch, _module_variables(variables), self.image_shape)
 
 
 def _in_both_modes(module: FlaxModule, key: Array, images: Array) -> Any:
+    """Everything that training does with a module, for `refresh_function` to trace."""
     variables = module.variables(key, images)
     return variables, [module.run(variables, key, images, train) for train in (True, False)]
 
 
 def _count_outputs(module: FlaxModule, image_shape: tuple[int, ...]) -> int:
-    """Trace it in both modes, so that a fault shows before any training."""
+    """The module's number of logits. It is traced in both modes, so faults show before training."""
     key, images = jax.random.key(0), jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
     refresh_function(_in_both_modes, module, key, images)
     advice = f"it must take float32 NHWC images of shape {image_shape}, and need no other argument"
@@ -87,6 +93,7 @@ def _count_outputs(module: FlaxModule, image_shape: tuple[int, ...]) -> int:
         for train in (True, False):
             logits, _ = jax.eval_shape(partial(module.run, train=train), variables, key, images)
             scores = jax.eval_shape(Verdict.from_logits, logits).scores
+            # Training mode works. If evaluation mode now fails, BatchNorm is the usual cause.
             advice = "give it an argument `train`, which switches BatchNorm to its running average"
     except InputError:
         raise
@@ -102,12 +109,16 @@ def _count_outputs(module: FlaxModule, image_shape: tuple[int, ...]) -> int:
 def blueprint_of(
     arch: Architecture, image_shape: tuple[int, ...], num_classes: int, *, exact: bool = True
 ) -> Blueprint:
-    """Unless `exact`, a user's module may have more outputs than `num_classes`."""
+    """The blueprint for any kind of architecture that `train` takes.
+
+    If `exact` is false, a user's module may have more outputs than `num_classes`.
+    """
     if isinstance(arch, str):
         return Blueprint(arch, image_shape, num_classes)
     if isinstance(arch, Pretrained):
         return arch.replace(image_shape=image_shape, num_classes=num_classes)
-    outputs = _count_outputs(module := as_flax_module(arch), image_shape)
+    module = as_flax_module(arch)
+    outputs = _count_outputs(module, image_shape)
     if outputs < num_classes or (exact and outputs > num_classes):
         raise InputError(
             f"{module.name} gives {outputs} logits an image, and there are {num_classes} classes; "
@@ -117,5 +128,5 @@ def blueprint_of(
 
 
 def ignores_seed(blueprint: Blueprint) -> bool:
-    """An NNX instance starts from the weights that it has."""
+    """Whether every seed gives the same initial weights, as with an NNX instance."""
     return isinstance(blueprint.arch, Nnx) and blueprint.arch.has_weights

@@ -1,4 +1,4 @@
-"""MagNet's autoencoders."""
+"""The autoencoders of the MagNet detector (Meng and Chen, 2017)."""
 
 import flax.linen as nn
 from jax import Array
@@ -7,14 +7,17 @@ from jaxdef.models.layers import conv
 
 
 class Denoiser(nn.Module):
-    """Sigmoid convolutions of three filters; if `pooled`, the middle two work at half size."""
+    """Three convolutions with sigmoids, of three filters each but for the output's channels.
+
+    If `pooled`, two more work at half the size, after the first.
+    """
 
     pooled: bool
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         def layer(x: Array, filters: int = 3) -> Array:
-            # Centring changes only the bias that is learnt, and speeds the learning.
+            # Centre and scale the inputs, which lie in [0, 1], to speed up training.
             return nn.sigmoid(conv(filters)(4 * x - 2))
 
         x = layer(images)

@@ -1,4 +1,11 @@
-"""A user's Flax module as two pure functions, whether it is written in linen or in NNX."""
+"""One functional interface to a user's Flax module, whether it is written in linen or in NNX.
+
+The module is told its mode through an argument of `__call__`, or a linen field, named `train`,
+`training`, `is_training`, `deterministic` or `use_running_average`. An NNX module's `train()` or
+`eval()` is called too. Every stream of random numbers gets a new key at each call.
+
+NNX is imported only where it is used, so that linen users do not pay for it.
+"""
 
 import dataclasses
 import inspect
@@ -18,15 +25,19 @@ from jaxdef.core.pytree import Pytree, static
 from jaxdef.models.layers import Variables
 from jaxdef.storage.fingerprints.contents import is_from
 
-# The usual names of the switch, each with its value while training.
-_FLAGS = {
-    **dict.fromkeys(("train", "training", "is_training"), True),
-    **dict.fromkeys(("deterministic", "use_running_average"), False),
+# The usual names of the argument that selects training mode, each with its value in that mode.
+_MODE_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
 }
 
 
-def _flags(names: Any, train: bool) -> dict[str, bool]:
-    return {name: value == train for name, value in _FLAGS.items() if name in names}
+def _mode_flags(names: Any, train: bool) -> dict[str, bool]:
+    """The values for those of `names` that select the mode."""
+    return {name: value == train for name, value in _MODE_FLAGS.items() if name in names}
 
 
 def _parameters(function: Callable[..., Any]) -> Any:
@@ -34,11 +45,15 @@ def _parameters(function: Callable[..., Any]) -> Any:
 
 
 class FlaxModule(Pytree):
-    """Variables are `{"params": ..., **state}`, where the state holds BatchNorm's statistics."""
+    """The interface that `Linen` and `Nnx` implement.
+
+    Variables are `{"params": ..., **state}`, where the state is such things as BatchNorm's running
+    statistics. Calling it with variables and images gives the logits in evaluation mode.
+    """
 
     module: Any = static()
 
-    # Networks that were trained from one module share their compiled programs.
+    # Compare by the module's identity, so that networks trained from it share compiled programs.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FlaxModule) and other.module is self.module
 
@@ -50,6 +65,7 @@ class FlaxModule(Pytree):
         return getattr(self.module, "__name__", type(self.module).__name__)
 
     def variables(self, key: Array, images: Array) -> Variables:
+        """The initial variables, as a pure function that can be traced."""
         raise NotImplementedError
 
     def run(
@@ -58,7 +74,8 @@ class FlaxModule(Pytree):
         """The logits, and the new state."""
         raise NotImplementedError
 
-    def holding(self, variables: Variables) -> Any:
+    def with_variables(self, variables: Variables) -> Any:
+        """The user's own kind of module, holding these variables, in evaluation mode."""
         raise NotImplementedError
 
     def init(self, seed: int, images: Array) -> Variables:
@@ -69,16 +86,21 @@ class FlaxModule(Pytree):
 
 
 class Linen(FlaxModule, saved_as="jaxdef.linen-module"):
+    """A linen module that is bound to no variables."""
+
     def _in_mode(self, train: bool) -> tuple[nn.Module, dict[str, Any]]:
-        """`nn.merge_param` refuses a switch that is given both as a field and to the call."""
-        options = _flags(_parameters(self.module.__call__), train)
+        """The module with its mode's fields set, and the mode's arguments for its call.
+
+        A flag that is both is passed only as an argument, since `nn.merge_param` refuses two.
+        """
+        options = _mode_flags(_parameters(self.module.__call__), train)
         fields = {field.name for field in dataclasses.fields(self.module)} - options.keys()
-        return self.module.clone(**_flags(fields, train)), options
+        return self.module.clone(**_mode_flags(fields, train)), options
 
     def variables(self, key: Array, images: Array) -> Variables:
         module, options = self._in_mode(train=True)
         found = nn.unbox(flax.core.unfreeze(module.init(key, images, **options)))
-        # What `sow` collects grows at each call, and is no state.
+        # Drop the collections that `sow` fills: they grow at each call, and are not state.
         return {name: x for name, x in found.items() if name == "params" or not _is_sown(x)}
 
     def init(self, seed: int, images: Array) -> Variables:
@@ -89,17 +111,18 @@ class Linen(FlaxModule, saved_as="jaxdef.linen-module"):
     ) -> tuple[Array, Variables]:
         module, options = self._in_mode(train)
         mutable = [name for name in variables if train and name != "params"]
-        # Every other stream of random numbers falls back on that of `params`.
+        # One key is enough, since linen derives any missing stream, like dropout's, from `params`.
         outputs, state = module.apply(
             variables, images, **options, rngs={"params": key}, mutable=mutable
         )
         return logits_in(outputs), nn.unbox(flax.core.unfreeze(state))
 
-    def holding(self, variables: Variables) -> nn.Module:
+    def with_variables(self, variables: Variables) -> nn.Module:
         return self._in_mode(train=False)[0].bind(variables)
 
 
 def _is_sown(collection: Any) -> bool:
+    """Whether a collection was filled by `sow`, which stores its values in tuples."""
     leaves = jax.tree.leaves(collection, lambda node: isinstance(node, tuple))
     return any(isinstance(leaf, tuple) for leaf in leaves)
 
@@ -108,7 +131,7 @@ _initialise = compiled(Linen.variables)
 
 
 class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
-    """Its module is an instance, or a function that makes one from an `nnx.Rngs`."""
+    """An NNX module: an instance, or a class or function that makes one from an `nnx.Rngs`."""
 
     @property
     def has_weights(self) -> bool:
@@ -129,6 +152,7 @@ class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
         return made
 
     def _split(self, module: Any) -> tuple[Any, ...]:
+        """Its structure, parameters, random streams and remaining state."""
         from flax import nnx
 
         return nnx.split(module, nnx.Param, nnx.RngState, ...)
@@ -137,20 +161,25 @@ class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
         _, params, _, state = self._split(self._instance(key))
         return {"params": _by_path(params), "state": _by_path(state)}
 
-    def _merged(self, variables: Variables, key: Array, train: bool) -> Any:
+    def _build(self, variables: Variables, key: Array, train: bool) -> Any:
+        """A new instance in the given mode, with these variables and freshly seeded streams."""
         from flax import nnx
 
-        empty = self.module if self.has_weights else nnx.eval_shape(lambda: self._instance(key))
-        structure, params, streams, state = self._split(empty)
+        template = self.module if self.has_weights else nnx.eval_shape(lambda: self._instance(key))
+        structure, params, streams, state = self._split(template)
         keys = iter(jax.random.split(key, len(jax.tree.leaves(streams))))
 
-        def renewed(leaf: Any) -> Array:
+        def reseeded(leaf: Any) -> Array:
+            # A stream consists of keys, which are replaced, and counters, which are reset.
             is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             return jax.random.split(next(keys), leaf.shape) if is_key else jnp.zeros_like(leaf)
 
         parts = _filled(params, variables["params"]), _filled(state, variables["state"])
-        module = nnx.merge(structure, *parts, jax.tree.map(renewed, streams), copy=True)
-        (module.train if train else module.eval)()
+        module = nnx.merge(structure, *parts, jax.tree.map(reseeded, streams), copy=True)
+        if train:
+            module.train()
+        else:
+            module.eval()
         return module
 
     def run(
@@ -159,28 +188,33 @@ class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
         from flax import nnx
 
         own_key, call_key = jax.random.split(key)
-        module = self._merged(variables, own_key, train)
+        module = self._build(variables, own_key, train)
         names = _parameters(module.__call__)
-        options = _flags(names, train) | ({"rngs": nnx.Rngs(call_key)} if "rngs" in names else {})
-        logits, state = logits_in(module(images, **options)), _by_path(self._split(module)[3])
+        options: dict[str, Any] = _mode_flags(names, train)
+        if "rngs" in names:
+            options["rngs"] = nnx.Rngs(call_key)
+        logits = logits_in(module(images, **options))
+        *_, new_state = self._split(module)
+        state = _by_path(new_state)
         return logits, {"state": {name: state[name] for name in variables["state"]}}
 
-    def holding(self, variables: Variables) -> Any:
-        return self._merged(jax.tree.map(jnp.asarray, variables), jax.random.key(0), train=False)
+    def with_variables(self, variables: Variables) -> Any:
+        return self._build(jax.tree.map(jnp.asarray, variables), jax.random.key(0), train=False)
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _path_name(path: tuple[Any, ...]) -> str:
     steps = (step for step in path if not isinstance(step, jax.tree_util.GetAttrKey))
     return jax.tree_util.keystr(tuple(steps), simple=True, separator="/")
 
 
 def _by_path(state: Any) -> dict[str, Array]:
-    """Plain arrays, which a checkpoint can hold whatever becomes of NNX's own classes."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    """Flatten NNX state to plain arrays, so that checkpoints do not depend on NNX's classes."""
+    return {_path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
 def _filled(state: Any, arrays: dict[str, Array]) -> Any:
-    return jax.tree.map_with_path(lambda path, _: arrays[_name(path)], state)
+    """The inverse of `_by_path`: `state` with its leaves replaced by these arrays."""
+    return jax.tree.map_with_path(lambda path, _: arrays[_path_name(path)], state)
 
 
 def is_untrained_module(item: object) -> bool:
@@ -189,6 +223,7 @@ def is_untrained_module(item: object) -> bool:
 
 
 def as_flax_module(arch: Any) -> FlaxModule:
+    """Wrap what a user passed as `arch`, or raise an `InputError` that says what to pass."""
     kind = arch if isinstance(arch, type) else type(arch)
     if any(base.__module__.startswith("torch.") for base in kind.__mro__):
         raise InputError(
@@ -207,5 +242,6 @@ def as_flax_module(arch: Any) -> FlaxModule:
     if is_from("flax.nnx", "Module", arch):
         from flax import nnx
 
-        return Nnx(nnx.clone(arch))  # Its owner may change it, and compiled programs would not see.
+        # Copy it, since compiled programs would not notice if the user changed it later.
+        return Nnx(nnx.clone(arch))
     return Nnx(arch)

@@ -1,4 +1,7 @@
-"""A conditional Glow (Lu and Huang, 2020), run from latents to a perturbation of an image."""
+"""A conditional Glow (Lu and Huang, 2020): the normalising flow that CG-Attack searches in.
+
+Only one direction is implemented, from latents to a perturbation of the conditioning image.
+"""
 
 import flax.linen as nn
 import jax
@@ -12,7 +15,7 @@ LEVELS = 3
 
 
 def latent_shapes(image_shape: tuple[int, ...]) -> list[tuple[int, int, int]]:
-    """The top latent's, and then those that are split off on the way up, from the coarsest."""
+    """The shape of the latent that enters at each level, from the coarsest level to the finest."""
     height, width = (-(-side // 2**LEVELS) for side in image_shape[:2])
     top = image_shape[2] * 2 ** (LEVELS + 1)
     split_off = [(height << n, width << n, top >> (n + 1)) for n in range(1, LEVELS)]
@@ -20,22 +23,25 @@ def latent_shapes(image_shape: tuple[int, ...]) -> list[tuple[int, int, int]]:
 
 
 def _unsqueeze(x: Array) -> Array:
+    """Depth to space: double the height and the width, and quarter the channels."""
     count, height, width, _ = x.shape
     x = x.reshape(count, height, width, 2, 2, -1).swapaxes(2, 3)
     return x.reshape(count, 2 * height, 2 * width, -1)
 
 
 class _Conditioner(nn.Module):
-    """The image as a map for each level, from the coarsest, and as a vector."""
+    """Encodes the image as a feature map for each level, coarsest first, and as one vector."""
 
     width: int
 
     @nn.compact
     def __call__(self, images: Array) -> tuple[list[Array], Array]:
-        spare = ((0, -side % 2**LEVELS) for side in images.shape[1:3])
-        x, maps = jnp.pad(4 * images - 2, [(0, 0), *spare, (0, 0)]), []
+        padding = [(0, -side % 2**LEVELS) for side in images.shape[1:3]]
+        x = jnp.pad(4 * images - 2, [(0, 0), *padding, (0, 0)])
+        maps = []
         for _ in range(LEVELS):
-            maps.append(x := nn.relu(conv(min(self.width, 64), 3, 2)(x)))
+            x = nn.relu(conv(min(self.width, 64), 3, 2)(x))
+            maps.append(x)
         return maps[::-1], nn.relu(nn.Dense(128)(flatten(x)))
 
 
@@ -44,6 +50,7 @@ class _Step(nn.Module):
 
     width: int
     number: int
+    """Its position in the flow, which seeds its fixed rotation."""
 
     @nn.compact
     def __call__(self, x: Array, image_map: Array, vector: Array) -> tuple[Array, Array]:
@@ -55,20 +62,29 @@ class _Step(nn.Module):
         log_scale = jnp.tanh(log_scale)
         x = jnp.concatenate([kept, changed * jnp.exp(log_scale) + shift], -1)
 
-        # A fixed rotation, then the image's own matrix and actnorm as L·U and a bias.
+        # The 1×1 convolution and the actnorm together are a fixed rotation, and then a matrix and
+        # a bias that depend on the image. The matrix is L·U, so its log-determinant is a sum.
         draws = np.random.default_rng(self.number).normal(size=(channels, channels))
-        own = jnp.tanh(nn.Dense(channels * (channels + 1))(vector) / 100)
-        own = own.reshape(count, channels + 1, channels)
-        matrix, bias, eye = own[:, 1:], own[:, 0], jnp.eye(channels)
+        rotation = np.linalg.qr(draws)[0].astype(np.float32)
+        predicted = jnp.tanh(nn.Dense(channels * (channels + 1))(vector) / 100)
+        predicted = predicted.reshape(count, channels + 1, channels)
+        matrix, bias = predicted[:, 1:], predicted[:, 0]
+        eye = jnp.eye(channels)
         log_gains = jnp.diagonal(matrix, axis1=1, axis2=2)
-        lower, upper = eye + jnp.tril(matrix, -1), eye * jnp.exp(matrix) + jnp.triu(matrix, 1)
-        x = x.reshape(count, -1, channels) @ np.linalg.qr(draws)[0].astype(np.float32)
+        lower = eye + jnp.tril(matrix, -1)
+        upper = eye * jnp.exp(matrix) + jnp.triu(matrix, 1)
+        x = x.reshape(count, -1, channels) @ rotation
         x = (x @ lower @ upper + bias[:, None]).reshape(count, height, width, channels)
         return x, log_scale.sum((1, 2, 3)) + height * width * log_gains.sum(-1)
 
 
 class Glow(nn.Module):
-    """Returns the perturbation, and the log-determinant of its Jacobian in the latents."""
+    """Maps latents and images to perturbations, and the log-determinant of each one's Jacobian.
+
+    Attributes:
+        steps: The number of flow steps at each of the `LEVELS`.
+        width: The number of channels in each coupling's hidden layers.
+    """
 
     steps: int
     width: int
@@ -88,6 +104,7 @@ class Glow(nn.Module):
 
 
 def draw_latents(key: Array, images: Array) -> list[Array]:
+    """Standard normal latents for a batch of images."""
     shapes = latent_shapes(images.shape[1:])
     keys = jax.random.split(key, len(shapes))
     return [jax.random.normal(k, (len(images), *x)) for k, x in zip(keys, shapes, strict=True)]

@@ -1,4 +1,9 @@
-"""Layers that use BatchNorm while training and have it folded away afterwards."""
+"""The layers of the built-in networks, with their initialisation and BatchNorm folding.
+
+Each layer has two forms. With `train=True` it uses BatchNorm. With `train=False` it is a plain
+affine layer, whose weights `fold` computes from the trained ones and the running statistics. A
+trained network is therefore quicker, and an image's logits do not depend on the rest of its batch.
+"""
 
 from typing import Any, ClassVar
 
@@ -8,30 +13,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler import has_cpu_kernels
 
 Variables = dict[str, Any]
 Activations = dict[str, Array]
 
 _EPSILON, _MOMENTUM = 1e-5, 0.9
-# What is added to the patches' variances, and how many images of a batch measure them.
-_WHITENING_FLOOR, _WHITENING_IMAGES = 0.02, 8
+# Added to the patches' variances, so that whitening does not magnify noise without limit.
+_WHITENING_EPSILON = 0.02
+# How many images of each batch update the patches' covariance.
+_WHITENING_IMAGES = 8
 
 
 def conv(features: int, size: int = 3, stride: int = 1, **options: Any) -> nn.Conv:
-    # Padding is explicit because XLA's SAME is lopsided at stride 2, unlike PyTorch's.
+    """A square convolution, padded equally on all sides as in PyTorch.
+
+    XLA's "SAME" would pad one side more than the other at stride 2.
+    """
     return nn.Conv(features, (size, size), stride, padding=size // 2, **options)
 
 
 def window_pool(x: Array) -> Array:
-    """2×2 max-pooling that passes a single pixel through."""
+    """2×2 max-pooling by `reduce_window`. A map only one pixel high or wide is left unchanged."""
     return nn.max_pool(x, (2, 2), (2, 2)) if min(x.shape[1:3]) > 1 else x
 
 
 def max_pool(x: Array, train: bool = False) -> Array:
-    """The same. On a CPU, its gradient beats XLA's own, though not the kernels'."""
+    """The same pooling as `window_pool`, in whichever form has the quicker gradient.
+
+    A maximum of slices avoids XLA's slow gradient of `reduce_window` on a CPU. But in training,
+    jaxdef's own CPU kernels are quicker still, and they need the `reduce_window` form.
+    """
     count, height, width, channels = x.shape
-    if min(height, width) < 2 or (train and machine.host()):
+    if min(height, width) < 2 or (train and has_cpu_kernels()):
         return window_pool(x)
     x = x[:, : height // 2 * 2, : width // 2 * 2]
     x = x.reshape(count, height // 2, 2, width // 2, 2, channels)
@@ -43,31 +57,38 @@ def flatten(x: Array) -> Array:
     return x.reshape(len(x), -1)
 
 
-def _statistics(x: Array) -> tuple[Array, Array]:
-    pixels = tuple(range(x.ndim - 1))
-    mean = x.mean(pixels)
-    return mean, jnp.maximum(jnp.square(x).mean(pixels) - jnp.square(mean), 0)
+def _mean_and_variance(x: Array) -> tuple[Array, Array]:
+    """Of each channel, over the batch and all positions."""
+    axes = tuple(range(x.ndim - 1))
+    mean = x.mean(axes)
+    return mean, jnp.maximum(jnp.square(x).mean(axes) - jnp.square(mean), 0)
 
 
 def _standardise_forward(x: Array, scale: Array, bias: Array) -> tuple[Any, Any]:
-    mean, variance = _statistics(x)
-    inverse = jax.lax.rsqrt(variance + _EPSILON)
-    return ((x - mean) * (inverse * scale) + bias, mean, variance), (x, mean, inverse, scale)
+    mean, variance = _mean_and_variance(x)
+    inverse_std = jax.lax.rsqrt(variance + _EPSILON)
+    y = (x - mean) * (inverse_std * scale) + bias
+    return (y, mean, variance), (x, mean, inverse_std, scale)
 
 
-def _standardise_backward(kept: Any, gradients: Any) -> tuple[Array, Array, Array]:
-    (x, mean, inverse, scale), gradient = kept, gradients[0]
-    pixels, count = tuple(range(x.ndim - 1)), x.size // x.shape[-1]
-    for_bias, for_scale = gradient.sum(pixels), (gradient * (x - mean)).sum(pixels) * inverse
-    slope = for_scale * inverse / count
-    explained = x * slope + (for_bias / count - mean * slope)
-    return (gradient - explained) * (inverse * scale), for_scale, for_bias
+def _standardise_backward(residuals: Any, gradients: Any) -> tuple[Array, Array, Array]:
+    x, mean, inverse_std, scale = residuals
+    d_y = gradients[0]
+    axes, count = tuple(range(x.ndim - 1)), x.size // x.shape[-1]
+    d_bias = d_y.sum(axes)
+    d_scale = (d_y * (x - mean)).sum(axes) * inverse_std
+    # The part of the gradient that the batch's own mean and variance cancel is affine in x.
+    slope = d_scale * inverse_std / count
+    cancelled = x * slope + (d_bias / count - mean * slope)
+    return (d_y - cancelled) * (inverse_std * scale), d_scale, d_bias
 
 
-# Automatic differentiation would keep two more arrays of the input's size.
 @jax.custom_vjp
 def _standardise(x: Array, scale: Array, bias: Array) -> tuple[Array, Array, Array]:
-    """BatchNorm's output, and the batch's mean and variance, which pass on no gradient."""
+    """BatchNorm's output, and the batch's mean and variance. No gradient flows from those two.
+
+    The gradient is written by hand, since autodiff would store two more arrays of the input's size.
+    """
     return _standardise_forward(x, scale, bias)[0]
 
 
@@ -75,19 +96,22 @@ _standardise.defvjp(_standardise_forward, _standardise_backward)
 
 
 class _BatchNorm(nn.Module):
+    """BatchNorm in training mode: it uses the batch's statistics, and updates the running ones."""
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = x.shape[-1:]
         scale = self.param("scale", nn.initializers.ones, shape)
-        y, *found = _standardise(x, scale, self.param("bias", nn.initializers.zeros, shape))
-        for name, start, value in zip(("mean", "var"), (jnp.zeros, jnp.ones), found, strict=True):
-            kept = self.variable("batch_stats", name, start, shape)
-            kept.value = _MOMENTUM * kept.value + (1 - _MOMENTUM) * value
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        y, mean, variance = _standardise(x, scale, bias)
+        for name, initial, value in (("mean", jnp.zeros, mean), ("var", jnp.ones, variance)):
+            running = self.variable("batch_stats", name, initial, shape)
+            running.value = _MOMENTUM * running.value + (1 - _MOMENTUM) * value
         return y
 
 
 class Norm(nn.Module):
-    """BatchNorm that follows no convolution; it folds to a scale and a shift."""
+    """BatchNorm with no convolution directly before it. It folds to a scale and a bias."""
 
     train: bool
 
@@ -100,7 +124,7 @@ class Norm(nn.Module):
 
 
 class ConvNorm(nn.Module):
-    """A convolution and BatchNorm; it folds to the convolution alone."""
+    """A convolution followed by BatchNorm. It folds to a convolution with a bias."""
 
     train: bool
     features: int
@@ -114,46 +138,47 @@ class ConvNorm(nn.Module):
 
 
 def _whitened(kernel: Array, covariance: Array) -> Array:
-    """The kernel that does to patches what this one does to their ZCA-whitened form."""
+    """Fold ZCA whitening of the input patches, which have this covariance, into a kernel."""
     variances, axes = jnp.linalg.eigh(covariance)
-    whitening = axes * jax.lax.rsqrt(jnp.maximum(variances, 0) + _WHITENING_FLOOR) @ axes.T
+    whitening = axes * jax.lax.rsqrt(jnp.maximum(variances, 0) + _WHITENING_EPSILON) @ axes.T
     return (whitening @ kernel.reshape(len(whitening), -1)).reshape(kernel.shape)
 
 
 class WhitenedConv(nn.Module):
-    """A 3×3 convolution that learns on whitened patches; it folds to a plain one."""
+    """A 3×3 convolution that is trained on whitened patches. It folds to a plain convolution."""
 
     train: bool
     features: int
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        shape, (height, width) = (3, 3, x.shape[-1], self.features), x.shape[1:3]
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape)
+        _, height, width, channels = x.shape
+        kernel = self.param("kernel", nn.initializers.he_normal(), (3, 3, channels, self.features))
         if self.train:
-            size = 9 * x.shape[-1]
-            total = self.variable("batch_stats", "products", jnp.zeros, (size, size))
+            size = 9 * channels
+            products = self.variable("batch_stats", "products", jnp.zeros, (size, size))
             steps = self.variable("batch_stats", "steps", jnp.zeros, ())
-            kernel = _whitened(kernel, _covariance(total.value, steps.value))
-            few = jnp.pad(x[:_WHITENING_IMAGES], ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
-            taps = [few[:, i : i + height, j : j + width] for i, j in np.ndindex(3, 3)]
-            patches = jax.lax.stop_gradient(jnp.concatenate(taps, -1)).reshape(-1, size)
-            total.value += patches.T @ patches / len(patches)
+            kernel = _whitened(kernel, _covariance(products.value, steps.value))
+            # Add the patches of a few images to the running covariance.
+            sample = jnp.pad(x[:_WHITENING_IMAGES], ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
+            shifted = [sample[:, i : i + height, j : j + width] for i, j in np.ndindex(3, 3)]
+            patches = jax.lax.stop_gradient(jnp.concatenate(shifted, -1)).reshape(-1, size)
+            products.value += patches.T @ patches / len(patches)
             steps.value += 1
         layout = "NHWC", "HWIO", "NHWC"
         return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
 
 
 def _covariance(products: Array, steps: Array) -> Array:
-    """Of all the batches so far. Before the first, nothing is whitened."""
+    """The patches' mean outer product over the steps so far, or the identity before the first."""
     return jnp.where(steps > 0, products / jnp.maximum(steps, 1), jnp.eye(len(products)))
 
 
 def fold(params: Variables, batch_stats: Variables) -> Variables:
     """Turn the variables of a module with `train=True` into the params of `train=False`."""
-    if "products" in batch_stats:
+    if "products" in batch_stats:  # A WhitenedConv.
         return {"kernel": _whitened(params["kernel"], _covariance(**batch_stats))}
-    if "bn" not in params:
+    if "bn" not in params:  # Neither a Norm nor a ConvNorm, but it may contain some.
         return {
             name: fold(child, batch_stats[name]) if name in batch_stats else child
             for name, child in params.items()
@@ -166,29 +191,45 @@ def fold(params: Variables, batch_stats: Variables) -> Variables:
 
 
 def initialise(module: nn.Module, seed: int, *example_inputs: Any) -> Variables:
-    """He's initialisation, drawn on the host: compiling Flax's own takes seconds a network."""
+    """A module's initial variables, with He's initialisation for its kernels.
+
+    They are drawn with NumPy, because compiling Flax's initialisers takes seconds for each network.
+    """
     generator = np.random.default_rng(seed)
+    starts_as_identity = getattr(module, "starts_as_identity", False)
 
     def draw(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> np.ndarray:
-        if path[-1].key != "kernel":
-            return np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32)
-        gain = 0.1 if path[-2].key == "head" else 2.0  # Outputs start near zero.
+        name = path[-1].key
+        if name != "kernel":
+            return np.full(leaf.shape, 1 if name in ("scale", "var") else 0, np.float32)
+        layer = path[-2].key
+        gain = 0.1 if layer == "head" else 2.0  # A small last layer starts the outputs near zero.
         deviation = np.sqrt(gain / np.prod(leaf.shape[:-1]))
         kernel = generator.normal(0, deviation, leaf.shape).astype(np.float32)
-        if getattr(module, "starts_as_identity", False) and path[-2].key not in ("stem", "head"):
-            kept = min(leaf.shape[2:])
-            kernel[..., :kept] = 0
-            kernel[1, 1, range(kept), range(kept)] = 1
+        if starts_as_identity and layer not in ("stem", "head"):
+            copied = min(leaf.shape[2:])  # Any further output channels stay random.
+            kernel[..., :copied] = 0
+            kernel[1, 1, range(copied), range(copied)] = 1
         return kernel
 
     shapes = jax.eval_shape(module.init, jax.random.key(0), *example_inputs)
     return {"batch_stats": {}, **jax.tree.map_with_path(draw, shapes)}
 
 
-class Architecture(nn.Module):
-    """Maps images to named activations, from the input side to `features` and `logits`."""
+class ImageClassifier(nn.Module):
+    """The base of the built-in classifiers, which map normalised images to named activations.
+
+    Those are `stage1`, `stage2` and so on, from the input side; then `features`, the last hidden
+    layer; and `logits`. Detectors read them by name.
+    """
 
     num_classes: int
     train: bool
     starts_as_identity: ClassVar[bool] = False
-    """Whether each hidden convolution at first hands its inputs on."""
+    """Whether `initialise` makes each hidden convolution copy its input channels."""
+
+    @nn.nowrap
+    def with_head(self, activations: Activations, features: Array) -> Activations:
+        """Apply the last dense layer, and add the features and logits to the activations."""
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        return {**activations, "features": features, "logits": logits}

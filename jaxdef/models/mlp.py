@@ -5,7 +5,7 @@ from jax import Array
 
 
 class MLP(nn.Module):
-    """One hidden layer, by default twice as wide as the input."""
+    """A perceptron with one hidden layer, which by default is twice as wide as the input."""
 
     outputs: int
     width: int | None = None

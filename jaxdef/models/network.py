@@ -1,4 +1,4 @@
-"""A built-in architecture by name, while it trains (`Blueprint`) and afterwards (`Network`)."""
+"""The built-in classifiers by name: a `Blueprint` before training, and a `Network` after it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +12,13 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.models.fast import FastCNN
-from jaxdef.models.layers import Activations, Architecture, Variables, fold, initialise
+from jaxdef.models.layers import Activations, ImageClassifier, Variables, fold, initialise
 from jaxdef.models.plain import VGG16, MediumCNN, SmallCNN, SmallVGG, Substitute
 from jaxdef.models.residual import ResNet, ResNet56V2, SmallWideResNet, WideResNet28
 from jaxdef.models.transformer import ViT
 
-# Checkpoints refer to these names, so a name keeps its layers for good.
-ARCHITECTURES: dict[str, Callable[[int, bool], Architecture]] = {
+# Checkpoints store these names, so the layers behind a name must never change.
+ARCHITECTURES: dict[str, Callable[[int, bool], ImageClassifier]] = {
     "small-cnn": SmallCNN,
     "medium-cnn": MediumCNN,
     "small-vgg": SmallVGG,
@@ -40,7 +40,17 @@ ARCHITECTURES: dict[str, Callable[[int, bool], Architecture]] = {
 
 
 class Blueprint(Pytree, saved_as="blueprint"):
-    """A network without its weights."""
+    """A network without its weights: all that the training loop needs to know about it.
+
+    Training calls `init`, then `train_logits` at each step, and `fold` at the end.
+
+    Attributes:
+        arch: A name in `ARCHITECTURES`.
+        image_shape: Height, width and channels.
+        num_classes: The number of logits.
+        mean: What the network subtracts from pixels in [0, 1].
+        deviation: What it then divides them by.
+    """
 
     arch: str = static()
     image_shape: tuple[int, ...] = static()
@@ -59,7 +69,7 @@ class Blueprint(Pytree, saved_as="blueprint"):
                 f"no architecture is named {self.arch!r}; choose from {', '.join(ARCHITECTURES)}"
             )
 
-    def module(self, train: bool) -> Architecture:
+    def module(self, train: bool) -> ImageClassifier:
         return ARCHITECTURES[self.arch](self.num_classes, train)
 
     def normalise(self, images: Array) -> Array:
@@ -71,25 +81,46 @@ class Blueprint(Pytree, saved_as="blueprint"):
         return (images - self.mean) / self.deviation
 
     def init(self, seed: int) -> Variables:
+        """The initial `params` and `batch_stats`."""
         example = jax.ShapeDtypeStruct((1, *self.image_shape), jnp.float32)
         return initialise(self.module(train=True), seed, example)
 
     def train_logits(self, variables: Variables, key: Array, images: Array) -> tuple[Array, Any]:
-        """Logits with dropout and batch statistics, and the updated running statistics."""
+        """The logits in training mode, and the updated `batch_stats`."""
         activations, updates = self.module(train=True).apply(
             variables, self.normalise(images), rngs={"dropout": key}, mutable=["batch_stats"]
         )
         return activations["logits"], updates.get("batch_stats", {})
 
     def fold(self, variables: Variables) -> "Network":
+        """The finished classifier, with BatchNorm folded into its weights."""
         return Network(self, fold(variables["params"], variables["batch_stats"]))
 
 
 class Network(Defense, saved_as="network"):
-    """A trained built-in classifier. BatchNorm is folded, so an image's logits ignore its batch.
+    """A trained built-in classifier, as `train` and `load` return it.
+
+    BatchNorm is folded into the weights, so an image's logits do not depend on its batch. `train`
+    takes these names as `arch`:
+
+    | Name | Network |
+    |---|---|
+    | `small-cnn` | Three strided convolutions; enough for Fashion-MNIST |
+    | `medium-cnn` | Five convolutions with BatchNorm; enough for CIFAR-10 on a CPU |
+    | `fast-cnn`, `fast-cnn-narrow`, `fast-cnn-wide` | Six convolutions, for `Recipe.fast` |
+    | `small-vgg`, `small-wrn`, `small-vit` | Cheap stand-ins for `vgg16`, `wrn28` and `vit-tiny` |
+    | `substitute` | The attacker's network in Table 4 of the BUZZ supplement |
+    | `resnet20`, `resnet56` | He et al.'s CIFAR networks, with zero-padded shortcuts |
+    | `resnet18`, `resnet34` | With a 3×3 stem and no first pooling, for small images |
+    | `resnet56-v2`, `vgg16` | The BUZZ authors' networks for CIFAR-10 and Fashion-MNIST |
+    | `wrn28` | WRN-28-10 |
+    | `vit-tiny` | A 12-layer vision transformer on an 8×8 grid of patches |
+
+    The three `fast-cnn` networks have the widths 32-128-128, 16-32-64 and 32-128-256. `small-cnn`
+    and `medium-cnn` lengthen their first stride on larger images, so their cost barely grows.
 
     Args:
-        params: Its weights. `train` and `load` make a network; `replace` changes them.
+        params: Its weights. Use `replace` to change them.
 
     Example:
         >>> model.activations(images)["logits"].shape
@@ -100,7 +131,7 @@ class Network(Defense, saved_as="network"):
     params: Variables
 
     def activations(self, images: Array) -> Activations:
-        """Read the network's layers.
+        """Compute the outputs of the network's layers.
 
         Args:
             images: A batch, as float32 NHWC in [0, 1].
@@ -116,7 +147,7 @@ class Network(Defense, saved_as="network"):
 
 
 class Encoder(Pytree, saved_as="encoder"):
-    """A network that learnt without labels, and so has activations and no verdict."""
+    """A network that was trained without labels. It has activations, but no logits or verdict."""
 
     _network: Network
 

@@ -8,14 +8,18 @@ from jaxdef.models.network import Blueprint, Network
 
 
 class Pretrained(Blueprint, saved_as="pretrained"):
-    """It holds BatchNorm's statistics, which a `Network` has folded away."""
+    """A blueprint whose training starts from `variables`.
+
+    Those are in their training form, with BatchNorm's statistics, which a `Network` no longer has.
+    """
 
     variables: Variables | None = None
 
     def init(self, seed: int) -> Variables:
-        """Weights whose shape has changed with the images' size are drawn afresh.
+        """The trained variables, except for some that are drawn anew.
 
-        So is the last layer, so that networks which train together start apart.
+        Those are the ones whose shape differs for this size of image, and the last layer, so that
+        the members of an ensemble do not all start alike.
         """
         fresh = super().init(seed)
         start = jax.tree.map(

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.models.layers import Activations, Architecture
+from jaxdef.models.layers import Activations, ImageClassifier
 
 
 def to_patches(images: Array) -> Array:
-    """(images, patches, values), on a grid of at most 8×8."""
+    """Cut images into a grid of at most 8×8 square patches, of shape (images, patches, values)."""
     count, height, width, channels = images.shape
     side = -(-max(height, width) // 8)
     x = jnp.pad(images, ((0, 0), (0, -height % side), (0, -width % side), (0, 0)))
@@ -19,13 +19,15 @@ def to_patches(images: Array) -> Array:
 
 
 def _positions(count: int, width: int) -> np.ndarray:
-    """Sines and cosines of each patch's row and column."""
+    """Fixed position embeddings: sines and cosines of each patch's row and column."""
     grid = np.stack(np.divmod(np.arange(count), round(count**0.5)), -1)
     angles = (grid[..., None] * 100.0 ** -np.linspace(0, 1, width // 4)).reshape(count, -1)
     return np.concatenate([np.sin(angles), np.cos(angles)], -1).astype(np.float32)
 
 
 class _Block(nn.Module):
+    """A pre-norm block of attention and an MLP. Both residual branches are scaled by 1/4."""
+
     heads: int
 
     @nn.compact
@@ -37,8 +39,8 @@ class _Block(nn.Module):
         return x + nn.Dense(width)(nn.gelu(nn.Dense(4 * width)(nn.LayerNorm()(x)))) / 4
 
 
-class ViT(Architecture):
-    """Pre-norm blocks, with mean pooling in place of a class token. Each third is a stage."""
+class ViT(ImageClassifier):
+    """A vision transformer with mean pooling in place of a class token, in three equal stages."""
 
     width: int = 192
     depth: int = 12
@@ -46,20 +48,21 @@ class ViT(Architecture):
 
     @nn.compact
     def __call__(self, images: Array, visible: Array | None = None) -> Activations:
-        """`visible` numbers the patches of each image to use; by default, all."""
-        x, seen = nn.Dense(self.width)(to_patches(images)), {}
+        """`visible` holds the indices of the patches to use in each image; by default, all."""
+        activations = {}
+        x = nn.Dense(self.width)(to_patches(images))
         x = x + _positions(*x.shape[1:])
         if visible is not None:
             x = jnp.take_along_axis(x, visible[..., None], 1)
         for number in range(self.depth):
-            x = seen[f"stage{1 + 3 * number // self.depth}"] = _Block(self.heads)(x)
+            x = _Block(self.heads)(x)
+            activations[f"stage{1 + 3 * number // self.depth}"] = x
         features = nn.LayerNorm()(x).mean(1)
-        logits = nn.Dense(self.num_classes, name="head")(features)
-        return {**seen, "features": features, "logits": logits}
+        return self.with_head(activations, features)
 
 
 class PatchDecoder(nn.Module):
-    """Predicts every patch from the tokens of the visible ones."""
+    """MAE's decoder: it predicts the pixels of every patch from the visible patches' tokens."""
 
     patches: int
     values: int

@@ -1,4 +1,7 @@
-"""The variational autoencoder of Gao et al., for pixels and for spectra alike."""
+"""The variational autoencoder that PRD and FRD reconstruct pixels or spectra with (Gao et al.).
+
+`Shortcut` and `Refiner` are jaxdef's additions, and are not in the paper.
+"""
 
 from typing import Any
 
@@ -13,6 +16,8 @@ from jaxdef.models.layers import ConvNorm, Norm, conv, flatten
 
 
 class _Block(nn.Module):
+    """A residual block: a 3×3 convolution with BatchNorm, and then a 1×1 convolution."""
+
     train: bool
 
     @nn.compact
@@ -29,26 +34,32 @@ def _enlarge(x: Array, channels: int, name: str | None = None) -> Array:
 
 
 class Shortcut(Pytree, saved_as="vae-shortcut"):
-    """A fixed linear path through the VAE's own latent: the inputs' principal components.
+    """A fixed linear autoencoder, from the inputs' principal components, that shares the latent.
 
-    With it a VAE starts as the best linear autoencoder, which otherwise takes many epochs to find.
+    The VAE's own encoder and decoder are added to it, through gates that start at zero. So the VAE
+    starts as the best linear autoencoder, which it would otherwise take many epochs to learn.
+
+    Attributes:
+        centre: The mean input.
+        weights: How much an error matters at each position of an input.
+        axes: The orthonormal principal axes, of shape (latent, values in an input).
+        spreads: The standard deviation along each axis.
     """
 
     centre: Any
     weights: Any
     axes: Any
-    """(latent, inputs), orthonormal."""
     spreads: Any
 
     @classmethod
     def of(cls, inputs: np.ndarray, weights: np.ndarray, latent: int, seed: int) -> "Shortcut":
-        """`weights` say how much an error matters at each position."""
+        """Fit the `latent` leading principal components of the weighted inputs."""
         from sklearn.utils.extmath import randomized_svd
 
         centre = inputs.mean(0)
         rows = ((inputs - centre) * weights).reshape(len(inputs), -1)
-        _, lengths, axes = randomized_svd(rows, latent, n_iter=2, random_state=seed)
-        spreads = lengths / np.float32(len(rows) ** 0.5) + np.float32(1e-4)
+        _, singular_values, axes = randomized_svd(rows, latent, n_iter=2, random_state=seed)
+        spreads = singular_values / np.float32(len(rows) ** 0.5) + np.float32(1e-4)
         return cls(centre, weights, axes, spreads)
 
     def encode(self, inputs: Array) -> Array:
@@ -60,7 +71,10 @@ class Shortcut(Pytree, saved_as="vae-shortcut"):
 
 
 class VAE(nn.Module):
-    """Returns its reconstruction, and each image's KL divergence from the prior."""
+    """Returns its reconstruction of each input, and the latent's KL divergence from the prior.
+
+    The latent is sampled while training, and is the mean afterwards.
+    """
 
     latent: int
     train: bool
@@ -76,7 +90,7 @@ class VAE(nn.Module):
         if shortcut:
             gates = self.param("gates", nn.initializers.zeros, (2,))
             mean = shortcut.encode(inputs) + gates[0] * mean
-        # Starting with little noise lets a short run learn to reconstruct at all.
+        # Subtract 4 to start with little noise. Otherwise a short run never learns to reconstruct.
         log_variance = nn.Dense(self.latent, name="head")(flatten(x)) - 4
         code = mean
         if self.train:
@@ -90,11 +104,13 @@ class VAE(nn.Module):
         x = nn.leaky_relu(Norm(self.train)(_enlarge(x, 16)))
         x = Norm(self.train)(jnp.tanh(_enlarge(x, inputs.shape[-1])))
         x = x[:, : inputs.shape[1], : inputs.shape[2]]
-        return (shortcut.decode(code) + gates[1] * x if shortcut else x), divergence
+        if shortcut:
+            x = shortcut.decode(code) + gates[1] * x
+        return x, divergence
 
 
 class Refiner(nn.Module):
-    """Predicts what a reconstruction lacks from its own pixels, which a linear decoder cannot."""
+    """Adds detail to a reconstruction, predicted from its pixels, which a linear decoder lacks."""
 
     @nn.compact
     def __call__(self, images: Array) -> Array:

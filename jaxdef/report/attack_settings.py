@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxdef.attacks.cascade import members, named_members
-from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.attack import Attack
 from jaxdef.core.pytree import is_built_in
 
 
 def count_queries(attack: Attack) -> int:
     """The most queries that an attack may make for one image."""
-    query_attacks = (x for x in members(attack) if not isinstance(x, GradientAttack))
-    return sum(int(getattr(x, "queries", 0)) for x in query_attacks)
+    return sum(int(member.traits().queries) for member in members(attack))
 
 
 def _kind(attack: Attack) -> str | None:

@@ -57,6 +57,8 @@ def test_max_pool_matches_flax_on_odd_sizes():
     np.testing.assert_array_equal(max_pool(x), nn.max_pool(x, (2, 2), (2, 2)))
 
 
-def test_the_wrong_shape_is_named(network):
+def test_the_wrong_shape_is_named():
+    blueprint = Blueprint("small-cnn", (28, 28, 1), 10)
+    network = blueprint.fold(blueprint.init(0))
     with pytest.raises(jaxdef.InputError, match=r"\(28, 28, 1\).*\(32, 32, 3\)"):
         jaxdef.predict(network, np.zeros((1, 32, 32, 3), np.uint8))

@@ -5,29 +5,25 @@ import numpy as np
 
 from jaxdef.cli import main
 from jaxdef.storage.runs.folder import read_run, write_run
-from jaxdef.testing.toy import toy_problem
 
-FIXTURE = Path(__file__).parent.parent / "fixtures/run-v1"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def test_runs_of_different_kinds_share_a_page_and_their_names_stay_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _, images, labels = toy_problem(16)
-    np.savez("data.npz", x_test=images, y_test=labels)
-    Path("m.py").write_text(
-        "from jaxdef.testing.toy import toy_problem\ndef f(): return toy_problem()[0]"
-    )
-    names = {"a/run": "0.004", r"<b>$\x$/run": "0.3"}
-    for out, eps in names.items():
-        flags = f"--model m.py:f --data data.npz --attacks fgsm --norm linf --eps {eps} --out {out}"
-        main(["evaluate", *flags.split()])
-        run = read_run(Path(out))
-        run.arrays["sweep/auto"] = np.array([[0, 1, 0, 0, 16], [0.5, 0, 1, 0, 16]])
-        write_run(Path(out), run)
-    main(["report", *names, str(shutil.copytree(FIXTURE, "demo")), "--out", "both.html"])
+    correct_rates = {"a/run": 0.625, r"<b>$\x$/run": 0.0}
+    for folder, rate in correct_rates.items():
+        run = read_run(FIXTURES / "runs-v1/evaluate")
+        run.rows = [
+            row._replace(subject=f"net-{rate}", value=rate, low=rate / 2, high=0.75)
+            for row in run.rows
+        ]
+        run.arrays = {"sweep/auto": np.array([[0, 1, 0, 0, 16], [0.5, 0, 1, 0, 16]])}
+        write_run(Path(folder), run)
+    demo = shutil.copytree(FIXTURES / "run-v1", "demo", ignore=shutil.ignore_patterns("*.npz"))
+    main(["report", *correct_rates, str(demo), "--out", "both.html"])
     page = Path("both.html").read_text(encoding="utf-8")
-    row = read_run(Path("a/run")).row("m-f", "white-box", "all", "correct_rate")
-    assert 0 < row.value < 1
-    assert f"<td>{row.value:.3f} [{row.low:.3f}, {row.high:.3f}]</td><td>0.000 [" in page
+    correct = page[page.index("<h2>Correct under attack") : page.index("<h2>Wrong under attack")]
+    assert "<td>0.625 [0.312, 0.750]</td><td>0.000 [" in correct
     assert "buzz-4" in page and page.count("<img") == 1
     assert "&lt;b&gt;" in page and "<b>" not in page

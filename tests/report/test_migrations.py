@@ -77,7 +77,9 @@ def test_a_version_2_grid_opens_whole(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(x.parent.name for x in COMMITTED.glob("*/run.json")))
-def test_the_committed_runs_report(tmp_path, name):
+def test_the_committed_runs_report(tmp_path, monkeypatch, name):
+    if name not in ("buzz-cifar10", "detection-cifar100"):  # Rasterise each kind of plot once.
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     folder = shutil.copytree(COMMITTED / name, tmp_path / name)
     main(["report", str(folder)])
     results = Results.load(folder)

@@ -83,7 +83,8 @@ class Run:
     def row(self, subject: str, threat_model: str, attack: str, metric: str) -> Row | None:
         """The first row with these four names, if there is one."""
         wanted = subject, threat_model, attack, metric
-        return next((row for row in self.rows if row[:4] == wanted), None)
+        # Comparing one name first is several times quicker, and a study has thousands of rows.
+        return next((x for x in self.rows if x.subject == subject and x[:4] == wanted), None)
 
     def where(self, **columns: str) -> list[Row]:
         """The rows that have the given value in each of these columns."""
