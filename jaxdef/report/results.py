@@ -21,7 +21,6 @@ from jaxdef.report.table import Table
 from jaxdef.storage.runs.folder import read_run, results_csv
 from jaxdef.storage.runs.publish import Publisher
 from jaxdef.storage.runs.rows import PLAIN, Row
-from jaxdef.storage.runs.rows import subject_name as subject_name
 from jaxdef.storage.runs.run import Origin, Run, current_origin
 
 if TYPE_CHECKING:

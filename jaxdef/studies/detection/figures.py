@@ -10,13 +10,13 @@ import numpy as np
 from jaxdef.report.gallery import strips_plot
 from jaxdef.report.plot import GRAY, Plot, as_plot, new_panels
 from jaxdef.storage.runs.run import Run
+from jaxdef.studies.detection.patches import DOMAINS
 from jaxdef.studies.detection.tables import settings_of, tested_detectors
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-DOMAINS = "pixel", "amplitude", "phase"
 # Markers by the first three letters of a detector's name: PRD, FRD and the controls.
 _MARKERS = {"prd": "s", "frd": "o", "con": "x"}
 

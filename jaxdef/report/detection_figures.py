@@ -1,3 +1,0 @@
-"""Moved to `jaxdef.studies.detection`."""
-
-DOMAINS = "pixel", "amplitude", "phase"
