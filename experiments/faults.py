@@ -88,7 +88,8 @@ def main(out: Path, seed: int = 0, commands: tuple[str, ...] = tuple(_COMMANDS))
             print(f"{name}: {signum.name}{' in a save' * in_save}, {lost:.1f} s lost", flush=True)
         _start(command, broken).wait()
         same = all([*matches, _same_figures(whole, broken)])
-        differing += [name] * (not same)
+        if not same:
+            differing.append(name)
         verdict = "the same" if same else "other"
         print(f"{name}: {verdict} figures ({seconds:.0f} s unbroken)", flush=True)
     sys.exit(bool(differing))

@@ -11,14 +11,14 @@ IMAGES = np.random.default_rng(0).random((2, 8, 8, 3), np.float32)
 
 
 @pytest.mark.parametrize(("pre_activation", "unfolded"), [(False, 0), (True, 3)])
-def test_the_flax_twin_and_the_tuned_module_are_the_module(tmp_path, pre_activation, unfolded):
+def test_the_flax_copy_and_the_tuned_module_are_the_module(tmp_path, pre_activation, unfolded):
     module = networks._seeded(4, (4, 8), 1, pre_activation, "silu").to(models.device())
     expected = models.logits_of(module, IMAGES)
 
     state = {name: x.cpu().numpy() for name, x in module.state_dict().items()}
-    flax_networks.write_twin(tmp_path / "twin", module.settings, state)
-    twin = flax_networks.read_twin(tmp_path / "twin")
-    np.testing.assert_allclose(jaxdef.predict(twin, IMAGES).scores, expected, atol=1e-5)
+    flax_networks.write_flax_copy(tmp_path / "flax_copy", module.settings, state)
+    flax_copy = flax_networks.read_flax_copy(tmp_path / "flax_copy")
+    np.testing.assert_allclose(jaxdef.predict(flax_copy, IMAGES).scores, expected, atol=1e-5)
 
     # The stem's output feeds a shortcut too, so its BatchNorm must stay.
     tuned = tuning.tuned(module, models.as_tensor(IMAGES[:1]))

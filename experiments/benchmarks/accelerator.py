@@ -19,7 +19,7 @@ from experiments.benchmarks.card import SETTLING_SECONDS, Meter, keep_one_card
 from experiments.benchmarks.cases import Case, Entry
 from experiments.benchmarks.contestants import can_run, usual_contestants
 from experiments.benchmarks.models import ARCHITECTURES, FLAX_ONLY, device
-from experiments.benchmarks.stage import DATA, TWIN, read_data, stage
+from experiments.benchmarks.stage import DATA, FLAX_COPY, read_data, stage
 
 _COLUMNS = "Case", "Library", "Images", "Cold s", "Warm s", "Images/s", "Evaluations", "Broken"
 # The most that one job may take, as shares of the whole time.
@@ -47,11 +47,11 @@ def _why_no_torch(platform: str) -> str:
 
 
 def _set_up(model: str, count: int, folder: Path) -> Setup:
-    """Write the sample as it would be for CIFAR-10, 32×32×3, and the model's Flax twin."""
+    """Write the sample as it would be for CIFAR-10, 32×32×3, and the model's copy in Flax."""
     import jax
 
     import jaxdef
-    from experiments.benchmarks.flax_networks import twin_logits, write_seeded_resnet18
+    from experiments.benchmarks.flax_networks import flax_logits, write_seeded_resnet18
 
     test, platform = jaxdef.load_data("sample").test[:count], jax.default_backend()
     images = np.pad(test.images, ((0, 0), (2, 2), (2, 2), (0, 0))).repeat(3, -1)
@@ -59,8 +59,8 @@ def _set_up(model: str, count: int, folder: Path) -> Setup:
         np.savez(sample := folder / "sample.npz", x_test=images, y_test=test.labels)
         stage(model, str(sample), Case("pgd", count), True, model in ARCHITECTURES, folder)
     elif model == "resnet18":
-        write_seeded_resnet18(folder / TWIN, images[:32])
-        labels = twin_logits(folder / TWIN, images).argmax(1)
+        write_seeded_resnet18(folder / FLAX_COPY, images[:32])
+        labels = flax_logits(folder / FLAX_COPY, images).argmax(1)
         np.savez(folder / DATA, x_test=images, y_test=labels)
     else:
         raise ValueError(f"{cause}, so the model can only be resnet18")
@@ -90,12 +90,14 @@ def _entries(setup: Setup) -> list[Entry]:
 
 def _case_name(case: Case) -> str:
     name = f"pgd-{case.steps}" if case.attack == "pgd" else case.attack
-    return name + f"-{case.precision}" * (case.precision != "float32")
+    return name if case.precision == "float32" else f"{name}-{case.precision}"
 
 
 def _time(entry: Entry, source: Path, seconds: float) -> dict[str, float]:
     """Repeat the warm call for these `seconds`, and say when that was."""
-    (folder := Path(tempfile.mkdtemp(dir=source))).joinpath(TWIN).symlink_to(source / TWIN)
+    (folder := Path(tempfile.mkdtemp(dir=source))).joinpath(FLAX_COPY).symlink_to(
+        source / FLAX_COPY
+    )
     images, labels = (x[: entry.case.images] for x in read_data(source))
     np.savez(folder / DATA, x_test=images, y_test=labels)
     measure.start(entry, folder)

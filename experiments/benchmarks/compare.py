@@ -82,9 +82,11 @@ def _rows(model: str, data: str, name: str, case: Case, rules: Rules) -> Iterato
     chosen = [contestant for contestant in chosen if can_run(contestant, model, case)]
     short = Path(model).name.rpartition(":")[2]
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        folder, twin = Path(scratch), "jaxdef-flax" in chosen
+        folder, flax_copy = Path(scratch), "jaxdef-flax" in chosen
         helper = stack.enter_context(_new_process())
-        staged = helper.submit(stage, model, data, case, rules.own_labels, twin, folder).result()
+        staged = helper.submit(
+            stage, model, data, case, rules.own_labels, flax_copy, folder
+        ).result()
         entries = list(_entries(model, case, rules, chosen, staged))
         processes = {entry: stack.enter_context(_new_process()) for entry in entries}
 

@@ -59,8 +59,8 @@ class ResNet(nn.Module):
         return nn.Dense(10, name="head")(x.mean((1, 2)))
 
 
-def write_twin(path: Path, settings: tuple, state: Mapping[str, np.ndarray]) -> None:
-    """From a PyTorch state dict, so that the twin's own process needs no PyTorch."""
+def write_flax_copy(path: Path, settings: tuple, state: Mapping[str, np.ndarray]) -> None:
+    """From a PyTorch state dict, so that the copy's own process needs no PyTorch."""
     variables = {}
     for name, array in state.items():
         layer, _, kind = name.rpartition(".")
@@ -75,8 +75,8 @@ def write_twin(path: Path, settings: tuple, state: Mapping[str, np.ndarray]) -> 
 
 def _write(path: Path, settings: tuple, variables: Mapping) -> None:
     stem, widths, *others = settings
-    twin = {"settings": [stem, list(widths), *others], "variables": variables}
-    path.write_bytes(serialization.msgpack_serialize(twin))
+    flax_copy = {"settings": [stem, list(widths), *others], "variables": variables}
+    path.write_bytes(serialization.msgpack_serialize(flax_copy))
 
 
 def write_seeded_resnet18(path: Path, images: np.ndarray) -> None:
@@ -96,15 +96,15 @@ def write_seeded_resnet18(path: Path, images: np.ndarray) -> None:
     _write(path, settings, unflatten_dict(variables))
 
 
-def twin_logits(path: Path, images: np.ndarray) -> np.ndarray:
+def flax_logits(path: Path, images: np.ndarray) -> np.ndarray:
     """By Flax alone, in full float32."""
-    twin = read_twin(path)
+    flax_copy = read_flax_copy(path)
     with jax.default_matmul_precision("highest"):
-        return np.asarray(jax.jit(twin.apply)(twin.params, images))
+        return np.asarray(jax.jit(flax_copy.apply)(flax_copy.params, images))
 
 
-def read_twin(path: Path) -> jaxdef.Classifier:
-    twin = serialization.msgpack_restore(path.read_bytes())
-    stem, widths, *others = twin["settings"]
+def read_flax_copy(path: Path) -> jaxdef.Classifier:
+    flax_copy = serialization.msgpack_restore(path.read_bytes())
+    stem, widths, *others = flax_copy["settings"]
     network = ResNet(stem, tuple(widths), *others)
-    return jaxdef.Classifier(network.apply, jax.device_put(twin["variables"]))
+    return jaxdef.Classifier(network.apply, jax.device_put(flax_copy["variables"]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments.benchmarks.cases import Entry
 from experiments.benchmarks.models import FLAX_ONLY, logits_of, open_module
-from experiments.benchmarks.stage import TWIN, read_data
+from experiments.benchmarks.stage import FLAX_COPY, read_data
 
 EXAMPLES = "examples.npz"
 
@@ -15,9 +15,9 @@ EXAMPLES = "examples.npz"
 def judge(entry: Entry, folder: Path, examples: np.ndarray) -> dict[str, float]:
     (images, labels), case = read_data(folder), entry.case
     if entry.model == FLAX_ONLY:
-        from experiments.benchmarks.flax_networks import twin_logits
+        from experiments.benchmarks.flax_networks import flax_logits
 
-        logits = twin_logits(folder / TWIN, examples)
+        logits = flax_logits(folder / FLAX_COPY, examples)
     else:
         logits = logits_of(open_module(entry.model), examples)
     broken = logits.argmax(1) != labels

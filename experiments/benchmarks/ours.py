@@ -9,7 +9,7 @@ import numpy as np
 import jaxdef
 from experiments.benchmarks.cases import INITIAL_CONSTANT, Entry
 from experiments.benchmarks.models import open_module
-from experiments.benchmarks.stage import TWIN
+from experiments.benchmarks.stage import FLAX_COPY
 from jaxdef import attacks
 
 
@@ -28,9 +28,9 @@ class Ours:
     def __init__(self, entry: Entry, folder: Path) -> None:
         self.case, self.batch = entry.case, entry.batch
         if entry.contestant == "jaxdef-flax":
-            from experiments.benchmarks.flax_networks import read_twin
+            from experiments.benchmarks.flax_networks import read_flax_copy
 
-            self.model = read_twin(folder / TWIN)
+            self.model = read_flax_copy(folder / FLAX_COPY)
         elif entry.contestant == "jaxdef-bridge":
             self.model = _untraceable(open_module(entry.model))
         else:

@@ -23,7 +23,7 @@ class _Normalised(nn.Module):
 def _from_timm(name: str) -> nn.Module:
     import timm
 
-    source = "local-dir:" if Path(name).is_dir() else "hf-hub:" * ("/" in name)
+    source = "local-dir:" if Path(name).is_dir() else "hf-hub:" if "/" in name else ""
     model = timm.create_model(source + name, pretrained=True)
     settings = timm.data.resolve_model_data_config(model)
     return _Normalised(model, settings["mean"], settings["std"])

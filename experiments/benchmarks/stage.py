@@ -1,4 +1,4 @@
-"""Writes one case's images, and the model's Flax twin, where every contestant can read them."""
+"""Writes one case's images, and the model's copy in Flax, where every contestant can read them."""
 
 import math
 from pathlib import Path
@@ -10,7 +10,7 @@ from experiments.benchmarks.cases import Case
 from experiments.benchmarks.models import ARCHITECTURES, is_published, logits_of, open_module
 from experiments.benchmarks.rates import count_operations
 
-DATA, TWIN = "data.npz", "twin.msgpack"
+DATA, FLAX_COPY = "data.npz", "flax-copy.msgpack"
 _FEWEST_IMAGES = 4
 
 
@@ -29,9 +29,11 @@ def _affordable(case: Case, with_gradient: int) -> int:
     return min(case.images, max(power_of_two, _FEWEST_IMAGES))
 
 
-def stage(model: str, data: str, case: Case, own_labels: bool, twin: bool, folder: Path) -> Staged:
+def stage(
+    model: str, data: str, case: Case, own_labels: bool, flax_copy: bool, folder: Path
+) -> Staged:
     import jaxdef
-    from experiments.benchmarks.flax_networks import read_twin, write_twin
+    from experiments.benchmarks.flax_networks import read_flax_copy, write_flax_copy
 
     module, test = open_module(model), jaxdef.load_data(data).test
     forward, with_gradient = count_operations(module, test[:1].images[0])
@@ -49,10 +51,10 @@ def stage(model: str, data: str, case: Case, own_labels: bool, twin: bool, folde
     if is_published(model):  # The command opens it by name, and must get the peers' function.
         scores = jaxdef.predict(jaxdef.load(model), images[:2]).scores
         np.testing.assert_allclose(scores, logits[:2], rtol=1e-3, atol=1e-3)
-    if twin:
+    if flax_copy:
         state = {name: x.cpu().numpy() for name, x in module.state_dict().items()}
-        write_twin(folder / TWIN, module.settings, state)
-        scores = jaxdef.predict(read_twin(folder / TWIN), images[:2]).scores
+        write_flax_copy(folder / FLAX_COPY, module.settings, state)
+        scores = jaxdef.predict(read_flax_copy(folder / FLAX_COPY), images[:2]).scores
         np.testing.assert_allclose(scores, logits[:2], rtol=1e-3, atol=1e-4)
     return Staged(len(rows), images.shape[1], forward, with_gradient)
 
