@@ -8,13 +8,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxdef.core import forks as _forks
+from jaxdef.report import registry as _registry
 
 if TYPE_CHECKING:
     from jaxdef._api import *  # noqa: F403
 
 _MODULES = ("attacks", "defenses", "detectors", "studies", "testing")
 
+
+def _study_kinds() -> dict[str, Any]:
+    """What the studies' reports hold. `report` lies below the studies, and cannot import them."""
+    from jaxdef.studies.reports import KINDS
+
+    return KINDS
+
+
 _forks.watch_for_forks()
+_registry.register_kinds(_study_kinds)
 
 
 def __getattr__(name: str) -> Any:

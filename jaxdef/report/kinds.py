@@ -18,9 +18,6 @@ _BUILT_IN = {"evaluate": EVALUATION, "train": TRAINING, PLAIN: SELECTION}
 def all_kinds() -> dict[str, RunKind]:
     """Every kind of run, by command. This imports the packages that registered kinds."""
     kinds = dict(_BUILT_IN)
-    from jaxdef.studies.reports import KINDS
-
-    kinds.update(KINDS)
     for load in registry.loaders:
         kinds.update(load())
     return kinds
