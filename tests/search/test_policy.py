@@ -58,7 +58,7 @@ def assert_same(found, expected):
 
 @pytest.mark.slow
 def test_verdicts_are_those_of_the_cpus_policy():
-    toy, images, labels = toy_problem(32)
+    toy, images, labels = toy_problem(40)
     cases = [
         (SLOW_PGD, toy, {"batch_size": 8}),
         (attacks.PGD(steps=5), toy, {"targets": (labels + 1) % 4}),
@@ -68,7 +68,7 @@ def test_verdicts_are_those_of_the_cpus_policy():
     ]
     for attack, same_model, options in cases:
         expected = jaxdef.run(attack, toy, images, labels, Linf(0.02), **options)
-        assert 0 < expected.success.sum() < 32
+        assert 0 < expected.success.sum() < 40
         # Each narrower width is another program, and the tests of long tails cover those.
         with under(dataclasses.replace(ACCELERATOR, idle_share=None)):
             found = jaxdef.run(attack, same_model, images, labels, Linf(0.02), **options)
