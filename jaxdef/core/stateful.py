@@ -163,7 +163,8 @@ def _run(
 
     def step(operation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         if operation.primitive is not _mark:
-            if owners := _owners([operation]):
+            owners = _owners([operation])
+            if owners:
                 raise _refuse(owners[0], f"JAX's {operation.primitive.name}")
             return perform(operation, inputs)
         if not operation.params["fresh"]:

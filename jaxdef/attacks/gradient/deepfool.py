@@ -56,15 +56,8 @@ class DeepFool(GradientAttack, saved_as="deepfool"):
         require_range(self, "candidates", low=2)
 
     def traits(self) -> Traits:
-        return (
-            super()
-            .traits()
-            .replace(
-                run_steps=self.steps,
-                images_per_lane=4,
-                geometry="for the nearest boundary with no bound",
-            )
-        )
+        geometry = "for the nearest boundary with no bound"
+        return super().traits().replace(run_steps=self.steps, images_per_lane=4, geometry=geometry)
 
     def init(self, key: Array, task: Task) -> _State:
         rivals = jnp.zeros(min(self.candidates, task.num_classes) - 1, jnp.int32)

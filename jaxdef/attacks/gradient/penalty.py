@@ -56,11 +56,8 @@ class PenaltyAttack(GradientAttack):
         require_range(self, "initial_constant", "step_size", "confidence", low=0)
 
     def traits(self) -> Traits:
-        return (
-            super()
-            .traits()
-            .replace(run_steps=self.steps, geometry="for the least value of its own cost function")
-        )
+        geometry = "for the least value of its own cost function"
+        return super().traits().replace(run_steps=self.steps, geometry=geometry)
 
     def estimate_steps(self) -> int:
         return int(self.searches * self.steps)

@@ -102,11 +102,8 @@ class _Drifting(QueryAttack):
         require_range(self, "step_size", low=1e-4, high=1)
 
     def traits(self) -> Traits:
-        return (
-            super()
-            .traits()
-            .replace(trusts_single_answers=False, geometry="with probes that move every pixel")
-        )
+        geometry = "with probes that move every pixel"
+        return super().traits().replace(trusts_single_answers=False, geometry=geometry)
 
     def init(self, key: Array, task: Task) -> _State:
         count, zero, one = jnp.array(0), jnp.array(0.0), jnp.array(1.0)

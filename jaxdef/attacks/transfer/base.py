@@ -119,15 +119,10 @@ class TransferWrapper(GradientWrapper):
         return self.base._copies() if isinstance(self.base, TransferWrapper) else 0
 
     def traits(self) -> Traits:
-        return (
-            super()
-            .traits()
-            .replace(
-                # The base must take its gradients from `objective.probe`, whatever it declares.
-                gradient=GradientAttack.traits(self).gradient,
-                images_per_lane=(self._copies() + 1) * innermost(self).traits().images_per_lane,
-            )
-        )
+        # The base must take its gradients from `objective.probe`, whatever it declares.
+        gradient = GradientAttack.traits(self).gradient
+        images = (self._copies() + 1) * innermost(self).traits().images_per_lane
+        return super().traits().replace(gradient=gradient, images_per_lane=images)
 
     def _step_base(self, objective: ModifiedObjective, state: Any) -> tuple[Any, Probe]:
         """Step the base, and refuse one that would bypass the changes."""
