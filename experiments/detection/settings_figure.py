@@ -19,11 +19,12 @@ def main(
     study = studies.DetectionStudy(data, preset, cache=out, vaes=vaes)
     results = studies.compare_detectors(study, detectors)
     areas = results.select(metric="auc", threat_model=study.threat_models)
+    attacks = dict.fromkeys(row.attack for row in areas.rows if row.attack != "all")
 
     size = 4 * len(detectors), 3.5
     figure, (panels,) = plt.subplots(1, len(detectors), figsize=size, sharey=True, squeeze=False)
     for axes, subject in zip(panels, detectors, strict=True):
-        for attack in study.attacks:
+        for attack in attacks:
             rows = areas.select(subject=subject, attack=attack).rows
             axes.plot([x.threat_model for x in rows], [x.value for x in rows], "o-", label=attack)
         axes.set(title=subject, ylabel="AUC")
