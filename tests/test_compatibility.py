@@ -46,7 +46,7 @@ def flags_of(command, capsys):
     """The flags that the parser lists in its help. Those that may be left out end in `?`."""
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    _, *parts = re.split(r"^(?:│ |  )(--[a-z-]+)", capsys.readouterr().out, flags=re.MULTILINE)
+    _, *parts = re.split(r"^(?:│ |  )(--[a-z][a-z-]*)", capsys.readouterr().out, flags=re.MULTILINE)
     helps = zip(parts[::2], parts[1::2], strict=True)
     return [flag if "(required)" in text else f"{flag}?" for flag, text in helps]
 

@@ -81,7 +81,8 @@ class Recipe(Pytree, saved_as="recipe"):
         require_range(self, "learning_rate", "weight_decay", "shift", low=0)
         check_precision(self.precision, TrainingPrecision)
         for field, names in (("optimizer", _OPTIMIZERS), ("schedule", _SCHEDULES)):
-            if (name := getattr(self, field)) not in names:
+            name = getattr(self, field)
+            if name not in names:
                 choices = f"{', '.join(names[:-1])} or {names[-1]}"
                 raise InputError(f"no {field} is named {name!r}; use {choices}")
 
