@@ -60,10 +60,6 @@ class Run:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
-    def results(self) -> "Run":
-        return self
-
-    @property
     def origin(self) -> Origin:
         return Origin(
             command=self.command,
