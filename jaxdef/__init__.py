@@ -7,7 +7,7 @@ They load on first use, so that the command line starts without importing JAX.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxdef.core import forks as _forks
+from jaxdef.core.runtime import forks as _forks
 from jaxdef.report import registry as _registry
 
 if TYPE_CHECKING:

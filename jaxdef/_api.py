@@ -8,7 +8,7 @@ from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import EvaluationWarning, InputError
 from jaxdef.core.goals import Targeted, Untargeted
 from jaxdef.core.metrics import Estimate, auc, delta, detection_rate, proportion
-from jaxdef.core.progress import show_progress
+from jaxdef.core.output.progress import show_progress
 from jaxdef.core.pytree import static
 from jaxdef.core.stateful import StatefulDefense
 from jaxdef.core.threats import L1, L2, Linf, Threat

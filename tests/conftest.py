@@ -18,7 +18,7 @@ import pytest
 from hypothesis import settings
 
 import jaxdef
-from jaxdef.core import programs
+from jaxdef.core.runtime import programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

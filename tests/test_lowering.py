@@ -18,9 +18,9 @@ from jaxdef import L1, L2, Linf, Recipe, attacks, defenses, detectors
 from jaxdef.auto.plan import plan
 from jaxdef.auto.probe import Findings
 from jaxdef.compiler.kernels import machine
-from jaxdef.core.policy import ACCELERATOR, using
 from jaxdef.core.precision import InBfloat16
 from jaxdef.core.pytree import as_arrays, is_built_in
+from jaxdef.core.runtime.policy import ACCELERATOR, using
 from jaxdef.search import lane
 from jaxdef.search.step import Job, Search, harvest_one, start_one
 from jaxdef.testing.toy import toy_problem
@@ -135,19 +135,19 @@ FUNCTIONS = {
 }
 TRAINING = {
     "Supervised": lambda: jaxdef.train(*DATA, recipe=Recipe(1, shift=1, flip=True)),
-    "Reconstructing": lambda: detectors.train_vae(IMAGES, "phase", BRIEF, latent=4),
-    "_Refining": lambda: detectors.train_vae(IMAGES, "pixel", BRIEF, latent=4, refine=True),
+    "VaeTrainer": lambda: detectors.train_vae(IMAGES, "phase", BRIEF, latent=4),
+    "_RefinerTrainer": lambda: detectors.train_vae(IMAGES, "pixel", BRIEF, latent=4, refine=True),
     "_AgainstPGD": lambda: defenses.train_madry(
         *DATA, THREAT, recipe=Recipe(1, 16, "sgd", precision="bfloat16")
     ),
     "_AgainstSources": lambda: defenses.train_tramer(*DATA, THREAT, [TOY], recipe=BRIEF),
-    "_Contrasting": lambda: detectors.train_simclr(IMAGES, "small-cnn", BRIEF),
-    "_Disentangling": lambda: detectors.train_cd_vae(*DATA, recipe=BRIEF, latent=4),
-    "_Diverse": lambda: defenses.train_adp(*DATA, 4, recipe=BRIEF, num_classes=5),
-    "_FillingIn": lambda: detectors.train_mae(IMAGES, recipe=BRIEF),
-    "_Fooling": lambda: jaxdef.train_flow([TOY], *DATA, THREAT, BRIEF, steps=1, width=4),
-    "_LearningToDenoise": lambda: detectors.MagNet.of(TOY, IMAGES, BRIEF),
-    "_Separating": lambda: detectors.fit(detectors.Activations(net()), IMAGES, 1 - IMAGES),
+    "_SimCLR": lambda: detectors.train_simclr(IMAGES, "small-cnn", BRIEF),
+    "_CdVaeTrainer": lambda: detectors.train_cd_vae(*DATA, recipe=BRIEF, latent=4),
+    "_AdpTrainer": lambda: defenses.train_adp(*DATA, 4, recipe=BRIEF, num_classes=5),
+    "_MaskedAutoencoder": lambda: detectors.train_mae(IMAGES, recipe=BRIEF),
+    "_FlowTrainer": lambda: jaxdef.train_flow([TOY], *DATA, THREAT, BRIEF, steps=1, width=4),
+    "_DenoiserTrainer": lambda: detectors.MagNet.of(TOY, IMAGES, BRIEF),
+    "_HeadTrainer": lambda: detectors.fit(detectors.Activations(net()), IMAGES, 1 - IMAGES),
 }
 
 

@@ -13,8 +13,8 @@ from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import looks_channels_first
-from jaxdef.core.programs import make_room_for
 from jaxdef.core.pytree import Pytree, is_built_in
+from jaxdef.core.runtime.programs import make_room_for
 
 # The exceptions that mean "no gradient", once the forward pass is known to trace. A user's backward
 # pass may raise anything.

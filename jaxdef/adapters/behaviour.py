@@ -66,7 +66,7 @@ class Behaviour(ChoosesFingerprint):
         self._images = to_float(np.asarray(images[:_PROBE_IMAGES]))
         self._traces = refresh_any(part, images.shape[1:], threat)
         bridges = filter(is_bridge, nodes_of(part))
-        self._input_shapes = {id(bridge.module): [*bridge.known_forms()] for bridge in bridges}
+        self._input_shapes = {id(bridge.module): [*bridge.known_traits()] for bridge in bridges}
         self._has_black_box = False
         self._has_untraced_module = False
 

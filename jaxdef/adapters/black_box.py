@@ -95,7 +95,7 @@ class BlackBox(Hosted, ChoosesFingerprint):
         return np.where(chosen.any(-1, keepdims=True), chosen, np.nan)
 
     def _answer(self, key_data: np.ndarray, images: np.ndarray) -> np.ndarray:
-        """The host callback. Images that `muted` has set to NaN are not sent to the function."""
+        """The host callback. It skips the images that `mask_black_boxes` has set to NaN."""
         images = images.reshape(-1, *images.shape[-3:])
         is_real = ~np.isnan(images).any((1, 2, 3))
         scores = np.full((len(images), self.num_classes), np.nan, np.float32)
@@ -136,7 +136,7 @@ class _Masked(Defense):
         return self.box(key, jnp.where(self.idle, jnp.nan, images))
 
 
-def muted(tree: T, idle: Array) -> T:
+def mask_black_boxes(tree: T, idle: Array) -> T:
     """The tree, with each `BlackBox` in it skipping its queries where `idle` is true.
 
     A finished lane keeps computing, and this keeps it from spending queries. The mask is applied at

@@ -12,8 +12,8 @@ from jaxdef.adapters.outputs import logits_in
 from jaxdef.adapters.pytorch import wrap_module
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
-from jaxdef.core.forks import check_not_forked
 from jaxdef.core.pytree import static
+from jaxdef.core.runtime.forks import check_not_forked
 from jaxdef.storage.fingerprints.contents import is_from
 
 T = TypeVar("T")

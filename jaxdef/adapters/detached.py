@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxdef.core.defense import Defense, Verdict
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 
 _STRAIGHT_THROUGH = "straight_through"
 # Detaching the result of one of these is deliberate, and is left alone: a softmax detaches a

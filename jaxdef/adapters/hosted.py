@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.core.backend import on_cpu
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
+from jaxdef.core.runtime.backend import on_cpu
 
 
 class NoGradientError(InputError):

@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxdef.core.defense import Defense, Verdict
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 
 _REARRANGING = {
     "broadcast_in_dim",

@@ -178,9 +178,3 @@ def normalised(
         True
     """
     return with_normalisation(model, Normalisation.of(mean, deviation, layout))
-
-
-# FORWARDING: it has moved to jaxdef.loading.specs.
-def is_meant_for(spec: str, specs: Sequence[str]) -> bool:
-    own = [x for x in specs if x.rpartition(":")[0].endswith(".py")]
-    return spec in own or not own

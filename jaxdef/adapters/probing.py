@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxdef.compiler import optimised
-from jaxdef.core.backend import deterministic
 from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.runtime.backend import deterministic
 
 
 def call_model(model: Any, key: jax.Array, images: jax.Array) -> Any:

@@ -15,7 +15,7 @@ from jaxdef.core.attack import Attack
 from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 
 # What a step costs beside the model, and a guess at a model outside JAX, which cannot be counted.
 _STEP_FLOPS, _HOSTED_FLOPS = 3e6, 1e9
@@ -53,7 +53,7 @@ def margins_left(judge: Judge, examples: np.ndarray, numbers: np.ndarray) -> np.
     return margins
 
 
-def _affordable_images(search_copy: Searched, attack: Attack, flops: float) -> int:
+def _affordable_images(search_copy: SearchCopy, attack: Attack, flops: float) -> int:
     """How many images `flops` pays for. Work is counted and not timed, so that runs repeat."""
     forward = search_copy.flops + _STEP_FLOPS
     if hosted_parts(search_copy.defense):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxdef.adapters.access import NO_GRADIENT, counts_queries, why_no_gradient
-from jaxdef.attacks.gradient.adaptive import _Softened
+from jaxdef.attacks.gradient.adaptive import WithBPDA
 from jaxdef.attacks.gradient.bpda import has_hard_steps
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.core.defense import Defense
@@ -17,7 +17,7 @@ from jaxdef.diagnostics.outputs import scores_give_only_labels
 from jaxdef.search.gradients import GradientHealth
 from jaxdef.search.predict import Stream, map_images, stream_key
 from jaxdef.search.problem import Problem
-from jaxdef.search.search_model import initial_memory
+from jaxdef.search.search_copy import initial_memory
 from jaxdef.search.warning_signs import check_clean_gradients
 
 _CHECKED_IMAGES = 8
@@ -70,7 +70,7 @@ def _probe_gradients(problem: Problem, findings: Findings) -> tuple[Findings, li
     """Try the true gradient and BPDA's. If both are zero, try them with softened ReLUs."""
     defense, shape = problem.search_copy.defense, problem.images.shape[1:]
     health = _gradient_health(problem, defense)
-    has_steps, with_bpda = has_hard_steps(defense, shape), _Softened(defense)
+    has_steps, with_bpda = has_hard_steps(defense, shape), WithBPDA(defense)
     gradients = health is not None and bool(health[1].any())
     hard_steps = has_steps and _has_gradient(problem, with_bpda)
     dead_relus = False

@@ -15,7 +15,7 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
 from jaxdef.auto.plan import weaker_attacker_queries, weaker_attacks
 from jaxdef.auto.probe import Findings
-from jaxdef.core.progress import say
+from jaxdef.core.output.progress import say
 from jaxdef.search.attempt import attempt
 from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome, weaker_attacker_name

@@ -27,7 +27,7 @@ from jaxdef.cli.repeated_flags import join_repeated_lists
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
-from jaxdef.core.text import printable_lines
+from jaxdef.core.output.text import printable_lines
 
 COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
 

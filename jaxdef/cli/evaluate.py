@@ -127,7 +127,7 @@ def _with_queries(name: str, attack: "Attack", queries: int) -> "Attack":
 def _attacks(flags: AttackFlags) -> dict[str, "Attack"]:
     """The attacks by name, with --effort, --queries and --set applied in that order."""
     from jaxdef.attacks import Auto
-    from jaxdef.evaluation.naming import choose_attacks
+    from jaxdef.evaluation.attacks_and_threats import choose_attacks
 
     attacks = choose_attacks(flags.attacks or "")  # The empty name's error lists all the names.
     if flags.effort is not None:
@@ -154,11 +154,11 @@ def evaluate(
     if device.distributed:
         join_cluster()
 
-    from jaxdef.core.compilation_cache import cache_compilations
-    from jaxdef.core.warnings import show
+    from jaxdef.core.output.warnings import show
+    from jaxdef.core.runtime.compilation_cache import cache_compilations
+    from jaxdef.evaluation.attacks_and_threats import choose_threats
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.models_and_data import Request
-    from jaxdef.evaluation.naming import choose_threats
     from jaxdef.report.workspace import workspace
     from jaxdef.search.settings import Settings
 

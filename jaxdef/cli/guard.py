@@ -42,9 +42,9 @@ def guard(model: ModelFlags, data: DataFlags, detector: DetectorFlags, run: RunF
     from jaxdef.adapters import as_defense
     from jaxdef.adapters.channels import with_models_channels
     from jaxdef.adapters.checkpoints import MODEL_FOLDER, write_checkpoint
-    from jaxdef.core.compilation_cache import cache_compilations
     from jaxdef.core.errors import collecting_warnings
-    from jaxdef.core.warnings import show
+    from jaxdef.core.output.warnings import show
+    from jaxdef.core.runtime.compilation_cache import cache_compilations
     from jaxdef.data.dataset import in_memory
     from jaxdef.report.workspace import workspace
     from jaxdef.storage.runs.rows import PLAIN

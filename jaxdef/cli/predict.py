@@ -12,7 +12,7 @@ from jaxdef.cli.flags import NormaliseFlag
 from jaxdef.cli.normalise import parse_normalisation
 from jaxdef.cli.settings import check_seed
 from jaxdef.core.errors import InputError
-from jaxdef.core.text import printable
+from jaxdef.core.output.text import printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

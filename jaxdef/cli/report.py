@@ -6,8 +6,8 @@ from pathlib import Path
 import tyro
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import refuse_to_replace
-from jaxdef.core.text import printable
+from jaxdef.core.output.files import refuse_to_replace
+from jaxdef.core.output.text import printable
 
 
 def report(

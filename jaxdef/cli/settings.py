@@ -39,7 +39,7 @@ def _parse(text: str, kind: Any, name: str) -> Any:
             raise InputError(f"{name} is {text!r}; write a whole number")
         return int(number)
     if name.endswith(".base"):  # An attack that another one wraps.
-        from jaxdef.evaluation.naming import choose_attacks
+        from jaxdef.evaluation.attacks_and_threats import choose_attacks
 
         (attack,) = choose_attacks(text).values()
         return attack

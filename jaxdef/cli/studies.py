@@ -69,7 +69,7 @@ def open_study(
     **keywords: Any,
 ) -> Any:
     """Make a study from the shared flags. `keywords` are further arguments of its class."""
-    from jaxdef.core.compilation_cache import cache_compilations
+    from jaxdef.core.runtime.compilation_cache import cache_compilations
     from jaxdef.studies.entries import name_of
 
     check_seed(run.seed)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxdef.core.rewrite import perform
+from jaxdef.core.interpreter import perform
 
 
 def perform_channels_last(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Array]:

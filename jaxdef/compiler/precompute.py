@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxdef.compiler import ops
 from jaxdef.compiler.graph import Node, in_order
-from jaxdef.core.threads import side_by_side
+from jaxdef.core.runtime.threads import run_in_threads
 
 _NUMPY_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -122,7 +122,7 @@ def _evaluate_cached(nodes: Sequence[Node], arrays: Arrays) -> dict[Node, jax.Ar
 
     keys = {node: _cache_key(node, arrays) for node in nodes}
     missing = {key: (node, sources) for node, (key, sources) in keys.items() if key not in kept}
-    values = side_by_side([partial(_evaluate, node, arrays) for node, _ in missing.values()])
+    values = run_in_threads([partial(_evaluate, node, arrays) for node, _ in missing.values()])
     for (key, (_, sources)), value in zip(missing.items(), values, strict=True):
         kept[key] = _Entry(value, sources)
     # Keep nothing that came from a NumPy array, which may be changed in place under the same `id`.

@@ -21,8 +21,8 @@ from jaxdef.compiler.passes.in_place import reuse_buffers
 from jaxdef.compiler.passes.pixel_sums import group_pixel_sums
 from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
 from jaxdef.compiler.reading.reader import Reader
-from jaxdef.core.backend import compiled
-from jaxdef.core.rewrite import bodies
+from jaxdef.core.interpreter import bodies
+from jaxdef.core.runtime.backend import compiled
 
 
 def _run_passes(

@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 
 from jaxdef.compiler.channels_last import perform_channels_last
 from jaxdef.compiler.program import Program, type_of
-from jaxdef.core.rewrite import interpret
+from jaxdef.core.interpreter import interpret
 
 T = TypeVar("T")
 # The primitive's operands are the weights, the other arguments, and the carry, whose first array is

@@ -231,7 +231,7 @@ _WARNED = {
         "its noise, so more queries may break more.",
         "Also try examples that are transferred from a substitute model.",
     ),
-    "lucky-answers": _warned(
+    "chance-success": _warned(
         "The model is random, and {attack} believes every answer. One chance success can stop its "
         "progress, so the model may look more robust than it is.",
         "Also use auto, drift or score-drift.",

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
-from jaxdef.core.rewrite import bodies, interpret, perform
+from jaxdef.core.interpreter import bodies, interpret, perform
 
 Memory = tuple[Array, ...]
 """The arrays of all the states within one defense."""

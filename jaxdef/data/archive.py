@@ -6,7 +6,7 @@ from collections.abc import Container
 from pathlib import Path, PurePosixPath
 
 from jaxdef.core.errors import InputError
-from jaxdef.data.guards import MAX_CIFAR_BYTES, check_cifar_bytes, gunzipped
+from jaxdef.data.safe_reading import MAX_CIFAR_BYTES, check_cifar_bytes, gunzipped
 
 _MAX_MEMBERS = 1000
 

@@ -10,8 +10,8 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data.dataset import Dataset, Split
-from jaxdef.data.guards import MAX_CLASSES, check_side, naming
 from jaxdef.data.rows import Rows
+from jaxdef.data.safe_reading import MAX_CLASSES, check_side, naming
 from jaxdef.data.text import as_seen
 
 _CHANNELS = (1, 3)

@@ -9,7 +9,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.data.archive import read_members
 from jaxdef.data.arrays import from_arrays
 from jaxdef.data.dataset import Dataset
-from jaxdef.data.guards import check_cifar_bytes, naming
+from jaxdef.data.safe_reading import check_cifar_bytes, naming
 from jaxdef.data.unpickle import unpickle
 
 _IMAGE_BYTES = 3 * 32 * 32

@@ -17,8 +17,8 @@ import numpy as np
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.dataset import Dataset, Split
-from jaxdef.data.guards import MAX_CLASSES, naming
 from jaxdef.data.listing import describe_imageless
+from jaxdef.data.safe_reading import MAX_CLASSES, naming
 from jaxdef.data.text import as_seen, composed, read_text
 
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n[0-9]{8}(?![0-9])")

@@ -16,7 +16,6 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import labels_from_text
 from jaxdef.data.dataset import Dataset, Split, split_of_files
-from jaxdef.data.guards import check_count, naming
 from jaxdef.data.label_table import read_label_table
 from jaxdef.data.listing import (
     Found,
@@ -28,6 +27,7 @@ from jaxdef.data.listing import (
     is_image,
 )
 from jaxdef.data.photos import Photos, PixelOptions
+from jaxdef.data.safe_reading import check_count, naming
 from jaxdef.data.text import as_seen, composed
 
 _TRAIN = ("train", "training")

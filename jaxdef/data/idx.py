@@ -10,7 +10,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import from_arrays
 from jaxdef.data.dataset import Dataset
-from jaxdef.data.guards import check_bytes, check_side, gunzipped, naming
+from jaxdef.data.safe_reading import check_bytes, check_side, gunzipped, naming
 
 # Some unpackers write "images.idx3-ubyte".
 IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.colour import flatten_alpha, is_gray
-from jaxdef.data.guards import MAX_SIDE, check_side, naming
+from jaxdef.data.safe_reading import MAX_SIDE, check_side, naming
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile

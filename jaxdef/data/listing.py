@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxdef.data.guards import check_count, naming
 from jaxdef.data.image_file import has_image_header
+from jaxdef.data.safe_reading import check_count, naming
 from jaxdef.data.text import composed
 
 # The last five cannot be read. They are listed so that they are refused, not skipped.

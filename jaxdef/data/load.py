@@ -10,9 +10,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.data.cifar import CIFAR_FILES, read_cifar
 from jaxdef.data.colour import describe_conversion, with_channels
 from jaxdef.data.dataset import Dataset, in_memory
-from jaxdef.data.fitting import Fit, Fitted
 from jaxdef.data.folders import read_folders, read_with_table
-from jaxdef.data.guards import naming
 from jaxdef.data.idx import IDX_NAME, read_idx
 from jaxdef.data.listing import entries, is_run_folder
 from jaxdef.data.named import NAMES, read_named
@@ -21,6 +19,8 @@ from jaxdef.data.npz import read_npz
 from jaxdef.data.parquet import read_parquet
 from jaxdef.data.parquet_splits import has_hub_layout, parquet_files
 from jaxdef.data.photos import Photos, PixelOptions
+from jaxdef.data.resizing import Fit, Fitted
+from jaxdef.data.safe_reading import naming
 
 _SAMPLE = Path(__file__).parent / "sample" / "fashion_mnist.npz"
 _CIFAR_NAME = re.compile(r"(cifar-100?)-(batches-py|batches-bin|python|binary)(\.tar(\.gz)?)?")

@@ -15,8 +15,8 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.cifar import read_cifar
 from jaxdef.data.dataset import Dataset, Split
-from jaxdef.data.guards import naming
 from jaxdef.data.idx import read_idx
+from jaxdef.data.safe_reading import naming
 
 NAMES = ("fashion_mnist", "cifar10", "cifar100")
 # IDX files carry no names.

@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import as_pixels, from_arrays
 from jaxdef.data.dataset import Dataset
-from jaxdef.data.guards import check_bytes, naming
 from jaxdef.data.rows import ArrayRows
+from jaxdef.data.safe_reading import check_bytes, naming
 
 # zipfile raises RuntimeError for encryption and for unknown compression.
 DAMAGED = RuntimeError, SyntaxError, TokenError

@@ -8,8 +8,8 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import from_arrays
 from jaxdef.data.dataset import Dataset
-from jaxdef.data.guards import MAX_CLASSES, naming
 from jaxdef.data.npy import DAMAGED, read_array
+from jaxdef.data.safe_reading import MAX_CLASSES, naming
 
 _KEYS = ("x_test", "y_test", "x_train", "y_train", "class_names")
 

@@ -14,7 +14,6 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.data.arrays import labels_from_text
 from jaxdef.data.dataset import Dataset, Split, split_of_files
-from jaxdef.data.guards import MAX_CLASSES, MAX_ROW_GROUP_BYTES, check_count, naming
 from jaxdef.data.image_file import Encoded
 from jaxdef.data.parquet_splits import (
     TEST,
@@ -27,6 +26,7 @@ from jaxdef.data.parquet_splits import (
     words_in,
 )
 from jaxdef.data.photos import Photos, PixelOptions
+from jaxdef.data.safe_reading import MAX_CLASSES, MAX_ROW_GROUP_BYTES, check_count, naming
 from jaxdef.data.text import as_seen
 
 _LABELS = "label", "labels", "fine_label", "class", "target"

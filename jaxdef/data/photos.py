@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxdef.core.errors import InputError
 from jaxdef.data.colour import background_for, describe_conversion, is_gray, with_channels
-from jaxdef.data.fitting import Fit
-from jaxdef.data.guards import naming
 from jaxdef.data.image_file import Encoded, read_header, read_image, read_samples
+from jaxdef.data.resizing import Fit
 from jaxdef.data.rows import Rows, in_threads
+from jaxdef.data.safe_reading import naming
 from jaxdef.data.text import composed
 
 _SURVEYED_PHOTOS = 16

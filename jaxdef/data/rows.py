@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxdef.core.images import to_float
-from jaxdef.data.guards import check_bytes, naming
+from jaxdef.data.safe_reading import check_bytes, naming
 
 _MOST_THREADS = 8
 

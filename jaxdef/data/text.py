@@ -7,8 +7,8 @@ from pathlib import Path
 import charset_normalizer
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.text import encodable
-from jaxdef.data.guards import MAX_TEXT_BYTES
+from jaxdef.core.output.text import encodable
+from jaxdef.data.safe_reading import MAX_TEXT_BYTES
 
 _SPREADSHEETS = ".xlsx", ".xls", ".ods", ".numbers", ".json", ".mat"
 _SPACES = re.compile(r"[ \xa0\u2000-\u200a\u202f\u205f\u3000]+")

@@ -32,7 +32,7 @@ def adp_loss(logits: Array, labels: Array, alpha: float, beta: float) -> Array:
     return fit_loss - alpha * entropy.mean() - beta * jnp.linalg.slogdet(gram)[1].mean()
 
 
-class _Diverse(Trainer):
+class _AdpTrainer(Trainer):
     """Trains all members together. Each part of its variables is a list with one entry a member."""
 
     blueprint: Blueprint
@@ -110,4 +110,4 @@ def train_adp(
             "ADP's members must start from different weights, and an NNX module has one set; pass "
             "a function that makes the module, such as lambda rngs: MyModule(rngs=rngs)"
         )
-    return fit(_Diverse(blueprint, members, alpha, beta), images, labels, recipe, seed)
+    return fit(_AdpTrainer(blueprint, members, alpha, beta), images, labels, recipe, seed)

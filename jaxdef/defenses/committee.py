@@ -14,8 +14,8 @@ from jax import Array
 from jaxdef.adapters import Model, as_defense
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
-from jaxdef.core.policy import policy
 from jaxdef.core.pytree import Pytree, is_built_in, stack
+from jaxdef.core.runtime.policy import policy
 
 
 def _is_built_in_throughout(tree: Any) -> bool:

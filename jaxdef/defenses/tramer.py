@@ -19,7 +19,7 @@ from jaxdef.core.threats import Threat
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network
 from jaxdef.search.compatibility import check_pairing
-from jaxdef.search.perturb import perturb, with_twins
+from jaxdef.search.perturb import perturb, with_search_copies
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Architecture, Supervised, training_inputs
@@ -107,6 +107,6 @@ def train_tramer(
                 "use sources that were trained on the same classes"
             )
     # Make the search copies now. Made inside the step, their weights would be compiled into it.
-    copies = tuple(with_twins(x, shape) for x in frozen)
+    copies = tuple(with_search_copies(x, shape) for x in frozen)
     trainer = _AgainstSources(blueprint, threat, copies, search_precision(recipe.precision))
     return fit(trainer, images, labels, recipe, seed)

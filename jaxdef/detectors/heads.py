@@ -66,7 +66,7 @@ def _logits(params: Variables, x: Array) -> Array:
     return jnp.pad(logits, ((0, 0), (1, 0))) if logits.shape[1] == 1 else logits
 
 
-class _Separating(Trainer):
+class _HeadTrainer(Trainer):
     """Trains an MLP head with cross-entropy."""
 
     width: int = static()
@@ -119,5 +119,5 @@ def fit_head(
     if recipe.flip or recipe.shift:
         raise InputError("a head learns from features, not images; leave flip and shift unset")
     outputs = 3 if INCONSISTENT_NORMAL in labels else 1
-    trainer = _Separating(inputs.shape[1], outputs, _HIDDEN_WIDTHS[kind])
+    trainer = _HeadTrainer(inputs.shape[1], outputs, _HIDDEN_WIDTHS[kind])
     return Head(mean, deviation, fit(trainer, inputs, labels, recipe, seed))

@@ -36,7 +36,7 @@ class _Denoising(Transform, saved_as="denoising"):
         return Denoiser(self.pooled).apply({"params": self.params}, images)  # type: ignore[return-value]
 
 
-class _LearningToDenoise(Trainer):
+class _DenoiserTrainer(Trainer):
     """Trains an autoencoder to recover images from noisy copies."""
 
     image_shape: tuple[int, ...] = static()
@@ -110,7 +110,7 @@ class MagNet(Method, saved_as="magnet"):
             The method, for `fit`.
         """
         images = check_images(clean_images)
-        trainers = (_LearningToDenoise(images.shape[1:], pooled) for pooled in (True, False))
+        trainers = (_DenoiserTrainer(images.shape[1:], pooled) for pooled in (True, False))
         pooled, plain = (
             fit(x, images, np.zeros(len(images), np.int32), recipe, seed) for x in trainers
         )

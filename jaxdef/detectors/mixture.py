@@ -13,8 +13,8 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic, merged
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_bytes
+from jaxdef.core.output.warnings import warn
 from jaxdef.core.threats import L2, Linf, Threat
-from jaxdef.core.warnings import warn
 from jaxdef.detectors.triples import Triples, in_own_depth, triples_from
 from jaxdef.engine.run import craft_with_diagnostics
 from jaxdef.search.settings import Settings

@@ -64,5 +64,5 @@ def check_trust_in_single_answers(attack: Attack, random: bool) -> list[Diagnost
     """
     attacks = members(attack)
     if random and all(member.traits().trusts_single_answers for member in attacks):
-        return [Diagnostic("lucky-answers", {}, {"attack": type(attacks[0]).__name__})]
+        return [Diagnostic("chance-success", {}, {"attack": type(attacks[0]).__name__})]
     return []

@@ -8,7 +8,7 @@ from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 
 _BLENDED_IMAGES = 4
 # A pattern in the scores must hold for this share of the first so many rows.
@@ -58,7 +58,7 @@ def scores_give_only_labels(judge: Judge) -> bool:
     if not ((answered and _are_one_hot(blended)) or _depend_only_on_the_label([clean, blended])):
         return False
     # A saturated softmax looks the same, but the search copy gives the logits behind it.
-    return not Searched.optimised(judge.defense, judge.images).on_logits
+    return not SearchCopy.optimised(judge.defense, judge.images).on_logits
 
 
 def are_probabilities(scores: np.ndarray) -> bool:

@@ -11,8 +11,8 @@ from jaxdef.adapters.refresh import refresh_attack, refresh_model
 from jaxdef.core.diagnostic import enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
+from jaxdef.core.output.warnings import warn
 from jaxdef.core.threats import Threat
-from jaxdef.core.warnings import warn
 from jaxdef.diagnostics.purity import check_answers_repeat
 from jaxdef.diagnostics.setup import check_model_and_data
 from jaxdef.search.arguments import check_not_traced, check_one_radius

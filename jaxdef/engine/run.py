@@ -11,17 +11,17 @@ from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic, enforce
 from jaxdef.core.images import check_images
+from jaxdef.core.output.warnings import WarnOnce, listening, warn
 from jaxdef.core.precision import Precision
 from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import Threat
-from jaxdef.core.warnings import WarnOnce, listening, warn
 from jaxdef.diagnostics.images import check_radius
 from jaxdef.diagnostics.pixels import check_channels_are_last
 from jaxdef.diagnostics.setup import check_model_and_data
 from jaxdef.engine.solve import check_can_craft, craft_examples, solve
+from jaxdef.search.accuracy_curve import minimal_within
 from jaxdef.search.arguments import check_not_traced
 from jaxdef.search.judge import Judge
-from jaxdef.search.least_distance import minimal_within
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.problem import Problem, make_goals
 from jaxdef.search.settings import Settings

@@ -14,7 +14,7 @@ from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing, enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
-from jaxdef.core.warnings import announce
+from jaxdef.core.output.warnings import announce
 from jaxdef.diagnostics.blind_attack import (
     check_gradient_is_usable,
     check_scores_are_usable,

@@ -10,10 +10,10 @@ from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.attack import finite
-from jaxdef.core.backend import compiled
 from jaxdef.core.defense import Defense
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import check_images, check_labels, to_float
+from jaxdef.core.runtime.backend import compiled
 from jaxdef.core.threats import unit
 from jaxdef.search.predict import predict
 

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model
 from jaxdef.core.attack import Attack
+from jaxdef.core.output.warnings import WarnOnce
 from jaxdef.core.precision import Precision
 from jaxdef.core.threats import Threat
-from jaxdef.core.warnings import WarnOnce
 from jaxdef.data import Dataset, Split
 from jaxdef.report.results import Results
 from jaxdef.search.arguments import check_not_traced
@@ -89,9 +89,9 @@ def evaluate(
         ['subject', '2/255', '8/255']
     """
     # Imported here because the report's libraries take a second, which other uses need not pay.
+    from jaxdef.evaluation.attacks_and_threats import choose_attacks, choose_threats
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.models_and_data import Request, as_data
-    from jaxdef.evaluation.naming import choose_attacks, choose_threats
 
     check_not_traced("evaluate")
     settings = Settings(

@@ -25,7 +25,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import replacing
+from jaxdef.core.output.files import replacing
 from jaxdef.evaluation.layout import Place
 from jaxdef.storage.paths import require_inside
 from jaxdef.storage.runs.folder import EXAMPLES, WAITING_EXAMPLES

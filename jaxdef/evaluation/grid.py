@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.errors import InputError
+from jaxdef.core.runtime import hosts
 from jaxdef.core.threats import Threat
 from jaxdef.evaluation.across_radii import compare_radii
 from jaxdef.evaluation.attack_threat_pairs import Pair, pair_up

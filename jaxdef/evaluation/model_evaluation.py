@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from jaxdef.adapters.access import gives_scores, known_faults
-from jaxdef.core import hosts
 from jaxdef.core.diagnostic import Diagnostic, RefusalError, enforce
 from jaxdef.core.images import check_labels
-from jaxdef.core.progress import say
-from jaxdef.core.warnings import listening, show
+from jaxdef.core.output.progress import say
+from jaxdef.core.output.warnings import listening, show
+from jaxdef.core.runtime import hosts
 from jaxdef.data.rows import Rows
 from jaxdef.data.sampling import across_classes
 from jaxdef.diagnostics.images import check_radius

@@ -20,9 +20,9 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels, to_float
 from jaxdef.data import Dataset, Split
 from jaxdef.data.classes import match_classes
-from jaxdef.data.fitting import Fitted
-from jaxdef.data.guards import MAX_CLASSES
+from jaxdef.data.resizing import Fitted
 from jaxdef.data.rows import Rows
+from jaxdef.data.safe_reading import MAX_CLASSES
 from jaxdef.data.sampling import limited
 from jaxdef.defenses import Subset
 from jaxdef.evaluation.models import EvaluatedModel, load_model, open_model

@@ -23,11 +23,11 @@ from jaxdef.adapters.normalisation import Normalisation, with_normalisation
 from jaxdef.core.defense import Defense, name_of_class
 from jaxdef.core.errors import InputError
 from jaxdef.data.colour import is_gray, with_channels
-from jaxdef.data.guards import naming
 from jaxdef.data.image_file import read_header, read_image
 from jaxdef.data.listing import Found, find_images
 from jaxdef.data.photos import channels_of
 from jaxdef.data.rows import Rows, in_threads
+from jaxdef.data.safe_reading import naming
 from jaxdef.defenses import Guard
 from jaxdef.loading.saved import load_with_class_names
 from jaxdef.loading.specs import names_a_function, open_defense

@@ -14,7 +14,7 @@ from jaxdef.core.threat_models import strongest
 from jaxdef.evaluation.chunk_results import answers_for_worst_case, join_outcomes
 from jaxdef.evaluation.model_evaluation import ModelEvaluation
 from jaxdef.report.results import Results
-from jaxdef.search.least_distance import minimal_within
+from jaxdef.search.accuracy_curve import minimal_within
 from jaxdef.search.outcome import Outcome, least_distances, worst_case
 from jaxdef.search.warning_signs import check_missing_examples, check_query_gain
 

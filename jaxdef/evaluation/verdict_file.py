@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import replacing, write_text
+from jaxdef.core.output.files import replacing, write_text
 from jaxdef.storage.runs.spreadsheet import csv_text, inert
 
 _HEADER = "image", "label", "score"

@@ -12,9 +12,9 @@ from jaxdef.adapters.named.card import Card
 from jaxdef.core.errors import EvaluationWarning
 from jaxdef.data.classes import Classes, match_classes
 from jaxdef.data.dataset import Dataset, in_memory
-from jaxdef.data.fitting import Interpolation, ResizeAndCrop
 from jaxdef.data.load import read_data
 from jaxdef.data.photos import PixelOptions
+from jaxdef.data.resizing import Interpolation, ResizeAndCrop
 from jaxdef.data.sampling import limited
 from jaxdef.loading.saved import load_with_class_names
 

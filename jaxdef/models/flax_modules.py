@@ -19,9 +19,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.adapters.outputs import logits_in
-from jaxdef.core.backend import compiled
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
+from jaxdef.core.runtime.backend import compiled
 from jaxdef.models.layers import Variables
 from jaxdef.storage.fingerprints.contents import is_from
 

@@ -9,7 +9,7 @@ import re
 import textwrap
 from typing import Protocol
 
-from jaxdef.core.text import printable
+from jaxdef.core.output.text import printable
 from jaxdef.storage.runs.spreadsheet import csv_text, inert
 
 _LATEX_ESCAPES = str.maketrans(

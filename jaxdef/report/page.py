@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxdef.core.files import write_text
-from jaxdef.core.text import printable_lines
+from jaxdef.core.output.files import write_text
+from jaxdef.core.output.text import printable_lines
 from jaxdef.report.comparison import comparison_plots, comparison_tables
 from jaxdef.report.formats import FORMATS
 from jaxdef.report.gallery import galleries

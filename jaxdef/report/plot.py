@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from jaxdef.core.text import printable_lines
+from jaxdef.core.output.text import printable_lines
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

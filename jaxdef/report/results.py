@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import write_text
 from jaxdef.core.metrics import Estimate
+from jaxdef.core.output.files import write_text
 from jaxdef.report.budgets import budget_note
 from jaxdef.report.formats import as_html, as_latex, tag
 from jaxdef.report.kinds import headline_tables

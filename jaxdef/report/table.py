@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxdef.core.files import write_text
+from jaxdef.core.output.files import write_text
 from jaxdef.report.formats import FORMATS, as_html, as_text
 
 

@@ -19,12 +19,12 @@ from typing import Any
 import absl.logging
 
 from jaxdef.adapters.behaviour import stage_cache
-from jaxdef.core import hosts
-from jaxdef.core.compilation_cache import cache_compilations
 from jaxdef.core.errors import EvaluationWarning
-from jaxdef.core.progress import say, show_progress
-from jaxdef.core.text import printable
-from jaxdef.core.warnings import show
+from jaxdef.core.output.progress import say, show_progress
+from jaxdef.core.output.text import printable
+from jaxdef.core.output.warnings import show
+from jaxdef.core.runtime import hosts
+from jaxdef.core.runtime.compilation_cache import cache_compilations
 from jaxdef.report.formats import print_table
 from jaxdef.report.page import report_files
 from jaxdef.report.results import Results

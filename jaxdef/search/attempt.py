@@ -18,7 +18,7 @@ from jaxdef.search.geometry import contained, distances
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 from jaxdef.search.warning_signs import check_failed_queries, check_flat_search, check_nan_gates
 
 # A vanished success is lengthened by these shares in turn, to carry it over the boundary.
@@ -43,7 +43,7 @@ def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
             for share in _NUDGES:
                 results.nudge_and_judge(results.to_retry(), share)
         if len(vanished := results.to_retry()):
-            as_given = Searched.as_given(judge.defense, judge.images)
+            as_given = SearchCopy.as_given(judge.defense, judge.images)
             results.search_and_judge(problem.replace(search_copy=as_given, narrow=True), vanished)
     return results.outcome()
 

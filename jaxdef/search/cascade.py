@@ -17,9 +17,9 @@ import numpy as np
 from jaxdef.attacks.cascade import member_items
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing
-from jaxdef.core.progress import say
+from jaxdef.core.output.progress import say
+from jaxdef.core.output.warnings import announce
 from jaxdef.core.threat_models import strongest
-from jaxdef.core.warnings import announce
 from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.compatibility import check_geometry
 from jaxdef.search.geometry import distances

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.core.backend import compiled
 from jaxdef.core.eight_bit import onto_grid, reaches_grid
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
+from jaxdef.core.runtime.backend import compiled
 from jaxdef.core.threats import Threat
 
 # A batch has at most this many images, and this many pixel values.

@@ -17,8 +17,8 @@ from jaxdef.core.diagnostic import Diagnostic, RefusalError
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import to_float
+from jaxdef.core.interpreter import interpret
 from jaxdef.core.pytree import Pytree
-from jaxdef.core.rewrite import interpret
 from jaxdef.search.judge import spread
 from jaxdef.search.predict import map_images
 

@@ -15,9 +15,9 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxdef.compiler import Program, program_for
-from jaxdef.core.backend import compiled
-from jaxdef.core.devices import WHOLE, per_device, place
 from jaxdef.core.pytree import select
+from jaxdef.core.runtime.backend import compiled
+from jaxdef.core.runtime.devices import WHOLE, per_device, place
 from jaxdef.search.memory import program_bytes
 from jaxdef.search.step import Found, Job, Lane, Search, harvest_one, start_one, step_one
 

@@ -14,9 +14,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxdef.compiler import Program
-from jaxdef.core.devices import ROWS, WHOLE, is_out_of_memory, memory_limit
-from jaxdef.core.policy import policy
-from jaxdef.core.progress import say
+from jaxdef.core.output.progress import say
+from jaxdef.core.runtime.devices import ROWS, WHOLE, is_out_of_memory, memory_limit
+from jaxdef.core.runtime.policy import policy
 
 # A program may take this share. The rest is for the queue, other models, and gaps between buffers.
 _SHARE_OF_MEMORY = 0.75

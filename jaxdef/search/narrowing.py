@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from jaxdef.core.attack import Attack
-from jaxdef.core.policy import policy
+from jaxdef.core.runtime.policy import policy
 from jaxdef.search.lane import Work
 
 # An attack of no more steps than this is likely to end before another program has compiled.

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.core.output.warnings import warn
 from jaxdef.core.pytree import Pytree, static
-from jaxdef.core.warnings import warn
-from jaxdef.search.least_distance import checked_radii, correct_at
+from jaxdef.search.accuracy_curve import checked_radii, correct_at
 from jaxdef.search.warning_signs import check_missing_examples
 
 _SHOWN_WARNINGS = 3

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
-from jaxdef.adapters.black_box import muted
+from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.attacks.cascade import members
@@ -25,22 +25,22 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
+from jaxdef.core.output.warnings import warn
 from jaxdef.core.precision import Precision, check_precision
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
-from jaxdef.core.warnings import warn
 from jaxdef.search import perturb_arguments as batch
 from jaxdef.search.cascade import craft_in_turn
 from jaxdef.search.compatibility import check_geometry, check_scores
 from jaxdef.search.geometry import confine
 from jaxdef.search.gradients import explaining_missing_gradient
 from jaxdef.search.perturb_arguments import Batch
-from jaxdef.search.search_model import call_defense, in_search_precision, memory_for
+from jaxdef.search.search_copy import call_defense, in_search_precision, memory_for
 from jaxdef.search.step import Job, Lane, Search, harvest_one, start_one, step_one
 from jaxdef.search.user_loss import Loss, LossUse, with_loss
 
 
-def with_twins(defense: Defense, image_shape: tuple[int, ...]) -> Defense:
+def with_search_copies(defense: Defense, image_shape: tuple[int, ...]) -> Defense:
     """The defense with each PyTorch module as a JAX function of its present weights.
 
     A module that cannot be compiled stays as it is, with a warning.
@@ -118,7 +118,7 @@ def _example(search: Search, job: Job, lane: Lane) -> Array:
 
 def _fools(defense: Defense, key: Array, point: Array, goal: Goal, settled: Array) -> Array:
     """Whether the point meets its goal. A `BlackBox` is not asked about a `settled` image."""
-    return settled | goal.achieved(muted(defense, settled)(key, point[None]).label[0])
+    return settled | goal.achieved(mask_black_boxes(defense, settled)(key, point[None]).label[0])
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -283,8 +283,10 @@ def perturb(
     given = Batch.of(key, images, labels, threat, targets, starts, classes, soft=loss is not None)
     if eight_bit:
         given.check_eight_bit()
-    defense = with_twins(defense, shape)
-    attacks = [x.map_surrogate(partial(with_twins, image_shape=shape)) for x in members(attack)]
+    defense = with_search_copies(defense, shape)
+    attacks = [
+        x.map_surrogate(partial(with_search_copies, image_shape=shape)) for x in members(attack)
+    ]
     warn(check_geometry(attacks, threat))
     if loss is not None:
         loss = partial(loss)  # A new object is traced anew: the loss may have changed since.

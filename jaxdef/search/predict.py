@@ -13,25 +13,25 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes, refuse_known_faults
-from jaxdef.adapters.black_box import muted
+from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.adapters.refresh import refresh_model
 from jaxdef.compiler import Program, program_for
-from jaxdef.core import hosts
-from jaxdef.core.backend import compiled
 from jaxdef.core.defense import Verdict
-from jaxdef.core.devices import (
+from jaxdef.core.images import check_images, to_float
+from jaxdef.core.output.progress import progress
+from jaxdef.core.pytree import as_arrays
+from jaxdef.core.runtime import hosts
+from jaxdef.core.runtime.backend import compiled
+from jaxdef.core.runtime.devices import (
     WHOLE,
+    explaining_oom,
     lanes_per_device,
     mesh_of,
-    naming_batch_size,
     per_device,
     place,
 )
-from jaxdef.core.images import check_images, to_float
-from jaxdef.core.policy import capped
-from jaxdef.core.progress import progress
-from jaxdef.core.pytree import as_arrays
+from jaxdef.core.runtime.policy import capped
 from jaxdef.search import memory
 from jaxdef.search.settings import check_batch_size
 
@@ -84,7 +84,7 @@ def _one_by_one(function: Any, key: Array, indices: Array, images: Array) -> Any
     """
 
     def one(index: Array, image: Array) -> Any:
-        outputs = muted(function, index < 0)(jax.random.fold_in(key, index), image[None])
+        outputs = mask_black_boxes(function, index < 0)(jax.random.fold_in(key, index), image[None])
         return jax.tree.map(lambda leaf: leaf[0], outputs)
 
     return jax.vmap(one)(indices, images)
@@ -140,7 +140,7 @@ def _map_here(
             padded = np.resize(chosen, width).astype(np.int32)
             inputs, numbers = to_float(images[padded]), padded + first
             numbers[len(chosen) :] = -1  # Marks the padding.
-            with naming_batch_size(width, BATCH_SETTING):
+            with explaining_oom(width, BATCH_SETTING):
                 try:
                     with raising_host_errors(hosted):
                         found = jax.device_get(_APPLY[rewrite](*prepared, numbers, inputs))

@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.refresh import refresh_attack
-from jaxdef.core import hosts
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_labels, to_float
+from jaxdef.core.runtime import hosts
 from jaxdef.core.threats import Linf, Threat
 from jaxdef.search.compatibility import check_pairing, check_scores
 from jaxdef.search.geometry import check_eight_bit, confined
@@ -25,8 +25,8 @@ from jaxdef.search.judge import Judge
 from jaxdef.search.narrowing import limits_idle_share, narrowest
 from jaxdef.search.predict import Stream, batch_width, default_width, mesh_for, stream_key
 from jaxdef.search.schedule import fewer_if_costly, run_lanes, search_bytes
-from jaxdef.search.search_model import (
-    Searched,
+from jaxdef.search.search_copy import (
+    SearchCopy,
     in_search_precision,
     memory_for,
     with_compiled_surrogate,
@@ -74,7 +74,7 @@ class Problem:
     starts: Starts
     settings: Settings
     """The judge's, unless a retry or a weaker attacker has changed how the search runs."""
-    search_copy: Searched
+    search_copy: SearchCopy
     threat_diagnostics: tuple[Diagnostic, ...] = ()
     """Warnings about a user's own threat."""
     narrow: bool = False
@@ -92,7 +92,7 @@ class Problem:
         diagnostics = tuple(check_threat(threat, images, eight_bit))
         if eight_bit:
             check_eight_bit(threat, images)
-        search_copy = Searched.optimised(judge.defense, images)
+        search_copy = SearchCopy.optimised(judge.defense, images)
         attack = with_compiled_surrogate(attack, images)
         return cls(judge, attack, threat, starts, judge.settings, search_copy, diagnostics)
 

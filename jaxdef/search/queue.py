@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxdef.core.devices import ROWS, WHOLE, constrain, memory_limit, place
 from jaxdef.core.images import to_float
-from jaxdef.core.policy import policy
 from jaxdef.core.pytree import select
+from jaxdef.core.runtime.devices import ROWS, WHOLE, constrain, memory_limit, place
+from jaxdef.core.runtime.policy import policy
 from jaxdef.search.step import Job, Lane
 
 JobsFor = Callable[[np.ndarray], Job]

@@ -15,11 +15,11 @@ import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import Program
-from jaxdef.core.devices import ROWS, WHOLE, naming_batch_size, place
-from jaxdef.core.policy import policy
-from jaxdef.core.progress import progress
+from jaxdef.core.output.progress import progress
 from jaxdef.core.pytree import as_arrays
-from jaxdef.core.threads import side_by_side
+from jaxdef.core.runtime.devices import ROWS, WHOLE, explaining_oom, place
+from jaxdef.core.runtime.policy import policy
+from jaxdef.core.runtime.threads import run_in_threads
 from jaxdef.search import lane, memory
 from jaxdef.search.narrowing import IdleBudget, narrowest
 from jaxdef.search.predict import BATCH_SETTING
@@ -71,7 +71,7 @@ def run_lanes(
 
     while len(numbers):
         with (
-            naming_batch_size(len(assignment.busy), BATCH_SETTING),
+            explaining_oom(len(assignment.busy), BATCH_SETTING),
             progress(type(search.attack).__name__, total) as report,
         ):
             try:
@@ -143,7 +143,7 @@ class _Lanes:
             self.refill = lane.refiller(self.search, self.jobs, empty)
             # XLA compiles the start and the end while the step is traced.
             tasks = partial(self._prepare_step, empty), partial(self._start, empty, saved)
-            _, self.lanes = side_by_side(tasks)
+            _, self.lanes = run_in_threads(tasks)
             empty = lane.promoted(empty, self.step)
         self.steps: np.ndarray = np.array(self.lanes.steps)
 
@@ -249,16 +249,16 @@ def steps_per_call(search: Search, step: Program) -> int:
     differentiates = search.attack.traits().gradient != "none"
     if differentiates and step.leaves_convolutions_to_xla and not policy().loops_over_convolutions:
         return 1
-    return int(np.clip(policy().flops_a_call // max(step.flops, 1), 1, _MOST_STEPS))
+    return int(np.clip(policy().flops_per_call // max(step.flops, 1), 1, _MOST_STEPS))
 
 
 def fewer_if_costly(lanes: int, forward_flops: float, image_size: int) -> int:
-    """Halve the lanes until one call has room for the policy's `least_steps_a_call`.
+    """Halve the lanes until one call has room for the policy's `min_steps_per_call`.
 
     Each call on a CPU maps its working memory anew, which only many steps make up for.
     """
     while lanes * image_size > _LEAST_VALUES:
-        if 2 * forward_flops * lanes * policy().least_steps_a_call <= policy().flops_a_call:
+        if 2 * forward_flops * lanes * policy().min_steps_per_call <= policy().flops_per_call:
             break
         lanes //= 2
     return max(lanes, 1)

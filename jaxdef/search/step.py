@@ -12,14 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxdef.adapters.black_box import muted
+from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.eight_bit import reaches_grid, rounds_each_value
 from jaxdef.core.goals import Goal
-from jaxdef.core.policy import policy
 from jaxdef.core.pytree import Pytree, select, static
+from jaxdef.core.runtime.policy import policy
 from jaxdef.core.stateful import Memory, with_memory
 from jaxdef.core.threats import TINY, Threat, clip_pixels
 
@@ -149,7 +149,7 @@ def _objective(search: Search, task: Task, lane: Lane, number: Array, idle: Arra
     """
     fold = partial(jax.random.fold_in, jax.random.wrap_key_data(lane.key_data))
     attack_key, defense_key = jax.vmap(fold)(2 * number + jnp.arange(2))
-    return Objective(task, attack_key, muted(search.defense, idle), defense_key)
+    return Objective(task, attack_key, mask_black_boxes(search.defense, idle), defense_key)
 
 
 def _ask(attack: QueryAttack, objective: Objective, state: Any) -> tuple[Array, Array]:

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array
 
 from jaxdef.core.attack import Task
-from jaxdef.core.backend import compiled
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
+from jaxdef.core.runtime.backend import compiled
 from jaxdef.core.threats import Threat, clip_pixels
 
 _CHECKED_IMAGES = 4

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import link_error
+from jaxdef.core.output.files import link_error
 
 
 def require_inside(folder: Path, path: Path) -> None:

@@ -23,7 +23,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, Threat
-from jaxdef.evaluation.naming import known_attacks
+from jaxdef.evaluation.attacks_and_threats import known_attacks
 from jaxdef.loading.saved import load
 from jaxdef.loading.specs import name_of_function, names_a_function
 from jaxdef.loading.user_files import call_factory

@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 from jaxdef.core.defense import Defense
-from jaxdef.core.devices import lanes_per_device
 from jaxdef.core.pytree import Pytree
+from jaxdef.core.runtime.devices import lanes_per_device
 from jaxdef.defenses import Barrage, Preprocess
 from jaxdef.detectors import FittedDetector, Triples
 from jaxdef.detectors.reconstruction.autoencoder import PrincipalComponents, Reconstruction

@@ -24,9 +24,9 @@ from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.errors import InputError, cause_of, collecting_warnings
 from jaxdef.core.metrics import Estimate
-from jaxdef.core.policy import capping_batches
+from jaxdef.core.output.warnings import show, warn
+from jaxdef.core.runtime.policy import capping_batches
 from jaxdef.core.threats import Linf
-from jaxdef.core.warnings import show, warn
 from jaxdef.data.dataset import Dataset, Split, in_memory
 from jaxdef.data.sampling import unsorted
 from jaxdef.detectors.method import Method

@@ -34,7 +34,7 @@ def untrained_flow(image_shape: tuple[int, ...], steps: int, width: int, seed: i
     return Flow(variables["params"], image_shape, steps, width)
 
 
-class _Fooling(Trainer):
+class _FlowTrainer(Trainer):
     """Lowers the surrogates' margins on the flow's samples, while keeping the samples diverse."""
 
     untrained: Flow
@@ -108,5 +108,5 @@ def train_flow(
         raise InputError("pass the surrogates as a list of one or more models")
     images, models = check_images(images), tuple(map(as_defense, surrogates))
     classes = min(count_classes(model, images.shape[1:]) for model in models)
-    trainer = _Fooling(untrained_flow(images.shape[1:], steps, width, seed), models, threat)
+    trainer = _FlowTrainer(untrained_flow(images.shape[1:], steps, width, seed), models, threat)
     return fit(trainer, images, check_labels(labels, len(images), classes), recipe, seed)

@@ -17,14 +17,14 @@ from jax.sharding import Mesh
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import run_training_step
-from jaxdef.core import hosts
-from jaxdef.core.backend import compiled
-from jaxdef.core.devices import ROWS, WHOLE, constrain, mesh_of, naming_batch_size, place
 from jaxdef.core.images import to_float
+from jaxdef.core.output.progress import progress
 from jaxdef.core.precision import in_bfloat16
-from jaxdef.core.programs import make_room_for
-from jaxdef.core.progress import progress
 from jaxdef.core.pytree import Pytree, as_arrays
+from jaxdef.core.runtime import hosts
+from jaxdef.core.runtime.backend import compiled
+from jaxdef.core.runtime.devices import ROWS, WHOLE, constrain, explaining_oom, mesh_of, place
+from jaxdef.core.runtime.programs import make_room_for
 from jaxdef.models.layers import Variables
 from jaxdef.storage.cache.journal import Journal
 from jaxdef.training.divergence import LossWatch
@@ -170,7 +170,7 @@ def fit_variables(
     steps = len(inputs) // size
     total = epochs * steps
     layout = WHOLE if mesh and size % mesh.size else ROWS
-    with progress("training", total) as report, naming_batch_size(size, _BATCH_SETTING):
+    with progress("training", total) as report, explaining_oom(size, _BATCH_SETTING):
         for epoch in range(epochs):
             # Finished epochs draw their order too, so that resuming changes no later one.
             order = generator.permutation(len(inputs))

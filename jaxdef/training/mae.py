@@ -18,7 +18,7 @@ from jaxdef.training.recipe import Recipe
 _VISIBLE = 0.25
 
 
-class _FillingIn(Trainer):
+class _MaskedAutoencoder(Trainer):
     """A ViT encodes the visible patches, and a small decoder predicts the others' pixels."""
 
     blueprint: Blueprint
@@ -87,5 +87,5 @@ def train_mae(
         He et al., "Masked Autoencoders Are Scalable Vision Learners", 2022.
     """
     images = check_images(images)
-    trainer = _FillingIn(Blueprint(arch, images.shape[1:], 2))
+    trainer = _MaskedAutoencoder(Blueprint(arch, images.shape[1:], 2))
     return fit(trainer, images, np.zeros(len(images), np.int32), recipe, seed)

@@ -54,7 +54,7 @@ def contrastive_loss(projections: Array) -> Array:
     return cross_entropy(similarities, jnp.roll(jnp.arange(count), count // 2))
 
 
-class _Contrasting(Trainer):
+class _SimCLR(Trainer):
     """Trains a network, with a projection head on top, to match two views of each image."""
 
     blueprint: Blueprint
@@ -118,5 +118,5 @@ def train_simclr(
     """
     images = check_images(images)
     width = _HIDDEN if isinstance(arch, str) else 2
-    trainer = _Contrasting(blueprint_of(arch, images.shape[1:], width, exact=False))
+    trainer = _SimCLR(blueprint_of(arch, images.shape[1:], width, exact=False))
     return fit(trainer, images, np.zeros(len(images), np.int32), recipe, seed)

@@ -23,7 +23,7 @@ from jaxdef.engine.run import craft
 from jaxdef.models.custom import Architecture, blueprint_of
 from jaxdef.models.network import Network
 from jaxdef.search.predict import map_images
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 from jaxdef.training.loop import finish, fit_variables
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Supervised
@@ -59,13 +59,13 @@ class LabelOracle:
 
     def __init__(self, defense: Defense, seed: int) -> None:
         self._defense, self._key, self.queries = defense, jax.random.key(seed), 0
-        self._search_copy: Searched | None = None
+        self._search_copy: SearchCopy | None = None
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         key = jax.random.fold_in(self._key, self.queries)
         self.queries += len(images)
         if self._search_copy is None:
-            self._search_copy = Searched.optimised(self._defense, images)
+            self._search_copy = SearchCopy.optimised(self._defense, images)
         labels, rewrite = _Labels(self._search_copy.defense), self._search_copy.rewrite
         return map_images(labels, images, key, rewrite=rewrite)
 

@@ -10,7 +10,7 @@ from PIL import Image
 import jaxdef
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.cli import main
-from jaxdef.evaluation.models import open_model
+from jaxdef.evaluation.models import load_model, open_model
 from jaxdef.storage.fingerprints.objects import Identity
 
 torch = pytest.importorskip("torch")
@@ -180,7 +180,7 @@ def test_a_checkpoint_beside_a_config_is_still_ours(tmp_path, network):
 
 def test_the_identity_covers_weights_and_preprocessing(tmp_path):
     def identity():
-        return Identity().of(open_model(str(tmp_path), IMAGES).identity)
+        return Identity().of(open_model(load_model(str(tmp_path)), IMAGES).identity)
 
     write_vit(tmp_path)
     seen = [identity()]
@@ -196,7 +196,7 @@ def test_data_that_the_model_refuses_are_told_its_size(tmp_path):
     write_vit(tmp_path)
     for images in (IMAGES[:, :24, :24], IMAGES[..., :1]):
         with pytest.raises(jaxdef.InputError, match="made for 32×32 images with 3 channels"):
-            open_model(str(tmp_path), images)
+            open_model(load_model(str(tmp_path)), images)
 
 
 def test_a_model_by_name_brings_its_size_and_its_classes_to_a_folder_of_photos(tmp_path):

@@ -14,7 +14,7 @@ from jaxdef.attacks import ADBA, TtBA
 from jaxdef.attacks.query.adba import _along, _median_gain
 from jaxdef.attacks.query.corners import block_paths
 from jaxdef.attacks.query.ttba_probes import band_noise, probe_direction
-from jaxdef.core.policy import ACCELERATOR, using
+from jaxdef.core.runtime.policy import ACCELERATOR, using
 from jaxdef.testing.toy import toy_problem
 
 KEY = jax.random.key(0)

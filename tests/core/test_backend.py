@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdef.core.backend import compiled
+from jaxdef.core.runtime.backend import compiled
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, Recipe, attacks, defenses, detectors
-from jaxdef.core import backend
+from jaxdef.core.runtime import backend
 from jaxdef.testing.toy import toy_problem
 from jaxdef.training import loop
 

@@ -13,8 +13,8 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import jaxdef
-from jaxdef.core import programs
-from jaxdef.core.compilation_cache import cache_compilations
+from jaxdef.core.runtime import programs
+from jaxdef.core.runtime.compilation_cache import cache_compilations
 
 IMAGES = np.random.default_rng(0).random((2, 4, 4, 3), np.float32)
 # Read at import, since the other tests lift these limits to keep their programs.
@@ -32,7 +32,7 @@ def test_an_earlier_models_weights_are_freed_with_its_programs():
     """In a process of its own, so that the other tests keep their programs."""
     found = run_python("""
         import weakref, numpy as np, jaxdef
-        from jaxdef.core import programs
+        from jaxdef.core.runtime import programs
         images, held = np.random.default_rng(0).random((2, 4, 4, 3), np.float32), []
         def model():
             weights = np.ones((48, 3), np.float32).cumsum(1)

@@ -62,7 +62,7 @@ def test_archive_limits(official, tmp_path, refused, monkeypatch):
         load_data(tmp_path / "declared.tgz")
     with refused("more than 1000 files"):
         load_data(tmp_path / "many.tgz")
-    monkeypatch.setattr("jaxdef.data.guards.MAX_CIFAR_BYTES", 2**20)
+    monkeypatch.setattr("jaxdef.data.safe_reading.MAX_CIFAR_BYTES", 2**20)
     with refused("limit of 1 MiB"):
         load_data(tmp_path / "padded.tgz")
 

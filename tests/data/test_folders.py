@@ -136,7 +136,7 @@ def test_size_is_checked_from_the_header(tmp_path, refused, side):
 
 
 def test_total_size_is_checked_before_decoding(tmp_path, refused, monkeypatch):
-    monkeypatch.setattr("jaxdef.data.guards.MAX_BYTES", RGB.size)
+    monkeypatch.setattr("jaxdef.data.safe_reading.MAX_BYTES", RGB.size)
     (save(tmp_path, "a/1.png") / "a/2.png").touch()
     with refused("limit"):
         load_data(tmp_path)

@@ -9,7 +9,7 @@ import jaxdef
 from jaxdef import defenses
 from jaxdef.attacks.gradient.bpda import with_surrogate_gradients
 from jaxdef.compiler import operations, program_for
-from jaxdef.core.policy import ACCELERATOR, CPU, using
+from jaxdef.core.runtime.policy import ACCELERATOR, CPU, using
 from jaxdef.models.network import Blueprint
 
 KEY = jax.random.key(0)

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from jaxdef.core.backend import on_cpu
 from jaxdef.core.errors import InputError
-from jaxdef.core.policy import ACCELERATOR
+from jaxdef.core.runtime.backend import on_cpu
+from jaxdef.core.runtime.policy import ACCELERATOR
 from jaxdef.defenses.bart import Barrage, barrage
 from jaxdef.defenses.bart.dice import POOL, Dice
 from jaxdef.defenses.bart.groups import GROUPS, groups_for

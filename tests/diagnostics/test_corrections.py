@@ -10,7 +10,7 @@ from jaxdef import attacks
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.logits import BehindSoftmax
 from jaxdef.attacks.gradient.bpda import with_gradient_of
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 from tests.diagnostics.support import IMAGES, kinds, logits, module, robust, run
 
 # At this scale nearly every image's probabilities are exactly 0 and 1 in float32.
@@ -56,7 +56,7 @@ def _with_own_derivative(scores):
     ids=range(12),
 )
 def test_the_logits_are_found_behind_other_endings(ending):
-    searched = Searched.as_given(as_defense(lambda x: ending(sharp(x))), IMAGES).defense
+    searched = SearchCopy.as_given(as_defense(lambda x: ending(sharp(x))), IMAGES).defense
     found, expected = (
         jax.jit(lambda x: searched(jax.random.key(0), x))(IMAGES[:8]),
         sharp(IMAGES[:8]),
@@ -83,7 +83,7 @@ def test_a_softmax_inside_the_model_is_left_alone():
     )
     for ending in endings:
         model = as_defense(lambda x, ending=ending: ending(logits(x)))
-        assert not Searched.optimised(model, IMAGES).on_logits
+        assert not SearchCopy.optimised(model, IMAGES).on_logits
 
 
 def _scripted():

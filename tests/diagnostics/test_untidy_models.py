@@ -11,7 +11,7 @@ from jaxdef.adapters.normalisation import NAMED
 from jaxdef.cli.evaluate import evaluate
 from jaxdef.cli.normalise import parse_normalisation
 from jaxdef.cli.repeated_flags import join_repeated_lists
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 from tests.diagnostics.support import IMAGES, judge, kinds, logits, module, refusal, robust, run
 
 KEY, FEW = jax.random.key(0), IMAGES[:4]
@@ -31,7 +31,7 @@ def searched_leads(model):
     """The differences between the scores that a search would follow, and their gradient."""
     defense = as_defense(model)
     jaxdef.predict(defense, FEW)
-    searched = Searched.as_given(defense, FEW).defense
+    searched = SearchCopy.as_given(defense, FEW).defense
 
     def lead(images):
         scores = searched(KEY, images).scores
@@ -119,7 +119,7 @@ def test_a_cut_that_hides_a_hard_step_stays():
 
 def test_softmaxes_and_our_own_straight_through_steps_are_no_cuts():
     for model in lambda x: jax.nn.log_softmax(logits(x)), defenses.AAA(logits):
-        assert not Searched.optimised(as_defense(model), FEW).has_detached_part
+        assert not SearchCopy.optimised(as_defense(model), FEW).has_detached_part
 
 
 def test_batch_statistics_that_fail_on_one_image_are_refused_by_name():

@@ -16,7 +16,7 @@ import jaxdef
 from jaxdef import L2, EvaluationWarning, InputError, Linf, Results
 from jaxdef.attacks import FGSM, PGD, TAIG, Auto, Cascade, RayS, Square
 from jaxdef.cli import main
-from jaxdef.core.backend import count_traces
+from jaxdef.core.runtime.backend import count_traces
 
 GENERATOR = np.random.default_rng(0)
 IMAGES = GENERATOR.uniform(0.3, 0.7, (24, 4, 4, 3)).astype(np.float32)

@@ -8,7 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, EvaluationWarning, InputError, Results
 from jaxdef.attacks import FGSM, FMN, DeepFool
-from jaxdef.search.least_distance import minimal_within
+from jaxdef.search.accuracy_curve import minimal_within
 from jaxdef.testing.toy import toy_problem
 
 TOY, IMAGES, ANSWERS = toy_problem(12, classes=2)

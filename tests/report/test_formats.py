@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from jaxdef.core.text import printable
+from jaxdef.core.output.text import printable
 from jaxdef.report.formats import as_csv, as_latex, as_markdown, print_table
 from jaxdef.report.plot import as_plot, new_panels
 from jaxdef.report.results import Results

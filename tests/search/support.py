@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from jaxdef.core import policy
+from jaxdef.core.runtime import policy
 from jaxdef.testing.toy import Toy
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import jaxdef
 from jaxdef.cli import main
-from jaxdef.core import devices, policy
+from jaxdef.core.runtime import devices, policy
 from jaxdef.search import schedule
 from jaxdef.testing.toy import toy_problem
 

@@ -9,7 +9,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, Linf
 from jaxdef.attacks import HopSkipJump, RayS
-from jaxdef.core.policy import ACCELERATOR
+from jaxdef.core.runtime.policy import ACCELERATOR
 from jaxdef.search.step import Job, Search, start_one, step_one
 from jaxdef.testing.toy import toy_problem
 from tests.search.support import retraced, under

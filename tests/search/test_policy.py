@@ -13,7 +13,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.core.policy import ACCELERATOR, CPU, capping_batches
+from jaxdef.core.runtime.policy import ACCELERATOR, CPU, capping_batches
 from jaxdef.search import lane, predict, queue
 from jaxdef.search.problem import estimated_bytes
 from jaxdef.storage.cache import journal

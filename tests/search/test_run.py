@@ -7,7 +7,7 @@ import pytest
 
 import jaxdef
 from jaxdef import L2, InputError, Linf, attacks, defenses
-from jaxdef.core import policy
+from jaxdef.core.runtime import policy
 from jaxdef.search import schedule
 from jaxdef.testing.toy import Toy, toy_problem
 
@@ -85,7 +85,7 @@ def test_stopping_early_changes_no_verdict(network, right):
 
 
 @pytest.mark.parametrize(
-    "change", [{"finished_share": 0.5}, {"flops_a_call": 0}, {"idle_flops": 0}]
+    "change", [{"finished_share": 0.5}, {"flops_per_call": 0}, {"idle_flops": 0}]
 )
 def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, change):
     toy, images, labels = toy_problem(20)

@@ -12,7 +12,7 @@ import jaxdef
 from jaxdef import L2, Linf, attacks
 from jaxdef.cli import main
 from jaxdef.compiler import has_hard_steps_between_layers
-from jaxdef.search.search_model import Searched
+from jaxdef.search.search_copy import SearchCopy
 from jaxdef.testing.toy import toy_problem
 from tests.compiler.support import needs_kernels, normal
 
@@ -30,12 +30,12 @@ def _brightness(threshold, x):
 
 
 def search_on(monkeypatch, copy):
-    monkeypatch.setattr(Searched, "optimised", lambda *_: Searched(copy, True))
+    monkeypatch.setattr(SearchCopy, "optimised", lambda *_: SearchCopy(copy, True))
 
 
 def test_a_success_within_rounding_of_the_boundary_is_nudged_over_it(monkeypatch):
     search_on(monkeypatch, brightness(0.50005))
-    monkeypatch.setattr("jaxdef.search.attempt.Searched", None)  # There is no second search.
+    monkeypatch.setattr("jaxdef.search.attempt.SearchCopy", None)  # There is no second search.
     outcome = jaxdef.run(
         attacks.RayS(queries=40, tolerance=1e-5), brightness(0.5), IMAGES, LABELS, Linf()
     )
@@ -121,7 +121,7 @@ def _two_layers(activation, kernels, x):
 def test_a_network_whose_arithmetic_is_exact_is_searched_as_given(activation, rewritten):
     kernels = np.sign(normal(32, 32, 3, 3)), normal(32 * 64, 10)
     model = jaxdef.Classifier(partial(_two_layers, activation), kernels)
-    assert Searched.optimised(model, normal(4, 8, 8, 32) + 0.5).rewrite == rewritten
+    assert SearchCopy.optimised(model, normal(4, 8, 8, 32) + 0.5).rewrite == rewritten
 
 
 def test_a_hard_step_before_or_after_all_layers_needs_no_comparison():

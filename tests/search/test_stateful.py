@@ -9,7 +9,7 @@ import pytest
 
 import jaxdef
 from jaxdef import ABSTAIN, InputError, Linf, attacks, defenses
-from jaxdef.core.policy import ACCELERATOR
+from jaxdef.core.runtime.policy import ACCELERATOR
 from jaxdef.core.stateful import fresh_memory, with_memory
 from jaxdef.search import schedule
 from jaxdef.search.problem import estimated_bytes

@@ -51,7 +51,7 @@ print("searches:", len(searches))
 STAGES = """
 import jaxdef
 from jaxdef.cli.cluster import join_cluster
-from jaxdef.core import hosts
+from jaxdef.core.runtime import hosts
 from jaxdef.storage.cache.stages import Stages
 join_cluster()
 folder, seen = pathlib.Path("stages"), {}

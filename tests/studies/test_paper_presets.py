@@ -14,8 +14,8 @@ import pytest
 import jaxdef
 from jaxdef import studies
 from jaxdef.compiler.kernels import machine
-from jaxdef.core import policy
-from jaxdef.core.backend import on_cpu
+from jaxdef.core.runtime import policy
+from jaxdef.core.runtime.backend import on_cpu
 from jaxdef.detectors import mixture, triples
 from jaxdef.detectors.reconstruction.autoencoder import principal_components
 from jaxdef.search import memory

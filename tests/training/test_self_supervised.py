@@ -7,8 +7,8 @@ import jaxdef
 from jaxdef import Recipe
 from jaxdef.models.network import Blueprint
 from jaxdef.training.loop import fit_variables
-from jaxdef.training.mae import _FillingIn
-from jaxdef.training.simclr import _Contrasting, contrastive_loss
+from jaxdef.training.mae import _MaskedAutoencoder
+from jaxdef.training.simclr import _SimCLR, contrastive_loss
 
 
 def test_the_contrastive_loss_is_nt_xent():
@@ -22,8 +22,8 @@ def test_the_contrastive_loss_is_nt_xent():
 @pytest.mark.parametrize(
     "trainer",
     [
-        _Contrasting(Blueprint("small-cnn", (14, 14, 1), 256)),
-        _FillingIn(Blueprint("small-vit", (14, 14, 1), 2)),
+        _SimCLR(Blueprint("small-cnn", (14, 14, 1), 256)),
+        _MaskedAutoencoder(Blueprint("small-vit", (14, 14, 1), 2)),
     ],
     ids=["simclr", "mae"],
 )

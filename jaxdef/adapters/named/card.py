@@ -8,7 +8,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import is_eight_bit, to_bytes, to_float
 from jaxdef.data.colour import with_channels
-from jaxdef.data.fitting import ResizeAndCrop, Size, check_aspect
+from jaxdef.data.resizing import ResizeAndCrop, Size, check_aspect
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -48,7 +48,7 @@ class TorchModel(Hosted):
         return self._bridge.host
 
     def _diagnostics(self) -> list[Diagnostic]:
-        all_traits = self._bridge.known_forms().values()
+        all_traits = self._bridge.known_traits().values()
         found = []
         if any(traits.mixes_batch for traits in all_traits):
             found.append(Diagnostic("mixed-batch"))
@@ -57,7 +57,7 @@ class TorchModel(Hosted):
         return found
 
     def _without_softmax(self) -> "TorchModel | None":
-        for shape, traits in self._bridge.known_forms().items():
+        for shape, traits in self._bridge.known_traits().items():
             if len(traits.output) != 1:
                 continue
             if bridge := behind_softmax(self._bridge, trial_inputs(shape), traits.output[0]):
@@ -65,7 +65,7 @@ class TorchModel(Hosted):
         return None
 
     def _reattached(self) -> "TorchModel | None":
-        for shape in self._bridge.known_forms():
+        for shape in self._bridge.known_traits():
             if can_be_reattached(self._bridge, trial_inputs(shape)):
                 return TorchModel(ReattachedBridge(self._bridge))
         return None

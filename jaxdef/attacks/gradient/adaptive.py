@@ -24,7 +24,7 @@ _ENOUGH_LEAD = 2.0
 _PHASE = 200.0
 
 
-class _Softened(Defense):
+class WithBPDA(Defense):
     """The defense's own answers, with surrogate gradients for its hard steps (BPDA)."""
 
     defense: Defense
@@ -202,7 +202,7 @@ class Adaptive(GradientWrapper, saved_as="adaptive"):
         if self.surrogate is not None:
             defense = _WithGradientsOf(defense, as_defense(self.surrogate))
         elif self.bpda:
-            defense = _Softened(defense)
+            defense = WithBPDA(defense)
         adapted = _AdaptedObjective(
             objective.task, objective.key, defense, objective._defense_key, self
         )

@@ -20,7 +20,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxdef.core.defense import Defense
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 from jaxdef.core.threats import TINY
 
 _ROUNDINGS = {"round", "floor", "ceil", "sign"}

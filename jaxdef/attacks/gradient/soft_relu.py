@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jaxdef.core.defense import Defense, Verdict
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 from jaxdef.core.threats import TINY
 
 _RECTIFIERS = {"relu", "relu6"}

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxdef.core.rewrite import bodies
+from jaxdef.core.interpreter import bodies
 
 PRODUCTS = "conv_general_dilated", "dot_general"
 # Other operations are limited by memory. Each element of their results counts as this many flops.

@@ -12,7 +12,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxdef.compiler.analysis.cost import PRODUCTS, operations
-from jaxdef.core.rewrite import bodies, interpret
+from jaxdef.core.interpreter import bodies, interpret
 
 _HARD_STEPS = {
     *("floor", "ceil", "round", "sign", "rem", "gt", "ge", "lt", "le", "eq", "ne"),

@@ -22,7 +22,7 @@ from jaxdef.compiler.kernels.machine import Machine, processor_name
 from jaxdef.compiler.kernels.plan import Plan
 from jaxdef.compiler.kernels.runtime import Access
 from jaxdef.compiler.windows import Window
-from jaxdef.core.files import write_text
+from jaxdef.core.output.files import write_text
 
 # Fetching a weight from memory takes about as long as this many vector operations.
 _WEIGHT_LOAD_COST = 1.5

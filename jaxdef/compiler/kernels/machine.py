@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import llvmlite.binding as llvm
 
-from jaxdef.core.backend import on_cpu
+from jaxdef.core.runtime.backend import on_cpu
 
 _COMPILING = threading.Lock()
 # A generated function is never freed, and takes two of the process's 65,530 memory mappings.

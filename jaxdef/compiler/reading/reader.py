@@ -17,7 +17,7 @@ from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.reading import layers, random_bits
 from jaxdef.compiler.reading.views import View, dominant_layout
-from jaxdef.core.rewrite import bodies, interpret, perform
+from jaxdef.core.interpreter import bodies, interpret, perform
 
 _Rule = Callable[..., View | list[View] | None]
 

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxdef.adapters.detached import straight_through
 from jaxdef.core.defense import Transform
 from jaxdef.core.errors import InputError
-from jaxdef.core.policy import policy
 from jaxdef.core.pytree import require_range
+from jaxdef.core.runtime.policy import policy
 from jaxdef.defenses.bart.dice import POOL, Dice
 from jaxdef.defenses.bart.groups import Sampler, groups_for
 

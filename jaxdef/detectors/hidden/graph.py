@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 
 _PRODUCTS = "conv_general_dilated", "dot_general"
 

@@ -170,7 +170,7 @@ def domain_of(reconstruction: object) -> str | None:
     return "joint" if isinstance(reconstruction, JointReconstruction) else None
 
 
-class Reconstructing(Trainer):
+class VaeTrainer(Trainer):
     """Trains a VAE on the error of its images, whatever its domain, and a weighted KL term."""
 
     coding: _Coding
@@ -204,7 +204,7 @@ class Reconstructing(Trainer):
         return Reconstruction(self.coding, fold(variables["params"], variables["batch_stats"]))
 
 
-class _Refining(Trainer):
+class _RefinerTrainer(Trainer):
     """Trains the refiner that follows a VAE, whose own weights stay fixed."""
 
     vae: Reconstruction
@@ -297,7 +297,11 @@ def train_vae(
         Reconstruction-based Method", 2023.
     """
     images = check_images(images)
-    trainer = Reconstructing(coding_for(images, domain, latent, shortcut, seed), kl_weight)
+    trainer = VaeTrainer(coding_for(images, domain, latent, shortcut, seed), kl_weight)
     labels = np.zeros(len(images), np.int32)  # `fit` needs some, and these trainers ignore them.
     vae = fit(trainer, images, labels, recipe, seed)
-    return fit(_Refining(vae), images, labels, Recipe(recipe.epochs, 32), seed) if refine else vae
+    return (
+        fit(_RefinerTrainer(vae), images, labels, Recipe(recipe.epochs, 32), seed)
+        if refine
+        else vae
+    )

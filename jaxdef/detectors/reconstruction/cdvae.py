@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.detectors.reconstruction.autoencoder import Reconstructing, Reconstruction, coding_for
+from jaxdef.detectors.reconstruction.autoencoder import Reconstruction, VaeTrainer, coding_for
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint
 from jaxdef.training.loop import Trainer, finish, fit_variables
@@ -22,10 +22,10 @@ def _part(variables: Variables, name: str) -> Variables:
     return {kind: parts[name] for kind, parts in variables.items()}
 
 
-class _Disentangling(Trainer):
+class _CdVaeTrainer(Trainer):
     """Trains a VAE together with a classifier of what the VAE leaves out."""
 
-    vae: Reconstructing
+    vae: VaeTrainer
     classifier: Blueprint
     error_weight: float
 
@@ -91,8 +91,8 @@ def train_cd_vae(
         Detection and Defense", 2021.
     """
     images, labels, classifier = training_inputs(images, labels, arch, None)
-    vae = Reconstructing(coding_for(images, "pixel", latent, shortcut, seed), _KL_WEIGHT)
-    trainer = _Disentangling(vae, classifier.replace(mean=0.0), _ERROR_WEIGHTS[0])
+    vae = VaeTrainer(coding_for(images, "pixel", latent, shortcut, seed), _KL_WEIGHT)
+    trainer = _CdVaeTrainer(vae, classifier.replace(mean=0.0), _ERROR_WEIGHTS[0])
     variables = trainer.init(seed)
     for phase, weight in enumerate(_ERROR_WEIGHTS):
         trainer = trainer.replace(error_weight=weight)

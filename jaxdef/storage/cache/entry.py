@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxdef.core import hosts
 from jaxdef.core.errors import cause_of, collecting_warnings
-from jaxdef.core.programs import make_room_for_programs
-from jaxdef.core.progress import say
+from jaxdef.core.output.progress import say
 from jaxdef.core.pytree import Pytree
+from jaxdef.core.runtime import hosts
+from jaxdef.core.runtime.programs import make_room_for_programs
 from jaxdef.storage.cache.journal import journals_in
 from jaxdef.storage.cache.keys import StageKey, short_name
 from jaxdef.storage.cache.placeholders import PlaceholderError, Placeholders

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import replacing
+from jaxdef.core.output.files import replacing
 from jaxdef.core.pytree import digest_of_leaves
 
 Arrays = list[np.ndarray]

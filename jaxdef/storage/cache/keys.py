@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxdef.core import hosts
+from jaxdef.core.runtime import hosts
 from jaxdef.storage.fingerprints.digests import digest_of_text
 from jaxdef.storage.fingerprints.objects import Identity
 from jaxdef.storage.fingerprints.sources import Sources

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxdef.core import hosts
 from jaxdef.core.errors import EvaluationWarning
-from jaxdef.core.progress import say
+from jaxdef.core.output.progress import say
 from jaxdef.core.pytree import Pytree
+from jaxdef.core.runtime import hosts
 from jaxdef.storage.cache.entry import Entry, timed
 from jaxdef.storage.cache.keys import KeyMaker, StageKey, random_name, short_name
 from jaxdef.storage.cache.store import StageStore

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import platformdirs
 
-from jaxdef.core import hosts
-from jaxdef.core.files import DRAFT_PREFIX, refuse_links
+from jaxdef.core.output.files import DRAFT_PREFIX, refuse_links
+from jaxdef.core.runtime import hosts
 from jaxdef.storage.checkpoints.folder import Encoded, read_encoded, write_encoded
 from jaxdef.storage.fingerprints.digests import digest_of_text
 from jaxdef.storage.paths import require_inside

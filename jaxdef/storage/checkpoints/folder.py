@@ -31,8 +31,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import DRAFT_PREFIX, sync
-from jaxdef.core.forks import check_not_forked
+from jaxdef.core.output.files import DRAFT_PREFIX, sync
+from jaxdef.core.runtime.forks import check_not_forked
 from jaxdef.storage.checkpoints.codec import Arrays, format_of, may_hold_secrets
 from jaxdef.storage.fingerprints.digests import sha256_of_file
 

@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxdef.compiler import type_of
-from jaxdef.core.rewrite import bodies
+from jaxdef.core.interpreter import bodies
 from jaxdef.storage.checkpoints.codec import is_key
 from jaxdef.storage.fingerprints.digests import digest_of_array
 

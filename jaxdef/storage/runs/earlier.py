@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from jaxdef.core.files import DRAFT_PREFIX, sync
+from jaxdef.core.output.files import DRAFT_PREFIX, sync
 from jaxdef.storage.paths import require_inside
 from jaxdef.storage.runs.folder import HALF_WRITTEN, PREDICTIONS, RUN_FILES
 

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import replacing, write_text
+from jaxdef.core.output.files import replacing, write_text
 from jaxdef.storage.runs.migrations import migrate
 from jaxdef.storage.runs.rows import PLAIN, THREAT_COLUMNS, Row
 from jaxdef.storage.runs.run import Run

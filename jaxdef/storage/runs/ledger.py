@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import link_error, write_text
+from jaxdef.core.output.files import link_error, write_text
 from jaxdef.storage.checkpoints.folder import MANIFEST
 from jaxdef.storage.runs.folder import (
     EXAMPLES,

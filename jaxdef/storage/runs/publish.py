@@ -16,9 +16,9 @@ from pathlib import Path
 
 import filelock
 
-from jaxdef.core import hosts
 from jaxdef.core.errors import InputError
-from jaxdef.core.files import DRAFT_PREFIX, refuse_links, replacing, sync
+from jaxdef.core.output.files import DRAFT_PREFIX, refuse_links, replacing, sync
+from jaxdef.core.runtime import hosts
 from jaxdef.storage.checkpoints.folder import MANIFEST
 from jaxdef.storage.runs.earlier import keep_earlier_run
 from jaxdef.storage.runs.folder import (

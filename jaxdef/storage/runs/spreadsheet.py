@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxdef.core.files import write_text
-from jaxdef.core.text import encodable
+from jaxdef.core.output.files import write_text
+from jaxdef.core.output.text import encodable
 
 # Leading apostrophes are skipped, so that `unmarked` can tell a user's own from the added one.
 # Spreadsheets in East Asian locales also take the full-width forms of = + - @.

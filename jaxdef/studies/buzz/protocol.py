@@ -9,9 +9,9 @@ from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.metrics import proportion
+from jaxdef.core.output.warnings import warn
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Threat
-from jaxdef.core.warnings import warn
 from jaxdef.engine.run import craft
 from jaxdef.report.results import Results
 from jaxdef.search.judge import Judge

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from jaxdef.core.backend import is_deterministic
+from jaxdef.core.runtime.backend import is_deterministic
 
 # The private interface is used, as the public one cannot tell a set value from an inherited one.
 _C: Any = torch._C

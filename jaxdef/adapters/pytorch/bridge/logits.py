@@ -72,8 +72,8 @@ class LogitsBridge(Bridge):
 
     __hash__ = Bridge.__hash__
 
-    def known_forms(self) -> dict[Shape, Traits]:
-        return self._given.known_forms()
+    def known_traits(self) -> dict[Shape, Traits]:
+        return self._given.known_traits()
 
     def traits(self, shape: Shape) -> Traits:
         return self._given.traits(shape)

@@ -9,7 +9,7 @@ import torch
 
 from jaxdef.adapters.hosted import ModelMemoryError
 from jaxdef.adapters.pytorch.graph import Shape
-from jaxdef.core.backend import on_cpu
+from jaxdef.core.runtime.backend import on_cpu
 
 T = TypeVar("T")
 

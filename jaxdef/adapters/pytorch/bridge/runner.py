@@ -120,7 +120,7 @@ class Bridge(ChoosesFingerprint):
         self._shapes_seen.add(shape)
         return self._traits[shape]
 
-    def known_forms(self) -> dict[Shape, Traits]:
+    def known_traits(self) -> dict[Shape, Traits]:
         """The traits for each shape of input that this bridge has been given."""
         return {shape: self.traits(shape) for shape in sorted(self._shapes_seen)}
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxdef.adapters.pytorch.graph import Node, Value, needed_for, values_in
-from jaxdef.core.rewrite import interpret, perform
+from jaxdef.core.interpreter import interpret, perform
 
 # The ATen operators whose float results are discontinuous.
 _HARD_STEPS = {

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import EvaluationWarning
-from jaxdef.core.progress import say_once
+from jaxdef.core.output.progress import say_once
 
 Listener = Callable[[Iterable[Diagnostic]], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)

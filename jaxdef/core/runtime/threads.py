@@ -10,7 +10,7 @@ import jax
 _MOST_THREADS = 8
 
 
-def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+def run_in_threads(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     """Run the tasks on several threads, and return their results in order.
 
     Under a thread-local setting such as `with jax.enable_x64()`, which other threads would not see,

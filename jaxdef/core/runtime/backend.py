@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.forks import check_not_forked
+from jaxdef.core.runtime.forks import check_not_forked
 
 # One entry for each open `deterministic()` block. A context variable would not do, since models
 # outside JAX are called on other threads.

@@ -17,8 +17,8 @@ import numpy as np
 from jax._src.api_util import donation_vector
 from jax.extend.core import get_opaque_trace_state
 
-from jaxdef.core import backend
-from jaxdef.core.forks import check_not_forked
+from jaxdef.core.runtime import backend
+from jaxdef.core.runtime.forks import check_not_forked
 
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _PAGES = Path("/proc/self/statm")

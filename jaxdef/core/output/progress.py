@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from jaxdef.core.text import printable, printable_lines
+from jaxdef.core.output.text import printable, printable_lines
 
 _SECONDS_BETWEEN_LINES = 20
 _console: ContextVar[Console | None] = ContextVar("console", default=None)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import jax
 
-from jaxdef.core.backend import on_cpu
 from jaxdef.core.errors import InputError
+from jaxdef.core.runtime.backend import on_cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Policy:
     """The most pixel values in a device's lanes: what fits a CPU's cache, or fills a GPU."""
     sizes_by_memory: bool
     """Fit the default batch to the compiled program's memory, and halve it on running out."""
-    flops_a_call: float
+    flops_per_call: float
     """The most work in one call: a few seconds' worth, so that Ctrl-C and saving get a turn."""
-    least_steps_a_call: int
+    min_steps_per_call: int
     """A costly model gets fewer lanes until a call has room for this many steps."""
     loops_over_convolutions: bool
     """Whether XLA's gradient of a convolution is fast inside a loop. On a CPU it is not."""
@@ -55,8 +55,8 @@ CPU = Policy(
     most_lanes=32,
     most_values=1 << 21,
     sizes_by_memory=False,
-    flops_a_call=2e12,
-    least_steps_a_call=10,
+    flops_per_call=2e12,
+    min_steps_per_call=10,
     loops_over_convolutions=False,
     finished_share=0,
     queues_on_device=False,
@@ -71,8 +71,8 @@ ACCELERATOR = Policy(
     most_lanes=1024,
     most_values=1 << 25,
     sizes_by_memory=True,
-    flops_a_call=1e14,
-    least_steps_a_call=0,
+    flops_per_call=1e14,
+    min_steps_per_call=0,
     loops_over_convolutions=True,
     finished_share=1 / 8,
     queues_on_device=True,

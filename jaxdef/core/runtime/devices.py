@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.policy import policy
+from jaxdef.core.runtime.policy import policy
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def naming_batch_size(size: int, setting: str) -> Iterator[None]:
+def explaining_oom(size: int, setting: str) -> Iterator[None]:
     """Turn running out of device memory into an `InputError` that says to lower `setting`."""
     try:
         yield

@@ -8,8 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from jaxdef.core.errors import InputError
-from jaxdef.data.guards import MAX_SIDE, naming
 from jaxdef.data.rows import Rows, in_threads
+from jaxdef.data.safe_reading import MAX_SIDE, naming
 
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "box", "hamming"]
 Size = int | tuple[int, int]

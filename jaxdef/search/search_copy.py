@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from jaxdef.adapters.access import counts_queries
-from jaxdef.adapters.black_box import muted
+from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.detached import has_detached_part
 from jaxdef.adapters.hosted import Hosted, with_hosted_replaced
 from jaxdef.adapters.logits import BehindSoftmax, ScoredBy, ends_in_softmax
@@ -109,7 +109,7 @@ def _on_logits(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> Def
     return on_logits and ScoredBy(defense, on_logits)
 
 
-class Searched(NamedTuple):
+class SearchCopy(NamedTuple):
     """The model that a search runs on, with what its trace shows about it."""
 
     defense: Defense
@@ -171,7 +171,7 @@ def initial_memory(defense: Defense, image_shape: tuple[int, ...]) -> Memory:
     image = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
     if not keeps_state(jax.jit(call_defense).trace(defense, jax.random.key(0), image).jaxpr):
         return ()
-    return fresh_memory(muted(defense, jnp.array(True)), image_shape)
+    return fresh_memory(mask_black_boxes(defense, jnp.array(True)), image_shape)
 
 
 def memory_for(attack: Attack, defense: Defense, image_shape: tuple[int, ...]) -> Memory:

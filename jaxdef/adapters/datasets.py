@@ -1,4 +1,0 @@
-"""Forwards to the modules that replace this one."""
-
-# ruff: noqa
-from jaxdef.loading.datasets import DataOptions, load_data
