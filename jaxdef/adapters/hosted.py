@@ -51,10 +51,6 @@ class Hosted(Defense):
         """The same model with the logits behind its final softmax as output, if it has one."""
         return None
 
-    def _reattached(self) -> "Hosted | None":
-        """The same model with gradients through its `no_grad` and `detach`, if it has any."""
-        return None
-
     def _normalisation(self) -> Any:
         """The `Normalisation` that `normalised` has put inside it, if any."""
         return None

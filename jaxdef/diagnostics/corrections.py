@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxdef.adapters.access import counts_queries, why_no_gradient
 from jaxdef.adapters.detached import Reattached
-from jaxdef.adapters.hosted import with_hosted_replaced
 from jaxdef.adapters.logits import Logarithms
+from jaxdef.adapters.pytorch import with_cuts_mended
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import map_members, members
 from jaxdef.attacks.gradient.adaptive import over_draws
@@ -60,7 +60,7 @@ def _reattached(problem: Problem) -> Defense | None:
     differentiates = any(x.traits().differentiates_model for x in members(problem.attack))
     if counts_queries(given) or not differentiates:
         return None
-    attached = with_hosted_replaced(given, lambda part: part._reattached())
+    attached = with_cuts_mended(given, problem.images.shape[1:], hard_steps=False)
     if problem.search_copy.has_detached_part:
         attached = Reattached(attached or given)
     if attached is None:

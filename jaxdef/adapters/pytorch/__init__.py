@@ -19,6 +19,9 @@ Each run records the module again, so it may be changed between runs. An unchang
 search copy, which holds a copy of the weights for as long as the module lives. New weights reuse
 the programs that are already compiled.
 
+A defended module often cuts its own gradient, and often cannot be compiled. `inspection` watches it
+run, says where the cuts are, and offers differentiable stand-ins. `mending` does that work.
+
 The rest of jaxdef imports only the names in `__all__`, and only from here. Importing this package
 does not import PyTorch.
 """
@@ -30,16 +33,24 @@ from typing import Any
 import numpy as np
 
 from jaxdef.adapters.hosted import Hosted
+from jaxdef.adapters.pytorch.inspection import inspect_modules, with_cuts_mended, with_shared_draws
+from jaxdef.adapters.pytorch.mending.results import Finding, Inspection, Surrogate
 from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules
 
 __all__ = [
+    "Finding",
+    "Inspection",
     "ModulePath",
+    "Surrogate",
     "compile_modules",
     "graphs_and_weights",
+    "inspect_modules",
     "is_bridge",
     "is_compiled_module",
     "is_wrapped_module",
     "prepend_normalisation",
+    "with_cuts_mended",
+    "with_shared_draws",
     "wrap_module",
 ]
 

@@ -10,7 +10,6 @@ from jaxdef.adapters.hosted import Host, Hosted
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.callback import call_module
 from jaxdef.adapters.pytorch.bridge.logits import behind_softmax
-from jaxdef.adapters.pytorch.bridge.reattached import ReattachedBridge, can_be_reattached
 from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.adapters.pytorch.pipeline import compile_module
@@ -62,12 +61,6 @@ class TorchModel(Hosted):
                 continue
             if bridge := behind_softmax(self._bridge, trial_inputs(shape), traits.output[0]):
                 return TorchModel(bridge)
-        return None
-
-    def _reattached(self) -> "TorchModel | None":
-        for shape in self._bridge.known_traits():
-            if can_be_reattached(self._bridge, trial_inputs(shape)):
-                return TorchModel(ReattachedBridge(self._bridge))
         return None
 
     def _normalisation(self) -> Any:

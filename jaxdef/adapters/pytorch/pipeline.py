@@ -24,6 +24,7 @@ from jaxdef.adapters.pytorch.verification import (
     is_judged_as_recorded,
     trial_inputs,
 )
+from jaxdef.core.errors import cause_of
 
 
 class _Verified(NamedTuple):
@@ -92,6 +93,22 @@ def compile_module(
                 raise UntraceableError(entry.mismatch)
             entries.append(entry)
     return CompiledModule(tuple(x.graph for x in entries), tuple(x.weights for x in entries))
+
+
+def compile_unverified(bridge: Bridge, inputs: np.ndarray) -> CompiledModule:
+    """The module compiled for inputs like these two, as a stand-in that may be slightly wrong.
+
+    That saves the seconds that verification takes to compile a program of its own.
+    """
+    graph, weights = trace(
+        bridge, inputs, OPERATORS, lambda x: Trace(x.graph, [*map(_aligned_copy, x.weights)])
+    )
+    compiled = CompiledModule((graph,), (tuple(jax.device_put(weights)),))
+    try:
+        jax.eval_shape(lambda module, x: module(x), compiled, inputs)
+    except Exception as error:
+        raise UntraceableError(f"its compiled form fails ({cause_of(error)})") from error
+    return compiled
 
 
 def graphs_and_weights(

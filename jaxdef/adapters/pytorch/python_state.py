@@ -146,12 +146,15 @@ def _parts(item: Any) -> _Children:
             yield from _object_parts(item)
 
 
-def _leaves(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def _leaves(
+    module: torch.nn.Module, seen: dict[int, tuple[str, Any]] | None = None
+) -> Iterator[tuple[str, Any]]:
     """The plain values, arrays, tensors and generators that the module reaches, with their paths.
 
-    An object that is met again yields the path where it was first met.
+    An object that is met again yields the path where it was first met. `seen` fills with the other
+    objects and their paths, by `id`.
     """
-    seen: dict[int, tuple[str, Any]] = {}
+    seen = {} if seen is None else seen
     waiting: list[tuple[str, Any]] = [(type(module).__name__, module)]
     while waiting:
         path, item = waiting.pop()
@@ -200,3 +203,10 @@ def python_state(module: torch.nn.Module) -> dict[str, str]:
 def generators_of(module: torch.nn.Module) -> list[Any]:
     """The random generators that the module can reach."""
     return [item for _, item in _leaves(module) if isinstance(item, _GENERATORS)]
+
+
+def modules_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """The modules that this one can reach, registered as its submodules or not, and their paths."""
+    seen: dict[int, tuple[str, Any]] = {}
+    collections.deque(_leaves(module, seen), maxlen=0)
+    return [(path, item) for path, item in seen.values() if isinstance(item, torch.nn.Module)]

@@ -3,6 +3,7 @@
 This file is imported whether or not PyTorch is installed, so it imports the rest only when needed.
 """
 
+import collections
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -24,6 +25,27 @@ class ModulePath(NamedTuple):
     """Why it could not be compiled, or an empty string."""
 
 
+def _is_model(node: Any) -> bool:
+    return isinstance(node, sys.modules["jaxdef.adapters.pytorch.model"].TorchModel)
+
+
+def _replaced(tree: T, change: Callable[[Any], Any]) -> T:
+    return jax.tree.map(lambda x: change(x) if _is_model(x) else x, tree, is_leaf=_is_model)
+
+
+def input_shapes(
+    tree: T, call: Callable[[T, Array, Array], Any], image_shape: tuple[int, ...]
+) -> dict[Any, set[tuple[int, ...]]]:
+    """The shapes of input that `call(tree, key, batch)` gives to each module, by its bridge."""
+    from jaxdef.adapters.pytorch.model import ShapeLog, ShapeRecordingModel
+
+    logs: dict[Any, ShapeLog] = collections.defaultdict(ShapeLog)
+    logging_tree = _replaced(tree, lambda x: ShapeRecordingModel(x._bridge, logs[x._bridge]))
+    batch = jax.ShapeDtypeStruct((1, *image_shape), jnp.float32)
+    jax.eval_shape(lambda tree, x: call(tree, jax.random.key(0), x), logging_tree, batch)
+    return {bridge: log.shapes for bridge, log in logs.items()}
+
+
 def compile_modules(
     tree: T, call: Callable[[T, Array, Array], Any], images: np.ndarray
 ) -> tuple[T, list[ModulePath]]:
@@ -43,30 +65,19 @@ def compile_modules(
     if "jaxdef.adapters.pytorch.model" not in sys.modules:
         return tree, []
     from jaxdef.adapters.pytorch.graph import UntraceableError
-    from jaxdef.adapters.pytorch.model import ShapeLog, ShapeRecordingModel, TorchModel
     from jaxdef.adapters.pytorch.pipeline import compile_module
 
-    def replace(change: Callable[[TorchModel], Any]) -> T:
-        return jax.tree.map(lambda x: change(x) if is_model(x) else x, tree, is_leaf=is_model)
-
-    def is_model(node: Any) -> bool:
-        return isinstance(node, TorchModel)
-
-    models = {x._bridge: x for x in jax.tree.leaves(tree, is_leaf=is_model) if is_model(x)}
+    models = {x._bridge: x for x in jax.tree.leaves(tree, is_leaf=_is_model) if _is_model(x)}
     if not models:
         return tree, []
-    logs = {bridge: ShapeLog() for bridge in models}
-    logging_tree = replace(lambda model: ShapeRecordingModel(model._bridge, logs[model._bridge]))
-    batch = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
-    jax.eval_shape(lambda tree, x: call(tree, jax.random.key(0), x), logging_tree, batch)
-
+    shapes = input_shapes(tree, call, images.shape[1:])
     compiled, paths = {}, []
     for bridge, model in models.items():
         try:
-            if not logs[bridge].shapes:
+            if not shapes[bridge]:
                 raise UntraceableError("it is not called on the images")
-            compiled[bridge] = compile_module(bridge, logs[bridge].shapes, np.asarray(images))
+            compiled[bridge] = compile_module(bridge, shapes[bridge], np.asarray(images))
             paths.append(ModulePath(model.name, True, ""))
         except UntraceableError as error:
             paths.append(ModulePath(model.name, False, str(error)))
-    return replace(lambda model: compiled.get(model._bridge, model)), paths
+    return _replaced(tree, lambda model: compiled.get(model._bridge, model)), paths

@@ -6,12 +6,12 @@ It gives every verdict, and also serves the search if the module cannot be compi
 - `probing` finds out, once for each shape of input, how the module has to be called.
 - `calling` and `flags` set PyTorch's state for one call, and put it back afterwards.
 - `memory` splits a batch that does not fit, and `dlpack` keeps arrays on a shared GPU.
-- `logits` and `reattached` are variants for the search only. One skips a final softmax, and the
-  other lets gradients through `no_grad` and `detach`.
+- `logits` is a variant for the search only, which skips a final softmax. `mending` has others.
 
 The module runs in evaluation mode, through its own `.eval()`, and no weight gets a gradient. Inputs
 take the device and dtype of its first floating-point parameter or buffer. A module that draws
-random numbers is called for one lane at a time, under that lane's own seed.
+random numbers is called for one lane at a time, under that lane's own seed. That seeds the global
+generators of PyTorch, NumPy and Python.
 
 None of this has run on a GPU: the tests take the same paths on a CPU.
 """

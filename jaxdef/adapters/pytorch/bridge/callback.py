@@ -26,7 +26,7 @@ def _outputs(bridge: Bridge, key_data: Array, images: Array, keep_graph: bool) -
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def call_module(bridge: Bridge, key_data: Array, images: Array) -> Array:
-    """The module's output. The key seeds PyTorch's generator."""
+    """The module's output. The key seeds the global random generators."""
     return _outputs(bridge, key_data, images, keep_graph=False)
 
 

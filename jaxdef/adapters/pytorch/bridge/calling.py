@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -83,8 +84,13 @@ def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed PyTorch's generators for the CPU and for `device`, and restore them afterwards."""
+    """Seed the global generators of Python, NumPy and PyTorch, and restore them afterwards."""
     with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        # Each gets another seed, since the three would otherwise run through the same numbers.
+        random.seed(seed + (1 << 32))
+        np.random.seed([seed, 2])
         generators = [torch.default_generator]
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index])

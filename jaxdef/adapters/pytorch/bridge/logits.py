@@ -78,11 +78,11 @@ class LogitsBridge(Bridge):
     def traits(self, shape: Shape) -> Traits:
         return self._given.traits(shape)
 
-    def _logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
+    def logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
         watcher = _SaturationWatcher(len(inputs), self._classes, {})
         # Turn off TorchScript's fusion, which would hide the operators from the watcher.
         with torch.jit.optimized_execution(False), watcher:
-            outputs = super()._logits(inputs, channels_last)
+            outputs = super().logits(inputs, channels_last)
         calls = watcher.calls[slice(*self._choice)]
         if not calls:  # The module took another branch.
             return outputs

@@ -18,7 +18,7 @@ class RandomnessWatcher(TorchFunctionMode):
 
     drew = False
     unseeded = False
-    """Whether it drew from a generator that PyTorch's seed does not control."""
+    """Whether it drew from a generator of its own, which the seed does not control."""
     dropped_out = False
     """Whether a dropout function drew, as one does if it ignores evaluation mode."""
 
@@ -26,10 +26,10 @@ class RandomnessWatcher(TorchFunctionMode):
         super().__init__()
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         self._generators = torch.default_generator, *on_gpus, np.random, *generators_of(module)
-        self._seeded_count = 1 + len(on_gpus)
+        self._seeded_count = 3 + len(on_gpus)
 
     def _states(self) -> list[Any]:
-        return [*map(generator_state, self._generators), random.getstate()]
+        return [random.getstate(), *map(generator_state, self._generators)]
 
     def __enter__(self) -> Self:
         self._before = self._states()

@@ -61,7 +61,7 @@ class _ForwardPass(NamedTuple):
 
 
 def _seeds(key_data: np.ndarray) -> Seeds:
-    """A seed for PyTorch from each lane's key."""
+    """A seed from each lane's key."""
     return tuple(zlib.crc32(key.tobytes()) for key in key_data.reshape(-1, key_data.shape[-1]))
 
 
@@ -144,13 +144,13 @@ class Bridge(ChoosesFingerprint):
 
     @on_worker_thread
     def is_random(self, shape: Shape) -> bool:
-        """Whether PyTorch's seed changes the module's output."""
+        """Whether the seed changes the module's output."""
         if shape not in self._is_random:
             one, other = (self._run((seed,), _noise(shape), gradient=False)[1] for seed in (0, 1))
             self._is_random[shape] = relative_gap(one, other) > REPEAT_GAP
         return self._is_random[shape]
 
-    def _logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
+    def logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
         """The one place where the module is called. The variants of the bridge override it."""
         layout = torch.channels_last if channels_last else torch.contiguous_format
         # Pass a clone, since the module may normalise in place.
@@ -179,12 +179,15 @@ class Bridge(ChoosesFingerprint):
         with evaluating(self.module, seeds[0]) as like, torch.set_grad_enabled(gradient), watcher:
             inputs = to_torch(batch, like).requires_grad_(gradient)
             if len(seeds) == 1:
-                return inputs, self._logits(inputs, channels_last)
-            outputs = []
-            for seed, part in zip(seeds, inputs.tensor_split(len(seeds)), strict=True):
-                with seeded(seed, like.device):
-                    outputs.append(self._logits(part, channels_last))
-            return inputs, torch.cat([torch.atleast_2d(x) for x in outputs])
+                return inputs, self.logits(inputs, channels_last)
+            return inputs, self._logits_by_seed(inputs, seeds, channels_last)
+
+    def _logits_by_seed(self, inputs: Tensor, seeds: Seeds, channels_last: bool) -> Tensor:
+        outputs = []
+        for seed, part in zip(seeds, inputs.tensor_split(len(seeds)), strict=True):
+            with seeded(seed, inputs.device):
+                outputs.append(self.logits(part, channels_last))
+        return torch.cat([torch.atleast_2d(x) for x in outputs])
 
     def _run(self, seeds: Seeds, batch: Batch, gradient: bool) -> tuple[Tensor, Tensor]:
         """`call`, in the fastest way that the module's traits allow."""

@@ -130,7 +130,7 @@ def _recording_layer_outputs(
 
 
 @contextlib.contextmanager
-def _eager_execution() -> Iterator[None]:
+def eager_execution() -> Iterator[None]:
     """Turn off TorchScript's and `torch.compile`'s fused kernels, which the recorder cannot see."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.jit.optimized_execution(False))
@@ -219,7 +219,7 @@ def trace(
     mode. So `use` is called before that, and must copy whatever it keeps.
     """
     module = bridge.module
-    with evaluating(module, 0) as like, _eager_execution():
+    with evaluating(module, 0) as like, eager_execution():
         _check_submodules(module, like)
         # The first call may fill caches, so state is compared around the second.
         first = _record(bridge, images[0], like, supported)

@@ -1,0 +1,423 @@
+"""Runs a module as it was written, and lists on a tape each step that depends on the image.
+
+Two of PyTorch's modes do the listening. One sees the ATen operators. The other sees the Python
+functions that run none, such as `.numpy()`. Neither changes a value or the module's own autograd,
+so gradient steps inside `forward` work as before. Their results count as constants.
+"""
+
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from jaxdef.adapters.pytorch.bridge.calling import submodules
+from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
+from jaxdef.adapters.pytorch.mending import places
+from jaxdef.adapters.pytorch.mending.crossings import Crossings
+from jaxdef.adapters.pytorch.mending.derivatives import CASTS, ROUNDINGS, Operation, operator_name
+from jaxdef.adapters.pytorch.mending.results import Finding, Kind
+from jaxdef.adapters.pytorch.mending.submodules import (
+    intercepting,
+    output_tensors,
+    pull_back_call,
+)
+from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Region, Step, Tape, storage_of
+from jaxdef.adapters.pytorch.recording.recorder import tensors_in
+from jaxdef.adapters.pytorch.recording.tracing import eager_execution
+
+_EXITS = {"numpy", "tolist", "__array__", "__dlpack__"}
+_PYTHON_NUMBERS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"}
+# A constant with more values than this is not copied, on the view that it will not be overwritten.
+_MOST_COPIED = 1 << 20
+# What the compiler can record. Anything else that is seen in a network keeps it in PyTorch.
+_COMPILABLE = {"detached", "hard-step", "hooked"}
+
+
+class Networks:
+    """What is known of the networks inside one module. It grows as the module is taped."""
+
+    def __init__(self, paths: dict[nn.Module, str]) -> None:
+        self.paths = paths
+        self.smooth: dict[nn.Module, float] = {}
+        """Those with no cut inside, each with the work that it does for one input value."""
+
+
+class Call(NamedTuple):
+    """A call of a network that could be compiled, from something like images to rows."""
+
+    step: Step
+    given: Tensor
+    output: Tensor
+    work: int
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise PyTorch imports `torch._dynamo`, which takes seconds.
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._handle(operator, arguments, options or {})
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), options: Any = None
+    ) -> Any:
+        return self._handle(function, arguments, options or {})
+
+
+def _draws(operator: Any, name: str, arguments: Any) -> bool:
+    """Whether the call draws random numbers. Some operators do so only in training mode."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    slots = zip(operator._schema.arguments, arguments, strict=False)
+    switches = [x for slot, x in slots if slot.name in ("train", "training", "dropout_p")]
+    return all(switches) and (bool(switches) or "attention" not in name)
+
+
+def _global_random_state() -> tuple[Any, ...]:
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), rest
+
+
+def _cut_at(kind: Kind, cause: str) -> Finding:
+    return Finding(kind, f"the gradient is cut at {cause}{places.place()}")
+
+
+class Taping:
+    """One forward pass of a module, and its tape.
+
+    Args:
+        networks: what is known of the module's networks, which this pass adds to.
+        images: the module's input.
+        explain: whether to note findings, with their places in the user's code.
+        hard_steps: whether to mend every cut, or only those that switch autograd off.
+    """
+
+    def __init__(
+        self, networks: Networks, images: Tensor, *, explain: bool = False, hard_steps: bool = True
+    ) -> None:
+        self.tape = Tape(images)
+        self.calls: list[Call] = []
+        self.findings: list[Finding] = []
+        """Those that hold whichever steps the scores depend on."""
+        self.custom_backward = ""
+        """The name and place of a backward pass that the user wrote, if there is one."""
+        self._networks, self._images = networks, images
+        self._explain, self._hard_steps = explain, hard_steps
+        self._crossings, self._libraries = Crossings(), places.LibraryWatcher()
+        self._seen: list[str] = []
+        """The kind of everything seen so far that keeps a network from being smooth."""
+        self._detached: dict[Any, Finding] = {}
+        self._no_grad: Finding | None = None
+        self._exit_place = ""
+        self._context: tuple[bool, str] = False, ""
+        """Whether the innermost network was called in inference mode, and from what function."""
+        self._is_paused = False
+
+    def run(self, forward: Callable[[Tensor], Tensor]) -> Tensor:
+        """Tape `forward(images)`, and return its output. The last step reads that output."""
+        with (
+            eager_execution(),
+            self._libraries,
+            intercepting(self._networks.paths, self._on_call),
+            _Functions(self._on_function),
+            _Operators(self._on_operator),
+        ):
+            outputs = forward(self._images)
+        self.tape.append(self._noted(Step("output", [self.tape.read(outputs)], [])))
+        return outputs
+
+    def gradient(self, seeds: dict[Step, Gradients]) -> Tensor:
+        """The images' gradient, given gradients for the inputs of some steps."""
+        with torch.enable_grad():
+            (found,) = self.tape.backward(seeds).get(self.tape.start, [None])
+        return torch.zeros_like(self._images) if found is None else found
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                yield
+        finally:
+            self._is_paused = was_paused
+
+    def _find(self, kind: Kind, what: str) -> None:
+        self._seen.append(kind)
+        if self._explain:
+            self.findings.append(Finding(kind, what + places.place()))
+
+    def _check_context(self) -> bool:
+        """Note inference mode or an `autograd.Function`. Returns whether that is a checkpoint."""
+        custom = places.custom_function()
+        is_checkpoint = "checkpoint" in custom.lower()
+        if (torch.is_inference_mode_enabled(), custom) != self._context:
+            self._seen.append("custom-backward" if custom else "detached")
+        if custom and not is_checkpoint and not self.custom_backward:
+            self.custom_backward = f"the backward pass of `{custom}`{places.place()}"
+        return is_checkpoint
+
+    def _noted(self, step: Step) -> Step:
+        """The step, with a finding for each way in which autograd is off while it runs."""
+        is_checkpoint = self._check_context()
+        if not self._explain:
+            return step
+        step.place = places.place()
+        storages = [x.region.storage for x in step.inputs]
+        step.findings += [self._detached[x] for x in storages if x in self._detached]
+        if self._no_grad:
+            step.findings.append(self._no_grad)
+        if torch.is_inference_mode_enabled():
+            step.findings.append(_cut_at("detached", "`inference_mode`"))
+        if is_checkpoint:
+            step.findings.append(_cut_at("detached", "a reentrant checkpoint"))
+        return step
+
+    def _leave(self, tensor: Tensor) -> None:
+        self._seen.append("left-pytorch")
+        step = self.tape.append(Step("exit", [self.tape.read(tensor)], []))
+        self._crossings.leave(step.inputs[0])
+        if self._explain:
+            step.place = self._exit_place = places.place()
+            self._libraries.start()
+            step.findings.append(_cut_at("left-pytorch", "a step outside PyTorch"))
+
+    def _enter(self, tensor: Tensor, library: str = "") -> None:
+        step = self._crossings.enter(tensor) if self._hard_steps else None
+        if step is None:
+            return
+        self.tape.append(step)
+        if self._explain:
+            step.place = places.place() or self._exit_place
+            where = (library or self._libraries.library()) + step.place
+            step.findings.append(Finding("left-pytorch", f"the gradient is cut at {where}"))
+
+    def _on_function(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__" and function.__self__ is torch._C.TensorBase.data:
+            name = ".data"
+        if name in ("grad", "backward"):
+            self._find("inner-gradient", "it takes gradient steps")
+            with self._paused():
+                return function(*arguments, **options)
+        if name == "_set_grad_enabled":
+            if places.is_leaving_block() or arguments[0]:
+                self._no_grad = None
+            else:
+                self._seen.append("detached")
+                self._no_grad = _cut_at("detached", "`no_grad`") if self._explain else None
+        elif name in _EXITS or name in ("detach", "detach_", ".data", "register_hook"):
+            with self._paused():
+                if self.tape.is_live(arguments[0]):
+                    self._on_live_method(name, arguments[0])
+                return function(*arguments, **options)
+        return function(*arguments, **options)
+
+    def _on_live_method(self, name: str, tensor: Tensor) -> None:
+        if name in _EXITS:
+            self._leave(tensor)
+        elif name == "register_hook":
+            self._seen.append("custom-backward")
+            self.custom_backward = f"a backward hook{places.place()}"
+        else:
+            self._seen.append("detached")
+            if self._explain:
+                self._detached.setdefault(storage_of(tensor), _cut_at("detached", f"`{name}`"))
+
+    def _saved(self, item: Any) -> Any:
+        """An argument as the backward pass needs it."""
+        if not isinstance(item, Tensor):
+            return item
+        if self.tape.is_live(item):
+            return self.tape.read(item)
+        is_fixed = isinstance(item, nn.Parameter) or item.numel() > _MOST_COPIED
+        return item.detach() if is_fixed else item.detach().clone()
+
+    def _on_operator(self, operator: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        name, given = operator_name(operator), list(tensors_in((arguments, options)))
+        if _draws(operator, name, arguments):
+            self._find("random", "it draws random numbers from PyTorch")
+        live = [x for x in given if self.tape.is_live(x)]
+        reads_only_shape = name.endswith("_like") or name.startswith("new_")
+        if not live or reads_only_shape:
+            outputs = operator(*arguments, **options)
+            if name == "lift_fresh":  # A tensor was made from an array or a list.
+                self._enter(outputs)
+            elif operator.namespace == "image":
+                for tensor in tensors_in(outputs):
+                    self._enter(tensor, "torchvision's codec")
+            return outputs
+        if operator.namespace == "image":
+            for tensor in live:
+                self._leave(tensor)
+            return operator(*arguments, **options)
+        if name in _PYTHON_NUMBERS:
+            self._seen.append("branch")
+            return operator(*arguments, **options)
+        return self._run_live(operator, arguments, options, live)
+
+    def _run_live(
+        self, operator: Any, arguments: Any, options: dict[str, Any], live: list[Tensor]
+    ) -> Any:
+        """Run an operator that reads the image, and tape it unless it only makes a view."""
+        writes = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
+        saved = tree_map(self._saved, (arguments, options)) if writes else None
+        outputs = operator(*arguments, **options)
+        results = [x for x in tensors_in(outputs) if storage_of(x) is not None]
+        read = {storage_of(x) for x in tensors_in(arguments)}
+        if not results or (not writes and all(storage_of(x) in read for x in results)):
+            self._check_context()
+            return outputs
+        saved_arguments, saved_options = saved or tree_map(self._saved, (arguments, options))
+        saved_options.pop("out", None)
+        if "out" in options:
+            operator = operator.overloadpacket.default
+        operation = Operation(operator, saved_arguments, saved_options)
+        step = Step(operation.name, operation.operands, [*map(Region.of, results)])
+        step.constants = [x for x in saved_arguments if isinstance(x, Tensor)]
+        step.work = sum(x.numel() for x in results)
+        cut = self._cut_in(operator, operation, live[0], results[0], options)
+        if cut:
+            self._seen.append(cut[0])
+            if self._explain:
+                step.findings.append(_cut_at(*cut))
+        if self._hard_steps or not cut:
+            step.pull_back = operation.pull_back
+        self.tape.append(self._noted(step))
+        return outputs
+
+    def _cut_in(
+        self, operator: Any, operation: Operation, first: Tensor, result: Tensor, options: Any
+    ) -> tuple[Kind, str] | None:
+        """The kind and the name of the cut that this operator makes, if it makes one."""
+        if operator.namespace == "quantized" or result.is_quantized:
+            return "quantised", "quantised layers"
+        if operation.name in ROUNDINGS or options.get("rounding_mode"):
+            return "hard-step", f"`{operation.name}`"
+        is_cast = operation.name in CASTS and first.is_floating_point()
+        if is_cast and not (result.is_floating_point() or result.is_complex()):
+            return "hard-step", f"a cast to {str(result.dtype).removeprefix('torch.')}"
+        if result.dtype != torch.bool and operation.makes_number_of_comparison():
+            return "hard-step", "a comparison"
+        return None
+
+    def _on_call(
+        self, module: nn.Module, forward: Callable[..., Any], arguments: Any, options: Any
+    ) -> Any:
+        """Run a network. If it is smooth, the whole call becomes one step."""
+        if self._is_paused:
+            return forward(*arguments, **options)
+        with self._paused():
+            given = tree_map(self._saved, (arguments, options))
+            operands = [x for x in (*given[0], *given[1].values()) if isinstance(x, Operand)]
+            count = sum(map(self.tape.is_live, tensors_in((arguments, options))))
+        if not operands or len(operands) != count:
+            return forward(*arguments, **options)
+
+        size, first_call = max(operands[0].value.numel(), 1), len(self.calls)
+        if module in self._networks.smooth:
+            with self._paused():
+                output = forward(*arguments, **options)
+            seen, work = set[str](), round(self._networks.smooth[module] * size)
+        else:
+            output, seen, work = self._run_in_detail(module, forward, arguments, options)
+            if not seen:
+                self._networks.smooth[module] = work / size
+
+        with self._paused():
+            results = [x for x in output_tensors(output) if storage_of(x) is not None]
+            if seen:
+                # Mark the output of a network that has cuts, unless it holds a better one.
+                if not results or seen - _COMPILABLE or self.calls[first_call:]:
+                    return output
+                step = Step("call", [self.tape.read(results[0])], [Region.of(results[0])], list)
+            else:
+                pull_back = functools.partial(_pull_back_smooth, forward, given, operands, work)
+                step = Step("call", operands, [*map(Region.of, results)], pull_back, work=work)
+                del self.calls[first_call:]
+            step.module = module
+            self.tape.append(self._noted(step))
+            takes_one = len(arguments) + len(options) == 1
+            if takes_one and results and self._is_classifier(operands[0].value, results[0]):
+                self.calls.append(Call(step, operands[0].value, results[0].detach().clone(), work))
+        return output
+
+    def _run_in_detail(
+        self, module: nn.Module, forward: Callable[..., Any], arguments: Any, options: Any
+    ) -> tuple[Any, set[str], int]:
+        """Tape a network's steps, and drop them again if it proves smooth.
+
+        Returns its output, the kinds of cut that were seen in it, and its work.
+        """
+        first_step, first_seen = len(self.tape.steps), len(self._seen)
+        random_state, outer = _global_random_state(), self._context
+        self._context = torch.is_inference_mode_enabled(), places.custom_function()
+        output = forward(*arguments, **options)
+        self._context = outer
+        seen, steps = set(self._seen[first_seen:]), self.tape.steps[first_step:]
+        if _global_random_state() != random_state:
+            seen.add("random")
+        for part in submodules(module):
+            if part._backward_hooks or part._backward_pre_hooks:
+                seen.add("custom-backward")
+                self.custom_backward = f"a backward hook on {part._get_name()}"
+            elif part._forward_hooks and part is not module:  # It may keep a hidden layer's output.
+                seen.add("hooked")
+        if not seen:
+            self.tape.truncate(first_step)
+        return output, seen, sum(step.work for step in steps)
+
+    def _is_classifier(self, given: Tensor, output: Tensor) -> bool:
+        """Whether a call turned something like images, and not hidden features, into rows."""
+        image = self._images.shape[1:]
+        if output.ndim != 2 or not given.is_floating_point() or given.shape[:1] != output.shape[:1]:
+            return False
+        if given.ndim == 4 and len(image) == 3:
+            return given.shape[1] <= 4 or given.shape[2:] == image[1:]
+        return given.shape[1:] == (image.numel(),)
+
+
+def _pull_back_smooth(
+    forward: Callable[..., Any],
+    given: Any,
+    operands: list[Operand],
+    work: int,
+    cotangents: Gradients,
+) -> Gradients:
+    """Differentiate a smooth network's call by autograd, or on a tape if autograd refuses.
+
+    It does refuse a network that overwrites values that the backward pass needs.
+    """
+    try:
+        return pull_back_call(forward, given, operands, work, cotangents)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+    (first, *others), options = given
+    if len(operands) > 1 or first is not operands[0]:
+        return []
+    taping = Taping(Networks({}), first.value.clone())
+    with torch.no_grad():
+        taping.run(lambda x: output_tensors(forward(x, *others, **options))[0])
+    return [taping.gradient({taping.tape.steps[-1]: cotangents[:1]})]
