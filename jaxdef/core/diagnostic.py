@@ -20,7 +20,8 @@ class Diagnostic(Pytree, saved_as="diagnostic"):
         counts: numbers of images, by name. Those of several chunks of the data are added up.
         facts: the other values that its text names.
         handling: `corrected` if jaxdef got the right figure all the same, `refused` if the figure
-            would be wrong, and `warned` if that cannot be known. By default, the kind's own.
+            would be wrong, `inconclusive` if the attack was too weak for it to be robust accuracy,
+            and `warned` if none of that can be known. By default, the kind's own.
         about: the attack or model that it concerns, if there are several.
 
     Example:
@@ -58,7 +59,10 @@ class Diagnostic(Pytree, saved_as="diagnostic"):
 
     def __str__(self) -> str:
         cause = KINDS[self.kind].cause.format(**self.counts, **self.facts)
-        return f"{self.about}: {cause} {self.remedy}" if self.about else f"{cause} {self.remedy}"
+        text = f"{cause} {self.remedy}"
+        if self.handling == "inconclusive":
+            text = f"Inconclusive. {text} To accept the figure as it is, pass --allow {self.kind}."
+        return f"{self.about}: {text}" if self.about else text
 
     def _within(self, name: str) -> "Diagnostic":
         """The same finding, as one about the attack or model `name`."""
@@ -89,7 +93,7 @@ def allowed_kinds(names: str | Iterable[str]) -> frozenset[str]:
 
 
 def allowing(diagnostics: Iterable[Diagnostic], allow: Collection[str]) -> list[Diagnostic]:
-    """The diagnostics, with a warning in place of each refusal that the user has allowed."""
+    """The diagnostics, with a plain warning in place of each one that the user has allowed."""
     return [x.replace(handling="warned") if x.kind in allow else x for x in diagnostics]
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 class Kind(NamedTuple):
     """One kind of diagnostic: its usual handling, and the sentences that describe it."""
 
-    handling: Literal["corrected", "refused", "warned"]
+    handling: Literal["corrected", "refused", "inconclusive", "warned"]
     """What is usually done. Evidence too weak for a refusal gives a warning of the same kind."""
     cause: str
     """What was found, and why it matters."""
@@ -19,7 +19,7 @@ class Kind(NamedTuple):
     correction: str = ""
     """What jaxdef did about it, which is shown in the remedy's place if it was corrected."""
     allowable: bool = False
-    """Whether a user may ask, by its name, for the uncorrected or refused figure."""
+    """Whether a user may ask, by its name, for a figure that is otherwise not given."""
 
 
 def _refused(cause: str, remedy: str) -> Kind:
@@ -153,6 +153,24 @@ _REFUSED = {
     ),
 }
 
+# The attack was shown to be too weak for its figure to count as robust accuracy.
+_INCONCLUSIVE = {
+    "weak-attack": Kind(
+        "inconclusive",
+        "The attack found only {found} of {planted} breaks that were planted in this model, so it "
+        "may miss real ones too.",
+        "Use auto, with more steps or draws if need be, or write an attack for this defense.",
+        allowable=True,
+    ),
+    "late-breaks": Kind(
+        "inconclusive",
+        "Breaks were still arriving when the queries ran out: {late} came in the last three "
+        "quarters of {budget:,} queries, and {left} images are left.",
+        "More queries would break more; raise --queries.",
+        allowable=True,
+    ),
+}
+
 # It cannot be known whether the figure is wrong.
 _WARNED = {
     "near-chance": _warned(
@@ -277,4 +295,5 @@ _WARNED = {
     ),
 }
 
-KINDS = _CORRECTED | _REFUSED | _WARNED
+KINDS = _CORRECTED | _REFUSED | _INCONCLUSIVE | _WARNED
+INCONCLUSIVE_KINDS = frozenset(_INCONCLUSIVE)

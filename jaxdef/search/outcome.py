@@ -8,10 +8,15 @@ from numpy.typing import ArrayLike
 
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.core.diagnostic_kinds import INCONCLUSIVE_KINDS
 from jaxdef.core.output.warnings import warn
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.search.accuracy_curve import checked_radii, correct_at
+from jaxdef.search.conclusive import AttackTest, LateBreaks
 from jaxdef.search.warning_signs import check_missing_examples
+
+SUBMISSIONS = 10
+"""How often an attacker may submit each example, for `Outcome.resubmitted`."""
 
 _SHOWN_WARNINGS = 3
 
@@ -49,6 +54,16 @@ class Outcome(Pytree, saved_as="outcome"):
         minimal_within: from `run`, the radius up to which `distance` is the least that the attack
             could find. It is 0 if the attack did not seek that.
         diagnostics: what the checks found, each as a `Diagnostic`.
+        findings: what was found in the model, as clauses, such as where its gradient is cut.
+        remedies: the name of each pass that was adapted to those, and what it did, as a clause.
+        naive: from `Auto`, how many images a gradient attack that was not adapted left correct,
+            and how many it was given. It is empty if none ran.
+        resubmitted: from `Auto` on a random defense, whether each example met its goal in any of
+            10 submissions.
+        broken_at: from `Auto`, the queries that had been made when each image was broken; 0 if
+            it took none, or was not broken.
+        attack_test: if the attack was tested, how many breaks were `planted` in the model, how
+            many it `found`, and the `result`: `passed`, `failed`, `undecided` or `skipped`.
 
     Example:
         >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
@@ -82,6 +97,12 @@ class Outcome(Pytree, saved_as="outcome"):
     apart_rows: np.ndarray | None = None
     minimal_within: float = static(default=0.0)
     diagnostics: tuple[Diagnostic, ...] = static(default=())
+    findings: tuple[str, ...] = static(default=())
+    remedies: tuple[tuple[str, str], ...] = static(default=())
+    naive: tuple[int, ...] = static(default=())
+    resubmitted: np.ndarray | None = None
+    broken_at: np.ndarray | None = None
+    attack_test: AttackTest | None = static(default=None)
 
     def __post_init__(self) -> None:
         if not self.threat_model:
@@ -91,6 +112,15 @@ class Outcome(Pytree, saved_as="outcome"):
         """A copy with these diagnostics, each once, and with their texts as its warnings."""
         distinct = tuple(dict.fromkeys(diagnostics))
         return self.replace(diagnostics=distinct, warnings=tuple(map(str, distinct)))
+
+    def _concluded(self) -> "Outcome":
+        """A copy whose diagnostics say whether the figure for these images is inconclusive."""
+        diagnostics = [x for x in self.diagnostics if x.kind not in INCONCLUSIVE_KINDS]
+        if self.attack_test is not None:
+            diagnostics += self.attack_test.check()
+        if self.broken_at is not None:
+            diagnostics += LateBreaks.count(self.broken_at, self.queries, self.success).check()
+        return self._diagnosed(diagnostics)
 
     def _inferred_threat_model(self) -> str:
         """Work out the threat model of a stored outcome whose format did not record one."""
@@ -107,6 +137,11 @@ class Outcome(Pytree, saved_as="outcome"):
             return object.__repr__(self)  # A tree map may leave anything in the leaves.
         lines = _summary_lines(self)
         return "\n  ".join(textwrap.shorten(line, 98, placeholder=" ...") for line in lines)
+
+    @property
+    def inconclusive(self) -> bool:
+        """Whether the attack was shown to be too weak, so that `correct` is not robust accuracy."""
+        return any(x.handling == "inconclusive" for x in self.diagnostics)
 
     @property
     def correct(self) -> np.ndarray:
@@ -169,7 +204,8 @@ def weaker_attacker_name(threat_model: str) -> str:
 
 def _summary_lines(outcome: Outcome) -> Iterator[str]:
     """The lines of an outcome's `repr`."""
-    yield f"Outcome of {len(outcome.label):,} images, {outcome.threat_model}"
+    heading = f"Outcome of {len(outcome.label):,} images, {outcome.threat_model}"
+    yield f"{heading}, inconclusive" if outcome.inconclusive else heading
     for name, answers in ("clean", outcome.clean_prediction), ("attacked", outcome.prediction):
         correct, wrong, abstained = (x.mean() for x in worst_case(answers[None], outcome.label))
         yield f"{name}: {correct:.1%} correct, {wrong:.1%} wrong, {abstained:.1%} abstained"
@@ -181,10 +217,18 @@ def _summary_lines(outcome: Outcome) -> Iterator[str]:
         line += f", at a median distance of {np.median(outcome.distance[broken]):.3g}"
     yield line
 
+    yield from (f"found: {finding}" for finding in outcome.findings)
     if outcome.passes:
         line = f"passes: {len(outcome.passes)} ran"
         breaks = ", ".join(f"{name} {count}" for name, _, count in outcome.passes if count)
         yield f"{line}; breaks by {breaks}" if breaks else line
+
+    if outcome.naive:
+        yield "naive attack: {:,} of {:,} stay correct".format(*outcome.naive)
+    if outcome.resubmitted is not None:
+        yield f"with {SUBMISSIONS} submissions: {outcome.resubmitted.mean():.1%} meet the goal"
+    if outcome.attack_test is not None and outcome.attack_test.planted:
+        yield f"attack test: {outcome.attack_test}"
 
     for threat_model, sample in (outcome.by_threat_model or {}).items():
         line = f"{weaker_attacker_name(threat_model)}, on a sample of {len(sample.label):,}: "
