@@ -141,7 +141,8 @@ def test_a_model_that_jax_cannot_differentiate_or_batch_is_named():
     with pytest.raises(jaxdef.InputError, match=r"cannot be differentiated.*while_loop"):
         jaxdef.run(attacks.FGSM(), looping, IMAGES, LABELS, Linf(0.1))
     auto = attacks.Auto(queries=25, sweep_images=0)
-    assert "while_loop" in jaxdef.run(auto, looping, IMAGES, LABELS, Linf(0.1)).warnings[0]
+    outcome = jaxdef.run(auto, looping, IMAGES, LABELS, Linf(0.1))
+    assert outcome.success.all() and outcome.passes[0][0].endswith("+bpda")
     with pytest.raises(jaxdef.InputError, match="vmap_method"):
         jaxdef.predict(lambda x: linear(jax.pure_callback(np.round, x, x)), IMAGES)
 

@@ -68,6 +68,7 @@ HIDDEN_STEPS = {
     )[1],
     "cond": lambda x: lax.cond(x.mean() > 0.5, rounded, lambda y: y, x),
     "cond in scan": lambda x: lax.map(lambda y: lax.cond(y.sum() > 0, rounded, jnp.sin, y), x),
+    "detached in scan": lambda x: lax.map(lambda y: lax.stop_gradient(rounded(y)), x),
     "zero backward": with_backward(rounded, jnp.zeros_like),
     "reversed backward": with_backward(lambda x: x, jnp.negative),
     "tiny backward": with_backward(lambda x: x, lambda g: 1e-9 * g),

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.adapters import Model, as_defense
+from jaxdef.adapters.logits import Logarithms
+from jaxdef.adapters.pytorch import with_cuts_mended
 from jaxdef.attacks.gradient.apgd import APGDCE
 from jaxdef.attacks.gradient.bpda import with_gradient_of, with_surrogate_gradients
 from jaxdef.attacks.wrapper import GradientWrapper
@@ -50,6 +52,29 @@ class _WithGradientsOf(Defense):
             with_gradient_of(exact.scores, smooth.scores),
             with_gradient_of(exact.margins, smooth.margins) if same_gates else exact.margins,
         )
+
+
+class _Mended(Defense):
+    """The defense's labels, with the scores and gradients of a copy whose modules are mended.
+
+    Behind a vote, the copy's scores are smooth, but its labels are only a guess.
+    """
+
+    defense: Defense
+    mended: Defense
+
+    def __call__(self, key: Array, images: Array) -> Verdict:
+        exact = self.defense(key, jax.lax.stop_gradient(images))
+        smooth = with_surrogate_gradients(self.mended, key, images)
+        return Verdict(exact.label, smooth.scores, with_gradient_of(exact.margins, smooth.margins))
+
+
+def _with_bpda(defense: Defense, image_shape: tuple[int, ...]) -> Defense:
+    """The defense with surrogate gradients, in JAX and in any uncompiled PyTorch module."""
+    # A mended module gives logits in place of probabilities, so it needs no logarithms.
+    modules = defense.defense if isinstance(defense, Logarithms) else defense
+    mended = with_cuts_mended(modules, image_shape)
+    return WithBPDA(defense) if mended is None else _Mended(defense, mended)
 
 
 class _Draw(NamedTuple):
@@ -137,16 +162,22 @@ class Adaptive(GradientWrapper, saved_as="adaptive"):
 
     BPDA works on the traced program, so the defense needs no change. Rounding, signs, casts to
     integers and callbacks that keep the shape get the identity's derivative. A comparison that
-    becomes a number gets the difference's, a look-up in a fixed table gets the table's mean slope,
-    and an argmax that becomes one-hot, as in a vote, gets a softmax's. Steps inside `scan`,
-    `while_loop`, `cond`, `custom_jvp`, `custom_vjp` or a PyTorch module that is not compiled keep
-    their own derivative.
+    becomes a number gets the difference's, and a look-up in a fixed table gets the table's mean
+    slope. An argmax, a top-k or a sort that becomes one-hot, a rank or a neighbour's label gets a
+    softmax's. This holds inside `scan`, `while_loop`, `cond` and `checkpoint` too, and a
+    `while_loop` is differentiated through the steps that it took. A custom derivative is kept
+    where a trial step along it gains more than one along the forward pass's own. If
+    `stop_gradient` cuts every path to the image, the gradient passes through it.
+
+    A PyTorch module that does not compile is mended as it runs. Its gradient passes through
+    `no_grad` and `detach`, crosses NumPy, Pillow and SciPy as the identity, uses float weights for
+    quantised layers, and starts from the last smooth scores behind a vote or a rank.
 
     Args:
         base: any gradient attack that works within a radius.
         draws: average each gradient over this many draws of the defense (EOT). On a random defense,
             `run` raises 1 to 8 unless it is given `allow="one-draw"`.
-        bpda: keep the defense's values, and replace the derivatives of its hard steps.
+        bpda: keep the defense's values, and replace the derivatives of its hard steps and cuts.
         gates: `weighted`, `orthogonal`, or `ignore` to aim at the scores alone.
         gate_weight: w, for `weighted`.
         surrogate: a differentiable stand-in for the whole defense, which gives the gradients in its
@@ -202,7 +233,7 @@ class Adaptive(GradientWrapper, saved_as="adaptive"):
         if self.surrogate is not None:
             defense = _WithGradientsOf(defense, as_defense(self.surrogate))
         elif self.bpda:
-            defense = WithBPDA(defense)
+            defense = _with_bpda(defense, objective.task.image.shape)
         adapted = _AdaptedObjective(
             objective.task, objective.key, defense, objective._defense_key, self
         )

@@ -8,6 +8,7 @@ The defense is traced, and its program is run again with the same values but the
     an argmax, top-k or argsort that becomes one-hot, a rank or a row    a softmax's
     a `while_loop`, which JAX cannot differentiate in reverse            that of the steps it took
     a custom derivative that does worse than the forward pass's own      the forward pass's
+    `stop_gradient`, if it cuts every path to the image                  the identity
 
 The rules also apply inside `scan`, `while_loop`, `cond`, `checkpoint` and custom derivatives.
 

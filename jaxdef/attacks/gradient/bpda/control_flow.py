@@ -1,8 +1,8 @@
 """Runs the bodies of `scan`, `while_loop` and `cond` with surrogate derivatives.
 
-Each function returns the operation's outputs, or None if the operation can run as it is. JAX needs
-a loop's state, and the results of all branches, to have one structure. So the bodies are first
-traced to learn which values get stand-ins, and the others are padded to match.
+JAX needs a loop's state, and the results of all branches, to have one structure. So the bodies are
+first traced to learn which values get stand-ins, and the others are padded to match. A function
+here returns None for an operation that it cannot open.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxdef.attacks.gradient.bpda.reversible_while import reversible_while
 from jaxdef.attacks.gradient.bpda.values import Choice, Run, Value, is_float
+from jaxdef.core.interpreter import perform
 
 
 def _padded(value: Value, others: Sequence[Value]) -> Value:
@@ -60,6 +61,15 @@ def _has_stand_ins(values: Sequence[Value]) -> bool:
     )
 
 
+def _unchanged(operation: JaxprEqn, inputs: list[Value], *results: list[Value]) -> list[Value]:
+    """Run the operation as it is. `results` are its bodies' outputs, as traced."""
+    outputs = perform(operation, [x.exact for x in inputs])
+    return [
+        Value(exact, from_image=any(x.from_image for x in traced))
+        for exact, *traced in zip(outputs, *results, strict=True)
+    ]
+
+
 def _count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
     """How many of a scan's inputs or outputs have no axis for the steps. They come first."""
     return sum(x.aval.ndim == y.ndim for x, y in zip(outer, inner, strict=True))
@@ -84,8 +94,9 @@ def through_scan(operation: JaxprEqn, inputs: list[Value], run: Run) -> list[Val
 
     first = jax.tree.map(lambda x: x[0], stacked)
     start = _steady_state(lambda x: step(x, first)[0], state) if state else []
-    if not _has_stand_ins([*start, *jax.eval_shape(step, start, first)[1]]):
-        return None
+    results = [*start, *jax.eval_shape(step, start, first)[1]]
+    if not _has_stand_ins(results):
+        return _unchanged(operation, inputs, results)
 
     # Recompute each step in the backward pass, so that only the states are kept.
     @partial(jax.checkpoint, prevent_cse=False)
@@ -156,7 +167,7 @@ def through_cond(operation: JaxprEqn, inputs: list[Value], run: Run) -> list[Val
     branches = [partial(run, branch) for branch in operation.params["branches"]]
     results = [jax.eval_shape(branch, operands) for branch in branches]
     if not any(map(_has_stand_ins, results)):
-        return None
+        return _unchanged(operation, inputs, *results)
     padded = [lambda x, branch=branch: _padded_like(branch(x), *results) for branch in branches]
     outputs = lax.switch(index.exact, padded, operands)
     return [x.replace(from_image=x.from_image or index.from_image) for x in outputs]

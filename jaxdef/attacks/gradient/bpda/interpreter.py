@@ -1,6 +1,7 @@
 """Runs a defense's traced program, and applies the rule that suits each operation."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxdef.attacks.gradient.bpda.choices import choice_of, is_negative_index_te
 from jaxdef.attacks.gradient.bpda.control_flow import through_cond, through_scan, through_while
 from jaxdef.attacks.gradient.bpda.custom import through_custom
 from jaxdef.attacks.gradient.bpda.steps import extreme_of, smooth_step, through_callback
-from jaxdef.attacks.gradient.bpda.values import Value, derived, soften
+from jaxdef.attacks.gradient.bpda.values import Value, derived, is_float, soften
 from jaxdef.core.defense import Defense
 from jaxdef.core.interpreter import interpret, perform
 
@@ -49,9 +50,11 @@ def _run_plain(operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
     return [*values[:-1], last]
 
 
-def _run_operation(operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
+def _run_operation(reattach: bool, operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
     """Compute one operation's exact outputs, and give them surrogate derivatives if needed."""
     name, outputs = operation.primitive.name, None
+    if name == "stop_gradient" and reattach and inputs[0].from_image:
+        return [inputs[0].replace(softened=is_float(inputs[0].exact))]
     if name == "stop_gradient" or not any(x.from_image for x in inputs):
         extreme = extreme_of(operation, inputs)
         return [Value(x, extreme=extreme) for x in perform(operation, [x.exact for x in inputs])]
@@ -60,12 +63,13 @@ def _run_operation(operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
     if name == "pure_callback":
         outputs = through_callback(operation, inputs)
     elif name in _WITH_BODIES:
-        outputs = _WITH_BODIES[name](operation, inputs, _run)
+        outputs = _WITH_BODIES[name](operation, inputs, partial(_run, reattach))
     return _run_plain(operation, inputs) if outputs is None else outputs
 
 
-def _run(program: Any, inputs: Sequence[Value]) -> list[Value]:
-    return interpret(program, inputs, _run_operation, Value)
+def _run(reattach: bool, program: Any, inputs: Sequence[Value]) -> list[Value]:
+    """Run a jaxpr. With `reattach`, derivatives pass through `stop_gradient`."""
+    return interpret(program, inputs, partial(_run_operation, reattach), Value)
 
 
 def _trace(function: Any, key: Array, images: Array) -> tuple[list[Value], Any]:
@@ -73,7 +77,11 @@ def _trace(function: Any, key: Array, images: Array) -> tuple[list[Value], Any]:
     call = jax.make_jaxpr(type(function).__call__, return_shape=True)
     program, shapes = call(function, key, images)
     given = [*map(Value, jax.tree.leaves((function, key))), Value(images, from_image=True)]
-    return _run(program, given), jax.tree.structure(shapes)
+    outputs = _run(False, program, given)
+    # A `stop_gradient` is often deliberate, so it is respected unless it cuts every path.
+    if not any(x.from_image for x in outputs):
+        outputs = _run(True, program, given)
+    return outputs, jax.tree.structure(shapes)
 
 
 def with_surrogate_gradients(function: Any, key: Array, images: Array) -> Any:
