@@ -29,7 +29,7 @@ Function = Callable[[list[Array], list[Value]], list[Array]]
 def _is_from_library(operation: JaxprEqn) -> bool:
     """Whether JAX or jaxdef defines both the function and its derivative, as for `relu`."""
     rule = operation.params.get("jvp_jaxpr_fun") or operation.params.get("bwd")
-    parts = operation.params["call_jaxpr"].jaxpr, rule
+    parts: list[Any] = [operation.params["call_jaxpr"].jaxpr, rule]
     files = [x.debug_info.func_filename for x in parts if hasattr(x, "debug_info")]
     return all(file and any(map(Path(file).is_relative_to, _LIBRARIES)) for file in files)
 
