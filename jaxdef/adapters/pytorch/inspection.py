@@ -30,8 +30,8 @@ def _shapes(defense: Defense, image_shape: tuple[int, ...]) -> dict[Any, tuple[i
     modules = _modules_in(defense)
     if not modules:
         return {}
-    if modules[0] is defense:
-        return {modules[0]._bridge: tuple(image_shape)}
+    if isinstance(defense, Hosted):
+        return {x._bridge: tuple(image_shape) for x in modules}
     shapes = input_shapes(defense, lambda tree, key, x: tree(key, x), image_shape)
     own = {x._bridge: shapes[x._bridge] for x in modules}
     return {bridge: next(iter(found)) for bridge, found in own.items() if len(found) == 1}
@@ -92,6 +92,8 @@ def inspect_modules(defense: Defense, images: np.ndarray) -> Inspection:
     return Inspection(
         tuple(dict.fromkeys(x for found in inspections.values() for x in found.findings)),
         tuple(sorted(map(for_whole_defense, names), key=lambda x: x.cost)),
+        sum(x.forward_cost for x in inspections.values()),
+        max(x.unit_flops for x in inspections.values()),
     )
 
 

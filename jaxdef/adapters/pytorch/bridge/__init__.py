@@ -5,6 +5,7 @@ It gives every verdict, and also serves the search if the module cannot be compi
 - `callback` is the JAX side: a function with a custom VJP, which calls the `Bridge` of `runner`.
 - `probing` finds out, once for each shape of input, how the module has to be called.
 - `calling` and `flags` set PyTorch's state for one call, and put it back afterwards.
+- `batched_draws` lets a module that adds noise take many lanes in one call, with the same answers.
 - `memory` splits a batch that does not fit, and `dlpack` keeps arrays on a shared GPU.
 - `logits` is a variant for the search only, which skips a final softmax. `mending` has others.
 

@@ -82,6 +82,12 @@ def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[None]:
             part.training = training
 
 
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """PyTorch's global generators for the CPU and for `device`."""
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
+
+
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and PyTorch, and restore them afterwards."""
@@ -91,10 +97,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         # Each gets another seed, since the three would otherwise run through the same numbers.
         random.seed(seed + (1 << 32))
         np.random.seed([seed, 2])
-        generators = [torch.default_generator]
-        if device.type == "cuda":
-            generators.append(torch.cuda.default_generators[device.index])
-        for generator in generators:
+        for generator in default_generators(device):
             stack.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
         yield

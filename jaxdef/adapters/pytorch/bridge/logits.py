@@ -63,7 +63,7 @@ class LogitsBridge(Bridge):
     """Calls a module that ends in a saturating operator, and gives the logits that go into it."""
 
     def __init__(self, given: Bridge, classes: int, choice: Choice) -> None:
-        super().__init__(given.module)
+        super().__init__(given.module, probe_again=False)
         self._given, self._classes, self._choice = given, classes, choice
         self._backward_errors = {}  # Not shared, since this backward pass is not the module's.
 

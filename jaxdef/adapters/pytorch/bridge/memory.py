@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 _SIGNS = "out of memory", "alloc_failed", "can't allocate memory"
 # The most images and input values for a module on the CPU, while JAX runs on an accelerator.
 _CPU_IMAGES, _CPU_VALUES = 32, 1 << 21
+# Weights that autograd saves this often are in a loop, which may keep this many bytes at most.
+_LOOP_LENGTH, _MOST_SAVED = 4, 2 << 30
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -30,6 +33,26 @@ def out_of_memory_error(device: torch.device, images: int) -> ModelMemoryError:
         advice = "set XLA_PYTHON_CLIENT_PREALLOCATE=false, or JAX takes most of it at the start"
     count = "one image" if images == 1 else f"{images} images"
     return ModelMemoryError(f"the module runs out of memory on {device} with {count}; {advice}")
+
+
+def refusing_long_loops() -> torch.autograd.graph.saved_tensors_hooks:
+    """A context that raises an error once a loop has made autograd keep gigabytes on the CPU.
+
+    Running out of memory there would kill the process. A loop shows in weights that are saved many
+    times, so a large network that runs once is not refused.
+    """
+    saves: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+    def save(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
+            storage = tensor.untyped_storage()
+            saves[storage] = saves.get(storage, 0) + 1
+            is_weight_in_loop = tensor.is_leaf and saves[storage] >= _LOOP_LENGTH
+            if is_weight_in_loop and sum(x.nbytes() for x in saves) > _MOST_SAVED:
+                raise RuntimeError("autograd would keep gigabytes for each image")
+        return tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor)
 
 
 class BatchLimit:

@@ -1,14 +1,15 @@
 """Finds out how a module has to be called, by trying it on a few images of noise."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jaxdef.adapters.pytorch.bridge.calling import first_weight, to_numpy
-from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
+from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory, refusing_long_loops
 from jaxdef.adapters.pytorch.bridge.randomness import RandomnessWatcher
 from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.core.errors import InputError
@@ -62,6 +63,24 @@ def _trial_images(shape: Shape) -> np.ndarray:
     return np.stack([0.25 + 0.5 * image, wide, 0.3 + 0.1 * narrow])
 
 
+def _call_with_gradient(
+    call: Callable[..., tuple[Tensor, Tensor]], batch: np.ndarray, watcher: RandomnessWatcher
+) -> Tensor:
+    """The output with autograd on. Raises `RuntimeError` if the module does not allow that."""
+    try:
+        return call(batch, gradient=True, watcher=_together(refusing_long_loops(), watcher))[1]
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):  # `torch.func` refuses to run under those.
+            raise
+    return call(batch, gradient=True, watcher=watcher)[1]
+
+
+@contextlib.contextmanager
+def _together(outer: Any, inner: Any) -> Iterator[None]:
+    with outer, inner:
+        yield
+
+
 def probe(
     module: torch.nn.Module, call: Callable[..., tuple[Tensor, Tensor]], shape: Shape
 ) -> Traits:
@@ -74,7 +93,7 @@ def probe(
     batch, no_gradient = images[:2], None
     watcher = RandomnessWatcher(module)
     try:
-        outputs = call(batch, gradient=True, watcher=watcher)[1].detach()
+        outputs = _call_with_gradient(call, batch, watcher).detach()
     except RuntimeError as error:  # For example, it turns its input into a NumPy array.
         if is_out_of_memory(error):
             raise

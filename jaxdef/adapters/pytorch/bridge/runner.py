@@ -5,6 +5,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from jaxdef.adapters.hosted import Host, ModelMemoryError
 from jaxdef.adapters.outputs import logits_in
+from jaxdef.adapters.pytorch.bridge.batched_draws import Batching, NotBatchableError, find_batching
 from jaxdef.adapters.pytorch.bridge.calling import (
     Batch,
     as_tensor,
@@ -32,6 +34,8 @@ from jaxdef.storage.fingerprints.contents import ChoosesFingerprint
 
 T = TypeVar("T")
 Seeds = tuple[int, ...]
+# With fewer images than this, the trial of a batching would cost more than it saves.
+_WORTH_BATCHING = 8
 
 
 @dataclasses.dataclass
@@ -45,6 +49,7 @@ class _Shared:
     traits: dict[Shape, Traits] = dataclasses.field(default_factory=dict)
     is_random: dict[Shape, bool] = dataclasses.field(default_factory=dict)
     backward_errors: dict[Shape, str | None] = dataclasses.field(default_factory=dict)
+    batchings: dict[Shape, Batching | None] = dataclasses.field(default_factory=dict)
     host: Host = dataclasses.field(default_factory=Host)
 
 
@@ -75,17 +80,19 @@ class Bridge(ChoosesFingerprint):
     Bridges to the same module are equal, and so share compiled programs, which hold no weights.
     """
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, *, probe_again: bool = True) -> None:
         self.module = module
         shared = _shared[module]
         self._traits = shared.traits
         self._is_random = shared.is_random
         self._backward_errors = shared.backward_errors
+        self._batchings = shared.batchings
         self._shapes_seen: set[Shape] = set()
         self._latest: _ForwardPass | None = None
         # By the shape, and by whether gradients are on.
         self._limits: dict[tuple[Shape, bool], BatchLimit] = {}
-        self.forget()
+        if probe_again:
+            self.forget()
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other.module is self.module
@@ -104,7 +111,8 @@ class Bridge(ChoosesFingerprint):
     @on_worker_thread
     def forget(self) -> None:
         """Probe the module again before its next use, since it may have changed."""
-        for findings in (self._shapes_seen, self._traits, self._is_random, self._backward_errors):
+        shared = self._traits, self._is_random, self._backward_errors, self._batchings
+        for findings in (self._shapes_seen, *shared):
             findings.clear()
 
     @on_worker_thread
@@ -173,7 +181,7 @@ class Bridge(ChoosesFingerprint):
     ) -> tuple[Tensor, Tensor]:
         """A forward pass, inside the context manager `watcher`. Call it on the worker thread.
 
-        The batch is split evenly among the seeds, and the module is called once for each. Returns
+        The batch is split evenly among the seeds, and each part gets its seed's draws. Returns
         the input tensor, for which a gradient can be taken, and the output.
         """
         with evaluating(self.module, seeds[0]) as like, torch.set_grad_enabled(gradient), watcher:
@@ -183,6 +191,17 @@ class Bridge(ChoosesFingerprint):
             return inputs, self._logits_by_seed(inputs, seeds, channels_last)
 
     def _logits_by_seed(self, inputs: Tensor, seeds: Seeds, channels_last: bool) -> Tensor:
+        """The module's output for each part of the batch, under that part's seed."""
+        shape = tuple(to_nhwc(inputs).shape[1:])
+        if len(seeds) == len(inputs) >= _WORTH_BATCHING and self.traits(shape).draws:
+            forward = partial(self.logits, channels_last=channels_last)
+            if shape not in self._batchings:
+                self._batchings[shape] = find_batching(forward, inputs)
+            if batching := self._batchings[shape]:
+                try:
+                    return batching.call(forward, inputs, seeds)
+                except NotBatchableError:  # On a branch that the trial did not take.
+                    self._batchings[shape] = None
         outputs = []
         for seed, part in zip(seeds, inputs.tensor_split(len(seeds)), strict=True):
             with seeded(seed, inputs.device):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from jaxdef.adapters.pytorch.bridge import Bridge
-from jaxdef.adapters.pytorch.bridge.calling import seeded
+from jaxdef.adapters.pytorch.bridge.calling import seeded, to_nhwc
 from jaxdef.adapters.pytorch.bridge.probing import Traits
 from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.adapters.pytorch.mending.inner_networks import copies_of
@@ -27,9 +27,10 @@ class SharedDrawsBridge(Bridge):
     """
 
     def __init__(self, given: Bridge) -> None:
-        super().__init__(given.module)
+        super().__init__(given.module, probe_again=False)
         self._given = given
-        self._backward_errors = {}  # Not shared, since a variant's backward pass is its own.
+        # Not shared, since a variant has its own outputs and backward pass.
+        self._backward_errors, self._batchings, self._is_random = {}, {}, {}
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._given == self._given
@@ -48,8 +49,7 @@ class SharedDrawsBridge(Bridge):
     def _logits_by_seed(
         self, inputs: Tensor, seeds: tuple[int, ...], channels_last: bool
     ) -> Tensor:
-        shape = (*inputs.shape[2:], inputs.shape[1]) if inputs.ndim == 4 else inputs.shape[1:]
-        traits = self.traits(tuple(shape))
+        traits = self.traits(tuple(to_nhwc(inputs).shape[1:]))
         if traits.mixes_batch or not traits.draws:
             return super()._logits_by_seed(inputs, seeds, channels_last)
         # The n-th call takes the n-th copy of each image.
@@ -75,7 +75,7 @@ class _WithGradient(torch.autograd.Function):
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None, None]:
         return ctx.pull_back(cotangent), None, None
 
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map
 
 from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
 from jaxdef.adapters.pytorch.mending.quantised import in_floats
-from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand
+from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Work
 from jaxdef.adapters.pytorch.recording.recorder import tensors_in
 
 ROUNDINGS = {
@@ -146,6 +146,16 @@ class Operation:
         """Whether a comparison's result is used as a number, and not only to choose values."""
         selectors = {id(x) for x in self._selectors()}
         return any(x.value.dtype == torch.bool and id(x) not in selectors for x in self.operands)
+
+    def work(self, results: list[Tensor]) -> Work:
+        """Its results' size, and its arithmetic, which for most operators is the same number."""
+        values, products = sum(x.numel() for x in results), 0
+        tensors = [x.value if isinstance(x, Operand) else x for x in self._arguments]
+        if self._operator.namespace == "aten" and self.name in ("convolution", "conv2d", "linear"):
+            products = tensors[1][0].numel()
+        elif self.name in ("mm", "bmm", "addmm", "matmul"):
+            products = tensors[1 if self.name == "addmm" else 0].shape[-1]
+        return Work(values, values * (1 + 2 * products))
 
     def pull_back(self, cotangents: Gradients) -> Gradients:
         """A gradient for each operand. If the operator has no derivative, it is the identity."""

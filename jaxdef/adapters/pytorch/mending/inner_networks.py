@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from jaxdef.adapters.pytorch.bridge.calling import to_numpy
+from jaxdef.adapters.pytorch.mending.scores import agreement
 from jaxdef.adapters.pytorch.mending.taping import Call
 from jaxdef.adapters.pytorch.mending.watching import Pass, Watched
 
@@ -29,7 +30,7 @@ class InnerNetwork(NamedTuple):
     """Whether it takes each image as one row."""
     head: tuple[np.ndarray, np.ndarray] | None
     """A matrix and a bias from its output to the scores, or None if they are the scores."""
-    work: float
+    flops: float
     """Of one image's forward pass."""
 
 
@@ -69,6 +70,8 @@ def _linear_head(each: Pass, calls: list[Call]) -> tuple[np.ndarray, np.ndarray]
                 jacobian[..., label] += gradient.reshape(len(scores), -1, jacobian.shape[1]).sum(1)
     # Adding one number to all the scores, as a log-softmax does, changes nothing.
     jacobian -= jacobian.mean(2, keepdim=True)
+    # An ensemble's stand-in takes the mean of its members' scores, and not their sum.
+    jacobian *= len({call.step.module for call in each.final_calls()})
     matrix = jacobian.mean(0)
     if not matrix.any() or (jacobian - matrix).norm() > 0.5 * jacobian.norm():
         return None
@@ -83,8 +86,7 @@ def _gives_the_scores(each: Pass, calls: list[Call]) -> bool:
     if calls[0].output.shape[1] != scores.shape[1]:
         return False
     outputs = torch.cat([x.output.reshape(len(scores), -1, scores.shape[1]) for x in calls], 1)
-    centred = (x - x.mean(1, keepdim=True) for x in (outputs.float().mean(1), scores))
-    return bool(F.cosine_similarity(*centred).mean() > 0.5)
+    return agreement(outputs.float().mean(1), scores) > 0.5
 
 
 def _inner_network(module: nn.Module, passes: list[Pass]) -> InnerNetwork | None:
@@ -112,8 +114,8 @@ def _inner_network(module: nn.Module, passes: list[Pass]) -> InnerNetwork | None
     rows = [len(call.given) // len(first.images) for call in calls_in(first)]
     is_final = np.repeat([any(call is x for x in finals) for call in calls_in(first)], rows)[:count]
     images = np.concatenate([to_numpy(each.images) for each in passes])
-    work = finals[0].work / len(finals[0].given)
-    return InnerNetwork(module, images, given, is_final, is_flat, head, work)
+    flops = finals[0].work.flops / len(finals[0].given)
+    return InnerNetwork(module, images, given, is_final, is_flat, head, flops)
 
 
 def inner_networks(watched: Watched) -> list[InnerNetwork]:

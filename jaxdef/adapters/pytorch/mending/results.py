@@ -54,3 +54,7 @@ class Inspection(NamedTuple):
 
     findings: tuple[Finding, ...] = ()
     surrogates: tuple[Surrogate, ...] = ()
+    forward_cost: float = 1.0
+    """Of one call of the modules as given, in the unit of `Surrogate.cost`."""
+    unit_flops: float = 0.0
+    """Roughly, the operations in that unit for one image, or 0 if they are not known."""

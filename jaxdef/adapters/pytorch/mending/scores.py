@@ -66,15 +66,15 @@ def _rows_read(step: Step, width: int) -> list[Operand]:
     ]
 
 
-def _agreement(scores: Tensor, outputs: Tensor) -> float:
-    """Positive if the scores rise with the module's outputs, and negative if they fall."""
-    centred = (x.float() - x.float().mean(1, keepdim=True) for x in (scores, outputs))
-    return float(torch.cosine_similarity(*centred).nan_to_num().mean())
+def agreement(scores: Tensor, outputs: Tensor) -> float:
+    """The mean correlation between the rows of two sets of scores."""
+    one, other = (x.float() - x.float().mean(1, keepdim=True) for x in (scores, outputs))
+    return float(torch.cosine_similarity(one, other).nan_to_num().mean())
 
 
 def _signed(make: Callable[[int], Scores], outputs: Tensor) -> Scores:
     """`make(1)`, or `make(-1)` if the scores are distances, of which the least wins."""
-    return max(map(make, (1, -1)), key=lambda scores: _agreement(scores.values(), outputs))
+    return max(map(make, (1, -1)), key=lambda scores: agreement(scores.values(), outputs))
 
 
 def _reference_labels(steps: set[Step], count: int, classes: int) -> Tensor | None:

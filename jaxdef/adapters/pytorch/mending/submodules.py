@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from jaxdef.adapters.pytorch.bridge.calling import submodules
 from jaxdef.adapters.pytorch.mending.derivatives import as_leaf, gradients_of
-from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand
+from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Work
 from jaxdef.adapters.pytorch.python_state import modules_of
 from jaxdef.adapters.pytorch.recording.recorder import tensors_in
 
@@ -88,7 +88,7 @@ def pull_back_call(
     forward: Callable[..., Any],
     given: tuple[Any, dict[str, Any]],
     operands: Sequence[Operand],
-    work: int,
+    work: Work,
     cotangents: Gradients,
 ) -> Gradients:
     """Run a call again under autograd, a few rows at a time if it is large.
@@ -98,7 +98,7 @@ def pull_back_call(
     rows = len(operands[0].value) if operands[0].value.ndim else 1
     batched = [*(x.value for x in operands), *(x for x in cotangents if x is not None)]
     can_split = all(x.shape[:1] == (rows,) for x in batched)
-    size = max(rows * _MOST_VALUES // max(work, 1), 1) if can_split else rows
+    size = max(int(rows * _MOST_VALUES / (work.values + 1)), 1) if can_split else rows
 
     def run(part: slice) -> Gradients:
         def cut(x: Tensor) -> Tensor:

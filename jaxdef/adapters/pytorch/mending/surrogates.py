@@ -26,6 +26,7 @@ from jaxdef.adapters.pytorch.mending.stand_ins import (
     MendedModel,
     NetworksAlone,
 )
+from jaxdef.adapters.pytorch.mending.tape import total_work
 from jaxdef.adapters.pytorch.mending.watching import Watched, watch
 from jaxdef.adapters.pytorch.model import TorchModel
 from jaxdef.adapters.pytorch.pipeline import compile_unverified
@@ -82,7 +83,9 @@ class _Candidate:
         if shape not in self._compiled:
             self._compiled[shape] = self._compile(shape)
         compiled = self._compiled[shape]
-        return compiled and Member(fit.map, compiled, self.network.head, self.network.is_flat)
+        if compiled is None:
+            return None
+        return Member(fit.map, compiled, self.network.head, self.network.is_flat)
 
     def alone(self) -> Member | None:
         """If the image was padded or cropped, the network takes it at its own size if it can."""
@@ -123,7 +126,7 @@ def _at_given_inputs(
             shape = network.given.shape[2:]
             inputs = InputsBridge(bridge, watched.one_at_a_time, network.module, copies, shape)
             member, is_final = candidate.member(fit), tuple(network.is_final[copies].tolist())
-            return member and AtGivenInputs(member, MendedModel(inputs), is_final)
+            return AtGivenInputs(member, MendedModel(inputs), is_final) if member else None
 
         sentence = f"took the inner network's gradient at {how}"
         return _surrogate(
@@ -176,22 +179,24 @@ def inspect(bridge: Bridge, images: np.ndarray) -> Inspection:
     with evaluating(bridge.module, 0):
         candidates = [_Candidate(network) for network in inner_networks(watched)]
 
-    work = sum(step.work for step in first.taping.tape.steps) / len(first.images)
-    path_work = sum(step.work for step in first.path()) / len(first.images)
-    unit = max(candidates[0].network.work if candidates else path_work, 1)
+    flops = total_work(first.taping.tape.steps).flops / len(first.images)
+    path_flops = total_work(first.path()).flops / len(first.images)
+    unit = max(candidates[0].network.flops if candidates else path_flops, 1)
     takes_gradients = any(x.kind == "inner-gradient" for x in findings)
-    forward_cost = work / unit * (_GRADIENT_COST if takes_gradients else _FORWARD_COST)
+    forward_cost = flops / unit * (_GRADIENT_COST if takes_gradients else _FORWARD_COST)
 
     surrogates = _alone(candidates)
     if len(candidates) == 1:
         surrogates += _at_given_inputs(bridge, watched, candidates[0], forward_cost)
     if first.taping.tape.start in first.path():
-        cost = forward_cost + _GRADIENT_COST * path_work / unit
+        cost = forward_cost + _GRADIENT_COST * path_flops / unit
         mended = MendedModel(MendedBridge(bridge, watched))
         surrogates.append(
             Surrogate("mended", _how_mended(findings), cost, first.draws, lambda: mended)
         )
-    return Inspection(findings, tuple(sorted(surrogates, key=lambda x: x.cost)))
+    return Inspection(
+        findings, tuple(sorted(surrogates, key=lambda x: x.cost)), forward_cost, 2 * unit
+    )
 
 
 @on_worker_thread

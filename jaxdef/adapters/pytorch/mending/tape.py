@@ -77,6 +77,16 @@ class Operand(NamedTuple):
     """The steps that had written to its storage."""
 
 
+class Work(NamedTuple):
+    """Rough measures of a step's memory and time."""
+
+    values: float = 0
+    flops: float = 0
+
+    def times(self, factor: float) -> "Work":
+        return Work(self.values * factor, self.flops * factor)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Step:
     """An operator, a call of a submodule, or a trip outside PyTorch."""
@@ -94,8 +104,11 @@ class Step:
     """Where in the user's code it ran, if that was asked for."""
     module: torch.nn.Module | None = None
     """The submodule whose output this step gives, if it gives one."""
-    work: int = 0
-    """How many values it computed, which is a rough measure of its time and memory."""
+    work: Work = Work()
+
+
+def total_work(steps: Sequence[Step]) -> Work:
+    return Work(sum(x.work.values for x in steps), sum(x.work.flops for x in steps))
 
 
 def upstream(starts: Iterable[Step], stop: Callable[[Step], bool] = lambda _: False) -> set[Step]:

@@ -5,6 +5,7 @@ functions that run none, such as `.numpy()`. Neither changes a value or the modu
 so gradient steps inside `forward` work as before. Their results count as constants.
 """
 
+import collections
 import contextlib
 import functools
 import random
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+from jaxdef.adapters.pytorch.bridge.batched_draws import draws_numbers
 from jaxdef.adapters.pytorch.bridge.calling import submodules
 from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
 from jaxdef.adapters.pytorch.mending import places
@@ -29,7 +31,16 @@ from jaxdef.adapters.pytorch.mending.submodules import (
     output_tensors,
     pull_back_call,
 )
-from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Region, Step, Tape, storage_of
+from jaxdef.adapters.pytorch.mending.tape import (
+    Gradients,
+    Operand,
+    Region,
+    Step,
+    Tape,
+    Work,
+    storage_of,
+    total_work,
+)
 from jaxdef.adapters.pytorch.recording.recorder import tensors_in
 from jaxdef.adapters.pytorch.recording.tracing import eager_execution
 
@@ -46,7 +57,7 @@ class Networks:
 
     def __init__(self, paths: dict[nn.Module, str]) -> None:
         self.paths = paths
-        self.smooth: dict[nn.Module, float] = {}
+        self.smooth: dict[nn.Module, Work] = {}
         """Those with no cut inside, each with the work that it does for one input value."""
 
 
@@ -56,7 +67,7 @@ class Call(NamedTuple):
     step: Step
     given: Tensor
     output: Tensor
-    work: int
+    work: Work
 
 
 class _Operators(TorchDispatchMode):
@@ -84,15 +95,6 @@ class _Functions(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         return self._handle(function, arguments, options or {})
-
-
-def _draws(operator: Any, name: str, arguments: Any) -> bool:
-    """Whether the call draws random numbers. Some operators do so only in training mode."""
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        return False
-    slots = zip(operator._schema.arguments, arguments, strict=False)
-    switches = [x for slot, x in slots if slot.name in ("train", "training", "dropout_p")]
-    return all(switches) and (bool(switches) or "attention" not in name)
 
 
 def _global_random_state() -> tuple[Any, ...]:
@@ -130,6 +132,8 @@ class Taping:
         """The kind of everything seen so far that keeps a network from being smooth."""
         self._detached: dict[Any, Finding] = {}
         self._no_grad: Finding | None = None
+        self._hooked: list[tuple[nn.Module, set[Step], Work]] = []
+        """The calls of networks that are smooth unless a hook lets a hidden layer's output out."""
         self._exit_place = ""
         self._context: tuple[bool, str] = False, ""
         """Whether the innermost network was called in inference mode, and from what function."""
@@ -146,7 +150,22 @@ class Taping:
         ):
             outputs = forward(self._images)
         self.tape.append(self._noted(Step("output", [self.tape.read(outputs)], [])))
+        self._settle_hooked()
         return outputs
+
+    def _settle_hooked(self) -> None:
+        """Count a network with hooks as smooth from now on, if only its output was read."""
+        readers = collections.defaultdict(list)
+        for step in self.tape.steps if self._hooked else ():
+            for source in (x.sources[-1] for x in step.inputs if x.sources):
+                readers[source].append(step)
+        leaky = {
+            module
+            for module, steps, _ in self._hooked
+            for step in steps
+            if any(x not in steps and x.module is not module for x in readers[step])
+        }
+        self._networks.smooth |= {x: work for x, _, work in self._hooked if x not in leaky}
 
     def gradient(self, seeds: dict[Step, Gradients]) -> Tensor:
         """The images' gradient, given gradients for the inputs of some steps."""
@@ -256,7 +275,7 @@ class Taping:
 
     def _on_operator(self, operator: Any, arguments: Any, options: dict[str, Any]) -> Any:
         name, given = operator_name(operator), list(tensors_in((arguments, options)))
-        if _draws(operator, name, arguments):
+        if draws_numbers(operator, arguments):
             self._find("random", "it draws random numbers from PyTorch")
         live = [x for x in given if self.tape.is_live(x)]
         reads_only_shape = name.endswith("_like") or name.startswith("new_")
@@ -296,7 +315,7 @@ class Taping:
         operation = Operation(operator, saved_arguments, saved_options)
         step = Step(operation.name, operation.operands, [*map(Region.of, results)])
         step.constants = [x for x in saved_arguments if isinstance(x, Tensor)]
-        step.work = sum(x.numel() for x in results)
+        step.work = operation.work(results)
         cut = self._cut_in(operator, operation, live[0], results[0], options)
         if cut:
             self._seen.append(cut[0])
@@ -339,11 +358,14 @@ class Taping:
         if module in self._networks.smooth:
             with self._paused():
                 output = forward(*arguments, **options)
-            seen, work = set[str](), round(self._networks.smooth[module] * size)
+            seen, work = set[str](), self._networks.smooth[module].times(size)
         else:
-            output, seen, work = self._run_in_detail(module, forward, arguments, options)
+            output, seen, steps = self._run_in_detail(module, forward, arguments, options)
+            work = total_work(steps)
             if not seen:
-                self._networks.smooth[module] = work / size
+                self._networks.smooth[module] = work.times(1 / size)
+            elif seen == {"hooked"}:
+                self._hooked.append((module, set(steps), work.times(1 / size)))
 
         with self._paused():
             results = [x for x in output_tensors(output) if storage_of(x) is not None]
@@ -365,10 +387,10 @@ class Taping:
 
     def _run_in_detail(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Any, options: Any
-    ) -> tuple[Any, set[str], int]:
+    ) -> tuple[Any, set[str], list[Step]]:
         """Tape a network's steps, and drop them again if it proves smooth.
 
-        Returns its output, the kinds of cut that were seen in it, and its work.
+        Returns its output, the kinds of cut that were seen in it, and its steps.
         """
         first_step, first_seen = len(self.tape.steps), len(self._seen)
         random_state, outer = _global_random_state(), self._context
@@ -386,7 +408,7 @@ class Taping:
                 seen.add("hooked")
         if not seen:
             self.tape.truncate(first_step)
-        return output, seen, sum(step.work for step in steps)
+        return output, seen, steps
 
     def _is_classifier(self, given: Tensor, output: Tensor) -> bool:
         """Whether a call turned something like images, and not hidden features, into rows."""
@@ -402,7 +424,7 @@ def _pull_back_smooth(
     forward: Callable[..., Any],
     given: Any,
     operands: list[Operand],
-    work: int,
+    work: Work,
     cotangents: Gradients,
 ) -> Gradients:
     """Differentiate a smooth network's call by autograd, or on a tape if autograd refuses.

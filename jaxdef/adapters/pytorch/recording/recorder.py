@@ -32,6 +32,8 @@ DTYPES = {
     torch.int32: np.dtype(np.int32),
     torch.int64: np.dtype(np.int32),
 }
+# A longer graph would take minutes to compile, and its recording gigabytes to hold.
+_MOST_NODES = 12_000
 # Options that say only where or how a tensor is stored, and are not recorded.
 _PLACEMENT = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
 # These read only their tensor's shape and type, so their results are not live.
@@ -158,6 +160,8 @@ class Recorder(TorchDispatchMode):
 
     def _emit(self, operator: str, arguments: Any, like: list[Tensor], **options: Any) -> Any:
         """Append a node with results shaped like the tensors in `like`, and return their values."""
+        if len(self.nodes) >= _MOST_NODES:
+            self.refuse(f"it runs more than {_MOST_NODES:,} operators, as a long loop does")
         results = [Result(next(self._values), tuple(x.shape), self._dtype(x.dtype)) for x in like]
         self.nodes.append(Node(operator, arguments, tuple(options.items()), tuple(results)))
         return [result.value for result in results]
