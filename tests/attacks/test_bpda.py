@@ -30,7 +30,9 @@ def surrogate_gradient(model, of_class=0):
     defense = as_defense(model)
 
     def score(image):
-        return with_surrogate_gradients(defense, KEY, image[None]).scores[0, of_class]
+        return with_surrogate_gradients(defense, KEY, image[None], reattach=True).scores[
+            0, of_class
+        ]
 
     def both(image):
         return model(image[None])[0, of_class], *jax.value_and_grad(score)(image)

@@ -32,7 +32,7 @@ class WithBPDA(Defense):
     defense: Defense
 
     def __call__(self, key: Array, images: Array) -> Verdict:
-        return with_surrogate_gradients(self.defense, key, images)
+        return with_surrogate_gradients(self.defense, key, images, reattach=True)
 
 
 class _WithGradientsOf(Defense):
@@ -65,7 +65,7 @@ class _Mended(Defense):
 
     def __call__(self, key: Array, images: Array) -> Verdict:
         exact = self.defense(key, jax.lax.stop_gradient(images))
-        smooth = with_surrogate_gradients(self.mended, key, images)
+        smooth = with_surrogate_gradients(self.mended, key, images, reattach=True)
         return Verdict(exact.label, smooth.scores, with_gradient_of(exact.margins, smooth.margins))
 
 

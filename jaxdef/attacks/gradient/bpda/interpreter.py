@@ -72,21 +72,26 @@ def _run(reattach: bool, program: Any, inputs: Sequence[Value]) -> list[Value]:
     return interpret(program, inputs, partial(_run_operation, reattach), Value)
 
 
-def _trace(function: Any, key: Array, images: Array) -> tuple[list[Value], Any]:
+def _trace(function: Any, key: Array, images: Array, reattach: bool) -> tuple[list[Value], Any]:
     """Run `function` with surrogate derivatives. Returns its output's leaves and structure."""
     call = jax.make_jaxpr(type(function).__call__, return_shape=True)
     program, shapes = call(function, key, images)
     given = [*map(Value, jax.tree.leaves((function, key))), Value(images, from_image=True)]
     outputs = _run(False, program, given)
     # A `stop_gradient` is often deliberate, so it is respected unless it cuts every path.
-    if not any(x.from_image for x in outputs):
+    if reattach and not any(x.from_image for x in outputs):
         outputs = _run(True, program, given)
     return outputs, jax.tree.structure(shapes)
 
 
-def with_surrogate_gradients(function: Any, key: Array, images: Array) -> Any:
-    """A defense's or detector's own answer, with the derivatives in this package's table."""
-    values, structure = _trace(function, key, images)
+def with_surrogate_gradients(
+    function: Any, key: Array, images: Array, *, reattach: bool = False
+) -> Any:
+    """A defense's or detector's own answer, with the derivatives in this package's table.
+
+    Derivatives pass through `stop_gradient` only with `reattach`.
+    """
+    values, structure = _trace(function, key, images, reattach)
     return structure.unflatten(value.exact for value in values)
 
 
@@ -119,7 +124,7 @@ def has_hard_steps(defense: Defense, image_shape: tuple[int, ...]) -> bool:
     they are tried on one image.
     """
     outputs = jax.eval_shape(
-        lambda defense, images: _trace(defense, jax.random.key(0), images)[0],
+        lambda defense, images: _trace(defense, jax.random.key(0), images, reattach=True)[0],
         defense,
         jax.ShapeDtypeStruct((1, *image_shape), jnp.float32),
     )
