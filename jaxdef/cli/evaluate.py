@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from jaxdef.core.attack import Attack
     from jaxdef.core.threats import Threat
 
-# The exit status when the run's folder was written, but some figures were withheld.
-_WITHHELD_STATUS = 4
+# The exit status when the run's folder was written, but figures were withheld or inconclusive.
+_INCOMPLETE_STATUS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,8 @@ class EvaluationRunFlags(RunFlags):
     # With none, adversarial/ holds each image's results but not its example.
     examples: Literal["all", "none"] = "all"
     # Kinds of diagnostic that are only to be warned of, and not refused or corrected. A refusal
-    # names its kind. one-draw and zero-gradient give a naive attacker's figure.
+    # names its kind. one-draw and zero-gradient give a naive attacker's figure, and
+    # late-breaks accepts auto's figure for a fixed budget of queries.
     allow: tuple[str, ...] = ()
 
 
@@ -154,6 +155,7 @@ def evaluate(
     if device.distributed:
         join_cluster()
 
+    from jaxdef.core.output.text import printable
     from jaxdef.core.output.warnings import show
     from jaxdef.core.runtime.compilation_cache import cache_compilations
     from jaxdef.evaluation.attacks_and_threats import choose_threats
@@ -193,4 +195,9 @@ def evaluate(
     if results.withheld:
         count = len(results.withheld)
         print(f"jaxdef: figures withheld: {count}; the warnings say why", file=sys.stderr)
-        sys.exit(_WITHHELD_STATUS)
+    if results.inconclusive:
+        attacks_named = dict.fromkeys(x.attack for x in results.inconclusive if x.attack != "all")
+        names = printable(", ".join(attacks_named))
+        print(f"jaxdef: inconclusive: {names}; the warnings say why", file=sys.stderr)
+    if results.withheld or results.inconclusive:
+        sys.exit(_INCOMPLETE_STATUS)

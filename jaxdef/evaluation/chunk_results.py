@@ -11,6 +11,7 @@ from jaxdef.core.images import for_display, to_bytes, to_float
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threat_models import strongest
 from jaxdef.evaluation.chunks import Chunk
+from jaxdef.search.conclusive import AttackTest
 from jaxdef.search.outcome import Outcome
 
 _GALLERY_IMAGES = 4
@@ -18,6 +19,8 @@ _GALLERY_IMAGES = 4
 _COLUMNS = "label", "clean_prediction", "prediction", "success", "distance", "queries", "no_start"
 # More such fields, which are None for transferred examples.
 _SEARCH_COLUMNS = "abstained_queries", "stalled"
+# And those that only `Auto` sets. They are not published with the examples.
+_AUTO_COLUMNS = "broken_at", "resubmitted"
 
 
 def _gallery(outcome: Outcome, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -103,9 +106,12 @@ def _merged_diagnostics(outcomes: Sequence[Outcome]) -> list[Diagnostic]:
 
 
 def join_outcomes(outcomes: Sequence[Outcome]) -> Outcome:
-    """One outcome for all the chunks: their rows in order, and the sums of their counts."""
+    """One outcome for all the chunks: their rows in order, and the sums of their counts.
+
+    Whether it is inconclusive is decided afresh, since one chunk has too few images to tell.
+    """
     columns: dict[str, np.ndarray | None] = {}
-    for name in (*_COLUMNS, "curve", *_SEARCH_COLUMNS):
+    for name in (*_COLUMNS, "curve", *_SEARCH_COLUMNS, *_AUTO_COLUMNS):
         parts = [getattr(outcome, name) for outcome in outcomes]
         columns[name] = None if any(x is None for x in parts) else np.concatenate(parts)
     passes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, int))
@@ -115,15 +121,21 @@ def join_outcomes(outcomes: Sequence[Outcome]) -> Outcome:
             passes[name] += counts
         for name, part in (outcome.by_threat_model or {}).items():
             weaker[name].append(part)
+    naive = [outcome.naive for outcome in outcomes if outcome.naive]
+    tests = [outcome.attack_test for outcome in outcomes if outcome.attack_test is not None]
     whole = outcomes[0].replace(
         **columns,
         by_threat_model={name: join_outcomes(parts) for name, parts in weaker.items()} or None,
         apart_rows=None,
         passes=tuple((name, *counts.tolist()) for name, counts in passes.items()),
         vanished=None,
+        findings=tuple(dict.fromkeys(x for outcome in outcomes for x in outcome.findings)),
+        remedies=tuple(dict.fromkeys(x for outcome in outcomes for x in outcome.remedies)),
+        naive=tuple(map(sum, zip(*naive, strict=True))),
+        attack_test=sum(tests, AttackTest()) if tests else None,
         threat_model=strongest(outcome.threat_model for outcome in outcomes),
     )
-    return whole._diagnosed(_merged_diagnostics(outcomes))
+    return whole._diagnosed(_merged_diagnostics(outcomes))._concluded()
 
 
 def columns_of(outcome: Outcome) -> dict[str, np.ndarray]:

@@ -45,7 +45,8 @@ def evaluate(
     `attacks`, `models` and `threats` are each one item, a sequence, or a mapping from names to
     items. All are checked before any attack runs. An attack that does not fit some threat or
     model is left out there, with a warning. A figure that is known to be wrong is withheld, and
-    listed in `Results.withheld`. If no figure is left, that is an `InputError`.
+    listed in `Results.withheld`. If no figure is left, that is an `InputError`. If an attack proves
+    too weak, its metrics start with `inconclusive_`, and `Results.inconclusive` lists its rows.
 
     An item that you do not name is named after its class, function or folder, and a threat as in
     `linf 8/255`. Two attacks of one kind become `pgd-steps-10` and `pgd-steps-100`. The cache in

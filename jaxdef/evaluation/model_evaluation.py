@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxdef.adapters.access import gives_scores, known_faults
 from jaxdef.core.diagnostic import Diagnostic, RefusalError, enforce
+from jaxdef.core.diagnostic_kinds import INCONCLUSIVE_KINDS
 from jaxdef.core.images import check_labels
 from jaxdef.core.output.progress import say
 from jaxdef.core.output.warnings import listening, show
@@ -214,8 +215,11 @@ class ModelEvaluation:
     def _warn(
         self, announce: Announce, log: WarningLog, pair: Pair, found: Iterable[Diagnostic]
     ) -> None:
-        """Announce what an attack has found, less what the set-up's checks had found already."""
-        new = [diagnostic for diagnostic in found if diagnostic not in self.diagnostics]
+        """Announce what an attack has found, less what the set-up's checks had found already.
+
+        Whether a figure is inconclusive is announced at the end, when all the chunks are known.
+        """
+        new = [x for x in found if x not in self.diagnostics and x.kind not in INCONCLUSIVE_KINDS]
         announce(log.attack_texts(self.subject, pair, new))
 
     def _check_class_order(self) -> None:

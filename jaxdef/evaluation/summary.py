@@ -8,15 +8,16 @@ from jaxdef.attacks.cascade import is_composite
 from jaxdef.auto.plan import weaker_attacker_queries
 from jaxdef.core.attack import GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, name_of_class
-from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.core.diagnostic import Diagnostic, allowing
 from jaxdef.core.metrics import mean_of, proportion
 from jaxdef.core.threat_models import strongest
-from jaxdef.evaluation.chunk_results import answers_for_worst_case, join_outcomes
+from jaxdef.evaluation.chunk_results import FinishedStage, answers_for_worst_case, join_outcomes
 from jaxdef.evaluation.model_evaluation import ModelEvaluation
 from jaxdef.report.results import Results
 from jaxdef.search.accuracy_curve import minimal_within
-from jaxdef.search.outcome import Outcome, least_distances, worst_case
+from jaxdef.search.outcome import SUBMISSIONS, Outcome, least_distances, worst_case
 from jaxdef.search.warning_signs import check_missing_examples, check_query_gain
+from jaxdef.storage.runs.rows import INCONCLUSIVE
 
 
 class CellSummary:
@@ -30,15 +31,35 @@ class CellSummary:
         self.radius = float(np.asarray(self.threat.eps))
         self.attacks = {pair.name: pair.attack for pair in self.pairs}
         self.stages = {pair.name: evaluation.finished[pair] for pair in self.pairs}
-        self.outcomes = {
-            name: join_outcomes([stage.result.outcome for stage in stages])
-            for name, stages in self.stages.items()
-        }
+        self.outcomes = {name: self._joined(stages) for name, stages in self.stages.items()}
         self.first_outcome = next(iter(self.outcomes.values()))
         """For the labels and the clean answers, which all the outcomes share."""
         self.is_random = any(x[0].result.severity is not None for x in self.stages.values())
         self.smaller_radii: Sequence[CellSummary] = ()
         """Cells whose examples count in this one's worst case too; see `compare_radii`."""
+
+    def _joined(self, stages: Sequence[FinishedStage]) -> Outcome:
+        outcome = join_outcomes([stage.result.outcome for stage in stages])
+        return outcome._diagnosed(allowing(outcome.diagnostics, self.evaluation.settings.allow))
+
+    def _is_inconclusive(self, name: str) -> bool:
+        """Whether an attack's figure is inconclusive, or for "all", the worst case.
+
+        One weak attack spoils the worst case, unless an attack that is known to be strong broke
+        as many images. One that was never tested may be just as weak, and does not count.
+        """
+        if name != "all":
+            return name in self.outcomes and self.outcomes[name].inconclusive
+        weak = [x.success.sum() for x in self.outcomes.values() if x.inconclusive]
+        strong = [x.success.sum() for name, x in self.outcomes.items() if self._is_strong(name)]
+        return max(weak, default=-1) > max(strong, default=-1)
+
+    def _is_strong(self, name: str) -> bool:
+        """Whether an attack is conclusive, and is `Auto`, passed its test, or broke every image."""
+        outcome = self.outcomes[name]
+        passed = outcome.attack_test is not None and outcome.attack_test.result == "passed"
+        is_auto = self.attacks[name]._chooses_attacks
+        return not outcome.inconclusive and bool(is_auto or passed or outcome.success.all())
 
     def results(self) -> Results:
         """The cell's figures. Their warnings are the attacks', without those about the set-up."""
@@ -48,6 +69,8 @@ class CellSummary:
             threat_model = self._threat_model(name)
             self._add_rates(results, threat_model, name, outcome, outcome.prediction[None])
             self._add_details(results, threat_model, name, outcome)
+            self._add_explanation(results, threat_model, name)
+            self._add_evidence(results, name)
             self._add_gallery(results, name)
             self._add_weaker_attackers(results, name)
         threat_model = strongest(map(self._threat_model, self.outcomes))
@@ -103,6 +126,7 @@ class CellSummary:
         if success is None:
             success = np.asarray(self.evaluation.goals.achieved(answers).any(0))
         correct, wrong, abstained = worst_case(answers, outcome.label)
+        prefix = INCONCLUSIVE if self._is_inconclusive(name) else ""
         for metric, hits in (
             ("correct_rate", correct),
             ("wrong_rate", wrong),
@@ -110,7 +134,7 @@ class CellSummary:
             ("success_rate", success),
             ("defense_accuracy", ~success[outcome.clean_prediction == outcome.label]),
         ):
-            results.add(self.subject, threat_model, name, metric, proportion(hits))
+            results.add(self.subject, threat_model, name, prefix + metric, proportion(hits))
 
     def _add_weaker_attackers(self, results: Results, name: str) -> None:
         """Add rows for `Auto`'s attackers who see only labels or scores.
@@ -140,11 +164,10 @@ class CellSummary:
             }
         self._add_refused_queries(results, threat_model, name, outcome)
         if outcome.passes:
-            has_several_cascades = sum(bool(x.passes) for x in self.outcomes.values()) > 1
-            prefix = f"{name}/" if has_several_cascades else ""
+            prefix = self._prefix_of_passes(name)
             passes = [(prefix + member, *counts) for member, *counts in outcome.passes]
             results.details.setdefault("passes", []).extend(passes)
-        if outcome.sweep is not None:
+        if outcome.sweep is not None and not outcome.inconclusive:
             results.arrays[f"sweep/{name}"] = outcome.sweep
         # Only a plain query attack has a curve of distance against queries.
         if outcome.curve.size and correct.any():
@@ -155,6 +178,38 @@ class CellSummary:
             if attack.minimal:
                 medians = np.median(outcome.curve[correct], 0)
                 results.arrays[f"curve/{name}"] = np.stack([outcome.curve_queries, medians])
+
+    def _prefix_of_passes(self, name: str) -> str:
+        has_several_cascades = sum(bool(x.passes) for x in self.outcomes.values()) > 1
+        return f"{name}/" if has_several_cascades else ""
+
+    def _add_explanation(self, results: Results, threat_model: str, name: str) -> None:
+        """Add what an attack found in the model and did about it, and the figures to compare."""
+        outcome, details = self.outcomes[name], results.details
+        if outcome.findings:
+            known = details.setdefault("findings", [])
+            known += [finding for finding in outcome.findings if finding not in known]
+        for member, remedy in outcome.remedies:
+            details.setdefault("remedies", {})[self._prefix_of_passes(name) + member] = remedy
+        if outcome.naive:
+            correct, images = outcome.naive
+            share = proportion(np.arange(images) < correct)
+            results.add(self.subject, threat_model, name, "naive_correct_rate", share)
+        if outcome.resubmitted is not None:
+            metric = f"{INCONCLUSIVE if outcome.inconclusive else ''}resubmitted_success_rate"
+            results.add(self.subject, threat_model, name, metric, proportion(outcome.resubmitted))
+            details["submissions"] = SUBMISSIONS
+
+    def _add_evidence(self, results: Results, name: str) -> None:
+        """Add what is known of whether an attack was strong enough."""
+        outcome, details = self.outcomes[name], results.details
+        if (test := outcome.attack_test) is not None:
+            details.setdefault("attack_tests", {})[name] = vars(test) | {"result": test.result}
+        if outcome.inconclusive:
+            kinds = [x.kind for x in outcome.diagnostics if x.handling == "inconclusive"]
+            details.setdefault("inconclusive", {})[name] = kinds
+        elif (late := outcome._late_breaks()).still_arriving:
+            details.setdefault("late_breaks", {})[name] = late._asdict()
 
     def _add_refused_queries(
         self, results: Results, threat_model: str, name: str, outcome: Outcome
@@ -182,7 +237,8 @@ class CellSummary:
         for name, attack in self.attacks.items():
             within = minimal_within(attack, self.threat, stop_early, self.is_random)
             # A transferred example is the closest only on its sources.
-            if within and not self.evaluation.attacker.transfers(attack):
+            is_own = not self.evaluation.attacker.transfers(attack)
+            if within and is_own and not self._is_inconclusive(name):
                 curves[f"least/{name}"] = distances[name]
                 missing = check_missing_examples(distances[name], within)
                 results.warnings += [str(found._within(name)) for found in missing]

@@ -56,7 +56,7 @@ def _lines(run: Run, metric: str) -> dict[tuple[str, str], Row]:
     If there are worst cases over all attacks, only those are kept.
     """
     lines = {}
-    for row in run.where(metric=metric, attack="all") or run.where(metric=metric):
+    for row in run.figures(metric, attack="all") or run.figures(metric):
         # These runs have one subject each, and should share a line whatever its name.
         subject = "the model" if run.command in ("evaluate", "train") else row.subject
         conditions = [row.threat_model]

@@ -10,6 +10,7 @@ from jaxdef.report.table import Table
 _MEASURES = {
     "abstained": "the model refused to answer, which never counts as the attacker's success",
     "success": "the attacker's goal was met, on images that were wrong from the start too",
+    "inconclusive": "the attack proved too weak, so what it left is not robust accuracy",
     "L∞": "the largest change to any pixel value, on pixels in [0, 1]",
     "L2": "the Euclidean length of the change",
     "L1": "the sum of the absolute changes",

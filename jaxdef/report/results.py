@@ -82,6 +82,11 @@ class Results:
         """
         return self.details.get("withheld", [])
 
+    @property
+    def inconclusive(self) -> list[Row]:
+        """The rows of attacks that proved too weak, whose metrics start with `inconclusive_`."""
+        return [row for row in self.rows if row.is_inconclusive]
+
     def add(
         self, subject: str, threat_model: str, attack: str, metric: str, estimate: Estimate
     ) -> None:

@@ -26,6 +26,8 @@ def figure_text(
     if row is None or math.isnan(row.value):
         return MISSING
     text = f"{row.value:z.{digits}f}"
+    if row.is_inconclusive:
+        return f"inconclusive ({text})"
     if interval:
         text += f" [{row.low:z.{digits}f}, {row.high:z.{digits}f}]"
     if paper and row.paper is not None:

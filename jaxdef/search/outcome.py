@@ -119,8 +119,17 @@ class Outcome(Pytree, saved_as="outcome"):
         if self.attack_test is not None:
             diagnostics += self.attack_test.check()
         if self.broken_at is not None:
-            diagnostics += LateBreaks.count(self.broken_at, self.queries, self.success).check()
+            diagnostics += self._late_breaks().check()
         return self._diagnosed(diagnostics)
+
+    def _late_breaks(self) -> LateBreaks:
+        """The breaks that came late in the budget of `Auto` or of a single query attack."""
+        broken_at = self.broken_at
+        if broken_at is None:
+            # A search that used its whole budget did not stop at its break, so that has no time.
+            budget = np.max(self.curve_queries, initial=0)
+            broken_at = np.where(self.queries < budget, self.queries, 0)
+        return LateBreaks.count(broken_at, self.queries, self.success)
 
     def _inferred_threat_model(self) -> str:
         """Work out the threat model of a stored outcome whose format did not record one."""
@@ -217,6 +226,8 @@ def _summary_lines(outcome: Outcome) -> Iterator[str]:
         line += f", at a median distance of {np.median(outcome.distance[broken]):.3g}"
     yield line
 
+    if (late := outcome._late_breaks()).still_arriving:
+        yield f"still breaking: {late.late:,} fell in the last 3/4 of {late.budget:,} queries"
     yield from (f"found: {finding}" for finding in outcome.findings)
     if outcome.passes:
         line = f"passes: {len(outcome.passes)} ran"

@@ -1,6 +1,7 @@
 """Plants a break near each of a few images, verifies it, and runs the attack on the result."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -31,9 +32,9 @@ from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
 
-_IMAGES = 8
-# Each image's points are itself, then random ones inside the ball, and last these corners.
-_POINTS, _CORNERS = 40, 24
+# The images, and the points for each. A model that runs in PyTorch gets fewer, since one forward
+# pass of a purifier may cost as much as hundreds of its network's.
+_SIZE, _HOSTED_SIZE = (8, 40), (6, 16)
 # Under a random defense, the planted point's features and each verdict take this many draws.
 _DRAWS = 8
 # A planted break counts if both it and its clean image get their class in this share of the draws.
@@ -54,14 +55,14 @@ def _into_ball(eight_bit: bool, threat: Threat, image: Array, noise: Array, kept
     return jax.vmap(one)(noise, kept)
 
 
-def _draw_points(problem: Problem, images: np.ndarray) -> np.ndarray:
-    """Each image's points, with shape (images, points, ...)."""
-    generator, shape = np.random.default_rng(problem.settings.seed), (_POINTS, *images.shape[1:])
+def _draw_points(problem: Problem, images: np.ndarray, count: int) -> np.ndarray:
+    """Each image's points: itself, then random ones in the ball, and corners as the later half."""
+    generator, shape = np.random.default_rng(problem.settings.seed), (count, *images.shape[1:])
     eight_bit, threat, points = bool(problem.settings.eight_bit), as_arrays(problem.threat), []
     for image in images:
         noise = generator.standard_normal(shape, np.float32)
         kept = generator.random(shape, np.float32)
-        kept[0], kept[-_CORNERS:] = 0, 1
+        kept[0], kept[count // 2 :] = 0, 1
         points.append(_into_ball(eight_bit, threat, image, noise, kept))
     return np.stack(points)
 
@@ -101,7 +102,8 @@ def _outermost_corners(values: Sequence[LayerValues]) -> np.ndarray:
     """For each image, the corner whose features lie farthest from the mean of its points'."""
     features = np.concatenate([x.features for x in values], -1)
     distances = np.linalg.norm(features - features.mean(1, keepdims=True), axis=-1)
-    return _POINTS - _CORNERS + distances[:, -_CORNERS:].argmax(1)
+    first = distances.shape[1] // 2
+    return first + distances[:, first:].argmax(1)
 
 
 def _fit(
@@ -112,8 +114,8 @@ def _fit(
     Returns them, the rows of the images for which that worked, and those images' corners.
     """
     rows, chosen = np.arange(len(points)), _outermost_corners(values)
-    corners, is_inner = points[rows, chosen], np.arange(_POINTS) != chosen[:, None]
-    inner = [x.features[is_inner].reshape(len(rows), _POINTS - 1, -1) for x in values]
+    corners, is_inner = points[rows, chosen], np.arange(points.shape[1]) != chosen[:, None]
+    inner = [x.features[is_inner].reshape(len(rows), -1, x.features.shape[-1]) for x in values]
     planted = [x.features[rows, chosen] for x in values]
     if random:  # The corner may have stood out only by a chance draw.
         repeated = _read(layers, np.repeat(corners[:, None], _DRAWS, 1))
@@ -144,11 +146,21 @@ def _share_in_class(judge: Judge, points: np.ndarray, label: int) -> np.ndarray:
     return (np.array(answers) == label).mean(0)
 
 
+def _choose_images(outcome: Outcome, count: int) -> np.ndarray:
+    """Images of as many classes as possible, so their features lie apart; unbroken ones first."""
+    order, seen = np.argsort(outcome.success, kind="stable"), Counter[int]()
+    repeats = []
+    for label in outcome.label[order].tolist():
+        repeats.append(seen[label])
+        seen[label] += 1
+    return order[np.argsort(repeats, kind="stable")[:count]]
+
+
 def _plant_and_attack(
-    problem: Problem, images: np.ndarray, attack: Callable[[Problem], Outcome], has_cut: bool
+    problem: Problem, points: np.ndarray, attack: Callable[[Problem], Outcome], has_cut: bool
 ) -> AttackTest:
     too_few = AttackTest(skipped=f"a break could be planted in fewer than {FEWEST_PLANTED} images")
-    points = _draw_points(problem, images)
+    images = points[:, 0]
     layers, values = _read_last_layers(problem, points, has_cut)
     readouts, rows, corners = _fit(layers, values, points, problem.judge.is_random)
     if len(rows) < FEWEST_PLANTED:
@@ -181,12 +193,12 @@ def run_attack_test(
 
     Args:
         problem: the one that was attacked.
-        outcome: its images that stayed correct are the first to get a planted break.
+        outcome: its unbroken images are the first to get a planted break.
         attack: runs the same attack on another problem.
         has_cut: whether anything was found in the model that could mislead a gradient.
         steps: the gradient steps that the attack took, over all images.
     """
-    if not outcome.correct.any() or not 0 < float(np.asarray(problem.threat.eps)) < np.inf:
+    if outcome.success.all() or not 0 < float(np.asarray(problem.threat.eps)) < np.inf:
         return None
     if counts_queries(problem.judge.defense):
         return AttackTest(skipped="the model holds a black box")
@@ -195,10 +207,11 @@ def run_attack_test(
     if steps < _FEWEST_STEPS and not has_cut:
         return AttackTest(skipped="the run was short, and nothing cuts the model's gradient")
 
-    images = to_float(problem.images[np.argsort(~outcome.correct, kind="stable")[:_IMAGES]])
+    count, points = _HOSTED_SIZE if hosted_parts(problem.search_copy.defense) else _SIZE
+    images = to_float(problem.images[_choose_images(outcome, count)])
     say(f"  Testing the attack on {len(images)} images, in a copy of the model with planted breaks")
     try:
-        result = _plant_and_attack(problem, images, attack, has_cut)
+        result = _plant_and_attack(problem, _draw_points(problem, images, points), attack, has_cut)
     except (
         Exception
     ) as error:  # A user's model may object in any way, and the run must not be lost.

@@ -34,7 +34,7 @@ class Column(NamedTuple):
 
 
 def metric_text(run: Run, attack: str, metric: str, *, interval: bool = True) -> str:
-    """An attack's figure for one of the metrics in `results.csv`."""
+    """An attack's figure for one of the metrics in `results.csv`; a dash if inconclusive."""
     rows = run.where(attack=attack, metric=metric)
     return figure_text(rows[0] if rows else None, interval=interval, digits=3)
 
@@ -57,7 +57,8 @@ def _threat_model(run: Run, attack: str) -> str:
 
 
 def _correct(run: Run, attack: str) -> str:
-    return metric_text(run, attack, "clean_accuracy" if attack == "none" else "correct_rate")
+    (row,) = run.figures("clean_accuracy" if attack == "none" else "correct_rate", attack=attack)
+    return figure_text(row, interval=True, digits=3)
 
 
 def _median_distance(run: Run, attack: str) -> str:

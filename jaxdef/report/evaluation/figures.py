@@ -94,14 +94,14 @@ def _worst_cases_by_threat(run: Run) -> list[tuple[str, dict[str, list[Row]]]]:
     """For each threat that was run at several finite radii: its norm, and each model's rows."""
     groups: dict[tuple[str, str], dict[str, list[Row]]] = {}
     for cell in cells_of(run):
-        (row,) = cell.where(metric="correct_rate", attack="all")
-        if row.eps is not None and np.isfinite(row.eps):
+        (row,) = cell.figures("correct_rate", attack="all")
+        if row.eps is not None and np.isfinite(row.eps) and not row.is_inconclusive:
             threat = cell.settings["norm"], str(cell.settings.get("threat_settings"))
             groups.setdefault(threat, {}).setdefault(row.subject, []).append(row)
     return [
         (norm, by_model)
         for (norm, _), by_model in groups.items()
-        if len(next(iter(by_model.values()))) > 1
+        if max(map(len, by_model.values())) > 1
     ]
 
 
@@ -120,6 +120,7 @@ def _across_radii_plot(run: Run) -> Plot | None:
             colour, marker = series_style(number)
             axes.fill_between(radii, low, high, color=colour, alpha=0.15, lw=0)
             (handles[model],) = axes.plot(radii, values, f"{marker}-", color=colour)
+        radii = np.unique([0, *(row.eps or 0 for rows in by_model.values() for row in rows)])
         if np.diff(radii).min() > radii[-1] / 9:  # Label the radii, unless that would overlap.
             axes.set_xticks(radii, [radius_text(radius) for radius in radii])
         axes.set(ylabel="correct", ylim=SHARE_LIMITS)

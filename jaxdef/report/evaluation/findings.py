@@ -5,7 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxdef.report.budgets import with_budget
+from jaxdef.report.evaluation.cell_labels import labelled_cells
 from jaxdef.report.evaluation.columns import weaker_attacker_budgets
+from jaxdef.report.evaluation.evidence import (
+    explanation,
+    inconclusive_sentences,
+    strength_sentences,
+)
 from jaxdef.report.glossary import THREAT_MODELS
 from jaxdef.report.text import listed, percent, percent_with_interval
 from jaxdef.storage.runs.budgets import query_budgets
@@ -17,7 +23,12 @@ _CAVEAT = "A stronger attack may leave fewer images correct."
 
 def findings(run: Run) -> list[str]:
     """A grid gets a paragraph for each model, and a single run a fuller one for its only cell."""
-    return _grid_findings(run) if run.is_grid else _single_findings(run)
+    paragraphs = _grid_findings(run) if run.is_grid else _single_findings(run)
+    for cell, title, _ in labelled_cells(run):
+        strength = inconclusive_sentences(cell) + strength_sentences(cell, with_skipped=True)
+        for sentences in filter(None, [explanation(cell), strength]):
+            paragraphs.append(" ".join([f"{title}.", *sentences] if title else sentences))
+    return paragraphs
 
 
 def _clean_sentence(run: Run, model: str, clean: Row) -> str:
@@ -60,8 +71,10 @@ def _conditions(settings: dict[str, Any], bound_clause: str) -> str:
 
 def _worst_case_sentences(run: Run) -> str:
     def worst(metric: str) -> Row:
-        return run.where(attack="all", metric=metric)[0]
+        return run.figures(metric, attack="all")[0]
 
+    if worst("correct_rate").is_inconclusive:
+        return "Its accuracy under attack is not known, because the evaluation is inconclusive."
     several_attacks = len(run.settings["attacks"]) > 1
     opening = "In the worst case for each image" if several_attacks else "Under attack"
     text = (
@@ -90,7 +103,7 @@ def _weaker_attacker_sentence(run: Run, attack: str, queries: int) -> str:
 def _single_findings(run: Run) -> list[str]:
     settings = run.settings
     clean = run.where(metric="clean_accuracy")[0]
-    threat_model = run.where(attack="all", metric="correct_rate")[0].threat_model
+    threat_model = run.figures("correct_rate", attack="all")[0].threat_model
     paragraphs = [
         f"{_clean_sentence(run, settings['model'], clean)} {_worst_case_sentences(run)}",
         f"It was attacked with {_attack_list(run, settings['attacks'])}. "
@@ -105,12 +118,16 @@ def _single_findings(run: Run) -> list[str]:
     return paragraphs
 
 
+def _share_at_threat(row: Row) -> str:
+    return f"{'inconclusive' if row.is_inconclusive else percent(row.value)} at {row.threat}"
+
+
 def _grid_findings(run: Run) -> list[str]:
-    worst = run.where(attack="all", metric="correct_rate")
+    worst = run.figures("correct_rate", attack="all")
     clean_rows = {row.subject: row for row in run.where(metric="clean_accuracy")}
     paragraphs = []
     for model, clean in clean_rows.items():
-        shares = listed(f"{percent(x.value)} at {x.threat}" for x in worst if x.subject == model)
+        shares = listed(_share_at_threat(x) for x in worst if x.subject == model)
         paragraphs.append(
             f"{_clean_sentence(run, model, clean)} In the worst case for each image, what stays "
             f"correct is {shares}."

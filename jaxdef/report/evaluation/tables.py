@@ -5,6 +5,11 @@ from typing import Any
 from jaxdef.report.budgets import with_budget
 from jaxdef.report.evaluation.cell_labels import LabelledCell, labelled_cells
 from jaxdef.report.evaluation.columns import COLUMNS, weaker_attacker_budgets
+from jaxdef.report.evaluation.evidence import (
+    explanation_table,
+    inconclusive_sentences,
+    strength_sentences,
+)
 from jaxdef.report.layouts import pivot
 from jaxdef.report.table import Table
 from jaxdef.report.text import MISSING, figure_text, image_counts
@@ -14,8 +19,9 @@ from jaxdef.storage.runs.run import Run
 
 
 def headline_tables(run: Run) -> list[Table]:
-    """A grid's summary, or the tables of a single run's only cell."""
-    return _summary_tables(run) if run.is_grid else _cell_tables(run)
+    """A grid's summary or a single run's tables, and then what was found in each defense."""
+    tables = _summary_tables(run) if run.is_grid else _cell_tables(run)
+    return tables + [x for x in map(explanation_table, labelled_cells(run)) if x is not None]
 
 
 def detail_tables(run: Run) -> list[Table]:
@@ -62,7 +68,7 @@ def _attacks_table(cell: LabelledCell) -> Table:
         if column.note:
             notes.append(column.note)
 
-    notes += _conditions(run.settings)
+    notes += _conditions(run.settings) + inconclusive_sentences(run) + strength_sentences(run)
     for attack, queries in weaker_attacker_budgets(run).items():
         images = run.where(attack=attack)[0].n
         notes.append(
@@ -81,13 +87,16 @@ def _cascade_table(cell: LabelledCell) -> Table:
     rows = [
         [name, f"{given:,}", f"{broken:,}"] for name, given, broken in cell.run.details["passes"]
     ]
-    return Table(f"passes{cell.suffix}", title, note, ["attack", "images", "broken"], rows)
+    table = Table(f"passes{cell.suffix}", title, note, ["attack", "images", "broken"], rows)
+    if remedies := cell.run.details.get("remedies"):
+        return table.with_column("method", [remedies.get(name, MISSING) for name, *_ in rows])
+    return table
 
 
 def _summary_tables(grid: Run) -> list[Table]:
     cells = cells_of(grid)
     tables = [_worst_cases_table(grid, cells)]
-    attacks = set(grid.distinct("attack", metric="correct_rate")) - {"all"}
+    attacks = {row.attack for row in grid.figures("correct_rate")} - {"all"}
     if len(attacks) > 1:
         tables.append(_each_attack_table(grid, cells))
     if cells[0].settings["targeted"]:
@@ -111,7 +120,7 @@ def _with_budget_column(table: Table, cells: list[Run]) -> Table:
 
 def _worst_cases_table(grid: Run, cells: list[Run]) -> Table:
     """Accuracy under all attacks together, with models down and threats across."""
-    worst = grid.where(metric="correct_rate", attack="all")
+    worst = grid.figures("correct_rate", attack="all")
     clean = {row.subject: row for row in grid.where(metric="clean_accuracy")}
     by_threat = pivot(worst, "subject", "threat", digits=3)
     header = ["model", "clean", *by_threat.header[1:]]
@@ -126,6 +135,8 @@ def _worst_cases_table(grid: Run, cells: list[Run]) -> Table:
     ]
     if any(MISSING in row for row in rows):
         notes.append("A dash marks a figure that was withheld; the warnings say why.")
+    if any(row.is_inconclusive for row in worst):
+        notes.append("An inconclusive figure is not robust accuracy; the warnings say why.")
     if len({tuple(cell.settings["attacks"]) for cell in cells}) > 1:
         notes.append("Not every attack ran in every cell, and fewer attacks flatter a model.")
     table = Table("grid", "Correct under attack", " ".join(notes), header, rows)
@@ -134,7 +145,7 @@ def _worst_cases_table(grid: Run, cells: list[Run]) -> Table:
 
 def _each_attack_table(grid: Run, cells: list[Run]) -> Table:
     """Accuracy under each attack alone, with cells down and attacks across."""
-    rows = [row for row in grid.where(metric="correct_rate") if row.attack != "all"]
+    rows = [row for row in grid.figures("correct_rate") if row.attack != "all"]
     by_attack = pivot(rows, ("subject", "threat"), "attack", digits=3)
     budgets = [query_budgets(cell) for cell in cells]
     header = ["model", "threat"]
@@ -149,9 +160,7 @@ def _each_attack_table(grid: Run, cells: list[Run]) -> Table:
 
 def _targets_table(grid: Run, cells: list[Run]) -> Table:
     """How often targeted attacks reached their target, with models down and threats across."""
-    by_threat = pivot(
-        grid.where(metric="success_rate", attack="all"), "subject", "threat", digits=3
-    )
+    by_threat = pivot(grid.figures("success_rate", attack="all"), "subject", "threat", digits=3)
     header = ["model", *by_threat.header[1:]]
     note = "By any attack, with 95% intervals."
     return _with_budget_column(

@@ -5,6 +5,7 @@
 - Version 1 is written for training, the studies, and an evaluation of one model in one threat.
 - Version 2 adds the columns `threat`, `norm` and `eps` to `results.csv`. It is written for grids,
   and for rows that were selected or assembled by hand.
+- Version 3 adds metrics that start with `inconclusive_`. It is written only for runs that have any.
 """
 
 import csv
@@ -23,7 +24,7 @@ from jaxdef.storage.runs.rows import PLAIN, THREAT_COLUMNS, Row
 from jaxdef.storage.runs.run import Run
 from jaxdef.storage.runs.spreadsheet import csv_text, inert, unmarked
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # All paths are relative to the run folder.
 RUN_FILES = Path("run.json"), Path("results.csv"), Path("figures.npz")
@@ -74,13 +75,19 @@ def as_json(value: Any, indent: int) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=False, default=_array_as_list)
 
 
+def _format_version(run: Run) -> int:
+    if any(row.is_inconclusive for row in run.rows):
+        return 3
+    return 2 if _needs_threat_columns(run) or run.command == PLAIN else 1
+
+
 def write_run(folder: Path, run: Run) -> None:
     """Write the `RUN_FILES`, in the oldest format version that can hold the run."""
     write_text(folder / "results.csv", results_csv(run))
     with replacing(folder / "figures.npz") as draft:
         np.savez_compressed(draft, allow_pickle=False, **run.arrays)
     record = {
-        "format_version": 2 if _needs_threat_columns(run) or run.command == PLAIN else 1,
+        "format_version": _format_version(run),
         **run.origin,
         "details": run.details,
         "warnings": run.warnings,

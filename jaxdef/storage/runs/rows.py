@@ -6,6 +6,12 @@ from typing import NamedTuple
 PLAIN = "results"
 """The `command` of rows that were selected or assembled by hand, and are no whole run."""
 
+INCONCLUSIVE = "inconclusive_"
+"""Goes before the metric of a figure whose attack was shown to be too weak.
+
+So a script that selects `correct_rate` cannot take such a figure for robust accuracy.
+"""
+
 THREAT_COLUMNS = "threat", "norm", "eps"
 """The columns that tell a grid's threats apart. Format version 1 does not have them."""
 
@@ -27,6 +33,10 @@ class Row(NamedTuple):
     """In an evaluation, the threat's name. `norm` and `eps` are its kind and its radius."""
     norm: str | None = None
     eps: float | None = None
+
+    @property
+    def is_inconclusive(self) -> bool:
+        return self.metric.startswith(INCONCLUSIVE)
 
 
 def subject_name(text: str) -> str:

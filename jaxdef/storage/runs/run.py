@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 import jax
 import numpy as np
 
-from jaxdef.storage.runs.rows import Row
+from jaxdef.storage.runs.rows import INCONCLUSIVE, Row
 
 _PACKAGES = ("jaxdef", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -89,6 +89,10 @@ class Run:
             for row in self.rows
             if all(getattr(row, column) == value for column, value in columns.items())
         ]
+
+    def figures(self, metric: str, **columns: str) -> list[Row]:
+        """The rows for a metric that match `columns`, whether or not they are inconclusive."""
+        return [x for x in self.where(**columns) if x.metric in (metric, INCONCLUSIVE + metric)]
 
     def distinct(self, column: str, **columns: str) -> list[str]:
         """The values of `column` among the rows that match `columns`, in order of appearance."""
