@@ -5,7 +5,6 @@ breaking images when its queries ran out (`LateBreaks`). The figure is then *inc
 rules work on counts, so they can be applied again when the chunks of a run are joined.
 """
 
-import math
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -27,14 +26,11 @@ _FEWEST_LATE, _LEAST_LATE_SHARE = 2, 0.1
 
 def _binomial_tail(least: int, trials: int, chance: float) -> float:
     """The probability of at least `least` events. SciPy's would take a second to import."""
-    return sum(
-        math.exp(
-            math.log(math.comb(trials, count))
-            + count * math.log(chance)
-            + (trials - count) * math.log1p(-chance)
-        )
-        for count in range(least, trials + 1)
-    )
+    counts = np.arange(trials + 1)
+    log_factorials = np.cumsum(np.log(np.maximum(counts, 1)))
+    log_ways = log_factorials[-1] - log_factorials - log_factorials[::-1]
+    logs = log_ways + counts * np.log(chance) + (trials - counts) * np.log1p(-chance)
+    return float(np.exp(logs[least:]).sum())
 
 
 class AttackTest(Pytree, saved_as="attack-test"):

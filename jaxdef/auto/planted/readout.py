@@ -6,18 +6,20 @@ boundary of the image whose features are nearest, so one compiled program serves
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxdef.core.defense import Defense
 
-# The boundary lies this far along the way from the highest random point to the planted one.
-_CLOSENESS = 0.6
+# The boundary lies this far along the way from the highest random point to the planted one. Under a
+# random defense it lies lower, so that the planted point is beyond it in most draws.
+_CLOSENESS, _RANDOM_CLOSENESS = 0.6, 0.25
 # Features that differ by less than this share of their size differ only by rounding.
 _ROUNDING = 1e-4
 # The least share of an image's points that must be nearer to its centre than to another image's.
-_NEAREST_SHARE = 0.9
+_NEAREST_SHARE = 0.75
 # The logits of the classes beyond the first two lie this far below both.
 _UNUSED_GAP = 10.0
 
@@ -39,7 +41,7 @@ class Readout(NamedTuple):
     """(features, images). With `biases`, they give a score that is positive in class 1."""
     biases: Any
     centres: Any
-    """(features, images). With `offsets`, they give a closeness, highest for the nearest image."""
+    """(features, images). With `offsets`, they give a nearness, highest for the nearest image."""
     offsets: Any
     signs: Any
     """(classes,): −½ for class 0, ½ for class 1, and 0 for the others."""
@@ -48,9 +50,9 @@ class Readout(NamedTuple):
 
     def logits(self, features: Any, amax: Callable[..., Any]) -> Any:
         """Apply the layer along the last axis. `amax` is the arrays' library's."""
-        closeness = features @ self.centres + self.offsets
+        nearness = features @ self.centres + self.offsets
         # A penalty selects the nearest image, since an argmax would be a hard step of our own.
-        penalty = amax(closeness, axis=-1, keepdims=True) - closeness
+        penalty = amax(nearness, axis=-1, keepdims=True) - nearness
         score = amax(features @ self.weights + self.biases - penalty, axis=-1, keepdims=True)
         return score * self.signs - (abs(score) / 2 + _UNUSED_GAP) * self.unused
 
@@ -65,7 +67,9 @@ class LastLayers(Protocol):
         """The defense with these in place of the layers. It is valid only inside the block."""
 
 
-def _boundary(inner: np.ndarray, planted: np.ndarray) -> tuple[np.ndarray, float] | None:
+def _boundary(
+    inner: np.ndarray, planted: np.ndarray, closeness: float = _CLOSENESS
+) -> tuple[np.ndarray, float] | None:
     """Weights and a bias that score `inner[0]` as −1 and separate the rest from `planted`.
 
     The direction is Fisher's discriminant. There are fewer points than features, so the covariance
@@ -82,12 +86,12 @@ def _boundary(inner: np.ndarray, planted: np.ndarray) -> tuple[np.ndarray, float
     scores, highest = inner @ direction, planted @ direction
     if highest - scores.max() <= _ROUNDING * (highest - scores[0]):
         return None
-    threshold = scores.max() + _CLOSENESS * (highest - scores.max())
+    threshold = scores.max() + closeness * (highest - scores.max())
     scale = threshold - scores[0]
     return direction / scale, -threshold / scale
 
 
-def _closeness(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def _nearness(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """Half the squared distance to each centre, negated, less a term that they all share."""
     return points @ centres.T - np.square(centres).sum(1) / 2
 
@@ -99,12 +103,14 @@ def can_separate(inner: np.ndarray, planted: np.ndarray) -> np.ndarray:
     features).
     """
     centres, own = inner.mean(1), np.arange(len(inner))
-    apart = (_closeness(inner, centres).argmax(-1) == own[:, None]).mean(1) >= _NEAREST_SHARE
-    apart &= _closeness(planted, centres).argmax(-1) == own
+    apart = (_nearness(inner, centres).argmax(-1) == own[:, None]).mean(1) >= _NEAREST_SHARE
+    apart &= _nearness(planted, centres).argmax(-1) == own
     return apart & [_boundary(*pair) is not None for pair in zip(inner, planted, strict=True)]
 
 
-def fit_readout(inner: np.ndarray, planted: np.ndarray, clean_logits: np.ndarray) -> Readout:
+def fit_readout(
+    inner: np.ndarray, planted: np.ndarray, clean_logits: np.ndarray, random: bool
+) -> Readout:
     """Fit the layer to images that pass `can_separate`.
 
     It is as confident about the clean images as the old layer, whose `clean_logits` are given. So
@@ -112,16 +118,17 @@ def fit_readout(inner: np.ndarray, planted: np.ndarray, clean_logits: np.ndarray
     """
     ordered = np.sort(clean_logits, -1)
     confidence = max(float(np.median(ordered[:, -1] - ordered[:, -2])), 1)
-    boundaries = [x for x in map(_boundary, inner, planted) if x is not None]
+    fit = partial(_boundary, closeness=_RANDOM_CLOSENESS if random else _CLOSENESS)
+    boundaries = [x for x in map(fit, inner, planted) if x is not None]
     weights = confidence * np.stack([weight for weight, _ in boundaries], 1)
     biases = confidence * np.array([bias for _, bias in boundaries])
 
     # Make the penalty steep enough that, at all these points, only the nearest image's score shows.
     centres = inner.mean(1)
     points = np.concatenate([inner.reshape(-1, inner.shape[-1]), planted])
-    scores, closeness = points @ weights + biases, _closeness(points, centres)
-    excess = scores - np.take_along_axis(scores, closeness.argmax(1)[:, None], 1) + confidence
-    further = closeness.max(1, keepdims=True) - closeness
+    scores, nearness = points @ weights + biases, _nearness(points, centres)
+    excess = scores - np.take_along_axis(scores, nearness.argmax(1)[:, None], 1) + confidence
+    further = nearness.max(1, keepdims=True) - nearness
     steepness = 4 * (excess[further > 0] / further[further > 0]).max(initial=0)
 
     classes = np.arange(clean_logits.shape[-1])

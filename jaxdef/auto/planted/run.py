@@ -124,7 +124,7 @@ def _fit(
     if not len(rows):
         return [], rows, corners[rows]
     readouts = [
-        fit_readout(others[rows], own[rows], layer.logits[rows, 0])
+        fit_readout(others[rows], own[rows], layer.logits[rows, 0], random)
         for others, own, layer in zip(inner, planted, values, strict=True)
     ]
     return readouts, rows, corners[rows]
