@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import static
 from jaxdef.defenses.ensemble import Ensemble
-from jaxdef.models.custom import ignores_seed
+from jaxdef.models.custom import Architecture, ignores_seed
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint
 from jaxdef.training.loop import Trainer, fit
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import Architecture, cross_entropy, training_inputs
+from jaxdef.training.supervised import cross_entropy, training_inputs
 
 
 def adp_loss(logits: Array, labels: Array, alpha: float, beta: float) -> Array:

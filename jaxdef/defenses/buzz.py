@@ -15,8 +15,9 @@ from jaxdef.core.pytree import static
 from jaxdef.core.secrecy import HoldsSecret
 from jaxdef.defenses.preprocess import Preprocess
 from jaxdef.defenses.vote import Vote
+from jaxdef.models.custom import Architecture
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import Architecture, train
+from jaxdef.training.supervised import train
 
 Family = Literal["affine", "offset"]
 

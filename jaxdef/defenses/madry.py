@@ -9,13 +9,14 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.precision import Precision, search_precision
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import Threat
+from jaxdef.models.custom import Architecture
 from jaxdef.models.layers import Variables
-from jaxdef.models.network import Blueprint, Network
+from jaxdef.models.network import Network
 from jaxdef.search.compatibility import check_pairing
 from jaxdef.search.perturb import perturb
-from jaxdef.training.loop import Trainer, fit
+from jaxdef.training.loop import fit
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import Architecture, Supervised, training_inputs
+from jaxdef.training.supervised import NetworkTrainer, Supervised, training_inputs
 
 
 class PGD(attacks.PGD):
@@ -24,16 +25,12 @@ class PGD(attacks.PGD):
     norms = (*attacks.PGD.norms, "l1")
 
 
-class _AgainstPGD(Trainer):
+class _AgainstPGD(NetworkTrainer):
     """Trains on PGD examples of each batch, made against the current weights."""
 
-    blueprint: Blueprint
     threat: Threat
     attack: PGD
     precision: Precision = static()
-
-    def init(self, seed: int) -> Variables:
-        return self.blueprint.init(seed)
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
@@ -44,9 +41,6 @@ class _AgainstPGD(Trainer):
             self.attack, network, attack_key, inputs, labels, self.threat, precision=self.precision
         )
         return Supervised(self.blueprint).loss(variables, loss_key, points, labels)
-
-    def finish(self, variables: Variables) -> Network:
-        return self.blueprint.fold(variables)
 
 
 def train_madry(

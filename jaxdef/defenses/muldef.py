@@ -16,9 +16,10 @@ from jaxdef.core.threats import Threat
 from jaxdef.defenses.committee import Committee
 from jaxdef.defenses.early_exit import label_if
 from jaxdef.engine.run import craft
+from jaxdef.models.custom import Architecture
 from jaxdef.models.network import Network
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import Architecture, train, training_inputs
+from jaxdef.training.supervised import train, training_inputs
 
 # The share of the training images that is attacked on each earlier member.
 _SHARE_ATTACKED = 0.15

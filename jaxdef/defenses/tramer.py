@@ -16,13 +16,14 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.precision import Precision, search_precision
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import Threat
+from jaxdef.models.custom import Architecture
 from jaxdef.models.layers import Variables
-from jaxdef.models.network import Blueprint, Network
+from jaxdef.models.network import Network
 from jaxdef.search.compatibility import check_pairing
 from jaxdef.search.perturb import perturb, with_search_copies
-from jaxdef.training.loop import Trainer, fit
+from jaxdef.training.loop import fit
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import Architecture, Supervised, training_inputs
+from jaxdef.training.supervised import NetworkTrainer, Supervised, training_inputs
 
 
 class FGSM(attacks.FGSM):
@@ -31,16 +32,12 @@ class FGSM(attacks.FGSM):
     norms = (*attacks.FGSM.norms, "l1")
 
 
-class _AgainstSources(Trainer):
+class _AgainstSources(NetworkTrainer):
     """Trains on each batch and on its FGSM examples from one model, drawn at random."""
 
-    blueprint: Blueprint
     threat: Threat
     sources: tuple[Defense, ...]
     precision: Precision = static()
-
-    def init(self, seed: int) -> Variables:
-        return self.blueprint.init(seed)
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
@@ -52,9 +49,6 @@ class _AgainstSources(Trainer):
         examples = jax.lax.switch(chosen, from_each, attack_key, inputs, labels, self.threat)
         both = jnp.concatenate([inputs, examples]), jnp.tile(labels, 2)
         return Supervised(self.blueprint).loss(variables, loss_key, *both)
-
-    def finish(self, variables: Variables) -> Network:
-        return self.blueprint.fold(variables)
 
 
 def train_tramer(

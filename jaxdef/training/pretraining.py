@@ -3,10 +3,11 @@
 from numpy.typing import ArrayLike
 
 from jaxdef.core.defense import Transform
+from jaxdef.models.custom import Architecture
 from jaxdef.models.pretrained import Pretrained
 from jaxdef.training.loop import fit_variables
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import Architecture, Supervised, training_inputs
+from jaxdef.training.supervised import Supervised, training_inputs
 
 
 def pretrain(

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.defense import Transform, require_kind
 from jaxdef.core.images import check_images, check_labels
-from jaxdef.models.custom import Architecture as Architecture
-from jaxdef.models.custom import blueprint_of
+from jaxdef.models.custom import Architecture, blueprint_of
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint, Network
 from jaxdef.training.loop import Trainer, fit
@@ -23,14 +22,22 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-class Supervised(Trainer, saved_as="supervised"):
-    """Trains the blueprint's network on cross-entropy, behind the transform if there is one."""
+class NetworkTrainer(Trainer):
+    """Trains one network of a blueprint. A subclass defines `loss`."""
 
     blueprint: Blueprint
-    transform: Transform | None = None
 
     def init(self, seed: int) -> Variables:
         return self.blueprint.init(seed)
+
+    def finish(self, variables: Variables) -> Network:
+        return self.blueprint.fold(variables)
+
+
+class Supervised(NetworkTrainer, saved_as="supervised"):
+    """Trains the blueprint's network on cross-entropy, behind the transform if there is one."""
+
+    transform: Transform | None = None
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
@@ -40,9 +47,6 @@ class Supervised(Trainer, saved_as="supervised"):
             inputs = self.transform(transform_key, inputs)
         logits, batch_stats = self.blueprint.train_logits(variables, dropout_key, inputs)
         return cross_entropy(logits, labels), batch_stats
-
-    def finish(self, variables: Variables) -> Network:
-        return self.blueprint.fold(variables)
 
 
 def training_inputs(
