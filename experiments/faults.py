@@ -85,7 +85,8 @@ def main(out: Path, seed: int = 0, commands: tuple[str, ...] = tuple(_COMMANDS))
                 matches.append(_same_figures(whole, broken))
                 shutil.rmtree(broken)
                 delay *= 0.8
-            print(f"{name}: {signum.name}{' in a save' * in_save}, {lost:.1f} s lost", flush=True)
+            moment = " in a save" if in_save else ""
+            print(f"{name}: {signum.name}{moment}, {lost:.1f} s lost", flush=True)
         _start(command, broken).wait()
         same = all([*matches, _same_figures(whole, broken)])
         if not same:

@@ -191,9 +191,9 @@ class Answer(NamedTuple):
 class Attack(Pytree):
     """The base of `GradientAttack` and `QueryAttack`, with all that an attack declares.
 
-    A subclass may set the four class attributes below and `threat_model`, and override `traits`,
-    `estimate_steps` and `map_surrogate`. The engine reads nothing else, so a subclass's own fields
-    may have any other name.
+    A subclass may set `norms`, `minimal`, `num_starts`, `needs_scores` and `threat_model`, and
+    override `traits`, `estimate_steps` and `map_surrogate`. The engine reads nothing else, so a
+    subclass's own fields may have any other name.
     """
 
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2")

@@ -88,7 +88,8 @@ class AAA(Defense, saved_as="aaa"):
             shares = jax.nn.softmax(scores)
             own = shares.sum(where=leader)
             holding = self.calibration * jnp.sign(own - confidence) * own * (leader - shares)
-            return jnp.sign(margin - wanted) * (1.0 * first - second) + holding
+            margin_gradient = jnp.where(first, 1.0, 0.0) - second
+            return jnp.sign(margin - wanted) * margin_gradient + holding
 
         def adam(turn: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             scores, mean, square = carry

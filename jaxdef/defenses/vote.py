@@ -16,8 +16,9 @@ class Vote(Committee, saved_as="vote"):
     """Each member casts its label, and the vote abstains unless one class has `threshold` votes.
 
     This is BUZZ's vote; over untransformed networks of different architectures it is the paper's
-    "Liu" baseline. The scores are the voters' mean log-probabilities, which also break ties. The
-    margin is the lead of the winning class in the last member that it needs.
+    "Liu" baseline. The scores are the voters' mean log-probabilities, which also break ties. To
+    find the margin, the members are ranked by the winning class's lead over their next best class.
+    The margin is that lead in the member of rank `threshold`, whose vote is the deciding one.
 
     Args:
         members: Models with the same classes. One that abstains casts no vote.

@@ -10,16 +10,16 @@ from jaxdef.models.network import Blueprint, Network
 class Pretrained(Blueprint, saved_as="pretrained"):
     """A blueprint whose training starts from `variables`.
 
-    Those are in their training form, with BatchNorm's statistics, which a `Network` no longer has.
+    They must be as training left them, with BatchNorm's statistics. A finished `Network`'s will not
+    do, since `fold` has merged those statistics into its weights.
     """
 
     variables: Variables | None = None
 
     def init(self, seed: int) -> Variables:
-        """The trained variables, except for some that are drawn anew.
+        """The trained variables, with a new last layer so that an ensemble's members differ.
 
-        Those are the ones whose shape differs for this size of image, and the last layer, so that
-        the members of an ensemble do not all start alike.
+        Any variable whose shape does not suit this size of image is drawn anew too.
         """
         fresh = super().init(seed)
         start = jax.tree.map(

@@ -123,7 +123,7 @@ def targets(trial: Trial) -> None:
 
 @check
 def no_start(trial: Trial) -> None:
-    """An unreachable target holds up no other image, and is marked if it needs a start."""
+    """An unreachable target holds up no other image. An attack that needs a start marks it."""
     toy, images, _ = toy_problem()
     toy = toy.replace(bias=np.array([0, 0, -1e4, -1e4], np.float32))
     labels = np.asarray(predict(toy, images).label)

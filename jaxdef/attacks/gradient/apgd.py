@@ -113,7 +113,7 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
         )
         rises = run.rises + (~first & (probe.loss > run.last_loss))
         check = run.since_check >= run.gap
-        # The paper's two conditions: under 75% of the steps rose, or the best loss stood still
+        # The paper's two conditions: at most 75% of the steps rose, or the best loss stood still
         # although the last checkpoint did not halve.
         stalled = ~run.halved & (best_loss <= run.best_at_check)
         halve = check & ((rises <= 0.75 * run.gap) | stalled)

@@ -35,8 +35,8 @@ def _in_l2(sizes: Array, room: Array, radius: Array) -> Array:
     scale = jnp.zeros_like(radius)
     for _ in range(_NEWTON_STEPS):
         full = scale * sizes >= room
-        left = jnp.maximum(radius**2 - jnp.sum(full * room**2), 0)
-        needed = jnp.sqrt(left / jnp.maximum(jnp.sum(~full * sizes**2), TINY))
+        left = jnp.maximum(radius**2 - jnp.sum(room**2, where=full), 0)
+        needed = jnp.sqrt(left / jnp.maximum(jnp.sum(sizes**2, where=~full), TINY))
         scale = jnp.clip(needed, scale, 1)
     return jnp.minimum(scale * sizes, room)
 

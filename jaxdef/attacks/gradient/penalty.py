@@ -105,7 +105,8 @@ class PenaltyAttack(GradientAttack):
         task, current = objective.task, state.round
         probe = objective.probe(self._point(current.solver), task.goal.margin)
         penalised = probe.loss + self.confidence + _SAFE_MARGIN > 0
-        gradient = 2 * (probe.point - task.image) + state.constant * penalised * probe.gradient
+        penalty_weight = jnp.where(penalised, state.constant, 0)
+        gradient = 2 * (probe.point - task.image) + penalty_weight * probe.gradient
 
         # Keep the closest success.
         probe = self._candidate(objective, current.solver, probe)

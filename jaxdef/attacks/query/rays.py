@@ -121,9 +121,9 @@ class RayS(QueryAttack, saved_as="rays"):
         tried = select(answer.achieved, kept, moved_on._replace(misses=state.misses + 1))
 
         state = select(state.bisecting, bisected, tried)
-        unknown = (state.radius - state.low) * task.image.size**0.5
+        bracket_in_l2 = (state.radius - state.low) * task.image.size**0.5
         # The second test ends a bisection that has reached float32's resolution.
-        coarse = (unknown > self.tolerance) & (state.radius - state.low > 2e-7)
+        coarse = (bracket_in_l2 > self.tolerance) & (state.radius - state.low > 2e-7)
         return state._replace(bisecting=state.bisecting & coarse)
 
     def result(self, task: Task, state: _State) -> Array:

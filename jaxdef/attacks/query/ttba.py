@@ -218,8 +218,14 @@ class TtBA(BoundaryWalk, saved_as="ttba"):
         # Once enough starts are tried, descend from the closest. A small budget tries fewer.
         wanted = jnp.minimum(self._all_starts(), 2 + self.queries // 20)
         chosen = (new.phase == _START) & new.found & (new.starts_tried >= wanted)
-        finely = {"aim": new.point - task.image, "bracket": _Bracket.around(_START_GAIN / 2)}
-        return select(chosen, _enter(_DESCEND, new, iteration=jnp.array(1), **finely), new)
+        descending = _enter(
+            _DESCEND,
+            new,
+            iteration=jnp.array(1),
+            aim=new.point - task.image,
+            bracket=_Bracket.around(_START_GAIN / 2),
+        )
+        return select(chosen, descending, new)
 
     def _after_start(self, task: Task, state: _State, point: Array, achieved: Array) -> _State:
         """Descend from a start that succeeds, to measure how close its ray comes."""

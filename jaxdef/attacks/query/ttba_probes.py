@@ -36,14 +36,18 @@ def _cosines(side: int, band: int) -> np.ndarray:
 def _blur(side: int) -> np.ndarray:
     """The matrix that blurs a line with a Gaussian."""
     gaps = np.subtract.outer(np.arange(side), np.arange(side)) / (_BLUR * side)
-    weights = np.exp(-0.5 * gaps**2) * (np.abs(gaps) < 4)  # Denormal numbers are slow.
+    # Cut off the tails, which would hold denormal numbers and make the product slow.
+    weights = np.where(np.abs(gaps) < 4, np.exp(-0.5 * gaps**2), 0)
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 
 
 def band_noise(
     key: Array, shape: tuple[int, ...], band: int | None, weighting: ArrayLike = 1.0
 ) -> Array:
-    """Random signs on the lowest `band` frequencies each way, or on the pixels if that is all."""
+    """Noise with random signs on the lowest `band` DCT frequencies along each axis.
+
+    If the band holds every frequency, the signs are put on the pixels directly.
+    """
     height, width, channels = shape
     rows, columns = (min(side, band or default_band(side)) for side in (height, width))
     count = channels * rows * columns

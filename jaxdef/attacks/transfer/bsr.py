@@ -90,9 +90,10 @@ def rearrange(layout: Layout, image: Array) -> Array:
     near_u = jnp.floor(u).astype(jnp.int32) + jnp.array([0, 0, 1, 1])[:, None, None]
     near_v = jnp.floor(v).astype(jnp.int32) + jnp.array([0, 1, 0, 1])[:, None, None]
     inside = (near_u >= 0) & (near_u < breadth) & (near_v >= 0) & (near_v < length)
-    weights = inside * (1 - jnp.abs(u - near_u)) * (1 - jnp.abs(v - near_v))
+    weights = jnp.where(inside, (1 - jnp.abs(u - near_u)) * (1 - jnp.abs(v - near_v)), 0)
     places = jnp.where(upright, near_v * width + start + near_u, (start + near_u) * width + near_v)
-    pixels = image.reshape(-1, channels).at[inside * places].get(mode="promise_in_bounds")
+    places = jnp.where(inside, places, 0)
+    pixels = image.reshape(-1, channels).at[places].get(mode="promise_in_bounds")
     return (weights[..., None] * pixels).sum(0)
 
 

@@ -18,7 +18,8 @@ def resize_and_pad(side: int, enlarged: Array, before: Array, canvas: Array) -> 
     pixels = jnp.arange(side)
     on_canvas = _source(pixels, canvas, side)
     near = jnp.floor(on_canvas) + jnp.arange(2)[:, None]
-    weights = (1 - jnp.abs(on_canvas - near)) * (near >= before) * (near < before + enlarged)
+    is_on_image = (near >= before) & (near < before + enlarged)
+    weights = jnp.where(is_on_image, 1 - jnp.abs(on_canvas - near), 0)
     gaps = jnp.abs(_source(near - before, side, enlarged)[..., None] - pixels)
     return (weights[..., None] * jnp.maximum(1 - gaps, 0)).sum(0)
 

@@ -3,6 +3,8 @@
 The rows of the product are found through an index table, so the patches are never copied as they
 are in im2col. A strided layer's gradient is split into phases, each with only the taps that meet a
 pixel, so that nothing is multiplied by the zeros between pixels.
+
+`compiler.windows` explains taps and phases, and `tiles` explains tiles and panels.
 """
 
 import functools

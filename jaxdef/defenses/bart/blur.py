@@ -1,4 +1,4 @@
-"""Group 10: Gaussian blur."""
+"""BaRT's denoising group: Gaussian blur."""
 
 import jax.numpy as jnp
 from jax import Array

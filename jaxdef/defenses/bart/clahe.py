@@ -1,4 +1,4 @@
-"""Group 8: contrast-limited adaptive histogram equalisation."""
+"""BaRT's contrast group: contrast-limited adaptive histogram equalisation."""
 
 import math
 

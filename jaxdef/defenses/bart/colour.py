@@ -1,4 +1,4 @@
-"""Group 7: a constant offset in another colour space."""
+"""BaRT's colour group: a constant offset in another colour space."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,4 +1,4 @@
-"""Group 8: contrast changes over the whole image."""
+"""BaRT's contrast group: equalising and stretching the levels of the whole image."""
 
 import jax
 import jax.numpy as jnp

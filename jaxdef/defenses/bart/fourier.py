@@ -1,4 +1,4 @@
-"""Group 5: remove high frequencies and jitter the rest."""
+"""BaRT's Fourier group: remove high frequencies and jitter the rest."""
 
 import jax.numpy as jnp
 from jax import Array

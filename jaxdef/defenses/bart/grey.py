@@ -1,4 +1,4 @@
-"""Group 9: move channels toward a weighted mean of the channels."""
+"""BaRT's grey group: move channels toward a weighted mean of the channels."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -35,10 +35,11 @@ def random_partial(dice: Dice, image: Array) -> Array:
 def random_pair(dice: Dice, image: Array) -> Array:
     """Replace two channels by their mix."""
     pair = ~_one_channel(dice)
-    return toward_grey(image, _weights(dice) * pair, pair)
+    return toward_grey(image, jnp.where(pair, _weights(dice), 0), pair)
 
 
 def random_single(dice: Dice, image: Array) -> Array:
     """Move one channel toward a mix of the other two."""
     single = _one_channel(dice)
-    return toward_grey(image, _weights(dice) * ~single, dice.uniform(0.1, 0.9) * single)
+    weights = jnp.where(single, 0, _weights(dice))
+    return toward_grey(image, weights, jnp.where(single, dice.uniform(0.1, 0.9), 0))

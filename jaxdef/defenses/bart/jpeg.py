@@ -1,4 +1,4 @@
-"""Group 2: the lossy steps of baseline JPEG, with 4:2:0 chroma."""
+"""BaRT's JPEG group: the lossy steps of baseline JPEG, with 4:2:0 chroma."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,4 +1,4 @@
-"""Group 4: six kinds of noise, each made from one uniform number a pixel."""
+"""BaRT's noise group: six kinds of noise, each made from one uniform number a pixel."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Group 10: average the nearby pixels whose surroundings look alike (Buades et al., 2005)."""
+"""BaRT's denoising group: non-local means (Buades et al., 2005)."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,6 +7,7 @@ from jaxdef.defenses.bart.dice import Dice
 from jaxdef.defenses.bart.planes import FLAT, pad, per_channel, slide
 from jaxdef.defenses.bart.wavelet import estimate_noise
 
+# The patch's size and the distance are traced, so the arrays are shaped for the largest of each.
 MAX_HALF_PATCH, MAX_DISTANCE = 3, 11
 # A patch whose scaled distance exceeds this gets no weight, as in scikit-image.
 CUTOFF = 5
@@ -17,8 +18,9 @@ def nonlocal_means(
 ) -> Array:
     """Average each pixel with those within `distance`, weighted by how alike their patches are.
 
-    If `shared`, patches are compared over all channels at once. The weights use an exact
-    exponential, where scikit-image has a fast approximation.
+    `patch` is a patch's side, and a greater `strength` (scikit-image's `h`) lets less similar
+    patches count. If `shared`, patches are compared over all channels at once. The weights use an
+    exact exponential, where scikit-image has a fast approximation.
     """
     half = patch // 2
     padded = pad(image, MAX_HALF_PATCH + MAX_DISTANCE, "reflect")

@@ -1,4 +1,4 @@
-"""Group 1: fewer levels of intensity."""
+"""BaRT's precision group: fewer levels of intensity."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -1,4 +1,4 @@
-"""Group 10: the median and means of the 8-bit levels in a disk around each pixel."""
+"""BaRT's denoising group: the median and means of the 8-bit levels in a disk around each pixel."""
 
 import jax.numpy as jnp
 import numpy as np

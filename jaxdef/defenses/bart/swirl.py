@@ -1,4 +1,4 @@
-"""Group 3: a rotation that fades with the distance from its centre."""
+"""BaRT's swirl group: a rotation that fades with the distance from its centre."""
 
 import math
 

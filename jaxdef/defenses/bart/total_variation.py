@@ -1,4 +1,4 @@
-"""Group 10: total-variation denoising by Chambolle's projection (2004)."""
+"""BaRT's denoising group: total-variation denoising by Chambolle's projection (2004)."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Group 10: Haar shrinkage with BayesShrink thresholds, and the noise estimate behind it."""
+"""BaRT's denoising group: Haar shrinkage by BayesShrink, and the noise estimate behind it."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Group 6: remove a border or seams, then enlarge what is left."""
+"""BaRT's zoom group: remove a border or seams, then enlarge what is left."""
 
 import jax.numpy as jnp
 from jax import Array, lax

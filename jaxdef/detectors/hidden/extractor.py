@@ -27,9 +27,9 @@ class NoLayersError(InputError):
 
 def as_extractor(model: Any) -> Pytree:
     """Keep a pytree that has an `activations(images)` method, and make any other a defense."""
-    return (
-        model if isinstance(model, Pytree) and hasattr(model, "activations") else as_defense(model)
-    )
+    if isinstance(model, Pytree) and hasattr(model, "activations"):
+        return model
+    return as_defense(model)
 
 
 def _is_torch(model: Any) -> bool:
@@ -147,8 +147,8 @@ class Layers(Pytree, saved_as="layers"):
     def _with_scores(self, images: Array) -> tuple[dict[str, Array], Array | None]:
         """Read the layers, and from the same pass the model's scores, if it has any."""
         images = jnp.asarray(images / 255 if images.dtype == jnp.uint8 else images, jnp.float32)
-        every = self.names == (EVERY_LAYER,) and isinstance(self.model, Defense)
-        if hasattr(self.model, "activations") and not every:
+        wants_affine = self.names == (EVERY_LAYER,) and isinstance(self.model, Defense)
+        if hasattr(self.model, "activations") and not wants_affine:
             seen = self.model.activations(images)
             return self._chosen_from(seen), seen.get("logits")
 
@@ -156,12 +156,12 @@ class Layers(Pytree, saved_as="layers"):
         # The layers that a PyTorch module reports itself. The others are nodes of the graph.
         seen = {}
         graph = _trace(model, images.shape[1:])
-        if self.names is None or every:
-            nodes = (
-                naming.affine_layers(graph.nodes) if every else naming.default_layers(graph.nodes)
-            )
+        if self.names is None or wants_affine:
+            find_layers = naming.affine_layers if wants_affine else naming.default_layers
+            nodes = find_layers(graph.nodes)
             if not nodes:
                 raise NoLayersError("the model has no hidden layer; name its 'scores' in Layers")
+            names: Sequence[str] = list(nodes)
         else:
             nodes = naming.all_layers(graph.nodes)
             if _is_torch(model):
@@ -169,7 +169,7 @@ class Layers(Pytree, saved_as="layers"):
             else:
                 nodes |= naming.own_layers(graph.nodes)
             _check_names(self.names, nodes | seen)
-        names = [*nodes] if every else self.names or [*nodes]
+            names = self.names
 
         def one(image: Array) -> tuple[dict[str, Array], Array]:
             values = graph.run(image)

@@ -130,7 +130,7 @@ def head_recipe(preset: Preset, method: Method, attack: str) -> Recipe:
 
 def _settings(preset: Preset, method: Method, table: Table) -> list[Choice]:
     """The choices of groups to try. The paper's detectors and their controls read one layer."""
-    if len(table) == 1:
+    if len(table) == 1:  # As in a dry run, whose placeholder lacks the method's own groups.
         return [tuple(table)]
     choices = choices_of(method, table)
     is_layered = isinstance(method, ActivationChange) or type(method) is Activations

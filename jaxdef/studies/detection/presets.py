@@ -196,6 +196,7 @@ class Preset:
             "cw": 0.015,
         }.get(attack)
         eps = float(threat.eps)  # type: ignore[arg-type]
+        # Any other attack in L∞ gets the σ of `pgd-linf`, which is 0.0325 at 8/255.
         if sigma is None and isinstance(threat, Linf) and math.isfinite(eps):
             sigma = 0.0325 * eps / (8 / 255)
         return sigma if self.gaussian_noise else None
@@ -343,5 +344,5 @@ def _paper(classes: int) -> Preset:
 
 
 def preset_for(name: str, num_classes: int) -> Preset:
-    """With more than ten classes, `cpu` trains for twice the epochs."""
+    """The preset of this name. With more than ten classes, `cpu` trains for twice the epochs."""
     return {"quick": _quick, "cpu": _cpu, "paper": _paper}[name](num_classes)
