@@ -48,7 +48,7 @@ def margins_left(judge: Judge, examples: np.ndarray, numbers: np.ndarray) -> np.
     margins = np.full(len(examples), np.inf)
     if len(numbers) and judge.has_scores and not judge.is_random:
         scores = np.zeros(judge.clean.scores.shape, np.float32)
-        scores[numbers] = judge.verdicts(examples, Stream.JUDGE, numbers).scores
+        scores[numbers] = judge.verdicts(examples, Stream.JUDGE, numbers, narrow=True).scores
         margins[numbers] = np.asarray(_margins(judge.goals, scores))[numbers]
     return margins
 

@@ -35,6 +35,12 @@ a query attack did better than the gradient attacks, or the near misses."""
 _SPARE_FLOPS = 1.5e12
 # Below this side, BSR's shuffling of blocks leaves too little of the object.
 _LEAST_SIDE_FOR_BSR = 64
+_REMEDIES = {
+    "eot": "averaged each gradient over {draws} random draws",
+    "bpda": "gave the hard steps a substitute derivative",
+    "weighted": "added the gates' margins to the loss",
+    "orthogonal": "climbed the loss and the gates' margins by turns",
+}
 
 
 class Pass(NamedTuple):
@@ -44,12 +50,14 @@ class Pass(NamedTuple):
     """As `Outcome.passes` lists it."""
     attack: Attack
     images: Images = "all"
+    remedy: str = ""
+    """How it is adapted to the model, for the report."""
 
 
 def plan(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
-    """The passes in order, cheapest first. The sweep repeats the first at other radii."""
-    gradient_passes = _gradient_passes(auto, findings) if findings.differentiable else []
-    return gradient_passes + _query_passes(auto, findings, threat)
+    """All the passes on the search copy, in their order."""
+    on_gradients = gradient_passes(auto, findings) if findings.own_gradients else []
+    return on_gradients + query_passes(auto, findings, threat)
 
 
 def _divide_up(number: int, divisor: int) -> int:
@@ -86,8 +94,9 @@ def _near_miss_searches(auto: Auto) -> list[tuple[str, GradientAttack, NearMisse
     ]
 
 
-def _gradient_passes(auto: Auto, findings: Findings) -> list[Pass]:
-    draws = auto.draws if findings.random else 1
+def gradient_passes(auto: Auto, findings: Findings) -> list[Pass]:
+    """The passes on the search copy's gradient, cheapest first. The sweep repeats the first."""
+    usual_draws = auto.draws if findings.random else 1
 
     def adapted(
         name: str,
@@ -97,12 +106,15 @@ def _gradient_passes(auto: Auto, findings: Findings) -> list[Pass]:
         bpda: bool = findings.hard_steps,
     ) -> Pass:
         """`base` under `Adaptive` if the model calls for that, named as in `apgd-ce+eot+bpda`."""
+        # Only the full APGD runs get more draws: `Anneal` takes too many steps to afford them.
+        draws = max(findings.draws, usual_draws) if name == "apgd-ce" else usual_draws
         in_use = {"eot": draws > 1, "bpda": bpda, gates: gates != "ignore"}
         if not any(in_use.values()):
             return Pass(name, base, images)
         parts = [part for part, used in in_use.items() if used]
+        remedy = ", and ".join(_REMEDIES[part].format(draws=draws) for part in parts)
         attack = Adaptive(base=base, draws=draws, bpda=bpda, gates=gates)  # type: ignore[arg-type]
-        return Pass("+".join([name, *parts]), attack, images)
+        return Pass("+".join([name, *parts]), attack, images, remedy)
 
     if auto.effort == "quick":  # Only `Anneal`, so that there is one program to compile.
         steps, classes = _divide_up(auto.steps, 10), _divide_up(auto.classes, 3)
@@ -149,7 +161,7 @@ def _name(attack: Attack) -> str:
     return "+".join(str(x._saved_name) for x in ([attack] if inner is attack else [inner, attack]))
 
 
-def _query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
+def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     """Short runs and then full ones, those with the most breaks a second first.
 
     The numbers are percentages of `auto.queries`. They add up to at most 80, which leaves a tenth

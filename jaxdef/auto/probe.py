@@ -40,11 +40,30 @@ class Findings(NamedTuple):
     """It remembers an attacker's queries."""
     dead_relus: bool = False
     """Its gradient showed only once its ReLUs were softened."""
+    surrogates: bool = False
+    """A surrogate that includes the defense has given gradients."""
+    draws: int = 0
+    """The draws that its gradient's variance calls for; 0 if that was not measured."""
+
+    @property
+    def own_gradients(self) -> bool:
+        """Whether gradient attacks on the search copy are worth running."""
+        return self.gradients or self.hard_steps
 
     @property
     def differentiable(self) -> bool:
-        """Whether gradient attacks are worth running."""
-        return self.gradients or self.hard_steps
+        """Whether any gradient allows for the defense, so that queries are only a check."""
+        return self.own_gradients or self.surrogates
+
+    def clauses(self) -> list[str]:
+        """For the report, those findings that hinder a plain attack."""
+        found = {
+            "it has hard steps, such as rounding, which have no gradient": self.hard_steps,
+            "its answers are random": self.random,
+            "it has gates that can abstain": self.gates and self.differentiable,
+            "it remembers an attacker's queries": self.stateful,
+        }
+        return [clause for clause, holds in found.items() if holds]
 
 
 def _gradient_health(problem: Problem, model: Defense) -> tuple[np.ndarray, np.ndarray] | None:
@@ -61,22 +80,23 @@ def _gradient_health(problem: Problem, model: Defense) -> tuple[np.ndarray, np.n
     return map_images(health, images, key, settings.batch_size, rewrite=True)
 
 
-def _has_gradient(problem: Problem, model: Defense) -> bool:
+def has_gradient(problem: Problem, model: Defense) -> bool:
+    """Whether the model's gradient is non-zero at any of the first few images."""
     health = _gradient_health(problem, model)
     return health is not None and bool(health[1].any())
 
 
-def _probe_gradients(problem: Problem, findings: Findings) -> tuple[Findings, list[Diagnostic]]:
+def probe_gradients(problem: Problem, findings: Findings) -> tuple[Findings, list[Diagnostic]]:
     """Try the true gradient and BPDA's. If both are zero, try them with softened ReLUs."""
     defense, shape = problem.search_copy.defense, problem.images.shape[1:]
     health = _gradient_health(problem, defense)
     has_steps, with_bpda = has_hard_steps(defense, shape), WithBPDA(defense)
     gradients = health is not None and bool(health[1].any())
-    hard_steps = has_steps and _has_gradient(problem, with_bpda)
+    hard_steps = has_steps and has_gradient(problem, with_bpda)
     dead_relus = False
     if not (gradients or hard_steps):  # `Anneal` sees past ReLUs that are all off.
-        gradients = health is not None and _has_gradient(problem, SoftReLUs(defense, _SOFTNESS))
-        hard_steps = has_steps and _has_gradient(problem, SoftReLUs(with_bpda, _SOFTNESS))
+        gradients = health is not None and has_gradient(problem, SoftReLUs(defense, _SOFTNESS))
+        hard_steps = has_steps and has_gradient(problem, SoftReLUs(with_bpda, _SOFTNESS))
         dead_relus = gradients or hard_steps
 
     diagnostics = []
@@ -89,21 +109,20 @@ def _probe_gradients(problem: Problem, findings: Findings) -> tuple[Findings, li
     return findings, diagnostics
 
 
-def probe(problem: Problem, access: str) -> tuple[Findings, list[Diagnostic]]:
-    """What the model offers within `Auto.access`, and diagnostics about what it lacks."""
+def probe_answers(problem: Problem, access: str) -> Findings:
+    """What the model's answers offer within `Auto.access`. This takes no gradient."""
     judge = problem.judge
     if access == "scores" and not judge.has_scores:
         raise InputError("auto's access is scores and the model gives only labels; use labels")
     sees_scores = access != "labels" and judge.has_scores
-    findings = Findings(
+    return Findings(
         scores=sees_scores and not scores_give_only_labels(judge),
         random=judge.is_random,
         gates=judge.clean.margins.shape[1] > 0,
         stateful=bool(initial_memory(problem.search_copy.defense, problem.images.shape[1:])),
     )
-    diagnostics: list[Diagnostic] = []
-    if access == "all":
-        findings, diagnostics = _probe_gradients(problem, findings)
-    if findings.random and not findings.differentiable:
-        diagnostics.append(Diagnostic("noisy-queries"))
-    return findings, diagnostics
+
+
+def check_query_only(findings: Findings) -> list[Diagnostic]:
+    """Warn if only queries can attack a random defense."""
+    return [Diagnostic("noisy-queries")] if findings.random and not findings.differentiable else []

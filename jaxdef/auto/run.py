@@ -1,70 +1,80 @@
-"""`Auto`'s last step: running its plan as a cascade, by itself or within a user's."""
+"""The whole of `Auto`: its passes, and then the figures that go with their result."""
 
-import numpy as np
+from functools import partial
 
 from jaxdef.attacks.auto import Auto
-from jaxdef.auto.near_misses import NearMisses, choose_near_misses, margins_left
-from jaxdef.auto.plan import plan
-from jaxdef.auto.probe import Findings, probe
-from jaxdef.auto.sweep import accuracy_by_radius, images_to_sweep, sweep_radii
+from jaxdef.attacks.gradient.pgd import BIM
+from jaxdef.auto.costs import SideBudget
+from jaxdef.auto.naive import naive_figure
+from jaxdef.auto.passes import Passes
+from jaxdef.auto.planted import run_attack_test
+from jaxdef.auto.sweep import accuracy_by_radius, images_to_sweep, sweep_radii, sweep_surrogate
 from jaxdef.auto.weaker_attackers import with_weaker_attackers
-from jaxdef.core.attack import GradientAttack
+from jaxdef.search.attempt import attempt
 from jaxdef.search.cascade import CascadeRun
-from jaxdef.search.outcome import Outcome
+from jaxdef.search.outcome import SUBMISSIONS, Outcome
 from jaxdef.search.problem import Problem
 
-# Even with sound gradients, a query attack comes nearer to a few goals. If it does so on more than
-# this share of the unbroken images, the gradients count as masked on all of them.
-_NEARER_BY_CHANCE = 0.2
-# Margins that differ by less than this are tied.
-_TIE = 1e-3
-# Each pass on near misses gets its own turn, and so new random draws, or it would retrace the one
-# before. These turns lie further from one another than the places in any user's cascade.
-_TURN_SPACING = 1 << 16
+
+def run_plan(auto: Auto, cascade: CascadeRun, prefix: str = "", turn: int = 0) -> Passes:
+    """Add all of `Auto`'s passes to `cascade`. The arguments are those of `Passes`."""
+    passes = Passes(auto, cascade, prefix, turn)
+    passes.run_gradients()
+    passes.run_queries()
+    return passes
 
 
-def run_plan(auto: Auto, cascade: CascadeRun, prefix: str = "", turn: int = 0) -> Findings:
-    """Probe the model, and add the planned passes to `cascade`. Return what the probe found.
+def run_gradient_passes(auto: Auto, problem: Problem) -> Outcome:
+    """The outcome of the gradient passes alone, which is what the attack's own test checks."""
+    cascade = CascadeRun(problem)
+    Passes(auto, cascade).run_gradients()
+    if not cascade.attacks:  # There is no gradient, so the images stay as they are.
+        return attempt(problem.replace(attack=BIM()), problem.judge.open[:0])
+    return cascade.outcome()
 
-    Within a user's cascade, `prefix` goes before each pass's name, and `turn` is `Auto`'s place.
-    """
-    best, problem = cascade.best, cascade.problem
-    findings, diagnostics = probe(problem, auto.access)
-    cascade.note(diagnostics)
-    least_margins = np.full(len(problem.images), np.inf)  # That the gradient attacks have left.
-    masked = np.zeros(len(problem.images), bool)
-    for place, (name, attack, images) in enumerate(plan(auto, findings, problem.threat)):
-        unbroken = best.unbroken()
-        numbers, own_turn = unbroken, turn
-        if isinstance(images, NearMisses):
-            numbers = choose_near_misses(images, best, least_margins, attack)
-            own_turn += place * _TURN_SPACING
-        elif images == "masked":
-            numbers = unbroken[masked[unbroken]]
-        if cascade.can_skip(numbers):
-            continue
 
-        outcome = cascade.run_pass(prefix + name, attack, numbers, own_turn)
-        if not findings.differentiable:
-            continue
-        margins = margins_left(problem.judge, outcome.x_adv, numbers)
-        if isinstance(attack, GradientAttack):
-            least_margins = np.minimum(least_margins, margins)
-        else:
-            masked |= margins < least_margins - _TIE
-            if cascade.query_gain or masked.sum() > _NEARER_BY_CHANCE * len(unbroken):
-                masked[:] = True
-    return findings
+def _clauses(passes: Passes) -> tuple[str, ...]:
+    """What was found in the model. Watching a module says more exactly what the probe says."""
+    in_modules = passes.problem.judge.inspection.findings if passes.auto.access == "all" else ()
+    findings = passes.findings
+    if in_modules:
+        findings = findings._replace(hard_steps=False, random=False)
+    return (*(x.sentence for x in in_modules), *findings.clauses())
 
 
 def run_auto(auto: Auto, problem: Problem) -> Outcome:
-    """The whole of `Auto`: its plan, the sweep over radii, and the weaker attackers."""
-    cascade = CascadeRun(problem)
+    """Run the passes, and then the side work: the sweep, the naive figure and weaker attackers."""
+    cascade, judge = CascadeRun(problem), problem.judge
     swept = images_to_sweep(cascade, auto.sweep_images)
-    findings = run_plan(auto, cascade)
-    predictions, diagnostics = sweep_radii(cascade, swept)
-    outcome = cascade.outcome(diagnostics)
+    passes = run_plan(auto, cascade)
+
+    budget = None
+    if passes.on_surrogates and judge.inspection.findings:
+        budget = SideBudget.after(problem, passes.surrogate_cost)
+    # The naive figure is another program to compile, unless the budget has allowed for that.
+    wants_naive = passes.remedies and judge.first == 0 and (budget or auto.effort != "quick")
+    naive = naive_figure(problem, budget) if wants_naive else ()
+    count = int(auto.sweep_images)
+    if passes.began_on_surrogate:
+        leader, _ = max(passes.on_surrogates, key=lambda entry: entry[1])
+        count, predictions, diagnostics = sweep_surrogate(cascade, leader, swept, count, budget)
+    else:
+        predictions, diagnostics = sweep_radii(cascade, swept, passes.problem.search_copy)
+
+    outcome = cascade.outcome(diagnostics).replace(
+        findings=_clauses(passes),
+        remedies=tuple(passes.remedies.items()),
+        naive=naive,
+        broken_at=cascade.best.broken_at,
+    )
     if predictions:
-        table = accuracy_by_radius(problem, outcome, predictions, int(auto.sweep_images))
-        outcome = outcome.replace(sweep=table)
-    return with_weaker_attackers(auto, findings, problem, outcome)
+        outcome = outcome.replace(sweep=accuracy_by_radius(problem, outcome, predictions, count))
+    if judge.is_random:
+        resubmitted = judge.resubmitted(outcome.x_adv, outcome.success, SUBMISSIONS)
+        outcome = outcome.replace(resubmitted=resubmitted)
+    if cascade.gradient_steps:
+        has_cut = bool(judge.inspection.findings) or passes.is_gradient_cut()
+        attack, steps = partial(run_gradient_passes, auto), cascade.gradient_steps
+        test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
+        outcome = outcome.replace(attack_test=test)
+    return with_weaker_attackers(auto, passes.findings, problem, outcome, budget)

@@ -5,17 +5,27 @@ break no fewer images at a larger radius, and all of them when there is no bound
 attack is repeated, so the other radii may flatter the model.
 """
 
+from functools import partial
+
 import numpy as np
 
+from jaxdef.auto.costs import SideBudget
+from jaxdef.auto.surrogate_passes import SurrogatePass
 from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.core.output.progress import say
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.geometry import widest_radius
 from jaxdef.search.outcome import Outcome, worst_case
 from jaxdef.search.problem import Problem
+from jaxdef.search.search_copy import SearchCopy
 from jaxdef.search.warning_signs import check_radii, check_unbounded
 
 _RADIUS_FACTORS = (0.25, 0.5, 2.0)
 _UNBOUNDED_IMAGES = 8
+# A sweep on fewer images than this would say too little.
+_FEWEST_IMAGES = 8
+# About how often a random defense is asked about each example, with its trial draws.
+_RANDOM_VERDICTS = 16
 
 
 def images_to_sweep(cascade: CascadeRun, count: int) -> np.ndarray:
@@ -25,33 +35,73 @@ def images_to_sweep(cascade: CascadeRun, count: int) -> np.ndarray:
     return numbers[numbers < count] if is_first_chunk else numbers[:0]
 
 
+def _other_radii(cascade: CascadeRun) -> list[float]:
+    problem, radius = cascade.problem, cascade.best.radius
+    widest = widest_radius(problem.threat, problem.images.shape[1:])
+    return sorted({min(radius * factor, widest) for factor in _RADIUS_FACTORS})
+
+
+def _record_breaks(cascade: CascadeRun, given: int, unbroken_before: int) -> None:
+    if broken := unbroken_before - len(cascade.best.unbroken()):
+        cascade.passes.append(("smaller radii", given, broken))
+
+
 def sweep_radii(
-    cascade: CascadeRun, numbers: np.ndarray
+    cascade: CascadeRun, numbers: np.ndarray, search_copy: SearchCopy
 ) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
     """Repeat the cascade's first attack. Return its predictions by radius, and diagnostics.
 
     A break at a smaller radius is a break of the problem too, and the cascade keeps it.
     """
-    best, problem, attack = cascade.best, cascade.problem, cascade.attacks[0]
+    best, problem = cascade.best, cascade.problem
+    attack = partial(best.attack, cascade.attacks[0], search_copy=search_copy)
     if not len(numbers) or best.radius == 0:
         return {}, []
     random, unbroken_before = problem.judge.is_random, len(best.unbroken())
     widest = widest_radius(problem.threat, problem.images.shape[1:])
-    other_radii = (min(best.radius * factor, widest) for factor in _RADIUS_FACTORS)
     predictions, successes = {}, {}
-    for radius in sorted({best.radius, *other_radii}):
-        found = cascade.first if radius == best.radius else best.attack(attack, numbers, radius)
+    for radius in sorted({best.radius, *_other_radii(cascade)}):
+        found = cascade.first if radius == best.radius else attack(numbers, radius)
         predictions[radius] = found.prediction
         successes[radius] = found.success[numbers].sum()
     diagnostics = check_radii(successes, len(numbers), random)
 
     hardest = best.unbroken()[:_UNBOUNDED_IMAGES]
     if np.isfinite(widest) and len(hardest):
-        unbounded = best.attack(attack, hardest, widest)
+        unbounded = attack(hardest, widest)
         diagnostics += check_unbounded(unbounded.success[hardest], random)
-    if broken := unbroken_before - len(best.unbroken()):
-        cascade.passes.append(("smaller radii", len(numbers), broken))
+    _record_breaks(cascade, len(numbers), unbroken_before)
     return predictions, diagnostics
+
+
+def sweep_surrogate(
+    cascade: CascadeRun,
+    leader: SurrogatePass,
+    numbers: np.ndarray,
+    count: int,
+    budget: SideBudget | None,
+) -> tuple[int, dict[float, np.ndarray], list[Diagnostic]]:
+    """As `sweep_radii`, with a pass on a surrogate, on as many of `count` images as are affordable.
+
+    That number is returned first. There is no run without a bound, since an example that is made
+    on a surrogate may miss by chance at any radius.
+    """
+    best, judge, radii = cascade.best, cascade.problem.judge, _other_radii(cascade)
+    if not len(numbers) or best.radius == 0:
+        return count, {}, []
+    if budget:
+        verdicts = judge.inspection.forward_cost * (_RANDOM_VERDICTS if judge.is_random else 1)
+        cost = len(radii) * (leader.cost_per_step * leader.attack.estimate_steps() + verdicts)
+        count = budget.take(cost, min(count, len(judge.images)), _FEWEST_IMAGES)
+    numbers, unbroken_before = numbers[numbers < count], len(best.unbroken())
+    if not len(numbers):
+        say("  The sweep over radii would be slow on this model, and is skipped")
+        return count, {}, []
+    found = {x: best.attack(leader.attack, numbers, x, **leader.changes) for x in radii}
+    successes = {radius: outcome.success[numbers].sum() for radius, outcome in found.items()}
+    _record_breaks(cascade, len(numbers), unbroken_before)
+    predictions = {radius: outcome.prediction for radius, outcome in found.items()}
+    return count, predictions, check_radii(successes, len(numbers), judge.is_random)
 
 
 def accuracy_by_radius(
@@ -64,6 +114,7 @@ def accuracy_by_radius(
     """
     own_radius, labels = float(np.asarray(problem.threat.eps)), outcome.label[:count]
     by_radius = {0.0: outcome.clean_prediction, **predictions, own_radius: outcome.prediction}
+    by_radius = dict(sorted(by_radius.items()))
     answers = np.array([prediction[:count] for prediction in by_radius.values()])
     rows = []
     for place, radius in enumerate(by_radius):

@@ -13,6 +13,7 @@ import numpy as np
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
+from jaxdef.auto.costs import SideBudget
 from jaxdef.auto.plan import weaker_attacker_queries, weaker_attacks
 from jaxdef.auto.probe import Findings
 from jaxdef.core.output.progress import say
@@ -29,7 +30,7 @@ _FEWEST_IMAGES = 8
 _FLOPS_A_PIXEL_VALUE = 25_000
 
 
-def _sample_size(problem: Problem, auto: Auto, attackers: int) -> int:
+def _sample_size(problem: Problem, auto: Auto, attackers: int, side: SideBudget | None) -> int:
     """The user's choice, or else what the effort can afford; 0 if there is to be no sample."""
     if auto.apart_images is not None:
         return int(auto.apart_images)
@@ -40,6 +41,10 @@ def _sample_size(problem: Problem, auto: Auto, attackers: int) -> int:
     if hosted_parts(problem.search_copy.defense):
         flops = max(flops, _FLOPS_A_PIXEL_VALUE * problem.images[0].size)
     affordable = int(budget / max(flops * attackers * weaker_attacker_queries(auto.queries), 1))
+    if side:
+        queries = attackers * weaker_attacker_queries(auto.queries)
+        cost = queries * problem.judge.inspection.forward_cost
+        affordable = side.take(cost, min(wanted, affordable), _FEWEST_IMAGES)
     if affordable < _FEWEST_IMAGES:
         say("  Weaker attackers would be slow to measure; ask with --set auto.apart_images=N")
         return 0
@@ -76,14 +81,14 @@ def _combined(by_labels: Outcome, by_scores: Outcome) -> Outcome:
 
 
 def with_weaker_attackers(
-    auto: Auto, findings: Findings, problem: Problem, outcome: Outcome
+    auto: Auto, findings: Findings, problem: Problem, outcome: Outcome, side: SideBudget | None
 ) -> Outcome:
     """The cascade's `outcome`, with the results of the attackers who have less than it used."""
     if outcome.threat_model == "boundary":
         return outcome
     attacks = weaker_attacks(auto, findings, problem.threat)
     attacks.pop(outcome.threat_model, None)
-    size = _sample_size(problem, auto, len(attacks))
+    size = _sample_size(problem, auto, len(attacks), side)
     if not size:
         return outcome
     rows = _sample(problem.judge, size)

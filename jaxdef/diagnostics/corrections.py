@@ -72,6 +72,14 @@ def _reattached(problem: Problem) -> Defense | None:
     return attached if after > before + _CLEAR_GAIN * abs(before) else None
 
 
+def reattach(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
+    """The problem with gradients through the model's detached parts, if they help."""
+    attached = None if "zero-gradient" in problem.settings.allow else _reattached(problem)
+    if attached is None:
+        return problem, []
+    return _searching_on(problem, attached), [Diagnostic("detached")]
+
+
 def note_search_on_logits(problem: Problem) -> list[Diagnostic]:
     """Say so if the model's final softmax was removed when its search copy was made."""
     if not problem.search_copy.on_logits:
@@ -86,11 +94,11 @@ def correct_search(problem: Problem) -> tuple[Problem, list[Diagnostic]]:
     if not found and judge.has_scores and are_probabilities(np.asarray(judge.clean.scores)):
         problem = _searching_on(problem, Logarithms(problem.search_copy.defense))
         found.append(Diagnostic("probabilities", {}, {"searched": "their logarithms"}))
-    if "zero-gradient" not in problem.settings.allow:
-        attached = _reattached(problem)
-        if attached is not None:
-            problem = _searching_on(problem, attached)
-            found.append(Diagnostic("detached"))
+    # `Auto` tries a module's surrogates first, and reattaches only if images survive those.
+    auto = problem.attack
+    if not (isinstance(auto, Auto) and auto.access == "all" and judge.inspection.surrogates):
+        problem, detached = reattach(problem)
+        found += detached
     if judge.is_random:
         problem, averaged = _average_over_draws(problem)
         found += averaged

@@ -53,7 +53,7 @@ def scores_give_only_labels(judge: Judge) -> bool:
     rows = np.linspace(0, len(judge.images) - 1, _BLENDED_IMAGES).astype(int)
     images = to_float(judge.images[rows])
     shares = np.linspace(0.5, 0.7, _BLENDED_IMAGES, dtype=np.float32).reshape(-1, 1, 1, 1)
-    blended = judge.verdicts(shares * images + 0.25 * images[::-1], Stream.REPEAT)
+    blended = judge.verdicts(shares * images + 0.25 * images[::-1], Stream.REPEAT, narrow=True)
     answered = (np.asarray(blended.label) != ABSTAIN).sum() > 1
     if not ((answered and _are_one_hot(blended)) or _depend_only_on_the_label([clean, blended])):
         return False

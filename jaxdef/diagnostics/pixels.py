@@ -26,6 +26,7 @@ from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import looks_channels_first, to_float
+from jaxdef.core.output.progress import say
 from jaxdef.diagnostics.evidence import Change
 from jaxdef.diagnostics.labels import is_near_chance
 from jaxdef.diagnostics.pixel_forms import UNCHANGED, Form, forms_for
@@ -34,6 +35,9 @@ from jaxdef.search.predict import Stream
 
 # With fewer mistakes, even fixing them all would be too little evidence for a warning.
 _FEWEST_MISTAKES = 6
+# No form is tried on a module that errs on at most this share of the images, and whose every call
+# costs more than this many gradients of its inner network, as a purifier's does.
+_FEW_MISTAKES, _COSTLY = 0.25, 4
 # Every form is tried on a few mistakes, and the best few on more, with as many right images.
 _FIRST_MISTAKES, _BEST_FORMS, _SECOND_IMAGES = 8, 4, 16
 # The forms that still look better are tested on this many images, until the evidence is clear.
@@ -99,7 +103,8 @@ class _Trial:
             part = new[start : start + _IMAGES_AT_ONCE]
             inputs = form.normalisation(to_float(self.judge.images[part]))
             inputs = self.given.undo(inputs) if self.given else inputs
-            verdict, labels = self.judge.verdicts(inputs, Stream.REPEAT), self.labels[part]
+            verdict = self.judge.verdicts(inputs, Stream.REPEAT, narrow=True)
+            labels = self.labels[part]
             results = zip(verdict.label == labels, _margins(verdict.scores, labels), strict=True)
             known.update(zip(part, results, strict=True))
         return np.array([known[x][0] for x in rows], bool)
@@ -155,7 +160,7 @@ class _Trial:
 
     def answers_changed_by_chance(self, rows: np.ndarray) -> int:
         """How many answers another draw changes. Larger pixels may just drown a defense's noise."""
-        again = self.judge.verdicts(self.judge.images, Stream.REPEAT, rows).label
+        again = self.judge.verdicts(self.judge.images, Stream.REPEAT, rows, narrow=True).label
         return int((again != self.answers[rows]).sum())
 
     def diagnostic(self, form: Form, rows: np.ndarray, handling: str) -> Diagnostic:
@@ -204,6 +209,9 @@ def check_normalisation(judge: Judge) -> list[Diagnostic]:
         return []
     is_published = any(part._is_published() for part in hosted_parts(defense))
     if is_published and 2 * mistakes < len(labels):  # It brings its own normalisation.
+        return []
+    if mistakes <= _FEW_MISTAKES * len(labels) and judge.inspection.forward_cost > _COSTLY:
+        say("The model is accurate and slow to call, so other normalisations are not tried")
         return []
     try:
         return _best_form(_Trial(judge))

@@ -131,12 +131,12 @@ def _host_mixes_its_batch(judge: Judge) -> bool:
     """
     image = to_float(judge.images[0])
     batches = [np.stack([image, x]) for x in _companions(judge.images)]
-    first, second = (judge.verdicts(x, Stream.REPEAT) for x in batches)
+    first, second = (judge.verdicts(x, Stream.REPEAT, narrow=True) for x in batches)
     if not _differ(first, second):
         return False
     for _ in range(_ALTERNATIONS - 1):
         for batch, earlier in zip(batches, (first, second), strict=True):
-            if _differ(judge.verdicts(batch, Stream.REPEAT), earlier):
+            if _differ(judge.verdicts(batch, Stream.REPEAT, narrow=True), earlier):
                 return False
     return True
 
@@ -178,7 +178,9 @@ def check_answers_repeat(judge: Judge, random: bool) -> list[Diagnostic]:
     rows = np.flatnonzero(np.asarray(clean.label) != ABSTAIN)[:_ASKED_AGAIN]
     if not (hosted_parts(judge.defense) and len(rows)):
         return []
-    now = judge.verdicts(judge.images, Stream.CLEAN, rows).label
+    now = judge.verdicts(judge.images, Stream.CLEAN, rows, narrow=True).label
+    if judge.has_module and (now != np.asarray(clean.label)[rows]).any():
+        now = judge.verdicts(judge.images, Stream.CLEAN, rows).label  # Rule out rounding.
     changed = int((now != np.asarray(clean.label)[rows]).sum())
     if not changed or (random and changed < max(4, 0.75 * len(rows))):
         return []

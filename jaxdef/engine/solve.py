@@ -9,8 +9,9 @@ from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade, members
+from jaxdef.auto.planted import run_attack_test
 from jaxdef.auto.run import run_auto, run_plan
-from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing, enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
@@ -49,18 +50,40 @@ def solve(problem: Problem) -> Outcome:
     before += corrections + check_trust_in_single_answers(problem.attack, judge.is_random)
     announce(allowing(before, allow))
 
+    outcome = _attack(problem)
+    after = _check_outcome(problem, outcome)
+    # A figure that will be refused needs no test. `Auto` runs the test by itself.
+    is_refused = any(x.handling == "refused" for x in allowing(after, allow))
+    if not is_refused and all(isinstance(x, GradientAttack) for x in members(problem.attack)):
+        outcome = _with_attack_test(problem, outcome)
+    outcome = outcome.replace(modules=problem.search_copy.describe())
+    return outcome._diagnosed(before + after)._concluded()
+
+
+def _attack(problem: Problem) -> Outcome:
     match problem.attack:
         case Auto() as auto:
-            outcome = run_auto(auto, problem)
+            return run_auto(auto, problem)
         case Cascade():
-            outcome = run_cascade(problem, run_plan)
+            return run_cascade(problem, run_plan)
         case attack:
-            outcome = attempt(problem, judge.open)
+            outcome = attempt(problem, problem.judge.open)
             geometry = check_geometry([attack], problem.threat)
-            outcome = outcome._diagnosed([*outcome.diagnostics, *geometry])
+            return outcome._diagnosed([*outcome.diagnostics, *geometry])
 
-    after = _check_outcome(problem, outcome)
-    return outcome.replace(modules=problem.search_copy.describe())._diagnosed(before + after)
+
+def _with_attack_test(problem: Problem, outcome: Outcome) -> Outcome:
+    """Test a user's gradient attack, if images survive it and the model's gradient is cut."""
+    if not outcome.correct.any():
+        return outcome
+    search_copy, findings = problem.search_copy, problem.judge.inspection.findings
+    was_flat = any(x.kind in ("zero-gradient", "masked-gradient") for x in outcome.diagnostics)
+    is_cut = not search_copy.has_gradient_path or search_copy.has_detached_part
+    if not (was_flat or is_cut or any(x.cuts_gradient for x in findings)):
+        return outcome
+    steps = int(outcome.queries.sum())
+    test = run_attack_test(problem, outcome, _attack, has_cut=True, steps=steps)
+    return outcome.replace(findings=tuple(x.sentence for x in findings), attack_test=test)
 
 
 def _check_outcome(problem: Problem, outcome: Outcome) -> list[Diagnostic]:

@@ -34,6 +34,13 @@ def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     results, judge = _Results(problem), problem.judge
     results.search_and_judge(problem, numbers)
 
+    if problem.search_copy.is_surrogate:
+        # What fools a surrogate narrowly may not fool the model, so such images get every step.
+        if problem.settings.stop_early:
+            in_full = dataclasses.replace(problem.settings, stop_early=False)
+            results.search_and_judge(problem.replace(settings=in_full), results.to_retry())
+        return results.outcome()
+
     if problem.settings.precision != "float32":
         in_float32 = dataclasses.replace(problem.settings, precision="float32")
         problem = problem.replace(settings=in_float32)
@@ -69,7 +76,8 @@ class _Results:
 
     def _ask_judge(self, numbers: np.ndarray) -> None:
         if len(numbers):
-            verdict = self.judge.verdicts(self.x_adv, Stream.JUDGE, numbers)
+            narrow = self.problem.search_copy.is_surrogate
+            verdict = self.judge.verdicts(self.x_adv, Stream.JUDGE, numbers, narrow=narrow)
             self.prediction[numbers] = verdict.label
             self.diagnostics += check_nan_gates(verdict)
 
@@ -77,9 +85,11 @@ class _Results:
         """Judge each search's result. If it fails, judge the closest success on its way instead.
 
         Under a random defense such a success may be a chance draw. So there the search does not
-        stop early, its result is stretched to the radius, and there is no second verdict.
+        stop early, its result is stretched to the radius, and there is no second verdict. Nor is
+        there one after a search on a surrogate, whose closest success seldom transfers.
         """
         random, fallbacks = self.judge.is_random, {}
+        has_fallbacks = not (random or problem.search_copy.is_surrogate)
         stop_early = problem.settings.stop_early and not random
         for done, found in problem.search(numbers, stop_early, stretch=random):
             self.searched[done] = True
@@ -90,7 +100,7 @@ class _Results:
             self.curve[done] = found.curve
             self.had_gradient[done] = found.had_gradient
             for number, point, fallback in zip(done, found.point, found.fallback, strict=True):
-                if not random and not np.array_equal(point, fallback):
+                if has_fallbacks and not np.array_equal(point, fallback):
                     fallbacks[number] = fallback
         self._ask_judge(numbers)
 

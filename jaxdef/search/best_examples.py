@@ -1,11 +1,13 @@
 """Each image's best example so far, over several attacks on one problem."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxdef.core.attack import Attack, QueryAttack
 from jaxdef.core.images import to_float
 from jaxdef.search.attempt import attempt
-from jaxdef.search.judge import BROKEN
+from jaxdef.search.judge import BROKEN, CORRECT
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.problem import Problem
 
@@ -22,7 +24,12 @@ class BestExamples:
         self.radius = float(np.asarray(problem.threat.eps))
         self.x_adv = np.array(to_float(problem.images))
         clean_prediction = np.asarray(problem.judge.clean.label)
-        self.severity = self._severity(self.x_adv, clean_prediction, np.arange(count))
+        self.severity = problem.judge.severity(clean_prediction)
+        # Under a random defense, a clean mistake may be a chance draw.
+        mistaken = np.flatnonzero(self.severity > CORRECT)
+        self.severity[mistaken] = self._severity(self.x_adv, clean_prediction, mistaken)
+        self.broken_at = np.zeros(count, np.int32)
+        """The queries that each image had cost when it was broken."""
         self.queries = np.zeros(count, np.int32)
         self.abstained_queries = np.zeros(count, np.int32)
         self.vanished = np.zeros(count, bool)
@@ -45,21 +52,14 @@ class BestExamples:
         """Where some attack stalled, and each of the others did too or found no start."""
         return self._some_stalled & ~self._some_progressed
 
-    def attack(
-        self,
-        attack: Attack,
-        numbers: np.ndarray,
-        radius: float,
-        narrow: bool = False,
-        turn: int = 0,
-    ) -> Outcome:
+    def attack(self, attack: Attack, numbers: np.ndarray, radius: float, **changes: Any) -> Outcome:
         """Attack the images `numbers` within `radius`, and return that attack's own outcome.
 
-        Its better examples are kept, unless `radius` is beyond the problem's. `narrow` and `turn`
-        are as in `Problem`.
+        Its better examples are kept, unless `radius` is beyond the problem's. `changes` replace
+        fields of the problem for this attack, such as `turn` or `search_copy`.
         """
         threat = self.problem.threat.replace(eps=radius)
-        problem = self.problem.replace(attack=attack, threat=threat, narrow=narrow, turn=turn)
+        problem = self.problem.replace(attack=attack, threat=threat, **changes)
         outcome = attempt(problem, numbers)
         if isinstance(attack, QueryAttack):
             self.queries += outcome.queries
@@ -69,8 +69,11 @@ class BestExamples:
             self._some_stalled |= stalled
             self._some_progressed[numbers] |= ~(stalled | outcome.no_start)[numbers]
         if radius <= self.radius and len(numbers):
-            self.vanished |= np.asarray(outcome.vanished)
+            if not problem.search_copy.is_surrogate:
+                self.vanished |= np.asarray(outcome.vanished)
             severity = self._severity(outcome.x_adv, outcome.prediction, numbers)
+            newly = numbers[(severity > BROKEN / 2) & (self.severity[numbers] <= BROKEN / 2)]
+            self.broken_at[newly] = self.queries[newly]
             is_better = severity > self.severity[numbers]
             self.x_adv[numbers[is_better]] = outcome.x_adv[numbers[is_better]]
             self.severity[numbers[is_better]] = severity[is_better]

@@ -73,21 +73,28 @@ class CascadeRun:
         self.diagnostics: list[Diagnostic] = []
         self.query_gain = 0
         """The images that query attacks broke after gradient attacks had failed."""
+        self.gradient_steps = 0
+        """Over all images and passes."""
         self._no_start = np.ones(len(problem.images), bool)
 
     def can_skip(self, numbers: np.ndarray) -> bool:
         """Whether a pass has nothing to do. The first always runs, so that there is an outcome."""
         return bool(self.attacks) and not len(numbers)
 
-    def run_pass(self, name: str, attack: Attack, numbers: np.ndarray, turn: int) -> Outcome:
-        """Attack the images `numbers`, keep the better examples, and return the pass's outcome."""
+    def run_pass(
+        self, name: str, attack: Attack, numbers: np.ndarray, turn: int, **changes: Any
+    ) -> Outcome:
+        """Attack the images `numbers`, keep the better examples, and return the pass's outcome.
+
+        `changes` replace fields of the problem for this pass.
+        """
         best = self.best
         unbroken_before, severity_before = len(best.unbroken()), best.severity.copy()
         # An attack like the first reuses its compiled program, and so keeps its number of lanes.
         # Any other must be compiled anyway, and gets only as many lanes as it has images.
         leader = self.attacks[0] if self.attacks else attack
         narrow = jax.tree.structure(attack) != jax.tree.structure(leader)  # type: ignore[operator]
-        outcome = best.attack(attack, numbers, best.radius, narrow, turn)
+        outcome = best.attack(attack, numbers, best.radius, narrow=narrow, turn=turn, **changes)
 
         if not self.attacks:
             self.first = outcome
@@ -96,6 +103,8 @@ class CascadeRun:
             # Under a random defense, a small rise in severity may be chance, and is not counted.
             gained = (best.severity == BROKEN) & (severity_before <= BROKEN / 2)
             self.query_gain += int(gained.sum())
+        if isinstance(attack, GradientAttack):
+            self.gradient_steps += int(outcome.queries.sum())
         broken = unbroken_before - len(best.unbroken())
         self.attacks.append(attack)
         self.passes.append((name, len(numbers), broken))
@@ -174,4 +183,7 @@ def run_cascade(problem: Problem, run_plan: Callable[[Any, CascadeRun, str, int]
                 without_gradient += 1
     if without_gradient == len(items):
         cascade.diagnostics.append(Diagnostic("zero-gradient"))
-    return cascade.outcome()
+    outcome = cascade.outcome()
+    if any(attack._chooses_attacks for _, attack in items):
+        return outcome.replace(broken_at=cascade.best.broken_at)
+    return outcome

@@ -6,12 +6,20 @@ sees. Its questions are not counted among an attack's queries.
 """
 
 import dataclasses
+import hashlib
 from functools import cached_property
 
 import jax
 import numpy as np
 
 from jaxdef.adapters.access import gives_scores
+from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.adapters.pytorch import (
+    Inspection,
+    inspect_modules,
+    is_wrapped_module,
+    with_shared_draws,
+)
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
@@ -21,6 +29,7 @@ from jaxdef.search.geometry import contained, distances
 from jaxdef.search.predict import Stream, map_images, stream_key
 from jaxdef.search.settings import Settings
 
+_INSPECTED_IMAGES = 3
 # The test for randomness asks this many questions again, under other keys.
 _REPEATS = 16
 # It bisects towards this many points on a decision boundary. So many halvings leave a point within
@@ -28,6 +37,8 @@ _REPEATS = 16
 _BOUNDARY_POINTS, _HALVINGS = 4, 12
 # Under a random defense, an example's severity is the mean over this many draws.
 _SEVERITY_DRAWS = 16
+# A PyTorch module's draws are slow, so they end early for an example that has failed on this many.
+_DRAWS_TO_GIVE_UP = 4
 # An answer's severity: the true class, any other that misses the goal (such as an abstention), or
 # a success. In a mean over the draws, one success outweighs any number of abstentions.
 CORRECT, OTHER, BROKEN = 0.0, 0.5 / _SEVERITY_DRAWS, 1.0
@@ -65,18 +76,28 @@ class Judge:
     """The number of images in all of those chunks."""
 
     def verdicts(
-        self, images: np.ndarray, stream: Stream, numbers: np.ndarray | None = None, draw: int = 0
+        self,
+        images: np.ndarray,
+        stream: Stream,
+        numbers: np.ndarray | None = None,
+        draw: int = 0,
+        *,
+        narrow: bool = False,
     ) -> Verdict:
         """The defense's answers for `images[numbers]`, under the keys of a stream's `draw`.
 
-        Batches always have the same width, so every answer comes from one compiled program.
+        Batches are padded to the same width, so every answer comes from one compiled program. With
+        `narrow`, a PyTorch module gets a batch that only just holds the images. That saves time if
+        they are few, but the module may round differently.
         """
         key = stream_key(self.settings.seed, stream)
         if draw:
             key = jax.random.fold_in(key, draw)
-        batch_size = self.settings.batch_size
+        batch_size, like = self.settings.batch_size, self.images
+        if narrow and self.has_module:
+            like = like[: len(images if numbers is None else numbers)]
         return map_images(
-            self.defense, images, key, batch_size, numbers, like=self.images, first=self.first
+            self.defense, images, key, batch_size, numbers, like=like, first=self.first
         )
 
     def transferred(
@@ -104,6 +125,16 @@ class Judge:
         return gives_scores(self.defense)
 
     @cached_property
+    def has_module(self) -> bool:
+        """Whether the model is a PyTorch module, or holds one."""
+        return any(map(is_wrapped_module, hosted_parts(self.defense)))
+
+    @cached_property
+    def inspection(self) -> Inspection:
+        """What the model's PyTorch modules do that hinders an attack, and surrogates for them."""
+        return inspect_modules(self.defense, to_float(self.images[:_INSPECTED_IMAGES]))
+
+    @cached_property
     def clean(self) -> Verdict:
         """The defense's answers for the clean images."""
         return self.verdicts(self.images, Stream.CLEAN)
@@ -123,7 +154,7 @@ class Judge:
             return False
         points = self._near_boundary(labels)
         numbers = np.arange(_REPEATS) % len(points)
-        repeated = self.verdicts(points[numbers], Stream.REPEAT)
+        repeated = self.verdicts(points[numbers], Stream.REPEAT, narrow=True)
         return not _agree(repeated, _rows(repeated, numbers))
 
     def _near_boundary(self, labels: np.ndarray) -> np.ndarray:
@@ -132,7 +163,7 @@ class Judge:
         near = to_float(self.images[np.zeros(len(far), int)])
         for draw in range(1, _HALVINGS + 1):
             middle = (near + far) / 2
-            same = self.verdicts(middle, Stream.REPEAT, draw=draw).label == labels[0]
+            same = self.verdicts(middle, Stream.REPEAT, draw=draw, narrow=True).label == labels[0]
             near[same], far[~same] = middle[same], middle[~same]
         return near
 
@@ -154,10 +185,43 @@ class Judge:
         """The severity of `examples[numbers]` under a random defense, averaged over draws.
 
         The draws are neither the attack's nor those of the final verdict. Choosing among examples
-        by the final draw would count chance successes.
+        by the final draw would count chance successes. The model is asked once about each example.
         """
-        total, prediction = np.zeros(len(numbers)), np.array(self.goals.label)
+        known = self._known_severities
+        keys = {x: (x, hashlib.sha256(to_float(examples[x]).tobytes()).digest()) for x in numbers}
+        new = np.array([x for x, key in keys.items() if key not in known], int)
+        known.update(zip((keys[x] for x in new), self._trial_draws(examples, new), strict=True))
+        return np.array([known[keys[x]] for x in numbers])
+
+    @cached_property
+    def _known_severities(self) -> dict[tuple[int, bytes], float]:
+        """By an image's number and the digest of its example."""
+        return {}
+
+    def _trial_draws(self, examples: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """`mean_severity`, afresh. Images may share a module's draws, so that it takes batches."""
+        batched = dataclasses.replace(self, defense=with_shared_draws(self.defense))
+        total, prediction = np.zeros(len(self.images)), np.array(self.goals.label)
+        asked = numbers
         for draw in range(1, _SEVERITY_DRAWS + 1):
-            prediction[numbers] = self.verdicts(examples, Stream.REPEAT, numbers, draw).label
-            total += self.severity(prediction)[numbers]
-        return total / _SEVERITY_DRAWS
+            if not len(asked):
+                break
+            verdict = batched.verdicts(examples, Stream.REPEAT, asked, draw, narrow=True)
+            prediction[asked] = verdict.label
+            total[asked] += self.severity(prediction)[asked]
+            if draw == _DRAWS_TO_GIVE_UP and self.has_module:
+                asked = asked[total[asked] > CORRECT]
+        return total[numbers] / _SEVERITY_DRAWS
+
+    def resubmitted(self, examples: np.ndarray, success: np.ndarray, times: int) -> np.ndarray:
+        """Whether each example meets its goal in any of `times` submissions to a random defense.
+
+        `success` is the result of the first, which is the final verdict.
+        """
+        success, prediction = np.array(success), np.array(self.goals.label)
+        for draw in range(1, times):
+            if len(left := np.flatnonzero(~success)):
+                verdict = self.verdicts(examples, Stream.JUDGE, left, draw, narrow=True)
+                prediction[left] = verdict.label
+                success |= np.asarray(self.goals.achieved(prediction))
+        return success

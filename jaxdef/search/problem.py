@@ -79,6 +79,8 @@ class Problem:
     """Warnings about a user's own threat."""
     narrow: bool = False
     """Use no more lanes than there are images to search, at the price of compiling for them."""
+    lanes: int = 0
+    """If not 0, use no more lanes than this. Searches with the same number share a program."""
     turn: int = 0
     """The attack's place in a cascade. Each place has random draws of its own."""
 
@@ -176,7 +178,9 @@ class Problem:
         usual = default_width(self.images, mesh)
         usual = fewer_if_costly(usual, self.search_copy.flops, self.images[0].size)
         most = self.settings.batch_size or max(usual // self.attack.traits().images_per_lane, 1)
-        if self.narrow or limits_idle_share(self.attack):
+        if self.lanes:
+            most = min(most, self.lanes)
+        elif self.narrow or limits_idle_share(self.attack):
             most = min(most, narrowest(count))
         return batch_width(most, self.images, mesh)
 

@@ -125,6 +125,8 @@ class SearchCopy(NamedTuple):
     """Whether derivatives can flow from the scores to the image."""
     has_detached_part: bool = False
     """Whether some of that flow is cut, as by `stop_gradient`."""
+    is_surrogate: bool = False
+    """Whether it only stands in for the model, so that its labels may be far from the judge's."""
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
@@ -148,13 +150,20 @@ class SearchCopy(NamedTuple):
         on_logits = _on_logits(defense, _trace(defense, images), images)
         return cls(on_logits or defense, rewrite=False)
 
+    @classmethod
+    def of_surrogate(cls, surrogate: Defense, images: np.ndarray) -> Self:
+        """A stand-in that is already compiled. It need not agree with the model."""
+        traced = _trace(surrogate, images)
+        rewrite = not has_hard_steps_between_layers(traced)
+        return cls(surrogate, rewrite, flops=estimate_flops(traced.jaxpr), is_surrogate=True)
+
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""
         return tuple(
             f"{x.name} was compiled to JAX for the search, and judged in PyTorch."
             if x.compiled
-            else f"{x.name} ran in PyTorch, which is slower and gives hard steps no surrogate "
-            f"gradient. It was not compiled because {x.reason.rstrip('.')}."
+            else f"{x.name} ran in PyTorch, which is slower. It was not compiled because "
+            f"{x.reason.rstrip('.')}."
             for x in self.paths
         )
 

@@ -48,7 +48,7 @@ def test_images_with_no_margin_follow_the_near_ones_by_their_severity():
 def gradients_for_each(count, flops, findings=PLAIN):
     """What thorough's long searches spend, if every image is a near miss and none breaks."""
     total = 0
-    for _, attack, images in plan(attacks.Auto(effort="thorough"), findings, THREAT):
+    for _, attack, images, _ in plan(attacks.Auto(effort="thorough"), findings, THREAT):
         if isinstance(images, NearMisses) and isinstance(innermost(attack), attacks.Anneal):
             taken = chosen([1e-3] * count, images, attack, flops)
             total += len(taken) * innermost(attack).estimate_steps()

@@ -1,0 +1,208 @@
+"""Gradient attacks on a defense's surrogates, with the budget going to those that work.
+
+There are up to three rounds, of ever longer attacks. Within a round, the surrogate that has broken
+most for its cost goes next. One that has not been tried counts as if it broke every image, and
+first gets only a few. Each of the others then gets the images that are left. The model as given
+judges every example, so a poor surrogate only costs time.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdef.adapters.pytorch import Surrogate, is_wrapped_module
+from jaxdef.attacks.auto import Auto
+from jaxdef.attacks.gradient.adaptive import Adaptive
+from jaxdef.attacks.gradient.anneal import Anneal
+from jaxdef.attacks.gradient.apgd import APGDCE
+from jaxdef.attacks.gradient.mim import MIM
+from jaxdef.auto.candidates import INNER
+from jaxdef.auto.costs import cost_per_pass
+from jaxdef.auto.draws import draws_needed
+from jaxdef.core.attack import GradientAttack, Objective, Probe
+from jaxdef.search.best_examples import BestExamples
+from jaxdef.search.narrowing import narrowest
+from jaxdef.search.outcome import Outcome
+from jaxdef.search.problem import Problem
+from jaxdef.search.search_copy import SearchCopy
+
+# A trial has this many images, divided by the surrogate's cost, and never fewer than the second.
+_TRIAL_IMAGES, _FEWEST_IN_TRIAL = 32, 4
+# However costly a surrogate is, its short attack takes this many steps, if `Auto.steps` allows.
+_FEWEST_STEPS = 10
+# Idle lanes may cost this much in one pass, which is about as long as compiling for fewer takes.
+_IDLE_COST = 3000
+
+
+class SurrogatePass(NamedTuple):
+    """One attack on one surrogate."""
+
+    name: str
+    attack: Adaptive
+    changes: dict[str, Any]
+    """The fields of the problem that make the search run on the surrogate."""
+    sentence: str
+    """What was done, for the report."""
+    cost_per_step: float
+
+
+RunPass = Callable[[SurrogatePass, np.ndarray], Outcome]
+"""Adds a pass on the images with these numbers to the cascade, and returns its own outcome."""
+
+
+@dataclasses.dataclass(eq=False)
+class _Candidate:
+    """A surrogate, and how it has fared so far."""
+
+    surrogate: Surrogate
+    problem: Problem
+    auto: Auto
+    tried: int = 0
+    broken: float = 0
+    """Under a random defense, the sum of the rises in the examples' rates of success."""
+    lanes: int = 0
+    has_misled: bool = False
+    """Whether an example has fooled it and not the model."""
+
+    @property
+    def promise(self) -> float:
+        """Its expected breaks for their cost."""
+        return (self.broken + 1) / (self.tried + 1) / self.surrogate.cost
+
+    @cached_property
+    def search_copy(self) -> SearchCopy | None:
+        defense = self.surrogate.build()
+        return None if defense is None else SearchCopy.of_surrogate(defense, self.problem.images)
+
+    @property
+    def is_random(self) -> bool:
+        """A JAX step around a module stays in the module's surrogates, and may be random too."""
+        judge = self.problem.judge
+        has_jax_steps = judge.has_module and not is_wrapped_module(judge.defense)
+        return self.surrogate.is_random or (judge.is_random and has_jax_steps)
+
+    @cached_property
+    def draws(self) -> int:
+        """For each gradient of its longer attacks, as far as the budget leaves them some steps."""
+        if not (self.is_random and self.search_copy):
+            return 1
+        affordable = int(cost_per_pass(self.auto) / self.surrogate.cost / (3 * _FEWEST_STEPS))
+        if affordable <= self.auto.draws:
+            return max(affordable, 1)
+        needed = draws_needed(self.problem, self.search_copy.defense, self.auto.draws)
+        return min(needed, affordable)
+
+    def affordable_steps(self, draws: int) -> int:
+        return int(cost_per_pass(self.auto) / (self.surrogate.cost * draws))
+
+    def as_pass(self, name: str, base: GradientAttack, draws: int, count: int) -> SurrogatePass:
+        """The pass that runs `base` on this surrogate, for `count` images."""
+        judge, cost = self.problem.judge, self.surrogate.cost * draws
+        idle_cost = (self.lanes - count) * base.estimate_steps() * cost
+        if idle_cost > _IDLE_COST or count > 2 * self.lanes:
+            self.lanes = narrowest(count)
+        # An example for the inner network must be as strong as possible to survive the defense.
+        is_faithful = self.surrogate.name != INNER and not self.has_misled
+        settings = self.problem.settings
+        settings = dataclasses.replace(settings, stop_early=settings.stop_early and is_faithful)
+        attack = Adaptive(
+            base=base,
+            draws=draws,
+            bpda=judge.has_module and not is_wrapped_module(judge.defense),
+            gates="weighted" if judge.clean.margins.shape[1] else "ignore",
+        )
+        name, sentence = f"{name}+{self.surrogate.name}", self.surrogate.sentence
+        if draws > 1:
+            name, sentence = f"{name}+eot", f"{sentence}, over {draws} random draws"
+        changes = {"search_copy": self.search_copy, "settings": settings, "lanes": self.lanes}
+        return SurrogatePass(name, attack, changes, sentence, cost)
+
+
+class _LongStepMIM(MIM):
+    """MIM with steps of a quarter of the radius, which take it to the edge of the threat early."""
+
+    def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
+        size = objective.task.threat.eps * jnp.maximum(0.25, 1 / self.steps)
+        return MIM.step(self.replace(step_size=size), objective, state)
+
+
+_Attack = tuple[str, GradientAttack, int]
+"""A name, an attack, and the draws for each of its gradients."""
+
+
+def _short_attack(candidate: _Candidate) -> _Attack:
+    """Momentum helps an example to transfer, and averages the noise of one draw a step."""
+    wanted = -(-candidate.auto.steps // 5)
+    steps = min(wanted, max(candidate.affordable_steps(1), _FEWEST_STEPS))
+    if candidate.is_random or candidate.surrogate.name == INNER:
+        return "short-mim", _LongStepMIM(steps=steps), 1
+    return "short-apgd-ce", APGDCE(steps=steps), 1
+
+
+def _full_attack(candidate: _Candidate) -> _Attack | None:
+    steps = min(candidate.auto.steps, candidate.affordable_steps(candidate.draws))
+    if steps * candidate.draws <= _short_attack(candidate)[1].estimate_steps():
+        return None
+    return "apgd-ce", APGDCE(steps=steps), candidate.draws
+
+
+def _attack_by_class(candidate: _Candidate) -> _Attack | None:
+    """`Anneal`, with a run for as many wrong classes as the budget allows."""
+    auto, steps = candidate.auto, -(-candidate.auto.steps // 5)
+    runs = candidate.affordable_steps(candidate.draws) // (steps + 1)
+    if runs < 3:
+        return None
+    classes = min(auto.classes, runs - 1)
+    anneal = Anneal(steps=steps, classes=classes, revisits=min(runs - 1 - classes, 4))
+    return "short-anneal", anneal, candidate.draws
+
+
+def _worth_more(candidates: list[_Candidate], auto: Auto) -> list[_Candidate]:
+    """Those that have broken an image, and the cheapest with the defense and without it."""
+    usable = [x for x in candidates if x.search_copy]
+    if auto.effort == "thorough":
+        return usable
+    cheapest = [x for x in usable if x.surrogate.name != INNER][:1]
+    return [x for x in usable if x.broken or x in cheapest or x.surrogate.name == INNER]
+
+
+def _turns(
+    candidates: list[_Candidate], best: BestExamples
+) -> Iterator[tuple[_Candidate, np.ndarray]]:
+    """One round: yield the next surrogate and its images, until each has had all the unbroken."""
+    given = {candidate: np.zeros(0, int) for candidate in candidates}
+    while given and len(best.unbroken()):
+        candidate = max(given, key=lambda x: x.promise)
+        numbers = np.setdiff1d(best.unbroken(), given[candidate])
+        if not (len(numbers) and candidate.search_copy):
+            del given[candidate]
+            continue
+        trial = max(int(_TRIAL_IMAGES / candidate.surrogate.cost), _FEWEST_IN_TRIAL)
+        if not candidate.tried and len(given) > 1 and len(numbers) > 2 * trial:
+            numbers = numbers[:: len(numbers) // trial][:trial]
+        given[candidate] = np.union1d(given[candidate], numbers)
+        yield candidate, numbers
+
+
+def attack_surrogates(
+    auto: Auto, best: BestExamples, surrogates: list[Surrogate], run: RunPass, rounds: int
+) -> None:
+    """Run the first `rounds` rounds, or until every image is broken."""
+    by_cost = sorted(surrogates, key=lambda x: x.cost)
+    candidates = [_Candidate(surrogate, best.problem, auto) for surrogate in by_cost]
+    for choose_attack in (_short_attack, _full_attack, _attack_by_class)[:rounds]:
+        for candidate, numbers in _turns(candidates, best):
+            if not (attack := choose_attack(candidate)):
+                continue
+            before = best.severity.sum()
+            outcome = run(candidate.as_pass(*attack, len(numbers)), numbers)
+            candidate.tried += len(numbers)
+            candidate.broken += best.severity.sum() - before
+            candidate.has_misled |= bool(np.any(outcome.vanished))
+        if not len(best.unbroken()):
+            return
+        candidates = _worth_more(candidates, auto)
