@@ -14,7 +14,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-_ROOT = Path(__file__).parents[2]
+# The folder that holds the package, one level up for each dot in this module's name.
+_ROOT = Path(__file__).parents[__name__.count(".")]
 _LOADED_AT = time.time_ns()
 # These packages show or store results and compute none, so they are left out of fingerprints.
 IGNORED_PACKAGES = "jaxdef.cli", "jaxdef.report", "jaxdef.storage"
