@@ -87,7 +87,7 @@ class LateBreaks(NamedTuple):
     """The most queries that one of those got."""
 
     @classmethod
-    def count(cls, broken_at: np.ndarray, queries: np.ndarray, success: np.ndarray) -> Self:
+    def among(cls, broken_at: np.ndarray, queries: np.ndarray, success: np.ndarray) -> Self:
         """Count them, given each image's queries up to its break, and in all."""
         budget = int(queries[~success].max(initial=0))
         late = (success & (broken_at > _LATE * budget)).sum() if budget else 0

@@ -129,7 +129,7 @@ class Outcome(Pytree, saved_as="outcome"):
             # A search that used its whole budget did not stop at its break, so that has no time.
             budget = np.max(self.curve_queries, initial=0)
             broken_at = np.where(self.queries < budget, self.queries, 0)
-        return LateBreaks.count(broken_at, self.queries, self.success)
+        return LateBreaks.among(broken_at, self.queries, self.success)
 
     def _inferred_threat_model(self) -> str:
         """Work out the threat model of a stored outcome whose format did not record one."""

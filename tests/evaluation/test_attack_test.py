@@ -62,7 +62,7 @@ def test_an_attack_fails_only_if_its_misses_are_significant():
 def test_late_breaks(broken_at, left, arriving):
     queries = np.array(broken_at + [200] * left)
     success = np.arange(len(queries)) < len(broken_at)
-    assert LateBreaks.count(queries * success, queries, success).still_arriving == arriving
+    assert LateBreaks.among(queries * success, queries, success).still_arriving == arriving
 
 
 def test_one_readout_separates_each_image_from_its_planted_point():

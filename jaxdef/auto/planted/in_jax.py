@@ -73,7 +73,7 @@ def _layers_after(operation: JaxprEqn, inputs: list[_Value], number: int) -> fro
 
 def _find_last_layers(traced: ClosedJaxpr, arguments: list[_Value]) -> dict[int, int]:
     """By the position of each last layer among the operations, which input has its features."""
-    classes = traced.out_avals[1].shape[-1]  # type: ignore[attr-defined]
+    classes = traced.out_avals[1].shape[-1]
     operands: list[int | None] = []
 
     def step(operation: JaxprEqn, inputs: list[_Value]) -> list[_Value]:
