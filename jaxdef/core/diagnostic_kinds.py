@@ -164,9 +164,8 @@ _INCONCLUSIVE = {
     ),
     "late-breaks": Kind(
         "inconclusive",
-        "Breaks were still arriving when the queries ran out: {late} came in the last three "
-        "quarters of {budget:,} queries, and {left} images are left.",
-        "More queries would break more; raise --queries.",
+        "{left} images are left after {budget:,} queries, which were too few: {sign}.",
+        "Raise --queries.",
         allowable=True,
     ),
 }

@@ -22,6 +22,9 @@ _PASSING_SHARE = 7 / 8
 _LATE = 1 / 4
 # Breaks were still arriving if the late ones are this many, and this share of the images at stake.
 _FEWEST_LATE, _LEAST_LATE_SHARE = 2, 0.1
+# Query attacks start slowly, so a lull within fewer queries than this shows nothing. Small images
+# need only one query for each pixel value, which is what one gradient would take.
+_ENOUGH_QUERIES = 1000
 
 
 def _binomial_tail(least: int, trials: int, chance: float) -> float:
@@ -97,9 +100,14 @@ class LateBreaks(NamedTuple):
     def still_arriving(self) -> bool:
         return self.late >= max(_FEWEST_LATE, _LEAST_LATE_SHARE * (self.late + self.left))
 
-    def check(self) -> list[Diagnostic]:
-        """A diagnostic if breaks were still arriving."""
-        if not self.still_arriving:
+    def check(self, pixel_values: int, queries_alone: bool) -> list[Diagnostic]:
+        """A diagnostic if breaks were still arriving, or if they had no time to begin."""
+        enough = min(_ENOUGH_QUERIES, pixel_values)
+        if self.still_arriving:
+            sign = f"{self.late:,} breaks came in the last three quarters of them"
+        elif queries_alone and self.left and self.budget < enough:
+            sign = f"with no gradient, a break often takes over {enough:,}"
+        else:
             return []
         counts = {"late": self.late, "left": self.left}
-        return [Diagnostic("late-breaks", counts, {"budget": self.budget})]
+        return [Diagnostic("late-breaks", counts, {"budget": self.budget, "sign": sign})]

@@ -1,5 +1,6 @@
 """`Outcome`: what an attack achieved, image by image."""
 
+import math
 import textwrap
 from collections.abc import Iterable, Iterator
 
@@ -119,7 +120,8 @@ class Outcome(Pytree, saved_as="outcome"):
         if self.attack_test is not None:
             diagnostics += self.attack_test.check()
         if self.broken_at is not None:
-            diagnostics += self._late_breaks().check()
+            queries_alone = self.threat_model in ("boundary", "score-based")
+            diagnostics += self._late_breaks().check(math.prod(self.x_adv.shape[1:]), queries_alone)
         return self._diagnosed(diagnostics)
 
     def _late_breaks(self) -> LateBreaks:

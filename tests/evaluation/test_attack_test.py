@@ -65,6 +65,14 @@ def test_late_breaks(broken_at, left, arriving):
     assert LateBreaks.among(queries * success, queries, success).still_arriving == arriving
 
 
+def test_queries_alone_need_a_budget_in_which_breaks_can_begin():
+    lull = LateBreaks(late=0, left=12, budget=200)
+    assert lull.check(pixel_values=3072, queries_alone=True)
+    assert not lull.check(pixel_values=3072, queries_alone=False)
+    assert not lull.check(pixel_values=64, queries_alone=True)
+    assert not lull._replace(budget=1000).check(pixel_values=3072, queries_alone=True)
+
+
 def test_one_readout_separates_each_image_from_its_planted_point():
     centres = 20 * GENERATOR.normal(size=(5, 1, 16))
     inner = centres + GENERATOR.normal(size=(5, 30, 16))

@@ -13,7 +13,7 @@ from jaxdef.storage.runs.run import Run
 
 _REASONS = {
     "weak-attack": "it missed breaks that were planted in the model",
-    "late-breaks": "it was still breaking images when its queries ran out",
+    "late-breaks": "its queries ran out too soon",
 }
 
 
