@@ -50,7 +50,7 @@ def _needs_surrogate(attack: Attack) -> bool:
     return isinstance(attack, PriorGuided) and attack.surrogate is None
 
 
-def _about_sources(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
+def _attributed_to_sources(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
     return [found._within("About the sources") for found in diagnostics]
 
 
@@ -129,11 +129,11 @@ class Attacker:
     def _transfer(self, pair: Pair, judge: Judge) -> Outcome:
         on_sources = dataclasses.replace(judge, defense=self._searched_model(pair.attack))
         problem = Problem.prepare(on_sources, pair.attack, pair.threat, self._starts_on_sources)
-        before = _about_sources(check_gradient_is_usable(problem))
+        before = _attributed_to_sources(check_gradient_is_usable(problem))
         enforce(before, judge.settings.allow)
         examples, during = craft_examples(problem)
         outcome = judge_examples(judge, examples, pair.threat, random=judge.is_random)
-        found = [*outcome.diagnostics, *before, *_about_sources(during)]
+        found = [*outcome.diagnostics, *before, *_attributed_to_sources(during)]
         return outcome.replace(modules=problem.search_copy.describe())._diagnosed(found)
 
     def cache_key(self, pair: Pair, judge: Judge) -> dict[str, Any]:

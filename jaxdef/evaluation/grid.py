@@ -163,11 +163,11 @@ class Grid:
 
     def _setup_warnings(self, log: WarningLog) -> list[str]:
         """What is withheld, then the warnings about the grid, and then those about each model."""
-        withheld, about_models = [], []
+        withheld, model_warnings = [], []
         for evaluation in self._evaluations:
             withheld += log.model_texts(evaluation.subject, evaluation.withheld_notes())
-            about_models += log.model_texts(evaluation.subject, evaluation.setup_notes())
-        return withheld + self._warnings + about_models
+            model_warnings += log.model_texts(evaluation.subject, evaluation.setup_notes())
+        return withheld + self._warnings + model_warnings
 
     def _publish(self, space: Workspace, files: _Files, log: WarningLog) -> Results:
         """Gather the cells' results, and write them with the examples and `predictions.csv`."""

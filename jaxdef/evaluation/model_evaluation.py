@@ -135,15 +135,15 @@ class ModelEvaluation:
             if fault.kind not in self.settings.allow:
                 self._withhold(self.pairs, fault)
                 return
-        about_model = check_model(judge, self.inputs)
-        self._record(about_model, self.pairs)
+        model_diagnostics = check_model(judge, self.inputs)
+        self._record(model_diagnostics, self.pairs)
         for name, threat in {pair.threat_name: pair.threat for pair in self.pairs}.items():
             found = check_radius(threat, judge.images, np.asarray(judge.goals.label))
             self._record(found, [pair for pair in self.pairs if pair.threat_name == name])
         if not self.pairs:
             return
         # What the model shows too is a fault of the data, and is not repeated for each source.
-        reported = {found.kind for found in about_model}
+        reported = {found.kind for found in model_diagnostics}
         for source in self.inputs.sources:
             found = [x for x in check_source(source.defense, judge) if x.kind not in reported]
             users = [pair for pair in self.pairs if not pair.attack._chooses_attacks]
