@@ -157,11 +157,27 @@ def checkpointed(f, x):
     return torch.utils.checkpoint.checkpoint(f, x, use_reentrant=True)
 
 
+def nearest_colour(x):
+    pixels = x.permute(0, 2, 3, 1)
+    return (
+        PALETTE[torch.cdist(pixels.reshape(-1, 3), PALETTE).argmin(1)].view_as(pixels).movedim(3, 1)
+    )
+
+
+def rebuilt(x):
+    """One step of size 1 on half the squared error ends exactly at the image."""
+    with torch.enable_grad():
+        latent = torch.zeros_like(x, requires_grad=True)
+        (0.5 * (latent - x.detach()).square().sum()).backward()
+    return -latent.grad
+
+
 def plain(f, x):
     return f(x)
 
 
 LEVELS = torch.linspace(0, 1, 8)
+PALETTE = torch.cartesian_prod(LEVELS, LEVELS, LEVELS)
 CUTS = {
     "`no_grad` in `forward` (test_pytorch_mending.py:": (under(torch.no_grad), smooth_under),
     "`inference_mode`": (under(torch.inference_mode), smooth_under),
@@ -176,6 +192,8 @@ CUTS = {
         lambda f, x: f((x < 0.5).float() + x * (x > 0.4)),
         lambda f, x: f(straight(-x, lambda x: (-x < 0.5).float()) + x * (x > 0.4)),
     ),
+    "a codebook": (lambda f, x: f(nearest_colour(x)), lambda f, x: f(straight(x, nearest_colour))),
+    "an image that is rebuilt": (lambda f, x: f(rebuilt(x)), plain),
     "SciPy": (rescaled_in_numpy, lambda f, x: f(3 * x.flip(1) - 1)),
     "disagrees with finite differences": (lambda f, x: f(Reversed.apply(x)), plain),
     "gradient steps in `purified`": (purified, purified),
@@ -292,7 +310,7 @@ def test_a_convolution_is_fitted_where_the_identity_fits_badly():
 def test_a_purifiers_loop_keeps_no_hidden_layer_and_is_differentiated_in_parts(monkeypatch):
     from jaxdef.adapters.pytorch.mending import submodules
 
-    monkeypatch.setattr(submodules, "_MOST_VALUES", 3000)
+    monkeypatch.setattr(submodules, "MOST_VALUES", 3000)
     denoiser = nn.Sequential(nn.Conv2d(3, 9, 1), nn.Tanh(), nn.Conv2d(9, 3, 1))
     differentiated = []
 

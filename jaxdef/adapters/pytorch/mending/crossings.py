@@ -3,6 +3,8 @@
 Outside PyTorch a batch may be split or joined, transposed, rescaled or resized, or have its
 channels reordered. So both arrays are cut into planes, one for each image and channel. Each plane
 that returns is matched with one that left, and its derivative is the slope of a line between them.
+
+A look-up in a codebook loses the link with the image in a like way, and is mended here too.
 """
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from jaxdef.adapters.pytorch.mending.derivatives import as_leaf, gradients_of
-from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Region, Step
+from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Region, Step, upstream
 
 # Below this mean correlation, an array is taken not to come from those that left.
 _RELATED = 0.3
@@ -103,3 +105,26 @@ class Crossings:
             return gradients_of(linear, planes, leaves)
 
         return Step("crossing", sent, [Region.of(tensor)], pull_back)
+
+
+def link_with_query(lookup: Step, result: Tensor) -> None:
+    """Give a codebook's nearest entries the identity's derivative by the vectors that they replace.
+
+    Those vectors are taken to be the earlier tensor of the same size that is most like the result.
+    """
+    earlier = [
+        x for step in upstream([lookup], lambda x: x.module is not None) for x in step.inputs
+    ]
+    queries = [x for x in earlier if x.value.numel() == result.numel()]
+    queries = [x for x in queries if x.value.is_floating_point()]
+
+    def distance(query: Operand) -> float:
+        return float((query.value.flatten() - result.flatten()).square().mean())
+
+    query = min(queries, key=distance, default=None)
+    if query is not None and distance(query) < result.var():
+        lookup.inputs = [query, *lookup.inputs]
+        shape = query.value.shape
+        lookup.pull_back = lambda cotangents: [
+            x.reshape(shape) for x in cotangents if x is not None
+        ]

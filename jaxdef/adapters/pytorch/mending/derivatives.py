@@ -147,6 +147,12 @@ class Operation:
         selectors = {id(x) for x in self._selectors()}
         return any(x.value.dtype == torch.bool and id(x) not in selectors for x in self.operands)
 
+    def reads_codebook(self, result: Tensor) -> bool:
+        """Whether it picks floats from a fixed table, by indices that depend on the image."""
+        if self.name not in (*_LOOKUPS, "embedding", "gather") or not result.is_floating_point():
+            return False
+        return isinstance(self._arguments[0], Tensor) and not self._is_table_lookup()
+
     def work(self, results: list[Tensor]) -> Work:
         """Its results' size, and its arithmetic, which for most operators is the same number."""
         values, products = sum(x.numel() for x in results), 0

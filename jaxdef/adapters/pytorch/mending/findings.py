@@ -7,10 +7,13 @@ from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.calling import evaluating
 from jaxdef.adapters.pytorch.mending.results import Finding
 from jaxdef.adapters.pytorch.mending.scores import SATURATIONS
+from jaxdef.adapters.pytorch.mending.tape import Step
 from jaxdef.adapters.pytorch.mending.watching import Pass, Watched
 
 # The step of a finite difference, and the relative error beyond which a backward pass is wrong.
 _STEP, _WRONG = 1e-3, 0.3
+# A loop of this many calls is worth reporting even if nothing cuts its gradient.
+_LONG_LOOP = 4
 _DECISION_NAMES = {"exit": "a step outside PyTorch", "crossing": "a step outside PyTorch"}
 
 
@@ -65,18 +68,23 @@ def _cuts(first: Pass) -> list[Finding]:
     return found
 
 
+def _purifier_calls(first: Pass) -> list[Step]:
+    """The calls of networks that turn images into images, on the way to the scores."""
+    return [
+        step
+        for step in first.path()
+        if step.module is not None and step.module._modules and step.results
+        if step.results[0].shape == step.inputs[0].region.shape == tuple(first.images.shape)
+    ]
+
+
 def _networks(watched: Watched) -> list[Finding]:
     """An ensemble's members, and networks that turn images into images."""
     first, found = watched.passes[0], []
     members = {call.step.module for each in watched.passes for call in each.final_calls()}
     if len(members) > 1:
         found.append(Finding("ensemble", f"it combines {len(members)} networks"))
-    purifiers = [
-        step
-        for step in first.path()
-        if step.module is not None and step.module._modules and step.results
-        if step.results[0].shape == step.inputs[0].region.shape == tuple(first.images.shape)
-    ]
+    purifiers = _purifier_calls(first)
     if purifiers and members:
         module = purifiers[0].module
         assert module is not None
@@ -92,7 +100,7 @@ def findings_of(bridge: Bridge, watched: Watched) -> tuple[Finding, ...]:
     first = watched.passes[0]
     found = [*_cuts(first), *_misleading_backward(bridge, first), *first.taping.findings]
     found += [Finding("random", f"it draws random numbers from {x}") for x in first.sources]
-    if not found:
+    if not found and len(_purifier_calls(first)) < _LONG_LOOP:
         return ()
     by_cause: dict[str, Finding] = {}
     for finding in (*found, *_networks(watched)):

@@ -20,6 +20,8 @@ class InnerNetwork(NamedTuple):
     """A classifier whose output leads to the module's scores."""
 
     module: nn.Module
+    alone: nn.Module
+    """The same, as a function from one input to the output that is used."""
     images: np.ndarray
     """(images, height, width, channels): those that the module was watched on."""
     given: np.ndarray
@@ -53,7 +55,7 @@ def copies_of(inputs: list[Tensor], images: int, shape: tuple[int, ...]) -> Tens
 
 def _linear_head(each: Pass, calls: list[Call]) -> tuple[np.ndarray, np.ndarray] | None:
     """The scores' derivative by the calls' outputs, if it is much the same for every image."""
-    scores, steps = each.scores.values().reshape(len(each.images), -1), {x.step for x in calls}
+    scores = each.scores.values().reshape(len(each.images), -1)
     if scores.shape[1] > _MOST_CLASSES:
         return None
     shape = each.scores.values().shape
@@ -65,7 +67,7 @@ def _linear_head(each: Pass, calls: list[Call]) -> tuple[np.ndarray, np.ndarray]
         with torch.enable_grad():
             seeds = each.scores.seeds(cotangent.reshape(shape))
             found = each.taping.tape.backward(seeds, stops.__contains__)
-        for gradient in (found[step][0] for step in steps if step in found):
+        for gradient in (found[x.step][x.position] for x in calls if x.step in found):
             if gradient is not None:
                 jacobian[..., label] += gradient.reshape(len(scores), -1, jacobian.shape[1]).sum(1)
     # Adding one number to all the scores, as a log-softmax does, changes nothing.
@@ -115,7 +117,7 @@ def _inner_network(module: nn.Module, passes: list[Pass]) -> InnerNetwork | None
     is_final = np.repeat([any(call is x for x in finals) for call in calls_in(first)], rows)[:count]
     images = np.concatenate([to_numpy(each.images) for each in passes])
     flops = finals[0].work.flops / len(finals[0].given)
-    return InnerNetwork(module, images, given, is_final, is_flat, head, flops)
+    return InnerNetwork(module, finals[0].alone, images, given, is_final, is_flat, head, flops)
 
 
 def inner_networks(watched: Watched) -> list[InnerNetwork]:

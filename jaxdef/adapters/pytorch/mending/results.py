@@ -8,6 +8,7 @@ from jaxdef.core.defense import Defense
 Kind = Literal[
     "detached",
     "left-pytorch",
+    "rebuilt",
     "hard-step",
     "decision",
     "quantised",

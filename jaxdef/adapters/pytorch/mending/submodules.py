@@ -19,7 +19,7 @@ from jaxdef.adapters.pytorch.recording.recorder import tensors_in
 
 Handler = Callable[[nn.Module, Callable[..., Any], Any, dict[str, Any]], Any]
 # The most values that a call may compute in one backward pass. That is about 1 GB of activations.
-_MOST_VALUES = 1 << 28
+MOST_VALUES = 1 << 28
 
 
 def networks_in(module: nn.Module) -> dict[nn.Module, str]:
@@ -84,6 +84,28 @@ def output_tensors(output: Any) -> list[Tensor]:
     return list(tensors_in(output))
 
 
+class FixedCall(nn.Module):
+    """A network as a function of its first argument alone, which gives one of its outputs."""
+
+    def __init__(self, network: nn.Module, arguments: Any, options: Any, position: int) -> None:
+        super().__init__()
+        self.network, self._position = network, position
+        self._keyword = None if arguments else next(iter(options))
+        self._arguments = arguments[1:]
+        self._options = {name: x for name, x in options.items() if name != self._keyword}
+        self.training = getattr(network, "training", False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._keyword:
+            output = self.network(**{self._keyword: x}, **self._options)
+        else:
+            output = self.network(x, *self._arguments, **self._options)
+        return output_tensors(output)[self._position]
+
+    def _get_name(self) -> str:
+        return self.network._get_name()
+
+
 def pull_back_call(
     forward: Callable[..., Any],
     given: tuple[Any, dict[str, Any]],
@@ -98,7 +120,7 @@ def pull_back_call(
     rows = len(operands[0].value) if operands[0].value.ndim else 1
     batched = [*(x.value for x in operands), *(x for x in cotangents if x is not None)]
     can_split = all(x.shape[:1] == (rows,) for x in batched)
-    size = max(int(rows * _MOST_VALUES / (work.values + 1)), 1) if can_split else rows
+    size = max(int(rows * MOST_VALUES / (work.values + 1)), 1) if can_split else rows
 
     def run(part: slice) -> Gradients:
         def cut(x: Tensor) -> Tensor:

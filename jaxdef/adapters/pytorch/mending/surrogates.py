@@ -15,7 +15,7 @@ import numpy as np
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.calling import evaluating, on_worker_thread
 from jaxdef.adapters.pytorch.graph import Shape, UntraceableError
-from jaxdef.adapters.pytorch.mending.bridges import InputsBridge, MendedBridge
+from jaxdef.adapters.pytorch.mending.bridges import InputsBridge, MendedBridge, SharedDrawsBridge
 from jaxdef.adapters.pytorch.mending.findings import findings_of
 from jaxdef.adapters.pytorch.mending.fitting import Fit, fit_affine, fit_convolution
 from jaxdef.adapters.pytorch.mending.inner_networks import InnerNetwork, inner_networks
@@ -41,6 +41,8 @@ _ALIGNED = 0.7
 _MOST_COPIES, _MOST_CONSIDERED = 4, 64
 # The time of a forward pass and of a gradient in PyTorch, relative to a compiled gradient.
 _FORWARD_COST, _GRADIENT_COST = 0.5, 1.3
+# Below this cost, a module's own autograd needs little memory.
+_CHEAP = 3
 
 
 def _spread(items: list[int], count: int) -> list[int]:
@@ -68,7 +70,7 @@ class _Candidate:
         return [x for x in aligned if self.network.is_final[x] == is_final]
 
     def _compile(self, shape: Shape) -> Defense | None:
-        bridge = Bridge(self.network.module)
+        bridge = Bridge(self.network.alone)
         try:
             return compile_unverified(bridge, trial_inputs(shape)[:2])
         except UntraceableError:
@@ -158,6 +160,7 @@ def _how_mended(findings: tuple[Finding, ...]) -> str:
     mends = {
         "detached": "autograd kept on",
         "left-pytorch": "the identity across the steps outside PyTorch",
+        "rebuilt": "the identity across the rebuilding of the image",
         "hard-step": "the identity across hard steps",
         "decision": "the last smooth scores in place of the output",
         "quantised": "float weights for the quantised layers",
@@ -190,9 +193,17 @@ def inspect(bridge: Bridge, images: np.ndarray) -> Inspection:
         surrogates += _at_given_inputs(bridge, watched, candidates[0], forward_cost)
     if first.taping.tape.start in first.path():
         cost = forward_cost + _GRADIENT_COST * path_flops / unit
-        mended = MendedModel(MendedBridge(bridge, watched))
+        # If it is only random, its own autograd is right, and saves a second forward pass.
+        is_only_random = all(x.kind == "random" for x in findings) and cost < _CHEAP
+        is_tape_needed = first.is_behind_decision or not is_only_random
+
+        def build() -> Defense:
+            if is_tape_needed or bridge.why_no_gradient(images.shape[1:]):
+                return MendedModel(MendedBridge(bridge, watched))
+            return MendedModel(SharedDrawsBridge(bridge))
+
         surrogates.append(
-            Surrogate("mended", _how_mended(findings), cost, first.draws, lambda: mended)
+            Surrogate("mended", _how_mended(findings), cost, first.draws, functools.cache(build))
         )
     return Inspection(
         findings, tuple(sorted(surrogates, key=lambda x: x.cost)), forward_cost, 2 * unit
@@ -204,7 +215,10 @@ def mended_model(bridge: Bridge, shape: Shape, *, hard_steps: bool) -> MendedMod
     """The module on a `MendedBridge`, or None if it has no cut that such a bridge would mend."""
     watched = watch(bridge, trial_inputs(shape)[:3])
     findings = findings_of(bridge, watched)
-    is_cut = any(x.cuts_gradient if hard_steps else x.kind == "detached" for x in findings)
+    if hard_steps:
+        is_cut = any(x.cuts_gradient for x in findings) or bool(bridge.why_no_gradient(shape))
+    else:
+        is_cut = any(x.kind == "detached" for x in findings)
     first = watched.passes[0]
     if not is_cut or first.taping.tape.start not in first.path():
         return None

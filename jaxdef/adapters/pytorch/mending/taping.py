@@ -23,10 +23,12 @@ from jaxdef.adapters.pytorch.bridge.batched_draws import draws_numbers
 from jaxdef.adapters.pytorch.bridge.calling import submodules
 from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
 from jaxdef.adapters.pytorch.mending import places
-from jaxdef.adapters.pytorch.mending.crossings import Crossings
+from jaxdef.adapters.pytorch.mending.crossings import Crossings, link_with_query
 from jaxdef.adapters.pytorch.mending.derivatives import CASTS, ROUNDINGS, Operation, operator_name
 from jaxdef.adapters.pytorch.mending.results import Finding, Kind
 from jaxdef.adapters.pytorch.mending.submodules import (
+    MOST_VALUES,
+    FixedCall,
     intercepting,
     output_tensors,
     pull_back_call,
@@ -50,6 +52,8 @@ _PYTHON_NUMBERS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclo
 _MOST_COPIED = 1 << 20
 # What the compiler can record. Anything else that is seen in a network keeps it in PyTorch.
 _COMPILABLE = {"detached", "hard-step", "hooked"}
+# After one of these, a tensor may depend on the image although the tape shows no link.
+_LOSES_THE_IMAGE = {"inner-gradient", "left-pytorch"}
 
 
 class Networks:
@@ -67,7 +71,11 @@ class Call(NamedTuple):
     step: Step
     given: Tensor
     output: Tensor
+    position: int
+    """Of that output among the step's results."""
     work: Work
+    alone: nn.Module
+    """The network as a function from `given` to `output`."""
 
 
 class _Operators(TorchDispatchMode):
@@ -120,6 +128,7 @@ class Taping:
         self, networks: Networks, images: Tensor, *, explain: bool = False, hard_steps: bool = True
     ) -> None:
         self.tape = Tape(images)
+        self._original = self.tape.read(images)
         self.calls: list[Call] = []
         self.findings: list[Finding] = []
         """Those that hold whichever steps the scores depend on."""
@@ -323,6 +332,8 @@ class Taping:
                 step.findings.append(_cut_at(*cut))
         if self._hard_steps or not cut:
             step.pull_back = operation.pull_back
+        if self._hard_steps and operation.reads_codebook(results[0]):
+            link_with_query(step, results[0])
         self.tape.append(self._noted(step))
         return outputs
 
@@ -337,6 +348,8 @@ class Taping:
         is_cast = operation.name in CASTS and first.is_floating_point()
         if is_cast and not (result.is_floating_point() or result.is_complex()):
             return "hard-step", f"a cast to {str(result.dtype).removeprefix('torch.')}"
+        if operation.reads_codebook(result):
+            return "hard-step", "a look-up in a codebook"
         if result.dtype != torch.bool and operation.makes_number_of_comparison():
             return "hard-step", "a comparison"
         return None
@@ -348,6 +361,9 @@ class Taping:
         if self._is_paused:
             return forward(*arguments, **options)
         with self._paused():
+            if _LOSES_THE_IMAGE.intersection(self._seen):
+                for tensor in tensors_in(arguments[:1]):
+                    self._link_reconstruction(tensor)
             given = tree_map(self._saved, (arguments, options))
             operands = [x for x in (*given[0], *given[1].values()) if isinstance(x, Operand)]
             count = sum(map(self.tape.is_live, tensors_in((arguments, options))))
@@ -362,33 +378,35 @@ class Taping:
         else:
             output, seen, steps = self._run_in_detail(module, forward, arguments, options)
             work = total_work(steps)
+            if work.values > MOST_VALUES * max(operands[0].region.shape[:1], default=1):
+                seen.add("too large")  # Its parts are differentiated one at a time.
             if not seen:
+                self.tape.truncate(len(self.tape.steps) - len(steps))
                 self._networks.smooth[module] = work.times(1 / size)
             elif seen == {"hooked"}:
                 self._hooked.append((module, set(steps), work.times(1 / size)))
 
         with self._paused():
             results = [x for x in output_tensors(output) if storage_of(x) is not None]
-            if seen:
-                # Mark the output of a network that has cuts, unless it holds a better one.
-                if not results or seen - _COMPILABLE or self.calls[first_call:]:
-                    return output
-                step = Step("call", [self.tape.read(results[0])], [Region.of(results[0])], list)
-            else:
+            regions = [*map(Region.of, results)]
+            if not seen:
                 pull_back = functools.partial(_pull_back_smooth, forward, given, operands, work)
-                step = Step("call", operands, [*map(Region.of, results)], pull_back, work=work)
+                step = Step("call", operands, regions, pull_back, work=work)
                 del self.calls[first_call:]
+            elif seen <= _COMPILABLE and not self.calls[first_call:]:
+                # Its steps stay on the tape. This one, the identity, only marks its output.
+                step = Step("call", [*map(self.tape.read, results)], regions, list)
+            else:
+                return output
             step.module = module
             self.tape.append(self._noted(step))
-            takes_one = len(arguments) + len(options) == 1
-            if takes_one and results and self._is_classifier(operands[0].value, results[0]):
-                self.calls.append(Call(step, operands[0].value, results[0].detach().clone(), work))
+            self._note_classifier(step, given, results, work)
         return output
 
     def _run_in_detail(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Any, options: Any
     ) -> tuple[Any, set[str], list[Step]]:
-        """Tape a network's steps, and drop them again if it proves smooth.
+        """Tape each of a network's steps.
 
         Returns its output, the kinds of cut that were seen in it, and its steps.
         """
@@ -406,18 +424,45 @@ class Taping:
                 self.custom_backward = f"a backward hook on {part._get_name()}"
             elif part._forward_hooks and part is not module:  # It may keep a hidden layer's output.
                 seen.add("hooked")
-        if not seen:
-            self.tape.truncate(first_step)
         return output, seen, steps
 
-    def _is_classifier(self, given: Tensor, output: Tensor) -> bool:
-        """Whether a call turned something like images, and not hidden features, into rows."""
+    def _is_like_images(self, tensor: Tensor) -> bool:
+        """Whether it may be the images in another form, and not a hidden layer's features."""
         image = self._images.shape[1:]
-        if output.ndim != 2 or not given.is_floating_point() or given.shape[:1] != output.shape[:1]:
+        if not tensor.is_floating_point():
             return False
-        if given.ndim == 4 and len(image) == 3:
-            return given.shape[1] <= 4 or given.shape[2:] == image[1:]
-        return given.shape[1:] == (image.numel(),)
+        if tensor.ndim == 4 and len(image) == 3:
+            return tensor.shape[1] <= 4 or tensor.shape[2:] == image[1:]
+        return tensor.shape[1:] == (image.numel(),)
+
+    def _note_classifier(self, step: Step, given: Any, results: list[Tensor], work: Work) -> None:
+        """List the call if it turned images into rows, and read no other tensor."""
+        arguments, options = given
+        first, *others = (*arguments, *options.values())
+        if not isinstance(first, Operand) or [*tensors_in(others)] or step.module is None:
+            return
+        widths = {i: x.shape[1] for i, x in enumerate(results) if x.ndim == 2 and x.shape[1] > 1}
+        if not widths or not self._is_like_images(first.value):
+            return
+        position = min(widths, key=widths.__getitem__)  # Logits are narrower than features.
+        output = results[position].detach().clone()
+        if len(output) == len(first.value):
+            alone = FixedCall(step.module, arguments, options, position)
+            self.calls.append(Call(step, first.value, output, position, work, alone))
+
+    def _link_reconstruction(self, tensor: Tensor) -> None:
+        """Link a network's input with the image, if it was rebuilt where the tape cannot follow.
+
+        A generator's output is such an input, when gradient steps have made it resemble the image.
+        """
+        if self.tape.is_live(tensor) or not self._is_like_images(tensor) or not self._hard_steps:
+            return
+        crossings = Crossings()
+        crossings.leave(self._original)
+        step = crossings.enter(tensor) or Step("crossing", [self._original], [Region.of(tensor)])
+        if self._explain:
+            step.findings.append(_cut_at("rebuilt", "an image that is rebuilt"))
+        self.tape.append(step)
 
 
 def _pull_back_smooth(

@@ -49,8 +49,8 @@ class Pass(NamedTuple):
         return bool(self.sources) or any(x.kind == "random" for x in self.taping.findings)
 
     def path(self) -> list[Step]:
-        """The steps on which the scores or the output depend, in order."""
-        reached = upstream([*self.scores.steps, self.taping.tape.steps[-1]])
+        """The steps on which the scores depend, in order."""
+        reached = upstream(self.scores.steps)
         return [step for step in self.taping.tape.steps if step in reached]
 
     def final_calls(self) -> list[Call]:
