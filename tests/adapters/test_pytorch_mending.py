@@ -172,6 +172,16 @@ def rebuilt(x):
     return -latent.grad
 
 
+def thermometer(x):
+    return F.one_hot((8 * x + 1).long(), 10).cumsum(-1) * 1.25
+
+
+def hooked(f, x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return f(x)
+
+
 def plain(f, x):
     return f(x)
 
@@ -194,6 +204,11 @@ CUTS = {
     ),
     "a codebook": (lambda f, x: f(nearest_colour(x)), lambda f, x: f(straight(x, nearest_colour))),
     "an image that is rebuilt": (lambda f, x: f(rebuilt(x)), plain),
+    "a cast to int64 in `thermometer`": (
+        lambda f, x: f(thermometer(x).mean(-1)),
+        lambda f, x: f(straight(-x, lambda x: thermometer(-x).mean(-1))),
+    ),
+    "the backward pass that it sets up": (hooked, plain),
     "SciPy": (rescaled_in_numpy, lambda f, x: f(3 * x.flip(1) - 1)),
     "disagrees with finite differences": (lambda f, x: f(Reversed.apply(x)), plain),
     "gradient steps in `purified`": (purified, purified),
@@ -236,6 +251,41 @@ def test_a_plain_attack_gets_through_no_grad_but_not_through_rounding():
     mended = with_cuts_mended(as_defense(Defended(forward)), IMAGES.shape[1:], hard_steps=False)
     expected = autograd(Defended(lambda f, x: f(x.square() + rounded(x))))
     assert_close(through_bridge(mended), expected)
+    expected = autograd(Defended(lambda f, x: f(x.square() + straight(x, rounded))))
+    assert_close(through_bridge(with_cuts_mended(mended, IMAGES.shape[1:])), expected)
+
+
+@pytest.mark.parametrize("angle, shift, flip", [(12, 0, 1), (0, 3, 1), (-8, 2, -1)])
+def test_pixels_that_scipy_moves_are_followed(angle, shift, flip):
+    noise = np.random.default_rng(0).random((3, 32, 32, 3), np.float32)
+    images = sum(s * ndimage.gaussian_filter(noise - 0.5, (0, s, s, 0)) for s in (1, 2, 4)) + 0.5
+    weights = ndimage.gaussian_filter(noise[::-1] - 0.5, (0, 2, 2, 0))
+
+    def move(x):
+        x = ndimage.rotate(x[:, :, ::flip], angle, (1, 2), reshape=False, order=1)
+        return ndimage.shift(x, (0, shift, 0, 0), order=1)
+
+    def forward(_, x):
+        return torch.tensor(move(x.detach().permute(0, 2, 3, 1).numpy())).flatten(1)
+
+    bridge = with_cuts_mended(as_defense(Defended(forward)), images.shape[1:])._bridge
+    found = bridge.gradient(
+        images.shape[1:], np.zeros(2, np.uint32), images, weights.reshape(3, -1)
+    )
+    # The move is linear, so moving each pixel alone gives its matrix.
+    matrix = move(np.eye(1024, dtype=np.float32).reshape(-1, 32, 32, 1)).reshape(1024, 1024)
+    assert_close([found.reshape(3, -1, 3)], [matrix @ weights.reshape(3, -1, 3)], 0.4)
+
+
+def test_random_pruning_has_the_identitys_gradient_on_average():
+    def forward(_, x):
+        keep = x.flatten(1)
+        return (keep * (torch.rand_like(keep) < keep).float() / keep)[:, :CLASSES]
+
+    bridge = with_cuts_mended(as_defense(Defended(forward)), IMAGES.shape[1:])._bridge
+    images, ones = np.full((400, 8, 8, 3), 0.5, np.float32), np.ones((400, CLASSES), np.float32)
+    found = bridge.gradient(images.shape[1:], np.zeros(2, np.uint32), images, ones)
+    assert found[:, 0, :CLASSES, 0].mean() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -315,7 +365,7 @@ def test_a_purifiers_loop_keeps_no_hidden_layer_and_is_differentiated_in_parts(m
     differentiated = []
 
     def note(_, __, hidden):
-        differentiated.append(len(hidden) if hidden.requires_grad else 0)
+        differentiated.append(len(hidden) if torch.is_grad_enabled() else 0)
 
     def forward(f, x):
         for _ in range(6):

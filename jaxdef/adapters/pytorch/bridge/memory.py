@@ -58,11 +58,11 @@ def refusing_long_loops() -> torch.autograd.graph.saved_tensors_hooks:
 class BatchLimit:
     """The most images that a module is given at once. It is halved whenever they do not fit."""
 
-    def __init__(self, device: torch.device, shape: Shape) -> None:
-        self._device, self._images = device, sys.maxsize
+    def __init__(self, device: torch.device, shape: Shape, images: int = sys.maxsize) -> None:
+        self._device, self._images = device, images
         # Start small on a CPU, where running out of memory kills the process instead of raising.
         if device.type == "cpu" and not on_cpu():
-            self._images = min(_CPU_IMAGES, _CPU_VALUES // math.prod(shape))
+            self._images = min(images, _CPU_IMAGES, _CPU_VALUES // math.prod(shape))
 
     def map(self, work: Callable[[int, int], T], count: int, unit: int) -> list[T]:
         """Call `work(start, end)` on runs of `count` groups, and list the results.

@@ -88,6 +88,8 @@ class Bridge(ChoosesFingerprint):
         self._backward_errors = shared.backward_errors
         self._batchings = shared.batchings
         self._shapes_seen: set[Shape] = set()
+        self.mended: dict[tuple[Shape, bool], Any] = {}
+        """The variants that `mending` has made of this bridge."""
         self._latest: _ForwardPass | None = None
         # By the shape, and by whether gradients are on.
         self._limits: dict[tuple[Shape, bool], BatchLimit] = {}
@@ -112,7 +114,7 @@ class Bridge(ChoosesFingerprint):
     def forget(self) -> None:
         """Probe the module again before its next use, since it may have changed."""
         shared = self._traits, self._is_random, self._backward_errors, self._batchings
-        for findings in (self._shapes_seen, *shared):
+        for findings in (self._shapes_seen, self.mended, *shared):
             findings.clear()
 
     @on_worker_thread
@@ -222,6 +224,9 @@ class Bridge(ChoosesFingerprint):
                 self._traits[shape] = traits._replace(channels_last=False)
         return self.call(batch, seeds, gradient=gradient)
 
+    def _first_limit(self, shape: Shape, gradient: bool) -> BatchLimit:
+        return BatchLimit(first_weight(self.module).device, shape)
+
     def _in_parts(
         self, seeds: Seeds, batch: Tensor, gradient: bool, work: Callable[[Seeds, slice], T]
     ) -> list[T]:
@@ -236,7 +241,7 @@ class Bridge(ChoosesFingerprint):
             return work(own_seeds, slice(start * unit, end * unit))
 
         if (shape, gradient) not in self._limits:
-            self._limits[shape, gradient] = BatchLimit(first_weight(self.module).device, shape)
+            self._limits[shape, gradient] = self._first_limit(shape, gradient)
         return self._limits[shape, gradient].map(part, len(batch) // unit, unit)
 
     @on_worker_thread

@@ -8,8 +8,8 @@ since the module as given is the judge.
 - Taping: `taping` fills a `tape`. `submodules` makes one step of each call of a smooth network, and
   the backward pass runs that call again, so memory does not grow with a purifier's loop.
 - Mends: `derivatives` has the rules for operators, `quantised` those for quantised layers, and
-  `crossings` the one for arrays that come back from NumPy. `scores` finds the smooth scores behind
-  a vote.
+  `crossings` the one for arrays that come back from NumPy, where `warps` follows moved pixels.
+  `scores` finds the smooth scores behind a vote.
 - Watching: `watching` tapes a few images. `findings` says what it saw, at the lines that `places`
   finds, and `inner_networks` lists the classifiers that were called and what they were given.
 - Stand-ins: `surrogates` builds them, from the `bridges` and from the maps of `fitting`.

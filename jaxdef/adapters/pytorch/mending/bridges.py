@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from jaxdef.adapters.pytorch.bridge import Bridge
-from jaxdef.adapters.pytorch.bridge.calling import seeded, to_nhwc
+from jaxdef.adapters.pytorch.bridge.calling import first_weight, seeded, to_nhwc
+from jaxdef.adapters.pytorch.bridge.memory import BatchLimit
 from jaxdef.adapters.pytorch.bridge.probing import Traits
 from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.adapters.pytorch.mending.inner_networks import copies_of
@@ -18,6 +19,9 @@ from jaxdef.adapters.pytorch.mending.scores import behind_decisions, own_output
 from jaxdef.adapters.pytorch.mending.submodules import intercepting
 from jaxdef.adapters.pytorch.mending.taping import Taping
 from jaxdef.adapters.pytorch.mending.watching import Watched
+
+# The most bytes that the tapes of one batch may hold.
+_MOST_TAPED = 1 << 30
 
 
 class SharedDrawsBridge(Bridge):
@@ -28,23 +32,23 @@ class SharedDrawsBridge(Bridge):
 
     def __init__(self, given: Bridge) -> None:
         super().__init__(given.module, probe_again=False)
-        self._given = given
+        self.given = given
         # Not shared, since a variant has its own outputs and backward pass.
         self._backward_errors, self._batchings, self._is_random = {}, {}, {}
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and other._given == self._given
+        return type(other) is type(self) and other.given == self.given
 
     __hash__ = Bridge.__hash__
 
     def known_traits(self) -> dict[Shape, Traits]:
-        return self._given.known_traits()
+        return self.given.known_traits()
 
     def traits(self, shape: Shape) -> Traits:
-        return self._given.traits(shape)
+        return self.given.traits(shape)
 
     def logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
-        return self._given.logits(inputs, channels_last)
+        return self.given.logits(inputs, channels_last)
 
     def _logits_by_seed(
         self, inputs: Tensor, seeds: tuple[int, ...], channels_last: bool
@@ -96,7 +100,7 @@ class _WatchedBridge(SharedDrawsBridge):
 
     def logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
         parts = inputs.split(1) if self._one_at_a_time else [inputs]
-        answers = [self._answer(x, lambda y: self._given.logits(y, channels_last)) for x in parts]
+        answers = [self._answer(x, lambda y: self.given.logits(y, channels_last)) for x in parts]
         return torch.cat(answers)
 
 
@@ -111,6 +115,15 @@ class MendedBridge(_WatchedBridge):
         self._is_behind_decision = hard_steps and watched.passes[0].is_behind_decision
         super().__init__(given, watched.one_at_a_time and self._is_behind_decision)
         self._networks, self._hard_steps = watched.networks, hard_steps
+        first = watched.passes[0]
+        self._bytes_per_image = first.taping.tape.held_bytes() // len(first.images)
+
+    def _first_limit(self, shape: Shape, gradient: bool) -> BatchLimit:
+        """Split a batch whose tape would be too large, as that of a network full of cuts can be."""
+        if not (gradient or self._is_behind_decision):
+            return super()._first_limit(shape, gradient)
+        images = max(_MOST_TAPED // self._bytes_per_image, 1)
+        return BatchLimit(first_weight(self.module).device, shape, images)
 
     def traits(self, shape: Shape) -> Traits:
         return super().traits(shape)._replace(no_gradient=None)

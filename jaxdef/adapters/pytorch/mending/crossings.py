@@ -7,15 +7,20 @@ that returns is matched with one that left, and its derivative is the slope of a
 A look-up in a codebook loses the link with the image in a like way, and is mended here too.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from jaxdef.adapters.pytorch.mending.derivatives import as_leaf, gradients_of
 from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Region, Step, upstream
+from jaxdef.adapters.pytorch.mending.warps import fit_warps, warped, without_fill
 
 # Below this mean correlation, an array is taken not to come from those that left.
 _RELATED = 0.3
+# Above this one, the pixels are taken to have stayed in their places.
+_IN_PLACE = 0.95
 # How many planes on either side of the expected one may match instead, as when RGB becomes BGR.
 _REACH = 2
 
@@ -42,11 +47,26 @@ def _centred(rows: Tensor) -> Tensor:
     return rows - rows.mean(-1, keepdim=True)
 
 
-def _match(sent: Tensor, returned: Tensor, first: int) -> tuple[Tensor, Tensor, float]:
-    """For each returned row, the index of its source and the slope; and the mean correlation.
+class _Link(NamedTuple):
+    """How each returned plane is made from those that were sent."""
 
-    Rows are expected in the order in which they were sent, starting at `first`.
-    """
+    sources: Tensor
+    slopes: Tensor
+    correlation: float
+    """The mean over the planes, which says how well this explains them."""
+    warps: Tensor | None = None
+    """One for each image, if the pixels were moved."""
+
+    def apply(self, sent: Tensor, size: torch.Size) -> Tensor:
+        rows = sent[self.sources]
+        if self.warps is not None:
+            moved, inside = warped(rows.view(len(self.warps), -1, *size), self.warps)
+            rows = (moved * inside).view_as(rows)
+        return rows * self.slopes[:, None]
+
+
+def _match(sent: Tensor, returned: Tensor, first: int) -> _Link:
+    """Match rows, which are expected in the order in which they were sent, starting at `first`."""
     sent, returned = _centred(sent), _centred(returned)
     order = torch.arange(len(returned), device=sent.device)
     offsets = sorted(range(-_REACH, _REACH + 1), key=abs)
@@ -61,9 +81,32 @@ def _match(sent: Tensor, returned: Tensor, first: int) -> tuple[Tensor, Tensor, 
     # A flat plane shows no slope, so it takes that of the others.
     is_flat = ~slopes.isfinite() | (slopes == 0)
     if is_flat.all():
-        return chosen, torch.zeros_like(slopes), 0.0
+        return _Link(chosen, torch.zeros_like(slopes), 0.0)
     slopes = torch.where(is_flat, slopes[~is_flat].median(), slopes)
-    return chosen, slopes, float(correlations[best, order][~is_flat].abs().mean())
+    return _Link(chosen, slopes, float(correlations[best, order][~is_flat].abs().mean()))
+
+
+def _link(sent: Tensor, returned: Tensor, first: int, channels: int) -> _Link:
+    """The match with every pixel in its place, unless a warp explains the planes much better."""
+    in_place = _match(sent, returned.flatten(1), first)
+    if in_place.correlation > _IN_PLACE or min(returned.shape[1:]) < 16 or len(returned) % channels:
+        return in_place
+    sources = (first + torch.arange(len(returned), device=sent.device)) % len(sent)
+    targets = returned.reshape(-1, channels, *returned.shape[1:])
+    images = sent[sources].view_as(targets)
+    # A flat background is no fill if the image had it before.
+    had_fill = (without_fill(images) != images).float().mean((1, 2, 3), keepdim=True) > 0.2
+    targets = torch.where(had_fill, targets, without_fill(targets))
+    warps = fit_warps(images, targets)
+    moved, inside = warped(images, warps)
+
+    def rows_inside(planes: Tensor) -> Tensor:
+        mean = (planes * inside).mean((2, 3), keepdim=True) / inside.float().mean((2, 3), True)
+        return ((planes - mean.nan_to_num()) * inside).reshape(len(returned), -1)
+
+    _, slopes, correlation, _ = _match(rows_inside(moved), rows_inside(targets), 0)
+    is_better = 1 - correlation < (1 - in_place.correlation) / 2
+    return _Link(sources, slopes, correlation, warps) if is_better else in_place
 
 
 class Crossings:
@@ -93,14 +136,14 @@ class Crossings:
         if not sent:
             return None
         rows = _rows([x.value for x in sent], size).to(returned.device)
-        chosen, slopes, correlation = _match(rows, returned.flatten(1), self._used)
-        if correlation < _RELATED:
+        link = _link(rows, returned, self._used, channels=3 if 3 in tensor.shape[-3:] else 1)
+        if link.correlation < _RELATED:
             return None
         self._used += len(returned)
 
         def pull_back(cotangents: Gradients) -> Gradients:
             leaves = [as_leaf(x.value) for x in sent]
-            linear = _rows(leaves, size).to(slopes.device)[chosen] * slopes[:, None]
+            linear = link.apply(_rows(leaves, size).to(returned.device), size)
             planes = [_planes(x).flatten(1) for x in cotangents if x is not None]
             return gradients_of(linear, planes, leaves)
 

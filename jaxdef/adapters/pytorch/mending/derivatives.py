@@ -3,6 +3,7 @@
     rounding, signs, casts, bit masks, random draws around a value    the identity
     a comparison that becomes a number                                that of the difference
     a look-up in a fixed table of levels                              the table's mean slope
+    a one-hot code of levels                                          its central difference
     a quantised layer                                                 that of its float weights
     arithmetic on integers                                            that of the same on floats
 
@@ -94,6 +95,25 @@ def _is_mask(argument: Any) -> bool:
     return argument.value.dtype == torch.bool or is_cast_mask
 
 
+def _is_random_mask(mask: Operand) -> bool:
+    """Whether it compares probabilities with a tensor of draws, as `rand_like(p) < p` does."""
+    last = mask.sources[-1]
+    if last.name in CASTS:
+        return _is_random_mask(last.inputs[0])
+    has_draws = any(x.shape == mask.value.shape for x in last.constants)
+    return last.name in _COMPARISON_SIGNS and has_draws
+
+
+def _one_hot_levels(zeros: Tensor, axis: int, level: Tensor, value: float) -> Tensor:
+    """A linear function of `level`, with the central difference of its one-hot code as slope."""
+    exact, highest = level.detach().long(), zeros.shape[axis] - 1
+    above, below = (
+        torch.zeros_like(zeros).float().scatter(axis, (exact + x).clamp(0, highest), value)
+        for x in (1, -1)
+    )
+    return level * (above - below) / 2
+
+
 class Operation:
     """A call of an ATen operator, with an `Operand` for each tensor that depends on the image."""
 
@@ -112,6 +132,14 @@ class Operation:
         """Whether it is a choice such as `where(x < 0.5, 0, 1)`."""
         return self.name == "where" and not _operands(self._arguments[1:])
 
+    def _is_one_hot(self) -> bool:
+        """Whether it sets one element of a constant for each value, as a thermometer code does."""
+        if self.name != "scatter" or len(self.operands) != 1 or self._options:
+            return False
+        _, axis, index, value = self._arguments
+        is_number = isinstance(value, int | float)
+        return is_number and isinstance(index, Operand) and index.value.shape[axis] == 1
+
     def _function(self) -> Callable[..., Any]:
         """The function whose derivative is used."""
         name = self.name
@@ -125,6 +153,8 @@ class Operation:
             return _product if "and" in name else _union
         if self._is_table_lookup():
             return _look_up
+        if self._is_one_hot():
+            return _one_hot_levels
         if self._chooses_constants():
             return lambda condition, high, low: condition * (high - low)
         if torch.Tag.nondeterministic_seeded in self._operator.tags and "attention" not in name:
@@ -134,11 +164,12 @@ class Operation:
 
     def _selectors(self) -> list[Operand]:
         """The operands that only choose among values, as the mask does in `x * (x > 0)`."""
-        if self._is_table_lookup() or self._chooses_constants():
+        if self._is_table_lookup() or self._chooses_constants() or self._is_one_hot():
             return []
         masks = [x for x in self.operands if _is_mask(x)]
         if self.name == "mul" and len(masks) == 1 and len(self.operands) == 2:
-            return masks
+            # A random mask keeps its derivative, which makes the mean over draws right.
+            return [] if _is_random_mask(masks[0]) else masks
         slots = zip(self._operator._schema.arguments, self._arguments, strict=False)
         return _operands([argument for slot, argument in slots if slot.name in _SELECTORS])
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from jaxdef.adapters.pytorch.bridge import Bridge
-from jaxdef.adapters.pytorch.bridge.calling import evaluating
+from jaxdef.adapters.pytorch.bridge.calling import evaluating, submodules
 from jaxdef.adapters.pytorch.mending.results import Finding
 from jaxdef.adapters.pytorch.mending.scores import SATURATIONS
 from jaxdef.adapters.pytorch.mending.tape import Step
@@ -19,7 +19,11 @@ _DECISION_NAMES = {"exit": "a step outside PyTorch", "crossing": "a step outside
 
 def _misleading_backward(bridge: Bridge, first: Pass) -> list[Finding]:
     """Compare a custom backward pass with finite differences, along the tape's gradient."""
-    if not first.taping.custom_backward:
+    hooked = [x for x in submodules(bridge.module) if x._backward_hooks or x._backward_pre_hooks]
+    custom = (
+        f"a backward hook on {hooked[0]._get_name()}" if hooked else first.taping.custom_backward
+    )
+    if not custom:
         return []
     outputs = first.outputs
     weights = (
@@ -44,7 +48,7 @@ def _misleading_backward(bridge: Bridge, first: Pass) -> list[Finding]:
     # Where the forward pass is flat, a custom backward pass is the user's own surrogate.
     if expected == 0 or (found - expected).abs() <= _WRONG * expected.abs():
         return []
-    sentence = f"{first.taping.custom_backward} disagrees with finite differences"
+    sentence = f"{custom} disagrees with finite differences"
     return [Finding("custom-backward", sentence)]
 
 
@@ -98,7 +102,8 @@ def _networks(watched: Watched) -> list[Finding]:
 def findings_of(bridge: Bridge, watched: Watched) -> tuple[Finding, ...]:
     """One finding for each cause, at the first place where it was seen. Empty if it is healthy."""
     first = watched.passes[0]
-    found = [*_cuts(first), *_misleading_backward(bridge, first), *first.taping.findings]
+    # Behind another cut, the module's own gradient says nothing about a custom backward pass.
+    found = [*(_cuts(first) or _misleading_backward(bridge, first)), *first.taping.findings]
     found += [Finding("random", f"it draws random numbers from {x}") for x in first.sources]
     if not found and len(_purifier_calls(first)) < _LONG_LOOP:
         return ()

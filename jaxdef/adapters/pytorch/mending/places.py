@@ -33,9 +33,10 @@ def place() -> str:
     """The user's innermost function, as in " in `forward` (defended.py:38)", or an empty string."""
     for frame in _callers():
         code = frame.f_code
-        if _package(frame) not in _NOT_THE_USERS:
+        is_generated = code.co_filename.startswith("<eval")  # By `torch.fx`.
+        if _package(frame) not in _NOT_THE_USERS and not is_generated:
             named = [x for x in code.co_qualname.split(".") if not x.startswith("<")]
-            function = named[-1] if named else code.co_name
+            function = named[-1] if named else "lambda"
             return f" in `{function}` ({Path(code.co_filename).name}:{frame.f_lineno})"
     return ""
 
@@ -48,6 +49,11 @@ def custom_function() -> str:
     names = {kind.__name__ for kind in torch.autograd.Function.__subclasses__()}
     owners = (x.f_code.co_qualname.removesuffix(".forward").rpartition(".")[2] for x in _callers())
     return next((owner for owner in owners if owner in names), "autograd.Function")
+
+
+def is_called_by_user() -> bool:
+    """Whether the caller outside jaxdef is the user's code, and not PyTorch's."""
+    return next(_package(x) for x in _callers() if _package(x) != "jaxdef") not in _NOT_THE_USERS
 
 
 def is_leaving_block() -> bool:

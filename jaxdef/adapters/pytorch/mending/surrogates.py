@@ -17,7 +17,7 @@ from jaxdef.adapters.pytorch.bridge.calling import evaluating, on_worker_thread
 from jaxdef.adapters.pytorch.graph import Shape, UntraceableError
 from jaxdef.adapters.pytorch.mending.bridges import InputsBridge, MendedBridge, SharedDrawsBridge
 from jaxdef.adapters.pytorch.mending.findings import findings_of
-from jaxdef.adapters.pytorch.mending.fitting import Fit, fit_affine, fit_convolution
+from jaxdef.adapters.pytorch.mending.fitting import Fit, fit_affine, fit_convolution, resized
 from jaxdef.adapters.pytorch.mending.inner_networks import InnerNetwork, inner_networks
 from jaxdef.adapters.pytorch.mending.results import Finding, Inspection, Surrogate
 from jaxdef.adapters.pytorch.mending.stand_ins import (
@@ -210,16 +210,35 @@ def inspect(bridge: Bridge, images: np.ndarray) -> Inspection:
     )
 
 
-@on_worker_thread
-def mended_model(bridge: Bridge, shape: Shape, *, hard_steps: bool) -> MendedModel | None:
-    """The module on a `MendedBridge`, or None if it has no cut that such a bridge would mend."""
-    watched = watch(bridge, trial_inputs(shape)[:3])
-    findings = findings_of(bridge, watched)
+def _like_photographs(shape: Shape) -> np.ndarray:
+    """Three inputs of smooth noise. White noise would not survive a denoiser recognisably."""
+    generator = np.random.default_rng(0)
+    if len(shape) != 3:
+        return generator.random((3, *shape), np.float32)
+    layers = [generator.random((3, side, side, shape[2]), np.float32) for side in (3, 6, 12)]
+    return np.mean([resized(x, shape[:2]) for x in layers], 0)
+
+
+def _mended_bridge(bridge: Bridge, shape: Shape, hard_steps: bool) -> MendedBridge | None:
+    watched = watch(bridge, _like_photographs(shape))
+    findings, first = findings_of(bridge, watched), watched.passes[0]
     if hard_steps:
         is_cut = any(x.cuts_gradient for x in findings) or bool(bridge.why_no_gradient(shape))
     else:
         is_cut = any(x.kind == "detached" for x in findings)
-    first = watched.passes[0]
     if not is_cut or first.taping.tape.start not in first.path():
         return None
-    return MendedModel(MendedBridge(bridge, watched, hard_steps=hard_steps))
+    return MendedBridge(bridge, watched, hard_steps=hard_steps)
+
+
+@on_worker_thread
+def mended_model(bridge: Bridge, shape: Shape, *, hard_steps: bool) -> TorchModel | None:
+    """The module on a `MendedBridge`, or None if it has no cut that such a bridge would mend."""
+    if isinstance(bridge, MendedBridge):  # It was mended in part, so start again from the module.
+        bridge = bridge.given
+    if (shape, hard_steps) not in bridge.mended:
+        bridge.mended[shape, hard_steps] = _mended_bridge(bridge, shape, hard_steps)
+    mended = bridge.mended[shape, hard_steps]
+    if mended is None:
+        return None
+    return MendedModel(mended) if hard_steps else TorchModel(mended)

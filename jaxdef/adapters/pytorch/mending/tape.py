@@ -148,6 +148,11 @@ class Tape:
             self._writers[region.storage] = *self._writers.get(region.storage, ()), step
         return step
 
+    def held_bytes(self) -> int:
+        """Roughly, the memory that the steps' inputs and results take."""
+        operands = sum(x.value.nbytes for step in self.steps for x in step.inputs)
+        return operands + sum(storage.nbytes() for storage in self._writers)
+
     def truncate(self, length: int) -> None:
         """Drop all but the first `length` steps, and free the tensors that the others held."""
         dropped = set(self.steps[length:])

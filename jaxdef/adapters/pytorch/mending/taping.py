@@ -243,8 +243,8 @@ class Taping:
 
     def _on_function(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
-        if name == "__get__" and function.__self__ is torch._C.TensorBase.data:
-            name = ".data"
+        if name == "__get__":
+            name = f".{getattr(function.__self__, '__name__', '')}"
         if name in ("grad", "backward"):
             self._find("inner-gradient", "it takes gradient steps")
             with self._paused():
@@ -255,7 +255,7 @@ class Taping:
             else:
                 self._seen.append("detached")
                 self._no_grad = _cut_at("detached", "`no_grad`") if self._explain else None
-        elif name in _EXITS or name in ("detach", "detach_", ".data", "register_hook"):
+        elif name in _EXITS or name in ("detach", "detach_", ".data", ".requires_grad"):
             with self._paused():
                 if self.tape.is_live(arguments[0]):
                     self._on_live_method(name, arguments[0])
@@ -265,9 +265,11 @@ class Taping:
     def _on_live_method(self, name: str, tensor: Tensor) -> None:
         if name in _EXITS:
             self._leave(tensor)
-        elif name == "register_hook":
-            self._seen.append("custom-backward")
-            self.custom_backward = f"a backward hook{places.place()}"
+        elif name == ".requires_grad":
+            # It may go on to register a hook, but only when it is attacked.
+            if places.is_called_by_user():
+                self._seen.append("custom-backward")
+                self.custom_backward = f"the backward pass that it sets up{places.place()}"
         else:
             self._seen.append("detached")
             if self._explain:
@@ -421,7 +423,6 @@ class Taping:
         for part in submodules(module):
             if part._backward_hooks or part._backward_pre_hooks:
                 seen.add("custom-backward")
-                self.custom_backward = f"a backward hook on {part._get_name()}"
             elif part._forward_hooks and part is not module:  # It may keep a hidden layer's output.
                 seen.add("hooked")
         return output, seen, steps

@@ -18,12 +18,12 @@ from jaxdef.adapters.pytorch.mending.scores import (
     own_output,
 )
 from jaxdef.adapters.pytorch.mending.submodules import networks_in
-from jaxdef.adapters.pytorch.mending.tape import Step, upstream
+from jaxdef.adapters.pytorch.mending.tape import Step, total_work, upstream
 from jaxdef.adapters.pytorch.mending.taping import Call, Networks, Taping
 from jaxdef.adapters.pytorch.python_state import generator_state, generators_of
 
 # The most extra passes that look for the members of an ensemble that picks one at random.
-_MOST_REPEATS = 6
+_MOST_REPEATS = 16
 
 
 class Pass(NamedTuple):
@@ -136,12 +136,18 @@ def watch(bridge: Bridge, images: np.ndarray) -> Watched:
         first.is_behind_decision and not first.scores.has_row_for_each(len(images))
     )
     passes = [run(x[None], seed) for seed, x in enumerate(images)] if one_at_a_time else [first]
-    if first.draws and first.final_calls():
+    if first.draws and _is_mostly_classifier(first):
         for seed in range(len(images), len(images) + _MOST_REPEATS):
             if not has_uncalled_network(passes):
                 break
             passes.append(run(images[:1] if one_at_a_time else images, seed))
     return Watched(networks, passes, one_at_a_time)
+
+
+def _is_mostly_classifier(each: Pass) -> bool:
+    """Whether the final networks do most of the work, so that another pass is cheap."""
+    final = sum(call.work.flops for call in each.final_calls())
+    return total_work(each.taping.tape.steps).flops < 2 * final
 
 
 def _is_callable(module: torch.nn.Module) -> bool:

@@ -80,16 +80,16 @@ def _extreme(
 
 
 def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    return _picked(x, jnp.argsort(lax.stop_gradient(x), dim, descending=descending), dim)
+    return _picked(x, jnp.argsort(x, dim, descending=descending), dim)
 
 
 def _top(x: Array, count: int, axis: int = -1, largest: bool = True, ordered: bool = True) -> Any:
-    order = jnp.argsort(lax.stop_gradient(x), axis, descending=largest)
+    order = jnp.argsort(x, axis, descending=largest)
     return _picked(x, lax.slice_in_dim(order, 0, count, axis=axis), axis)
 
 
 def _kth(x: Array, rank: int, axis: int = -1, keepdim: bool = False) -> Any:
-    order = jnp.argsort(lax.stop_gradient(x), axis)
+    order = jnp.argsort(x, axis)
     return _picked(x, lax.slice_in_dim(order, rank - 1, rank, axis=axis), axis, keepdim)
 
 
