@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxdef.adapters.pytorch.bridge.calling import on_worker_thread, to_numpy
-from jaxdef.adapters.pytorch.bridge.probing import Traits
+from jaxdef.adapters.pytorch.bridge.probing import ModuleTraits
 from jaxdef.adapters.pytorch.bridge.runner import Bridge
 from jaxdef.adapters.pytorch.graph import Shape
 
@@ -72,10 +72,10 @@ class LogitsBridge(Bridge):
 
     __hash__ = Bridge.__hash__
 
-    def known_traits(self) -> dict[Shape, Traits]:
+    def known_traits(self) -> dict[Shape, ModuleTraits]:
         return self._given.known_traits()
 
-    def traits(self, shape: Shape) -> Traits:
+    def traits(self, shape: Shape) -> ModuleTraits:
         return self._given.traits(shape)
 
     def logits(self, inputs: Tensor, channels_last: bool) -> Tensor:

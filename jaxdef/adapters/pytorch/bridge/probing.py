@@ -21,7 +21,7 @@ _ROUNDING_GAP = 1e-4
 _CLEAR_GAP = 0.01
 
 
-class Traits(NamedTuple):
+class ModuleTraits(NamedTuple):
     """How a module behaves on inputs of one shape."""
 
     output: Shape
@@ -83,7 +83,7 @@ def _together(outer: Any, inner: Any) -> Iterator[None]:
 
 def probe(
     module: torch.nn.Module, call: Callable[..., tuple[Tensor, Tensor]], shape: Shape
-) -> Traits:
+) -> ModuleTraits:
     """The module's traits for inputs of this shape. `call` is its bridge's `Bridge.call`.
 
     Most modules need only two forward passes. The second has another companion in the batch and is
@@ -127,7 +127,7 @@ def probe(
         _, others = call(other_batch)
         batch_gap = relative_gap(others, outputs, row)
         centred_gap = relative_gap(_centred(others), _centred(outputs), row)
-    return Traits(
+    return ModuleTraits(
         output=to_numpy(outputs).shape[1:],
         channels_last=channels_last,
         no_gradient=no_gradient,

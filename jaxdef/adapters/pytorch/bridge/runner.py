@@ -26,7 +26,7 @@ from jaxdef.adapters.pytorch.bridge.calling import (
     to_torch,
 )
 from jaxdef.adapters.pytorch.bridge.memory import BatchLimit, is_out_of_memory, out_of_memory_error
-from jaxdef.adapters.pytorch.bridge.probing import REPEAT_GAP, Traits, probe, relative_gap
+from jaxdef.adapters.pytorch.bridge.probing import REPEAT_GAP, ModuleTraits, probe, relative_gap
 from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.adapters.pytorch.per_module import PerModule
 from jaxdef.core.errors import InputError, cause_of
@@ -46,7 +46,7 @@ class _Shared:
     what a later, equal one has found.
     """
 
-    traits: dict[Shape, Traits] = dataclasses.field(default_factory=dict)
+    traits: dict[Shape, ModuleTraits] = dataclasses.field(default_factory=dict)
     is_random: dict[Shape, bool] = dataclasses.field(default_factory=dict)
     backward_errors: dict[Shape, str | None] = dataclasses.field(default_factory=dict)
     batchings: dict[Shape, Batching | None] = dataclasses.field(default_factory=dict)
@@ -118,7 +118,7 @@ class Bridge(ChoosesFingerprint):
             findings.clear()
 
     @on_worker_thread
-    def traits(self, shape: Shape) -> Traits:
+    def traits(self, shape: Shape) -> ModuleTraits:
         """How the module behaves on such inputs. It is probed on first use."""
         if shape not in self._traits:
             try:
@@ -130,7 +130,7 @@ class Bridge(ChoosesFingerprint):
         self._shapes_seen.add(shape)
         return self._traits[shape]
 
-    def known_traits(self) -> dict[Shape, Traits]:
+    def known_traits(self) -> dict[Shape, ModuleTraits]:
         """The traits for each shape of input that this bridge has been given."""
         return {shape: self.traits(shape) for shape in sorted(self._shapes_seen)}
 
@@ -142,7 +142,7 @@ class Bridge(ChoosesFingerprint):
             self._backward_errors[shape] = traits.no_gradient or self._try_backward(shape, traits)
         return self._backward_errors[shape]
 
-    def _try_backward(self, shape: Shape, traits: Traits) -> str | None:
+    def _try_backward(self, shape: Shape, traits: ModuleTraits) -> str | None:
         cotangents = np.ones((2, math.prod(traits.output)), np.float32)
         try:
             self.gradient(shape, np.zeros(2, np.uint32), _noise(shape), cotangents)

@@ -1,4 +1,7 @@
-"""Variants of the bridge for a search. None of them may give a verdict."""
+"""Subclasses of `Bridge`, the object through which JAX calls a module, for use in a search.
+
+Each changes the module's draws, its output or its gradient, so none may give a verdict.
+"""
 
 import collections
 import math
@@ -12,7 +15,7 @@ from torch import Tensor, nn
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.calling import first_weight, seeded, to_nhwc
 from jaxdef.adapters.pytorch.bridge.memory import BatchLimit
-from jaxdef.adapters.pytorch.bridge.probing import Traits
+from jaxdef.adapters.pytorch.bridge.probing import ModuleTraits
 from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.adapters.pytorch.mending.inner_networks import copies_of
 from jaxdef.adapters.pytorch.mending.scores import behind_decisions, own_output
@@ -41,10 +44,10 @@ class SharedDrawsBridge(Bridge):
 
     __hash__ = Bridge.__hash__
 
-    def known_traits(self) -> dict[Shape, Traits]:
+    def known_traits(self) -> dict[Shape, ModuleTraits]:
         return self.given.known_traits()
 
-    def traits(self, shape: Shape) -> Traits:
+    def traits(self, shape: Shape) -> ModuleTraits:
         return self.given.traits(shape)
 
     def logits(self, inputs: Tensor, channels_last: bool) -> Tensor:
@@ -84,7 +87,11 @@ class _WithGradient(torch.autograd.Function):
 
 
 class _WatchedBridge(SharedDrawsBridge):
-    """A variant that rests on what watching showed. It equals only itself, as that can change."""
+    """The base of the bridges that are set up from what `watch` saw the module do.
+
+    They share draws too, since any of them may be averaged over a random module's draws. Each
+    equals only itself, so that no compiled program keeps a setup from before the module changed.
+    """
 
     def __init__(self, given: Bridge, one_at_a_time: bool) -> None:
         super().__init__(given)
@@ -125,7 +132,7 @@ class MendedBridge(_WatchedBridge):
         images = max(_MOST_TAPED // self._bytes_per_image, 1)
         return BatchLimit(first_weight(self.module).device, shape, images)
 
-    def traits(self, shape: Shape) -> Traits:
+    def traits(self, shape: Shape) -> ModuleTraits:
         return super().traits(shape)._replace(no_gradient=None)
 
     def why_no_gradient(self, shape: Shape) -> None:
@@ -170,7 +177,7 @@ class InputsBridge(_WatchedBridge):
         super().__init__(given, one_at_a_time)
         self._network, self._copies, self._shape = network, copies, shape
 
-    def traits(self, shape: Shape) -> Traits:
+    def traits(self, shape: Shape) -> ModuleTraits:
         width = len(self._copies) * math.prod(self._shape)
         return super().traits(shape)._replace(output=(width,))
 

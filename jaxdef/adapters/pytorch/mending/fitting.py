@@ -1,4 +1,8 @@
-"""Fits a differentiable map from an image to what an inner network was given in its place."""
+"""Fits a differentiable map from an image to what an inner network was given in its place.
+
+Throughout, `images` are what the module received, and `given` is what its inner network received
+for each of them. Both are NHWC.
+"""
 
 from typing import NamedTuple
 
@@ -14,6 +18,11 @@ from jaxdef.core.pytree import Pytree, static
 _SIDE, _MOST_PIXELS = 5, 20_000
 # Below this share of explained variance, a line's slope says little about the true scale.
 _RELIABLE = 0.9
+# Spreads are then compared at this size. The input counts as not normalised if its mean is within
+# `_SAME_MEAN` of the image's, and its spread is less than `_SAME_SCALE` times the image's.
+_COARSE_SIDE, _SAME_MEAN, _SAME_SCALE = 8, 0.15, 1.5
+# Channels resemble one another, so another order must cut the misfit to this share.
+_CLEARLY_LESS = 0.7
 
 
 def _interpolation(old: int, new: int) -> np.ndarray:
@@ -63,32 +72,40 @@ def _explained(predicted: np.ndarray, given: np.ndarray) -> float:
     return float(1 - np.square(predicted - given).mean() / (given.var(0).mean() + 1e-12))
 
 
+def _source_channels(strengths: np.ndarray) -> np.ndarray:
+    """For each given channel, the image's channel that it comes from, by squared correlation."""
+    if len(strengths) != strengths.shape[1]:
+        return strengths.argmax(0)
+    channels = np.arange(len(strengths))
+    kept, swapped = (1 - strengths[order, channels].mean() for order in (channels, channels[::-1]))
+    return channels[::-1] if swapped < _CLEARLY_LESS * kept else channels
+
+
+def _coarse_spread(images: np.ndarray) -> np.ndarray:
+    """Each channel's standard deviation, after averaging away any noise in single pixels."""
+    return resized(images, (_COARSE_SIDE, _COARSE_SIDE)).std((0, 1, 2)) + 1e-6
+
+
 def fit_affine(images: np.ndarray, given: np.ndarray) -> Fit:
     """A scale and a shift for each given channel, from the image's channel that is most like it."""
     size = given.shape[1:3]
     x, y = resized(images, size).reshape(-1, images.shape[3]), given.reshape(-1, given.shape[3])
     covariance = (x - x.mean(0)).T @ (y - y.mean(0)) / len(x)
-    ratios = (y.std(0) + 1e-6) / (x.std(0)[:, None] + 1e-6)
-    slopes = covariance / (x.var(0)[:, None] + 1e-12)
-    strengths, channels = np.square(slopes / ratios), np.arange(y.shape[1])
-    sources = strengths.argmax(0)
-    if (
-        x.shape == y.shape
-    ):  # Channels resemble one another, so another order must be clearly better.
-        orders = [channels, channels[::-1]]
-        misfits = [1 - strengths[order, channels].mean() for order in orders]
-        sources = orders[1] if misfits[1] < 0.7 * misfits[0] else orders[0]
-    explained = float(strengths[sources, channels].mean())
+    strengths = np.square(covariance) / (np.outer(x.var(0), y.var(0)) + 1e-20)
+    sources, channels = _source_channels(strengths), np.arange(y.shape[1])
+    explained, x = float(strengths[sources, channels].mean()), x[:, sources]
 
-    # If it was flipped, shifted or drowned in noise, the pixels' range says more than a line does.
-    in_range = np.abs(y.mean(0) - x.mean(0)[sources]).max() < 0.15 and y.std() < 2 * x.std() + 0.2
-    is_identity = in_range and (
-        explained < _RELIABLE or 1 - _explained(x[:, sources], y) < 2 * (1 - explained) + 1e-6
-    )
-    scales = (slopes if explained > 0.3 else ratios)[sources, channels]
-    kernel, bias = np.zeros_like(covariance), y.mean(0) - scales * x.mean(0)[sources]
+    if explained >= _RELIABLE:
+        scales = covariance[sources, channels] / (x.var(0) + 1e-12)
+        is_identity = 1 - _explained(x, y) < 2 * (1 - explained) + 1e-6
+    else:  # The pixels were moved or drowned in noise, so compare only their means and spreads.
+        scales = _coarse_spread(given) / _coarse_spread(images)[sources]
+        has_same_mean = np.abs(y.mean(0) - x.mean(0)).max() < _SAME_MEAN
+        is_identity = bool(has_same_mean and scales.max() < _SAME_SCALE)
+    kernel = np.zeros_like(covariance)
     kernel[sources, channels] = 1 if is_identity else scales
-    return Fit(InputMap(size, kernel[None, None], bias * (not is_identity)), explained, is_identity)
+    bias = np.zeros_like(scales) if is_identity else y.mean(0) - scales * x.mean(0)
+    return Fit(InputMap(size, kernel[None, None], bias), explained, is_identity)
 
 
 def fit_convolution(images: np.ndarray, given: np.ndarray) -> Fit:
