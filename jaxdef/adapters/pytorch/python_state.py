@@ -205,8 +205,8 @@ def generators_of(module: torch.nn.Module) -> list[Any]:
     return [item for _, item in _leaves(module) if isinstance(item, _GENERATORS)]
 
 
-def modules_of(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    """The modules that this one can reach, registered as its submodules or not, and their paths."""
+def modules_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules that this one can reach, registered as its submodules or not."""
     seen: dict[int, tuple[str, Any]] = {}
     collections.deque(_leaves(module, seen), maxlen=0)
-    return [(path, item) for path, item in seen.values() if isinstance(item, torch.nn.Module)]
+    return [item for _, item in seen.values() if isinstance(item, torch.nn.Module)]

@@ -2,11 +2,12 @@
 
 The module runs as it was written, while a *tape* lists each step that depends on the image. The
 tape has a backward pass of its own, which takes no notice of `no_grad`, `detach` or a custom
-backward, and has a rule for each step that autograd cannot cross. A mend may be wrong at no risk,
-since the module as given is the judge.
+backward, and has a rule for each step that autograd cannot cross. Such a rule, a *mend*, may be
+wrong at no risk, since the module as given is the judge.
 
-- Taping: `taping` fills a `tape`. `submodules` makes one step of each call of a smooth network, and
-  the backward pass runs that call again, so memory does not grow with a purifier's loop.
+- Taping: `taping` fills a `tape` from what `listening` hears, and `causes` notes the cuts. `calls`
+  makes one step of each call of a smooth network, which `submodules` intercepts. The backward pass
+  runs that call again, so memory does not grow with a purifier's loop.
 - Mends: `derivatives` has the rules for operators, `quantised` those for quantised layers, and
   `crossings` the one for arrays that come back from NumPy, where `warps` follows moved pixels.
   `scores` finds the smooth scores behind a vote.

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map
 
 from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
 from jaxdef.adapters.pytorch.mending.quantised import in_floats
+from jaxdef.adapters.pytorch.mending.results import Kind
 from jaxdef.adapters.pytorch.mending.tape import Gradients, Operand, Work
 from jaxdef.adapters.pytorch.recording.recorder import tensors_in
 
@@ -173,7 +174,7 @@ class Operation:
         slots = zip(self._operator._schema.arguments, self._arguments, strict=False)
         return _operands([argument for slot, argument in slots if slot.name in _SELECTORS])
 
-    def makes_number_of_comparison(self) -> bool:
+    def _makes_number_of_comparison(self) -> bool:
         """Whether a comparison's result is used as a number, and not only to choose values."""
         selectors = {id(x) for x in self._selectors()}
         return any(x.value.dtype == torch.bool and id(x) not in selectors for x in self.operands)
@@ -183,6 +184,21 @@ class Operation:
         if self.name not in (*_LOOKUPS, "embedding", "gather") or not result.is_floating_point():
             return False
         return isinstance(self._arguments[0], Tensor) and not self._is_table_lookup()
+
+    def cut(self, result: Tensor) -> tuple[Kind, str] | None:
+        """The kind and the name of the cut that it makes in autograd's gradient, if any."""
+        if self._operator.namespace == "quantized" or result.is_quantized:
+            return "quantised", "quantised layers"
+        if self.name in ROUNDINGS or self._options.get("rounding_mode"):
+            return "hard-step", f"`{self.name}`"
+        is_cast = self.name in CASTS and self.operands[0].value.is_floating_point()
+        if is_cast and not (result.is_floating_point() or result.is_complex()):
+            return "hard-step", f"a cast to {str(result.dtype).removeprefix('torch.')}"
+        if self.reads_codebook(result):
+            return "hard-step", "a look-up in a codebook"
+        if result.dtype != torch.bool and self._makes_number_of_comparison():
+            return "hard-step", "a comparison"
+        return None
 
     def work(self, results: list[Tensor]) -> Work:
         """Its results' size, and its arithmetic, which for most operators is the same number."""

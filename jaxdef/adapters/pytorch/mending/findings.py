@@ -21,7 +21,9 @@ def _misleading_backward(bridge: Bridge, first: Pass) -> list[Finding]:
     """Compare a custom backward pass with finite differences, along the tape's gradient."""
     hooked = [x for x in submodules(bridge.module) if x._backward_hooks or x._backward_pre_hooks]
     custom = (
-        f"a backward hook on {hooked[0]._get_name()}" if hooked else first.taping.custom_backward
+        f"a backward hook on {hooked[0]._get_name()}"
+        if hooked
+        else first.taping.causes.custom_backward
     )
     if not custom:
         return []
@@ -103,7 +105,7 @@ def findings_of(bridge: Bridge, watched: Watched) -> tuple[Finding, ...]:
     """One finding for each cause, at the first place where it was seen. Empty if it is healthy."""
     first = watched.passes[0]
     # Behind another cut, the module's own gradient says nothing about a custom backward pass.
-    found = [*(_cuts(first) or _misleading_backward(bridge, first)), *first.taping.findings]
+    found = [*(_cuts(first) or _misleading_backward(bridge, first)), *first.taping.causes.findings]
     found += [Finding("random", f"it draws random numbers from {x}") for x in first.sources]
     if not found and len(_purifier_calls(first)) < _LONG_LOOP:
         return ()

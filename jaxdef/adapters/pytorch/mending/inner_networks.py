@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from jaxdef.adapters.pytorch.bridge.calling import to_numpy
+from jaxdef.adapters.pytorch.mending.calls import Call
 from jaxdef.adapters.pytorch.mending.scores import agreement
-from jaxdef.adapters.pytorch.mending.taping import Call
 from jaxdef.adapters.pytorch.mending.watching import Pass, Watched
 
 # The most classes for which the step after a network is measured, at a backward pass each.
@@ -63,7 +63,7 @@ def _linear_head(each: Pass, calls: list[Call]) -> tuple[np.ndarray, np.ndarray]
     for label in range(scores.shape[1]):
         cotangent = torch.zeros_like(scores)
         cotangent[:, label] = 1
-        stops = {call.step for call in each.taping.calls}
+        stops = {call.step for call in each.taping.calls.classifiers}
         with torch.enable_grad():
             seeds = each.scores.seeds(cotangent.reshape(shape))
             found = each.taping.tape.backward(seeds, stops.__contains__)
@@ -105,7 +105,7 @@ def _inner_network(module: nn.Module, passes: list[Pass]) -> InnerNetwork | None
 
     def calls_in(each: Pass) -> list[Call]:
         count = len(each.images)
-        own = [call for call in each.taping.calls if call.step.module is module]
+        own = [call for call in each.taping.calls.classifiers if call.step.module is module]
         return [call for call in own if count in (1, len(call.given))]
 
     stacks = [

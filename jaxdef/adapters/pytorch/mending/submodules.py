@@ -22,22 +22,22 @@ Handler = Callable[[nn.Module, Callable[..., Any], Any, dict[str, Any]], Any]
 MOST_VALUES = 1 << 28
 
 
-def networks_in(module: nn.Module) -> dict[nn.Module, str]:
-    """Each other module with weights or children that this one can reach, and its path."""
+def networks_in(module: nn.Module) -> list[nn.Module]:
+    """Each other module with weights or children that this one can reach."""
     reached = modules_of(module)
     # DataParallel would copy an intercepted `forward` to its replicas, bound to the wrong device.
     replicated = {
         id(part)
-        for _, x in reached
+        for x in reached
         if isinstance(x, nn.DataParallel) and len(x.device_ids) > 1
         for part in submodules(x.module)
     }
-    return {
-        x: path
-        for path, x in reached
+    return [
+        x
+        for x in reached
         if x is not module and id(x) not in replicated and isinstance(x, Hashable)
         if x._modules or x._parameters or isinstance(x, torch.jit.ScriptModule)
-    }
+    ]
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ from torch import Tensor
 from jaxdef.adapters.pytorch.mending.results import Finding
 
 Gradients = Sequence[Tensor | None]
+# A constant with more values than this is not copied, on the view that it will not be overwritten.
+_MOST_COPIED = 1 << 20
 
 
 def storage_of(tensor: Tensor) -> Any:
@@ -75,6 +77,10 @@ class Operand(NamedTuple):
     region: Region
     sources: tuple["Step", ...]
     """The steps that had written to its storage."""
+
+    @property
+    def size(self) -> int:
+        return max(self.value.numel(), 1)
 
 
 class Work(NamedTuple):
@@ -141,6 +147,15 @@ class Tape:
     def read(self, tensor: Tensor) -> Operand:
         value = tensor.dequantize() if tensor.is_quantized else tensor.detach().clone()
         return Operand(value, Region.of(tensor), self.writers(tensor))
+
+    def saved(self, item: Any) -> Any:
+        """An argument of a step, as the backward pass needs it."""
+        if not isinstance(item, Tensor):
+            return item
+        if self.is_live(item):
+            return self.read(item)
+        is_fixed = isinstance(item, torch.nn.Parameter) or item.numel() > _MOST_COPIED
+        return item.detach() if is_fixed else item.detach().clone()
 
     def append(self, step: Step) -> Step:
         self.steps.append(step)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.calling import evaluating, to_torch
+from jaxdef.adapters.pytorch.mending.calls import Call, Networks
 from jaxdef.adapters.pytorch.mending.scores import (
     Scores,
     behind_decisions,
@@ -19,7 +20,7 @@ from jaxdef.adapters.pytorch.mending.scores import (
 )
 from jaxdef.adapters.pytorch.mending.submodules import networks_in
 from jaxdef.adapters.pytorch.mending.tape import Step, total_work, upstream
-from jaxdef.adapters.pytorch.mending.taping import Call, Networks, Taping
+from jaxdef.adapters.pytorch.mending.taping import Taping
 from jaxdef.adapters.pytorch.python_state import generator_state, generators_of
 
 # The most extra passes that look for the members of an ensemble that picks one at random.
@@ -46,7 +47,7 @@ class Pass(NamedTuple):
 
     @property
     def draws(self) -> bool:
-        return bool(self.sources) or any(x.kind == "random" for x in self.taping.findings)
+        return bool(self.sources) or any(x.kind == "random" for x in self.taping.causes.findings)
 
     def path(self) -> list[Step]:
         """The steps on which the scores depend, in order."""
@@ -55,7 +56,7 @@ class Pass(NamedTuple):
 
     def final_calls(self) -> list[Call]:
         """The calls of classifiers whose outputs lead to the scores with no classifier between."""
-        calls = {call.step: call for call in self.taping.calls}
+        calls = {call.step: call for call in self.taping.calls.classifiers}
         reached = upstream(self.scores.steps, lambda step: step in calls)
         return [call for step, call in calls.items() if step in reached]
 
@@ -128,7 +129,7 @@ def watch(bridge: Bridge, images: np.ndarray) -> Watched:
         called = {step.module for each in passes for step in each.taping.tape.steps}
         return any(
             x not in networks.smooth and x not in called and x._modules and _is_callable(x)
-            for x in networks.paths
+            for x in networks.reachable
         )
 
     first = run(images, 0)
