@@ -5,10 +5,15 @@ BIN := $(VENV)/bin
 # With a worker on each core, PyTorch's threads would spin while they wait for one another.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
-JAX_TESTS := core compiler adapters search attacks models storage detectors/test_layers.py \
-	test_compatibility.py
+QUICK := -m 'not slow and not hub and not paper'
+# The tests of code that reads or rewrites JAX's programs, or stores its arrays.
+JAX_INTERNALS := core compiler search/test_run.py search/test_perturb.py attacks/test_adaptive.py \
+	attacks/test_bpda.py storage/test_behaviour.py storage/test_checkpoint.py \
+	adapters/test_host_calls.py detectors/test_layers.py test_compatibility.py
+# With these, all the tests that may depend on JAX's version.
+JAX_USERS := adapters search attacks models storage
 
-.PHONY: demo benchmark test test-slow test-hub test-paper test-jax lint
+.PHONY: demo benchmark test test-slow test-hub test-paper test-jax-internals test-jax lint
 
 demo: $(VENV)/installed
 	$(BIN)/jaxdef demo
@@ -29,20 +34,24 @@ benchmark:
 	exec $$python -m experiments.benchmarks.accelerator $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(PYTEST) -m 'not slow and not hub and not paper'
+	$(PYTEST) $(QUICK)
 
 test-slow: $(VENV)/installed-dev
 	$(PYTEST) -m slow
 
 test-hub: $(VENV)/installed-dev
-	$(PYTEST) -n 0 -m hub
+	$(PYTEST) -n 0 -m hub tests/adapters
 
 test-paper: $(VENV)/installed-dev
 	$(PYTEST) -n 0 -s -m paper
 
-# The tests that depend on JAX's version, as in `make test-jax VENV=OTHER`.
+# These two are for other versions of JAX, as in `make test-jax VENV=OTHER`.
+test-jax-internals: $(VENV)/installed-dev
+	$(PYTEST) $(QUICK) $(addprefix tests/,$(JAX_INTERNALS))
+
 test-jax: $(VENV)/installed-dev
-	$(PYTEST) -m 'not slow and not hub and not paper' $(wildcard $(addprefix tests/,$(JAX_TESTS)))
+	$(PYTEST) $(QUICK) $(addprefix tests/,$(JAX_USERS) \
+		$(filter-out $(addsuffix /%,$(JAX_USERS)),$(JAX_INTERNALS)))
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -69,7 +69,7 @@ def test_the_first_layer_whitens_by_the_patches_that_it_has_seen():
     variables |= step(variables)[1]
     padded = np.pad(images[..., 0], ((0, 0), (1, 1), (1, 1)), "edge")
     patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).reshape(-1, 9)
-    covariance = patches.T @ patches / len(patches) + layers._WHITENING_FLOOR * np.eye(9)
+    covariance = patches.T @ patches / len(patches) + layers._WHITENING_EPSILON * np.eye(9)
     folded = jax.jit(layers.fold)(**variables)
     expected = linalg.inv(linalg.sqrtm(covariance))
     np.testing.assert_allclose(folded["kernel"].reshape(9, 9), expected, atol=1e-3)
