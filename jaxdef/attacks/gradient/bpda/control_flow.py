@@ -50,7 +50,8 @@ def _steady_state(step: Callable[[list[Value]], list[Value]], state: list[Value]
     state = _padded_like(state)
     while True:
         padded = _padded_like(state, jax.eval_shape(step, state))
-        if jax.tree.structure(padded) == jax.tree.structure(state):
+        before: Any = jax.tree.structure(state)
+        if before == jax.tree.structure(padded):
             return state
         state = padded
 
