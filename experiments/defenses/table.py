@@ -18,10 +18,10 @@ import tyro
 from torch import Tensor, nn
 
 import jaxdef
-from experiments.defenses import development
+from experiments.defenses import development, held_out
 from experiments.defenses.reference import Case, pgd
 
-DEFENSES = {build.__name__: build for build in development.DEFENSES}
+DEFENSES = {build.__name__: build for build in development.DEFENSES + held_out.DEFENSES}
 # Defenses that are fitted to clean images get this many, from the end of the test set.
 FITTING_IMAGES = 500
 
