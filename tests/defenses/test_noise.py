@@ -115,8 +115,11 @@ def test_smoothing_passes_the_checks_and_adaptive_gets_past_its_gate():
     smooth = Smoothing(toy, 0.1, 32, 0.01)
     jaxdef.testing.check_defense(smooth, images)
     attack = attacks.Adaptive(base=attacks.PGD(steps=20))
-    aimed, blind = (
-        jaxdef.run(x, smooth, images, labels, jaxdef.Linf(0.1))
-        for x in (attack, attack.replace(gates="ignore"))
-    )
-    assert aimed.success.sum() >= 14 and aimed.abstained.sum() < blind.abstained.sum()
+
+    def successes(attack):
+        """Over several seeds, since each image's verdict is one random draw."""
+        task = smooth, images, labels, jaxdef.Linf(0.1)
+        return sum(jaxdef.run(attack, *task, seed=seed).success.sum() for seed in range(6))
+
+    aimed, blind = successes(attack), successes(attack.replace(gates="ignore"))
+    assert aimed >= 0.8 * 6 * 16 and aimed >= blind + 10

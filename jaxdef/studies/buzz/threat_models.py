@@ -238,6 +238,7 @@ class _Direct(ThreatModel):
                     threat,
                     starts=starts,
                     seed=study.seed,
+                    allow="late-breaks",
                 ),
                 cost=[Passes(subject.defense, len(numbers) * passes_of(attack))],
                 placeholder=_placeholder_outcome,
