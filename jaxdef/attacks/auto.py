@@ -35,6 +35,14 @@ class Auto(Cascade, saved_as="auto"):
       images to 0.2%, but a small model gets as many as 1.5 TFLOP a pass pays for. Images with no
       margin to go by, under randomness or behind a gate, join the first three of these passes.
 
+    A PyTorch module that cuts its gradient, draws random numbers or purifies its input is first
+    attacked through surrogates, such as its inner network alone. Each gets a short attack (20
+    gradients), then `apgd-ce` and `short-anneal`, in the order of its breaks for its cost. `quick`
+    runs only the short attack. One such pass may cost as much for an image as 30 × `steps`
+    gradients of the inner network (5 × for `quick`, 300 × for `thorough`), so a costly surrogate
+    takes fewer steps, and a costly model gets fewer queries. A JAX defense around one classifier
+    gets such passes after its own gradient's.
+
     The attack by scores is `Square`, and that by labels `ADBA` in L∞, `TtBA` in L2 and `RayS` in
     other threats. A random defense gets `ScoreDrift` and `Drift` instead, and a stateful one `OARS`
     or an attack under `Blinded`. Short runs come first, with 4% of `queries`, and after gradient
@@ -51,11 +59,12 @@ class Auto(Cascade, saved_as="auto"):
             two fifths; `quick` begins with a tenth.
         classes: how many wrong classes get a run of their own; a third of them in APGD-T, and in
             `quick`'s first attack.
-        draws: of a random defense, for each gradient.
+        draws: of a random defense, for each gradient. A noisy gradient gets up to four times as
+            many in the longer attacks, and a surrogate's short attack takes one.
         queries: the most for each image, over all the query attacks together.
         sweep_images: repeat the first attack on this many images at ¼, ½ and 2 times the radius,
             for `Outcome.sweep` and two of the warnings. 0 skips that, as does a place inside
-            another cascade.
+            another cascade. On a surrogate, it gets as many as fit in a fifth of the run.
         restarts: scales the searches on the near misses; 0 skips them.
         effort: which attacks run. `quick` is for a first look, and misses some narrow breaks.
             `standard` is for a figure to report, and misses breaks that take thousands of

@@ -1,10 +1,17 @@
-"""What `attacks.Auto` does: probe the model, plan the attacks, and run the plan.
+"""What `attacks.Auto` does: probe the model, plan the attacks, and run them.
 
-`probe` asks a few clean images what the model offers, and returns `Findings`. `plan` turns those
-into a list of `Pass`es, which is plain data and needs no model. `run` carries the list out as a
-cascade; `near_misses` chooses the images for its longest searches. Afterwards `sweep` tries other
-radii, and `weaker_attackers` measures attackers who have only labels or scores.
+`run` is the entry point, and `passes` runs the attacks in order as a cascade. There are two kinds.
+
+- Planned passes run on the model's search copy. `probe` asks a few clean images what the model
+  offers, and returns `Findings`. `plan` turns those into a list of `Pass`es, which is plain data
+  and needs no model. `near_misses` chooses the images for the longest searches.
+- Surrogate passes run on a stand-in, such as the defense's inner network. `candidates` lists the
+  stand-ins, and `surrogate_passes` gives the budget to those that break most for their cost.
+
+`draws` measures how many draws a random defense's gradient needs, and `costs` says what a costly
+model can afford. After the passes, `planted` tests the attack, `naive` gives plain PGD's figure,
+`sweep` tries other radii, and `weaker_attackers` measures attackers who have only labels or scores.
 
 To teach `Auto` a new kind of defense, add a field to `Findings`, set it in `probe`, and add the
-passes that it calls for in `plan`.
+passes that it calls for in `plan`. For a new stand-in, add a `Surrogate` in `candidates`.
 """

@@ -16,6 +16,7 @@ from jaxdef.core.output.progress import say
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.geometry import widest_radius
 from jaxdef.search.outcome import Outcome, worst_case
+from jaxdef.search.predict import default_width
 from jaxdef.search.problem import Problem
 from jaxdef.search.search_copy import SearchCopy
 from jaxdef.search.warning_signs import check_radii, check_unbounded
@@ -92,7 +93,9 @@ def sweep_surrogate(
     if budget:
         verdicts = judge.inspection.forward_cost * (_RANDOM_VERDICTS if judge.is_random else 1)
         cost = len(radii) * (leader.cost_per_step * leader.attack.estimate_steps() + verdicts)
-        count = budget.take(cost, min(count, len(judge.images)), _FEWEST_IMAGES)
+        # Idle lanes cost as much as busy ones, so a sweep that cannot fill them does not fit.
+        lanes = min(leader.changes["lanes"], default_width(judge.images, None))
+        count = budget.take(cost, min(count, len(judge.images)), max(lanes, _FEWEST_IMAGES))
     numbers, unbroken_before = numbers[numbers < count], len(best.unbroken())
     if not len(numbers):
         say("  The sweep over radii would be slow on this model, and is skipped")

@@ -3,7 +3,7 @@
 It runs on the host, and calls the compiled programs of `lane`. Each call takes up to 64 steps, and
 returns early when lanes finish. Between calls it hands over results, refills the lanes, drops idle
 ones, and offers its state to the journal, so that a killed run can resume. What depends on the
-hardware comes from `core.policy`.
+hardware comes from `core.runtime.policy`.
 """
 
 from collections.abc import Iterator

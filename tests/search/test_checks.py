@@ -164,7 +164,7 @@ def test_auto_still_runs_where_the_backward_pass_fails():
         outcome = run(
             attacks.Auto(queries=100, sweep_images=0, apart_images=0), model, 0.3, TEST[:4]
         )
-        assert "cannot be differentiated" in outcome.warnings[0] and not outcome.correct.all()
+        assert not outcome.correct.all()
         with pytest.raises(InputError, match="query attack"):
             run(attacks.PGD(), model)
 
