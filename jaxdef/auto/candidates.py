@@ -21,6 +21,8 @@ INNER = "inner"
 """The name of the surrogate that leaves the defense out."""
 # In a module with only these kinds of finding, the mended gradient is the module's own.
 _NOTHING_TO_MEND = {"random", "purifier", "ensemble"}
+# Autograd keeps every step of a purifier in memory, so a costlier one gets only the mends.
+_MOST_COST_TO_UNROLL = 100
 
 
 def is_compiled(problem: Problem) -> bool:
@@ -47,7 +49,8 @@ def module_surrogates(problem: Problem) -> list[Surrogate]:
         return [x for x in inspection.surrogates if x.name != "mended"]
     kinds = {finding.kind for finding in inspection.findings}
     is_mended = any(x.name == "mended" for x in inspection.surrogates)
-    if not kinds or (is_mended and kinds <= _NOTHING_TO_MEND):
+    is_redundant = kinds <= _NOTHING_TO_MEND or inspection.forward_cost > _MOST_COST_TO_UNROLL
+    if not kinds or (is_mended and is_redundant):
         return list(inspection.surrogates)
     return [*inspection.surrogates, _own_gradient(problem)]
 

@@ -12,6 +12,8 @@ from jaxdef.search.problem import Problem
 
 # By effort, what one pass may cost for one image, for each of `Auto.steps`.
 _COST_PER_STEP = {"quick": 5, "standard": 30, "thorough": 300}
+# By effort, what all the queries for one image may cost.
+_COST_OF_QUERIES = {"quick": 12_000, "standard": 12_000, "thorough": 120_000}
 # The operations that a CPU would do in the time that a command takes to start and to compile.
 _START_UP_FLOPS = 8e11
 # A ResNet's gradient, for a network whose operations could not be counted.
@@ -28,11 +30,11 @@ def cost_per_pass(auto: Auto) -> float:
 def within_budget(auto: Auto, call_cost: float) -> Auto:
     """`auto` with fewer steps and queries, if each call of the model costs so much.
 
-    All the queries for an image together may cost as much as four passes.
+    The queries for an image may cost more if the user has asked for more than the default.
     """
     steps = min(auto.steps, max(int(cost_per_pass(auto) / (2 * call_cost)), 1))
-    share = 4 * _COST_PER_STEP[auto.effort] * Auto.steps / (Auto.queries * call_cost)
-    return auto.replace(steps=steps, queries=max(int(auto.queries * min(share, 1)), 25))
+    affordable = _COST_OF_QUERIES[auto.effort] / call_cost * max(auto.queries / Auto.queries, 1)
+    return auto.replace(steps=steps, queries=min(auto.queries, max(int(affordable), 25)))
 
 
 @dataclasses.dataclass

@@ -16,7 +16,7 @@ from jaxdef.search.problem import Problem
 
 _IMAGES, _COPIES = 4, 8
 # `Auto.draws` is raised by this factor at most.
-MOST_DRAWS_FACTOR = 4
+_MOST_DRAWS_FACTOR = 4
 
 
 class _LossGradient(Pytree):
@@ -55,6 +55,6 @@ def draws_needed(problem: Problem, defense: Defense, least: int) -> int:
         copies = problem.images[np.full(_COPIES, number)]
         ratios.append(noise_to_signal(map_images(function, copies, key, settings.batch_size)))
     draws = least
-    while draws < min(float(np.median(ratios)), MOST_DRAWS_FACTOR * least):
+    while draws < min(float(np.median(ratios)), _MOST_DRAWS_FACTOR * least):
         draws *= 2
     return draws

@@ -22,8 +22,6 @@ _STEPS, _IMAGES, _FEWEST_IMAGES = 10, 16, 4
 def naive_figure(problem: Problem, budget: SideBudget | None) -> tuple[int, int] | tuple[()]:
     """The images left correct and the images tried, or () if the budget cannot pay for enough."""
     judge, labels = problem.judge, np.asarray(problem.goals.label)
-    if why_no_gradient(judge.defense, problem.images.shape[1:]):
-        return int((judge.clean.label == labels).sum()), len(labels)
     count = _IMAGES
     if budget:  # A backward pass through a purifier is mostly one through the last network.
         cost = (_STEPS + 1) * (judge.inspection.forward_cost + 1)
@@ -31,6 +29,8 @@ def naive_figure(problem: Problem, budget: SideBudget | None) -> tuple[int, int]
     if not count:
         say("  The naive attack would be slow on this model, and is skipped")
         return ()
+    if why_no_gradient(judge.defense, problem.images.shape[1:]):
+        return int((judge.clean.label == labels).sum()), len(labels)
     numbers, examples = spread(len(labels), count), np.array(to_float(problem.images))
     as_given = SearchCopy(judge.defense, rewrite=False)
     naive = problem.replace(attack=BIM(steps=_STEPS), search_copy=as_given, narrow=True)

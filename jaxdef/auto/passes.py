@@ -12,7 +12,7 @@ import numpy as np
 from jaxdef.adapters.pytorch import Surrogate
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import WithBPDA
-from jaxdef.auto.candidates import INNER, is_compiled, module_surrogates, wrapper_surrogates
+from jaxdef.auto.candidates import is_compiled, module_surrogates, wrapper_surrogates
 from jaxdef.auto.costs import within_budget
 from jaxdef.auto.draws import draws_needed
 from jaxdef.auto.near_misses import NearMisses, choose_near_misses, margins_left
@@ -80,7 +80,7 @@ class Passes:
         self.on_surrogates.append((step, cascade.passes[-1][2]))
         self.surrogate_cost += step.cost_per_step * outcome.queries.sum()
         self.surrogate_cost += len(numbers) * self.problem.judge.inspection.forward_cost
-        if not step.name.endswith(f"+{INNER}"):
+        if step.includes_defense and self.problem.judge.inspection.findings:
             self.findings = self.findings._replace(surrogates=True)
         self._note_margins(outcome, numbers)
         return outcome

@@ -41,7 +41,7 @@ class Findings(NamedTuple):
     dead_relus: bool = False
     """Its gradient showed only once its ReLUs were softened."""
     surrogates: bool = False
-    """A surrogate that includes the defense has given gradients."""
+    """A surrogate of a PyTorch module, with the defense in it, has given gradients."""
     draws: int = 0
     """The draws that its gradient's variance calls for; 0 if that was not measured."""
 

@@ -48,6 +48,7 @@ class SurrogatePass(NamedTuple):
     sentence: str
     """What was done, for the report."""
     cost_per_step: float
+    includes_defense: bool
 
 
 RunPass = Callable[[SurrogatePass, np.ndarray], Outcome]
@@ -106,7 +107,8 @@ class _Candidate:
         if idle_cost > _IDLE_COST or count > 2 * self.lanes:
             self.lanes = narrowest(count)
         # An example for the inner network must be as strong as possible to survive the defense.
-        is_faithful = self.surrogate.name != INNER and not self.has_misled
+        includes_defense = self.surrogate.name != INNER
+        is_faithful = includes_defense and not self.has_misled
         settings = self.problem.settings
         settings = dataclasses.replace(settings, stop_early=settings.stop_early and is_faithful)
         attack = Adaptive(
@@ -119,7 +121,7 @@ class _Candidate:
         if draws > 1:
             name, sentence = f"{name}+eot", f"{sentence}, over {draws} random draws"
         changes = {"search_copy": self.search_copy, "settings": settings, "lanes": self.lanes}
-        return SurrogatePass(name, attack, changes, sentence, cost)
+        return SurrogatePass(name, attack, changes, sentence, cost, includes_defense)
 
 
 class _LongStepMIM(MIM):
