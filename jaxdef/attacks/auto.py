@@ -40,8 +40,9 @@ class Auto(Cascade, saved_as="auto"):
     gradients), then `apgd-ce` and `short-anneal`, in the order of its breaks for its cost. `quick`
     runs only the short attack. One such pass may cost as much for an image as 30 × `steps`
     gradients of the inner network (5 × for `quick`, 300 × for `thorough`), so a costly surrogate
-    takes fewer steps, and a costly model gets fewer queries. A JAX defense around one classifier
-    gets such passes after its own gradient's.
+    takes fewer steps, and a costly model gets fewer queries. If the whole module compiles, only
+    the short attack on its inner network comes first. Its other surrogates follow the gradient
+    attacks above, as do those of a JAX defense around one classifier.
 
     The attack by scores is `Square`, and that by labels `ADBA` in L∞, `TtBA` in L2 and `RayS` in
     other threats. A random defense gets `ScoreDrift` and `Drift` instead, and a stateful one `OARS`

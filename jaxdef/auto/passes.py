@@ -1,9 +1,9 @@
 """Runs `Auto`'s passes in order, by itself or within a user's cascade, and records what it did.
 
-1. For a PyTorch module that hinders attacks, the passes on its surrogates. They are the cheapest,
-   and if they break every image, the module's own gradient is never compiled.
+1. For a PyTorch module that hinders attacks, the passes on its surrogates. If it does not compile,
+   these replace steps 2 and 3. If it does, only its inner network is attacked here.
 2. The planned gradient passes, on the search copy.
-3. For a JAX defense around one classifier, the passes on that classifier.
+3. The passes on a compiled module's other surrogates, or on a JAX defense's.
 4. The planned query passes.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from jaxdef.adapters.pytorch import Surrogate
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import WithBPDA
-from jaxdef.auto.candidates import is_compiled, module_surrogates, wrapper_surrogates
+from jaxdef.auto.candidates import INNER, is_compiled, module_surrogates, wrapper_surrogates
 from jaxdef.auto.costs import within_budget
 from jaxdef.auto.draws import draws_needed
 from jaxdef.auto.near_misses import NearMisses, choose_near_misses, margins_left
@@ -85,14 +85,13 @@ class Passes:
         self._note_margins(outcome, numbers)
         return outcome
 
-    def _attack_surrogates(self, surrogates: list[Surrogate]) -> None:
-        # On a compiled model, the planned passes include a run for each class.
-        rounds = 1 if self.auto.effort == "quick" else 2 if is_compiled(self.problem) else 3
+    def _attack_surrogates(self, surrogates: list[Surrogate], rounds: int) -> None:
+        rounds = 1 if self.auto.effort == "quick" else rounds
         attack_surrogates(self.auto, self.cascade.best, surrogates, self._run_on_surrogate, rounds)
 
     def _affordable(self) -> Auto:
-        """The settings, cut down if the model is costly and other gradients have been tried."""
-        if not self.findings.surrogates:
+        """The settings, cut down if the model is costly and has gradients."""
+        if not (self.on_surrogates and self.findings.differentiable):
             return self.auto
         return within_budget(self.auto, self.problem.judge.inspection.forward_cost)
 
@@ -136,15 +135,22 @@ class Passes:
         """Run the gradient passes, if `Auto.access` allows them."""
         if self.auto.access != "all":
             return
-        self._attack_surrogates(module_surrogates(self.problem))
-        is_covered = self.findings.surrogates and not is_compiled(self.problem)
-        if self.on_surrogates and (is_covered or not len(self._unbroken())):
+        of_modules = module_surrogates(self.problem)
+        last: list[Surrogate] = []
+        if is_compiled(self.problem):
+            # Its own gradient is exact and about as cheap as any that includes the defense.
+            last = [x for x in of_modules if x.name != INNER]
+            self._attack_surrogates([x for x in of_modules if x.name == INNER], rounds=1)
+        else:
+            self._attack_surrogates(of_modules, rounds=3)
+        if self.findings.surrogates or (self.on_surrogates and not len(self._unbroken())):
             return
         self._probe_gradients()
         if self.findings.own_gradients:
             self._run_planned_gradients()
-        if len(self._unbroken()) and not self.on_surrogates:
-            self._attack_surrogates(wrapper_surrogates(self.problem, self.findings))
+        if len(self._unbroken()) and not of_modules:
+            last = wrapper_surrogates(self.problem, self.findings)
+        self._attack_surrogates(last, rounds=2)
 
     def run_queries(self) -> None:
         """Run the query passes: short ones on all unbroken images, and long ones where needed."""

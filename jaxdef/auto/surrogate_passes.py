@@ -117,7 +117,7 @@ class _Candidate:
             bpda=judge.has_module and not is_wrapped_module(judge.defense),
             gates="weighted" if judge.clean.margins.shape[1] else "ignore",
         )
-        name, sentence = f"{name}+{self.surrogate.name}", self.surrogate.sentence
+        name, sentence = f"{name}-on-{self.surrogate.name}", self.surrogate.sentence
         if draws > 1:
             name, sentence = f"{name}+eot", f"{sentence}, over {draws} random draws"
         changes = {"search_copy": self.search_copy, "settings": settings, "lanes": self.lanes}

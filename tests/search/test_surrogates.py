@@ -56,10 +56,12 @@ def test_a_module_that_leaves_pytorch_loses_exactly_the_images_that_its_network_
     outcome = jaxdef.run(QUICK.replace(sweep_images=16), module, IMAGES, LABELS, Linf(RADIUS))
     assert (outcome.success == (DISTANCES < RADIUS)).all()
     assert (
-        outcome.passes[0] == ("short-mim+inner", 16, 13)
+        outcome.passes[0] == ("short-mim-on-inner", 16, 13)
         and not outcome.queries[outcome.success].any()
     )
-    assert "NumPy" in outcome.findings[0] and "alone" in dict(outcome.remedies)["short-mim+inner"]
+    assert (
+        "NumPy" in outcome.findings[0] and "alone" in dict(outcome.remedies)["short-mim-on-inner"]
+    )
     assert outcome.naive == (16, 16) and outcome.threat_model == "adaptive"
     radii, correct = outcome.sweep.T[:2]
     np.testing.assert_allclose(correct, (radii[:, None] < DISTANCES).mean(1), atol=1 / 16)
@@ -69,7 +71,7 @@ def test_fooling_a_surrogate_breaks_nothing():
     binary = IMAGES[:2].round()
     labels = linear(WEIGHTS, binary).argmax(1)
     outcome = jaxdef.run(QUICK, behind(np.round), binary, labels, Linf(0.4))
-    assert outcome.passes[0][0].endswith("+inner") and outcome.correct.all()
+    assert outcome.passes[0][0].endswith("-on-inner") and outcome.correct.all()
     assert not outcome.vanished.any()
 
 
@@ -81,7 +83,7 @@ def test_the_classifier_inside_a_jax_defense_is_attacked_where_the_defense_misle
     defense = defenses.Preprocess(Contrary(), jaxdef.Classifier(linear, WEIGHTS))
     task = IMAGES[:2], LABELS[:2], Linf(0.2)
     outcome = jaxdef.run(QUICK, defense, *task, allow=["zero-gradient"])
-    assert outcome.passes[0][2] == 0 and outcome.passes[-1] == ("short-mim+inner", 2, 2)
+    assert outcome.passes[0][2] == 0 and outcome.passes[-1] == ("short-mim-on-inner", 2, 2)
 
 
 def test_the_budget_goes_to_the_surrogate_that_breaks_most_for_its_cost():
