@@ -34,6 +34,10 @@ from jaxdef.search.search_copy import SearchCopy
 _TRIAL_IMAGES, _FEWEST_IN_TRIAL = 32, 4
 # However costly a surrogate is, its short attack takes this many steps, if `Auto.steps` allows.
 _FEWEST_STEPS = 10
+# When few images are left, each may get this many times its own budget.
+_MOST_INHERITED = 3
+# These surrogates' gradients are not those of the defense's loss, which APGD's step size follows.
+_INEXACT = INNER, "iterates"
 # Idle lanes may cost this much in one pass, which is about as long as compiling for fewer takes.
 _IDLE_COST = 3000
 
@@ -65,6 +69,8 @@ class _Candidate:
     tried: int = 0
     broken: float = 0
     """Under a random defense, the sum of the rises in the examples' rates of success."""
+    images_left: int = 0
+    """The unbroken images when its turn came."""
     lanes: int = 0
     has_misled: bool = False
     """Whether an example has fooled it and not the model."""
@@ -98,7 +104,9 @@ class _Candidate:
         return min(needed, affordable)
 
     def affordable_steps(self, draws: int) -> int:
-        return int(cost_per_pass(self.auto) / (self.surrogate.cost * draws))
+        """Images that have been broken leave a part of their budget to the others."""
+        factor = min(len(self.problem.images) / max(self.images_left, 1), _MOST_INHERITED)
+        return int(factor * cost_per_pass(self.auto) / (self.surrogate.cost * draws))
 
     def as_pass(self, name: str, base: GradientAttack, draws: int, count: int) -> SurrogatePass:
         """The pass that runs `base` on this surrogate, for `count` images."""
@@ -140,7 +148,7 @@ def _short_attack(candidate: _Candidate) -> _Attack:
     """Momentum helps an example to transfer, and averages the noise of one draw a step."""
     wanted = -(-candidate.auto.steps // 5)
     steps = min(wanted, max(candidate.affordable_steps(1), _FEWEST_STEPS))
-    if candidate.is_random or candidate.surrogate.name == INNER:
+    if candidate.is_random or candidate.surrogate.name in _INEXACT:
         return "short-mim", _LongStepMIM(steps=steps), 1
     return "short-apgd-ce", APGDCE(steps=steps), 1
 
@@ -164,12 +172,12 @@ def _attack_by_class(candidate: _Candidate) -> _Attack | None:
 
 
 def _worth_more(candidates: list[_Candidate], auto: Auto) -> list[_Candidate]:
-    """Those that have broken an image, and the cheapest with the defense and without it."""
+    """Those that have broken an image, the inexact ones, and the cheapest with the defense."""
     usable = [x for x in candidates if x.search_copy]
     if auto.effort == "thorough":
         return usable
     cheapest = [x for x in usable if x.surrogate.name != INNER][:1]
-    return [x for x in usable if x.broken or x in cheapest or x.surrogate.name == INNER]
+    return [x for x in usable if x.broken or x in cheapest or x.surrogate.name in _INEXACT]
 
 
 def _turns(
@@ -198,6 +206,7 @@ def attack_surrogates(
     candidates = [_Candidate(surrogate, best.problem, auto) for surrogate in by_cost]
     for choose_attack in (_short_attack, _full_attack, _attack_by_class)[:rounds]:
         for candidate, numbers in _turns(candidates, best):
+            candidate.images_left = len(best.unbroken())
             if not (attack := choose_attack(candidate)):
                 continue
             before = best.severity.sum()
