@@ -86,8 +86,8 @@ class EvaluationRunFlags(RunFlags):
     # With none, adversarial/ holds each image's results but not its example.
     examples: Literal["all", "none"] = "all"
     # Kinds of diagnostic that are only to be warned of, and not refused or corrected. A refusal
-    # names its kind. one-draw and zero-gradient give a naive attacker's figure, and
-    # late-breaks accepts auto's figure for a fixed budget of queries.
+    # names its kind. one-draw and zero-gradient give a naive attacker's figure. weak-attack and
+    # late-breaks accept a figure that would be inconclusive.
     allow: tuple[str, ...] = ()
 
 
