@@ -55,6 +55,7 @@ def test_one_classifier_written_in_each_library_gets_the_same_examples(attack_ex
     np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "first", "threat_model", "reused"),
     [
@@ -78,6 +79,7 @@ def test_auto_queries_a_python_function_and_reuses_only_a_versioned_one(
     assert (tmp_path / "report/radii.png").exists()
 
 
+@pytest.mark.slow
 def test_an_attack_in_a_file_passes_its_checks_and_runs_from_the_command_line(tmp_path, capsys):
     runpy.run_path(f"{EXAMPLES}/my_attack.py", run_name="__main__")
     assert "passes" in capsys.readouterr().out
@@ -88,11 +90,13 @@ def test_an_attack_in_a_file_passes_its_checks_and_runs_from_the_command_line(tm
     assert [path.name for path in (tmp_path / "adversarial").iterdir()] == ["fgsm.npz"]
 
 
+@pytest.mark.slow
 def test_the_defense_example_abstains_and_then_falls(trained_once):
     outcome = runpy.run_path(f"{EXAMPLES}/my_defense.py", run_name="__main__")["outcome"]
     assert (outcome.clean_prediction == jaxdef.ABSTAIN).any() and outcome.wrong.mean() > 0.6
 
 
+@pytest.mark.slow
 def test_the_detector_example_stops_only_the_unaware_attack(trained_once):
     names = runpy.run_path(f"{EXAMPLES}/my_detector.py", run_name="__main__")
     assert names["unaware"].wrong.mean() + 0.3 < names["aware"].wrong.mean()

@@ -41,6 +41,7 @@ def test_it_finds_what_the_jax_model_finds_and_sees_only_counted_queries(attack,
     assert sum(seen) == found.queries.sum() + 5 + 16 + at_boundary + 5 + 5
 
 
+@pytest.mark.slow
 def test_noise_that_changes_no_clean_label_is_still_noticed():
     generator = np.random.default_rng(0)
     box = BlackBox(lambda x: logits(x + generator.normal(0, 2e-4, x.shape)).argmax(1), 4)
@@ -56,6 +57,7 @@ def test_minus_one_abstains():
     assert (jaxdef.predict(box, IMAGES).label == np.where(LABELS[0] == LABELS, LABELS, -1)).all()
 
 
+@pytest.mark.slow
 def test_a_substitute_learns_from_it(sample, network):
     def labels(images):
         return (images.mean((1, 2, 3)) > 0.28).astype(int)

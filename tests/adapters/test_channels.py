@@ -53,6 +53,7 @@ def test_files_get_the_models_channels_as_pillow_converts_them(tmp_path, model, 
     assert len(data._warnings) == (saved != given)
 
 
+@pytest.mark.slow
 def test_16_bit_gray_files_give_a_colour_model_its_exact_figures(tmp_path):
     """One FGSM step is the best attack on a linear model of two classes."""
     levels = GENERATOR.integers(-100, 100, (24, 6, 6))

@@ -212,6 +212,7 @@ def test_a_model_by_name_brings_its_size_and_its_classes_to_a_folder_of_photos(t
     assert test.labels.tolist() == [0, 2]
 
 
+@pytest.mark.slow
 def test_evaluate_takes_a_model_and_a_source_by_name_and_warns_of_the_size(tmp_path):
     folder, images = write_timm(tmp_path / "mine"), IMAGES[:, :24, :24]
     labels = jaxdef.predict(jaxdef.load(folder), images).label

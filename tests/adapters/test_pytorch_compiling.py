@@ -356,6 +356,7 @@ assert not {"torch._dynamo", "sympy"} & set(sys.modules), "a slow import"
 """
 
 
+@pytest.mark.slow
 def test_the_identity_covers_all_that_is_read_and_is_equal_between_processes():
     command = [sys.executable, "-c", IDENTITIES]
     with ThreadPoolExecutor(2) as threads:

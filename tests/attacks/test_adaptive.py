@@ -116,6 +116,7 @@ class Along(jaxdef.Detector):
         return (images.reshape(len(images), -1) - 0.5) @ self.direction
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gates", ["weighted", "orthogonal"])
 def test_wrong_and_accepted_is_found_where_geometry_allows_it(gates):
     """The class flips at x₀ > 0.1 and the gate shuts at x₀ − x₁ > 0.02: L2 distance 0.128."""

@@ -33,6 +33,7 @@ def run(attack, model):
     return jaxdef.run(attack, model, IMAGES, LABELS, THREAT)
 
 
+@pytest.mark.slow
 def test_bidirectional_passes_aaa_whatever_its_interval():
     for interval in (4.0, 10.0):
         guarded = defenses.AAA(linear(), interval)

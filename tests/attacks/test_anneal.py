@@ -90,6 +90,7 @@ def solved():
     return jaxdef.Classifier(hidden_layer, weights), images, np.zeros(16, int), least
 
 
+@pytest.mark.slow
 def test_it_reaches_the_exact_least_margin_where_exact_gradients_stop_short(solved):
     model, images, labels, least = solved
 
@@ -105,6 +106,7 @@ def test_it_reaches_the_exact_least_margin_where_exact_gradients_stop_short(solv
     assert revisited.min() > -1e-3 and revisited.max() < 0.01
 
 
+@pytest.mark.slow
 def test_thorough_breaks_exactly_the_images_that_an_exact_solver_does(solved):
     model, images, labels, least = solved
     auto = attacks.Auto(effort="thorough", queries=25, sweep_images=0, apart_images=0)
@@ -129,6 +131,7 @@ def test_on_a_linear_model_it_gains_what_the_dual_norm_allows(threat, dual, targ
     assert np.median(gained / reach[rows, targets]) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_each_class_gets_a_run_and_then_the_nearest_gets_the_most():
     scores = np.float32([3, 9, 8, 1, 5.5, 7])
     model = jaxdef.Classifier(lambda scores, x: scores + 0 * x.sum((1, 2, 3))[:, None], scores)

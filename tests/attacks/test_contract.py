@@ -61,15 +61,16 @@ def test_every_attack_is_under_contract():
     }
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("pgd", "rays") else pytest.param(name, marks=pytest.mark.slow)
+        for name in ATTACKS | COSTLIER
+    ],
+)
 def test_contract(name):
-    check_attack(ATTACKS[name], *(CHECK_NAMES if name in FULLY_CHECKED else ATTACK_CHECKS))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", COSTLIER)
-def test_contract_of_costlier_attacks(name):
-    check_attack(COSTLIER[name], *ATTACK_CHECKS)
+    checks = CHECK_NAMES if name in FULLY_CHECKED else ATTACK_CHECKS
+    check_attack((ATTACKS | COSTLIER)[name], *checks)
 
 
 @pytest.mark.slow

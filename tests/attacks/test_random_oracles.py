@@ -49,6 +49,7 @@ def test_drift_ends_early_with_an_example_that_holds(kind):
     assert chance(outcome.x_adv, 0.005) > 0.96 and outcome.queries.max() < 4000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", [attacks.RayS, attacks.Square])
 def test_repeating_helps_under_noise_and_costs_little_without(base):
     naive, repeated = base(queries=4000), Repeated(base=base(), queries=4000)

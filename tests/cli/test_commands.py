@@ -102,6 +102,7 @@ def test_repeated_lists_are_joined(tmp_path):
     assert (pgd["steps"], pgd["step_size"], bim["steps"]) == (3, 0.5, 2)
 
 
+@pytest.mark.slow
 def test_a_changed_radius_model_or_data_is_never_answered_from_the_cache(tmp_path):
     def reused(**changes):
         evaluate(**changes)
@@ -120,6 +121,7 @@ def test_a_changed_radius_model_or_data_is_never_answered_from_the_cache(tmp_pat
     assert [path.name for path in (tmp_path / "out/adversarial").iterdir()] == ["fgsm.npz"]
 
 
+@pytest.mark.slow
 def test_a_change_in_an_imported_module_or_a_surrogate_is_never_answered_from_the_cache(tmp_path):
     (tmp_path / "imported_helper.py").write_text("GAIN = 1")
     (tmp_path / "attack.py").write_text(ATTACK_FILE)
@@ -144,6 +146,7 @@ def test_two_attack_files_of_one_name_are_refused(tmp_path):
         evaluate(attacks="a/mine.py:build b/mine.py:build")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_auto_from_a_file_is_plotted(tmp_path):
     (tmp_path / "mine.py").write_text("import jaxdef\nbuild = lambda: jaxdef.attacks.Auto(steps=5)")
@@ -151,6 +154,7 @@ def test_auto_from_a_file_is_plotted(tmp_path):
     assert (tmp_path / "out/report/radii.png").exists()
 
 
+@pytest.mark.slow
 def test_more_attacks_give_no_more_chance_successes(tmp_path):
     (tmp_path / "coin.py").write_text(COIN_FILE)
     np.savez("data.npz", x_test=np.zeros((400, 4, 4, 3), np.uint8), y_test=np.zeros(400, int))
@@ -238,6 +242,7 @@ def test_help_imports_no_jax():
     assert "--eps" in result.stdout and "jaxlib" not in result.stderr
 
 
+@pytest.mark.slow
 def test_cg_trains_its_flow_on_the_sources_and_then_queries(tmp_path):
     with pytest.raises(SystemExit, match="--sources"):
         evaluate(attacks="cg")

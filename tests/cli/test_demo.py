@@ -9,6 +9,7 @@ from jaxdef.cli import main
 from jaxdef.studies import demo
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_a_shrunken_demo_reports_both_papers(tmp_path, monkeypatch, capsys):
     recipe = Recipe(epochs=2)

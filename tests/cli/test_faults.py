@@ -66,6 +66,7 @@ def earlier_run(finished_run, tmp_path, monkeypatch, with_report):
     monkeypatch.chdir(shutil.copytree(finished_run, tmp_path / "copy"))
 
 
+@pytest.mark.slow
 def test_stops_inside_saves_lose_nothing_and_never_mix_two_runs():
     before = products()
     interrupted = in_a_process(signal.SIGINT.value, 2, "/new", *command())
@@ -101,6 +102,7 @@ def test_ctrl_c_during_garbage_collection_is_not_lost(monkeypatch):
         signal.signal(signal.SIGINT, earlier)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_written_is_named():
     before = products()
     full = in_a_process(0, 0, "", *command(), first=SMALL_DISK)

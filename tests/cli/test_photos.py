@@ -80,6 +80,7 @@ def test_numbered_folders_are_read_as_numbers_or_their_order_is_named():
         evaluate("")
 
 
+@pytest.mark.slow
 def test_some_of_a_models_classes_need_their_names_and_may_hide_the_others():
     for kind in (7, 19, 33, 50):
         put(f"some/kind {kind:02}", kind)
@@ -136,6 +137,7 @@ def small_chunks(monkeypatch):
     gc.unfreeze()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["twelve", "Noisy"])
 def test_chunks_change_no_figure_and_no_example(small_chunks, monkeypatch, model):
     flags = "--classes numeric --queries 60 --batch-size 4 --targeted"
@@ -243,6 +245,7 @@ def test_a_users_file_is_never_replaced(name):
     assert path.read_text() == "mine" and not Path("out/run.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_a_users_files_inside_a_run_stay_and_so_do_their_changes():
     evaluate(attacks="fgsm")
@@ -292,6 +295,7 @@ def test_a_workspace_passes_lost_errors_on_to_the_hook_before_it(monkeypatch):
     assert [x.exc_type for x in lost] == [KeyboardInterrupt]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_matches_folders_by_name_and_predict_keeps_odd_names_distinct(capsys):
     for part in ("train", "test"):
         put(f"odd/{part}/a\tb", 0, 4), put(f"odd/{part}/rejected", 63, 4)

@@ -89,6 +89,7 @@ def test_every_image_and_key_draws_afresh():
     assert len(np.unique(results, axis=0)) == len(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [GREY.shape, (64, 8, 8, 3)])
 def test_results_stay_in_range_on_degenerate_images(shape):
     rng = np.random.default_rng(1)
@@ -103,6 +104,7 @@ def test_results_stay_in_range_on_degenerate_images(shape):
                 assert ((result >= 0) & (result <= 1)).all()
 
 
+@pytest.mark.slow
 def test_the_accelerator_form_agrees(monkeypatch):
     batched = quick(lambda transform, key, images: transform(key, images))
     expected = {count: apply(Barrage(count), KEY, GREY) for count in (1, 3, 8)}

@@ -99,6 +99,7 @@ def test_bad_settings_are_named(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_both_are_saved_and_loaded(tmp_path, network, sample):
     defense, images = Smoothing(Preprocess(RandomNoise(0.03), network), 0.1, 12), sample.test[:2]
     jaxdef.save(tmp_path / "model", defense)

@@ -17,6 +17,7 @@ def triples(sample, network):
     ]
 
 
+@pytest.mark.slow
 def test_triples_keep_their_promises(sample, network, triples):
     found = triples[1]
     labels = sample.test.labels[found.source]
@@ -42,6 +43,7 @@ METHODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_every_method_fits_scores_calibrates_and_restores(name, sample, network, triples, tmp_path):
     training, test = triples

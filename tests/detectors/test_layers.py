@@ -185,6 +185,7 @@ def test_kd_bu_on_a_networks_function_equals_that_on_the_network(network, sample
         np.testing.assert_allclose(found[name], columns, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["linen", "torch"])
 def test_methods_see_every_layer_of_a_users_model(request, library):
     model = request.getfixturevalue(library)

@@ -42,6 +42,7 @@ def vaes(sample):
     return {x: detectors.train_vae(images, x, latent=32) for x in ("pixel", "amplitude", "phase")}
 
 
+@pytest.mark.slow
 def test_with_its_shortcut_a_vae_is_as_good_as_principal_components(sample, vaes):
     train, test = sample.train[:256].images.reshape(256, -1), sample.test[:64].images
     axes = np.linalg.svd(train - train.mean(0), full_matrices=False)[2][:32]
@@ -106,6 +107,7 @@ def test_prd_and_frd_take_their_own_domains_and_are_saved_as_the_general_form(
     assert type(decode(*encode(method))) is detectors.ActivationChange
 
 
+@pytest.mark.slow
 def test_cd_vae_reconstructs(sample):
     train, test = sample.train[:128], sample.test[:32].images
     vae = detectors.train_cd_vae(train.pixels, train.labels, latent=32)

@@ -131,6 +131,7 @@ class Glimpse(jaxdef.Defense):
         return jaxdef.Verdict.from_logits(scores + jax.random.normal(key))
 
 
+@pytest.mark.slow
 def test_a_random_models_gradients_are_averaged_unless_one_draw_is_asked_for():
     averaged, naive = (run(attacks.FGSM(), Glimpse(), allow=x) for x in ((), "one-draw"))
     changed = [(x.x_adv != IMAGES[:32]).mean() for x in (averaged, naive)]

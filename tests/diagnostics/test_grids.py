@@ -73,10 +73,12 @@ def steps(x):
     return logits(with_gradient_of(x, 0 * x))
 
 
+@pytest.mark.slow
 def test_a_withheld_attack_or_threat_leaves_the_others_and_stays_withheld_when_reused(tmp_path):
     chosen = {"fgsm": attacks.FGSM(), "square": attacks.Square(queries=2)}
     arguments = chosen, {"m": steps}, IMAGES[:32], LABELS[:32], {"small": L2(0.1), "huge": L2(99)}
-    naive = jaxdef.evaluate(*arguments[:4], {"small": L2(0.1)}, out=tmp_path, allow="zero-gradient")
+    allow = "zero-gradient", "weak-attack"
+    naive = jaxdef.evaluate(*arguments[:4], {"small": L2(0.1)}, out=tmp_path, allow=allow)
     assert not naive.withheld and ("m", "small", "fgsm") in figures(naive)
     results = jaxdef.evaluate(*arguments, out=tmp_path)
     assert [*figures(results)] == [("m", "small", "square"), ("m", "small", "all")]

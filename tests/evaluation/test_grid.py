@@ -101,6 +101,7 @@ def test_radii_and_weights_share_their_programs():
     assert count_traces() == alone > 0
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_a_grid_grows_and_shrinks_without_repeating_work(capsys):
     single = evaluate(models={"plain": PLAIN}, out="out")

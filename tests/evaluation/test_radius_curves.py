@@ -51,6 +51,7 @@ def test_a_whole_search_serves_up_to_its_radius():
         outcome.accuracy_at(1.1 * RADIUS)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
 def test_distances_that_are_not_minimal_give_no_curve():
     noisy = TOY.replace(error_rate=0.3)

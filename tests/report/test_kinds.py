@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from jaxdef import Results
 from jaxdef.report.evaluation import columns, tables
 from jaxdef.report.workspace import describe
@@ -13,6 +15,7 @@ from jaxdef.studies.detection.figures import plots
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+@pytest.mark.slow
 def test_a_fresh_process_imports_the_studies_only_for_a_studys_tables():
     code = f"""
 import sys, jaxdef

@@ -49,6 +49,7 @@ def test_a_weak_network_falls_behind_each_disguise(network, right, kind, first):
     assert any("masked" in note for note in outcome.warnings) == (kind == "rounding")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threat", "dual"), [(Linf(0.006), 1), (L2(0.035), 2)])
 def test_it_breaks_exactly_the_images_that_a_linear_model_allows(threat, dual):
     scores = jaxdef.predict(TOY, IMAGES).scores
@@ -66,6 +67,7 @@ def test_it_breaks_exactly_the_images_that_a_linear_model_allows(threat, dual):
     np.testing.assert_allclose(correct + wrong, 1)
 
 
+@pytest.mark.slow
 def test_many_attacks_do_not_turn_chance_draws_into_successes():
     toy, images, labels = toy_problem(256)
     few = QUICK.replace(steps=5, queries=25, apart_images=None)
@@ -84,6 +86,7 @@ def test_an_example_that_often_succeeds_outranks_one_that_is_always_rejected():
     assert (judge.mean_severity(dark, numbers) > judge.mean_severity(dark + 1, numbers)).all()
 
 
+@pytest.mark.slow
 def test_a_break_that_only_a_smaller_radius_finds_is_in_the_record():
     def blind_when_far(images):
         far = jnp.abs(images - 0.5).max((1, 2, 3)) > 0.06
@@ -109,12 +112,14 @@ def _linear(slope, images):
 HONEST, CONTRARY = (jaxdef.Classifier(_linear, slope) for slope in (1.0, -1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "full"), [(HONEST, False), (CONTRARY, True)])
 def test_a_query_attack_that_only_comes_nearer_is_given_its_full_budget(model, full):
     outcome = jaxdef.run(QUICK, model, IMAGES[:8], LABELS[:8], Linf(1e-4))
     assert ("square" in names(outcome)) == full and not outcome.success.any()
 
 
+@pytest.mark.slow
 def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     auto = QUICK.replace(queries=2000, sweep_images=32)
     outcome = jaxdef.run(auto, CONTRARY, IMAGES, LABELS, Linf(0.012))
@@ -123,6 +128,7 @@ def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     assert "Query attacks broke" in text
 
 
+@pytest.mark.slow
 def test_relus_that_are_all_off_do_not_hide_the_gradient():
     def all_off(images):
         hidden = jax.nn.relu(images.mean((1, 2, 3)) - 0.59)

@@ -153,6 +153,7 @@ def test_auto_asks_for_labels_alone_where_scores_carry_no_more():
     assert {name for name, *_ in outcome.passes} == {"short-adba", "adba", "hsja"}
 
 
+@pytest.mark.slow
 def test_auto_still_runs_where_the_backward_pass_fails():
     @jax.custom_vjp
     def forward(x):
@@ -237,6 +238,7 @@ def exact():
     return [*map(least_change, test.images.reshape(8, -1), (test.labels + 3) % 10)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [attacks.RayS, attacks.HopSkipJump])
 @pytest.mark.parametrize(
     "pool_labels", [TRAIN.labels, (TRAIN.labels + 1) % 10], ids=["true", "wrong"]

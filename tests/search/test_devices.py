@@ -68,6 +68,7 @@ def finish(process):
     return output, errors
 
 
+@pytest.mark.slow
 def test_four_devices_and_two_processes_give_one_devices_verdicts(tmp_path, monkeypatch):
     _, images, labels = toy_problem(23, (8, 8, 1))
     np.savez(tmp_path / "data.npz", x_test=images, y_test=labels, x_train=images, y_train=labels)

@@ -114,12 +114,14 @@ def test_the_least_distance_is_near_the_least_on_the_grid(attack, most):
     assert model(KEY, found).label == 1 and np.linalg.norm(found - IMAGES) < most * EPS
 
 
+@pytest.mark.slow
 def test_a_random_search_adds_up_steps_that_are_under_a_level():
     attack, model = attacks.Square(queries=2000), needing(1)
     found = jaxdef.perturb(attack, model, KEY, PIXELS, LABELS, L2(EPS), eight_bit=True)
     assert ((found - IMAGES) * NORMAL).sum() > 0.5 * best_gain(BUDGET)
 
 
+@pytest.mark.slow
 def test_images_off_the_grid_are_attacked_if_the_radius_reaches_it():
     offsets = np.random.default_rng(2).uniform(-0.5, 0.5, IMAGES.shape)
     images, model = np.float32(IMAGES + offsets / 255), needing(1)

@@ -98,6 +98,7 @@ def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, change):
     np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_query_attack_sheds_idle_lanes_and_finds_the_same(monkeypatch):
     toy, images, labels = toy_problem(16)
     arguments = attacks.RayS(queries=200), toy, images, labels, Linf(0.02)

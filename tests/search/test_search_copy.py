@@ -65,6 +65,7 @@ def test_apgd_t_aims_at_the_wrong_classes_in_the_order_of_their_clean_scores():
     assert targets[1::2] == [5, 2, 4, 0] * 2
 
 
+@pytest.mark.slow
 def test_auto_restarts_only_on_the_images_that_it_has_all_but_broken():
     images = np.float32([0.601, 0.602, 0.7, 0.8, 0.55])[:, None, None, None] + 0 * IMAGES[:1]
     auto = attacks.Auto(steps=5, queries=25, sweep_images=0, apart_images=0)

@@ -22,6 +22,7 @@ def outcome():
     return jaxdef.run(AUTO, MODEL, IMAGES, LABELS, THREAT)
 
 
+@pytest.mark.slow
 def test_each_weaker_attacker_does_what_its_attacks_do_alone(outcome):
     by_labels, by_scores = (
         jaxdef.run(kind(queries=20), MODEL, IMAGES, LABELS, THREAT)
@@ -40,6 +41,7 @@ def test_each_weaker_attacker_does_what_its_attacks_do_alone(outcome):
     assert "label-only attacker, on a sample of 16" in repr(outcome)
 
 
+@pytest.mark.slow
 def test_an_attacker_with_less_access_gets_no_stronger_attack():
     for access, weaker in ("labels", []), ("scores", ["boundary"]):
         found = jaxdef.run(AUTO.replace(access=access), MODEL, IMAGES, LABELS, THREAT)

@@ -360,6 +360,7 @@ def identities():
     return [identity(x) for x in (*(make() for make in MODELS.values()), *extra)]
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_same_identities():
     script = f"import runpy; print(*runpy.run_path({__file__!r})['identities']())"
     environment = os.environ | {"PYTHONHASHSEED": "1"}

@@ -96,6 +96,7 @@ def test_a_guard_opens_with_its_own_model_and_with_no_other(tmp_path, kind):
         jaxdef.load(tmp_path, model=MODELS[kind](1))
 
 
+@pytest.mark.slow
 def test_the_same_weights_with_other_preprocessing_are_another_model_but_rounding_is_not(tmp_path):
     model = linen()
     guard(model, detectors.Activations(model)).detector.save(tmp_path)

@@ -119,6 +119,7 @@ def test_an_edit_changes_just_the_parts_that_reach_it(tmp_path, old, new, change
     assert {name for name in before if before[name] != after[name]} == changed
 
 
+@pytest.mark.slow
 def test_a_script_in_another_process_has_the_same_digests(tmp_path):
     ending = (
         "from jaxdef.storage.fingerprints.objects import Identity\n"

@@ -48,6 +48,7 @@ def stop_at_stage(monkeypatch, number):
     monkeypatch.setattr(entry, "make_room_for_programs", count)
 
 
+@pytest.mark.slow
 def test_no_sequence_of_other_runs_loses_a_stage_or_an_example():
     others = [
         {"limit": 4},

@@ -42,6 +42,7 @@ def attack(batch_size=4, name="pgd"):
     return jaxdef.run(chosen[name], *toy_problem(14), Linf(0.006), batch_size=batch_size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pgd", "auto"])
 def test_an_attack_goes_on_from_the_step_where_it_stopped(tmp_path, monkeypatch, name):
     steps = Steps(monkeypatch, lane, "advance")

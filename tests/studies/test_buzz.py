@@ -155,6 +155,7 @@ def test_a_defense_that_always_abstains_loses_all_of_vanillas_accuracy(tmp_path)
     assert found["clean_accuracy"] == 0 and found["delta"] == found["gamma"] > 0
 
 
+@pytest.mark.slow
 def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, folder, capsys):
     chosen = ("vanilla", "buzz-1", "adp", "xie", "muldef-2", "odds")
     names = ("fgsm", "ead", "rays")
@@ -205,6 +206,7 @@ def test_attacks_are_chosen_by_any_name_or_by_group(sample):
     assert ranking.added == ["bsr", "adba", "drift", "vmi"] and len(ranking.attacks) == 12
 
 
+@pytest.mark.slow
 def test_anchored_buzz_faces_an_attacker_with_its_design_and_none_of_its_weights(sample):
     study = BuzzStudy(sample, **TINY, largest_member=41)
     ranking = Ranking(study, ["anchored-buzz-1"], ["fgsm"], None)
@@ -221,6 +223,7 @@ def test_anchored_buzz_faces_an_attacker_with_its_design_and_none_of_its_weights
         assert not np.allclose(*scores, atol=0.01)
 
 
+@pytest.mark.slow
 def test_fine_tuned_rows_share_a_start_that_no_attacker_has(sample, tmp_path):
     still = jaxdef.Recipe(epochs=1, learning_rate=0.0)
     changes = {"fine_tune": True, "member_recipe": still, "member_start_recipe": still}

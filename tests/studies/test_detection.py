@@ -98,6 +98,7 @@ def test_a_whole_study(folder, command, capsys):
     assert read_rows(out)[key] == pytest.approx(rows[key], abs=0.01)
 
 
+@pytest.mark.slow
 def test_an_attack_that_never_succeeds_is_named(folder, command):
     chosen = ["--attacks", "fgsm", "--threat-models", "em-at", "--detectors", "lid"]
     with pytest.raises(SystemExit, match="no example of fitting-white-box fooled"):
@@ -188,6 +189,7 @@ def test_table_2_is_copied_whole(data):
         assert (abs(figures[subject, "all", "all", "auc"] - mean) > 2e-4) == misprinted
 
 
+@pytest.mark.slow
 def test_the_plan_follows_the_selection(folder):
     study = DetectionStudy(folder / "data.npz", held_out=150, latent=16, cd_latent=16)
     whole = Comparison(study, None, None, None, ANALYSES).plan().stages

@@ -154,6 +154,7 @@ class NaNOffTheGrid(jaxdef.Detector):
         return jnp.where(off, jnp.nan, -jnp.inf)
 
 
+@pytest.mark.slow
 def test_hard_steps_and_nan_scores_are_warned_of_even_from_the_cache(sample, network, tmp_path):
     rows = {"rounding": Rounding(), "nan": NaNOffTheGrid()}
     for _ in range(2):
