@@ -93,6 +93,13 @@ def test_a_version_1_run_folder_opens_whole(tmp_path, capsys):
     assert page.count("<img") == 4 and "frd-base-pha" in page
 
 
+def test_a_version_3_run_folder_keeps_its_figure_inconclusive():
+    results = jaxdef.Results.load(FIXTURES / "run-v3")
+    assert (results.inconclusive[0].attack, results.inconclusive[0].value) == ("auto", 0.625)
+    assert not results.select(metric="correct_rate").rows
+    assert "inconclusive (0.625)" in str(results)
+
+
 @pytest.fixture
 def runs(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "runs-v1", tmp_path / "runs"))
