@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,15 @@ import jaxdef
 from experiments.buzz.held_out import held_out_study
 from jaxdef import Linf, attacks, defenses, detectors, studies
 from jaxdef.defenses import Vote
-from jaxdef.studies.buzz.defenses import anchor
 
 Study = studies.BuzzStudy
-# Unless the preset fine-tunes, anchored BUZZ has this same network.
-robust = partial(anchor, from_scratch=True)
+
+
+def robust(study: Study, radius: float, attacker: bool = False) -> jaxdef.Defense:
+    """A network trained from scratch on two steps of PGD, with the seed of the study's anchor."""
+    name, seed = ("own-anchor", 400) if attacker else ("anchor", 200)
+    options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + seed}
+    return study.fit(f"{name}-{radius:g}", defenses.train_madry, **options)
 
 
 def secret(study: Study, count: int) -> tuple[jaxdef.Defense, ...]:

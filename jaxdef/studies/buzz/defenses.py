@@ -84,15 +84,10 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
     return Vote(members, **vote)
 
 
-def anchor(
-    study: Study, radius: float, attacker: bool = False, from_scratch: bool = False
-) -> Defense:
-    """A network trained on two steps of PGD within `radius`, for anchored BUZZ.
-
-    With `from_scratch` it ignores the shared start of a preset that fine-tunes.
-    """
+def anchor(study: Study, radius: float, attacker: bool = False) -> Defense:
+    """A network trained on two steps of PGD within `radius`, for anchored BUZZ."""
     seed = study.seed + (2 * _ANCHOR_SEED if attacker else _ANCHOR_SEED)
-    options = {} if from_scratch else design(study, attacker=attacker)
+    options = design(study, attacker=attacker)
     name = f"{_owner(attacker)}anchor-{radius:g}"
     return study.fit(name, defenses.train_madry, threat=Linf(radius), steps=2, seed=seed, **options)
 
