@@ -326,6 +326,36 @@ def test_nearest_neighbours_get_scores_that_lead_to_another_class():
     assert gradient.any()
 
 
+class Keeping(nn.Module):
+    """Keeps its input in an attribute, for code that wants a network's features."""
+
+    def forward(self, x):
+        self.kept = x
+        return x
+
+
+@pytest.mark.parametrize(("route", "shift"), [("hook", 0), ("attribute", 0), ("attribute", 1)])
+def test_a_network_is_attacked_alone_if_a_decision_on_its_features_agrees_with_it(route, shift):
+    *body, head = network()
+    keeping, hooked = Keeping(), {}
+    if route == "hook":
+        head.register_forward_pre_hook(lambda _, inputs: hooked.update(kept=inputs[0]))
+    weight, bias = head.weight.detach().numpy(), head.bias.detach().numpy()
+
+    def decide_in_numpy(inner, x):
+        inner(x)
+        features = hooked.get("kept", keeping.kept).detach().numpy()
+        labels = (features @ weight.T + bias).argmax(1)
+        return torch.tensor(np.eye(CLASSES, dtype=np.float32)[(labels + shift) % CLASSES])
+
+    found, surrogates = inspected(Defended(decide_in_numpy, nn.Sequential(*body, keeping, head)))
+    assert ("cut at NumPy" if route == "hook" else "do not come from the output") in found
+    if shift:
+        assert "inner" not in surrogates
+    else:
+        assert_close(through_jax(surrogates["inner"].build()), autograd(network()))
+
+
 def test_inner_networks_are_found_in_a_list_behind_normalisation_and_a_class_subset():
     members = [network(seed, classes=8) for seed in range(2)]
     mean, chosen = torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1), [6, 0, 3, 4, 1]

@@ -135,7 +135,7 @@ class NetworkCalls:
         for part in submodules(module):
             if part._backward_hooks or part._backward_pre_hooks:
                 seen.add("custom-backward")
-            elif part._forward_hooks and part is not module:
+            elif (part._forward_hooks or part._forward_pre_hooks) and part is not module:
                 seen.add("hooked")
         steps = self._tape.steps[first_step:]
         work = total_work(steps)

@@ -62,6 +62,9 @@ def _cuts(first: Pass) -> list[Finding]:
         found += [
             x for step in first.taping.tape.steps if step.name == "exit" for x in step.findings
         ]
+        if not found and first.taping.calls.classifiers:  # Such as features kept in an attribute.
+            sentence = "the scores do not come from the output of the network that it calls"
+            found.append(Finding("decision", sentence))
     decision = first.scores.steps[-1]
     if first.is_behind_decision and decision.name not in SATURATIONS:
         name = _DECISION_NAMES.get(decision.name, f"`{decision.name}`")

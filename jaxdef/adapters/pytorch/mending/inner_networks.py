@@ -17,7 +17,7 @@ _MOST_CLASSES = 200
 
 
 class InnerNetwork(NamedTuple):
-    """A classifier whose output leads to the module's scores."""
+    """A classifier whose output leads to the module's scores, or at least predicts its labels."""
 
     module: nn.Module
     alone: nn.Module
@@ -120,12 +120,46 @@ def _inner_network(module: nn.Module, passes: list[Pass]) -> InnerNetwork | None
     return InnerNetwork(module, finals[0].alone, images, given, is_final, is_flat, head, flops)
 
 
+def _agreeing_network(each: Pass) -> InnerNetwork | None:
+    """A classifier that mostly gives the module's labels, though no taped step connects the two.
+
+    That is so when the decision is made outside PyTorch, as by the nearest neighbours of a hidden
+    layer's features. None of its inputs counts as final, so it is only attacked alone.
+    """
+    labels = each.outputs.argmax(1)
+    for call in reversed(each.taping.calls.classifiers):
+        if call.step.module is None or call.output.shape != each.outputs.shape:
+            continue
+        if (call.output.argmax(1) == labels).float().mean() > 0.5:
+            is_flat = call.given.ndim == 2
+            shape = tuple((each.images if is_flat else call.given).shape[1:])
+            given = copies_of([call.given], len(labels), shape).float().movedim(2, -1)
+            return InnerNetwork(
+                module=call.step.module,
+                alone=call.alone,
+                images=to_numpy(each.images),
+                given=given.cpu().numpy(),
+                is_final=np.zeros(1, bool),
+                is_flat=is_flat,
+                head=None,
+                flops=call.work.flops / len(call.given),
+            )
+    return None
+
+
 def inner_networks(watched: Watched) -> list[InnerNetwork]:
-    """Each classifier that leads to the scores. Empty unless the module takes images."""
+    """Each classifier that leads to the scores, or else one that agrees with them.
+
+    The list is empty unless the module takes images.
+    """
+    if watched.passes[0].images.ndim != 4:
+        return []
     passes: dict[nn.Module, list[Pass]] = {}
     for each in watched.passes:
         for module in dict.fromkeys(call.step.module for call in each.final_calls()):
-            if module is not None and each.images.ndim == 4:
+            if module is not None:
                 passes.setdefault(module, []).append(each)
-    found = (_inner_network(module, own) for module, own in passes.items())
+    found = [_inner_network(module, own) for module, own in passes.items()]
+    if not any(found):
+        found = [_agreeing_network(watched.passes[0])]
     return [network for network in found if network is not None]
