@@ -9,7 +9,8 @@
   stand-ins, and `surrogate_passes` gives the budget to those that break most for their cost.
 
 `draws` measures how many draws a random defense's gradient needs, and `costs` says what a costly
-model can afford. After the passes, `planted` tests the attack, `naive` gives plain PGD's figure,
+model can afford. The passes start again if `hidden_randomness` finds that a module is random on
+their examples. After the passes, `planted` tests the attack, `naive` gives plain PGD's figure,
 `sweep` tries other radii, and `weaker_attackers` measures attackers who have only labels or scores.
 
 To teach `Auto` a new kind of defense, add a field to `Findings`, set it in `probe`, and add the

@@ -63,6 +63,18 @@ class Passes:
         findings, is_detached = self.findings, self.problem.search_copy.has_detached_part
         return findings.hard_steps or is_detached or not findings.gradients
 
+    def shortfalls(self) -> list[str]:
+        """For the report, where the images that are left got less than the usual attack."""
+        if self.auto.access != "all" or (self.cascade.best.severity > BROKEN / 2).all():
+            return []
+        found, queries = [], self._affordable().queries
+        if failure := self.problem.judge.inspection.failure:
+            found.append(f"its gradient may have an unseen cut, as watching it failed ({failure})")
+        if queries < self.auto.queries:
+            given = "no" if queries < _FEWEST_QUERIES else "fewer"
+            found.append(f"it is costly to call, so the images that are left got {given} queries")
+        return found
+
     def _unbroken(self) -> np.ndarray:
         return self.cascade.best.unbroken()
 

@@ -5,6 +5,7 @@ from functools import partial
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.pgd import BIM
 from jaxdef.auto.costs import SideBudget
+from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.naive import naive_figure
 from jaxdef.auto.passes import Passes
 from jaxdef.auto.planted import run_attack_test
@@ -44,9 +45,14 @@ def _clauses(passes: Passes) -> tuple[str, ...]:
 
 def run_auto(auto: Auto, problem: Problem) -> Outcome:
     """Run the passes, and then the side work: the sweep, the naive figure and weaker attackers."""
+    looks_inside = auto.access == "all"
+    if looks_inside and problem.judge.is_random:
+        problem = with_hidden_randomness(problem, problem.images) or problem
     cascade, judge = CascadeRun(problem), problem.judge
     swept = images_to_sweep(cascade, auto.sweep_images)
     passes = run_plan(auto, cascade)
+    if looks_inside and (as_random := with_hidden_randomness(problem, cascade.best.x_adv)):
+        return run_auto(auto, as_random)
 
     budget = None
     if passes.on_surrogates and judge.inspection.findings:
@@ -62,7 +68,7 @@ def run_auto(auto: Auto, problem: Problem) -> Outcome:
         predictions, diagnostics = sweep_radii(cascade, swept, passes.problem.search_copy)
 
     outcome = cascade.outcome(diagnostics).replace(
-        findings=_clauses(passes),
+        findings=(*_clauses(passes), *passes.shortfalls()),
         remedies=tuple(passes.remedies.items()),
         naive=naive,
         broken_at=cascade.best.broken_at,
@@ -73,7 +79,8 @@ def run_auto(auto: Auto, problem: Problem) -> Outcome:
         resubmitted = judge.resubmitted(outcome.x_adv, outcome.success, SUBMISSIONS)
         outcome = outcome.replace(resubmitted=resubmitted)
     if cascade.gradient_steps:
-        has_cut = bool(judge.inspection.findings) or passes.is_gradient_cut()
+        inspection = judge.inspection
+        has_cut = bool(inspection.findings or inspection.failure) or passes.is_gradient_cut()
         attack, steps = partial(run_gradient_passes, auto), cascade.gradient_steps
         test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
         outcome = outcome.replace(attack_test=test)

@@ -74,6 +74,8 @@ class Judge:
     """The number of the first image, if these are one chunk of many. Keys follow from it."""
     total: int | None = None
     """The number of images in all of those chunks."""
+    random_on: np.ndarray | None = None
+    """Images on which a module was seen to be random, if it is not so on every image."""
 
     def verdicts(
         self,
@@ -132,6 +134,8 @@ class Judge:
     @cached_property
     def inspection(self) -> Inspection:
         """What the model's PyTorch modules do that hinders an attack, and surrogates for them."""
+        if self.random_on is not None:
+            return inspect_modules(self.defense, self.random_on, known_to_draw=True)
         return inspect_modules(self.defense, to_float(self.images[:_INSPECTED_IMAGES]))
 
     @cached_property
@@ -142,6 +146,8 @@ class Judge:
     @cached_property
     def is_random(self) -> bool:
         """Whether other keys change any label, score or margin."""
+        if self.random_on is not None:
+            return True
         clean = self.clean
         labels = np.asarray(clean.label)
         numbers = np.arange(_REPEATS) % len(labels)
@@ -156,6 +162,13 @@ class Judge:
         numbers = np.arange(_REPEATS) % len(points)
         repeated = self.verdicts(points[numbers], Stream.REPEAT, narrow=True)
         return not _agree(repeated, _rows(repeated, numbers))
+
+    def answered_at_random(self, images: np.ndarray) -> np.ndarray:
+        """Among a few of `images`, the numbers of those whose verdict differs between two draws."""
+        numbers = spread(len(images), _REPEATS)
+        one, other = (self.verdicts(images, Stream.REPEAT, numbers, x, narrow=True) for x in (1, 2))
+        rows = np.arange(len(numbers))[:, None]
+        return numbers[[not _agree(_rows(one, row), _rows(other, row)) for row in rows]]
 
     def _near_boundary(self, labels: np.ndarray) -> np.ndarray:
         """Bisect between the first image and a few that got another label."""

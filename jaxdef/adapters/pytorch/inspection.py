@@ -14,6 +14,7 @@ from jaxdef.adapters.hosted import Hosted, ModelMemoryError, hosted_parts, with_
 from jaxdef.adapters.pytorch.mending.results import Inspection, Surrogate
 from jaxdef.adapters.pytorch.search_copies import input_shapes
 from jaxdef.core.defense import Defense
+from jaxdef.core.errors import cause_of
 
 T = TypeVar("T")
 _WATCHED_IMAGES = 3
@@ -50,12 +51,16 @@ def _or_none(work: Callable[[], T]) -> T | None:
         return None
 
 
-def inspect_modules(defense: Defense, images: np.ndarray) -> Inspection:
+def inspect_modules(
+    defense: Defense, images: np.ndarray, *, known_to_draw: bool = False
+) -> Inspection:
     """Watch the defense's PyTorch modules run, at the cost of about one forward pass.
 
     Args:
         defense: the model as given, and not its search copy.
         images: float32 images, of which the first three are used.
+        known_to_draw: whether the modules were seen to draw random numbers on these images. From
+            now on they are then called as random modules are, on all images.
 
     Returns:
         What keeps a plain gradient attack from working, and stand-ins for the whole defense. Both
@@ -71,7 +76,14 @@ def inspect_modules(defense: Defense, images: np.ndarray) -> Inspection:
     inspections = {}
     for bridge, shape in shapes.items():
         inputs = sample if shape == sample.shape[1:] else trial_inputs(shape, sample)[: len(sample)]
-        inspections[bridge] = _or_none(functools.partial(inspect, bridge, inputs)) or Inspection()
+        if known_to_draw:
+            bridge.note_draws(shape)
+        try:
+            inspections[bridge] = inspect(bridge, inputs)
+        except ModelMemoryError:
+            raise
+        except Exception as error:  # As in `_or_none`, the search runs on the module itself.
+            inspections[bridge] = Inspection(failure=cause_of(error))
     offers = {bridge: x.surrogates for bridge, x in inspections.items() if x.surrogates}
 
     def for_whole_defense(name: str) -> Surrogate:
@@ -94,6 +106,7 @@ def inspect_modules(defense: Defense, images: np.ndarray) -> Inspection:
         tuple(sorted(map(for_whole_defense, names), key=lambda x: x.cost)),
         sum(x.forward_cost for x in inspections.values()),
         max(x.unit_flops for x in inspections.values()),
+        next((x.failure for x in inspections.values() if x.failure), ""),
     )
 
 

@@ -212,9 +212,7 @@ def run_attack_test(
     say(f"  Testing the attack on {len(images)} images, in a copy of the model with planted breaks")
     try:
         result = _plant_and_attack(problem, _draw_points(problem, images, points), attack, has_cut)
-    except (
-        Exception
-    ) as error:  # A user's model may object in any way, and the run must not be lost.
+    except Exception as error:  # A user's model may object in any way, and the run must go on.
         result = AttackTest(skipped=f"the model fails with another last layer ({cause_of(error)})")
     say(f"  attack test: {result}")
     return result

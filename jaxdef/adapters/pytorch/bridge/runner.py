@@ -130,6 +130,10 @@ class Bridge(ChoosesFingerprint):
         self._shapes_seen.add(shape)
         return self._traits[shape]
 
+    def note_draws(self, shape: Shape) -> None:
+        """Give each image its own seed from now on, although the probe's images drew nothing."""
+        self._traits[shape] = self.traits(shape)._replace(draws=True)
+
     def known_traits(self) -> dict[Shape, ModuleTraits]:
         """The traits for each shape of input that this bridge has been given."""
         return {shape: self.traits(shape) for shape in sorted(self._shapes_seen)}

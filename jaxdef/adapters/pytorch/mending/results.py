@@ -59,3 +59,5 @@ class Inspection(NamedTuple):
     """Of one call of the modules as given, in the unit of `Surrogate.cost`."""
     unit_flops: float = 0.0
     """Roughly, the operations in that unit for one image, or 0 if they are not known."""
+    failure: str = ""
+    """If a module could not be watched, the error. Its gradient may then have an unseen cut."""
