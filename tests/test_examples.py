@@ -129,3 +129,13 @@ def test_a_cascade_of_own_attacks_runs_from_the_command_line_within_an_own_threa
     assert [name for name, *_ in passes] == ["random-corners", "pgd"] and passes[1][2] > 0
     (examples,) = (tmp_path / "run/adversarial").iterdir()
     assert np.load(examples)["distance"].max() == 20
+
+
+@pytest.mark.slow
+def test_auto_breaks_the_jpeg_defense_and_names_its_cut(tmp_path, capsys):
+    pytest.importorskip("torch")
+    settings = "--eps", "0.3", "--set", "auto.apart_images=0", "auto.sweep_images=0"
+    flags = f"--data sample --limit 16 --attacks auto --norm linf --out {tmp_path}".split()
+    main(["evaluate", "--model", f"{EXAMPLES}/jpeg_defense.py:build", *flags, *settings])
+    printed = capsys.readouterr().out
+    assert "Pillow's JPEG in `forward`" in printed and "leaves 0 of 16 images" in printed
