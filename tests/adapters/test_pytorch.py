@@ -66,14 +66,15 @@ def test_a_module_without_gradients_is_refused_as_masked():
         jaxdef.run(attacks.FGSM(), module, IMAGES, labels, Linf(0.1))
 
 
-def test_a_module_that_leaves_pytorch_gets_query_attacks_and_a_warning():
+def test_a_module_that_leaves_pytorch_is_refused_by_fgsm_and_mended_by_auto():
     module = Net()
     module.register_forward_pre_hook(lambda module, x: torch.tensor(x[0].numpy()))
     arguments = module, IMAGES, jaxdef.predict(module, IMAGES).label, Linf(0.1)
     with pytest.raises(jaxdef.InputError, match="gives no gradients"):
         jaxdef.run(attacks.FGSM(), *arguments)
     outcome = jaxdef.run(attacks.Auto(queries=25, sweep_images=0), *arguments)
-    assert outcome.passes[0][0] == "short-square" and "numpy()" in outcome.warnings[0]
+    assert outcome.passes[0][0] == "short-apgd-ce-on-mended"
+    assert "the gradient is cut" in outcome.findings[0]
 
 
 def test_a_module_whose_images_affect_one_another_is_refused():

@@ -209,7 +209,8 @@ def test_noise_near_the_boundary_alone_is_reported():
         return scores + (first - second < 1)[:, None] * draws.normal(size=scores.shape)
 
     outcome = run(attacks.Auto(queries=500), BlackBox(answer, 10, "logits"), 0.3, TEST[:16])
-    assert outcome.vanished.any() and "were gone when they were judged" in outcome.warnings[-1]
+    assert outcome.vanished.any()
+    assert any("were gone when they were judged" in x for x in outcome.warnings)
 
 
 @pytest.mark.parametrize("quota", [16, 200])
