@@ -96,7 +96,7 @@ def test_a_version_1_run_folder_opens_whole(tmp_path, capsys):
 def test_a_version_3_run_folder_keeps_its_figure_inconclusive():
     results = jaxdef.Results.load(FIXTURES / "run-v3")
     assert (results.inconclusive[0].attack, results.inconclusive[0].value) == ("auto", 0.625)
-    assert not results.select(metric="correct_rate").rows
+    assert all(row.metric != "correct_rate" for row in results.rows)
     assert "inconclusive (0.625)" in str(results)
 
 
