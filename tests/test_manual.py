@@ -34,6 +34,7 @@ def run_page(page):
     return names
 
 
+@pytest.mark.slow
 def test_the_readme_example_is_short_and_buzz_abstains_in_it():
     (example,) = python_blocks("README.md")
     assert len(example.splitlines()) <= 15

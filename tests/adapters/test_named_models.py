@@ -171,6 +171,7 @@ def test_wrong_names_no_network_and_missing_packages_get_one_line(tmp_path, monk
         jaxdef.load("timm:resnet18")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_beside_a_config_is_still_ours(tmp_path, network):
     jaxdef.save(tmp_path / "saved", network)
     (tmp_path / "saved/config.json").write_text("{}")

@@ -135,6 +135,7 @@ def test_wrong_and_accepted_is_found_where_geometry_allows_it(gates):
     assert outcome(aware, 0.15).success.all() and not outcome(aware, 0.125).success.any()
 
 
+@pytest.mark.slow
 def test_a_model_that_jax_cannot_differentiate_or_batch_is_named():
     def looping(images):
         return linear(jax.lax.while_loop(lambda x: x.max() > 2, lambda x: x / 2, images))

@@ -69,6 +69,7 @@ def record(tmp_path):
     return json.loads((tmp_path / "out/run.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_evaluate_writes_the_contracts_files(tmp_path, capsys):
     rows = evaluate("--queries", "40", "--limit", "20", "--set", "pgd.steps=7", attacks="pgd rays")

@@ -73,6 +73,7 @@ def test_dice_include_both_ends_and_deal_each_number_once():
     assert is_uniform(Dice(KEY, np.arange(400) / 400 + 1e-4).integer(0, 3, (400,)), 4)
 
 
+@pytest.mark.slow
 def test_counts_share_one_program():
     assert_array_equal(apply(Barrage(0), KEY, GREY), GREY)
     programs = apply._cache_size()
@@ -116,6 +117,7 @@ def test_the_accelerator_form_agrees(monkeypatch):
         assert (error < 1e-3).mean() >= (1 if count == 1 else 0.9)
 
 
+@pytest.mark.slow
 def test_lanes_in_a_loop_and_the_identity_gradient():
     transform, keys = Barrage(2), jax.random.split(KEY, 3)
 

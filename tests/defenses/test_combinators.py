@@ -75,6 +75,7 @@ def test_ensembles_average_logits_or_probabilities():
     np.testing.assert_allclose(found, jax.nn.softmax(logits).mean(1), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_calibrated_guard_rejects_the_share_asked_for(network, sample):
     class Brightness(jaxdef.Detector):
         def __call__(self, key, images):

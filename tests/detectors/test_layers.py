@@ -76,6 +76,7 @@ def torch_cnn(torch):
     )
 
 
+@pytest.mark.slow
 def test_linen_layers_are_its_own_intermediates(linen):
     inner = Residual().apply(linen.params, IMAGES, capture_intermediates=True)[1]["intermediates"]
     first, second = (inner[f"Block_{n}"]["__call__"][0] for n in (0, 1))

@@ -71,6 +71,7 @@ def test_without_it_the_vae_learns(sample):
     assert error < 0.5 * np.mean((train.images.mean(0) - test.images) ** 2)
 
 
+@pytest.mark.slow
 def test_each_frequency_vae_replaces_only_its_own_part(sample, vaes):
     # Mid-gray images, which no reconstruction clips.
     images = 0.4 + 0.2 * sample.test[:4].images

@@ -94,6 +94,7 @@ def _frozen_branch(torch, f, x):
     return frozen - f(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [

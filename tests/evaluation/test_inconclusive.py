@@ -48,6 +48,7 @@ def accuracy_metrics(results):
     return {x.attack: x.metric for x in results.rows if x.metric.endswith("correct_rate")}
 
 
+@pytest.mark.slow
 def test_only_a_strong_attack_makes_the_worst_case_conclusive(scripted):
     # Neither chunk fails the test alone, and together they do.
     scripted["pgd"] = {"attack_test": AttackTest(4, 1)}
@@ -66,6 +67,7 @@ def test_only_a_strong_attack_makes_the_worst_case_conclusive(scripted):
     assert not allowed.inconclusive and "found only 2 of 8" in allowed.warnings[-1]
 
 
+@pytest.mark.slow
 def test_the_explanation_survives_chunks_the_cache_and_the_folder(scripted, tmp_path):
     scripted["auto"] = {
         "findings": ("the gradient is cut at JPEG",),
@@ -91,6 +93,7 @@ def test_the_explanation_survives_chunks_the_cache_and_the_folder(scripted, tmp_
     assert record["format_version"] == 1 and record["stages"]["auto"]["reused"]
 
 
+@pytest.mark.slow
 def test_too_few_queries_give_no_robust_accuracy(tmp_path, capsys, with_report):
     # A linear model's break is known in closed form, and at this radius every image has one.
     margins = np.abs(np.diff(linear(IMAGES)))

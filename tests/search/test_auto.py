@@ -148,6 +148,7 @@ def test_a_gradient_that_is_not_finite_is_named():
     assert "not finite at 8 of 8" in outcome.warnings[0]
 
 
+@pytest.mark.slow
 def test_an_unbounded_attack_that_fails_is_named():
     stubborn, chosen = TOY.replace(only_class=int(LABELS[0])), LABELS[0] == LABELS
     auto = QUICK.replace(sweep_images=8, effort="quick")

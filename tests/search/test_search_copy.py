@@ -153,6 +153,7 @@ def test_an_attack_s_state_may_widen_its_type_in_the_first_step():
     np.testing.assert_allclose(examples, 0.56, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_float64_model_runs_under_jax_s_context_for_it():
     with jax.enable_x64(True):
         model = jaxdef.Classifier(_brightness, np.float64(0.5))

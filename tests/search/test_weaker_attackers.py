@@ -49,6 +49,7 @@ def test_an_attacker_with_less_access_gets_no_stronger_attack():
         assert [*(found.by_threat_model or ())] == weaker and found.queries.max() <= AUTO.queries
 
 
+@pytest.mark.slow
 def test_a_costly_model_gets_weaker_attackers_only_on_request(monkeypatch):
     monkeypatch.setitem(weaker_attackers._SAMPLES, "standard", (32, 1))
     assert jaxdef.run(AUTO, MODEL, IMAGES, LABELS, THREAT).by_threat_model is None

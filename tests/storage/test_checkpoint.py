@@ -34,6 +34,7 @@ print(*sorted(SAVED_CLASSES.keys() - known))
 """
 
 
+@pytest.mark.slow
 def test_the_loader_knows_every_class_of_a_defense_with_no_other_import():
     missing = subprocess.check_output([sys.executable, "-c", FINDS_UNREGISTERED_CLASSES], text=True)
     assert not missing.split()

@@ -336,6 +336,7 @@ def test_a_studys_closure_counts_only_the_code_that_it_reaches(
     assert all(x["reused"] for x in stages.times.values())
 
 
+@pytest.mark.slow
 def test_the_quick_reading_of_each_module_agrees_with_pythons_parser():
     for path in PACKAGE.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(text := path.read_text(encoding="utf-8"))))
