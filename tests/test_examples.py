@@ -67,7 +67,8 @@ def test_auto_queries_a_python_function_and_reuses_only_a_versioned_one(
     tmp_path, function, first, threat_model, reused
 ):
     for _ in range(2):
-        rows = evaluate(tmp_path, f"python_function.py:{function}", "auto")
+        # So few queries would otherwise make the figure inconclusive.
+        rows = evaluate(tmp_path, f"python_function.py:{function}", "auto", "--allow=late-breaks")
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["details"]["passes"][0][0] == first
     assert record["stages"]["auto"]["reused"] == reused

@@ -168,7 +168,8 @@ def test_every_public_class_and_every_trainer_has_a_case():
         path = importlib.import_module(f"jaxdef.{package}").__path__
         for module in pkgutil.walk_packages(path, f"jaxdef.{package}."):
             importlib.import_module(module.name)
-    assert {x.__name__ for x in below(loop.Trainer) if is_built_in(x)} == set(TRAINING)
+    trainers = {x.__name__ for x in below(loop.Trainer) if is_built_in(x)}
+    assert trainers - {"NetworkTrainer"} == set(TRAINING)  # That one is only a base class.
 
 
 def assert_search_lowers(attack, model, threat, eight_bit=False):

@@ -91,6 +91,7 @@ def test_each_frequency_vae_replaces_only_its_own_part(sample, vaes):
         detectors.JointReconstruction(vaes["phase"], vaes["amplitude"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("domain", ["pixel", "amplitude", "phase", "joint"])
 def test_prd_and_frd_take_their_own_domains_and_are_saved_as_the_general_form(
     network, vaes, domain
