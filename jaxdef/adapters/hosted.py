@@ -17,6 +17,7 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.runtime.backend import on_cpu
+from jaxdef.core.runtime.cpu_backend import start_cpu_backend
 
 
 class NoGradientError(InputError):
@@ -141,6 +142,7 @@ def on_host(
         return exchange(
             lambda *x: answer(function, [*x]), result, *arguments, vmap_method=vmap_method
         )
+    start_cpu_backend()
     callback = (
         _buffer_callback if on_cpu() and jax.__version_info__ < (0, 12) else jax.pure_callback
     )

@@ -1,5 +1,7 @@
 """What a hosted model is sent, and where its errors go."""
 
+import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -92,3 +94,20 @@ def test_a_module_s_error_is_raised_as_itself():
 
     with pytest.raises(ConnectionError):
         jaxdef.predict(Fragile(), IMAGES)
+
+
+WITHOUT_A_CPU_BACKEND = """
+import jax, numpy as np
+from jax._src import xla_bridge
+from jaxdef.adapters import hosted
+
+xla_bridge.register_backend_factory("card", xla_bridge.make_cpu_client)
+jax.config.update("jax_platforms", "card")
+hosted.on_cpu = lambda: False
+print(hosted.on_host(hosted.Host(), np.negative, (2,), jax.numpy.ones(2)), jax.config.jax_platforms)
+"""
+
+
+def test_a_host_is_called_when_jax_platforms_leaves_the_cpu_out():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_A_CPU_BACKEND], capture_output=True)
+    assert done.stdout.strip() == b"[-1. -1.] card", done.stderr.decode()

@@ -2,6 +2,7 @@ import csv
 import importlib.util
 import json
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from jaxdef.storage.fingerprints.objects import Identity
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
+from jaxdef.adapters.named.normalised import Normalised  # noqa: E402
 
 GENERATOR = np.random.default_rng(0)
 PHOTO = GENERATOR.integers(256, size=(50, 70, 3), dtype=np.uint8)
@@ -307,3 +309,19 @@ def test_flags_change_a_processors_geometry_only_if_it_is_understood(tmp_path):
     cropping_first = transformers.PerceiverImageProcessor(size=32, crop_size=40)
     with pytest.raises(jaxdef.InputError, match="also pass --resize"):
         open_named(write_vit(tmp_path, processor=cropping_first)).card.changed(None, 32, None)
+
+
+@pytest.mark.parametrize(
+    ("platform", "has_cuda", "expected"),
+    [("gpu", True, "cuda:3"), ("gpu", False, "cpu"), ("tpu", True, "cpu"), ("cpu", True, "cpu")],
+)
+def test_a_named_model_goes_to_the_gpu_that_jax_uses(
+    tmp_path, monkeypatch, platform, has_cuda, expected
+):
+    folder, moves = write_timm(tmp_path), []
+    device = types.SimpleNamespace(platform=platform, local_hardware_id=3)
+    monkeypatch.setattr("jax.local_devices", lambda: [device])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_cuda)
+    monkeypatch.setattr(Normalised, "to", lambda self, to: moves.append(str(to)) or self)
+    open_named(folder)
+    assert moves == [expected]

@@ -9,6 +9,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
+
 from jaxdef.adapters.named import files
 from jaxdef.adapters.named.card import Card
 from jaxdef.core.errors import InputError
@@ -74,8 +76,18 @@ def _folder_of(spec: str) -> tuple[str, Path]:
     return name.rpartition("/")[2], files.download(name)
 
 
+def _device() -> "torch.device":
+    """JAX's GPU if PyTorch can use it too, and otherwise the CPU."""
+    import torch
+
+    device = jax.local_devices()[0]
+    if device.platform == "gpu" and torch.cuda.is_available():
+        return torch.device("cuda", device.local_hardware_id)
+    return torch.device("cpu")
+
+
 def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedModel:
-    """Load a model by name, in evaluation mode.
+    """Load a model by name, in evaluation mode, and on the GPU if JAX and PyTorch share one.
 
     A model with no trained classification head is refused. If `needs_head` is false it is accepted,
     and gives its features in place of logits.
@@ -104,4 +116,4 @@ def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedMo
             f"{spec} has no trained classification head, so its labels would be random; name a "
             "fine-tuned model, or use it as an extractor with jaxdef.load(..., features=True)"
         )
-    return NamedModel(name, module.eval(), card)
+    return NamedModel(name, module.to(_device()).eval(), card)
