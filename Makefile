@@ -6,14 +6,14 @@ BIN := $(VENV)/bin
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 \
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 QUICK := -m 'not slow and not hub and not paper'
-# The tests of code that reads or rewrites JAX's programs, or stores its arrays.
-JAX_INTERNALS := core compiler search/test_run.py search/test_perturb.py attacks/test_adaptive.py \
-	attacks/test_bpda.py storage/test_behaviour.py storage/test_checkpoint.py \
-	adapters/test_host_calls.py detectors/test_layers.py test_compatibility.py
-# With these, all the tests that may depend on JAX's version.
-JAX_USERS := adapters search attacks models storage
+# The tests that depend most on JAX's version: of code that reads or rewrites its programs, stores
+# its arrays, or is called back by it.
+JAX_DEPENDENT := core compiler models search/test_run.py search/test_perturb.py \
+	attacks/test_adaptive.py attacks/test_bpda.py storage/test_behaviour.py \
+	storage/test_checkpoint.py adapters/test_host_calls.py adapters/test_black_box.py \
+	adapters/test_flax.py adapters/test_pytorch.py detectors/test_layers.py test_compatibility.py
 
-.PHONY: demo benchmark test test-slow test-hub test-paper test-jax-internals test-jax lint
+.PHONY: demo benchmark test test-slow test-hub test-paper test-jax lint
 
 demo: $(VENV)/installed
 	$(BIN)/jaxdef demo
@@ -45,13 +45,9 @@ test-hub: $(VENV)/installed-dev
 test-paper: $(VENV)/installed-dev
 	$(PYTEST) -n 0 -s -m paper
 
-# These two are for other versions of JAX, as in `make test-jax VENV=OTHER`.
-test-jax-internals: $(VENV)/installed-dev
-	$(PYTEST) $(QUICK) $(addprefix tests/,$(JAX_INTERNALS))
-
+# For another version of JAX, as in `make test-jax VENV=OTHER`.
 test-jax: $(VENV)/installed-dev
-	$(PYTEST) $(QUICK) $(addprefix tests/,$(JAX_USERS) \
-		$(filter-out $(addsuffix /%,$(JAX_USERS)),$(JAX_INTERNALS)))
+	$(PYTEST) $(QUICK) $(addprefix tests/,$(JAX_DEPENDENT))
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
