@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 MODULES = {f"jaxdef.{x}" for x in ("attacks", "defenses", "detectors", "testing", "studies")}
+# It times internal code paths, for which users have no switch.
+EXEMPT = Path("experiments/benchmarks/paths.py")
 
 
 def is_public(dotted: str) -> bool:
@@ -68,6 +70,7 @@ if __name__ == "__main__":
         f"{path}:{line}: {name} is not public"
         for folder in sys.argv[1:]
         for path in sorted(Path(folder).rglob("*.py"))
+        if path != EXEMPT
         for line, name in faults(path.read_text(encoding="utf-8"))
     ]
     sys.exit("\n".join(found) or None)

@@ -1,11 +1,13 @@
 import os
 import time
+import types
 
 import numpy as np
 import pytest
 
-from experiments.benchmarks import accelerator, card, checks
+from experiments.benchmarks import accelerator, card, checks, paths
 from experiments.benchmarks.budget import Budget
+from jaxdef.core.runtime.policy import ACCELERATOR
 
 
 @pytest.fixture
@@ -54,3 +56,17 @@ def test_other_verdicts_than_the_cpus_fail():
     for change in ({"PGD": np.arange(64) < 33}, {"scores": np.full(3, 1e-3)}):
         with pytest.raises(AssertionError):
             checks.compare_verdicts(cpu | change, cpu)
+
+
+def test_each_special_path_gets_a_verdict():
+    gains = iter([2, 1.01, 0.5] * 3)
+    report, budget = accelerator.Report(), types.SimpleNamespace(run=lambda *_: next(gains))
+    accelerator._judge_paths(report, budget, accelerator.Setup("cpu", "", "", 1, ""), None)
+    assert not report.notes
+    accelerator._judge_paths(report, budget, accelerator.Setup("tpu", "", "", 1, "none"), None)
+    assert [" does not pay" in x for x in report.notes] == [False, True, True] * 2
+
+
+def test_each_special_path_is_turned_off_by_a_real_change():
+    for change, _ in paths._PATHS.values():
+        assert all(getattr(ACCELERATOR, name) != off for name, off in change.items())

@@ -30,3 +30,15 @@ def test_work_is_a_forward_pass_and_an_input_gradient():
     module = torch.nn.Conv2d(3, 4, 3, padding=1).to(models.device())
     forward = 2 * 8 * 8 * 3 * 4 * 9
     assert rates.count_operations(module, IMAGES[0]) == (forward, 2 * forward)
+
+
+def test_the_peer_is_tuned_on_timms_layers_and_under_autocast():
+    layers = pytest.importorskip("timm.layers")
+    norm = layers.BatchNormAct2d(4)
+    norm.bias.data -= 0.2
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8), norm, torch.nn.Flatten())
+    module = module.to(models.device()).eval()
+    tuned = tuning.autocast(module, models.as_tensor(IMAGES[:1]))
+    assert not any(isinstance(x, torch.nn.BatchNorm2d) for x in tuned.modules())
+    found, expected = (models.logits_of(x, IMAGES) for x in (tuned, module))
+    np.testing.assert_allclose(found, expected, atol=0.02)

@@ -25,6 +25,7 @@ def main(
     peer_batch: tuple[int, ...] = (),
     own_labels: bool = False,
     keep: Path | None = None,
+    cached: bool = False,
 ) -> None:
     """Print a CSV line for each model, case and contestant.
 
@@ -34,9 +35,10 @@ def main(
         data: The images, as for jaxdef evaluate.
         cases: Any of pgd-10 pgd-40-8 pgd-40-1 apgd-ce auto rays hsja cw ead deepfool command
             command-auto.
-        contestants: Any of jaxdef, jaxdef-flax and jaxdef-bridge; and of torchattacks, foolbox,
-            art, autoattack, rays and rays_single, each also with -tuned or -compiled after it.
-            By default jaxdef, the installed peers, and the first of those tuned.
+        contestants: Any of jaxdef, jaxdef-float32, jaxdef-flax and jaxdef-bridge; and of
+            torchattacks, foolbox, art, autoattack, rays and rays_single, each also with -tuned,
+            -autocast, -compiled or -compiled-autocast after it. By default jaxdef, the installed
+            peers, and the first of those tuned.
         images: How many. By default it suits the case, and for pgd-10 the model's cost too.
         eps: The L∞ radius, as 2/255, for the cases that have one.
         repeats: Rounds of warm calls, in which the contestants take turns. The median counts.
@@ -44,6 +46,7 @@ def main(
         peer_batch: The peers' batch sizes, a line for each. The default suits a CPU.
         own_labels: Use the model's predictions as labels, as is done for random weights.
         keep: A folder for each contestant's examples, and which of them are broken.
+        cached: Also time jaxdef's first call in a new process, with what the cold call cached.
     """
     for given, known in ((cases, CASES), (contestants, CONTESTANTS)):
         if unknown := [name for name in given if name not in known]:
@@ -58,7 +61,8 @@ def main(
         if eps and math.isfinite(case.eps):
             changes["eps"] = float(Fraction(eps))
         chosen[name] = dataclasses.replace(case, **changes)
-    compare(model, data, chosen, Rules(contestants, repeats, batch, peer_batch, own_labels, keep))
+    rules = Rules(contestants, repeats, batch, peer_batch, own_labels, keep, cached)
+    compare(model, data, chosen, rules)
 
 
 if __name__ == "__main__":

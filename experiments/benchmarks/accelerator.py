@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tyro
 
-from experiments.benchmarks import measure
+from experiments.benchmarks import measure, paths
 from experiments.benchmarks.budget import Budget, JobError, OutOfTimeError
 from experiments.benchmarks.card import SETTLING_SECONDS, Meter, keep_one_card
 from experiments.benchmarks.cases import Case, Entry
@@ -23,7 +23,9 @@ from experiments.benchmarks.stage import DATA, FLAX_COPY, read_data, stage
 
 _COLUMNS = "Case", "Library", "Images", "Cold s", "Warm s", "Images/s", "Evaluations", "Broken"
 # The most that one job may take, as shares of the whole time.
-_SETUP, _CHECK, _ROW = 0.2, 0.12, 0.17
+_SETUP, _CHECK, _ROW, _PATH = 0.2, 0.12, 0.17, 0.06
+# A smaller gain is within the noise.
+_LEAST_GAIN = 1.05
 _PEER_BATCH, _MOST_IDLE_USE = 512, 0.05
 
 
@@ -68,29 +70,32 @@ def _set_up(model: str, count: int, folder: Path) -> Setup:
     return Setup(platform, title, FLAX_ONLY if cause else model, len(images), cause)
 
 
-def _entries(setup: Setup) -> list[Entry]:
-    """In the order of running: each case's first two libraries come before any third."""
+def _entries(setup: Setup) -> tuple[list[Entry], list[Entry]]:
+    """Each case's first two libraries, and then the others, which run if there is time."""
     pgd = Case("pgd", setup.images, 8 / 255, steps=10, stop_early=False)
     few, ranked = max(setup.images // 8, 1), []
     hsja = Case("hsja", few, steps=2, queries=300)
     rays = Case("rays", few, 8 / 255, queries=1000)
-    for case in (pgd, hsja, rays, dataclasses.replace(pgd, precision="bfloat16")):
+    # At a small radius some images survive, and those are what both suites spend their time on.
+    auto = Case("auto", few, 0.25 / 255)
+    for case in (pgd, auto, hsja, rays, dataclasses.replace(pgd, precision="bfloat16")):
         names = ["jaxdef-flax"]
         if not setup.without_peers:
             peers = [x for x in usual_contestants(setup.model, case) if "jaxdef" not in x]
             ours = [x for x in ("jaxdef-flax", "jaxdef") if can_run(x, setup.model, case)]
             # `torch.compile` alone could take a sixth of the time.
-            names = [ours[0], *(x for x in peers if not x.endswith("-compiled")), *ours[1:]]
+            names = [ours[0], *(x for x in peers if "-compiled" not in x), *ours[1:]]
         for rank, name in enumerate(names):
             batch = None if name.startswith("jaxdef") else min(_PEER_BATCH, case.images)
             is_early = rank == 0 or (rank == 1 and batch)
             ranked.append((0 if is_early else rank, Entry(name, setup.model, case, batch)))
-    return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]
+    ranked.sort(key=lambda pair: pair[0])
+    return [x for rank, x in ranked if not rank], [x for rank, x in ranked if rank]
 
 
 def _case_name(case: Case) -> str:
     name = f"pgd-{case.steps}" if case.attack == "pgd" else case.attack
-    return name if case.precision == "float32" else f"{name}-{case.precision}"
+    return f"{name}-{case.precision}" if case.precision else name
 
 
 def _time(entry: Entry, source: Path, seconds: float) -> dict[str, float]:
@@ -180,26 +185,42 @@ def _benchmark(report: Report, budget: Budget, model: str, images: int, folder: 
         return
     report.title, meter = setup.title, _meter(card, setup, use_before, report)
     _check(report, budget)
-    entries = _entries(setup)
-    if all(x.contestant.startswith("jaxdef") for x in entries):
+    early, late = _entries(setup)
+    if all(x.contestant.startswith("jaxdef") for x in early):
         report.notes.append(f"Skipped the peers: {setup.without_peers or 'none is installed'}.")
     seconds = SETTLING_SECONDS + 3 if setup.platform != "cpu" else 0
-    for entry in entries:
-        name, job = f"{entry.contestant} on {_case_name(entry.case)}", (entry, folder, seconds)
-        if figures := report.attempt(name, budget.run, _ROW, _time, *job, meanwhile=meter.read):
-            report.rows.append(_row(entry, figures, meter.busy(figures["start"], figures["end"])))
+
+    def time_all(entries: list[Entry]) -> None:
+        for entry in entries:
+            name, job = f"{entry.contestant} on {_case_name(entry.case)}", (entry, folder, seconds)
+            if found := report.attempt(name, budget.run, _ROW, _time, *job, meanwhile=meter.read):
+                report.rows.append(_row(entry, found, meter.busy(found["start"], found["end"])))
+
+    time_all(early)
+    _judge_paths(report, budget, setup, folder)
+    time_all(late)
+
+
+def _judge_paths(report: Report, budget: Budget, setup: Setup, folder: Path) -> None:
+    """Note for each of the accelerator's special paths whether it pays."""
+    for name in paths.applicable(setup.platform, has_pytorch=not setup.without_peers):
+        if gain := report.attempt(
+            f"the trial of {name}", budget.run, _PATH, paths.gain, name, folder
+        ):
+            verdict = "pays" if gain >= _LEAST_GAIN else "does not pay"
+            report.notes.append(f"The path of {name} {verdict}: {gain:.2f}× the speed without it.")
 
 
 def main(
     images: int = 1024,
     model: str = "resnet18",
-    seconds: float = 540,
+    seconds: float = 900,
     out: Path = Path("runs/benchmark.md"),
 ) -> None:
     """Check jaxdef on this device, and time it beside each library that is installed.
 
     Args:
-        images: For PGD; the query attacks get an eighth as many. Use 8 on a CPU.
+        images: For PGD; the other attacks get an eighth as many. Use 8 on a CPU.
         model: One for 32×32 images, named as for the main benchmark. Others need PyTorch.
         seconds: For everything. What does not fit is skipped, and listed.
         out: Where the table is written.
@@ -207,7 +228,6 @@ def main(
     if images < 1 or seconds <= 0:
         sys.exit("--images and --seconds must be positive")
     out.parent.mkdir(parents=True, exist_ok=True)
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Cold means cold.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX shares a GPU with PyTorch.
     report = Report()
     with tempfile.TemporaryDirectory() as folder:

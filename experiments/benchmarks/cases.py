@@ -15,7 +15,8 @@ class Case:
     queries: int = 0
     stop_early: bool = True
     only_correct: bool = True
-    precision: str = "float32"
+    precision: str | None = None
+    """jaxdef's, in place of its default."""
     budget: float = math.inf
     """Floating-point operations. A model that would need more gets fewer images."""
     whole_command: bool = False

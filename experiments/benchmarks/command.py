@@ -1,7 +1,6 @@
 """A whole process, from its start to its exit: `jaxdef evaluate`, or a peer's script."""
 
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -27,23 +26,16 @@ def _ours(entry: Entry, data: Path, out: Path) -> tuple[list[object], Path]:
 
 def _peers(entry: Entry, data: Path, out: Path) -> tuple[list[object], Path]:
     case, examples = entry.case, out.with_suffix(".npz")
-    settings = case.attack, case.eps, case.steps, entry.batch
-    return ["experiments.benchmarks.script", entry.model, data, *settings, examples], examples
+    words = [entry.contestant, entry.model, data, case.attack, case.eps, case.steps, entry.batch]
+    return ["experiments.benchmarks.script", *words, examples], examples
 
 
 class Command:
-    """The first call has an empty cache folder. Later ones keep it, but get a new run folder."""
+    """Each call gets a new run folder, and the cache folder as the calls before it left it."""
 
     def __init__(self, entry: Entry, folder: Path) -> None:
         self.entry, self.data, self.turns = entry, folder / DATA, itertools.count()
         self.scratch = Path(tempfile.mkdtemp(dir=folder))
-        self.environment = {
-            name: x for name, x in os.environ.items() if "COMPILATION_CACHE" not in name
-        }
-        # Downloaded weights are no part of the time, and by default lie under XDG_CACHE_HOME.
-        caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-        self.environment.setdefault("HF_HOME", str(caches / "huggingface"))
-        self.environment["XDG_CACHE_HOME"] = str(self.scratch / "cache")
 
     def warm_up(self, *_: np.ndarray) -> None:
         """A script keeps nothing between runs."""
@@ -52,7 +44,7 @@ class Command:
         describe = _ours if self.entry.contestant == "jaxdef" else _peers
         words, examples = describe(self.entry, self.data, self.scratch / f"run-{next(self.turns)}")
         command = [sys.executable, "-m", *map(str, words)]
-        done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr)
         return np.load(examples)["x_adv"], None

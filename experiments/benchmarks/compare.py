@@ -19,12 +19,12 @@ from experiments.benchmarks import measure
 from experiments.benchmarks.cases import Case, Entry
 from experiments.benchmarks.contestants import can_run, usual_contestants
 from experiments.benchmarks.judge import EXAMPLES
-from experiments.benchmarks.rates import matrix_product_rate
+from experiments.benchmarks.rates import matrix_product_rates
 from experiments.benchmarks.stage import Staged, stage
 
 _COLUMNS = (
-    "model case contestant batch images cold_s warm_s images_per_s broken evaluations gflops "
-    "matmul_gflops median_l2 median_l1 peak_mb"
+    "model case contestant batch images cold_s cached_s warm_s images_per_s broken evaluations "
+    "gflops matmul_gflops bfloat16_gflops median_l2 median_l1 peak_mb"
 )
 
 
@@ -36,6 +36,7 @@ class Rules:
     peer_batches: Sequence[int] = ()
     own_labels: bool = False
     keep: Path | None = None
+    cached: bool = False
 
 
 def _new_process() -> ProcessPoolExecutor:
@@ -100,9 +101,11 @@ def _rows(model: str, data: str, name: str, case: Case, rules: Rules) -> Iterato
         for entry in entries:
             ask(entry, measure.start, entry, folder)
         rates = []
-        for entry in entries * rules.repeats:
-            ask(entry, measure.repeat)
-            rates.append(helper.submit(matrix_product_rate).result())
+        for _ in range(rules.repeats):
+            for entry in entries:
+                ask(entry, measure.repeat)
+            rates.append(helper.submit(matrix_product_rates).result())
+        machine = {x: statistics.median(rate[x] for rate in rates) for x in rates[0]}
         for entry in entries:
             row = {
                 "model": short,
@@ -111,8 +114,9 @@ def _rows(model: str, data: str, name: str, case: Case, rules: Rules) -> Iterato
                 "batch": entry.batch,
             }
             if figures := ask(entry, measure.figures):
-                row |= {"images": staged.images, "matmul_gflops": statistics.median(rates)}
-                row |= figures | _rates(case, staged, figures)
+                row |= {"images": staged.images} | machine | figures | _rates(case, staged, figures)
+                if rules.cached and entry.contestant == "jaxdef":
+                    row["cached_s"] = in_new_process(measure.first_call_seconds, entry, folder)
                 if rules.keep:
                     rules.keep.mkdir(parents=True, exist_ok=True)
                     shutil.copy(
@@ -123,7 +127,6 @@ def _rows(model: str, data: str, name: str, case: Case, rules: Rules) -> Iterato
 
 def compare(models: Sequence[str], data: str, cases: dict[str, Case], rules: Rules) -> None:
     """Print a CSV table. Exit with an error after it if a contestant failed."""
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Cold means cold.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX shares a GPU with PyTorch.
     writer = csv.DictWriter(sys.stdout, _COLUMNS.split(), lineterminator="\n")
     writer.writeheader()

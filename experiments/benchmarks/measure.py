@@ -1,6 +1,7 @@
 """One contestant on one case. It lives in a process of its own, so its memory is its own too."""
 
 import contextlib
+import os
 import resource
 import statistics
 import sys
@@ -59,8 +60,24 @@ class _Timer:
 _timer: _Timer
 
 
+def _use_own_cache(entry: Entry, folder: Path) -> None:
+    """Give the entry a cache folder that is empty at first, so that a cold call is cold."""
+    # Downloaded weights are no part of the time, and by default lie under XDG_CACHE_HOME.
+    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    os.environ.setdefault("HF_HOME", str(caches / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(folder / f"cache-{entry.contestant}-{entry.batch}")
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+
+
+def first_call_seconds(entry: Entry, folder: Path) -> float:
+    """Call this in a new process after `start`, to time a first call that finds the cache full."""
+    start(entry, folder)
+    return _timer.first
+
+
 def start(entry: Entry, folder: Path) -> None:
     global _timer
+    _use_own_cache(entry, folder)
     _timer = _Timer(entry, folder)
 
 

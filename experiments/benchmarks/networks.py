@@ -1,6 +1,7 @@
 """Architectures that robustness research uses, in PyTorch, with seeded random weights.
 
-They take 32×32 NCHW pixels in [0, 1]. Speed does not depend on training, so none is needed.
+They take NCHW pixels in [0, 1]: the ResNets at 32×32, and RegNetY at 224×224. Speed does not depend
+on training, so none is needed.
 """
 
 from collections.abc import Callable
@@ -72,19 +73,24 @@ class ResNet(nn.Module):
 
 
 @torch.no_grad()
-def _seeded(*settings: object) -> ResNet:
+def _with_statistics(build: Callable[[], nn.Module], side: int) -> nn.Module:
     """Statistics come from a pass over blurred noise, so activations keep a trained scale."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        network = ResNet(*settings)
+        network = build()
         for norm in network.modules():
             if isinstance(norm, nn.BatchNorm2d):
                 norm.momentum = 1.0
                 norm.weight.uniform_(0.5, 1.0)
                 norm.bias.normal_(0.2, 0.2)
-        noise = functional.interpolate(torch.rand(4, 3, 6, 6), 32, mode="bilinear")
-    network.head.bias -= network(noise).mean(0)  # Otherwise one class would win everywhere.
+        noise = functional.interpolate(torch.rand(4, 3, 6, 6), side, mode="bilinear")
+    *_, head = (x for x in network.modules() if isinstance(x, nn.Linear))
+    head.bias -= network(noise).mean(0)  # Otherwise one class would win everywhere.
     return network.eval()
+
+
+def _seeded(*settings: object) -> ResNet:
+    return _with_statistics(lambda: ResNet(*settings), 32)
 
 
 def wideresnet28_10() -> ResNet:
@@ -97,3 +103,9 @@ def resnet18() -> ResNet:
 
 def preact_resnet18_silu() -> ResNet:
     return _seeded(64, (64, 128, 256, 512), 2, True, "silu")
+
+
+def regnety_016() -> nn.Module:
+    import timm
+
+    return _with_statistics(lambda: timm.create_model("regnety_016"), 224)

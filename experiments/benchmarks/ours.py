@@ -26,7 +26,9 @@ def _untraceable(module: Any) -> Any:
 
 class Ours:
     def __init__(self, entry: Entry, folder: Path) -> None:
-        self.case, self.batch = entry.case, entry.batch
+        self.case, self.options = entry.case, {"batch_size": entry.batch}
+        if precision := "float32" if entry.contestant == "jaxdef-float32" else entry.case.precision:
+            self.options["precision"] = precision
         if entry.contestant == "jaxdef-flax":
             from experiments.benchmarks.flax_networks import read_flax_copy
 
@@ -55,8 +57,7 @@ class Ours:
         }[case.attack]()
         threat = jaxdef.L2() if math.isinf(case.eps) else jaxdef.Linf(case.eps)
         problem = attack, self.model, images, labels, threat
-        options = {"precision": case.precision, "batch_size": self.batch}
         if not case.stop_early:  # Equal work: like the peers, it makes examples and no verdict.
-            return jaxdef.craft(*problem, **options), len(images) * case.steps
-        outcome = jaxdef.run(*problem, **options)
+            return jaxdef.craft(*problem, **self.options), len(images) * case.steps
+        outcome = jaxdef.run(*problem, **self.options)
         return outcome.x_adv, int(outcome.queries.sum())

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from experiments.benchmarks import tuning
 from experiments.benchmarks.cases import INITIAL_CONSTANT, Case, Entry
 from experiments.benchmarks.models import as_tensor, device, open_module
+from experiments.benchmarks.script import torchattacks_suite
 
 Attack = Callable[[Tensor, Tensor], Tensor]
 
@@ -73,6 +74,7 @@ def torchattacks(case: Case, model: nn.Module, batch: Tensor) -> Attack:
     return {
         "pgd": lambda: ta.PGD(model, case.eps, case.eps / 4, case.steps),
         "apgd": lambda: ta.APGD(model, eps=case.eps, steps=case.steps),
+        "auto": lambda: torchattacks_suite(model, case.eps, batch),
         # It has no search for c, so it gets all the steps at one value.
         "cw": lambda: ta.CW(model, c=1, steps=case.steps * case.searches),
         "ead": lambda: ta.EADEN(
@@ -143,7 +145,7 @@ class Peer:
         library, _, variant = entry.contestant.partition("-")
         module = open_module(entry.model)
         if variant:
-            module = getattr(tuning, variant)(module, as_tensor(images[:1]))
+            module = getattr(tuning, variant.replace("-", "_"))(module, as_tensor(images[:1]))
         self.model, self.build = _Counting(module).eval(), _LIBRARIES[library]
         self.case, self.batch = entry.case, entry.batch
 

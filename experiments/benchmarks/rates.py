@@ -1,6 +1,7 @@
 """How much arithmetic a model needs, and how much this machine can do."""
 
 import timeit
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,18 +26,25 @@ def count_operations(module: "torch.nn.Module", image: np.ndarray) -> tuple[int,
     return forward, counter.get_total_flops()
 
 
-def matrix_product_rate() -> float:
-    """In float32 GFLOP/s, by the quickest of NumPy, PyTorch and JAX."""
+def matrix_product_rates() -> dict[str, float]:
+    """In GFLOP/s: in float32 by the quickest of NumPy, PyTorch and JAX, and PyTorch's bfloat16."""
     import jax
     import torch
 
     size = 1536 if jax.default_backend() == "cpu" else 8192
     array = np.random.default_rng(0).random((size, size), np.float32)
     tensor, ours = torch.tensor(array, device=device()), jax.device_put(array)
-    products = (
+    halves = tensor.bfloat16()
+
+    def rate(product: Callable[[], object]) -> float:
+        return 2 * size**3 / min(timeit.repeat(product, number=1, repeat=3)) / 1e9
+
+    in_float32 = (
         lambda: (tensor @ tensor)[0, 0].item(),
         lambda: jax.numpy.matmul(ours, ours, precision="highest").block_until_ready(),
         lambda: array @ array,
     )
-    seconds = min(min(timeit.repeat(product, number=1, repeat=3)) for product in products)
-    return 2 * size**3 / seconds / 1e9
+    return {
+        "matmul_gflops": max(map(rate, in_float32)),
+        "bfloat16_gflops": rate(lambda: (halves @ halves)[0, 0].item()),
+    }

@@ -30,7 +30,7 @@ def _foldable(module: nn.Module, example: Tensor) -> list[tuple[str, str]]:
         else:
             read_by[inputs[0].grad_fn] = names[part]
 
-    layers = [part for part in names if type(part) in (nn.Conv2d, nn.BatchNorm2d)]
+    layers = [x for x in names if type(x) is nn.Conv2d or isinstance(x, nn.BatchNorm2d)]
     hooks = [layer.register_forward_hook(record) for layer in layers]
     readers = _count_readers(module(example.clone().requires_grad_()))
     for hook in hooks:
@@ -53,7 +53,8 @@ def tuned(original: nn.Module, example: Tensor) -> nn.Module:
     for conv, norm in _foldable(module, example):
         folded = fuse_conv_bn_eval(module.get_submodule(conv), module.get_submodule(norm))
         module.set_submodule(conv, folded)
-        module.set_submodule(norm, nn.Identity())
+        # timm puts the activation inside its BatchNorm layers.
+        module.set_submodule(norm, getattr(module.get_submodule(norm), "act", nn.Identity()))
     module = _ChannelsLast(module).requires_grad_(False).eval()
     with torch.no_grad():
         torch.testing.assert_close(module(example), original(example), rtol=1e-3, atol=1e-3)
@@ -63,3 +64,26 @@ def tuned(original: nn.Module, example: Tensor) -> nn.Module:
 def compiled(original: nn.Module, example: Tensor) -> nn.Module:
     """Inductor freezes weights only in passes that need no gradient."""
     return torch.compile(tuned(original, example), options={"freezing": True})
+
+
+class _Autocast(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.module(x).float()
+
+
+def autocast(original: nn.Module, example: Tensor) -> nn.Module:
+    """`tuned`, under bfloat16 autocast. The weights are cast once, and not in every call."""
+    module = tuned(original, example)
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.bfloat16()
+    return _Autocast(module)
+
+
+def compiled_autocast(original: nn.Module, example: Tensor) -> nn.Module:
+    return torch.compile(autocast(original, example), options={"freezing": True})
