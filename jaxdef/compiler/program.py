@@ -12,6 +12,7 @@ from jaxdef.compiler import graph, ops
 from jaxdef.compiler.analysis.cost import estimate_flops, operations
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.passes.bfloat16_maps import store_in_bfloat16
 from jaxdef.compiler.passes.factor_gradients import factor_gradients
 from jaxdef.compiler.passes.few_channels import widen_narrow_outputs
 from jaxdef.compiler.passes.flatten_images import flatten_images
@@ -48,6 +49,8 @@ def _run_passes(
             outputs = group_pixel_sums(outputs)
         outputs = widen_narrow_outputs(outputs, host.width)
         outputs = fuse(outputs, host)
+        if host.bfloat16:
+            outputs = store_in_bfloat16(outputs)
         outputs = flatten_images(outputs)
         outputs = reuse_buffers(outputs)
     return reader, outputs
@@ -95,6 +98,7 @@ class Program:
         results: the pytree of the function's abstract results.
         rewrite: if false, no pass runs, and only closed-over arrays are turned into arguments.
         training: whether the function takes gradients for the weights.
+        bfloat16: whether the kernels multiply in bfloat16, and keep their maps in it.
 
     Attributes:
         flops: the estimated cost of one call.
@@ -104,7 +108,13 @@ class Program:
     """
 
     def __init__(
-        self, traced: ClosedJaxpr, weights: int, results: Any, rewrite: bool, training: bool = False
+        self,
+        traced: ClosedJaxpr,
+        weights: int,
+        results: Any,
+        rewrite: bool,
+        training: bool = False,
+        bfloat16: bool = False,
     ) -> None:
         inputs = [
             Node(
@@ -113,6 +123,7 @@ class Program:
             for i, x in enumerate(traced.in_avals)
         ]
         host = machine.host_with_room() if rewrite else None
+        host = host and host._replace(bfloat16=bfloat16)
         try:
             reader, outputs = _run_passes(traced, inputs, rewrite, host, training)
         except OverflowError:  # Planning a kernel met an offset beyond 32 bits, so use no kernels.
@@ -146,9 +157,9 @@ class Program:
         return jax.tree.unflatten(self._structure, [values[x] for x in self._outputs])
 
 
-# Programs by jaxpr, and then by `rewrite`. With the jaxpr as a weak key, JAX's own cache decides
+# Programs by jaxpr, and then by their options. With the jaxpr as a weak key, JAX's cache decides
 # when to trace again, and `jax.clear_caches` frees the programs.
-_programs: weakref.WeakKeyDictionary[Any, dict[bool, Program]] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()
 
 
 def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -159,20 +170,26 @@ def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def program_for(
-    function: Callable[..., Any], weights: Any, *arguments: Any, rewrite: bool = True
+    function: Callable[..., Any],
+    weights: Any,
+    *arguments: Any,
+    rewrite: bool = True,
+    bfloat16: bool = False,
 ) -> Program:
     """The cached `Program` of `function(weights, *arguments)`, traced in full float32.
 
     Only the shapes and types of `weights` and `arguments` are read. If `rewrite` is false, the
-    operations stay as they are, and only closed-over arrays are turned into arguments.
+    operations stay as they are, and only closed-over arrays are turned into arguments. With
+    `bfloat16`, the same trace is given to the bfloat16 kernels.
     """
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(function).trace(*jax.tree.map(type_of, (weights, *arguments)))
     known = _programs.setdefault(traced.jaxpr.jaxpr, {})
-    if rewrite not in known:
+    options = rewrite, bfloat16
+    if options not in known:
         count = len(jax.tree.leaves(weights))
-        known[rewrite] = Program(traced.jaxpr, count, traced.out_info, rewrite)
-    return known[rewrite]
+        known[options] = Program(traced.jaxpr, count, traced.out_info, rewrite, bfloat16=bfloat16)
+    return known[options]
 
 
 def run_training_step(function: Callable[..., Any], weights: Any, *arguments: Any) -> Any:
@@ -194,14 +211,16 @@ def _run(program: Program, prepared: Sequence[jax.Array], arguments: Any) -> Any
     return program(prepared, *arguments)
 
 
-def optimised(function: Callable[..., Any], *, rewrite: bool = True) -> Callable[..., Any]:
+def optimised(
+    function: Callable[..., Any], *, rewrite: bool = True, bfloat16: bool = False
+) -> Callable[..., Any]:
     """Like `jit`, for a `function(weights, *arguments)` that is called with concrete arrays.
 
-    `rewrite` is as for `program_for`.
+    `rewrite` and `bfloat16` are as for `program_for`.
     """
 
     def call(weights: Any, *arguments: Any) -> Any:
-        program = program_for(function, weights, *arguments, rewrite=rewrite)
+        program = program_for(function, weights, *arguments, rewrite=rewrite, bfloat16=bfloat16)
         return _run(program, program.prepare(weights), arguments)
 
     return call

@@ -73,7 +73,7 @@ def _faster_by_timing(
 def plan_convolution(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
     """The best plan for an ungrouped convolution from `inputs` to `outputs` channels."""
     direct_plan = direct.plan(machine, window, inputs, outputs)
-    if not winograd.applies(window):
+    if not winograd.applies(window) or direct_plan.must_round:
         return direct_plan
     plans = direct_plan, winograd.plan(machine, window, inputs, outputs)
     # For each pair of channels, the direct kernel loads 9 weights and Winograd's loads 36.

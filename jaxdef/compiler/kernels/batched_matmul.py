@@ -1,7 +1,8 @@
 """The kernel for a batch of small matrix products, as in attention.
 
 Operands are read through their strides, so any order of axes works without a transpose. For each
-product, the right operand is first copied into panels in scratch memory.
+product, the right operand is first copied into panels in scratch memory. In bfloat16 the left one is
+copied too, to bring its elements into pairs.
 """
 
 import functools
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxdef.compiler.kernels.llvm_builder import Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
+from jaxdef.compiler.kernels.packing import Matrix, Order, pack_across, pack_along, words_in
 from jaxdef.compiler.kernels.plan import Partial, Plan, split
 from jaxdef.compiler.kernels.runtime import Driver, load_record
 from jaxdef.compiler.kernels.tiles import (
@@ -67,53 +69,71 @@ class _Task(NamedTuple):
     """The same, for the next product's result."""
 
 
-def _pack(
-    task: _Task, tile: Tile, source: Pointer, panel: Pointer, columns: Value, contiguous: bool
-) -> None:
-    """Copy `columns` columns of the right operand into a panel, as vectors if they are adjacent."""
-    code = columns.code
-    if contiguous:
-        with code.loop(0, task.depth) as k:
-            for column, mask in code.vectors(columns):
-                vector = (source + k * task.right_stride + column).load(mask)
-                (panel + k * tile.columns + column).store(vector)
-    else:
-        with code.loop(0, columns) as column, code.loop(0, task.depth) as k:
-            value = source[k * task.right_stride + column * task.column_stride]
-            panel[k * tile.columns + column] = value
+def _order(line_stride: int, depth_stride: int) -> Order:
+    return "lines" if line_stride == 1 else "depth" if depth_stride == 1 else "neither"
+
+
+def _tile_rows(
+    tile: Tile, left: Matrix, order: Order, packed: Pointer, first: Value
+) -> tuple[list[Pointer], Any]:
+    """Where the rows of the tile from row `first` on start, and the stride between their words."""
+    if tile.pairs and order == "lines":
+        return [packed + first + i for i in range(tile.rows)], _whole(left.lines + tile.rows)
+    # A last, partial tile repeats its final row, so that it reads nothing out of bounds.
+    numbers = ((left.lines - 1).intrinsic("smin", first + i) for i in range(tile.rows))
+    rows = [left.start + x * left.line_stride for x in numbers]
+    if not tile.pairs:
+        return rows, left.depth_stride
+    copies = [packed + _whole(words_in(left.depth, pairs=True)) * i for i in range(tile.rows)]
+    pack_along(rows, left.depth, copies)
+    return copies, 1
+
+
+def _whole(count: Value) -> Value:
+    """The count rounded up to whole vectors."""
+    width = count.code.width
+    return (count + (width - 1)).apply("and", "", -width)
 
 
 @functools.cache
-def _compile(tile: Tile, contiguous: bool) -> int:
-    """Compile the driver. `contiguous` says that the right operand's columns are adjacent."""
-    driver = Driver(tile.width)
+def _compile(
+    tile: Tile, left_order: Order, right_order: Order, rounded: tuple[int, ...] = ()
+) -> int:
+    """Compile the driver. Its scratch memory holds a tile of results, the panels, and the rows."""
+    driver = Driver(tile.width, rounded)
     code, task, channels = driver.code, load_record(_Task, driver.task), driver.header.channels
+    words = words_in(task.depth, tile.pairs)
     results, panels = driver.scratch, driver.scratch + tile.rows * tile.columns
+    packed_left = panels + (channels + tile.columns) * _whole(words)
 
     def each_panel() -> Iterator[tuple[Value, Value, Pointer]]:
         """Emit a loop over the panels, yielding each one's first column, width and memory."""
         with code.loop(0, channels, tile.columns) as first:
             columns = (channels - first).intrinsic("smin", tile.columns)
-            yield first, columns, panels + first * task.depth
+            yield first, columns, panels + first * _whole(words)
 
     with code.loop(task.first, task.stop) as number:
         entry = driver.table + number * (task.rows + 2)
-        left, right = (driver.source(i)[0] + entry[i] for i in (0, 1))
+        left_start, right_start = (driver.source(i)[0] + entry[i] for i in (0, 1))
+        left = Matrix(left_start, task.rows, task.row_stride, task.depth, task.left_stride)
         following = driver.table + (number + 1).intrinsic("smin", task.stop - 1) * (task.rows + 2)
+        left_step = task.left_step / 2 if 0 in rounded else task.left_step
         prefetchers = [
-            Prefetcher(driver.source(0)[0] + following[0], task.left_step),
+            Prefetcher(driver.source(0)[0] + following[0], left_step),
             driver.output_prefetchers(following[2], task.result_step)[-1],
         ]
         for first, columns, panel in each_panel():
-            _pack(task, tile, right + first * task.column_stride, panel, columns, contiguous)
+            start = right_start + first * task.column_stride
+            right = Matrix(start, columns, task.column_stride, task.depth, task.right_stride)
+            pack_across(right, right_order, panel, tile.columns, tile.pairs)
+        if tile.pairs and left_order == "lines":
+            pack_across(left, "lines", packed_left, _whole(task.rows + tile.rows), pairs=True)
         with code.loop(0, task.rows, tile.rows) as row:
             count = (task.rows - row).intrinsic("smin", tile.rows)
-            # A last, partial tile repeats its final row, so that it reads nothing out of bounds.
-            numbers = (row + (count - 1).intrinsic("smin", i) for i in range(tile.rows))
-            rows = [left + x * task.row_stride for x in numbers]
+            rows, stride = _tile_rows(tile, left, left_order, packed_left, row)
             for first, columns, panel in each_panel():
                 sums = Accumulators(code, tile)
-                sums.add(rows, panel, task.depth, prefetchers, task.left_stride)
+                sums.add(rows, panel, words, prefetchers, stride)
                 sums.store(results, tile.columns)
                 driver.run_epilogue(results, tile.columns, entry + row + 2, count, first, columns)
     return code.compile()
@@ -131,9 +151,12 @@ def _table(layout: MatmulLayout) -> np.ndarray:
 def plan(machine: Machine, layout: MatmulLayout) -> Plan:
     """Plan a batch of products. The sources are the left and the right operand."""
     batch, rows, depth, columns = layout
-    tile = Tile.for_channels(machine, columns.size, MOST_GATHERED_ROWS)
+    orders = _order(rows.left, depth.left), _order(columns.right, depth.right)
+    pairs = machine.bfloat16 and "neither" not in orders
+    tile = Tile.for_channels(machine, columns.size, MOST_GATHERED_ROWS, pairs)
+    words = ceil_div(depth.size, 2 if pairs else 1)
     count = math.prod(axis.size for axis in batch)
-    steps = ceil_div(rows.size, tile.rows) * tile.panels(columns.size) * depth.size
+    steps = ceil_div(rows.size, tile.rows) * tile.panels(columns.size) * words
     # A matrix can be prefetched only if it is one contiguous block.
     left_is_contiguous = rows.left * depth.left in (rows.size, depth.size)
     tasks = [
@@ -151,12 +174,14 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
         )
         for first, length in split(count, machine.threads * _TASKS_PER_THREAD)
     ]
+    lines = columns.size + tile.columns + (rows.size + tile.rows + tile.width if pairs else 0)
     return Plan(
-        driver=Partial(_compile, (tile, columns.right == 1)),
+        driver=Partial(_compile, (tile, orders[0] if pairs else "neither", orders[1])),
         table=Partial(_table, (layout,)),
         pack=None,
         tasks=np.array(tasks),
-        scratch=(tile.rows + tile.panels(columns.size) * depth.size) * tile.columns,
+        scratch=tile.rows * tile.columns + lines * ceil_div(words, tile.width) * tile.width,
         zeros=0,
-        work=count * rows.size * depth.size * ceil_div(columns.size, machine.width),
+        work=count * rows.size * words * ceil_div(columns.size, machine.width),
+        may_round=(0, 1) if pairs else (),
     )

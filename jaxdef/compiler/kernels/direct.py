@@ -23,6 +23,7 @@ from jaxdef.compiler.kernels.tiles import (
     Tile,
     aligned_empty,
     ceil_div,
+    into_pairs,
     prefetch_step,
 )
 from jaxdef.compiler.windows import Window
@@ -44,7 +45,7 @@ class _Task(NamedTuple):
     tiles: Any
     taps: Any
     depth: Any
-    """How many input channels it reads at each tap, from the channel `first_input` on."""
+    """How many words it reads at each tap, from the word `first_input` of a pixel on."""
     first_input: Any
     weights: Any
     """Where its first panel starts in the packed weights."""
@@ -77,10 +78,10 @@ def _pixel_prefetchers(
 @functools.cache
 def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
     """Compile the driver. `prefetched` names any of "input", "output" and "weights"."""
-    driver = Driver(tile.width)
+    driver = Driver(tile.width, rounded=(0,) if tile.pairs else ())
     code, task = driver.code, load_record(_Task, driver.task)
     (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
-    inputs += task.first_input
+    inputs += task.first_input * (2 if tile.pairs else 1)
     panel_size = task.taps * task.depth * tile.columns
     prefetchers = _pixel_prefetchers(driver, task, tile, set(prefetched))
     with code.loop(0, task.panels) as panel:
@@ -114,6 +115,8 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
     `phases` lists each phase's taps. The weights may be a NumPy array or a traced one.
     """
     xp = kernel.__array_namespace__()
+    if tile.pairs:
+        kernel = into_pairs(kernel)
     inputs, outputs = kernel.shape[2:]
     spans = _groups_of_panels(tile, outputs, groups)
     panels = tile.into_panels(kernel.reshape(-1, inputs, outputs))
@@ -134,7 +137,7 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
     if xp is not np:
         return xp.concatenate([*parts])
     size = sum(map(len, phases)) * sum(map(len, spans)) * inputs * tile.columns
-    return np.concatenate([*parts], out=aligned_empty(size))
+    return np.concatenate([*parts], out=aligned_empty(size, kernel.dtype))
 
 
 def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: int = 1) -> Plan:
@@ -142,7 +145,10 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
 
     `inputs` is the input channels of one group, and `outputs` the output channels of all groups.
     """
-    tile = Tile.for_channels(machine, outputs // groups, MOST_GATHERED_ROWS)
+    pairs = machine.bfloat16 and inputs % 2 == 0
+    tile = Tile.for_channels(machine, outputs // groups, MOST_GATHERED_ROWS, pairs)
+    if pairs:  # From here on, inputs are counted in words.
+        inputs //= 2
     spans, phases = _groups_of_panels(tile, outputs, groups), window.phases()
     # Prefetching pixels pays only if consecutive tasks walk through memory in order.
     in_order = groups == 1 and len(phases) == 1
@@ -200,4 +206,5 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
         scratch=tile.rows * tile.columns,
         zeros=max(map(len, spans)) * inputs,
         work=work,
+        must_round=(0,) if pairs else (),
     )

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxdef.compiler.kernels.llvm_builder import FLOAT, INT, POINTER, Code, Pointer, Value
+from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Header, access_of, load_record
 
 
@@ -107,6 +107,13 @@ class Operand(NamedTuple):
 
     boolean: bool
     per_pixel: bool
+    rounded: bool = False
+    """Whether it is stored in bfloat16."""
+
+    @property
+    def element(self) -> str:
+        """Its type in memory."""
+        return "i8" if self.boolean else BFLOAT if self.rounded else FLOAT
 
 
 class Number(NamedTuple):
@@ -134,6 +141,12 @@ class Epilogue(NamedTuple):
     operands: tuple[Operand, ...] = ()
     steps: tuple[Number | Apply, ...] = ()
     outputs: tuple[int, ...] = (0,)
+    rounded: tuple[int, ...] = ()
+    """The positions among `outputs` of those that are stored in bfloat16."""
+
+    def element(self, position: int) -> str:
+        """The type in memory of one of the outputs, unless that is a boolean."""
+        return BFLOAT if position in self.rounded else FLOAT
 
 
 def _evaluate(code: Code, epilogue: Epilogue, values: list[Value]) -> list[Value]:
@@ -164,7 +177,7 @@ class EpilogueReader:
         self._accesses = [access_of(buffers, sources + i) for i in range(len(epilogue.operands))]
         self._starts = []
         for i, operand in enumerate(epilogue.operands):
-            start = buffers[sources + FIRST_INPUT + i].at("i8" if operand.boolean else FLOAT)
+            start = buffers[sources + FIRST_INPUT + i].at(operand.element)
             self._starts.append(start + self._accesses[i].offset + first)
 
     def at_column(self, column: Value, mask: Value | None) -> Callable[[Value, Value], list[Value]]:
@@ -208,9 +221,9 @@ def compile_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0)
             with code.when(pixel >= 0):
                 values = evaluate(pixel, (tile.at(FLOAT) + row * stride + column).load())
                 place = pixel * header.channels + first + column
-                for output, value in zip(outputs, values, strict=True):
+                for i, (output, value) in enumerate(zip(outputs, values, strict=True)):
                     if value.kind == code.vector():
-                        (output.at(FLOAT) + place).store(value, mask)
+                        (output.at(epilogue.element(i)) + place).store(value, mask)
                     else:  # Booleans are stored as bytes.
                         (output.at("i8") + place).store(value.cast("zext", "i8"), mask)
     return code.compile()

@@ -22,9 +22,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdef.compiler.kernels.machine import compile_function
+from jaxdef.compiler.kernels.machine import compile_function, has_bfloat16_instructions
 
 INT, FLOAT, POINTER = "i64", "float", "ptr"
+# An element in memory that is the upper half of a float. Vectors of it are loaded as floats, and
+# floats are rounded when they are stored, so a kernel's arithmetic is the same for both types.
+BFLOAT = "i16"
 
 
 def _element(kind: str) -> str:
@@ -84,6 +87,43 @@ class Value:
     def fma(self, factor: Any, addend: Any) -> "Value":
         """`self * factor + addend`, rounded once."""
         return self.intrinsic("fma", factor, addend)
+
+    def fma_of_pairs(self, factor: "Value", addend: "Value") -> "Value":
+        """As `fma`, where each element of both factors holds two bfloat16s. It adds both products.
+
+        Without AVX-512 BF16 the same sums are made from float32 products, which are exact.
+        """
+        code = self.code
+        if code.has_bfloat16_instructions:
+            kind = f"<{2 * code.width} x bfloat>"
+            pairs = (code.emit(kind, f"bitcast {x} to {kind}") for x in (self, factor))
+            return code.call("llvm.x86.avx512bf16.dpbf16ps.512", addend.kind, addend, *pairs)
+        for name, operand in ("and", -(1 << 16)), ("shl", 16):
+            words = (x.cast("bitcast", "i32").apply(name, "", operand) for x in (self, factor))
+            left, right = (x.cast("bitcast", FLOAT) for x in words)
+            addend = left.fma(right, addend)
+        return addend
+
+    def rounded(self) -> "Value":
+        """A vector of floats as the bits of the nearest bfloat16s, with ties going to even."""
+        code = self.code
+        if code.has_bfloat16_instructions:
+            halves = code.call("llvm.x86.avx512bf16.cvtneps2bf16.512", code.vector("bfloat"), self)
+            return halves.cast("bitcast", BFLOAT)
+        bits = self.cast("bitcast", "i32")
+        is_odd = bits.apply("lshr", "", 16).apply("and", "", 1)
+        nearest = (bits + is_odd + 0x7FFF).apply("lshr", "", 16)
+        return self.compare("", "uno", self).where(0x7FC0, nearest).cast("trunc", BFLOAT)
+
+    def widened(self) -> "Value":
+        """Undo `rounded`: a vector of bfloat16s as floats."""
+        return self.cast("zext", "i32").apply("shl", "", 16).cast("bitcast", FLOAT)
+
+    def shuffled(self, other: "Value", places: Sequence[int]) -> "Value":
+        """The elements at `places` of this vector and `other`, laid end to end."""
+        numbers = f"<{len(places)} x i32> <{', '.join(f'i32 {x}' for x in places)}>"
+        kind = f"<{len(places)} x {_element(self.kind)}>"
+        return self.code.emit(kind, f"shufflevector {self}, {other}, {numbers}")
 
     def where(self, if_true: Any, if_false: Any) -> Any:
         """Select between two values or two pointers, with this value as the condition."""
@@ -166,6 +206,11 @@ class Pointer:
 
     def load(self, mask: Value | None = None) -> Value:
         """Load a vector. Elements outside the mask are zero, and their memory is not touched."""
+        vector = self.load_as_stored(mask)
+        return vector.widened() if self.element == BFLOAT else vector
+
+    def load_as_stored(self, mask: Value | None = None) -> Value:
+        """As `load`, but bfloat16s are not widened."""
         code = self.address.code
         kind = code.vector(self.element)
         if mask is None:
@@ -176,6 +221,8 @@ class Pointer:
     def store(self, vector: Value, mask: Value | None = None) -> None:
         """Store a vector, or only the elements inside the mask."""
         code = self.address.code
+        if self.element == BFLOAT and vector.kind == code.vector():
+            vector = vector.rounded()
         if mask is None:
             code.write(f"store {vector}, {self}, align 1")
         else:
@@ -203,6 +250,7 @@ class Code:
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._declared: dict[str, None] = {}
+        self.has_bfloat16_instructions = width == 16 and has_bfloat16_instructions()
 
     def vector(self, element: str = FLOAT) -> str:
         """The type of a vector of such elements."""
@@ -226,7 +274,7 @@ class Code:
         return value
 
     def call(self, function: str | int | Value, returns: str, *arguments: Any) -> Value:
-        """Partial a function of LLVM or libc by name, or any other by its address."""
+        """Call a function of LLVM or libc by name, or any other by its address."""
         values = [
             x.address if isinstance(x, Pointer) else self.constant(0).coerce(x) for x in arguments
         ]

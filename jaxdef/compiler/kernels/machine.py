@@ -27,6 +27,8 @@ class Machine(NamedTuple):
     registers: int
     """How many vector registers there are."""
     threads: int
+    bfloat16: bool = False
+    """Whether this program's products, and the maps between its kernels, may be in bfloat16."""
 
     def tiles(self) -> dict[int, int]:
         """The tile shapes that fit in the registers, as {vectors in a row: rows}."""
@@ -49,6 +51,12 @@ def host() -> Machine | None:
 def has_cpu_kernels() -> bool:
     """Whether the compiler generates its own kernels on this machine."""
     return host() is not None
+
+
+@functools.cache
+def has_bfloat16_instructions() -> bool:
+    """Whether the processor has AVX-512 BF16, which doubles the rate of products."""
+    return bool(llvm.get_host_cpu_features().get("avx512bf16"))
 
 
 def host_with_room() -> Machine | None:

@@ -57,6 +57,18 @@ class Plan(NamedTuple):
     """About how many vector operations the whole layer takes."""
     prefetch_distance: int = 0
     """How many elements ahead the epilogue prefetches its operands, or 0 for no prefetching."""
+    may_round: tuple[int, ...] = ()
+    """The sources that may be stored in bfloat16. `driver` takes those that are as an argument."""
+    must_round: tuple[int, ...] = ()
+    """The sources that the driver reads only in bfloat16."""
+
+    def reading_rounded(self, sources: tuple[int, ...]) -> "Plan":
+        """The plan for when these of `may_round` are stored in bfloat16."""
+        if not sources:
+            return self
+        return self._replace(
+            driver=Partial(self.driver.function, (*self.driver.arguments, sources))
+        )
 
     def threads(self, machine: Machine) -> int:
         """How many threads the work is worth."""

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdef.compiler.kernels.llvm_builder import FLOAT, INT, POINTER, Code, Pointer, Value
+from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.tiles import Prefetcher
 
 # The index of the first source among a kernel's buffers, after the settings and the index table.
@@ -30,8 +30,8 @@ FIRST_INPUT = 2
 _EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS = 1, 2, 3, 7, 12
 _DATA, _RANK, _SHAPE = 3, 4, 5
 _FIRST_FUNCTION = 6
-# The offset of a buffer's dtype, in words of four bytes, and the code for float32.
-_TYPE, _FLOAT32 = 4, 11
+# The offset of a buffer's dtype, in words of four bytes, and the codes for the types of floats.
+_TYPE, _FLOAT32, _BFLOAT16 = 4, 11, 16
 _HUGE_PAGE = 1 << 21
 # Offsets into a job. Each thread's cursor counts the claimed tasks of its share, and has a cache
 # line of `_LINE` words to itself.
@@ -61,6 +61,10 @@ class Header(NamedTuple):
     """The buffer index of an operand as large as the outputs, or else `first_output` again."""
     first_output: Any
     """The buffer index of the first float output."""
+    operand_bytes: Any = 4
+    """The size of an element of the prefetched operand."""
+    output_bytes: Any = 4
+    """The same, for the first float output."""
 
 
 class Access(NamedTuple):
@@ -87,10 +91,11 @@ class Driver:
     """A function that does one task, with its arguments unpacked. A kernel emits the rest.
 
     The function takes the list of buffers, the task, the thread's scratch memory, and the
-    epilogue's address.
+    epilogue's address. `rounded` lists the sources that are stored in bfloat16.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, rounded: tuple[int, ...] = ()) -> None:
+        self._rounded = rounded
         self.code = Code(width, POINTER, POINTER, POINTER, POINTER)
         buffers, task, scratch, self._epilogue = self.code.arguments
         self.buffers = buffers.at(POINTER)
@@ -103,15 +108,22 @@ class Driver:
     def source(self, number: Any) -> tuple[Pointer, Value]:
         """A pointer to a source's first pixel, and the stride between its pixels."""
         stride, offset = access_of(self.buffers, number)
-        return self.buffers[number + FIRST_INPUT].at(FLOAT) + offset, stride
+        element = BFLOAT if number in self._rounded else FLOAT
+        return self.buffers[number + FIRST_INPUT].at(element) + offset, stride
 
     def output_prefetchers(self, pixel: Value, step: Value) -> list[Prefetcher]:
-        """Prefetchers for the epilogue's main operand and first output, from this pixel on."""
-        buffers = self.header.prefetched_operand, self.header.first_output
-        return [
-            Prefetcher(self.buffers[x].at(FLOAT) + pixel * self.header.channels, step)
-            for x in buffers
-        ]
+        """Prefetchers for the epilogue's main operand and first output, from this pixel on.
+
+        `step` is the bytes to advance in an array of float32.
+        """
+        header, prefetchers = self.header, []
+        for number, size in (
+            (header.prefetched_operand, header.operand_bytes),
+            (header.first_output, header.output_bytes),
+        ):
+            start = self.buffers[number].at("i8") + pixel * header.channels * size
+            prefetchers.append(Prefetcher(start, (step * size).apply("ashr", "", 2)))
+        return prefetchers
 
     def run_epilogue(
         self, tile: Pointer, stride: Any, pixels: Pointer, rows: Any, first: Any, columns: Any
@@ -192,11 +204,12 @@ def _request_huge_pages(frame: Pointer) -> None:
     XLA maps its working memory anew for each call, and would otherwise fault it in 4 KiB at a time.
     """
     code, result = frame.address.code, frame[_RESULTS + 2].at(POINTER)[0]
-    size = code.variable(code.constant(4))
+    dtype = result.at("i32")[_TYPE]
+    bytes_if_not_float32 = dtype.equals(_BFLOAT16).where(code.constant(2), 0)
+    size = code.variable(dtype.equals(_FLOAT32).where(4, bytes_if_not_float32))
     with code.loop(0, result.at(INT)[_RANK]) as axis:
         size[0] = size[0] * result.at(POINTER)[_SHAPE].at(INT)[axis]
-    is_huge, is_float = size[0] >= _HUGE_PAGE, result.at("i32")[_TYPE].equals(_FLOAT32)
-    with code.when(is_huge.apply("and", "", is_float)):
+    with code.when(size[0] >= _HUGE_PAGE):
         start = result.at(INT)[_DATA].apply("and", "", -mmap.PAGESIZE)
         code.call("madvise", "i32", start, size[0], code.constant(mmap.MADV_HUGEPAGE, "i32"))
 

@@ -2,15 +2,20 @@
 
 A tile is a few rows (pixels) by a few vectors of columns (output channels). The weights are packed
 into panels, each one tile wide, so that the loop reads them in order.
+
+In bfloat16 the loop is the same, but each 32-bit word of a row or a panel holds a pair of
+neighbouring input channels, with the even one in its lower half. So it takes half as many steps.
 """
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxdef.compiler.kernels.llvm_builder import Code, Pointer, Value
+from jaxdef.compiler.kernels.llvm_builder import FLOAT, Code, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 
 # The fraction of the peak rate that a tile reaches, by the vectors in its rows. A narrow tile needs
@@ -31,16 +36,20 @@ class Tile(NamedTuple):
     width: int
     rows: int
     vectors: int
+    pairs: bool = False
+    """Whether its factors are pairs of bfloat16s. The sums are float32 either way."""
 
     @classmethod
-    def for_channels(cls, machine: Machine, channels: int, most_rows: int = 12) -> Self:
+    def for_channels(
+        cls, machine: Machine, channels: int, most_rows: int = 12, pairs: bool = False
+    ) -> Self:
         """The tile that computes this many output channels fastest, counting its padding."""
 
         def cost(tile: Self) -> float:
             return tile.panels(channels) * tile.vectors / _EFFICIENCY[tile.vectors]
 
         shapes = machine.tiles().items()
-        tiles = [cls(machine.width, min(rows, most_rows), vectors) for vectors, rows in shapes]
+        tiles = [cls(machine.width, min(rows, most_rows), n, pairs) for n, rows in shapes]
         return min(tiles, key=cost)
 
     @property
@@ -59,9 +68,18 @@ class Tile(NamedTuple):
         return weights.reshape(*weights.shape[:2], panels, self.columns).swapaxes(1, 2)
 
 
-def aligned_empty(size: int) -> np.ndarray:
-    """An empty float array that starts on a cache line, so that XLA adopts it without a copy."""
-    memory = np.empty(size + _LINE_FLOATS, np.float32)
+def into_pairs(weights: Any) -> Any:
+    """Round (..., inputs, outputs) to bfloat16, and join each two inputs in one uint32."""
+    if isinstance(weights, np.ndarray):
+        bits = weights.astype(jnp.bfloat16).view(np.uint16)
+    else:
+        bits = jax.lax.bitcast_convert_type(weights.astype(jnp.bfloat16), np.uint16)
+    return bits[..., ::2, :].astype(np.uint32) | bits[..., 1::2, :].astype(np.uint32) << 16
+
+
+def aligned_empty(size: int, dtype: Any = np.float32) -> np.ndarray:
+    """An empty array of words that starts on a cache line, so that XLA adopts it without a copy."""
+    memory = np.empty(size + _LINE_FLOATS, dtype)
     start = -memory.ctypes.data // 4 % _LINE_FLOATS
     return memory[start : start + size]
 
@@ -101,20 +119,21 @@ class Accumulators:
         prefetchers: Sequence[Prefetcher],
         stride: Any = 1,
     ) -> None:
-        """Add the product of `depth` floats of each row with a panel of `weights`.
+        """Add the product of `depth` words of each row with a panel of `weights`.
 
-        A row's floats lie `stride` apart. Each step also advances the `prefetchers`.
+        A row's words lie `stride` apart. Each step also advances the `prefetchers`.
         """
         tile = self._tile
+        multiply_add = Value.fma_of_pairs if tile.pairs else Value.fma
         with self._code.loop(0, depth) as k:
             for prefetcher in prefetchers:
                 prefetcher.fetch()
             here = weights + k * tile.columns
             vectors = [(here + i * tile.width).load() for i in range(tile.vectors)]
             for row, sums in zip(rows, self._sums, strict=True):
-                value = row[k * stride].splat()
+                value = row.address.at(FLOAT)[k * stride].splat()
                 for vector, total in zip(vectors, sums, strict=True):
-                    total[0] = value.fma(vector, total[0])
+                    total[0] = multiply_add(value, vector, total[0])
 
     def store(self, target: Pointer, stride: Any) -> None:
         """Write the tile to `target`, with `stride` floats between its rows."""

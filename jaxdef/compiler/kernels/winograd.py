@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdef.compiler.kernels.epilogue import Epilogue
-from jaxdef.compiler.kernels.llvm_builder import FLOAT, INT, POINTER, Code, Value
+from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, divide_work
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Access, Driver, load_record
@@ -25,6 +25,7 @@ from jaxdef.compiler.kernels.tiles import (
     Tile,
     aligned_empty,
     ceil_div,
+    into_pairs,
     prefetch_step,
 )
 from jaxdef.compiler.windows import Axis, Window, pixel_numbers
@@ -121,11 +122,18 @@ def transform_2d(
 
 
 @functools.cache
-def compile_input_transform(width: int, whole_vectors: bool, of_gradients: bool = False) -> int:
+def compile_input_transform(
+    width: int,
+    whole_vectors: bool,
+    of_gradients: bool = False,
+    element: str = FLOAT,
+    pairs: bool = False,
+) -> int:
     """Compile a function that transforms one patch of inputs, or of the outputs' gradient.
 
     Each of the 36 results goes to its own slot, with its vectors of channels `spacing` floats
     apart. With `whole_vectors`, the channels fill their vectors exactly, and loads need no mask.
+    `element` is the inputs' type. With `pairs`, two vectors of results are rounded into one.
     """
     transform, side = (_transform_gradient, 4) if of_gradients else (_transform_input, 6)
     code = Code(width, POINTER, INT, POINTER, POINTER, INT, POINTER, INT, INT)
@@ -136,15 +144,18 @@ def compile_input_transform(width: int, whole_vectors: bool, of_gradients: bool 
     first, zero = inputs.cast("ptrtoint", INT), zeros.cast("ptrtoint", INT)
     for i in range(0, side**2, width):
         pixels = (table.at("i32") + i).load()
-        offsets = (pixels * stride.cast("trunc", "i32").splat()).cast("sext", INT) * 4
+        offsets = (pixels * stride.cast("trunc", "i32").splat()).cast("sext", INT)
+        offsets *= 2 if element == BFLOAT else 4
         (addresses + i).store((pixels < 0).where(zero.splat(), offsets + first.splat()))
     with code.loop(0, channels, width) as channel:
         mask = None if whole_vectors else code.prefix_mask(channels - channel)
-        place = target.at(FLOAT) + channel / width * spacing
+        place = target.at(FLOAT) + channel / (2 * width if pairs else width) * spacing
+        if pairs:
+            place = place.address.at(BFLOAT) + channel.apply("and", "", width)
         transform_2d(
             transform,
-            lambda i: (addresses.address.at(POINTER)[i].at(FLOAT) + channel).load(mask),
-            lambda i, x: (place + slot * i).store(x),
+            lambda i: (addresses.address.at(POINTER)[i].at(element) + channel).load(mask),
+            lambda i, x: (place + slot * (2 * i if pairs else i)).store(x),
             side,
         )
     return code.compile()
@@ -171,7 +182,7 @@ class _Task(NamedTuple):
     first_patch: Any
     patches: Any
     depth: Any
-    """The number of input channels."""
+    """The number of words that the transformed input channels take."""
     first_panel: Any
     panels: Any
     all_panels: Any
@@ -229,17 +240,21 @@ def _multiply(
 
 
 @functools.cache
-def _compile(tile: Tile, whole_vectors: bool, prefetch_weights: bool) -> int:
+def _compile(
+    tile: Tile, whole_vectors: bool, prefetch_weights: bool, rounded: tuple[int, ...] = ()
+) -> int:
     """Compile the driver: transform the patches, multiply, and transform each one back."""
-    driver, width = Driver(tile.width), tile.width
+    driver, width = Driver(tile.width, rounded), tile.width
     code, task, (inputs, stride) = driver.code, load_record(_Task, driver.task), driver.source(0)
     table = driver.table + task.first_patch * TABLE_ROW
     tile_size = (task.depth + (width - 1)) / width * (width * tile.rows)
     with code.loop(0, task.patches) as patch:
         place = patch / tile.rows * tile_size + patch.apply("srem", "", tile.rows) * width
-        source = inputs, stride, driver.zeros, table + patch * TABLE_ROW, task.depth
+        depth = task.depth * 2 if tile.pairs else task.depth
+        source = inputs, stride, driver.zeros, table + patch * TABLE_ROW, depth
         target = driver.scratch + task.slot + place, width * tile.rows, task.slot
-        code.call(compile_input_transform(width, whole_vectors), POINTER, *source, *target)
+        transform = compile_input_transform(width, whole_vectors, False, inputs.element, tile.pairs)
+        code.call(transform, POINTER, *source, *target)
     # While multiplying, prefetch this task's outputs and the inputs beyond its last patch.
     beyond = inputs + table[(task.patches - 1) * TABLE_ROW + LOWER_LEFT] * stride
     prefetchers = [
@@ -306,21 +321,26 @@ def _pack(tile: Tile, kernel: Any) -> Any:
     """Transform HWIO weights, and pack them as (position, panel, input, column)."""
     taps = tile.into_panels(kernel.reshape(9, *kernel.shape[2:])).reshape(9, -1)
     if not isinstance(taps, np.ndarray):
-        return _transform_in_trace(tile.width, taps)
-    packed = aligned_empty(INPUTS * taps.shape[1])
-    np.matmul(_weights_matrix_2d(), taps, out=packed.reshape(INPUTS, -1))
-    return packed
+        packed = _transform_in_trace(tile.width, taps)
+    else:
+        packed = aligned_empty(INPUTS * taps.shape[1])
+        np.matmul(_weights_matrix_2d(), taps, out=packed.reshape(INPUTS, -1))
+    return into_pairs(packed.reshape(-1, tile.columns)).ravel() if tile.pairs else packed
 
 
-def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
-    """Plan a convolution. The sources are the NHWC maps and the packed weights."""
-    tile = Tile.for_channels(machine, outputs)
+def plan(machine: Machine, window: Window, inputs: int, outputs: int, pairs: bool = False) -> Plan:
+    """Plan a convolution. The sources are the NHWC maps and the packed weights.
+
+    With `pairs`, the transformed values are multiplied in bfloat16.
+    """
+    tile = Tile.for_channels(machine, outputs, pairs=pairs)
+    channels, inputs = inputs, inputs // 2 if pairs else inputs  # `inputs` now counts words.
     patches = window.images * ceil_div(window.down.outputs, 4) * ceil_div(window.across.outputs, 4)
     tiles, panels = ceil_div(patches, tile.rows), tile.panels(outputs)
     vectors, padded = ceil_div(inputs, tile.width), panels * tile.columns
     has_small_weights = INPUTS * inputs * padded <= _SMALL_WEIGHTS
     # Large weights are loaded again for each task, so each task then takes more patches.
-    most_patches = min(_MOST_PATCHES, max(inputs, outputs) // 4)
+    most_patches = min(_MOST_PATCHES, max(channels, outputs) // 4)
     most = 1 if has_small_weights else ceil_div(most_patches, tile.rows)
     shares = divide_work(machine, tiles, panels, most, most)
     # Make a slot an odd number of cache lines, so that the 36 do not all map to one cache set.
@@ -347,11 +367,12 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
     ]
     products = tiles * tile.rows * INPUTS * inputs * padded // tile.width
     return Plan(
-        driver=Partial(_compile, (tile, inputs % tile.width == 0, not has_small_weights)),
+        driver=Partial(_compile, (tile, channels % tile.width == 0, not has_small_weights)),
         table=Partial(index_table, (window,)),
         pack=Partial(_pack, (tile,)),
         tasks=np.array(tasks),
         scratch=INPUTS * slot + max(slot, _OUTPUTS * padded),
         zeros=vectors * tile.width,
-        work=products + patches * 300 * (vectors + padded // tile.width),
+        work=products + patches * 300 * (ceil_div(channels, tile.width) + padded // tile.width),
+        may_round=(0,),
     )

@@ -23,7 +23,10 @@ from jaxdef.compiler.kernels.plan import Partial, Plan
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Access
 from jaxdef.compiler.limits import supports_size
 from jaxdef.compiler.passes.few_channels import merge_row_taps
-from jaxdef.compiler.windows import Window, can_merge_row_taps
+from jaxdef.compiler.windows import FEW_CHANNELS, Window, can_merge_row_taps
+
+# A dense layer with no more inputs or outputs than this, such as a small head, stays in float32.
+_NARROW = 32
 
 
 class _Input(NamedTuple):
@@ -59,12 +62,39 @@ def _with_merged_row_taps(machine: Machine, x: Node, window: Window) -> tuple[_I
     return _Input(rows, Access(x.shape[-1])), merged
 
 
+def _follows_a_layer(node: Node) -> bool:
+    """Whether the node is computed from features, and not only from the image."""
+    stack, seen = [node], set()
+    while stack:
+        match stack.pop():
+            case Node(ops.KernelCall(Plan(pack=Partial()), results=[((*_, channels), _), *_])) if (
+                channels > FEW_CHANNELS
+            ):
+                return True
+            case Node(inputs=inputs, fixed=False):
+                stack += (x for x in inputs if x not in seen)
+                seen.update(inputs)
+    return False
+
+
+def _suits_bfloat16(node: Node, window: Window) -> bool:
+    """Whether a convolution may round its factors.
+
+    The first layer may not: bfloat16's steps between 0.5 and 1 are as large as a radius of 1/255.
+    """
+    x = node.inputs[0]
+    is_dense = window.down.size == window.across.size == 1
+    is_narrow = is_dense and min(x.shape[-1], node.shape[-1]) <= _NARROW
+    return x.shape[-1] > FEW_CHANNELS and not is_narrow and _follows_a_layer(x)
+
+
 def _plan_convolution(
     machine: Machine, node: Node, window: Window, groups: int
 ) -> tuple[Plan, list[_Input]]:
     x, weights = node.inputs
     inputs, outputs = x.shape[-1], node.shape[-1]
     source = _as_input(x, inputs)
+    machine = machine._replace(bfloat16=machine.bfloat16 and _suits_bfloat16(node, window))
     if groups > 1 and groups == inputs == outputs:
         plan = channelwise.plan(machine, window, outputs, "depthwise")
     elif groups > 1:
