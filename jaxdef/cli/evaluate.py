@@ -75,8 +75,9 @@ class AttackFlags:
     sources: tuple[str, ...] = ()
     # Carry on after an image's first success.
     all_steps: bool = False
-    # The precision in which gradient attacks search. Verdicts are always judged in float32.
-    precision: Literal["float32", "bfloat16"] = "float32"
+    # The precision in which gradient attacks search. auto takes bfloat16 where the CPU is quicker
+    # in it and the model tolerates it. Near misses and all verdicts are always in float32.
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ The rest of jaxdef imports only these names, and only from here.
 - `run_training_step` compiles a step that takes gradients for the weights.
 - `estimate_flops`, `operations` and `has_hard_steps_between_layers` inspect a jaxpr (`analysis`).
 - `type_of` gives the abstract value to trace with, and `has_cpu_kernels` says if kernels are used.
+  `has_bfloat16_kernels` says if a program is quicker with the option `bfloat16`.
 
 The pipeline
 ------------
@@ -31,7 +32,8 @@ only where there are kernels: Linux on x86-64 with AVX2 or AVX-512.
 4. `passes.pixel_sums`, in training only, computes all the sums over one array in a single pass.
 5. `passes.few_channels` reshapes layers that produce an image's few channels, to fill the vectors.
 6. `passes.fusion` groups each layer with the elementwise operations that follow it, and
-   `passes.lowering` turns each group into a call of one of the `kernels`.
+   `passes.lowering` turns each group into a call of one of the `kernels`. With the option
+   `bfloat16`, the products round their factors, and `passes.bfloat16_maps` rounds the maps.
 7. `passes.flatten_images` flattens the attack's own arithmetic on images, which XLA runs.
 8. `passes.in_place` lets a kernel write its result over an operand that is no longer needed.
 9. `precompute` evaluates what depends only on the weights, such as the packed weights. The rest of
@@ -41,22 +43,24 @@ Limits
 ------
 
 - XLA runs whatever the kernels cannot: layers inside `scan`, `while_loop` or `cond`, convolutions
-  in one or three dimensions, types other than float32, and all that `limits.py` rejects. So
-  bfloat16 is slower than float32 where there are kernels.
-- A rewritten layer differs from XLA's by up to about 1e-5 of its largest output. The batch size may
-  change which kernel runs, and so the last digits of a gradient. It changes no random draw.
+  in one or three dimensions, types other than float32, and all that `limits.py` rejects. So a
+  model that casts to bfloat16 itself is slower than one in float32.
+- A rewritten layer differs from XLA's by up to about 1e-5 of its largest output, or 1e-2 in
+  bfloat16. The batch size may change which kernel runs, and so the last digits of a gradient. It
+  changes no random draw.
 - Packed weights take up to eight times the model's own memory: 1.2 GB for WideResNet-28-10.
 """
 
 from jaxdef.compiler.analysis.cost import estimate_flops, operations
 from jaxdef.compiler.analysis.hard_steps import has_hard_steps_between_layers
-from jaxdef.compiler.kernels.machine import has_cpu_kernels
+from jaxdef.compiler.kernels.machine import has_bfloat16_kernels, has_cpu_kernels
 from jaxdef.compiler.program import Program, optimised, program_for, run_training_step, type_of
 from jaxdef.compiler.while_loop import until_finished
 
 __all__ = [
     "Program",
     "estimate_flops",
+    "has_bfloat16_kernels",
     "has_cpu_kernels",
     "has_hard_steps_between_layers",
     "operations",

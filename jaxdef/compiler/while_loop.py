@@ -85,7 +85,8 @@ def _lower_for_cpu(context: Any, *operands: Any, **params: Any) -> Any:
     leaves_process = module.lowering_parameters.for_export
     if not params["rewrite"] or leaves_process or _is_partitioned(module.axis_context):
         return _lower(_run_channels_last, context, *operands, **params)
-    program = Program(body, params["weights"], [*map(type_of, body.out_avals)], rewrite=True)
+    results = [*map(type_of, body.out_avals)]
+    program = Program(body, params["weights"], results, rewrite=True, bfloat16=params["bfloat16"])
     return _lower(partial(_run_compiled, program), context, *operands, **params)
 
 
@@ -136,6 +137,7 @@ def until_finished(
     *,
     once: bool = False,
     rewrite: bool = True,
+    bfloat16: bool = False,
 ) -> T:
     """Repeat `state, finished = step(weights, arguments, state)` until `finished` is all true.
 
@@ -149,6 +151,7 @@ def until_finished(
         finished: which rows have finished at the start.
         once: true if one step is known to finish them all, so that no loop is needed.
         rewrite: if false, the step runs as it was traced.
+        bfloat16: whether the kernels, where they run, multiply in bfloat16.
 
     Returns:
         The last state.
@@ -184,5 +187,7 @@ def until_finished(
         *map(type_of, operands)
     )
     count += len(jax.tree.leaves(weights))
-    carry = _loop.bind(*operands, body=body, weights=count, once=once, rewrite=rewrite)
+    carry = _loop.bind(
+        *operands, body=body, weights=count, once=once, rewrite=rewrite, bfloat16=bfloat16
+    )
     return jax.tree.unflatten(structure, carry)[1]

@@ -1,4 +1,8 @@
-"""Mixed precision for any JAX function: products in bfloat16, and all else in float32."""
+"""Mixed precision for any JAX function: products in bfloat16, and all else in float32.
+
+This serves training, and searches on an accelerator. On a CPU a search uses the compiler's own
+bfloat16 kernels, and `search.bfloat16` decides when.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, get_args
@@ -14,7 +18,7 @@ from jaxdef.core.interpreter import interpret, perform
 
 T = TypeVar("T")
 
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16"]
 TrainingPrecision = Literal["float32", "tensorfloat32", "bfloat16"]
 
 

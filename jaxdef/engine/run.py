@@ -63,7 +63,7 @@ def run(
     starts: tuple[ArrayLike, ArrayLike] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
-    precision: Precision = "float32",
+    precision: Precision = "auto",
     allow: str | Iterable[str] = (),
 ) -> Outcome:
     """Attack each image, and judge the results.
@@ -92,8 +92,9 @@ def run(
         seed: of every random draw, the attack's and the defense's.
         batch_size: images in flight at once, over all local devices; by default, sized to the
             device. It changes no random draw.
-        precision: of a gradient attack's search. Verdicts are always judged in float32, and an
-            image whose success in bfloat16 does not hold is searched again in float32.
+        precision: of a gradient attack's search: `float32`, `bfloat16`, or `auto`, which takes
+            bfloat16 where the CPU is quicker in it and the model tolerates it. Verdicts are always
+            in float32, and so is a second search of each image that bfloat16 nearly broke.
         allow: kinds of diagnostic that are only to be warned of, and not refused or corrected.
             `one-draw` and `zero-gradient` give a naive attacker's figure.
 
@@ -142,7 +143,7 @@ def craft(
     starts: tuple[ArrayLike, ArrayLike] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
-    precision: Precision = "float32",
+    precision: Precision = "auto",
 ) -> np.ndarray:
     """Run the whole attack on every image, and return the examples without judging them.
 
@@ -155,7 +156,9 @@ def craft(
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         labels: each image's class.
         threat: how far an image may move, with one radius for all.
-        targets, eight_bit, starts, seed, batch_size, precision: as for `run`.
+        targets, eight_bit, starts, seed, batch_size: as for `run`.
+        precision: as for `run`, but with no second search of near misses. With `auto`, the whole
+            search is repeated in float32 if its scores prove to be far from the model's own.
 
     Returns:
         The examples, as a float32 NumPy array of the images' shape.

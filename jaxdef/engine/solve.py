@@ -3,6 +3,8 @@
 Nothing here issues a warning. Diagnostics are returned, so that they can be stored with a result.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
@@ -25,11 +27,13 @@ from jaxdef.diagnostics.blind_attack import (
 from jaxdef.diagnostics.corrections import correct_search, note_search_on_logits
 from jaxdef.diagnostics.purity import check_answers_repeat
 from jaxdef.search.attempt import attempt
+from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.cascade import check_later_gradients, craft_in_turn, run_cascade
 from jaxdef.search.compatibility import check_geometry
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
+from jaxdef.search.step import Found
 from jaxdef.search.warning_signs import check_flat_search, check_ignored_gates, check_vanished
 
 
@@ -56,7 +60,9 @@ def solve(problem: Problem) -> Outcome:
     is_refused = any(x.handling == "refused" for x in allowing(after, allow))
     if not is_refused and all(isinstance(x, GradientAttack) for x in members(problem.attack)):
         outcome = _with_attack_test(problem, outcome)
-    outcome = outcome.replace(modules=problem.search_copy.describe())
+    outcome = outcome.replace(
+        modules=problem.search_copy.describe(), precision=problem.rounding.precision
+    )
     return outcome._diagnosed(before + after)._concluded()
 
 
@@ -109,6 +115,18 @@ def check_can_craft(attack: Attack) -> None:
         raise InputError("auto needs the verdicts of its target; to transfer, use mim or taig")
 
 
+def _checked_search(problem: Problem, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Found]]:
+    """As `Problem.search`. If bfloat16 proves too coarse, the images come again from float32."""
+    if starts_in_bfloat16(problem):
+        seen = SeenScores(problem, checked_images=1)
+        for done, found in in_precision(problem, "bfloat16").search(numbers):
+            seen.add(done, found)
+            yield done, found
+        if not seen.misled():
+            return
+    yield from problem.search(numbers)
+
+
 def craft_examples(problem: Problem) -> tuple[np.ndarray, list[Diagnostic]]:
     """Run the whole attack on every image. Return the unjudged examples, and diagnostics."""
     check_can_craft(problem.attack)
@@ -119,8 +137,8 @@ def craft_examples(problem: Problem) -> tuple[np.ndarray, list[Diagnostic]]:
     def search(turn: int, settled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         own = problem.replace(attack=attacks[turn], turn=turn)
         points, moved = np.array(to_float(images)), np.zeros(len(images), bool)
-        for done, found in own.search(np.flatnonzero(~settled)):
-            moved[done] = (found.point != points[done]).any((1, 2, 3))
+        for done, found in _checked_search(own, np.flatnonzero(~settled)):
+            moved[done] = (found.point != to_float(images[done])).any((1, 2, 3))
             points[done] = found.point
             flat[done] &= False if isinstance(own.attack, QueryAttack) else ~found.had_gradient
         return points, moved

@@ -29,6 +29,7 @@ from jaxdef.engine.judge import judge_examples
 from jaxdef.engine.solve import craft_examples, solve
 from jaxdef.evaluation.attack_threat_pairs import Pair
 from jaxdef.evaluation.models_and_data import ModelWithData
+from jaxdef.search.bfloat16 import on_this_machine
 from jaxdef.search.compatibility import check_scores
 from jaxdef.search.gradients import check_gradient
 from jaxdef.search.judge import Judge
@@ -134,7 +135,8 @@ class Attacker:
         examples, during = craft_examples(problem)
         outcome = judge_examples(judge, examples, pair.threat, random=judge.is_random)
         found = [*outcome.diagnostics, *before, *_attributed_to_sources(during)]
-        return outcome.replace(modules=problem.search_copy.describe())._diagnosed(found)
+        modules, precision = problem.search_copy.describe(), problem.rounding.precision
+        return outcome.replace(modules=modules, precision=precision)._diagnosed(found)
 
     def cache_key(self, pair: Pair, judge: Judge) -> dict[str, Any]:
         """Everything but code that the outcome of `attack(pair, judge)` depends on.
@@ -160,6 +162,6 @@ class Attacker:
             "seed": settings.seed,
             "eight_bit": settings.eight_bit,
             "stop_early": settings.stop_early,
-            "precision": settings.precision,
+            "precision": on_this_machine(settings.precision),
             "naive": sorted(settings.allow & NAIVE_SEARCHES),
         }

@@ -37,7 +37,7 @@ def evaluate(
     keep_examples: bool = True,
     seed: int = 0,
     batch_size: int | None = None,
-    precision: Precision = "float32",
+    precision: Precision = "auto",
     allow: str | Iterable[str] = (),
 ) -> Results:
     """Attack every model with every attack, within every threat.
@@ -73,7 +73,7 @@ def evaluate(
         keep_examples: If false, `out` gets each image's results but not its example.
         seed: Fixes every random draw.
         batch_size: Images in flight at once. It changes no random draw.
-        precision: The precision of gradient attacks' search. Verdicts are always in float32.
+        precision: The precision of gradient attacks' search, as for `run`.
         allow: Kinds of diagnostic that are only to be warned of, and not refused or corrected.
 
     Returns:

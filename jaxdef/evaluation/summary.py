@@ -78,6 +78,10 @@ class CellSummary:
         self._add_least_distances(results)
         results.warnings += map(str, self._check_queries_against_gradients())
         modules = [module for outcome in self.outcomes.values() for module in outcome.modules]
+        in_bfloat16 = any(outcome.precision == "bfloat16" for outcome in self.outcomes.values())
+        results.details["search_precision"] = "bfloat16" if in_bfloat16 else "float32"
+        if in_bfloat16:
+            modules.append("Gradient attacks searched in bfloat16, and were judged in float32.")
         if modules:
             results.details["modules"] = list(dict.fromkeys(modules))
         results.rows = [

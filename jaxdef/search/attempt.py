@@ -2,6 +2,7 @@
 
 The search copy rounds differently from the model as given, so a success that lies on the decision
 boundary may vanish when it is judged. Dropping it would flatter the model, so it is tried again.
+After a search in bfloat16, so are the images that it nearly broke.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from jaxdef.core.attack import GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
+from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.geometry import contained, distances
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
@@ -26,13 +28,16 @@ _NUDGES = 1e-4, 1e-3
 # A search has stalled if the defense refused over this share of its queries, and their later half
 # gained less than this share of the distance. A walk along a zone of abstention has half refused.
 _STALLED_ABSTENTIONS, _LEAST_PROGRESS = 1 / 3, 0.05
+# On this many images, the scores of a search in bfloat16 are compared with the judge's.
+_CHECKED_IMAGES = 4
 _allows = jax.jit(lambda threat, distance: threat.allows(distance))
 
 
 def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     """Attack the images `numbers`. The others keep their clean image and verdict."""
     results, judge = _Results(problem), problem.judge
-    results.search_and_judge(problem, numbers)
+    seen = SeenScores(problem, _CHECKED_IMAGES) if starts_in_bfloat16(problem) else None
+    results.search_and_judge(in_precision(problem, "bfloat16") if seen else problem, numbers, seen)
 
     if problem.search_copy.is_surrogate:
         # What fools a surrogate narrowly may not fool the model, so such images get every step.
@@ -41,10 +46,11 @@ def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
             results.search_and_judge(problem.replace(settings=in_full), results.to_retry())
         return results.outcome()
 
-    if problem.settings.precision != "float32":
-        in_float32 = dataclasses.replace(problem.settings, precision="float32")
-        problem = problem.replace(settings=in_float32)
-        results.search_and_judge(problem, results.to_retry())
+    if seen:
+        # With the same keys, these images get the very search that float32 would have given them.
+        again = np.union1d(results.to_retry(), seen.near_misses(~results.success()))
+        problem = in_precision(problem, "float32")
+        results.search_and_judge(problem, again)
     if not counts_queries(judge.defense):  # There, the user may pay for each further query.
         if not problem.settings.eight_bit:
             for share in _NUDGES:
@@ -71,7 +77,7 @@ class _Results:
         self.had_gradient = np.ones(count, bool)
         self.diagnostics: list[Diagnostic] = []
 
-    def _success(self) -> np.ndarray:
+    def success(self) -> np.ndarray:
         return np.asarray(self.judge.goals.achieved(self.prediction))
 
     def _ask_judge(self, numbers: np.ndarray) -> None:
@@ -81,7 +87,9 @@ class _Results:
             self.prediction[numbers] = verdict.label
             self.diagnostics += check_nan_gates(verdict)
 
-    def search_and_judge(self, problem: Problem, numbers: np.ndarray) -> None:
+    def search_and_judge(
+        self, problem: Problem, numbers: np.ndarray, seen: SeenScores | None = None
+    ) -> None:
         """Judge each search's result. If it fails, judge the closest success on its way instead.
 
         Under a random defense such a success may be a chance draw. So there the search does not
@@ -99,12 +107,14 @@ class _Results:
             self.closest_distance[done] = found.closest_distance
             self.curve[done] = found.curve
             self.had_gradient[done] = found.had_gradient
-            for number, point, fallback in zip(done, found.point, found.fallback, strict=True):
-                if has_fallbacks and not np.array_equal(point, fallback):
-                    fallbacks[number] = fallback
+            if seen:
+                seen.add(done, found)
+            for row in np.flatnonzero(has_fallbacks & self._saw_success()[done]):
+                if not np.array_equal(found.point[row], found.fallback[row]):
+                    fallbacks[done[row]] = found.fallback[row]
         self._ask_judge(numbers)
 
-        success = self._success()
+        success = self.success()
         failed = np.array(sorted(number for number in fallbacks if not success[number]), int)
         for number in failed:
             self.x_adv[number] = fallbacks[number]
@@ -120,10 +130,14 @@ class _Results:
         self.x_adv[numbers[allowed]] = longer[allowed]
         self._ask_judge(numbers[allowed])
 
+    def _saw_success(self) -> np.ndarray:
+        """Where the search saw a success within the radius."""
+        inside = _allows(as_arrays(self.problem.threat), self.closest_distance)
+        return self.searched & np.asarray(inside)
+
     def _vanished(self) -> np.ndarray:
-        """Where the search saw a success within the radius, and the judge did not."""
-        seen = np.asarray(_allows(as_arrays(self.problem.threat), self.closest_distance))
-        return self.searched & seen & ~self._success()
+        """Where the judge did not confirm such a success."""
+        return self._saw_success() & ~self.success()
 
     def to_retry(self) -> np.ndarray:
         """The images whose success was lost to rounding. A random defense loses them by chance."""
@@ -139,7 +153,7 @@ class _Results:
         return (self.abstained_queries > _STALLED_ABSTENTIONS * self.queries) & ~gained
 
     def outcome(self) -> Outcome:
-        problem, attack, success = self.problem, self.problem.attack, self._success()
+        problem, attack, success = self.problem, self.problem.attack, self.success()
         no_start = attack.traits().needs_start & np.isinf(self.closest_distance) & ~success
         stalled = self._stalled() & ~no_start & ~success
         diagnostics = check_failed_queries(no_start, stalled) + self.diagnostics

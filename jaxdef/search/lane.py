@@ -88,7 +88,9 @@ def _step_all(models: Search, rest: Search, jobs: Job, lanes: Lane) -> Lane:
 def step_program(search: Search, jobs: Job, lanes: Lane) -> Program:
     """One step of one device's lanes."""
     own = _own_rows(search.mesh, (jobs, lanes))
-    return program_for(_step_all, *search.split(), *own, rewrite=search.rewrite)
+    # Both precisions share one trace.
+    models = search.replace(bfloat16=False).split()
+    return program_for(_step_all, *models, *own, rewrite=search.rewrite, bfloat16=search.bfloat16)
 
 
 class Until(NamedTuple):

@@ -65,6 +65,8 @@ class Outcome(Pytree, saved_as="outcome"):
             it took none, or was not broken.
         attack_test: if the attack was tested, how many breaks were `planted` in the model, how
             many it `found`, and the `result`: `passed`, `failed`, `undecided` or `skipped`.
+        precision: `bfloat16` if gradient attacks searched in it, before float32 took up their near
+            misses, and else `float32`.
 
     Example:
         >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
@@ -104,6 +106,7 @@ class Outcome(Pytree, saved_as="outcome"):
     resubmitted: np.ndarray | None = None
     broken_at: np.ndarray | None = None
     attack_test: AttackTest | None = static(default=None)
+    precision: str = static(default="float32")
 
     def __post_init__(self) -> None:
         if not self.threat_model:

@@ -104,7 +104,14 @@ def _search(
     models, rest = search.split()
     once = _ends_at_once(search, own, jobs, lanes)
     lanes = until_finished(
-        _step, models, (rest, own, jobs), lanes, settled, once=once, rewrite=search.rewrite
+        _step,
+        models,
+        (rest, own, jobs),
+        lanes,
+        settled,
+        once=once,
+        rewrite=search.rewrite,
+        bfloat16=search.bfloat16,
     )
     if loss:
         use.check(search.attack)
@@ -140,9 +147,11 @@ def _perturb(
 
     def search(turn: int, settled: Array) -> tuple[Array, Array]:
         attack, keys = attacks[turn], search_keys[turn]
+        searched, bfloat16 = in_search_precision(attack, defense, precision, rewrite)
         shared = Search(
             attack=attack,
-            defense=in_search_precision(attack, defense, precision),
+            defense=searched,
+            bfloat16=bfloat16,
             threat=given.threat,
             key=None,  # type: ignore[arg-type]
             stop_early=np.False_,
@@ -231,6 +240,7 @@ def perturb(
       or radius would have raised an `InputError`.
     - A boundary attack's starts are chosen by their labels alone, without asking the model. With
       none of a suitable class, it may return the image.
+    - It cannot check bfloat16 against the model as given, so it uses that only if asked to.
     - On an accelerator, products follow `jax.default_matmul_precision`.
     - It does not warn of vanishing gradients, or of faults in your own threat.
     - Under your `jit`, an error in a `BlackBox` comes as JAX's own, which quotes it.
@@ -260,7 +270,7 @@ def perturb(
             these, and Square with `targets` follow it. An attack that would ignore it is refused.
         starts: images and labels that boundary attacks may start from; by default, `images`.
         eight_bit: search on multiples of 1/255, within the radius; see `Task.snap`.
-        precision: of a gradient attack's convolutions and matrix products.
+        precision: of a gradient attack's convolutions and matrix products. `auto` is float32.
 
     Returns:
         The examples, as float32 in [0, 1]. No gradient flows through them.

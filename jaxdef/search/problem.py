@@ -60,6 +60,20 @@ def random_targets(labels: np.ndarray, num_classes: int, seed: int) -> np.ndarra
     return ((labels + offsets) % num_classes).astype(np.int32)
 
 
+@dataclasses.dataclass
+class Rounding:
+    """What a problem's searches have shown of bfloat16. Those derived from it share this record."""
+
+    was_used: bool = False
+    is_too_coarse: bool = False
+    """Whether its scores were far from the judge's, so that float32 had to repeat the search."""
+
+    @property
+    def precision(self) -> str:
+        """The precision that the results rest on."""
+        return "bfloat16" if self.was_used and not self.is_too_coarse else "float32"
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
     """The attacker's side of a run. It searches, and leaves every verdict to its judge.
@@ -83,6 +97,7 @@ class Problem:
     """If not 0, use no more lanes than this. Searches with the same number share a program."""
     turn: int = 0
     """The attack's place in a cascade. Each place has random draws of its own."""
+    rounding: Rounding = dataclasses.field(default_factory=Rounding)
 
     @classmethod
     def prepare(cls, judge: Judge, attack: Attack, threat: Threat, starts: Starts) -> Self:
@@ -148,9 +163,13 @@ class Problem:
         key = stream_key(self.settings.seed, Stream.SEARCH)
         if self.turn:
             key = jax.random.fold_in(key, _LAST_NUMBER - self.turn)
+        searched, bfloat16 = in_search_precision(
+            self.attack, defense, self.settings.precision, self.search_copy.rewrite
+        )
         return Search(
             attack=self.attack,
-            defense=in_search_precision(self.attack, defense, self.settings.precision),
+            defense=searched,
+            bfloat16=bfloat16,
             threat=self.threat,
             key=key,
             stop_early=stop_early and is_bounded,

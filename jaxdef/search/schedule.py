@@ -134,8 +134,10 @@ class _Lanes:
         self.queries_a_step: float = 1
         self.devices = search.mesh.size if search.mesh else 1
         self.with_model = as_arrays(search)
-        # Starting and ending need no model, so all models share those programs.
-        self.search = place(self.with_model.replace(defense=None), search.mesh, WHOLE)
+        # Starting and ending need no model, so all models and precisions share those programs.
+        self.search = place(
+            self.with_model.replace(defense=None, bfloat16=False), search.mesh, WHOLE
+        )
         self.jobs = self.queue.fill(None, self.occupants, self.busy, self.waiting)
 
         empty = lane.empty(self.search, self.jobs)

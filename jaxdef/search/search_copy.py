@@ -19,7 +19,12 @@ from jaxdef.adapters.hosted import Hosted, with_hosted_replaced
 from jaxdef.adapters.logits import BehindSoftmax, ScoredBy, ends_in_softmax
 from jaxdef.adapters.pytorch import ModulePath, compile_modules
 from jaxdef.attacks.cascade import map_members
-from jaxdef.compiler import estimate_flops, has_hard_steps_between_layers
+from jaxdef.compiler import (
+    estimate_flops,
+    has_cpu_kernels,
+    has_hard_steps_between_layers,
+    operations,
+)
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import to_float
@@ -127,6 +132,10 @@ class SearchCopy(NamedTuple):
     """Whether some of that flow is cut, as by `stop_gradient`."""
     is_surrogate: bool = False
     """Whether it only stands in for the model, so that its labels may be far from the judge's."""
+    quantises: bool = False
+    """Whether it rounds or ranks values between its layers, which magnifies rounding errors."""
+    draws_at_random: bool = False
+    """Whether its trace makes random draws."""
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
@@ -142,6 +151,10 @@ class SearchCopy(NamedTuple):
             on_logits=on_logits is not None,
             has_gradient_path=has_gradient_path(traced),
             has_detached_part=has_detached_part(traced),
+            quantises=has_hard_steps_between_layers(traced, comparisons=False),
+            draws_at_random=any(
+                x.primitive.name == "random_bits" for x in operations(traced.jaxpr)
+            ),
         )
 
     @classmethod
@@ -168,11 +181,17 @@ class SearchCopy(NamedTuple):
         )
 
 
-def in_search_precision(attack: Attack, defense: Defense, precision: Precision) -> Defense:
-    """Only gradient attacks get bfloat16. Its rounding would drown a query attack's small gains."""
-    if precision == "bfloat16" and isinstance(attack, GradientAttack):
-        return InBfloat16(defense)
-    return defense
+def in_search_precision(
+    attack: Attack, defense: Defense, precision: Precision, rewrite: bool
+) -> tuple[Defense, bool]:
+    """The defense to search on, and whether the compiler is to use its bfloat16 kernels.
+
+    Only gradient attacks get bfloat16. Its rounding would drown a query attack's small gains.
+    `auto` counts as float32 here: only a caller that checks the result turns it into bfloat16.
+    """
+    if precision != "bfloat16" or not isinstance(attack, GradientAttack):
+        return defense, False
+    return (defense, True) if rewrite and has_cpu_kernels() else (InBfloat16(defense), False)
 
 
 def initial_memory(defense: Defense, image_shape: tuple[int, ...]) -> Memory:

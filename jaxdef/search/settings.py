@@ -22,7 +22,7 @@ class Settings:
     batch_size: int | None
     """Images in flight at once; None sizes the batch to the device. It changes no random draw."""
     precision: Precision
-    """Of a gradient attack's search. Verdicts are always in float32."""
+    """Of a gradient attack's search; `search.bfloat16` explains `auto`. Verdicts are in float32."""
     eight_bit: bool
     """Search and judge on multiples of 1/255."""
     stop_early: bool
@@ -35,7 +35,7 @@ class Settings:
         *,
         seed: int = 0,
         batch_size: int | None = None,
-        precision: Precision = "float32",
+        precision: Precision = "auto",
         eight_bit: bool = False,
         stop_early: bool = True,
         allow: str | Iterable[str] = (),

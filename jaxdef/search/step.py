@@ -48,6 +48,8 @@ class Search(Pytree):
     """Whether the compiler may rewrite the model."""
     memory: Memory = ()
     """The defense's state for a new attacker; empty if it keeps none, or is not queried."""
+    bfloat16: bool = static(default=False)
+    """Whether the compiler uses its bfloat16 kernels."""
 
     def split(self) -> tuple["Search", "Search"]:
         """Its models, whose weights the compiler prepares, and all the rest.
@@ -101,31 +103,39 @@ class Lane(NamedTuple):
     """For a query attack, its queries."""
     finished: Array
     closest: Array
-    """The closest point that met the goal, even beyond the radius; the image if none has."""
+    """The closest point that met the goal, even beyond the radius.
+
+    If none has, it is a gradient attack's point of least margin, and else the image.
+    """
     closest_distance: Array
+    """Infinite until a point has met the goal."""
     curve: Array
     """The closest distance at each of the search's `curve_queries`."""
     had_gradient: Array
     """Whether any step's gradient was non-zero."""
     abstained_queries: Array
+    closest_scores: Array
+    """A gradient attack's scores at `closest`, or NaN before its first step. Else it is empty."""
 
 
 class Found(NamedTuple):
-    """What a finished lane hands to the judge. The last five fields are the lane's."""
+    """What a finished lane hands to the judge. The last six fields are the lane's."""
 
     point: Any
     """The attack's result, within the threat."""
     fallback: Any
-    """The closest success within the radius; `point` if there was none."""
+    """The lane's `closest`, which is a success only if the threat allows `closest_distance`."""
     steps: Any
     closest_distance: Any
     curve: Any
     had_gradient: Any
     abstained_queries: Any
+    closest_scores: Any
 
 
 def start_one(search: Search, job: Job, key: Array) -> Lane:
     """A new search. The attack's `init` draws from 0 folded into `key`."""
+    classes = search.num_classes if isinstance(search.attack, GradientAttack) else 0
     lane = Lane(
         state=search.attack.init(jax.random.fold_in(key, 0), search.task(job)),
         memory=search.memory,
@@ -137,6 +147,7 @@ def start_one(search: Search, job: Job, key: Array) -> Lane:
         curve=jnp.full(len(search.curve_queries), jnp.inf),
         had_gradient=jnp.array(False),
         abstained_queries=jnp.array(0),
+        closest_scores=jnp.full(classes, jnp.nan, jnp.float32),
     )
     # Strip weak types, to avoid a retrace after the first step.
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), lane)
@@ -275,7 +286,23 @@ def _gradient_step(search: Search, job: Job, lane: Lane) -> tuple[Lane, Array, A
     point = task.snap(probe.point)
     achieved = probe.achieved & (point == clip_pixels(point)).all()
     had_gradient = lane.had_gradient | probe.gradient.any()
-    return lane._replace(state=state, had_gradient=had_gradient), point, achieved
+    lane = lane._replace(state=state, had_gradient=had_gradient)
+    return _with_scores(task, lane, point, achieved, probe.scores), point, achieved
+
+
+def _with_scores(task: Task, lane: Lane, point: Array, achieved: Array, scores: Any) -> Lane:
+    """Record the scores of a closer success, or until there is one, of a smaller margin."""
+    if jnp.shape(scores) != lane.closest_scores.shape:  # A user's attack may make its own `Probe`.
+        return lane
+    scores, least = jnp.asarray(scores, jnp.float32), task.goal.margin(lane.closest_scores)
+    is_nearer = (lane.steps == 0) | (task.goal.margin(scores) < least)
+    is_closest = jnp.where(
+        achieved,
+        task.distance(point) < lane.closest_distance,
+        is_nearer & jnp.isinf(lane.closest_distance),
+    )
+    closest, scores = select(is_closest, (point, scores), (lane.closest, lane.closest_scores))
+    return lane._replace(closest=closest, closest_scores=scores)
 
 
 def step_one(search: Search, job: Job, before: Lane) -> Lane:
@@ -321,10 +348,11 @@ def harvest_one(search: Search, job: Job, lane: Lane) -> Found:
     succeeded = task.threat.allows(lane.closest_distance)
     return Found(
         point=jnp.where(succeeded & search.stop_early, lane.closest, point),
-        fallback=jnp.where(succeeded, lane.closest, point),
+        fallback=lane.closest,
         steps=lane.steps,
         closest_distance=lane.closest_distance,
         curve=lane.curve,
         had_gradient=lane.had_gradient,
         abstained_queries=lane.abstained_queries,
+        closest_scores=lane.closest_scores,
     )

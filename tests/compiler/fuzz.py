@@ -1,7 +1,7 @@
 """Random layers through the kernels, between guard pages, against XLA.
 
-The tests run a few seeds. For more: `python -m tests.compiler.fuzz FIRST STOP [--avx2]`. It prints
-each seed before it runs, since a stray access ends the process.
+The tests run a few seeds. For more: `python -m tests.compiler.fuzz FIRST STOP [--avx2]
+[--bfloat16]`. It prints each seed before it runs, since a stray access ends the process.
 """
 
 import sys
@@ -16,6 +16,7 @@ from jax import lax
 
 from jaxdef.compiler import limits, optimised, run_training_step
 from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.passes import lowering
 from jaxdef.compiler.windows import Axis
 from tests.compiler.guard_pages import guarding_kernels
 from tests.compiler.support import normal
@@ -235,20 +236,20 @@ CASES = [
 ]
 
 
-def _assert_close(ours, theirs):
+def _assert_close(bfloat16, ours, theirs):
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     if ours.dtype.kind in "biu":
         np.testing.assert_array_equal(ours, theirs)
         return
-    share = 2e-4 if ours.dtype == np.float32 else 1e-2
+    share = 6e-2 if bfloat16 else 2e-4 if ours.dtype == np.float32 else 1e-2
     ours, theirs = np.float32(ours), np.float32(theirs)
     np.testing.assert_allclose(ours, theirs, 0, share * np.abs(theirs).max(initial=1))
 
 
-def check(seed):
+def check(seed, bfloat16=False):
     """Seeds take the cases in turn, and then again with the other vector width.
 
-    Returns the kernels' drivers that ran.
+    With `bfloat16`, even a first layer rounds. Returns the kernels' drivers that ran.
     """
     draw, (turn, case) = Draws(seed), divmod(seed, len(CASES))
     make, training = CASES[case]
@@ -259,11 +260,15 @@ def check(seed):
         mock.patch.object(machine, "host", lambda: host),
         # With no small tables allowed, these small layers also take the code paths of wide ones.
         mock.patch.object(limits, "_SMALL_TABLE", draw.among(200, 1 << 22, 1 << 22, 1 << 22)),
+        mock.patch.object(lowering, "_follows_a_layer", lambda _: True),
         guarding_kernels() as drivers,
     ):
-        run = jax.jit(partial(run_training_step, ours)) if training else optimised(ours)
+        run = optimised(ours, bfloat16=bfloat16)
+        if training:
+            run = jax.jit(partial(run_training_step, ours))
         found = jax.device_get(run(*arguments))
-    jax.tree.map(_assert_close, found, jax.device_get(jax.jit(partial(step, False))(*arguments)))
+    expected = jax.device_get(jax.jit(partial(step, False))(*arguments))
+    jax.tree.map(partial(_assert_close, bfloat16 and not training), found, expected)
     return drivers
 
 
@@ -281,7 +286,7 @@ if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:3])):
         print(seed, flush=True)
         try:
-            check(seed)
+            check(seed, "--bfloat16" in sys.argv)
         except Exception as error:
             print(f"Seed {seed} fails: {type(error).__name__}: {error}", flush=True)
             failed.append(seed)

@@ -79,7 +79,7 @@ def test_adversarial_training_takes_tensorfloat32(sample, tmp_path):
 
 
 def test_a_search_refuses_tensorfloat32():
-    with pytest.raises(jaxdef.InputError, match="only for training; use float32 or bfloat16"):
+    with pytest.raises(jaxdef.InputError, match="only for training; use auto, float32 or bfloat16"):
         jaxdef.run(attacks.FGSM(), TOY, IMAGES, LABELS, Linf(0.1), precision="tensorfloat32")
     with pytest.raises(jaxdef.InputError, match="use float32, tensorfloat32 or bfloat16"):
         Recipe(precision="tf32")

@@ -7,6 +7,7 @@ scores with its own before they search on the compiled form.
 """
 
 import enum
+from functools import partial
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -14,8 +15,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxdef.compiler.analysis.cost import PRODUCTS, operations
 from jaxdef.core.interpreter import bodies, interpret
 
+_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
 _HARD_STEPS = {
-    *("floor", "ceil", "round", "sign", "rem", "gt", "ge", "lt", "le", "eq", "ne"),
+    *("floor", "ceil", "round", "sign", "rem", *_COMPARISONS),
     *("argmax", "argmin", "top_k", "sort", "reduce_precision", "bitcast_convert_type"),
 }
 
@@ -29,15 +31,17 @@ class _Progress(enum.IntEnum):
     SECOND_LAYER = 3
 
 
-def _is_hard_step(equation: Any) -> bool:
+def _is_hard_step(equation: Any, comparisons: bool) -> bool:
     """A cast counts as one if it narrows the type, or turns floats into integers."""
+    if equation.primitive.name in _COMPARISONS:
+        return comparisons
     if equation.primitive.name != "convert_element_type":
         return equation.primitive.name in _HARD_STEPS
     before, after = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
     return after.itemsize < before.itemsize or (before.kind == "f" and after.kind in "iu")
 
 
-def _advance(equation: JaxprEqn, inputs: list[_Progress]) -> list[_Progress]:
+def _advance(comparisons: bool, equation: JaxprEqn, inputs: list[_Progress]) -> list[_Progress]:
     """The progress of an equation's results. A loop's or branch's body counts as one sequence."""
     progress = max(inputs, default=_Progress.NOTHING)
     nested = (x for body in bodies(equation) for x in operations(body))
@@ -45,18 +49,19 @@ def _advance(equation: JaxprEqn, inputs: list[_Progress]) -> list[_Progress]:
         is_layer = step.primitive.name in PRODUCTS
         if progress == _Progress.NOTHING and is_layer:
             progress = _Progress.LAYER
-        elif progress == _Progress.LAYER and _is_hard_step(step):
+        elif progress == _Progress.LAYER and _is_hard_step(step, comparisons):
             progress = _Progress.HARD_STEP
         elif progress == _Progress.HARD_STEP and is_layer:
             progress = _Progress.SECOND_LAYER
     return [progress] * len(equation.outvars)
 
 
-def has_hard_steps_between_layers(traced: ClosedJaxpr) -> bool:
+def has_hard_steps_between_layers(traced: ClosedJaxpr, comparisons: bool = True) -> bool:
     """Whether some result depends on a layer, then a hard step, and then another layer.
 
-    If none does, the compiler's rounding errors stay small all the way to the scores.
+    If none does, the compiler's rounding errors stay small all the way to the scores. Without
+    `comparisons`, those do not count: most belong to a continuous function, such as a leaky ReLU.
     """
     inputs = [_Progress.NOTHING] * len(traced.in_avals)
-    results = interpret(traced, inputs, _advance, lambda _: _Progress.NOTHING)
+    results = interpret(traced, inputs, partial(_advance, comparisons), lambda _: _Progress.NOTHING)
     return _Progress.SECOND_LAYER in results

@@ -2,7 +2,8 @@
 
 An estimate of the arithmetic and of the weights to load usually decides. If the estimates are close
 and the layer is costly, both kernels are timed. The winner is saved under `jaxdef/layers` in the
-user's cache folder, because the two round differently and a run should repeat exactly.
+user's cache folder, because the two round differently and a run should repeat exactly. In
+bfloat16 they differ by far more, so there the estimate always decides.
 """
 
 import contextlib
@@ -70,17 +71,26 @@ def _faster_by_timing(
     return plans[_timed[name]]
 
 
-def plan_convolution(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
-    """The best plan for an ungrouped convolution from `inputs` to `outputs` channels."""
+def plan_convolution(
+    machine: Machine, window: Window, inputs: int, outputs: int, is_gradient: bool = False
+) -> Plan:
+    """The best plan for an ungrouped convolution from `inputs` to `outputs` channels.
+
+    Winograd's method makes bfloat16's error four times as large. That does no harm to a gradient,
+    but in the forward pass it would switch more ReLUs, so there its products stay in float32.
+    """
     direct_plan = direct.plan(machine, window, inputs, outputs)
-    if not winograd.applies(window) or direct_plan.must_round:
+    if not winograd.applies(window):
         return direct_plan
-    plans = direct_plan, winograd.plan(machine, window, inputs, outputs)
+    direct_pairs = bool(direct_plan.must_round)
+    pairs = direct_pairs and is_gradient
+    plans = direct_plan, winograd.plan(machine, window, inputs, outputs, pairs)
     # For each pair of channels, the direct kernel loads 9 weights and Winograd's loads 36.
+    words = 9 / 2 if direct_pairs else 9, 36 / 2 if pairs else 36
     costs = [
         plan.work + _WEIGHT_LOAD_COST * weights * inputs * outputs
-        for plan, weights in zip(plans, (9, 36), strict=True)
+        for plan, weights in zip(plans, words, strict=True)
     ]
-    if max(costs) > _CLOSE * min(costs) or min(costs) < _WORTH_TIMING:
+    if direct_pairs or max(costs) > _CLOSE * min(costs) or min(costs) < _WORTH_TIMING:
         return plans[int(np.argmin(costs))]
     return _faster_by_timing(machine, plans, window, inputs, outputs)

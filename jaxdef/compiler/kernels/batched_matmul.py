@@ -1,8 +1,8 @@
 """The kernel for a batch of small matrix products, as in attention.
 
 Operands are read through their strides, so any order of axes works without a transpose. For each
-product, the right operand is first copied into panels in scratch memory. In bfloat16 the left one is
-copied too, to bring its elements into pairs.
+product, the right operand is first copied into panels in scratch memory. In bfloat16 the left one
+is copied too, to bring its elements into pairs.
 """
 
 import functools

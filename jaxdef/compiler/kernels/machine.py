@@ -59,6 +59,12 @@ def has_bfloat16_instructions() -> bool:
     return bool(llvm.get_host_cpu_features().get("avx512bf16"))
 
 
+def has_bfloat16_kernels() -> bool:
+    """Whether there are kernels on this machine that are quicker in bfloat16."""
+    found = host()
+    return found is not None and found.width == 16 and has_bfloat16_instructions()
+
+
 def host_with_room() -> Machine | None:
     """As `host`, but None once the process has generated as many functions as it may."""
     return host() if _function_count < _MOST_FUNCTIONS else None

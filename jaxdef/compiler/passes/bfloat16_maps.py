@@ -6,6 +6,7 @@ that makes it writes both forms, and if XLA makes it, XLA converts it.
 """
 
 import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Header
 from jaxdef.compiler.windows import FEW_CHANNELS
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
-_ROUND = ops.Elementwise("round_to_bfloat16", lambda x: x.astype(_BFLOAT16))
+_ROUND = ops.Elementwise("round_to_bfloat16", operator.methodcaller("astype", _BFLOAT16))
 
 # One result of a kernel: the node of the call, and the result's index.
 _Map = tuple[Node, int]

@@ -88,6 +88,11 @@ def _suits_bfloat16(node: Node, window: Window) -> bool:
     return x.shape[-1] > FEW_CHANNELS and not is_narrow and _follows_a_layer(x)
 
 
+def _is_flipped(weights: Node) -> bool:
+    """Whether the weights are reversed, as they are in a convolution's gradient."""
+    return sum(isinstance(x.op, ops.Reverse) for x in graph.in_order([weights])) % 2 == 1
+
+
 def _plan_convolution(
     machine: Machine, node: Node, window: Window, groups: int
 ) -> tuple[Plan, list[_Input]]:
@@ -105,7 +110,7 @@ def _plan_convolution(
         weights = graph.reshape(weights, (height, 1, width * inputs, outputs))
         plan = direct.plan(machine, window, width * inputs, outputs)
     else:
-        plan = plan_convolution(machine, window, inputs, outputs)
+        plan = plan_convolution(machine, window, inputs, outputs, _is_flipped(weights))
     assert plan.pack
     return plan, [source, _Input(graph.precomputed(plan.pack, weights), Access(stride=0))]
 

@@ -1,0 +1,132 @@
+"""When a gradient attack searches in bfloat16, and which images it then searches again in float32.
+
+bfloat16 doubles the rate of a recent CPU's products, but it keeps only eight bits of each number.
+That must never cost a break. So by default it is used only where its scores can be compared with
+the judge's, and that comparison decides what is searched again: the near misses if the scores are
+close, and everything if they are not.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.compiler import has_bfloat16_kernels
+from jaxdef.core.attack import GradientAttack
+from jaxdef.core.precision import Precision
+from jaxdef.search.judge import Judge
+from jaxdef.search.predict import Stream
+from jaxdef.search.problem import Problem
+from jaxdef.search.step import Found
+
+# A model with a cheaper forward pass would save less than its second program takes to compile.
+_LEAST_FLOPS = 1e7
+# Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
+# compares its losses.
+_LEAST_CHANGE = 0.25 / 255
+# Scores are compared on this many leading classes of each image.
+_COMPARED_CLASSES = 5
+# bfloat16 is too coarse for a model if it changes a margin by this share of the scores' spread.
+_MOST_ERROR = 0.05
+# An image is a near miss if its margin is within this share of what the attack took off it, plus
+# this many times the rounding error. The share allows for float32 taking another path.
+_NEAR_SHARE, _NEAR_ERRORS = 0.1, 4
+_margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
+
+
+def on_this_machine(precision: Precision) -> str:
+    """What a setting means here, for the key of a cached result."""
+    if has_bfloat16_kernels():
+        return precision if precision == "float32" else f"{precision} with bfloat16 kernels"
+    return "float32" if precision == "auto" else precision
+
+
+def _can_be_checked(problem: Problem) -> bool:
+    """Whether the judge's scores should equal those that the search sees."""
+    copy = problem.search_copy
+    differs = copy.is_surrogate or copy.on_logits or copy.draws_at_random
+    return problem.attack.traits().differentiates_model and not differs
+
+
+def _change_per_pixel(problem: Problem) -> float:
+    """How far the threat lets all of an image's values move at once."""
+    values = problem.images[0].size
+    return float(problem.threat.eps) / {"l2": values**0.5, "l1": values}.get(problem.threat.name, 1)
+
+
+def starts_in_bfloat16(problem: Problem) -> bool:
+    """Whether the search runs in bfloat16 first. It counts work, so that runs repeat."""
+    attack, copy, asked = problem.attack, problem.search_copy, problem.settings.precision
+    if asked != "auto" or not isinstance(attack, GradientAttack):
+        return asked == "bfloat16" and isinstance(attack, GradientAttack)
+    pays = has_bfloat16_kernels() and copy.flops >= _LEAST_FLOPS and not hosted_parts(copy.defense)
+    tolerates = copy.rewrite and not (copy.quantises or problem.rounding.is_too_coarse)
+    needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE
+    return pays and tolerates and not needs_detail and _can_be_checked(problem)
+
+
+def in_precision(problem: Problem, precision: Precision) -> Problem:
+    return problem.replace(settings=dataclasses.replace(problem.settings, precision=precision))
+
+
+class _Sample(NamedTuple):
+    number: int
+    point: np.ndarray
+
+
+class SeenScores:
+    """The scores that a search in bfloat16 saw where each image came closest to its goal."""
+
+    def __init__(self, problem: Problem, checked_images: int) -> None:
+        self._problem, self._checked_images = problem, checked_images
+        self._scores = np.zeros((len(problem.images), problem.num_classes), np.float32)
+        self._searched = np.zeros(len(problem.images), bool)
+        self._samples: list[_Sample] = []
+
+    def add(self, done: np.ndarray, found: Found) -> None:
+        """Note some finished searches. Only the lowest-numbered images' points are kept."""
+        self._scores[done], self._searched[done] = found.closest_scores, True
+        self._problem.rounding.was_used = True
+        samples = *self._samples, *map(_Sample, done, found.fallback)
+        self._samples = sorted(samples, key=lambda x: x.number)[: self._checked_images]
+
+    def _error(self, judge: Judge) -> float:
+        """The typical error of a margin, from the judge's scores for the sampled points."""
+        points = np.stack([x.point for x in self._samples])
+        exact = np.asarray(judge.verdicts(points, Stream.REPEAT, narrow=True).scores)
+        seen = self._scores[[x.number for x in self._samples]]
+        leading = np.argsort(-exact)[:, :_COMPARED_CLASSES]
+        with np.errstate(invalid="ignore"):  # A class that is ruled out has a score of −∞.
+            errors = np.take_along_axis(np.where(seen == exact, 0, seen - exact), leading, 1)
+            return float(np.sqrt(2 * errors.var(1, ddof=1, dtype=np.float64).mean()))
+
+    def _is_too_coarse(self, error: float) -> bool:
+        """Whether the error is large beside the scores' spread, or is not finite."""
+        scores = self._scores[self._searched]
+        # The clean margin may be all used up, so measure from the top score to the middle one.
+        spread = np.median(scores.max(1) - np.sort(scores)[:, (scores.shape[1] - 1) // 2])
+        return not (np.isfinite(error) and error <= _MOST_ERROR * spread)
+
+    def misled(self) -> bool:
+        """Whether bfloat16 was chosen by default, and has proved too coarse for the model."""
+        problem = self._problem
+        if problem.settings.precision == "auto" and self._searched.any():
+            problem.rounding.is_too_coarse |= self._is_too_coarse(self._error(problem.judge))
+        return problem.rounding.is_too_coarse
+
+    def near_misses(self, failed: np.ndarray) -> np.ndarray:
+        """The numbers of the `failed` images that a search in float32 might break."""
+        problem, failed = self._problem, failed & self._searched
+        if not (failed.any() and _can_be_checked(problem)):
+            return np.zeros(0, int)
+        error = self._error(problem.judge)
+        left, clean = (
+            np.asarray(_margins(problem.goals, x))
+            for x in (self._scores, problem.judge.clean.scores)
+        )
+        is_far = left > _NEAR_SHARE * np.abs(clean - left) + _NEAR_ERRORS * error
+        if self._is_too_coarse(error) and problem.settings.precision == "auto":
+            problem.rounding.is_too_coarse, is_far = True, np.zeros_like(failed)
+        return np.flatnonzero(failed & ~is_far)

@@ -1,0 +1,136 @@
+"""When a search runs in bfloat16, and that it then loses no break."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxdef
+from jaxdef import attacks
+from jaxdef.engine.run import _problem
+from jaxdef.search import bfloat16
+from jaxdef.search.problem import Problem
+from jaxdef.search.settings import Settings
+from tests.compiler.support import needs_kernels, normal
+
+pytestmark = needs_kernels
+
+IMAGES = np.random.default_rng(0).uniform(0.2, 0.8, (32, 4, 4, 3)).astype(np.float32)
+LAYERS = normal(48, 48) / 7, normal(48, 48, seed=1) / 7, normal(48, 2)
+THREAT, ATTACK = jaxdef.Linf(0.1), attacks.BIM(steps=5)
+
+
+def linear(weights, x):
+    """A linear model, whose second layer reads its features with an offset that later cancels."""
+    (first, second, head), offset = weights
+    features = (x.reshape(len(x), -1) - 0.5) @ first + offset
+    return (features @ second - offset * second.sum(0)) @ head
+
+
+def model(offset=0.0, apply=linear):
+    return jaxdef.Classifier(apply, (LAYERS, np.float32(offset)))
+
+
+def near_the_limit():
+    """Images whose margins lie within 0.2% of what the threat can remove, and which can fall."""
+    slope = (np.float64(LAYERS[0]) @ LAYERS[1] @ LAYERS[2]) @ [1, -1]
+    shares = np.linspace(0.998, 1.002, len(IMAGES))
+    rows = IMAGES.reshape(len(IMAGES), -1) / 4 - 0.125
+    wanted = shares * THREAT.eps * np.abs(slope).sum()
+    rows = rows + np.outer(wanted - rows @ slope, np.sign(slope)) / np.abs(slope).sum()
+    return np.float32(rows + 0.5).reshape(IMAGES.shape), np.zeros(len(IMAGES), int), shares < 1
+
+
+@pytest.fixture(autouse=True)
+def bfloat16_pays(monkeypatch):
+    monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", lambda: True)
+    monkeypatch.setattr(bfloat16, "_LEAST_FLOPS", 0)
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Each search's precision and number of images."""
+    made, search = [], Problem.search
+
+    def recorded(problem, numbers, *more, **options):
+        if len(numbers):
+            made.append((problem.settings.precision == "bfloat16", len(numbers)))
+        return search(problem, numbers, *more, **options)
+
+    monkeypatch.setattr(Problem, "search", recorded)
+    return made
+
+
+@pytest.mark.parametrize(("offset", "precision"), [(0, "bfloat16"), (3000, "float32")])
+def test_exactly_the_images_within_reach_are_broken(offset, precision):
+    images, labels, can_fall = near_the_limit()
+    outcome = jaxdef.run(ATTACK, model(offset), images, labels, THREAT)
+    assert outcome.precision == precision
+    # With the offset, float32 itself rounds the margins by about this much.
+    is_clear = np.abs(np.linspace(-1, 1, len(images))) > (0.5 if offset else 0)
+    np.testing.assert_array_equal(outcome.success[is_clear], can_fall[is_clear])
+
+
+def test_clear_failures_are_not_searched_again(searches):
+    images, labels, _ = near_the_limit()
+    assert not jaxdef.run(ATTACK, model(), images, labels, jaxdef.Linf(0.05)).success.any()
+    assert searches == [(True, len(images))]
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0, [True]), (3000, [True, False])])
+def test_craft_starts_again_if_bfloat16_is_too_coarse(searches, offset, expected):
+    images, labels, _ = near_the_limit()
+    jaxdef.craft(ATTACK, model(offset), images, labels, jaxdef.Linf(0.05))
+    assert searches == [(x, len(images)) for x in expected]
+
+
+class Noisy(jaxdef.Transform):
+    def __call__(self, key, images):
+        return images + jax.random.normal(key, images.shape) / 100
+
+
+def starts_in_bfloat16(attack=ATTACK, defense=None, threat=THREAT, precision="auto"):
+    settings, labels = Settings(precision=precision), np.zeros(len(IMAGES), int)
+    problem = _problem(attack, defense or model(), IMAGES, labels, threat, None, None, settings)
+    return bfloat16.starts_in_bfloat16(problem)
+
+
+def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
+    def quantised(weights, x):
+        return jnp.round(x.reshape(len(x), -1) @ weights[0][0] * 8) @ weights[0][2]
+
+    def probabilities(weights, x):
+        return jax.nn.softmax(linear(weights, x))
+
+    def leaky(weights, x):
+        return jax.nn.leaky_relu(x.reshape(len(x), -1) @ weights[0][0]) @ weights[0][2]
+
+    assert starts_in_bfloat16()
+    assert starts_in_bfloat16(defense=model(apply=leaky))
+    assert starts_in_bfloat16(attacks.FMN(), precision="bfloat16")
+    assert not starts_in_bfloat16(precision="float32")
+    assert not starts_in_bfloat16(attacks.FMN())
+    assert not starts_in_bfloat16(attacks.Square(), precision="bfloat16")
+    assert not starts_in_bfloat16(threat=jaxdef.Linf(0.1 / 255))
+    assert not starts_in_bfloat16(threat=jaxdef.L2(1 / 255))
+    assert not starts_in_bfloat16(defense=model(apply=quantised))
+    assert not starts_in_bfloat16(defense=model(apply=probabilities))
+    assert not starts_in_bfloat16(defense=jaxdef.Preprocess(Noisy(), model()))
+    monkeypatch.setattr(bfloat16, "_LEAST_FLOPS", 1e6)
+    assert not starts_in_bfloat16()
+
+
+def test_a_cached_result_is_keyed_by_what_the_default_means_on_this_machine(monkeypatch):
+    names = "auto", "float32", "bfloat16"
+    assert len({bfloat16.on_this_machine(x) for x in names}) == 3
+    with_kernels = bfloat16.on_this_machine("auto")
+    monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", lambda: False)
+    assert bfloat16.on_this_machine("auto") == "float32" != with_kernels
+
+
+def test_perturb_rounds_only_if_asked():
+    def examples(**options):
+        arguments = model(), jax.random.key(0), IMAGES, np.zeros(len(IMAGES), int), jaxdef.L2(0.1)
+        return jaxdef.perturb(attacks.FGSM(), *arguments, **options)
+
+    assert 1e-6 < np.abs(examples(precision="bfloat16") - examples()).max() < 1e-3
