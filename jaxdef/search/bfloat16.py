@@ -71,6 +71,12 @@ def in_precision(problem: Problem, precision: Precision) -> Problem:
     return problem.replace(settings=dataclasses.replace(problem.settings, precision=precision))
 
 
+def _is_too_coarse(error: float, scores: np.ndarray) -> bool:
+    """Whether the error is not finite, or large beside the gap from top score to middle one."""
+    spread = np.median(scores.max(1) - np.sort(scores)[:, (scores.shape[1] - 1) // 2])
+    return not (np.isfinite(error) and error <= _MOST_ERROR * spread)
+
+
 class _Sample(NamedTuple):
     number: int
     point: np.ndarray
@@ -102,18 +108,12 @@ class SeenScores:
             errors = np.take_along_axis(np.where(seen == exact, 0, seen - exact), leading, 1)
             return float(np.sqrt(2 * errors.var(1, ddof=1, dtype=np.float64).mean()))
 
-    def _is_too_coarse(self, error: float) -> bool:
-        """Whether the error is large beside the scores' spread, or is not finite."""
-        scores = self._scores[self._searched]
-        # The clean margin may be all used up, so measure from the top score to the middle one.
-        spread = np.median(scores.max(1) - np.sort(scores)[:, (scores.shape[1] - 1) // 2])
-        return not (np.isfinite(error) and error <= _MOST_ERROR * spread)
-
     def misled(self) -> bool:
         """Whether bfloat16 was chosen by default, and has proved too coarse for the model."""
         problem = self._problem
         if problem.settings.precision == "auto" and self._searched.any():
-            problem.rounding.is_too_coarse |= self._is_too_coarse(self._error(problem.judge))
+            error = self._error(problem.judge)
+            problem.rounding.is_too_coarse |= _is_too_coarse(error, self._scores[self._searched])
         return problem.rounding.is_too_coarse
 
     def near_misses(self, failed: np.ndarray) -> np.ndarray:
@@ -121,12 +121,9 @@ class SeenScores:
         problem, failed = self._problem, failed & self._searched
         if not (failed.any() and _can_be_checked(problem)):
             return np.zeros(0, int)
-        error = self._error(problem.judge)
-        left, clean = (
-            np.asarray(_margins(problem.goals, x))
-            for x in (self._scores, problem.judge.clean.scores)
-        )
+        error, clean_scores = self._error(problem.judge), np.asarray(problem.judge.clean.scores)
+        left, clean = (np.asarray(_margins(problem.goals, x)) for x in (self._scores, clean_scores))
         is_far = left > _NEAR_SHARE * np.abs(clean - left) + _NEAR_ERRORS * error
-        if self._is_too_coarse(error) and problem.settings.precision == "auto":
+        if _is_too_coarse(error, clean_scores) and problem.settings.precision == "auto":
             problem.rounding.is_too_coarse, is_far = True, np.zeros_like(failed)
         return np.flatnonzero(failed & ~is_far)

@@ -14,7 +14,9 @@ def test_only_products_are_rounded():
     assert product.dtype == jnp.float32 and product == 1 and total == 2 + 2**-9
 
 
-def test_verdicts_stay_float32s_even_on_the_boundary():
+def test_verdicts_stay_float32s_even_on_the_boundary(monkeypatch):
+    """Without kernels, as on an accelerator, even a first layer is rounded."""
+    monkeypatch.setattr("jaxdef.search.search_copy.has_cpu_kernels", lambda: False)
     toy, images, labels = toy_problem(32)
     attack = attacks.DeepFool(overshoot=0.0)
     rounded, exact = (

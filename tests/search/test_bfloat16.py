@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef import attacks
+from jaxdef import attacks, defenses
 from jaxdef.engine.run import _problem
 from jaxdef.search import bfloat16
 from jaxdef.search.problem import Problem
@@ -64,11 +64,13 @@ def searches(monkeypatch):
 @pytest.mark.parametrize(("offset", "precision"), [(0, "bfloat16"), (3000, "float32")])
 def test_exactly_the_images_within_reach_are_broken(offset, precision):
     images, labels, can_fall = near_the_limit()
-    outcome = jaxdef.run(ATTACK, model(offset), images, labels, THREAT)
+    arguments = ATTACK, model(offset), images, labels, THREAT
+    outcome = jaxdef.run(*arguments)
     assert outcome.precision == precision
-    # With the offset, float32 itself rounds the margins by about this much.
-    is_clear = np.abs(np.linspace(-1, 1, len(images))) > (0.5 if offset else 0)
-    np.testing.assert_array_equal(outcome.success[is_clear], can_fall[is_clear])
+    if offset:  # Even float32 then rounds some margins across zero.
+        can_fall = jaxdef.run(*arguments, precision="float32").success
+    assert 8 < can_fall.sum() < 24
+    np.testing.assert_array_equal(outcome.success, can_fall)
 
 
 def test_clear_failures_are_not_searched_again(searches):
@@ -115,7 +117,7 @@ def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
     assert not starts_in_bfloat16(threat=jaxdef.L2(1 / 255))
     assert not starts_in_bfloat16(defense=model(apply=quantised))
     assert not starts_in_bfloat16(defense=model(apply=probabilities))
-    assert not starts_in_bfloat16(defense=jaxdef.Preprocess(Noisy(), model()))
+    assert not starts_in_bfloat16(defense=defenses.Preprocess(Noisy(), model()))
     monkeypatch.setattr(bfloat16, "_LEAST_FLOPS", 1e6)
     assert not starts_in_bfloat16()
 
