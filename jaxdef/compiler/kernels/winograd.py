@@ -372,7 +372,7 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, pairs: boo
         pack=Partial(_pack, (tile,)),
         tasks=np.array(tasks),
         scratch=INPUTS * slot + max(slot, _OUTPUTS * padded),
-        zeros=vectors * tile.width,
+        zeros=ceil_div(channels, tile.width) * tile.width,
         work=products + patches * 300 * (ceil_div(channels, tile.width) + padded // tile.width),
         may_round=(0,),
     )
