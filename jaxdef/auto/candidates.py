@@ -9,7 +9,7 @@ import jax
 from jaxdef.adapters.access import count_classes, why_no_gradient
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.normalisation import normalisations_in
-from jaxdef.adapters.pytorch import Surrogate, with_shared_draws
+from jaxdef.adapters.pytorch import COSTLY, Surrogate, with_shared_draws
 from jaxdef.attacks.gradient.adaptive import _WithGradientsOf
 from jaxdef.auto.probe import Findings, has_gradient
 from jaxdef.core.defense import Defense
@@ -19,6 +19,8 @@ from jaxdef.search.search_copy import SearchCopy
 
 INNER = "inner"
 """The name of the surrogate that leaves the defense out."""
+VIEWS = "views"
+"""The name of the one that keeps only the defense's flips, crops and shuffles."""
 # In a module with only these kinds of finding, the mended gradient is the module's own.
 _NOTHING_TO_MEND = {"random", "purifier", "ensemble"}
 # Autograd keeps every step of a purifier in memory, so a costlier one gets only the mends.
@@ -49,7 +51,9 @@ def module_surrogates(problem: Problem) -> list[Surrogate]:
         return [x for x in inspection.surrogates if x.name != "mended"]
     kinds = {finding.kind for finding in inspection.findings}
     is_mended = any(x.name == "mended" for x in inspection.surrogates)
-    is_redundant = kinds <= _NOTHING_TO_MEND or inspection.forward_cost > _MOST_COST_TO_UNROLL
+    # A purifier that detaches its steps is not unrolled by its own gradient either.
+    most_cost = COSTLY if "detached" in kinds else _MOST_COST_TO_UNROLL
+    is_redundant = kinds <= _NOTHING_TO_MEND or inspection.forward_cost > most_cost
     if not kinds or (is_mended and is_redundant):
         return list(inspection.surrogates)
     return [*inspection.surrogates, _own_gradient(problem)]

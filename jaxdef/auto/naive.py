@@ -1,7 +1,7 @@
 """The naive figure: what plain PGD leaves correct when it follows the model's own gradient.
 
-The report sets it beside `Auto`'s, to show how much a defense owes to hindering that attack. It
-takes no part in the worst case.
+The report sets it beside `Auto`'s, to show how much a defense owes to hindering that attack. If it
+breaks an image that `Auto`'s passes left, the cascade keeps that example.
 """
 
 import numpy as np
@@ -11,16 +11,17 @@ from jaxdef.attacks.gradient.pgd import BIM
 from jaxdef.auto.costs import SideBudget
 from jaxdef.core.images import to_float
 from jaxdef.core.output.progress import say
+from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.judge import spread
 from jaxdef.search.predict import Stream
-from jaxdef.search.problem import Problem
 from jaxdef.search.search_copy import SearchCopy
 
 _STEPS, _IMAGES, _FEWEST_IMAGES = 10, 16, 4
 
 
-def naive_figure(problem: Problem, budget: SideBudget | None) -> tuple[int, int] | tuple[()]:
+def naive_figure(cascade: CascadeRun, budget: SideBudget | None) -> tuple[int, int] | tuple[()]:
     """The images left correct and the images tried, or () if the budget cannot pay for enough."""
+    problem, best = cascade.problem, cascade.best
     judge, labels = problem.judge, np.asarray(problem.goals.label)
     count = _IMAGES
     if budget:  # A backward pass through a purifier is mostly one through the last network.
@@ -36,5 +37,9 @@ def naive_figure(problem: Problem, budget: SideBudget | None) -> tuple[int, int]
     naive = problem.replace(attack=BIM(steps=_STEPS), search_copy=as_given, narrow=True)
     for done, found in naive.search(numbers):
         examples[done] = found.point
-    answers = judge.verdicts(examples, Stream.JUDGE, numbers, narrow=True).label
-    return int((answers == labels[numbers]).sum()), len(numbers)
+    answers, unbroken = np.array(labels), best.unbroken()
+    answers[numbers] = judge.verdicts(examples, Stream.JUDGE, numbers, narrow=True).label
+    best.keep_better(examples, answers, np.intersect1d(numbers, unbroken))
+    if broken := len(unbroken) - len(best.unbroken()):
+        cascade.passes.append(("naive", len(numbers), broken))
+    return int((answers == labels)[numbers].sum()), len(numbers)

@@ -55,6 +55,8 @@ class Passes:
         self.surrogate_cost = 0.0
         """What those passes cost, in the unit of `costs`."""
         self.began_on_surrogate = False
+        self._unbuilt: list[str] = []
+        """A clause for each surrogate that could not be built."""
         self._least_margins = np.full(len(self.problem.images), np.inf)
         """For each image, the least margin that a gradient attack has left."""
 
@@ -67,7 +69,7 @@ class Passes:
         """For the report, where the images that are left got less than the usual attack."""
         if self.auto.access != "all" or (self.cascade.best.severity > BROKEN / 2).all():
             return []
-        found, queries = [], self._affordable().queries
+        found, queries = list(self._unbuilt), self._affordable().queries
         if failure := self.problem.judge.inspection.failure:
             found.append(f"its gradient may have an unseen cut, as watching it failed ({failure})")
         if queries < self.auto.queries:
@@ -99,7 +101,8 @@ class Passes:
 
     def _attack_surrogates(self, surrogates: list[Surrogate], rounds: int) -> None:
         rounds = 1 if self.auto.effort == "quick" else rounds
-        attack_surrogates(self.auto, self.cascade.best, surrogates, self._run_on_surrogate, rounds)
+        best, run = self.cascade.best, self._run_on_surrogate
+        self._unbuilt += attack_surrogates(self.auto, best, surrogates, run, rounds)
 
     def _affordable(self) -> Auto:
         """The settings, cut down if the model is costly and has gradients."""

@@ -12,7 +12,7 @@ from jaxdef.auto.planted import run_attack_test
 from jaxdef.auto.sweep import accuracy_by_radius, images_to_sweep, sweep_radii, sweep_surrogate
 from jaxdef.auto.weaker_attackers import with_weaker_attackers
 from jaxdef.search.attempt import attempt
-from jaxdef.search.cascade import CascadeRun
+from jaxdef.search.cascade import CascadeRun, run_cascade
 from jaxdef.search.outcome import SUBMISSIONS, Outcome
 from jaxdef.search.problem import Problem
 
@@ -43,6 +43,34 @@ def _clauses(passes: Passes) -> tuple[str, ...]:
     return (*(x.sentence for x in in_modules), *findings.clauses())
 
 
+def _explained(passes: Passes, outcome: Outcome) -> Outcome:
+    """The outcome, with what the passes found in the model and did about it."""
+    findings = (*outcome.findings, *_clauses(passes), *passes.shortfalls())
+    remedies = (*outcome.remedies, *passes.remedies.items())
+    return outcome.replace(findings=tuple(dict.fromkeys(findings)), remedies=remedies)
+
+
+def _tested(passes: Passes, outcome: Outcome) -> Outcome:
+    """The outcome, with the result of the gradient passes on planted breaks, if any pass ran."""
+    if not (steps := passes.cascade.gradient_steps):
+        return outcome
+    inspection = passes.problem.judge.inspection
+    has_cut = bool(inspection.findings or inspection.failure) or passes.is_gradient_cut()
+    attack = partial(run_gradient_passes, passes.auto)
+    test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
+    return outcome.replace(attack_test=test)
+
+
+def run_users_cascade(problem: Problem) -> Outcome:
+    """Run a user's list of attacks. An `Auto` in it is explained and tested, as when alone."""
+    runs: list[Passes] = []
+    outcome = run_cascade(problem, lambda *arguments: runs.append(run_plan(*arguments)))
+    for passes in runs:
+        outcome = _explained(passes, outcome)
+    with_gradients = [passes for passes in runs if passes.auto.access == "all"]
+    return _tested(with_gradients[-1], outcome) if with_gradients else outcome
+
+
 def run_auto(auto: Auto, problem: Problem) -> Outcome:
     """Run the passes, and then the side work: the sweep, the naive figure and weaker attackers."""
     looks_inside = auto.access == "all"
@@ -59,7 +87,7 @@ def run_auto(auto: Auto, problem: Problem) -> Outcome:
         budget = SideBudget.after(problem, passes.surrogate_cost)
     # The naive figure is another program to compile, unless the budget has allowed for that.
     wants_naive = passes.remedies and judge.first == 0 and (budget or auto.effort != "quick")
-    naive = naive_figure(problem, budget) if wants_naive else ()
+    naive = naive_figure(cascade, budget) if wants_naive else ()
     count = int(auto.sweep_images)
     if passes.began_on_surrogate:
         leader, _ = max(passes.on_surrogates, key=lambda entry: entry[1])
@@ -67,21 +95,12 @@ def run_auto(auto: Auto, problem: Problem) -> Outcome:
     else:
         predictions, diagnostics = sweep_radii(cascade, swept, passes.problem.search_copy)
 
-    outcome = cascade.outcome(diagnostics).replace(
-        findings=(*_clauses(passes), *passes.shortfalls()),
-        remedies=tuple(passes.remedies.items()),
-        naive=naive,
-        broken_at=cascade.best.broken_at,
-    )
+    outcome = _explained(passes, cascade.outcome(diagnostics))
+    outcome = outcome.replace(naive=naive, broken_at=cascade.best.broken_at)
     if predictions:
         outcome = outcome.replace(sweep=accuracy_by_radius(problem, outcome, predictions, count))
     if judge.is_random:
         resubmitted = judge.resubmitted(outcome.x_adv, outcome.success, SUBMISSIONS)
         outcome = outcome.replace(resubmitted=resubmitted)
-    if cascade.gradient_steps:
-        inspection = judge.inspection
-        has_cut = bool(inspection.findings or inspection.failure) or passes.is_gradient_cut()
-        attack, steps = partial(run_gradient_passes, auto), cascade.gradient_steps
-        test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
-        outcome = outcome.replace(attack_test=test)
+    outcome = _tested(passes, outcome)
     return with_weaker_attackers(auto, passes.findings, problem, outcome, budget)

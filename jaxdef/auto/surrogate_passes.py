@@ -4,6 +4,8 @@ There are up to three rounds, of ever longer attacks. Within a round, the surrog
 most for its cost goes next. One that has not been tried counts as if it broke every image, and
 first gets only a few. Each of the others then gets the images that are left. The model as given
 judges every example, so a poor surrogate only costs time.
+
+Costly surrogates, such as a purifier's, have their rounds after the others have had all of theirs.
 """
 
 import dataclasses
@@ -14,16 +16,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdef.adapters.pytorch import Surrogate, is_wrapped_module
+from jaxdef.adapters.hosted import ModelMemoryError
+from jaxdef.adapters.pytorch import COSTLY, Surrogate, is_wrapped_module
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.anneal import Anneal
 from jaxdef.attacks.gradient.apgd import APGDCE
 from jaxdef.attacks.gradient.mim import MIM
-from jaxdef.auto.candidates import INNER
+from jaxdef.auto.candidates import INNER, VIEWS
 from jaxdef.auto.costs import cost_per_pass
 from jaxdef.auto.draws import draws_needed
 from jaxdef.core.attack import GradientAttack, Objective, Probe
+from jaxdef.core.errors import cause_of
 from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.narrowing import narrowest
 from jaxdef.search.outcome import Outcome
@@ -36,8 +40,14 @@ _TRIAL_IMAGES, _FEWEST_IN_TRIAL = 32, 4
 _FEWEST_STEPS = 10
 # When few images are left, each may get this many times its own budget.
 _MOST_INHERITED = 3
+# A costly surrogate gets that only if it has broken this share of its images.
+_SHARE_TO_INHERIT = 0.1
+# The defense does not run in these surrogates.
+_WITHOUT_DEFENSE = INNER, VIEWS
 # These surrogates' gradients are not those of the defense's loss, which APGD's step size follows.
 _INEXACT = INNER, "iterates"
+# If the network is given fixed views of the image, an attack on the image alone seldom does better.
+_HOPE_BESIDE_VIEWS = 0.1
 # Idle lanes may cost this much in one pass, which is about as long as compiling for fewer takes.
 _IDLE_COST = 3000
 
@@ -66,6 +76,8 @@ class _Candidate:
     surrogate: Surrogate
     problem: Problem
     auto: Auto
+    hope: float = 1
+    """The share of images that it is expected to break, before it has been tried."""
     tried: int = 0
     broken: float = 0
     """Under a random defense, the sum of the rises in the examples' rates of success."""
@@ -74,16 +86,32 @@ class _Candidate:
     lanes: int = 0
     has_misled: bool = False
     """Whether an example has fooled it and not the model."""
+    failure: str = ""
+    """If it could not be built, the error."""
 
     @property
     def promise(self) -> float:
         """Its expected breaks for their cost."""
-        return (self.broken + 1) / (self.tried + 1) / self.surrogate.cost
+        return (self.broken + self.hope) / (self.tried + 1) / self.surrogate.cost
 
     @cached_property
     def search_copy(self) -> SearchCopy | None:
-        defense = self.surrogate.build()
-        return None if defense is None else SearchCopy.of_surrogate(defense, self.problem.images)
+        try:
+            defense = self.surrogate.build()
+            return defense and SearchCopy.of_surrogate(defense, self.problem.images)
+        except ModelMemoryError:
+            raise
+        except Exception as error:  # A user's module may object in any way, and others may work.
+            self.failure = cause_of(error)
+            return None
+
+    @property
+    def includes_defense(self) -> bool:
+        return self.surrogate.name not in _WITHOUT_DEFENSE
+
+    @property
+    def is_costly(self) -> bool:
+        return self.surrogate.cost >= COSTLY
 
     @property
     def is_random(self) -> bool:
@@ -106,6 +134,8 @@ class _Candidate:
     def affordable_steps(self, draws: int) -> int:
         """Images that have been broken leave a part of their budget to the others."""
         factor = min(len(self.problem.images) / max(self.images_left, 1), _MOST_INHERITED)
+        if self.is_costly and self.broken < _SHARE_TO_INHERIT * self.tried:
+            factor = 1
         return int(factor * cost_per_pass(self.auto) / (self.surrogate.cost * draws))
 
     def as_pass(self, name: str, base: GradientAttack, draws: int, count: int) -> SurrogatePass:
@@ -115,8 +145,7 @@ class _Candidate:
         if idle_cost > _IDLE_COST or count > 2 * self.lanes:
             self.lanes = narrowest(count)
         # An example for the inner network must be as strong as possible to survive the defense.
-        includes_defense = self.surrogate.name != INNER
-        is_faithful = includes_defense and not self.has_misled
+        is_faithful = self.includes_defense and not self.has_misled
         settings = self.problem.settings
         settings = dataclasses.replace(settings, stop_early=settings.stop_early and is_faithful)
         attack = Adaptive(
@@ -129,7 +158,7 @@ class _Candidate:
         if draws > 1:
             name, sentence = f"{name}+eot", f"{sentence}, over {draws} random draws"
         changes = {"search_copy": self.search_copy, "settings": settings, "lanes": self.lanes}
-        return SurrogatePass(name, attack, changes, sentence, cost, includes_defense)
+        return SurrogatePass(name, attack, changes, sentence, cost, self.includes_defense)
 
 
 class _LongStepMIM(MIM):
@@ -171,13 +200,21 @@ def _attack_by_class(candidate: _Candidate) -> _Attack | None:
     return "short-anneal", anneal, candidate.draws
 
 
-def _worth_more(candidates: list[_Candidate], auto: Auto) -> list[_Candidate]:
-    """Those that have broken an image, the inexact ones, and the cheapest with the defense."""
+def _worth_more(candidates: list[_Candidate], auto: Auto, any_broken: bool) -> list[_Candidate]:
+    """Those that have broken an image, and the likeliest of the others unless they are costly.
+
+    The likeliest are the cheapest with the defense, `views` or else `inner`, and `iterates`. The
+    first of those stays even if it is costly, until some surrogate has broken an image.
+    """
     usable = [x for x in candidates if x.search_copy]
     if auto.effort == "thorough":
         return usable
-    cheapest = [x for x in usable if x.surrogate.name != INNER][:1]
-    return [x for x in usable if x.broken or x in cheapest or x.surrogate.name in _INEXACT]
+    with_defense = [x for x in usable if x.includes_defense][:1]
+    inexact = [x for x in usable if x.surrogate.name in (*_INEXACT, VIEWS) and x.hope == 1]
+    likeliest = [x for x in (*with_defense, *inexact) if not x.is_costly]
+    if not any_broken:
+        likeliest += with_defense
+    return [x for x in usable if x.broken or x in likeliest]
 
 
 def _turns(
@@ -198,22 +235,41 @@ def _turns(
         yield candidate, numbers
 
 
+def _run_round(
+    candidates: list[_Candidate],
+    choose_attack: Callable[[_Candidate], _Attack | None],
+    best: BestExamples,
+    run: RunPass,
+) -> None:
+    for candidate, numbers in _turns(candidates, best):
+        candidate.images_left = len(best.unbroken())
+        if not (attack := choose_attack(candidate)):
+            continue
+        before = best.severity.sum()
+        outcome = run(candidate.as_pass(*attack, len(numbers)), numbers)
+        candidate.tried += len(numbers)
+        candidate.broken += best.severity.sum() - before
+        candidate.has_misled |= bool(np.any(outcome.vanished))
+
+
 def attack_surrogates(
     auto: Auto, best: BestExamples, surrogates: list[Surrogate], run: RunPass, rounds: int
-) -> None:
-    """Run the first `rounds` rounds, or until every image is broken."""
+) -> list[str]:
+    """Run the first `rounds` rounds, or until every image is broken.
+
+    Returns a clause for each surrogate that could not be built.
+    """
     by_cost = sorted(surrogates, key=lambda x: x.cost)
-    candidates = [_Candidate(surrogate, best.problem, auto) for surrogate in by_cost]
-    for choose_attack in (_short_attack, _full_attack, _attack_by_class)[:rounds]:
-        for candidate, numbers in _turns(candidates, best):
-            candidate.images_left = len(best.unbroken())
-            if not (attack := choose_attack(candidate)):
-                continue
-            before = best.severity.sum()
-            outcome = run(candidate.as_pass(*attack, len(numbers)), numbers)
-            candidate.tried += len(numbers)
-            candidate.broken += best.severity.sum() - before
-            candidate.has_misled |= bool(np.any(outcome.vanished))
-        if not len(best.unbroken()):
-            return
-        candidates = _worth_more(candidates, auto)
+    by_name = {x.name: _Candidate(x, best.problem, auto) for x in by_cost}
+    views = by_name.get(VIEWS)
+    if views and not views.is_random and views.search_copy:
+        by_name[INNER].hope = _HOPE_BESIDE_VIEWS
+    for are_costly in False, True:
+        candidates = [x for x in by_name.values() if x.is_costly == are_costly]
+        for choose_attack in (_short_attack, _full_attack, _attack_by_class)[:rounds]:
+            _run_round(candidates, choose_attack, best, run)
+            if not len(best.unbroken()):
+                break
+            candidates = _worth_more(candidates, auto, any(x.broken for x in by_name.values()))
+    failures = {name: x.failure for name, x in by_name.items() if x.failure}
+    return [f"the surrogate `{name}` could not be built ({x})" for name, x in failures.items()]

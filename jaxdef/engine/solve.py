@@ -11,8 +11,9 @@ from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade, members
+from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.planted import run_attack_test
-from jaxdef.auto.run import run_auto, run_plan
+from jaxdef.auto.run import run_auto, run_users_cascade
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing, enforce
 from jaxdef.core.errors import InputError
@@ -28,7 +29,7 @@ from jaxdef.diagnostics.corrections import correct_search, note_search_on_logits
 from jaxdef.diagnostics.purity import check_answers_repeat
 from jaxdef.search.attempt import attempt
 from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
-from jaxdef.search.cascade import check_later_gradients, craft_in_turn, run_cascade
+from jaxdef.search.cascade import check_later_gradients, craft_in_turn
 from jaxdef.search.compatibility import check_geometry
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
@@ -50,11 +51,16 @@ def solve(problem: Problem) -> Outcome:
         *problem.threat_diagnostics,
     ]
     enforce(before, allow)
-    problem, corrections = correct_search(problem)
+    as_given, (problem, corrections) = problem, correct_search(problem)
     before += corrections + check_trust_in_single_answers(problem.attack, judge.is_random)
     announce(allowing(before, allow))
 
     outcome = _attack(problem)
+    # `Auto` looks for this by itself, before its side work.
+    if not isinstance(problem.attack, Auto) and (
+        as_random := with_hidden_randomness(as_given, outcome.x_adv)
+    ):
+        return solve(as_random)
     after = _check_outcome(problem, outcome)
     # A figure that will be refused needs no test. `Auto` runs the test by itself.
     is_refused = any(x.handling == "refused" for x in allowing(after, allow))
@@ -71,7 +77,7 @@ def _attack(problem: Problem) -> Outcome:
         case Auto() as auto:
             return run_auto(auto, problem)
         case Cascade():
-            return run_cascade(problem, run_plan)
+            return run_users_cascade(problem)
         case attack:
             outcome = attempt(problem, problem.judge.open)
             geometry = check_geometry([attack], problem.threat)
@@ -82,10 +88,11 @@ def _with_attack_test(problem: Problem, outcome: Outcome) -> Outcome:
     """Test a user's gradient attack, if images survive it and the model's gradient is cut."""
     if not outcome.correct.any():
         return outcome
-    search_copy, findings = problem.search_copy, problem.judge.inspection.findings
+    search_copy, inspection = problem.search_copy, problem.judge.inspection
+    findings = inspection.findings
     was_flat = any(x.kind in ("zero-gradient", "masked-gradient") for x in outcome.diagnostics)
     is_cut = not search_copy.has_gradient_path or search_copy.has_detached_part
-    if not (was_flat or is_cut or any(x.cuts_gradient for x in findings)):
+    if not (was_flat or is_cut or inspection.failure or any(x.cuts_gradient for x in findings)):
         return outcome
     steps = int(outcome.queries.sum())
     test = run_attack_test(problem, outcome, _attack, has_cut=True, steps=steps)

@@ -9,7 +9,7 @@ from jaxdef.auto.plan import weaker_attacker_queries
 from jaxdef.core.attack import GradientAttack, QueryAttack
 from jaxdef.core.defense import ABSTAIN, name_of_class
 from jaxdef.core.diagnostic import Diagnostic, allowing
-from jaxdef.core.metrics import mean_of, proportion
+from jaxdef.core.metrics import Estimate, mean_of, proportion
 from jaxdef.core.threat_models import strongest
 from jaxdef.evaluation.chunk_results import FinishedStage, answers_for_worst_case, join_outcomes
 from jaxdef.evaluation.model_evaluation import ModelEvaluation
@@ -70,7 +70,7 @@ class CellSummary:
             self._add_rates(results, threat_model, name, outcome, outcome.prediction[None])
             self._add_details(results, threat_model, name, outcome)
             self._add_explanation(results, threat_model, name)
-            self._add_evidence(results, name)
+            self._add_evidence(results, threat_model, name)
             self._add_gallery(results, name)
             self._add_weaker_attackers(results, name)
         threat_model = strongest(map(self._threat_model, self.outcomes))
@@ -204,11 +204,15 @@ class CellSummary:
             results.add(self.subject, threat_model, name, metric, proportion(outcome.resubmitted))
             details["submissions"] = SUBMISSIONS
 
-    def _add_evidence(self, results: Results, name: str) -> None:
+    def _add_evidence(self, results: Results, threat_model: str, name: str) -> None:
         """Add what is known of whether an attack was strong enough."""
         outcome, details = self.outcomes[name], results.details
         if (test := outcome.attack_test) is not None:
             details.setdefault("attack_tests", {})[name] = vars(test) | {"result": test.result}
+            # A skipped test has planted nothing, and shows nothing about the share.
+            found = np.arange(test.planted) < test.found
+            share = proportion(found) if test.planted else Estimate(0.0, 0.0, 1.0, 0)
+            results.add(self.subject, threat_model, name, f"attack_test_{test.result}", share)
         if outcome.inconclusive:
             kinds = [x.kind for x in outcome.diagnostics if x.handling == "inconclusive"]
             details.setdefault("inconclusive", {})[name] = kinds

@@ -71,10 +71,14 @@ class BestExamples:
         if radius <= self.radius and len(numbers):
             if not problem.search_copy.is_surrogate:
                 self.vanished |= np.asarray(outcome.vanished)
-            severity = self._severity(outcome.x_adv, outcome.prediction, numbers)
-            newly = numbers[(severity > BROKEN / 2) & (self.severity[numbers] <= BROKEN / 2)]
-            self.broken_at[newly] = self.queries[newly]
-            is_better = severity > self.severity[numbers]
-            self.x_adv[numbers[is_better]] = outcome.x_adv[numbers[is_better]]
-            self.severity[numbers[is_better]] = severity[is_better]
+            self.keep_better(outcome.x_adv, outcome.prediction, numbers)
         return outcome
+
+    def keep_better(self, x_adv: np.ndarray, prediction: np.ndarray, numbers: np.ndarray) -> None:
+        """Keep those of the judged examples `x_adv[numbers]` that are worse for the defense."""
+        severity = self._severity(x_adv, prediction, numbers)
+        newly = numbers[(severity > BROKEN / 2) & (self.severity[numbers] <= BROKEN / 2)]
+        self.broken_at[newly] = self.queries[newly]
+        is_better = severity > self.severity[numbers]
+        self.x_adv[numbers[is_better]] = x_adv[numbers[is_better]]
+        self.severity[numbers[is_better]] = severity[is_better]

@@ -75,7 +75,7 @@ class Judge:
     total: int | None = None
     """The number of images in all of those chunks."""
     random_on: np.ndarray | None = None
-    """Images on which a module was seen to be random, if it is not so on every image."""
+    """Images on which the model was seen to be random, if it is not so on every image."""
 
     def verdicts(
         self,

@@ -68,6 +68,18 @@ def test_only_a_strong_attack_makes_the_worst_case_conclusive(scripted):
 
 
 @pytest.mark.slow
+def test_a_skipped_and_an_undecided_test_are_rows(scripted, tmp_path, with_report):
+    scripted["pgd"] = {"attack_test": AttackTest(skipped="it takes 3 images")}
+    scripted["bim"] = {"attack_test": AttackTest(4, 3)}
+    jaxdef.evaluate(["pgd", "bim"], linear, IMAGES, LABELS, THREAT, out=tmp_path)
+    rows = [x for x in jaxdef.Results.load(tmp_path).rows if x.metric.startswith("attack_test")]
+    assert [(x.attack, x.metric, x.value, x.n) for x in rows] == [
+        ("pgd", "attack_test_skipped", 0, 0),
+        ("bim", "attack_test_undecided", 0.75, 8),
+    ]
+
+
+@pytest.mark.slow
 def test_the_explanation_survives_chunks_the_cache_and_the_folder(scripted, tmp_path):
     scripted["auto"] = {
         "findings": ("the gradient is cut at JPEG",),
@@ -89,6 +101,8 @@ def test_the_explanation_survives_chunks_the_cache_and_the_folder(scripted, tmp_
             "passed the attack test: it found 8 of 8",
         ):
             assert expected in text
+    (test,) = results.select(metric="attack_test_passed").rows
+    assert (test.value, test.n) == (1, 8)
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["format_version"] == 1 and record["stages"]["auto"]["reused"]
 

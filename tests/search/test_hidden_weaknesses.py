@@ -1,10 +1,12 @@
 """`Auto` on modules whose hindrance does not show when they are watched on clean images."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef import Linf, attacks
+from jaxdef import Linf, attacks, defenses
 
 torch = pytest.importorskip("torch")
 
@@ -33,6 +35,28 @@ def test_a_module_that_is_random_only_on_examples_is_attacked_as_random():
     outcome = jaxdef.run(QUICK, RandomNearBoundary(), IMAGES, LABELS, Linf(0.25))
     assert (outcome.x_adv.mean((1, 2, 3)) > 0.8).all() and outcome.success.all()
     assert outcome.resubmitted.all() and "random numbers from NumPy" in outcome.findings[0]
+
+
+class NoiseNearBoundary(jaxdef.Transform):
+    """The noise of `RandomNearBoundary`, in JAX."""
+
+    def __call__(self, key, images):
+        noise = jax.random.uniform(key, minval=-0.1, maxval=0.1)
+        return images + noise * (images.mean() > 0.68)
+
+
+def brightness(images):
+    excess = images.mean((1, 2, 3)) - 0.7
+    return jnp.stack([-excess, excess], 1)
+
+
+@pytest.mark.parametrize("in_jax", [False, True])
+def test_any_attack_goes_on_past_a_chance_success_on_such_a_model(in_jax):
+    model = defenses.Preprocess(NoiseNearBoundary(), brightness) if in_jax else RandomNearBoundary()
+    attack = attacks.BIM(steps=10, step_size=0.03)
+    outcome = jaxdef.run(attack, model, IMAGES, LABELS, Linf(0.25))
+    assert (outcome.x_adv.mean((1, 2, 3)) > 0.8).all() and outcome.success.all()
+    assert "one-draw" in [x.kind for x in outcome.diagnostics]
 
 
 def test_a_failure_to_watch_is_reported_and_the_attack_is_tested(monkeypatch):

@@ -9,9 +9,10 @@ import pytest
 import jaxdef
 from jaxdef import Linf, attacks, defenses
 from jaxdef.adapters import as_defense
+from jaxdef.adapters.pytorch import Surrogate
 from jaxdef.auto.costs import SideBudget, within_budget
 from jaxdef.auto.draws import noise_to_signal
-from jaxdef.auto.surrogate_passes import _Candidate, _turns
+from jaxdef.auto.surrogate_passes import _Candidate, _turns, attack_surrogates
 from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import make_goals
@@ -75,6 +76,57 @@ def test_fooling_a_surrogate_breaks_nothing():
     assert not outcome.vanished.any()
 
 
+@pytest.mark.slow
+def test_a_network_behind_a_secret_shuffle_is_attacked_on_the_shuffled_image():
+    order = np.random.default_rng(0).permutation(48)
+
+    def shuffle(x):
+        return x.reshape(len(x), -1)[:, order].reshape(x.shape)
+
+    scores = linear(WEIGHTS, shuffle(IMAGES.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1))
+    distances = np.ptp(scores, 1) / np.ptp(WEIGHTS, 1).sum()
+    radius = float(np.sort(distances)[12:14].mean())
+    outcome = jaxdef.run(QUICK, behind(shuffle), IMAGES, scores.argmax(1), Linf(radius))
+    assert outcome.passes[0] == ("short-apgd-ce-on-bpda", 16, 13)
+    assert "short-apgd-ce-on-views" in dict(outcome.remedies)
+    assert (outcome.success == (distances < radius)).all()
+
+
+def test_surrogates_serve_l2_and_targets():
+    distances = np.ptp(SCORES, 1) / np.linalg.norm(np.ptp(WEIGHTS, 1))
+    radius = float(np.sort(distances)[12:14].mean())
+    module = behind(lambda x: np.round(x * 4096) / 4096)
+    outcome = jaxdef.run(QUICK, module, IMAGES, LABELS, jaxdef.L2(radius), targets=1 - LABELS)
+    assert outcome.passes[0] == ("short-mim-on-inner", 16, 13)
+    assert (outcome.success == (distances < radius)).all()
+
+
+def test_an_unbuilt_surrogate_is_reported_and_auto_in_a_cascade_is_tested(monkeypatch):
+    def fail(*_):
+        raise NotImplementedError("no rule")
+
+    module = behind(lambda x: np.round(x * 4096) / 4096)
+    monkeypatch.setattr("jaxdef.adapters.pytorch.mending.fitted_network.compile_unverified", fail)
+    cascade = attacks.Cascade({"auto": QUICK})
+    outcome = jaxdef.run(cascade, module, IMAGES, LABELS, Linf(RADIUS))
+    assert "the surrogate `inner` could not be built (NotImplementedError" in outcome.findings[1]
+    assert (outcome.success == (DISTANCES < RADIUS)).all()
+    assert outcome.attack_test.result == "passed"
+
+
+def test_a_break_that_only_the_naive_attack_finds_is_counted(monkeypatch):
+    def do_nothing(passes):
+        passes.cascade.run_pass("none", attacks.BIM(steps=10), np.zeros(0, int), 0)
+        passes.remedies["none"] = "nothing"
+
+    monkeypatch.setattr("jaxdef.auto.passes.Passes.run_gradients", do_nothing)
+    monkeypatch.setattr("jaxdef.auto.passes.Passes.run_queries", lambda _: None)
+    model, auto = jaxdef.Classifier(linear, WEIGHTS), QUICK.replace(effort="standard")
+    outcome = jaxdef.run(auto, model, IMAGES, LABELS, Linf(RADIUS))
+    assert outcome.naive == (3, 16) and outcome.passes[-1] == ("naive", 16, 13)
+    assert (outcome.success == (DISTANCES < RADIUS)).all()
+
+
 def test_the_classifier_inside_a_jax_defense_is_attacked_where_the_defense_misleads():
     class Contrary(jaxdef.Transform):
         def __call__(self, key, images):
@@ -102,6 +154,34 @@ def test_the_budget_goes_to_the_surrogate_that_breaks_most_for_its_cost():
         order.append((candidate.surrogate.name, len(numbers)))
     assert order[:3] == [("poor", 32), ("good", 16), ("good", 184)]
     assert sum(count for name, count in order if name == "costly") == 20
+
+
+@pytest.mark.parametrize(("costly_breaks", "later_steps"), [(0, []), (1, [30]), (4, [90])])
+def test_a_costly_surrogate_comes_last_and_earns_its_longer_attack(
+    monkeypatch, costly_breaks, later_steps
+):
+    monkeypatch.setattr(_Candidate, "search_copy", True)
+    judge = judge_of(as_defense(lambda x: linear(WEIGHTS, x)), 100)
+    problem = SimpleNamespace(judge=judge, images=judge.images, settings=Settings())
+    severity, log = np.zeros(100), []
+    best = SimpleNamespace(
+        problem=problem, severity=severity, unbroken=lambda: np.flatnonzero(severity == 0)
+    )
+    breaks = {"short-mim-on-inner": 80, "short-apgd-ce-on-mended": costly_breaks}
+
+    def run(step, numbers):
+        log.append((step.name, step.attack.base.steps))
+        severity[numbers[: breaks.get(step.name, 0)]] = 1
+        return SimpleNamespace(vanished=False)
+
+    surrogates = [
+        Surrogate(x, "", cost, False, None) for x, cost in (("inner", 1), ("mended", 100))
+    ]
+    attack_surrogates(attacks.Auto(), best, surrogates, run, rounds=2)
+    assert [name for name, _ in log[:3]] == [
+        *("short-mim-on-inner", "apgd-ce-on-inner", "short-apgd-ce-on-mended")
+    ]
+    assert [steps for _, steps in log[3:]] == later_steps
 
 
 def test_the_noise_of_a_gradient_is_measured_against_its_mean():

@@ -34,10 +34,11 @@ import numpy as np
 
 from jaxdef.adapters.hosted import Hosted
 from jaxdef.adapters.pytorch.inspection import inspect_modules, with_cuts_mended, with_shared_draws
-from jaxdef.adapters.pytorch.mending.results import Finding, Inspection, Surrogate
+from jaxdef.adapters.pytorch.mending.results import COSTLY, Finding, Inspection, Surrogate
 from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules
 
 __all__ = [
+    "COSTLY",
     "Finding",
     "Inspection",
     "ModulePath",
@@ -48,6 +49,7 @@ __all__ = [
     "is_bridge",
     "is_compiled_module",
     "is_wrapped_module",
+    "module_in",
     "prepend_normalisation",
     "with_cuts_mended",
     "with_shared_draws",
@@ -73,6 +75,11 @@ def is_wrapped_module(item: object) -> bool:
     return _is_instance(item, "model", "TorchModel")
 
 
+def module_in(wrapped: Any) -> Any:
+    """The `torch.nn.Module` that `wrap_module` was given."""
+    return wrapped._bridge.module
+
+
 def is_compiled_module(item: object) -> bool:
     """Whether `item` is a module compiled to JAX, which a search runs in the module's place."""
     return _is_instance(item, "conversion.compiled_module", "CompiledModule")
@@ -85,7 +92,7 @@ def prepend_normalisation(wrapped: Any, normalisation: Any) -> Hosted:
     """
     from jaxdef.adapters.pytorch.normalised import NormalisedModule
 
-    return wrap_module(NormalisedModule(wrapped._bridge.module, normalisation))
+    return wrap_module(NormalisedModule(module_in(wrapped), normalisation))
 
 
 def is_bridge(item: object) -> bool:

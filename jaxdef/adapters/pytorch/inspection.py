@@ -92,7 +92,7 @@ def inspect_modules(
 
         def replace(part: Any) -> Any:
             surrogate = chosen.get(getattr(part, "_bridge", None))
-            return surrogate and _or_none(surrogate.build)
+            return surrogate and surrogate.build()
 
         return next(x for x in chosen.values() if x.name == name)._replace(
             cost=sum(x.cost for x in chosen.values()),

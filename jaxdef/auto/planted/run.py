@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts
-from jaxdef.adapters.pytorch import is_wrapped_module
+from jaxdef.adapters.pytorch import is_wrapped_module, module_in
 from jaxdef.auto.planted.in_jax import JaxLayers
 from jaxdef.auto.planted.readout import LastLayers, LayerValues, Readout, can_separate, fit_readout
 from jaxdef.core.defense import Defense
@@ -90,8 +90,7 @@ def _read_last_layers(
     if len(parts) == 1 and is_wrapped_module(parts[0]) and (has_cut or hosted_parts(search_copy)):
         from jaxdef.auto.planted.in_pytorch import PyTorchLayers
 
-        module = parts[0]._bridge.module  # type: ignore[attr-defined]
-        layers = PyTorchLayers(defense, module, problem.num_classes, problem.settings)
+        layers = PyTorchLayers(defense, module_in(parts[0]), problem.num_classes, problem.settings)
         if values := _read(layers, points):
             return layers, values
     layers = JaxLayers(search_copy, problem.settings)

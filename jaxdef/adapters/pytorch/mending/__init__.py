@@ -13,7 +13,8 @@ wrong at no risk, since the module as given is the judge.
   `scores` finds the smooth scores behind a vote.
 - Watching: `watching` tapes a few images. `findings` says what it saw, at the lines that `places`
   finds, and `inner_networks` lists the classifiers that were called and what they were given.
-- Stand-ins: `surrogates` builds them, from the `bridges` and from the maps of `fitting`.
+- Stand-ins: `surrogates` builds them, from the `bridges` and from each `fitted_network`. That has
+  the maps of `fitting`, and the flips, crops and shuffles that `views` measures.
 
 `results` holds the types that the rest of jaxdef sees. It alone does not import PyTorch.
 """

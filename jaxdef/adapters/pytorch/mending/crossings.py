@@ -147,7 +147,9 @@ class Crossings:
             planes = [_planes(x).flatten(1) for x in cotangents if x is not None]
             return gradients_of(linear, planes, leaves)
 
-        return Step("crossing", sent, [Region.of(tensor)], pull_back)
+        return Step(
+            "crossing", sent, [Region.of(tensor)], pull_back, is_warped=link.warps is not None
+        )
 
 
 def link_with_query(lookup: Step, result: Tensor) -> None:

@@ -46,6 +46,10 @@ class InputMap(Pytree):
     """(side, side, the image's channels, the network's channels)"""
     bias: Array | np.ndarray
 
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return *self.size, len(self.bias)
+
     def __call__(self, images: Array) -> Array:
         if images.shape[1:3] != self.size:
             images = jax.image.resize(images, (len(images), *self.size, images.shape[3]), "linear")
@@ -68,7 +72,8 @@ class Fit(NamedTuple):
     """Whether it leaves the pixels' values as they are."""
 
 
-def _explained(predicted: np.ndarray, given: np.ndarray) -> float:
+def explained_share(predicted: np.ndarray, given: np.ndarray) -> float:
+    """The share of the variance of `given` that `predicted` accounts for."""
     return float(1 - np.square(predicted - given).mean() / (given.var(0).mean() + 1e-12))
 
 
@@ -97,7 +102,7 @@ def fit_affine(images: np.ndarray, given: np.ndarray) -> Fit:
 
     if explained >= _RELIABLE:
         scales = covariance[sources, channels] / (x.var(0) + 1e-12)
-        is_identity = 1 - _explained(x, y) < 2 * (1 - explained) + 1e-6
+        is_identity = 1 - explained_share(x, y) < 2 * (1 - explained) + 1e-6
     else:  # The pixels were moved or drowned in noise, so compare only their means and spreads.
         scales = _coarse_spread(given) / _coarse_spread(images)[sources]
         has_same_mean = np.abs(y.mean(0) - x.mean(0)).max() < _SAME_MEAN
@@ -124,4 +129,4 @@ def fit_convolution(images: np.ndarray, given: np.ndarray) -> Fit:
     weights = np.linalg.solve(gram + ridge, centred.T @ y).astype(np.float32)
     bias = y.mean(0) - x.mean(0) @ weights
     kernel = weights.reshape(_SIDE, _SIDE, images.shape[3], -1)
-    return Fit(InputMap(size, kernel, bias), _explained(x @ weights + bias, y))
+    return Fit(InputMap(size, kernel, bias), explained_share(x @ weights + bias, y))

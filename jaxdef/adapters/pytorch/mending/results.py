@@ -18,6 +18,8 @@ Kind = Literal[
     "purifier",
     "ensemble",
 ]
+COSTLY = 30
+"""From this `Surrogate.cost` on, a module is too costly for every attack that might help."""
 
 
 class Finding(NamedTuple):
@@ -47,7 +49,8 @@ class Surrogate(NamedTuple):
     is_random: bool
     """Whether its scores depend on the key."""
     build: Callable[[], Defense | None]
-    """Makes the stand-in on its first call. Returns None if that proves impossible."""
+    """Makes the stand-in on its first call. Returns None if it proves to offer nothing new, and
+    raises an error if the module does not allow it."""
 
 
 class Inspection(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdef.adapters.pytorch.mending.fitting import InputMap
+from jaxdef.adapters.pytorch.mending.views import Views
 from jaxdef.adapters.pytorch.model import TorchModel
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.pytree import Pytree, static
@@ -16,7 +17,7 @@ from jaxdef.core.pytree import Pytree, static
 class Member(Pytree):
     """An inner network, with the fitted steps before and after it."""
 
-    input_map: InputMap
+    input_map: InputMap | Views
     network: Any
     """A `CompiledModule`, or a `TorchModel` if it cannot be compiled."""
     head: tuple[Array | np.ndarray, Array | np.ndarray] | None
@@ -44,12 +45,30 @@ class _StandIn(Defense):
 
 
 class NetworksAlone(_StandIn):
-    """The mean logits of the inner networks, as if nothing defended them."""
+    """The mean logits of the inner networks, as if nothing defended them but their input maps."""
 
     members: tuple[Member, ...]
 
     def _scores(self, key: Array, images: Array) -> Array:
-        return jnp.stack([x.scores(x.input_map(images)) for x in self.members]).mean(0)
+        scores = (x.scores(x.input_map(images)) for x in self.members)
+        return jnp.stack([x.reshape(len(images), -1, x.shape[1]).mean(1) for x in scores]).mean(0)
+
+
+class OnRandomViews(NetworksAlone):
+    """The same, behind a few views of each network that are drawn afresh for each call."""
+
+    count: int = static()
+
+    def _scores(self, key: Array, images: Array) -> Array:
+        members = tuple(
+            x.replace(input_map=x.input_map.drawn(own_key, self.count))
+            if isinstance(x.input_map, Views)
+            else x
+            for x, own_key in zip(
+                self.members, jax.random.split(key, len(self.members)), strict=True
+            )
+        )
+        return NetworksAlone(members)._scores(key, images)
 
 
 class AtGivenInputs(_StandIn):

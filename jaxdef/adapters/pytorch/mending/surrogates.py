@@ -1,6 +1,7 @@
 """Chooses the stand-ins that suit a watched module, and builds each one when it is first wanted.
 
 inner       the inner networks alone, compiled, behind a fitted map from the image
+views       the same, on each flip, crop or shuffle of the image that they are given
 bpda        the compiled network at the inputs that the module gave it
 fitted      the same, with a fitted convolution's derivative where the identity fits badly
 iterates    the same, averaged over a purifier's iterates
@@ -14,88 +15,38 @@ import numpy as np
 
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.calling import evaluating, on_worker_thread
-from jaxdef.adapters.pytorch.graph import Shape, UntraceableError
-from jaxdef.adapters.pytorch.mending.bridges import InputsBridge, MendedBridge, SharedDrawsBridge
+from jaxdef.adapters.pytorch.graph import Shape
+from jaxdef.adapters.pytorch.mending.bridges import MendedBridge, SharedDrawsBridge
 from jaxdef.adapters.pytorch.mending.findings import findings_of
-from jaxdef.adapters.pytorch.mending.fitting import Fit, fit_affine, fit_convolution, resized
-from jaxdef.adapters.pytorch.mending.inner_networks import InnerNetwork, inner_networks
-from jaxdef.adapters.pytorch.mending.results import Finding, Inspection, Surrogate
+from jaxdef.adapters.pytorch.mending.fitted_network import ALIGNED, FittedNetwork, spread
+from jaxdef.adapters.pytorch.mending.fitting import Fit, fit_convolution, resized
+from jaxdef.adapters.pytorch.mending.inner_networks import inner_networks
+from jaxdef.adapters.pytorch.mending.results import COSTLY, Finding, Inspection, Surrogate
 from jaxdef.adapters.pytorch.mending.stand_ins import (
     AtGivenInputs,
     Member,
     MendedModel,
     NetworksAlone,
+    OnRandomViews,
 )
 from jaxdef.adapters.pytorch.mending.tape import total_work
-from jaxdef.adapters.pytorch.mending.watching import Watched, watch
+from jaxdef.adapters.pytorch.mending.watching import watch
 from jaxdef.adapters.pytorch.model import TorchModel
-from jaxdef.adapters.pytorch.pipeline import compile_unverified
-from jaxdef.adapters.pytorch.verification import trial_inputs
 from jaxdef.core.defense import Defense
-from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import as_arrays
 
-# An input is aligned with the image if a fitted map explains this share of its variance.
-_ALIGNED = 0.7
-# The most inputs of the network that a gradient is averaged over, and the most that are considered.
-_MOST_COPIES, _MOST_CONSIDERED = 4, 64
+# The most inputs of the network that a gradient is averaged over.
+_MOST_COPIES = 4
+# A guess at the number of a network's views, and the number that is drawn if they are random.
+_VIEWS = 2
+# A random module's views are measured under as many seeds as single calls of this cost pay for.
+_COST_OF_DRAWS = 100
 # The time of a forward pass and of a gradient in PyTorch, relative to a compiled gradient.
 _FORWARD_COST, _GRADIENT_COST = 0.5, 1.3
+# Fitting a warp takes about as long as this many operations of a network's forward pass.
+_WARP_FLOPS = 1e9
 # Below this cost, a module's own autograd needs little memory.
 _CHEAP = 3
-
-
-def _spread(items: list[int], count: int) -> list[int]:
-    """At most `count` of the items, evenly spaced, and always with the last."""
-    places = np.linspace(len(items) - 1, 0, min(count, len(items))).round().astype(int)
-    return [items[place] for place in sorted(places)]
-
-
-class _Candidate:
-    """An inner network, with a fit to each of its inputs. It is compiled when first needed."""
-
-    def __init__(self, network: InnerNetwork) -> None:
-        self.network = network
-        copies = range(len(network.is_final))
-        self.finals = _spread([x for x in copies if network.is_final[x]], _MOST_CONSIDERED)
-        earlier = _spread([x for x in copies if not network.is_final[x]], _MOST_CONSIDERED)
-        considered = sorted(self.finals + earlier)
-        self.fits = {x: fit_affine(network.images, network.given[:, x]) for x in considered}
-        self.best = max(self.fits.values(), key=lambda fit: fit.explained)
-        self._compiled: dict[Shape, Defense | None] = {}
-
-    def aligned(self, is_final: bool) -> list[int]:
-        """The inputs that have the image's pixels in their places, as a flipped view has not."""
-        aligned = (x for x, fit in self.fits.items() if fit.explained >= _ALIGNED)
-        return [x for x in aligned if self.network.is_final[x] == is_final]
-
-    def _compile(self, shape: Shape) -> Defense | None:
-        bridge = Bridge(self.network.alone)
-        try:
-            return compile_unverified(bridge, trial_inputs(shape)[:2])
-        except UntraceableError:
-            return None if bridge.why_no_gradient(shape) else TorchModel(bridge)
-        except (RuntimeError, ValueError, AssertionError, InputError):  # It needs another size.
-            return None
-
-    def member(self, fit: Fit) -> Member | None:
-        shape = (*fit.map.size, len(fit.map.bias))
-        if self.network.is_flat:
-            shape = (int(np.prod(shape)),)
-        if shape not in self._compiled:
-            self._compiled[shape] = self._compile(shape)
-        compiled = self._compiled[shape]
-        if compiled is None:
-            return None
-        return Member(fit.map, compiled, self.network.head, self.network.is_flat)
-
-    def alone(self) -> Member | None:
-        """If the image was padded or cropped, the network takes it at its own size if it can."""
-        if self.best.explained < 0.95:
-            own_size = self.best.map.replace(size=self.network.images.shape[1:3])
-            if member := self.member(self.best._replace(map=own_size)):
-                return member
-        return self.member(self.best)
 
 
 def _surrogate(
@@ -104,55 +55,67 @@ def _surrogate(
     return Surrogate(name, sentence, cost, is_random, functools.cache(lambda: as_arrays(build())))
 
 
-def _alone(candidates: list[_Candidate]) -> list[Surrogate]:
-    usable = [x for x in candidates if x.best.is_identity or x.network.given.shape[-1] <= 4]
+def _alone(networks: list[FittedNetwork], is_random: bool, forward_cost: float) -> list[Surrogate]:
+    """The stand-ins in which the module does not run."""
+    usable = [x for x in networks if x.best.is_identity or x.network.given.shape[-1] <= 4]
     if not usable:
         return []
 
-    def build() -> Defense | None:
-        members = tuple(filter(None, (x.alone() for x in usable)))
-        return NetworksAlone(members) if members else None
+    def on_image() -> Defense:
+        return NetworksAlone(tuple(x.alone() for x in usable))
+
+    def on_views() -> Defense | None:
+        draws = max(int(_COST_OF_DRAWS / forward_cost), 1) if is_random else 1
+        measured = [x.on_views(most_draws=draws) for x in usable]
+        if not any(measured):
+            return None
+        members = tuple(x or y.alone() for x, y in zip(measured, usable, strict=True))
+        return OnRandomViews(members, _VIEWS) if is_random else NetworksAlone(members)
 
     which = "the inner network" if len(usable) == 1 else f"the {len(usable)} inner networks"
     sentence = f"attacked {which} alone, with the defense left out"
-    return [_surrogate("inner", sentence, len(usable), False, build)]
+    found = [_surrogate("inner", sentence, len(usable), False, on_image)]
+    if any(x.may_see_views for x in usable):
+        sentence = f"attacked {which} on each flipped, cropped or shuffled view that it is given"
+        found.append(_surrogate("views", sentence, _VIEWS * len(usable), is_random, on_views))
+    return found
 
 
 def _at_given_inputs(
-    bridge: Bridge, watched: Watched, candidate: _Candidate, forward_cost: float
+    fitted: FittedNetwork, is_random: bool, forward_cost: float
 ) -> list[Surrogate]:
-    network = candidate.network
+    """The stand-ins in which the module runs, and the compiled network gives the gradient."""
+    network, found = fitted.network, []
 
-    def offer(name: str, how: str, copies: list[int], fit: Fit) -> Surrogate:
+    def offer(name: str, how: str, copies: list[int], member: Callable[[], Member | None]) -> None:
         def build() -> Defense | None:
-            shape = network.given.shape[2:]
-            inputs = InputsBridge(bridge, watched.one_at_a_time, network.module, copies, shape)
-            member, is_final = candidate.member(fit), tuple(network.is_final[copies].tolist())
-            return AtGivenInputs(member, MendedModel(inputs), is_final) if member else None
+            built, is_final = member(), tuple(network.is_final[copies].tolist())
+            return built and AtGivenInputs(built, MendedModel(fitted.inputs(copies)), is_final)
 
         sentence = f"took the inner network's gradient at {how}"
-        return _surrogate(
-            name, sentence, forward_cost + len(copies), watched.passes[0].draws, build
-        )
+        found.append(_surrogate(name, sentence, forward_cost + len(copies), is_random, build))
 
-    found, given = [], "the input that the defense gave it"
-    if finals := _spread(candidate.aligned(is_final=True), _MOST_COPIES):
-        found.append(
-            offer("bpda", f"{given}, and passed it back unchanged", finals, candidate.best)
-        )
-        if iterates := candidate.aligned(is_final=False):
-            copies = [*_spread(iterates, _MOST_COPIES - 1), finals[-1]]
-            how = f"{len(copies)} of the purifier's iterates, and averaged it"
-            found.append(offer("iterates", how, copies, candidate.best))
-    if candidate.finals:
-        last = candidate.finals[-1]
-        fit, misfit = (
-            fit_convolution(network.images, network.given[:, last]),
-            1 - candidate.fits[last].explained,
-        )
-        if fit.explained >= _ALIGNED and misfit > 0.01 and 1 - fit.explained < misfit / 2:
+    def through(fit: Fit) -> Callable[[], Member]:
+        return functools.partial(fitted.member, fit.map)
+
+    given, last = "the input that the defense gave it", fitted.finals[-1:]
+    if finals := spread(fitted.aligned(is_final=True), _MOST_COPIES):
+        iterates = spread(fitted.aligned(is_final=False), _MOST_COPIES - 1)
+        # `iterates` includes this gradient, and a costly module cannot afford both.
+        if not iterates or forward_cost < COSTLY:
+            offer("bpda", f"{given}, and passed it back unchanged", finals, through(fitted.best))
+        if iterates:
+            how = f"{len(iterates) + 1} of the purifier's iterates, and averaged it"
+            offer("iterates", how, [*iterates, finals[-1]], through(fitted.best))
+    elif len(fitted.finals) == 1 and not is_random:
+        how = f"{given}, and passed it back to the pixels that it came from"
+        offer("bpda", how, last, functools.partial(fitted.on_views, last))
+    if last:
+        fit = fit_convolution(network.images, network.given[:, last[0]])
+        misfit = 1 - fitted.fits[last[0]].explained
+        if fit.explained >= ALIGNED and misfit > 0.01 and 1 - fit.explained < misfit / 2:
             how = f"{given}, and passed it back through a convolution fitted to the defense"
-            found.append(offer("fitted", how, [last], fit))
+            offer("fitted", how, last, through(fit))
     return found
 
 
@@ -180,19 +143,20 @@ def inspect(bridge: Bridge, images: np.ndarray) -> Inspection:
     if not findings:
         return Inspection()
     with evaluating(bridge.module, 0):
-        candidates = [_Candidate(network) for network in inner_networks(watched)]
+        networks = [FittedNetwork(x, bridge, watched) for x in inner_networks(watched)]
 
     flops = total_work(first.taping.tape.steps).flops / len(first.images)
     path_flops = total_work(first.path()).flops / len(first.images)
-    unit = max(candidates[0].network.flops if candidates else path_flops, 1)
+    unit = max(networks[0].network.flops if networks else path_flops, 1)
     takes_gradients = any(x.kind == "inner-gradient" for x in findings)
     forward_cost = flops / unit * (_GRADIENT_COST if takes_gradients else _FORWARD_COST)
 
-    surrogates = _alone(candidates)
-    if len(candidates) == 1:
-        surrogates += _at_given_inputs(bridge, watched, candidates[0], forward_cost)
+    surrogates = _alone(networks, first.draws, forward_cost)
+    if len(networks) == 1:
+        surrogates += _at_given_inputs(networks[0], first.draws, forward_cost)
     if first.taping.tape.start in first.path():
-        cost = forward_cost + _GRADIENT_COST * path_flops / unit
+        warps = sum(step.is_warped for step in first.path()) / len(first.images)
+        cost = forward_cost + (_GRADIENT_COST * path_flops + warps * _WARP_FLOPS) / unit
         # If it is only random, its own autograd is right, and saves a second forward pass.
         is_only_random = all(x.kind == "random" for x in findings) and cost < _CHEAP
         is_tape_needed = first.is_behind_decision or not is_only_random

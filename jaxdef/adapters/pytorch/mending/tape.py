@@ -111,6 +111,8 @@ class Step:
     module: torch.nn.Module | None = None
     """The submodule whose output this step gives, if it gives one."""
     work: Work = Work()
+    is_warped: bool = False
+    """Whether its derivative goes through a warp, which is slow to fit."""
 
 
 def total_work(steps: Sequence[Step]) -> Work:
