@@ -27,12 +27,16 @@ only where there are kernels: Linux on x86-64 with AVX2 or AVX-512.
 
 1. `reading` turns the jaxpr into a graph (`graph.py`) of typed operations (`ops.py`). It defers
    transposes, so that feature maps stay channels-last however the model was written.
-2. `passes.factor_gradients` lets a smooth activation save one array for its derivative, not three.
+2. `passes.simplify` drops operations that change nothing, and `passes.factor_gradients` lets an
+   activation save one array for its derivative, not three.
 3. `passes.fold_normalisation` folds BatchNorm and other per-channel scales into the weights.
-4. `passes.pixel_sums`, in training only, computes all the sums over one array in a single pass.
+4. `passes.attention_operands` lets attention read its queries, keys and values in place.
+   `passes.gathers` turns each run of rolls, transposes and pads into one copy, and
+   `passes.pixel_sums` computes all the sums over one map's pixels in a single pass.
 5. `passes.few_channels` reshapes layers that produce an image's few channels, to fill the vectors.
-6. `passes.fusion` groups each layer with the elementwise operations that follow it, and
-   `passes.lowering` turns each group into a call of one of the `kernels`. With the option
+6. `passes.grouping` joins each layer with the elementwise operations that follow it, and makes a
+   group of each LayerNorm, softmax and gate. `passes.fusion` and
+   `passes.lowering` turn each group into a call of one of the `kernels`. With the option
    `bfloat16`, the products round their factors, and `passes.bfloat16_maps` rounds the maps.
 7. `passes.flatten_images` flattens the attack's own arithmetic on images, which XLA runs.
 8. `passes.in_place` lets a kernel write its result over an operand that is no longer needed.

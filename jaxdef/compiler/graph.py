@@ -86,6 +86,10 @@ def broadcast(node: Node, shape: Shape, axes: Iterable[int]) -> Node:
     return apply(ops.Broadcast(shape, tuple(axes)), [node], shape)
 
 
+def filled(value: float, like: Node) -> Node:
+    return broadcast(literal(value, like.dtype), like.shape, ())
+
+
 def per_channel(vector: Node, shape: Shape) -> Node:
     """Broadcast a vector along the last axis of `shape`."""
     return broadcast(vector, shape, [len(shape) - 1])
@@ -199,6 +203,20 @@ def in_order(outputs: Iterable[Node], stop: Callable[[Node], bool] = lambda _: F
 def per_call_nodes(outputs: Iterable[Node]) -> list[Node]:
     """In order, the nodes that are computed at each call and the fixed nodes that they read."""
     return in_order(outputs, stop=lambda node: node.fixed)
+
+
+def between_layers(outputs: Iterable[Node]) -> set[Node]:
+    """The nodes that both depend on a layer and feed one.
+
+    These are the model's hidden features and their gradients, and not the attack's own arithmetic.
+    """
+    nodes = [x for x in per_call_nodes(outputs) if not x.fixed]
+    layers = {x for x in nodes if isinstance(x.op, ops.Layer | ops.WeightGradient)}
+    after = set(layers)
+    for node in nodes:
+        if not after.isdisjoint(node.inputs):
+            after.add(node)
+    return after.intersection(per_call_nodes(x for layer in layers for x in layer.inputs))
 
 
 def users_of(nodes: Iterable[Node], outputs: Iterable[Node]) -> dict[Node, list[Node | None]]:

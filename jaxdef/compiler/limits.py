@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxdef.compiler import ops
 from jaxdef.compiler.graph import Node, skip_reshape
-from jaxdef.compiler.kernels.epilogue import OPERATIONS
+from jaxdef.compiler.kernels import depthwise
+from jaxdef.compiler.kernels.functions import OPERATIONS
 from jaxdef.compiler.kernels.plan import LARGEST_OFFSET
 from jaxdef.compiler.windows import Axis, can_merge_row_taps
 
@@ -27,11 +28,26 @@ _SIGNATURES = {
 _ENTRIES_PER_FLOAT = 4
 # A table of up to this many entries (16 MB) is always allowed.
 _SMALL_TABLE = 1 << 22
+# A 7×7 map has more pixels than this, and a CPU's batch of scores or of pooled features has fewer.
+_FEWEST_PIXELS = 40
 
 
 def supports_size(size: int) -> bool:
     """Whether an array is not empty, and each element's offset fits in 32 bits."""
     return 0 < size <= LARGEST_OFFSET
+
+
+def is_map(shape: ops.Shape, width: int) -> bool:
+    """Whether an array has enough pixels for a kernel to pay, and channels to fill a vector."""
+    return math.prod(shape[:-1]) >= _FEWEST_PIXELS and shape[-1] >= width
+
+
+def is_depthwise(node: Node) -> bool:
+    """Whether the node is a convolution for the depthwise kernel."""
+    match node:
+        case Node(ops.Convolution(window, groups), [x, _]):
+            return 1 < groups == x.shape[-1] == node.shape[-1] and depthwise.applies(window)
+    return False
 
 
 def supports_elementwise(node: Node) -> bool:

@@ -14,10 +14,11 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxdef.compiler.kernels.batched_matmul import MatmulLayout
-from jaxdef.compiler.kernels.channelwise import Reduction
 from jaxdef.compiler.kernels.epilogue import Epilogue
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Plan
+from jaxdef.compiler.kernels.pooling import Reduction
+from jaxdef.compiler.kernels.runtime import Access
 from jaxdef.compiler.windows import Axis, Window
 
 Shape = tuple[int, ...]
@@ -234,6 +235,8 @@ class BatchedMatmul(Op):
     """A batch of matrix products, as in attention."""
 
     layout: MatmulLayout
+    offsets: tuple[int, int] = (0, 0)
+    """Where the left and the right operand start in the node's inputs."""
 
 
 @dataclass(frozen=True)
@@ -245,16 +248,30 @@ class WeightGradient(Op):
 
 @dataclass(frozen=True)
 class PixelSums(Op):
-    """Per-channel sums over all pixels, with one row for each output of `terms`."""
+    """Per-channel sums over the pixels of each image, as (images, outputs of `terms`, channels).
+
+    A sum over a whole batch treats it as one image.
+    """
 
     terms: Epilogue
     """Computes the arrays to sum from the node's inputs."""
+    accesses: tuple[Access, ...]
+    """Where each input holds each pixel's channels."""
     pixels: int
+    """In each image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Op):
+    """Rows that are copied from anywhere in the node's inputs."""
+
+    places: np.ndarray
+    """For each row, the index of its input (or `gather.ZEROS`) and its offset in that input."""
 
 
 @dataclass(frozen=True)
 class NoLayer(Op):
-    """Takes the layer's place in a kernel that does only elementwise work."""
+    """Takes the layer's place in a kernel that does nothing but its epilogue."""
 
 
 # The layers whose kernels can apply elementwise operations to their result.

@@ -12,14 +12,17 @@ from jaxdef.compiler import graph, ops
 from jaxdef.compiler.analysis.cost import estimate_flops, operations
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.passes.attention_operands import read_operands_in_place
 from jaxdef.compiler.passes.bfloat16_maps import store_in_bfloat16
 from jaxdef.compiler.passes.factor_gradients import factor_gradients
 from jaxdef.compiler.passes.few_channels import widen_narrow_outputs
 from jaxdef.compiler.passes.flatten_images import flatten_images
 from jaxdef.compiler.passes.fold_normalisation import fold_normalisation
 from jaxdef.compiler.passes.fusion import fuse
+from jaxdef.compiler.passes.gathers import find_gathers
 from jaxdef.compiler.passes.in_place import reuse_buffers
 from jaxdef.compiler.passes.pixel_sums import group_pixel_sums
+from jaxdef.compiler.passes.simplify import simplify
 from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
 from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.interpreter import bodies
@@ -42,11 +45,13 @@ def _run_passes(
     # Nodes run in the order in which the outputs need them, so this keeps the effects in order.
     outputs = [*reader.effects, *results]
     if rewrite:
+        outputs = simplify(outputs)
         outputs = factor_gradients(outputs)
         outputs = fold_normalisation(outputs)
     if host:
-        if training:
-            outputs = group_pixel_sums(outputs)
+        outputs = read_operands_in_place(outputs)
+        outputs = find_gathers(outputs, host.width)
+        outputs = group_pixel_sums(outputs, host.width, training)
         outputs = widen_narrow_outputs(outputs, host.width)
         outputs = fuse(outputs, host)
         if host.bfloat16:

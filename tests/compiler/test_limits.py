@@ -19,7 +19,9 @@ def test_every_kernel_equals_xla_between_guard_pages():
     for seed in range(2 * len(fuzz.CASES)):
         print("seed", seed)
         drivers |= fuzz.check(seed)
-    kinds = "batched_matmul channelwise concatenation direct threefry weight_gradient winograd"
+    kinds = (
+        "batched_matmul concatenation depthwise direct pooling threefry weight_gradient winograd"
+    )
     others = "elementwise._compile_sums", "elementwise._compile_map", "winograd._compile_weights"
     assert drivers == {*(f"{kind}._compile" for kind in kinds.split()), *others}
 

@@ -12,17 +12,20 @@ A kernel call has these parts:
 2. The driver is the generated function that does one task. Sizes reach it as data, so layers of
    different shapes share it. It leaves each tile of its result in scratch memory.
 3. The epilogue is a second generated function, which the driver calls on each tile. It applies the
-   elementwise operations that follow the layer, and writes the outputs.
+   elementwise operations that follow the layer, from `functions`, and writes the outputs.
 4. `runtime` registers the pair with XLA as a custom call, and shares the tasks among the threads.
 
 The kernels are:
 
 - `direct`: any convolution or dense layer, as a matrix product with packed weights.
 - `winograd`: 3×3 convolutions at stride 1. `autotune` chooses between it and `direct`.
-- `channelwise`: depthwise convolutions, pools, and their gradients.
+- `depthwise`: depthwise convolutions and their gradients.
+- `pooling`: pools and their gradients.
 - `batched_matmul`: the products of attention, with no transposes.
 - `concatenation`: joining channels, as in a DenseNet.
-- `weight_gradient` and `elementwise`: training's weight gradients, BatchNorm and bias gradients.
+- `gather`: rolls, shuffles into windows, and other moves of whole rows of channels.
+- `elementwise`: an epilogue alone, for LayerNorm, softmax, gates, global pools and BatchNorm.
+- `weight_gradient`: training's weight gradients.
 - `threefry`: JAX's random draws, bit for bit.
 
 They are built from `llvm_builder`, `machine` and `tiles`. When reading one, remember that its

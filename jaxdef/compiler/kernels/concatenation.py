@@ -7,51 +7,40 @@ import functools
 
 import numpy as np
 
+from jaxdef.compiler.kernels import elementwise
 from jaxdef.compiler.kernels.machine import Machine
-from jaxdef.compiler.kernels.plan import Partial, Plan, split
+from jaxdef.compiler.kernels.plan import Partial, Plan
 from jaxdef.compiler.kernels.runtime import Driver
-from jaxdef.compiler.kernels.tiles import ceil_div
-
-_TILE_PIXELS = 8
-_TASKS_PER_THREAD = 8
 
 
 @functools.cache
-def _compile(width: int) -> int:
-    """Compile the driver. A task is (first pixel, stop pixel, then each source's channels)."""
-    driver = Driver(width)
-    code, task, channels = driver.code, driver.task, driver.header.channels
+def _compile(width: int, sources: int, rounded: tuple[int, ...] = ()) -> int:
+    """Compile the driver. Its index table holds each source's number of channels."""
+    driver = Driver(width, rounded)
+    code, channels = driver.code, driver.header.channels
     # The scratch rows have room to spare, since a source's last vector is stored whole.
     stride = (channels / width + 2) * width
-    with code.loop(task[0], task[1], _TILE_PIXELS) as first:
-        rows = (task[1] - first).intrinsic("smin", _TILE_PIXELS)
-        filled = code.variable(code.constant(0))
-        with code.loop(0, driver.header.sources) as number:
-            source, own_stride = driver.source(number)
-            count = task[number + 2]
-            with code.loop(first, first + rows) as pixel:
-                target = driver.scratch + (pixel - first) * stride + filled[0]
+    for first, pixels, rows in elementwise.each_tile(driver):
+        start = driver.scratch
+        for number in range(sources):
+            (source, own_stride), count = driver.source(number), driver.table[number]
+            with code.loop(0, rows) as row:
+                own, target = source + (first + row) * own_stride, start + row * stride
                 for column, mask in code.vectors(count):
-                    (target + column).store((source + pixel * own_stride + column).load(mask))
-            filled[0] = filled[0] + count
-        driver.run_epilogue(driver.scratch, stride, driver.table + first, rows, 0, channels)
+                    (own + column + elementwise.PREFETCH_DISTANCE).prefetch()
+                    (target + column).store((own + column).load(mask))
+            start += count
+        driver.run_epilogue(driver.scratch, stride, pixels, rows, 0, channels)
     return code.compile()
-
-
-def _table(pixels: int) -> np.ndarray:
-    return np.arange(pixels, dtype=np.int32)
 
 
 def plan(machine: Machine, pixels: int, channels: tuple[int, ...]) -> Plan:
     """Plan the concatenation of sources with these numbers of channels."""
-    parts = split(pixels, machine.threads * _TASKS_PER_THREAD)
-    vectors = ceil_div(sum(channels), machine.width)
-    return Plan(
-        driver=Partial(_compile, (machine.width,)),
-        table=Partial(_table, (pixels,)),
-        pack=None,
-        tasks=np.array([(first, first + count, *channels) for first, count in parts]),
-        scratch=_TILE_PIXELS * (vectors + 2) * machine.width,
-        zeros=0,
-        work=20 * pixels * vectors,
+    one_pass = elementwise.plan(machine, pixels, sum(channels))
+    return one_pass._replace(
+        driver=Partial(_compile, (machine.width, len(channels))),
+        table=Partial(np.array, (channels, np.int32)),
+        scratch=(one_pass.scratch + 2 * machine.width) * elementwise.TILE_PIXELS,
+        work=2 * one_pass.work,
+        may_round=tuple(range(len(channels))),
     )

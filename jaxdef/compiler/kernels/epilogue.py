@@ -1,105 +1,23 @@
 """A kernel's epilogue: the elementwise operations that follow its layer.
 
 An `Epilogue` is a short straight-line program. It is compiled to a function that the kernel calls
-on each tile of its result, while the tile is still in the cache.
+on each tile of its result, while the tile is still in the cache. Where a tile holds all of each
+pixel's channels, the program may also reduce over them, as LayerNorm and softmax do.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
+from jaxdef.compiler.kernels.functions import OPERATIONS, ROUGH_OPERATIONS
+from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Value
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Header, access_of, load_record
 
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
-    total = x.coerce(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = total.fma(x, coefficient)
-    return total
-
-
-def _clamp(low: Any, x: Value, high: Any) -> Value:
-    x = (x < low).where(low, x)
-    return (x > high).where(high, x)
-
-
-def _exp(x: Value) -> Value:
-    """exp(x) = 2ⁿ · exp(r), where r = x − n·ln 2 is small enough for a short Taylor series."""
-    x = _clamp(-104.0, x, 89.0)
-    power = (x * math.log2(math.e)).intrinsic("rint")
-    # Subtract n·ln 2 in two parts. The first, n·355/512, is exact in float32.
-    rest = power.fma(355 / 512 - math.log(2), power.fma(-355 / 512, x))
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    # Adding 1.5·2²³ leaves n in the low bits. Then 2ⁿ is built from exponent bits as two factors,
-    # since one float could not hold it where the result underflows or overflows.
-    whole = (power + 1.5 * 2**23).cast("bitcast", "i32") - 0x4B400000
-    half = whole.apply("ashr", "", 1)
-    for part in (half, whole - half):
-        result = result * (part + 127).apply("shl", "", 23).cast("bitcast", FLOAT)
-    return result
-
-
-def _tanh(x: Value) -> Value:
-    """From `_exp`, but from its Taylor series near zero, where that formula would cancel."""
-    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
-    return (x.intrinsic("fabs") < 0.25).where(series, 1 - 2 / (_exp(x + x) + 1))
-
-
-def _erfc_of_abs(x: Value) -> Value:
-    """erfc(|x|), by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
-    t = 1 / x.intrinsic("fabs").fma(0.3275911, 1)
-    terms = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
-    return t * _polynomial(t, terms) * _exp(-(x * x))
-
-
-def _erfc(x: Value) -> Value:
-    tail = _erfc_of_abs(x)
-    return (x < 0).where(2 - tail, tail)
-
-
-def _extreme(name: str, beats: Callable[[Value, Value], Value]) -> Callable[..., Value]:
-    """The maximum or the minimum, which like XLA's gives NaN if either input is NaN."""
-
-    def choose(a: Value, b: Value) -> Value:
-        a, b = (b, a) if a.is_constant else (a, b)
-        # With a constant, as in ReLU, a compare and select is one instruction, and keeps a NaN.
-        return beats(b, a).where(b, a) if b.is_constant else a.intrinsic(name, b)
-
-    return choose
-
-
-# What an epilogue can compute, by the name of the graph's `Elementwise` operation.
-OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": Value.__add__,
-    "sub": Value.__sub__,
-    "mul": Value.__mul__,
-    "div": Value.__truediv__,
-    "neg": Value.__neg__,
-    "max": _extreme("maximum", Value.__gt__),
-    "min": _extreme("minimum", Value.__lt__),
-    "clamp": _clamp,
-    "abs": lambda x: x.intrinsic("fabs"),
-    "square": lambda x: x * x,
-    "cube": lambda x: x * x * x,
-    "exp": _exp,
-    "logistic": lambda x: 1 / (_exp(-x) + 1),
-    "tanh": _tanh,
-    "erf": lambda x: (1 - _erfc_of_abs(x)).intrinsic("copysign", x),
-    "erfc": _erfc,
-    "gt": Value.__gt__,
-    "ge": Value.__ge__,
-    "lt": Value.__lt__,
-    "le": lambda a, b: b >= a,
-    "eq": Value.equals,
-    "and": lambda a, b: a.apply("and", "", b),
-    "or": lambda a, b: a.apply("or", "", b),
-    "not": lambda a: a.apply("xor", "", 1),
-    "select_n": lambda which, if_false, if_true: which.where(if_true, if_false),
-    "bool_to_float": lambda x: x.where(x.code.constant(1, x.code.vector()), 0),
-}
+# The reductions over a pixel's channels, each with its operation and its starting value.
+REDUCTIONS = {"reduce_sum": ("add", 0.0), "reduce_max": ("max", -math.inf)}
+# The most rows in a tile whose epilogue has reductions.
+MOST_REDUCED_ROWS = 16
 
 
 class Operand(NamedTuple):
@@ -109,6 +27,10 @@ class Operand(NamedTuple):
     per_pixel: bool
     rounded: bool = False
     """Whether it is stored in bfloat16."""
+    per_channel: bool = True
+    """If false, it has one number for all of a pixel's channels."""
+    indexed: bool = False
+    """Whether pixels share its rows. The next operand is then a table of each pixel's row."""
 
     @property
     def element(self) -> str:
@@ -125,7 +47,7 @@ class Number(NamedTuple):
 
 
 class Apply(NamedTuple):
-    """A step that applies one of `OPERATIONS` to earlier values."""
+    """A step that applies one of `OPERATIONS` or `REDUCTIONS` to earlier values."""
 
     name: str
     inputs: tuple[int, ...]
@@ -143,87 +65,206 @@ class Epilogue(NamedTuple):
     outputs: tuple[int, ...] = (0,)
     rounded: tuple[int, ...] = ()
     """The positions among `outputs` of those that are stored in bfloat16."""
+    statistics: tuple[int, ...] = ()
+    """The positions among `outputs` of those that have one number for each pixel."""
+    rough: bool = False
+    """Whether it may use `ROUGH_OPERATIONS`."""
+    summed: bool = False
+    """If true it only adds each output's sum over the pixels to a row of the tile."""
 
     def element(self, position: int) -> str:
         """The type in memory of one of the outputs, unless that is a boolean."""
         return BFLOAT if position in self.rounded else FLOAT
 
+    def numbered_steps(self) -> dict[int, Number | Apply]:
+        return dict(enumerate(self.steps, 1 + len(self.operands)))
 
-def _evaluate(code: Code, epilogue: Epilogue, values: list[Value]) -> list[Value]:
-    """Emit the steps on one vector. `values` holds the layer's result and the operands."""
-    for step in epilogue.steps:
-        match step:
-            case Number(hexadecimal, boolean):
-                kind = code.vector("i1" if boolean else FLOAT)
-                values.append(code.constant(float.fromhex(hexadecimal), kind))
-            case Apply(name, inputs):
-                values.append(OPERATIONS[name](*(values[number] for number in inputs)))
-    return [values[number] for number in epilogue.outputs]
+    def reductions(self) -> dict[int, Apply]:
+        steps = self.numbered_steps().items()
+        return {i: x for i, x in steps if isinstance(x, Apply) and x.name in REDUCTIONS}
+
+    def needed_for(self, targets: Iterable[int], known: Iterable[int]) -> list[int]:
+        """In order, the values to compute for `targets`, beyond those that are `known`."""
+        needed, known = set(targets), set(known)
+        for number, step in reversed(self.numbered_steps().items()):
+            if number in needed and number not in known and isinstance(step, Apply):
+                needed.update(step.inputs)
+        return sorted(needed - known)
 
 
-class EpilogueReader:
-    """Emits the code that loads an epilogue's operands and evaluates it.
+class _Place(NamedTuple):
+    """A vector of channels in one row of the tile."""
 
-    Columns are counted from the channel `first`. With a `prefetch_distance`, each load also
-    prefetches that many elements further on.
+    row: Value
+    pixel: Value
+    column: Value
+    mask: Value | None
+
+
+class _Emitter:
+    """The function that `Driver.run_epilogue` calls, and the parts of its loops."""
+
+    def __init__(self, width: int, epilogue: Epilogue, prefetch_distance: int) -> None:
+        self.code = Code(width, POINTER, POINTER, INT, POINTER, INT, INT, INT)
+        self.epilogue = epilogue
+        addresses, tile, self.stride, pixels, self.rows, first, self.columns = self.code.arguments
+        buffers, self.tile, self._pixels = addresses.at(POINTER), tile.at(FLOAT), pixels.at("i32")
+        header, count = load_record(Header, buffers[0].at("i32")), len(epilogue.operands)
+        operands = buffers + header.sources + FIRST_INPUT
+        self._first, self._channels = first, header.channels
+        self._operands = [operands[i] for i in range(count)]
+        self._accesses = [access_of(buffers, header.sources + i) for i in range(count)]
+        written = 0 if epilogue.summed else len(epilogue.outputs)
+        self._outputs = [operands[count + i] for i in range(written)]
+        self._ahead = None
+        if prefetch_distance:  # At least a tile ahead, since a tile is not walked in order.
+            self._ahead = (self.rows * header.channels).intrinsic("smax", prefetch_distance)
+        is_rough = epilogue.rough and self.code.has_bfloat16_instructions
+        self._operations = ROUGH_OPERATIONS if is_rough else OPERATIONS
+
+    def each_row(self) -> Iterator[tuple[Value, Value]]:
+        """Emit a loop that yields each row and its pixel. It skips rows whose pixel is −1."""
+        with self.code.loop(0, self.rows) as row:
+            pixel = self._pixels[row]
+            with self.code.when(pixel >= 0):
+                yield row, pixel
+
+    def _first_only(self) -> Value:
+        return self.code.prefix_mask(self.code.constant(1))
+
+    def _load(self, index: int, place: _Place) -> Value:
+        operand, (stride, offset) = self.epilogue.operands[index], self._accesses[index]
+        row = self._operands[index + 1].at("i32")[place.pixel] if operand.indexed else place.pixel
+        start = self._operands[index].at(operand.element) + offset
+        start = start + row * stride if operand.per_pixel else start
+        if operand.per_channel:
+            start += self._first + place.column
+            if self._ahead and operand.per_pixel and not operand.indexed:
+                (start + self._ahead).prefetch()
+            vector = start.load(place.mask)
+        else:
+            vector = start.load(self._first_only())
+            vector = vector.shuffled(vector, [0] * self.code.width)
+        return vector.compare("ne", "", 0) if operand.boolean else vector
+
+    def evaluate(
+        self, targets: Iterable[int], known: dict[int, Value], place: _Place
+    ) -> dict[int, Value]:
+        """The `known` values, with `targets` and all that they need."""
+        values, steps = dict(known), self.epilogue.numbered_steps()
+        for number in self.epilogue.needed_for(targets, known):
+            match steps.get(number):
+                case Number(hexadecimal, boolean):
+                    kind = self.code.vector("i1" if boolean else FLOAT)
+                    values[number] = self.code.constant(float.fromhex(hexadecimal), kind)
+                case Apply(name, inputs):
+                    values[number] = self._operations[name](*(values[x] for x in inputs))
+                case _ if number == 0:
+                    values[number] = (self.tile + place.row * self.stride + place.column).load()
+                case _:
+                    values[number] = self._load(number - 1, place)
+        return values
+
+    def store(self, position: int, value: Value, place: _Place) -> None:
+        """Write one of the outputs. Booleans are stored as bytes."""
+        is_float = value.kind == self.code.vector()
+        start = self._outputs[position].at(self.epilogue.element(position) if is_float else "i8")
+        value = value if is_float else value.cast("zext", "i8")
+        if position in self.epilogue.statistics:
+            (start + place.pixel).store(value, self._first_only())
+            return
+        start += place.pixel * self._channels + self._first + place.column
+        if self._ahead:
+            (start + self._ahead).prefetch()
+        start.store(value, place.mask)
+
+
+def _by_columns(emitter: _Emitter) -> None:
+    """Walk down each vector of channels, so that per-channel operands are loaded only once."""
+    code, epilogue, zero = emitter.code, emitter.epilogue, emitter.code.constant(0)
+    used = epilogue.needed_for(epilogue.outputs, ())
+    vectors = [i for i, x in enumerate(epilogue.operands, 1) if i in used and not x.per_pixel]
+    for column, mask in code.vectors(emitter.columns):
+        shared = emitter.evaluate(vectors, {}, _Place(zero, zero, column, mask))
+        summed = epilogue.outputs if epilogue.summed else ()
+        totals = [code.variable(code.constant(0, code.vector())) for _ in summed]
+        for row, pixel in emitter.each_row():
+            place = _Place(row, pixel, column, mask)
+            values = emitter.evaluate(epilogue.outputs, shared, place)
+            for position, number in enumerate(epilogue.outputs):
+                if epilogue.summed:
+                    totals[position][0] += values[number]
+                else:
+                    emitter.store(position, values[number], place)
+        for position, total in enumerate(totals):
+            sums = emitter.tile + emitter.stride * position + column
+            sums.store(sums.load(mask) + total[0], mask)
+
+
+def _sweeps(epilogue: Epilogue) -> tuple[list[int], set[int]]:
+    """For each value, how many sweeps over the channels precede it; and the per-pixel values."""
+    sweeps = [0] * (1 + len(epilogue.operands))
+    statistics = {i for i, x in enumerate(epilogue.operands, 1) if not x.per_channel}
+    for number, step in epilogue.numbered_steps().items():
+        name, inputs = step if isinstance(step, Apply) else ("", ())
+        sweeps.append(max((sweeps[x] for x in inputs), default=0) + (name in REDUCTIONS))
+        if name in REDUCTIONS or statistics.issuperset(inputs):
+            statistics.add(number)
+    return sweeps, statistics
+
+
+def _across_vector(name: str, vector: Value) -> Value:
+    """Combine a vector's elements by an operation, and put the result in all of them."""
+    width = vector.code.width
+    for level in range(width.bit_length() - 1):
+        swapped = vector.shuffled(vector, [i ^ (1 << level) for i in range(width)])
+        vector = OPERATIONS[name](vector, swapped)
+    return vector
+
+
+def _by_rows(emitter: _Emitter) -> None:
+    """Sweep along the rows once for each level of reductions, and once more to write the outputs.
+
+    A sweep covers all rows before the next begins, so that none waits for a reduction's result. It
+    computes again what it needs of the earlier sweeps' elementwise values.
     """
-
-    def __init__(
-        self, buffers: Pointer, epilogue: Epilogue, first: Any, prefetch_distance: int = 0
-    ) -> None:
-        sources = load_record(Header, buffers[0].at("i32")).sources
-        self._epilogue = epilogue
-        self._prefetch_distance = prefetch_distance
-        self._accesses = [access_of(buffers, sources + i) for i in range(len(epilogue.operands))]
-        self._starts = []
-        for i, operand in enumerate(epilogue.operands):
-            start = buffers[sources + FIRST_INPUT + i].at(operand.element)
-            self._starts.append(start + self._accesses[i].offset + first)
-
-    def at_column(self, column: Value, mask: Value | None) -> Callable[[Value, Value], list[Value]]:
-        """For one vector of channels, a function from (pixel, layer's result) to the outputs.
-
-        Per-channel operands are loaded here, once for all pixels.
-        """
-        kinds = self._epilogue.operands
-
-        def load(number: int, place: Value) -> Value:
-            if self._prefetch_distance and kinds[number].per_pixel:
-                (self._starts[number] + place + self._prefetch_distance).prefetch()
-            vector = (self._starts[number] + place).load(mask)
-            return vector.compare("ne", "", 0) if kinds[number].boolean else vector
-
-        shared = {i: load(i, column) for i, kind in enumerate(kinds) if not kind.per_pixel}
-
-        def evaluate(pixel: Value, result: Value) -> list[Value]:
-            values = [
-                shared.get(i) or load(i, pixel * access.stride + column)
-                for i, access in enumerate(self._accesses)
-            ]
-            return _evaluate(column.code, self._epilogue, [result, *values])
-
-        return evaluate
+    code, epilogue, reductions = emitter.code, emitter.epilogue, emitter.epilogue.reductions()
+    sweeps, statistics = _sweeps(epilogue)
+    results = {number: code.array(code.vector(), MOST_REDUCED_ROWS) for number in reductions}
+    for sweep in range(max(sweeps) + 1):
+        current = {i: x for i, x in reductions.items() if sweeps[i] == sweep + 1}
+        written = {} if current else dict(enumerate(epilogue.outputs))
+        targets = [*(x.inputs[0] for x in current.values()), *written.values()]
+        for row, pixel in emitter.each_row():
+            start = _Place(row, pixel, code.constant(0), None)
+            known = {i: results[i][row] for i in reductions if sweeps[i] <= sweep}
+            per_pixel = statistics.intersection(epilogue.needed_for(targets, known))
+            known = emitter.evaluate(per_pixel, known, start)
+            empty = {
+                i: code.constant(REDUCTIONS[x.name][1], code.vector()) for i, x in current.items()
+            }
+            totals = {i: code.variable(x) for i, x in empty.items()}
+            for column, mask in code.vectors(emitter.columns):
+                place = _Place(row, pixel, column, mask)
+                values = emitter.evaluate(targets, known, place)
+                for i, (name, (source,)) in current.items():
+                    term = mask.where(values[source], empty[i]) if mask else values[source]
+                    totals[i][0] = OPERATIONS[REDUCTIONS[name][0]](totals[i][0], term)
+                for position, number in written.items():
+                    if position not in epilogue.statistics:
+                        emitter.store(position, values[number], place)
+            for i, (name, _) in current.items():
+                results[i][row] = _across_vector(REDUCTIONS[name][0], totals[i][0])
+            for position in epilogue.statistics if written else ():
+                emitter.store(position, known[written[position]], start)
 
 
 @functools.cache
 def compile_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0) -> int:
-    """Compile the function that `Driver.run_epilogue` calls. It skips rows whose pixel is −1."""
-    code = Code(width, POINTER, POINTER, INT, POINTER, INT, INT, INT)
-    buffers, tile, stride, pixels, rows, first, columns = code.arguments
-    header = load_record(Header, buffers.at(POINTER)[0].at("i32"))
-    operands = EpilogueReader(buffers.at(POINTER), epilogue, first, prefetch_distance)
-    after_operands = buffers.at(POINTER) + header.sources + (FIRST_INPUT + len(epilogue.operands))
-    outputs = [after_operands[i] for i in range(len(epilogue.outputs))]
-    for column, mask in code.vectors(columns):
-        evaluate = operands.at_column(column, mask)
-        with code.loop(0, rows) as row:
-            pixel = pixels.at("i32")[row]
-            with code.when(pixel >= 0):
-                values = evaluate(pixel, (tile.at(FLOAT) + row * stride + column).load())
-                place = pixel * header.channels + first + column
-                for i, (output, value) in enumerate(zip(outputs, values, strict=True)):
-                    if value.kind == code.vector():
-                        (output.at(epilogue.element(i)) + place).store(value, mask)
-                    else:  # Booleans are stored as bytes.
-                        (output.at("i8") + place).store(value.cast("zext", "i8"), mask)
-    return code.compile()
+    """Compile the function that `Driver.run_epilogue` calls.
+
+    With a `prefetch_distance`, each load and store prefetches at least that many elements ahead.
+    """
+    emitter = _Emitter(width, epilogue, prefetch_distance)
+    (_by_rows if epilogue.reductions() else _by_columns)(emitter)
+    return emitter.code.compile()

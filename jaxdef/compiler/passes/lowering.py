@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from jaxdef.compiler import graph, ops
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels import (
     batched_matmul,
-    channelwise,
     concatenation,
+    depthwise,
     direct,
     elementwise,
+    gather,
+    pooling,
     weight_gradient,
 )
 from jaxdef.compiler.kernels.autotune import plan_convolution
@@ -21,45 +23,25 @@ from jaxdef.compiler.kernels.epilogue import Epilogue
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Access
-from jaxdef.compiler.limits import supports_size
+from jaxdef.compiler.limits import is_depthwise
 from jaxdef.compiler.passes.few_channels import merge_row_taps
+from jaxdef.compiler.passes.operands import Input, as_input
 from jaxdef.compiler.windows import FEW_CHANNELS, Window, can_merge_row_taps
 
 # A dense layer with no more inputs or outputs than this, such as a small head, stays in float32.
 _NARROW = 32
 
 
-class _Input(NamedTuple):
-    """A buffer that a kernel reads, and where in it each pixel's channels lie."""
-
-    node: Node
-    access: Access
+def _inputs_of(node: Node) -> list[Input]:
+    return [as_input(x, x.shape[-1]) for x in node.inputs]
 
 
-def _as_input(node: Node, channels: int) -> _Input:
-    """How to read a node. A broadcast vector or a slice of channels is read without a copy."""
-    if vector := graph.channel_vector(node, channels):
-        return _Input(vector, Access(stride=0))
-    node = graph.skip_reshape(node)
-    match node:
-        case Node(ops.Slice(starts, _, [*_, 1]), [whole]):
-            slices_channels = node.shape == (*whole.shape[:-1], channels)
-            if slices_channels and supports_size(whole.size):
-                return _Input(graph.skip_reshape(whole), Access(whole.shape[-1], starts[-1]))
-    return _Input(node, Access(channels))
-
-
-def _inputs_of(node: Node) -> list[_Input]:
-    return [_as_input(x, x.shape[-1]) for x in node.inputs]
-
-
-def _with_merged_row_taps(machine: Machine, x: Node, window: Window) -> tuple[_Input, Window]:
+def _with_merged_row_taps(machine: Machine, x: Node, window: Window) -> tuple[Input, Window]:
     """Apply `merge_row_taps`, and lower the concatenation with which it pads the rows."""
     rows, merged = merge_row_taps(x, window)
     if any(window.across.padding):
-        call = lower_layer(machine, rows, Epilogue(), [], [rows.dtype])
-        rows = graph.result(call, 0, rows.shape, rows.dtype)
-    return _Input(rows, Access(x.shape[-1])), merged
+        (rows,) = lower_layer(machine, rows, Epilogue(), [], [rows.dtype])
+    return Input(rows, Access(x.shape[-1])), merged
 
 
 def _follows_a_layer(node: Node) -> bool:
@@ -95,13 +77,13 @@ def _is_flipped(weights: Node) -> bool:
 
 def _plan_convolution(
     machine: Machine, node: Node, window: Window, groups: int
-) -> tuple[Plan, list[_Input]]:
+) -> tuple[Plan, list[Input]]:
     x, weights = node.inputs
     inputs, outputs = x.shape[-1], node.shape[-1]
-    source = _as_input(x, inputs)
+    source = as_input(x, inputs)
     machine = machine._replace(bfloat16=machine.bfloat16 and _suits_bfloat16(node, window))
-    if groups > 1 and groups == inputs == outputs:
-        plan = channelwise.plan(machine, window, outputs, "depthwise")
+    if is_depthwise(node):
+        plan = depthwise.plan(machine, window, outputs)
     elif groups > 1:
         plan = direct.plan(machine, window, weights.shape[2], outputs, groups)
     elif can_merge_row_taps(window, inputs):
@@ -112,19 +94,24 @@ def _plan_convolution(
     else:
         plan = plan_convolution(machine, window, inputs, outputs, _is_flipped(weights))
     assert plan.pack
-    return plan, [source, _Input(graph.precomputed(plan.pack, weights), Access(stride=0))]
+    return plan, [source, Input(graph.precomputed(plan.pack, weights), Access(stride=0))]
 
 
-def _plan_layer(machine: Machine, node: Node) -> tuple[Plan, list[_Input]]:
+def _plan_layer(machine: Machine, node: Node) -> tuple[Plan, list[Input]]:
     """The plan of the kernel that computes the node, and the inputs that the kernel reads."""
     pixels, channels = math.prod(node.shape[:-1]), node.shape[-1]
     match node.op:
         case ops.Convolution(window, groups):
             return _plan_convolution(machine, node, window, groups)
         case ops.Pool(reduction, window):
-            return channelwise.plan(machine, window, channels, reduction), _inputs_of(node)
-        case ops.BatchedMatmul(layout):  # The layout already holds the operands' strides.
-            return batched_matmul.plan(machine, layout), [_Input(x, Access(0)) for x in node.inputs]
+            return pooling.plan(machine, window, channels, reduction), _inputs_of(node)
+        case ops.BatchedMatmul(layout, offsets):  # The layout already holds the strides.
+            pairs = zip(node.inputs, offsets, strict=True)
+            sources = [Input(graph.skip_reshape(x), Access(0, offset)) for x, offset in pairs]
+            return batched_matmul.plan(machine, layout), sources
+        case ops.Gather(places):
+            sources = [Input(graph.skip_reshape(x), Access(0)) for x in node.inputs]
+            return gather.plan(machine, places, channels, len(sources)), sources
         case ops.Concatenate():
             widths = tuple(x.shape[-1] for x in node.inputs)
             return concatenation.plan(machine, pixels, widths), _inputs_of(node)
@@ -133,7 +120,7 @@ def _plan_layer(machine: Machine, node: Node) -> tuple[Plan, list[_Input]]:
     raise AssertionError(f"there is no kernel for {node.op}")
 
 
-def _call(op: ops.KernelCall, settings: np.ndarray, inputs: Sequence[_Input]) -> Node:
+def _call(op: ops.KernelCall, settings: np.ndarray, inputs: Sequence[Input]) -> Node:
     """The node of a kernel call, whose buffers are the settings, the index table and the inputs."""
     tables = Partial(np.frombuffer, (settings.tobytes(), np.int32)), op.plan.table
     buffers = *map(graph.precomputed, tables), *(x.node for x in inputs)
@@ -144,52 +131,66 @@ def lower_layer(
     machine: Machine,
     node: Node,
     epilogue: Epilogue,
-    operands: Sequence[Node],
+    operands: Sequence[Input],
     dtypes: Sequence[Any],
-) -> Node:
-    """A kernel call that computes a layer and its epilogue.
+) -> list[Node]:
+    """The results of a kernel call that computes a layer and its epilogue.
 
-    It has one result for each of `dtypes`, all in the layer's shape.
+    There is one for each of `dtypes`. All but the epilogue's statistics have the layer's shape.
     """
     plan, sources = _plan_layer(machine, node)
-    channels = node.shape[-1]
-    inputs = sources + [_as_input(x, channels) for x in operands]
+    channels, inputs = node.shape[-1], [*sources, *operands]
+    results = [
+        ((node.size // channels, 1) if i in epilogue.statistics else node.shape, dtype)
+        for i, dtype in enumerate(dtypes)
+    ]
 
-    # Find the first float result, and the first operand that is laid out like it, as a residual
-    # is. The kernel prefetches both, and may later be allowed to write the one over the other.
-    result = next((i for i, dtype in enumerate(dtypes) if dtype == np.float32), 0)
+    # Find the first float map, and the first operand that is laid out like it, as a residual is.
+    # The kernel prefetches both, and may later be allowed to write the one over the other.
+    result = next((i for i, x in enumerate(results) if x == (node.shape, np.float32)), 0)
     result_buffer = FIRST_INPUT + len(inputs) + result
     operand_buffer, reusable = result_buffer, None
-    for i, (x, access) in enumerate(inputs[len(sources) :], len(sources)):
+    for i, (x, access) in enumerate(operands, len(sources)):
         if access == Access(channels) and x.dtype == dtypes[result] and x.size == node.size:
             operand_buffer = FIRST_INPUT + i
-            reusable = (operand_buffer, result) if x.shape == node.shape else None
+            reusable = (operand_buffer, result) if x.shape == results[result][0] else None
             break
 
     accesses = [x.access for x in inputs]
     settings = plan.settings(
         machine, accesses, len(sources), channels, operand_buffer, result_buffer
     )
-    results = [(node.shape, dtype) for dtype in dtypes]
-    return _call(ops.KernelCall(plan, machine, epilogue, results, reusable), settings, inputs)
+    call = _call(ops.KernelCall(plan, machine, epilogue, results, reusable), settings, inputs)
+    return [graph.result(call, i, *x) for i, x in enumerate(results)]
 
 
-def _sum_of_partials(
-    machine: Machine, node: Node, plan: Plan, inputs: list[_Input], sources: int, partials: int
+def _sums(
+    machine: Machine,
+    plan: Plan,
+    epilogue: Epilogue,
+    inputs: list[Input],
+    shape: ops.Shape,
+    parts_axis: int,
 ) -> Node:
-    """Call a kernel that writes `partials` partial sums in the node's shape, and add them up."""
-    output = FIRST_INPUT + len(inputs)
-    accesses = [x.access for x in inputs]
-    settings = plan.settings(machine, accesses, sources, node.shape[-1], output, output)
-    shape = partials, *node.shape
-    call = _call(ops.KernelCall(plan, machine, Epilogue(), [(shape, node.dtype)]), settings, inputs)
-    return graph.reduce("reduce_sum", graph.result(call, 0, shape, node.dtype), [0])
+    """Call a kernel that writes partial sums in this shape, and add them up along one axis."""
+    output, sources = FIRST_INPUT + len(inputs), len(inputs) - len(epilogue.operands)
+    settings = plan.settings(
+        machine, [x.access for x in inputs], sources, shape[-1], output, output
+    )
+    # The result is a column, so that no later pass takes it for a map and rounds it.
+    column = (math.prod(shape), 1), np.dtype(np.float32)
+    call = _call(ops.KernelCall(plan, machine, epilogue, [column]), settings, inputs)
+    sums = graph.reshape(graph.result(call, 0, *column), shape)
+    return graph.reduce("reduce_sum", sums, [parts_axis]) if shape[parts_axis] > 1 else sums
 
 
-def lower_pixel_sums(machine: Machine, node: Node, terms: Epilogue, pixels: int) -> Node:
-    """The value of a `PixelSums` node, all of whose inputs are operands of `terms`."""
-    plan = elementwise.plan(machine, pixels, node.shape[-1], summed=terms)
-    return _sum_of_partials(machine, node, plan, _inputs_of(node), 0, len(plan.tasks))
+def lower_pixel_sums(machine: Machine, node: Node, op: ops.PixelSums) -> Node:
+    """The value of a `PixelSums` node."""
+    images, terms, channels = node.shape
+    plan = elementwise.plan_sums(machine, images, op.pixels, channels, terms)
+    inputs = [*map(Input, map(graph.skip_reshape, node.inputs), op.accesses)]
+    shape = images, len(plan.tasks) // images, terms, channels
+    return graph.reshape(_sums(machine, plan, op.terms, inputs, shape, 1), node.shape)
 
 
 def lower_weight_gradient(machine: Machine, node: Node, window: Window) -> Node:
@@ -200,4 +201,5 @@ def lower_weight_gradient(machine: Machine, node: Node, window: Window) -> Node:
         inputs[0], window = _with_merged_row_taps(machine, node.inputs[0], window)
         depth *= width
     plan, partials = weight_gradient.plan(machine, window, depth, outputs)
-    return _sum_of_partials(machine, node, plan, inputs, len(inputs), partials)
+    sums = _sums(machine, plan, Epilogue(), inputs, (partials, *node.shape), 0)
+    return graph.reshape(sums, node.shape)

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from jaxdef.compiler import graph, ops
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels.batched_matmul import MatmulAxis, MatmulLayout
-from jaxdef.compiler.kernels.channelwise import Reduction
+from jaxdef.compiler.kernels.pooling import Reduction
 from jaxdef.compiler.limits import supports_layer
 from jaxdef.compiler.reading.views import View
 from jaxdef.compiler.windows import Axis, Window
@@ -167,6 +167,12 @@ def _has_split_heads(axes: dict[int, int]) -> bool:
     return last == max(axes) and second_last != _CONTRACTED
 
 
+def _fitness_for_columns(x: View, axes: dict[int, int]) -> tuple[bool, bool, bool, int]:
+    """Larger for the operand whose free axis is more likely to be a head's channels than tokens."""
+    size, depth = x.shape[axes[max(axes)]], x.shape[axes[_CONTRACTED]]
+    return _has_split_heads(axes), size != depth, size % 8 == 0, -size
+
+
 def read_matmul(equation: JaxprEqn, left: View, right: View) -> View | None:
     """Any matrix product where there are kernels: a batched one, or else a dense layer."""
     (left_summed, right_summed), (left_batch, right_batch) = equation.params["dimension_numbers"]
@@ -181,7 +187,11 @@ def read_matmul(equation: JaxprEqn, left: View, right: View) -> View | None:
 
     # Choose the result's layout. If an operand has split heads, it becomes the kernel's right
     # operand and the result is laid out like it, so that merging the heads needs no transpose.
-    if _has_split_heads(left_axes) and not _has_split_heads(right_axes):
+    # Where both could give the columns, as in the gradients of keys and values, the channels do.
+    pairs = (left, left_axes), (right, right_axes)
+    left_fitness, right_fitness = (_fitness_for_columns(*x) for x in pairs)
+    is_free_axis_last = [*left_axes][-1] == max(left_axes)
+    if is_free_axis_last and left_fitness > right_fitness:
         left, right = right, left
         left_axes, right_axes = right_axes, left_axes
     row, column = max(left_axes), max(right_axes)

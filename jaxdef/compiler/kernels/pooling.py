@@ -1,7 +1,6 @@
-"""The kernel for windows that treat each channel separately.
+"""The kernel for pools and their gradients.
 
-These are depthwise convolutions, pools, and their gradients. For each output pixel it loops over
-the taps, and works on vectors of channels.
+For each output pixel it loops over the taps, and works on vectors of channels.
 """
 
 import functools
@@ -18,8 +17,10 @@ from jaxdef.compiler.windows import Window
 
 # What is done with the pixels under the window. `argmax` gives the number of the first tap with the
 # largest value. `unpool` is max-pooling's gradient, which sends each value back through that tap.
-Reduction = Literal["depthwise", "sum", "max", "argmax", "unpool"]
+Reduction = Literal["sum", "max", "argmax", "unpool"]
 
+# Up to this many taps, their numbers lose nothing when they are rounded.
+_EXACT_IN_BFLOAT16 = 256
 _TILE_PIXELS = 4
 _VECTORS_AT_ONCE = 4
 _TASKS_PER_THREAD = 8
@@ -59,8 +60,7 @@ def _reduce(
     start = code.constant(-np.inf if finds_maximum else 0, code.vector())
     totals = [code.variable(start) for _ in columns]
     winners = [code.variable(start) for _ in columns]
-    has_second_source = reduction in ("depthwise", "unpool")
-    second, second_stride = driver.source(1) if has_second_source else (inputs, stride)
+    second, second_stride = driver.source(1) if reduction == "unpool" else (inputs, stride)
 
     def as_vector(x: Value) -> Value:
         return x.cast("sitofp", "float").splat()
@@ -69,9 +69,6 @@ def _reduce(
         for column, total, winner in zip(columns, totals, winners, strict=True):
             x = (inputs + pixel * stride + column).load(mask)
             match reduction:
-                case "depthwise":
-                    weight = (second + number * driver.header.channels + column).load(mask)
-                    total[0] = x.fma(weight, total[0])
                 case "unpool":
                     chosen = (second + pixel * second_stride + column).load(mask)
                     total[0] += chosen.equals(as_vector(task.last_tap - number)).where(x, 0)
@@ -93,9 +90,9 @@ def _reduce(
 
 
 @functools.cache
-def _compile(width: int, reduction: Reduction) -> int:
+def _compile(width: int, reduction: Reduction, rounded: tuple[int, ...] = ()) -> int:
     """Compile the driver. It does several vectors of channels at once, and then the rest singly."""
-    driver = Driver(width)
+    driver = Driver(width, rounded)
     code, task, channels = driver.code, load_record(_Task, driver.task), driver.header.channels
     stride, run = (channels + (width - 1)) / width * width, width * _VECTORS_AT_ONCE
     with code.loop(0, task.tiles) as number:
@@ -116,15 +113,10 @@ def _table(window: Window) -> np.ndarray:
     return np.concatenate([window.tiled_reads(_TILE_PIXELS), *taps])
 
 
-def _pack(kernel: np.ndarray) -> np.ndarray:
-    return kernel.ravel()
-
-
 def plan(machine: Machine, window: Window, channels: int, reduction: Reduction) -> Plan:
     """Plan a window over NHWC maps.
 
-    The first source is the maps. `depthwise` also reads the weights, and `unpool` the result of
-    `argmax`.
+    The first source is the maps. `unpool` also reads the result of `argmax`.
     """
     phases, vectors = window.phases(), ceil_div(channels, machine.width)
     sizes = [ceil_div(x.pixels, _TILE_PIXELS) * _TILE_PIXELS * (len(x.taps) + 1) for x in phases]
@@ -143,9 +135,10 @@ def plan(machine: Machine, window: Window, channels: int, reduction: Reduction) 
     return Plan(
         driver=Partial(_compile, (machine.width, reduction)),
         table=Partial(_table, (window,)),
-        pack=Partial(_pack, ()) if reduction == "depthwise" else None,
+        pack=None,
         tasks=np.array([task for _, task in tasks]),
         scratch=_TILE_PIXELS * vectors * machine.width,
         zeros=0,
         work=4 * sum(sizes) * vectors,
+        may_round=(0, 1) if reduction == "unpool" and window.taps <= _EXACT_IN_BFLOAT16 else (0,),
     )
