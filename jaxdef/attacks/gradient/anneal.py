@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.gradient.ranking import strength
+from jaxdef.attacks.gradient.ranking import linear_nearness, strength
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
@@ -15,6 +15,8 @@ from jaxdef.core.threats import TINY, Linf, unit
 from jaxdef.core.traits import Traits
 
 _KEPT_CLASSES = 3
+# With more wrong classes than the first number, the second times `classes` of them are ranked.
+_MANY_CLASSES, _RANKED_PER_CLASS = 20, 10
 _MOMENTUM = 0.5
 # The share of a run after which the softness has fallen to 0.
 _EXACT_AFTER = 0.8
@@ -68,6 +70,8 @@ class _State(NamedTuple):
     """How often each row of `kept` has been revisited."""
     leads: Array
     """The most by which each class has led the true one; −∞ once it has had its run."""
+    nearness: Array
+    """With many classes, each ranked one's `linear_nearness`, which then replaces `leads`."""
     strongest: Array
     """The best point of all, which is the result."""
     strongest_rank: Array
@@ -99,6 +103,10 @@ class Anneal(GradientAttack, saved_as="anneal"):
     its own margin. The revisits go to the best three classes, in inverse proportion to the margin
     that is left. Of each ten, one starts afresh, one moves all pixels, and one only polishes.
 
+    With over 20 wrong classes, those that came nearest are often not the easiest to reach. Ten
+    times `classes` of them then get one gradient each at the clean image. The runs go to the one
+    that came nearest, and to those with the least margin for the norm of its gradient, as in MALT.
+
     It softens `relu`, `relu6`, `maximum(z, 0)` and leaky ReLUs, in JAX and in compiled PyTorch
     modules. Other activations, and ReLUs inside loops or an uncompiled module, keep their gradient.
 
@@ -118,6 +126,8 @@ class Anneal(GradientAttack, saved_as="anneal"):
     Reference:
         A margin for each class is from Gowal et al., "An Alternative Surrogate Loss for PGD-based
         Adversarial Testing", 2019. The windows follow Andriushchenko et al., "Square Attack", 2020.
+        The ranking of many classes is from Melamed et al., "MALT Powers Up Adversarial Attacks",
+        2024.
     """
 
     steps: int = 40
@@ -135,9 +145,16 @@ class Anneal(GradientAttack, saved_as="anneal"):
     def estimate_steps(self) -> int:
         return int((1 + self.classes + self.revisits) * (self.steps + 1))
 
+    def _ranking_runs(self, task: Task) -> Array | int:
+        """The runs of one step at the clean image, which follow the first and each rank a class."""
+        if task._rival_classes <= _MANY_CLASSES:
+            return 0
+        ranked = jnp.minimum(_RANKED_PER_CLASS * self.classes, task._rival_classes)
+        return jnp.where(self.classes < task._rival_classes, ranked, 0)
+
     def _first_runs(self, task: Task) -> Array:
-        """The runs before the revisits: one on the goal's loss, and one for each class."""
-        return 1 + jnp.minimum(self.classes, task._rival_classes)
+        """The runs before the revisits: on the goal's loss, to rank classes, and for each class."""
+        return 1 + self._ranking_runs(task) + jnp.minimum(self.classes, task._rival_classes)
 
     def _fresh(self, key: Array, task: Task, target: Array, place: Array) -> _Run:
         """A run from a random point of the threat, in which every pixel may move."""
@@ -183,8 +200,9 @@ class Anneal(GradientAttack, saved_as="anneal"):
     def _next_run(self, key: Array, task: Task, state: _State) -> _State:
         """Keep the best of the run that has ended, and begin another."""
         run, places = state.run, jnp.arange(_KEPT_CLASSES)
-        # The first run is not kept, since it climbs the goal's loss and the others climb margins.
-        gains = (places == run.place) & (run.best.loss > state.kept.loss) & (state.runs_done > 0)
+        # Only the runs that climb a margin are kept, since their losses can be compared.
+        has_climbed = state.runs_done > self._ranking_runs(task)
+        gains = (places == run.place) & (run.best.loss > state.kept.loss) & has_climbed
         kept = jax.vmap(select, (0, None, 0))(gains, run.best, state.kept)
         runs_done = state.runs_done + 1
         revisits = runs_done >= self._first_runs(task)
@@ -196,6 +214,10 @@ class Anneal(GradientAttack, saved_as="anneal"):
         fresh = self._fresh(start_key, task, target, place)
         turn = state.visits[place] % _CYCLE
         again = self._revisit(window_key, task, fresh, kept.point[place], turn)
+        if task._rival_classes > _MANY_CLASSES:
+            last_step = jnp.asarray(self.steps, fresh.step.dtype)
+            ranking = fresh._replace(point=task.image, step=last_step)
+            fresh = select(runs_done <= self._ranking_runs(task), ranking, fresh)
         return state._replace(
             run=select(revisits, again, fresh),
             runs_done=runs_done,
@@ -217,6 +239,20 @@ class Anneal(GradientAttack, saved_as="anneal"):
             point=task.project(run.point + move), momentum=momentum, step=run.step + 1
         )
 
+    def _with_leads(self, task: Task, state: _State, probe: Probe) -> _State:
+        """Update the order in which the classes get their runs."""
+        leads = probe.scores - probe.scores[task.goal.label]
+        leads = jnp.where(jnp.isfinite(state.leads) & (leads > state.leads), leads, state.leads)
+        if task._rival_classes <= _MANY_CLASSES:
+            return state._replace(leads=leads)
+        turn, last = state.runs_done, self._ranking_runs(task)
+        # The class that came nearest in the first run is ranked first, and keeps that place.
+        found = jnp.where(turn == 1, jnp.finfo(jnp.float32).max, linear_nearness(task, probe))
+        is_ranked = (jnp.arange(task.num_classes) == state.run.best.target) & (turn > 0)
+        nearness = jnp.where(is_ranked, found, state.nearness)
+        leads = jnp.where(turn == 0, leads, jnp.where(turn == last, nearness, state.leads))
+        return state._replace(leads=leads, nearness=nearness)
+
     def init(self, key: Array, task: Task) -> _State:
         zero, least = jnp.array(0), jnp.finfo(jnp.float32).min
         run = self._fresh(key, task, zero, zero)
@@ -226,6 +262,7 @@ class Anneal(GradientAttack, saved_as="anneal"):
             kept=jax.tree.map(lambda x: jnp.stack([x] * _KEPT_CLASSES), run.best),
             visits=jnp.zeros(_KEPT_CLASSES, int),
             leads=jnp.where(jnp.arange(task.num_classes) == task.goal.label, -jnp.inf, least),
+            nearness=jnp.full(task.num_classes, -jnp.inf),
             strongest=task.image,
             strongest_rank=jnp.array(-jnp.inf),
         )
@@ -253,12 +290,8 @@ class Anneal(GradientAttack, saved_as="anneal"):
             (probe.point, rank),
             (state.strongest, state.strongest_rank),
         )
-        leads = probe.scores - probe.scores[goal.label]
-        state = state._replace(
-            run=self._climb(task, run, probe.gradient),
-            leads=jnp.where(jnp.isfinite(state.leads) & (leads > state.leads), leads, state.leads),
-            strongest=strongest,
-            strongest_rank=rank,
+        state = self._with_leads(task, state, probe)._replace(
+            run=self._climb(task, run, probe.gradient), strongest=strongest, strongest_rank=rank
         )
         ended = run.step >= self.steps
         return select(ended, self._next_run(objective.key, task, state), state), probe
