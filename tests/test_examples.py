@@ -68,7 +68,8 @@ def test_auto_queries_a_python_function_and_reuses_only_a_versioned_one(
 ):
     for _ in range(2):
         # So few queries would otherwise make the figure inconclusive.
-        rows = evaluate(tmp_path, f"python_function.py:{function}", "auto", "--allow=late-breaks")
+        flags = "--allow=late-breaks", "--set", "auto.side_work=all"
+        rows = evaluate(tmp_path, f"python_function.py:{function}", "auto", *flags)
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["details"]["passes"][0][0] == first
     assert record["stages"]["auto"]["reused"] == reused

@@ -9,6 +9,7 @@ from jaxdef.core.pytree import require_range, static
 from jaxdef.core.traits import Traits
 
 Effort = Literal["quick", "standard", "thorough"]
+SideWork = Literal["none", "fitting", "all"]
 
 
 class Auto(Cascade, saved_as="auto"):
@@ -21,19 +22,27 @@ class Auto(Cascade, saved_as="auto"):
     most of APGD-T. Its figure is an upper bound, and an attack written for your defense may do
     better.
 
-    The gradient attacks, with the gradients that each takes for an image at the default settings:
+    Each pass begins with a share of the unbroken images, and each break earns it more, so it ends
+    once it stops paying. These are the gradient attacks, with the gradients that each takes for an
+    image at the default settings:
 
-    - `standard` gives every unbroken image `short-apgd-ce` (21), `apgd-ce` (101) and `short-anneal`
-      (294). With gates, `apgd-ce` also runs as orthogonal PGD and with the gates ignored; with hard
-      steps, also on the true gradient. Then `long-anneal` (3,690) gets the near misses, which have
-      under 3% of their clean margin left: the nearest twentieth of the unbroken images, or two.
+    - `standard` gives every image `short-apgd-ce` (21) and `brief-anneal` (44). `apgd-ce` (101) and
+      `short-anneal` (294) get the 15% that have the least share of their clean margin left, or 32.
+      `anneal` (630) gets the nearest 8% if under half of the margin is left, and `long-anneal`
+      (3,690) the nearest 2.5% if under 5% is. A network of under 10 MFLOP skips APGD, which would
+      take longer to compile than to run.
+    - If the model has randomness, gates, hard steps or a cut gradient, margins are a poor guide.
+      `apgd-ce` and `short-anneal` then follow `short-apgd-ce` on at least 256 images, and go on
+      while 1 in 200 falls. With gates, `apgd-ce` also runs as orthogonal PGD and with the gates
+      ignored; with hard steps, also on the true gradient.
     - `quick` gives every image `brief-anneal` (44). `short-anneal` then gets those with under 10%
       of their margin left: the nearest tenth, or two.
-    - `thorough` begins as `standard`. Its near misses get `anneal` (1,066) and `apgd-t` (304) under
-      30% of the margin, `long-anneal` under 10%, `longer-anneal` (10,250) under 5% and again under
-      3%, and `longest-anneal` (29,930) under 2%. Their share falls from an eighth of the unbroken
-      images to 0.2%, but a small model gets as many as 1.5 TFLOP a pass pays for. Images with no
-      margin to go by, under randomness or behind a gate, join the first three of these passes.
+    - `thorough` gives every image `short-apgd-ce`, `apgd-ce` and `short-anneal`. Its near misses
+      get `anneal` (1,066) and `apgd-t` (304) under 30% of the margin, `long-anneal` under 10%,
+      `longer-anneal` (10,250) under 5% and again under 3%, and `longest-anneal` (29,930) under 2%.
+      Their share falls from an eighth of the unbroken images to 0.2%, but a small model gets as
+      many as 1.5 TFLOP a pass pays for. Images with no margin to go by, under randomness or behind
+      a gate, join the first three of these passes.
 
     A PyTorch module that cuts its gradient, draws random numbers or purifies its input is first
     attacked through surrogates, such as its inner network alone. Each gets a short attack (20
@@ -48,9 +57,15 @@ class Auto(Cascade, saved_as="auto"):
     other threats. A random defense gets `ScoreDrift` and `Drift` instead, and a stateful one `OARS`
     or an attack under `Blinded`. Short runs come first, with 4% of `queries`, and after gradient
     attacks 2% more by labels. The full runs have 34% by scores, 30% by labels and up to 10% for
-    `Bidirectional`; with labels alone, 46% and 30% for `HopSkipJump`. After gradient attacks, they
-    get only the images on which a short run came nearer to a break, or all if one broke an image or
-    came nearer on over a fifth. `quick` makes one short run, and two of a quarter of these shares.
+    `Bidirectional`; with labels alone, 46% and 30% for `HopSkipJump`. `quick` makes one short run,
+    and two of a quarter of these shares.
+
+    After gradient attacks on a model with none of those obstacles, the short runs check 5% of the
+    images, or 32: the nearest, the farthest and random ones. That by labels is skipped if the
+    failed examples break when they are lengthened, and not when they are reversed. The full runs
+    get the images on which a short one came nearer to a break, and 16 more for each break. If it
+    came nearer on over a fifth or broke over a twentieth, they get at least 256, and go on while 1
+    in 200 falls. `thorough` gives the short runs every image, and then the full runs too.
 
     Against a random defense, it keeps the example that succeeds most often in 16 trial draws, and
     judges it on one fresh draw. So running many attacks adds no chance successes.
@@ -65,24 +80,28 @@ class Auto(Cascade, saved_as="auto"):
         queries: the most for each image, over all the query attacks together.
         sweep_images: repeat the first attack on this many images at ¼, ½ and 2 times the radius,
             for `Outcome.sweep` and two of the warnings. 0 skips that, as does a place inside
-            another cascade. On a surrogate, it gets as many as fit in a fifth of the run.
+            another cascade. By default, `side_work` decides, up to 128.
         restarts: scales the searches on the near misses; 0 skips them.
         effort: which attacks run. `quick` is for a first look, and misses some narrow breaks.
             `standard` is for a figure to report, and misses breaks that take thousands of
             gradients to find. `thorough` looks for those too.
         apart_images: on this many images, also measure two weaker attackers, who have only labels
-            or only scores, and a tenth of `queries` each; 0 skips that. The default is 16, 32 or
-            100 by the effort, or as many as 1, 6 or 60 TFLOP pay for. There is no sample if that is
-            under 8, nor for a `BlackBox`, whose queries may cost money. The results are
-            `Outcome.by_threat_model`. The queries are within `queries`, but not `Outcome.queries`.
+            or only scores, and a tenth of `queries` each; 0 skips that. By default, `side_work`
+            decides, up to 16, 32 or 100 by the effort, and a `BlackBox` gets none, since its
+            queries may cost money. The results are `Outcome.by_threat_model`. The queries are
+            within `queries`, but not `Outcome.queries`.
         access: what the attacker may use of the model: `all` that it offers, its `scores`, or only
             its `labels`.
+        side_work: how much of the naive attack, the attack test, the sweep and the weaker attackers
+            to run: what is `fitting` in a fifth of the run, in that order, `all` of it, or `none`.
+            `Outcome.side_work` names what did not fit. The attack test always runs if anything
+            casts doubt on the gradients.
 
     Example:
         >>> auto = jaxdef.attacks.Auto(steps=10, queries=100, sweep_images=0)
         >>> outcome = jaxdef.run(auto, model, images, labels, jaxdef.Linf(0.5))
         >>> outcome.passes[0][0], bool(outcome.success.all())
-        ('short-apgd-ce', True)
+        ('brief-anneal', True)
 
     Reference:
         Croce and Hein, "Reliable Evaluation of Adversarial Robustness with an Ensemble of Diverse
@@ -101,11 +120,12 @@ class Auto(Cascade, saved_as="auto"):
     classes: int = 9
     draws: int = 8
     queries: int = 10_000
-    sweep_images: int = 128
+    sweep_images: int | None = None
     restarts: int = 16
     effort: Effort = static(default="standard")
     apart_images: int | None = None
     access: Literal["all", "scores", "labels"] = static(default="all")
+    side_work: SideWork = static(default="fitting")
 
     def __post_init__(self) -> None:
         require_range(self, "steps", "classes", "draws", low=1)
@@ -115,6 +135,8 @@ class Auto(Cascade, saved_as="auto"):
             raise InputError(f"effort is {self.effort!r}; use quick, standard or thorough")
         if self.access not in ("all", "scores", "labels"):
             raise InputError(f"access is {self.access!r}; use all, scores or labels")
+        if self.side_work not in get_args(SideWork):
+            raise InputError(f"side_work is {self.side_work!r}; use none, fitting or all")
 
     def traits(self) -> Traits:
         return Traits(gradient="adapted" if self.access == "all" else "none", queries=self.queries)

@@ -8,33 +8,24 @@ import numpy as np
 
 from jaxdef.adapters.access import why_no_gradient
 from jaxdef.attacks.gradient.pgd import BIM
-from jaxdef.auto.costs import SideBudget
 from jaxdef.core.images import to_float
-from jaxdef.core.output.progress import say
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.judge import spread
 from jaxdef.search.predict import Stream
 from jaxdef.search.search_copy import SearchCopy
 
-_STEPS, _IMAGES, _FEWEST_IMAGES = 10, 16, 4
+STEPS, IMAGES, FEWEST_IMAGES = 10, 16, 4
 
 
-def naive_figure(cascade: CascadeRun, budget: SideBudget | None) -> tuple[int, int] | tuple[()]:
-    """The images left correct and the images tried, or () if the budget cannot pay for enough."""
+def naive_figure(cascade: CascadeRun, count: int) -> tuple[int, int]:
+    """The images left correct and the images tried, which are about `count`."""
     problem, best = cascade.problem, cascade.best
     judge, labels = problem.judge, np.asarray(problem.goals.label)
-    count = _IMAGES
-    if budget:  # A backward pass through a purifier is mostly one through the last network.
-        cost = (_STEPS + 1) * (judge.inspection.forward_cost + 1)
-        count = budget.take(cost, min(_IMAGES, len(labels)), _FEWEST_IMAGES)
-    if not count:
-        say("  The naive attack would be slow on this model, and is skipped")
-        return ()
     if why_no_gradient(judge.defense, problem.images.shape[1:]):
         return int((judge.clean.label == labels).sum()), len(labels)
     numbers, examples = spread(len(labels), count), np.array(to_float(problem.images))
     as_given = SearchCopy(judge.defense, rewrite=False)
-    naive = problem.replace(attack=BIM(steps=_STEPS), search_copy=as_given, narrow=True)
+    naive = problem.replace(attack=BIM(steps=STEPS), search_copy=as_given, narrow=True)
     for done, found in naive.search(numbers):
         examples[done] = found.point
     answers, unbroken = np.array(labels), best.unbroken()

@@ -7,31 +7,41 @@
 4. The planned query passes.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jaxdef.adapters.pytorch import Surrogate
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import WithBPDA
+from jaxdef.auto import honest_scores
+from jaxdef.auto.allowance import EVERY_IMAGE, first_count, margins_left, ranked, slices
 from jaxdef.auto.candidates import INNER, is_compiled, module_surrogates, wrapper_surrogates
 from jaxdef.auto.costs import within_budget
 from jaxdef.auto.draws import draws_needed
-from jaxdef.auto.near_misses import NearMisses, choose_near_misses, margins_left
+from jaxdef.auto.lane_counts import LaneCounts
 from jaxdef.auto.plan import Pass, gradient_passes, query_passes
 from jaxdef.auto.probe import Findings, check_query_only, probe_answers, probe_gradients
 from jaxdef.auto.surrogate_passes import SurrogatePass, attack_surrogates
+from jaxdef.auto.work import call_flops, search_flops, step_flops, unit_flops
 from jaxdef.core.output.progress import say
+from jaxdef.core.output.run_progress import expect
 from jaxdef.diagnostics.corrections import reattach
+from jaxdef.search.bfloat16 import in_precision
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.judge import BROKEN
 from jaxdef.search.outcome import Outcome
 
-# Even with sound gradients, a query attack comes nearer to a few goals. If it does so on more than
-# this share of the unbroken images, the gradients count as masked on all of them.
-_NEARER_BY_CHANCE = 0.2
+# Even with sound gradients, a query attack comes nearer to a few goals, and has a lucky break. If
+# it does either on more than these shares of its images, the gradients count as masked on all.
+_NEARER_BY_CHANCE, _BROKEN_BY_CHANCE = 0.2, 0.05
+# Images with under this share of their margin left would be searched again after bfloat16, so a
+# pass that gets only those begins in float32.
+_NEAR_MISS = 0.1
 # Margins that differ by less than this are tied.
 _TIE = 1e-3
-# Each pass on near misses or on a surrogate gets its own turn, and so new random draws, or it would
-# retrace the one before. These turns lie further apart than the places in any user's cascade.
+# Each pass on chosen images or on a surrogate gets its own turn, and so new random draws, or it
+# would retrace the one before. These turns lie further apart than the places in a user's cascade.
 _TURN_SPACING = 1 << 16
 # If a costly model's budget pays for fewer queries than this, their short runs could show nothing.
 _FEWEST_QUERIES = 500
@@ -52,18 +62,30 @@ class Passes:
         """What each adapted pass did, by its name."""
         self.on_surrogates: list[tuple[SurrogatePass, int]] = []
         """Each pass that ran on a surrogate, with the number of images that it broke."""
-        self.surrogate_cost = 0.0
-        """What those passes cost, in the unit of `costs`."""
+        self.work = 0.0
+        """The operations that all the passes have taken."""
+        self.breakable = cascade.best.unbroken()
+        """The images that were unbroken before the first pass."""
+        self.lanes = LaneCounts()
         self.began_on_surrogate = False
         self._unbuilt: list[str] = []
         """A clause for each surrogate that could not be built."""
         self._least_margins = np.full(len(self.problem.images), np.inf)
         """For each image, the least margin that a gradient attack has left."""
+        self._first_examples: np.ndarray | None = None
+        """Those of the first planned gradient pass, which has every image."""
+        self._checked, self._nearer = np.zeros((2, len(self.problem.images)), bool)
+        """The images that a short query attack has had, and those where it left less than that."""
 
     def is_gradient_cut(self) -> bool:
         """Whether the search copy's own gradient is missing, or leaves out a part of the model."""
         findings, is_detached = self.findings, self.problem.search_copy.has_detached_part
         return findings.hard_steps or is_detached or not findings.gradients
+
+    def is_in_doubt(self) -> bool:
+        """Whether images have survived gradient attacks that something may have misled."""
+        is_trusted = self.findings.honest_scores and not self.findings.hindered
+        return bool(self.cascade.gradient_steps and len(self._unbroken())) and not is_trusted
 
     def shortfalls(self) -> list[str]:
         """For the report, where the images that are left got less than the usual attack."""
@@ -89,11 +111,13 @@ class Passes:
         cascade, name = self.cascade, self._prefix + step.name
         self.began_on_surrogate |= not cascade.attacks
         turn = self._turn + len(self.on_surrogates) * _TURN_SPACING
+        unit = unit_flops(self.problem)
+        expect(len(numbers) * step.attack.estimate_steps() * step.cost_per_step * unit, 0)
         outcome = cascade.run_pass(name, step.attack, numbers, turn, **step.changes)
         self.remedies[name] = step.sentence
         self.on_surrogates.append((step, cascade.passes[-1][2]))
-        self.surrogate_cost += step.cost_per_step * outcome.queries.sum()
-        self.surrogate_cost += len(numbers) * self.problem.judge.inspection.forward_cost
+        self.work += step.cost_per_step * outcome.queries.sum() * unit
+        self.work += len(numbers) * call_flops(self.problem, self.auto.access)
         if step.includes_defense and self.problem.judge.inspection.findings:
             self.findings = self.findings._replace(surrogates=True)
         self._note_margins(outcome, numbers)
@@ -118,39 +142,74 @@ class Passes:
         self.findings, diagnostics = probe_gradients(self.problem, self.findings)
         self.cascade.note(diagnostics)
 
-    def _run_planned(self, place: int, planned: Pass) -> None:
-        numbers, turn = self._unbroken(), self._turn
-        if isinstance(planned.images, NearMisses):
-            best, margins = self.cascade.best, self._least_margins
-            numbers = choose_near_misses(planned.images, best, margins, planned.attack)
-            turn += place * _TURN_SPACING
-        if self.cascade.can_skip(numbers):
-            return
-        name, search_copy = self._prefix + planned.name, self.problem.search_copy
-        outcome = self.cascade.run_pass(
-            name, planned.attack, numbers, turn, search_copy=search_copy
+    def _expected_work(self, passes: list[Pass]) -> float:
+        """Of these passes' first slices, for the time that is left."""
+        best, most = self.cascade.best, len(self._unbroken())
+        return sum(
+            min(first_count(x.images, best, x.attack), most) * search_flops(self.problem, x.attack)
+            for x in passes
         )
-        if planned.remedy:
-            self.remedies[name] = planned.remedy
-        self._note_margins(outcome, numbers)
+
+    def _run_slices(
+        self, planned: Pass, order: np.ndarray, count: int, turn: int, later: list[Pass]
+    ) -> Iterator[tuple[np.ndarray, Outcome]]:
+        """Run a pass on the first `count` of `order`, and on as many more as its breaks earn.
+
+        Yield each slice's images and outcome. `later` are the passes that are likely to follow.
+        """
+        cascade, problem, attack = self.cascade, self.problem, planned.attack
+        name = self._prefix + planned.name
+        if planned.images.margin <= _NEAR_MISS and problem.settings.precision == "auto":
+            problem = in_precision(problem, "float32")
+        changes = {"search_copy": problem.search_copy, "settings": problem.settings}
+        in_turn = slices(planned.images, cascade.best, order, count)
+        # The cascade needs one pass for its outcome, even if there is nothing to attack.
+        for place, numbers in enumerate(in_turn if cascade.attacks or len(order) else [order]):
+            expect(len(numbers) * search_flops(problem, attack), self._expected_work(later))
+            lanes = self.lanes.choose(problem, attack, len(numbers))
+            outcome = cascade.run_pass(
+                name, attack, numbers, turn, place > 0, lanes=lanes, **changes
+            )
+            self.work += outcome.queries.sum() * step_flops(problem, attack)
+            if planned.remedy:
+                self.remedies[name] = planned.remedy
+            yield numbers, outcome
+
+    def _run_planned(self, place: int, planned: Pass, later: list[Pass]) -> None:
+        best, turn = self.cascade.best, self._turn
+        if planned.images != EVERY_IMAGE:
+            turn += place * _TURN_SPACING
+        order = ranked(planned.images, best, self._least_margins)
+        count = first_count(planned.images, best, planned.attack)
+        later = later + query_passes(self._affordable(), self.findings, self.problem.threat)
+        for numbers, outcome in self._run_slices(planned, order, count, turn, later):
+            if not place:
+                self._first_examples = outcome.x_adv
+            self._note_margins(outcome, numbers)
 
     def _run_planned_gradients(self) -> None:
         auto, problem = self._affordable(), self.problem
         first, *others = gradient_passes(auto, self.findings)
-        self._run_planned(0, first)
+        self._run_planned(0, first, others)
         if self.findings.random and auto.effort != "quick" and len(self._unbroken()):
             defense = problem.search_copy.defense
             defense = WithBPDA(defense) if self.findings.hard_steps else defense
             draws = draws_needed(problem, defense, auto.draws)
             _, *others = gradient_passes(auto, self.findings._replace(draws=draws))
         for place, planned in enumerate(others, 1):
-            self._run_planned(place, planned)
+            self._run_planned(place, planned, others[place:])
 
     def run_gradients(self) -> None:
         """Run the gradient passes, if `Auto.access` allows them."""
         if self.auto.access != "all":
             return
         of_modules = module_surrogates(self.problem)
+        inspection, is_detached = (
+            self.problem.judge.inspection,
+            self.problem.search_copy.has_detached_part,
+        )
+        obstructed = bool(inspection.findings or inspection.failure or is_detached)
+        self.findings = self.findings._replace(obstructed=obstructed)
         last: list[Surrogate] = []
         if is_compiled(self.problem):
             # Its own gradient is exact and about as cheap as any that includes the defense.
@@ -167,28 +226,53 @@ class Passes:
             last = wrapper_surrogates(self.problem, self.findings)
         self._attack_surrogates(last, rounds=2)
 
+    def _check_scores_by_labels(self) -> None:
+        """If the labels bear out a plain model's gradients, no attack by labels need check them."""
+        if self.findings.hindered or self._first_examples is None:
+            return
+        nearest = ranked(EVERY_IMAGE, self.cascade.best, self._least_margins)
+        examples, numbers = self._first_examples, nearest[: honest_scores.IMAGES]
+        is_honest = honest_scores.labels_follow_scores(self.problem.judge, examples, numbers)
+        self.findings = self.findings._replace(honest_scores=is_honest)
+
+    def _run_query_pass(self, planned: Pass, later: list[Pass]) -> None:
+        best, judge = self.cascade.best, self.problem.judge
+        order = ranked(planned.images, best, self._least_margins)
+        if self.on_surrogates:  # Queries would not improve an example that fools most draws.
+            order = order[best.severity[order] <= BROKEN / 2]
+        count = first_count(planned.images, best, planned.attack)
+        if planned.follows_up:
+            order = order[np.argsort(~self._nearer[order], kind="stable")]
+            earned = self._nearer[order].sum() + planned.images.per_break * self.cascade.query_gain
+            count = max(count, int(earned))
+        for numbers, outcome in self._run_slices(planned, order, count, self._turn, later):
+            if self.findings.differentiable and not planned.follows_up:
+                margins = margins_left(judge, outcome.x_adv, numbers)
+                self._nearer |= margins < self._least_margins - _TIE
+                self._checked[numbers] = True
+
+    def _weigh_queries_against_gradients(self) -> None:
+        """Note whether the short query attacks have done better than the gradient attacks."""
+        checked, gain = self._checked.sum(), self.cascade.query_gain
+        is_masked = self._nearer.sum() > _NEARER_BY_CHANCE * checked
+        is_masked |= gain > _BROKEN_BY_CHANCE * checked
+        is_honest = self.findings.honest_scores and not (is_masked or gain)
+        self.findings = self.findings._replace(masked=bool(is_masked), honest_scores=is_honest)
+
     def run_queries(self) -> None:
-        """Run the query passes: short ones on all unbroken images, and long ones where needed."""
-        cascade, findings, auto = self.cascade, self.findings, self._affordable()
+        """Run the query passes: short ones as a check, and full ones where they are needed."""
+        auto = self._affordable()
         if not self.on_surrogates:
-            cascade.note(check_query_only(findings))
+            self.cascade.note(check_query_only(self.findings))
         if auto.queries < min(self.auto.queries, _FEWEST_QUERIES) and len(self._unbroken()):
             say("  Query attacks would be slow on this model; ask with --set auto.queries=N")
             return
-        masked = np.zeros(len(self.problem.images), bool)
-        for name, attack, images, _ in query_passes(auto, findings, self.problem.threat):
-            unbroken = self._unbroken()
-            numbers = unbroken[masked[unbroken]] if images == "masked" else unbroken
-            if self.on_surrogates:  # Queries would not improve an example that fools most draws.
-                numbers = numbers[cascade.best.severity[numbers] <= BROKEN / 2]
-            if cascade.can_skip(numbers):
-                continue
-            search_copy = self.problem.search_copy
-            outcome = cascade.run_pass(
-                self._prefix + name, attack, numbers, self._turn, search_copy=search_copy
-            )
-            if findings.differentiable:
-                margins = margins_left(self.problem.judge, outcome.x_adv, numbers)
-                masked |= margins < self._least_margins - _TIE
-                if cascade.query_gain or masked.sum() > _NEARER_BY_CHANCE * len(unbroken):
-                    masked[:] = True
+        self._check_scores_by_labels()
+        done: list[str] = []
+        while True:  # What each pass finds may change the plan for the rest.
+            planned = query_passes(auto, self.findings, self.problem.threat)
+            if not (to_do := [x for x in planned if x.name not in done]):
+                return
+            self._run_query_pass(to_do[0], to_do[1:])
+            self._weigh_queries_against_gradients()
+            done.append(to_do[0].name)

@@ -3,7 +3,7 @@
 A plan is a list of `Pass`es. Making one runs nothing, so it can be printed, tested and reordered.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import Adaptive
@@ -22,15 +22,20 @@ from jaxdef.attacks.query.ttba import TtBA
 from jaxdef.attacks.transfer.bsr import BSR
 from jaxdef.attacks.transfer.variance import VarianceTuning
 from jaxdef.attacks.wrapper import innermost
-from jaxdef.auto.near_misses import NearMisses
+from jaxdef.auto.allowance import EVERY_IMAGE, Allowance
 from jaxdef.auto.probe import Findings
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.threats import L2, Linf, Threat
 
-Images = Literal["all", "masked"] | NearMisses
-"""Which of the unbroken images a pass gets: all of them, those whose gradients seem masked because
-a query attack did better than the gradient attacks, or the near misses."""
-
+# Where margins are a guide, nearly all that a brief attack misses lie among the nearest tenth.
+_NEAREST = Allowance(share=0.15, fewest=32, per_break=20, unknown_too=True)
+# Where they are not, a pass measures its yield on a sample, and goes on while 1 image in 200 falls.
+_BY_YIELD = Allowance(share=0.05, fewest=256, per_break=200, unknown_too=True, mixed=True)
+# A short query attack checks sound gradients on a sample. Hidden breaks may lie among the farthest
+# images, since a gradient that is masked gains nothing.
+_CHECK = Allowance(share=0.05, fewest=32, per_break=50, unknown_too=True, mixed=True)
+# A full query attack then gets only the images that the short ones have earned for it.
+_EARNED = Allowance(share=0, fewest=0, per_break=16, unknown_too=True, mixed=True)
 # A pass on near misses may spend this much whatever the number of images: half a minute on a core.
 _SPARE_FLOPS = 1.5e12
 # Below this side, BSR's shuffling of blocks leaves too little of the object.
@@ -49,9 +54,11 @@ class Pass(NamedTuple):
     name: str
     """As `Outcome.passes` lists it."""
     attack: Attack
-    images: Images = "all"
+    images: Allowance = EVERY_IMAGE
     remedy: str = ""
     """How it is adapted to the model, for the report."""
+    follows_up: bool = False
+    """Whether it is a full query attack, which also gets the images that the short ones earned."""
 
 
 def plan(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
@@ -68,7 +75,11 @@ def _short_anneal(auto: Auto) -> Anneal:
     return Anneal(steps=_divide_up(auto.steps, 5), classes=auto.classes, revisits=4)
 
 
-def _near_miss_searches(auto: Auto) -> list[tuple[str, GradientAttack, NearMisses]]:
+def _brief_anneal(auto: Auto) -> Anneal:
+    return Anneal(steps=_divide_up(auto.steps, 10), classes=_divide_up(auto.classes, 3), revisits=0)
+
+
+def _near_miss_searches(auto: Auto) -> list[tuple[str, GradientAttack, Allowance]]:
     """Ever longer searches on ever fewer images. Each starts afresh."""
 
     def anneal(revisits: int) -> Anneal:
@@ -78,19 +89,27 @@ def _near_miss_searches(auto: Auto) -> list[tuple[str, GradientAttack, NearMisse
     if not auto.restarts:
         return []
     if auto.effort == "quick":
-        return [("short-anneal", _short_anneal(auto), NearMisses(0.1, 0.1, 2))]
+        return [("short-anneal", _short_anneal(auto), Allowance(0.1, 2, margin=0.1))]
     if auto.effort == "standard":
-        return [("long-anneal", anneal(5), NearMisses(0.03, 0.05, 2))]
-    wide = NearMisses(margin=0.3, share=0.125, fewest=4, unknown_too=True)
+        revisiting = _short_anneal(auto).replace(revisits=_divide_up(5 * auto.restarts, 4))
+        return [
+            ("anneal", revisiting, Allowance(0.08, 4, per_break=10, margin=0.5)),
+            ("long-anneal", anneal(5), Allowance(0.025, 2, per_break=4, margin=0.05)),
+        ]
+
+    def near(share: float, fewest: int, margin: float, spare: float = 1) -> Allowance:
+        is_wide = margin >= 0.1
+        return Allowance(share, fewest, 0, margin, spare * _SPARE_FLOPS, unknown_too=is_wide)
+
     # APGD-T adds another loss, on exact gradients.
     targeted = APGDT(steps=auto.steps, classes=_divide_up(auto.classes, 3))
     return [
-        ("anneal", anneal(1), wide._replace(spare_flops=_SPARE_FLOPS / 4)),
-        ("apgd-t", targeted, wide),
-        ("long-anneal", anneal(5), NearMisses(0.1, 0.03, 2, _SPARE_FLOPS / 2, unknown_too=True)),
-        ("longer-anneal", anneal(15), NearMisses(0.05, 0.01, 1, _SPARE_FLOPS)),
-        ("longer-anneal-2", anneal(15), NearMisses(0.03, 0.005, 0, _SPARE_FLOPS)),
-        ("longest-anneal", anneal(45), NearMisses(0.02, 0.002, 0, _SPARE_FLOPS)),
+        ("anneal", anneal(1), near(0.125, 4, margin=0.3, spare=1 / 4)),
+        ("apgd-t", targeted, near(0.125, 4, margin=0.3, spare=0)),
+        ("long-anneal", anneal(5), near(0.03, 2, margin=0.1, spare=1 / 2)),
+        ("longer-anneal", anneal(15), near(0.01, 1, margin=0.05)),
+        ("longer-anneal-2", anneal(15), near(0.005, 0, margin=0.03)),
+        ("longest-anneal", anneal(45), near(0.002, 0, margin=0.02)),
     ]
 
 
@@ -101,7 +120,7 @@ def gradient_passes(auto: Auto, findings: Findings) -> list[Pass]:
     def adapted(
         name: str,
         base: GradientAttack,
-        images: Images = "all",
+        images: Allowance = EVERY_IMAGE,
         gates: str = "weighted" if findings.gates else "ignore",
         bpda: bool = findings.hard_steps,
     ) -> Pass:
@@ -116,21 +135,23 @@ def gradient_passes(auto: Auto, findings: Findings) -> list[Pass]:
         attack = Adaptive(base=base, draws=draws, bpda=bpda, gates=gates)  # type: ignore[arg-type]
         return Pass("+".join([name, *parts]), attack, images, remedy)
 
+    short_apgd = adapted("short-apgd-ce", APGDCE(steps=_divide_up(auto.steps, 5)))
+    brief, apgd = adapted("brief-anneal", _brief_anneal(auto)), APGDCE(steps=auto.steps)
     if auto.effort == "quick":  # Only `Anneal`, so that there is one program to compile.
-        steps, classes = _divide_up(auto.steps, 10), _divide_up(auto.classes, 3)
-        passes = [adapted("brief-anneal", Anneal(steps=steps, classes=classes, revisits=0))]
+        passes = [brief]
+    elif auto.effort == "standard" and not findings.hindered:
+        short = adapted("short-anneal", _short_anneal(auto), _NEAREST)
+        with_apgd = [short_apgd, brief, adapted("apgd-ce", apgd, _NEAREST), short]
+        passes = [brief, short] if findings.small else with_apgd
     else:
-        apgd = APGDCE(steps=auto.steps)
-        passes = [
-            adapted("short-apgd-ce", APGDCE(steps=_divide_up(auto.steps, 5))),
-            adapted("apgd-ce", apgd),
-        ]
+        images = EVERY_IMAGE if auto.effort == "thorough" else _BY_YIELD
+        passes = [short_apgd, adapted("apgd-ce", apgd, images)]
         if findings.gates:  # A gate's gradient may mislead, so one attack does without it.
-            passes.append(adapted("apgd-ce", apgd, gates="orthogonal"))
-            passes.append(adapted("apgd-ce", apgd, gates="ignore"))
+            passes.append(adapted("apgd-ce", apgd, images, gates="orthogonal"))
+            passes.append(adapted("apgd-ce", apgd, images, gates="ignore"))
         if findings.hard_steps and findings.gradients:  # So may BPDA's.
-            passes.append(adapted("apgd-ce", apgd, bpda=False))
-        passes.append(adapted("short-anneal", _short_anneal(auto)))
+            passes.append(adapted("apgd-ce", apgd, images, bpda=False))
+        passes.append(adapted("short-anneal", _short_anneal(auto), images))
     return passes + [adapted(*search) for search in _near_miss_searches(auto)]
 
 
@@ -161,6 +182,16 @@ def _name(attack: Attack) -> str:
     return "+".join(str(x._saved_name) for x in ([attack] if inner is attack else [inner, attack]))
 
 
+def _query_allowances(auto: Auto, findings: Findings) -> tuple[Allowance, Allowance]:
+    """The images for the short query attacks, and for the full ones."""
+    if not findings.differentiable or findings.dead_relus:
+        return EVERY_IMAGE, EVERY_IMAGE
+    wide = EVERY_IMAGE if auto.effort == "thorough" else _BY_YIELD
+    if findings.masked:
+        return wide, wide
+    return wide if findings.hindered or auto.effort == "thorough" else _CHECK, _EARNED
+
+
 def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     """Short runs and then full ones, those with the most breaks a second first.
 
@@ -173,7 +204,7 @@ def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     if findings.scores:
         by_scores = _score_attack(findings, threat)
         short, full = [(by_scores, 4)], [(by_scores, 34), (by_labels, 30)]
-        if findings.differentiable:
+        if findings.differentiable and (auto.effort == "thorough" or not findings.honest_scores):
             # Misleading scores spoil the gradients too, and only labels show that.
             short.append((by_labels, 2))
         if is_steady:
@@ -188,10 +219,10 @@ def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     def limited(attack: QueryAttack, percent: int) -> QueryAttack:
         return attack.replace(queries=max(auto.queries * percent // 100, 1))
 
-    images: Images = "masked" if findings.differentiable and not findings.dead_relus else "all"
+    checked, followed = _query_allowances(auto, findings)
     return [
-        *(Pass(f"short-{_name(attack)}", limited(attack, percent)) for attack, percent in short),
-        *(Pass(_name(attack), limited(attack, percent), images) for attack, percent in full),
+        *(Pass(f"short-{_name(x)}", limited(x, percent), checked) for x, percent in short),
+        *(Pass(_name(x), limited(x, percent), followed, follows_up=True) for x, percent in full),
     ]
 
 

@@ -9,6 +9,7 @@ from jaxdef.adapters.access import NO_GRADIENT, counts_queries, why_no_gradient
 from jaxdef.attacks.gradient.adaptive import WithBPDA
 from jaxdef.attacks.gradient.bpda import has_hard_steps
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
+from jaxdef.auto.work import is_small
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
@@ -42,6 +43,14 @@ class Findings(NamedTuple):
     """Its gradient showed only once its ReLUs were softened."""
     surrogates: bool = False
     """A surrogate of a PyTorch module, with the defense in it, has given gradients."""
+    obstructed: bool = False
+    """A part of it is detached, or watching its modules found an obstacle or failed."""
+    honest_scores: bool = False
+    """Its labels were seen to change where its scores lead."""
+    masked: bool = False
+    """A query attack has done better than its gradients, on more images than chance explains."""
+    small: bool = False
+    """It is so cheap to call that compiling another attack would outlast running it."""
     draws: int = 0
     """The draws that its gradient's variance calls for; 0 if that was not measured."""
 
@@ -54,6 +63,13 @@ class Findings(NamedTuple):
     def differentiable(self) -> bool:
         """Whether any gradient allows for the defense, so that queries are only a check."""
         return self.own_gradients or self.surrogates
+
+    @property
+    def hindered(self) -> bool:
+        """Whether it has anything that could mislead a gradient, or the margins that one leaves."""
+        obstacles = self.hard_steps, self.random, self.gates, self.stateful, self.dead_relus
+        is_plain = self.gradients and self.scores and not (self.obstructed or self.surrogates)
+        return any(obstacles) or not is_plain
 
     def clauses(self) -> list[str]:
         """For the report, those findings that hinder a plain attack."""
@@ -119,6 +135,7 @@ def probe_answers(problem: Problem, access: str) -> Findings:
         scores=sees_scores and not scores_give_only_labels(judge),
         random=judge.is_random,
         gates=judge.clean.margins.shape[1] > 0,
+        small=is_small(problem),
         stateful=bool(initial_memory(problem.search_copy.defense, problem.images.shape[1:])),
     )
 

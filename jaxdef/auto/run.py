@@ -1,20 +1,29 @@
-"""The whole of `Auto`: its passes, and then the figures that go with their result."""
+"""The whole of `Auto`: its passes, their verdict, and then the side work that goes with it."""
 
+from collections.abc import Callable
 from functools import partial
 
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.pgd import BIM
-from jaxdef.auto.costs import SideBudget
 from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.naive import naive_figure
 from jaxdef.auto.passes import Passes
 from jaxdef.auto.planted import run_attack_test
-from jaxdef.auto.sweep import accuracy_by_radius, images_to_sweep, sweep_radii, sweep_surrogate
-from jaxdef.auto.weaker_attackers import with_weaker_attackers
+from jaxdef.auto.side_budget import NAIVE, SWEEP, TEST, WEAKER, SidePlan, plan_side_work
+from jaxdef.auto.sweep import accuracy_by_radius, sweep
+from jaxdef.auto.weaker_attackers import attacks_with_less, with_weaker_attackers
+from jaxdef.core.output.progress import say
+from jaxdef.core.output.run_progress import aside
 from jaxdef.search.attempt import attempt
 from jaxdef.search.cascade import CascadeRun, run_cascade
+from jaxdef.search.conclusive import AttackTest
 from jaxdef.search.outcome import SUBMISSIONS, Outcome
 from jaxdef.search.problem import Problem
+
+OnVerdict = Callable[[Outcome], None]
+"""Gets the outcome as soon as its figure stands, if side work is still to come."""
+
+_NO_REASON_TO_TEST = "nothing cast doubt on its gradients, and the test was left out to save time"
 
 
 def run_plan(auto: Auto, cascade: CascadeRun, prefix: str = "", turn: int = 0) -> Passes:
@@ -54,53 +63,78 @@ def _tested(passes: Passes, outcome: Outcome) -> Outcome:
     """The outcome, with the result of the gradient passes on planted breaks, if any pass ran."""
     if not (steps := passes.cascade.gradient_steps):
         return outcome
-    inspection = passes.problem.judge.inspection
-    has_cut = bool(inspection.findings or inspection.failure) or passes.is_gradient_cut()
+    has_cut = passes.findings.obstructed or passes.is_gradient_cut()
     attack = partial(run_gradient_passes, passes.auto)
-    test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
+    with aside(TEST):
+        test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
     return outcome.replace(attack_test=test)
 
 
 def run_users_cascade(problem: Problem) -> Outcome:
-    """Run a user's list of attacks. An `Auto` in it is explained and tested, as when alone."""
+    """Run a user's list of attacks. An `Auto` in it is explained, and tested if it is in doubt."""
     runs: list[Passes] = []
     outcome = run_cascade(problem, lambda *arguments: runs.append(run_plan(*arguments)))
     for passes in runs:
         outcome = _explained(passes, outcome)
     with_gradients = [passes for passes in runs if passes.auto.access == "all"]
-    return _tested(with_gradients[-1], outcome) if with_gradients else outcome
+    to_test = [x for x in with_gradients if x.is_in_doubt() or x.auto.side_work == "all"]
+    return _tested(to_test[-1], outcome) if to_test else outcome
 
 
-def run_auto(auto: Auto, problem: Problem) -> Outcome:
-    """Run the passes, and then the side work: the sweep, the naive figure and weaker attackers."""
+def _judged(passes: Passes) -> Outcome:
+    """The verdicts on the best examples so far."""
+    cascade, judge = passes.cascade, passes.problem.judge
+    outcome = _explained(passes, cascade.outcome()).replace(broken_at=cascade.best.broken_at)
+    if not judge.is_random:
+        return outcome
+    resubmitted = judge.resubmitted(outcome.x_adv, outcome.success, SUBMISSIONS)
+    return outcome.replace(resubmitted=resubmitted)
+
+
+def _with_side_work(passes: Passes, outcome: Outcome, plan: SidePlan) -> Outcome:
+    """Add all the planned figures but the weaker attackers'. Any break that they find counts."""
+    cascade = passes.cascade
+    severity_before = cascade.best.severity.copy()
+    naive: tuple[int, ...] = ()
+    if plan.naive:
+        with aside(NAIVE):
+            naive = naive_figure(cascade, plan.naive)
+    with aside(SWEEP):
+        predictions, diagnostics = sweep(passes, plan.sweep)
+    if (cascade.best.severity != severity_before).any():
+        outcome = _judged(passes).replace(attack_test=outcome.attack_test)
+    outcome = outcome.replace(naive=naive)._diagnosed([*outcome.diagnostics, *diagnostics])
+    if predictions:
+        by_radius = accuracy_by_radius(cascade.problem, outcome, predictions, plan.sweep)
+        outcome = outcome.replace(sweep=by_radius)
+    return _tested(passes, outcome) if plan.tests_attack else outcome
+
+
+def run_auto(auto: Auto, problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
+    """Run the passes, test them if their figure is in doubt, and then do the side work."""
     looks_inside = auto.access == "all"
     if looks_inside and problem.judge.is_random:
         problem = with_hidden_randomness(problem, problem.images) or problem
-    cascade, judge = CascadeRun(problem), problem.judge
-    swept = images_to_sweep(cascade, auto.sweep_images)
+    cascade = CascadeRun(problem)
     passes = run_plan(auto, cascade)
     if looks_inside and (as_random := with_hidden_randomness(problem, cascade.best.x_adv)):
-        return run_auto(auto, as_random)
+        return run_auto(auto, as_random, on_verdict)
 
-    budget = None
-    if passes.on_surrogates and judge.inspection.findings:
-        budget = SideBudget.after(problem, passes.surrogate_cost)
-    # The naive figure is another program to compile, unless the budget has allowed for that.
-    wants_naive = passes.remedies and judge.first == 0 and (budget or auto.effort != "quick")
-    naive = naive_figure(cascade, budget) if wants_naive else ()
-    count = int(auto.sweep_images)
-    if passes.began_on_surrogate:
-        leader, _ = max(passes.on_surrogates, key=lambda entry: entry[1])
-        count, predictions, diagnostics = sweep_surrogate(cascade, leader, swept, count, budget)
-    else:
-        predictions, diagnostics = sweep_radii(cascade, swept, passes.problem.search_copy)
+    outcome = _judged(passes)
+    can_test = bool(cascade.gradient_steps) and not outcome.success.all()
+    if passes.is_in_doubt():  # The test may make the figure inconclusive, so it is no side work.
+        outcome, can_test = _tested(passes, outcome), False
+    elif can_test:
+        outcome = outcome.replace(attack_test=AttackTest(skipped=_NO_REASON_TO_TEST))
 
-    outcome = _explained(passes, cascade.outcome(diagnostics))
-    outcome = outcome.replace(naive=naive, broken_at=cascade.best.broken_at)
-    if predictions:
-        outcome = outcome.replace(sweep=accuracy_by_radius(problem, outcome, predictions, count))
-    if judge.is_random:
-        resubmitted = judge.resubmitted(outcome.x_adv, outcome.success, SUBMISSIONS)
-        outcome = outcome.replace(resubmitted=resubmitted)
-    outcome = _tested(passes, outcome)
-    return with_weaker_attackers(auto, passes.findings, problem, outcome, budget)
+    weaker = attacks_with_less(auto, passes.findings, problem, outcome)
+    plan = plan_side_work(passes, can_test=can_test, attackers=len(weaker))
+    if to_come := plan.description():
+        if on_verdict:
+            on_verdict(outcome.replace(side_work=f"This was saved before auto had run {to_come}."))
+        say(f"  Side work: {to_come}")
+        outcome = _with_side_work(passes, outcome, plan)
+    if plan.weaker_attackers:
+        with aside(WEAKER):
+            outcome = with_weaker_attackers(weaker, problem, outcome, plan.weaker_attackers)
+    return outcome.replace(side_work=plan.note())

@@ -9,18 +9,19 @@ from functools import partial
 
 import numpy as np
 
-from jaxdef.auto.costs import SideBudget
+from jaxdef.auto.passes import Passes
 from jaxdef.auto.surrogate_passes import SurrogatePass
+from jaxdef.auto.work import call_flops, search_flops, unit_flops
 from jaxdef.core.diagnostic import Diagnostic
-from jaxdef.core.output.progress import say
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.geometry import widest_radius
 from jaxdef.search.outcome import Outcome, worst_case
 from jaxdef.search.predict import default_width
 from jaxdef.search.problem import Problem
-from jaxdef.search.search_copy import SearchCopy
 from jaxdef.search.warning_signs import check_radii, check_unbounded
 
+IMAGES = 128
+"""How many images the sweep gets, if the budget allows."""
 _RADIUS_FACTORS = (0.25, 0.5, 2.0)
 _UNBOUNDED_IMAGES = 8
 # A sweep on fewer images than this would say too little.
@@ -29,11 +30,23 @@ _FEWEST_IMAGES = 8
 _RANDOM_VERDICTS = 16
 
 
-def images_to_sweep(cascade: CascadeRun, count: int) -> np.ndarray:
-    """Of the data's first `count` images, those that are unbroken. Ask before any attack runs."""
-    numbers = cascade.best.unbroken()
-    is_first_chunk = cascade.problem.judge.first == 0
-    return numbers[numbers < count] if is_first_chunk else numbers[:0]
+def _leader(passes: Passes) -> SurrogatePass:
+    """The pass on a surrogate that broke most."""
+    return max(passes.on_surrogates, key=lambda entry: entry[1])[0]
+
+
+def cost_of_sweep(passes: Passes) -> tuple[float, int]:
+    """The operations that the sweep takes for each image, and the fewest images worth sweeping."""
+    problem, radii = passes.problem, len(_RADIUS_FACTORS)
+    verdicts = _RANDOM_VERDICTS if problem.judge.is_random else 1
+    judging = verdicts * call_flops(problem, passes.auto.access)
+    if not passes.began_on_surrogate:
+        return radii * (search_flops(problem, passes.cascade.attacks[0]) + judging), _FEWEST_IMAGES
+    leader = _leader(passes)
+    search = leader.cost_per_step * leader.attack.estimate_steps() * unit_flops(problem)
+    # Idle lanes cost as much as busy ones, so a sweep that cannot fill them does not fit.
+    lanes = min(leader.changes["lanes"], default_width(problem.images, None))
+    return radii * (search + judging), max(lanes, _FEWEST_IMAGES)
 
 
 def _other_radii(cascade: CascadeRun) -> list[float]:
@@ -47,17 +60,27 @@ def _record_breaks(cascade: CascadeRun, given: int, unbroken_before: int) -> Non
         cascade.passes.append(("smaller radii", given, broken))
 
 
-def sweep_radii(
-    cascade: CascadeRun, numbers: np.ndarray, search_copy: SearchCopy
-) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
-    """Repeat the cascade's first attack. Return its predictions by radius, and diagnostics.
+def sweep(passes: Passes, count: int) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
+    """Sweep the first `count` images. Return the predictions by radius, and diagnostics.
 
     A break at a smaller radius is a break of the problem too, and the cascade keeps it.
     """
-    best, problem = cascade.best, cascade.problem
-    attack = partial(best.attack, cascade.attacks[0], search_copy=search_copy)
-    if not len(numbers) or best.radius == 0:
+    numbers = passes.breakable[passes.breakable < count]
+    if not len(numbers):
         return {}, []
+    if passes.began_on_surrogate:
+        return _sweep_surrogate(passes.cascade, _leader(passes), numbers)
+    return _sweep_search_copy(passes, numbers)
+
+
+def _sweep_search_copy(
+    passes: Passes, numbers: np.ndarray
+) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
+    """Repeat the cascade's first attack, and then try it with no bound on the radius."""
+    cascade, first = passes.cascade, passes.cascade.attacks[0]
+    best, problem = cascade.best, cascade.problem
+    lanes = passes.lanes.choose(passes.problem, first, len(numbers))
+    attack = partial(best.attack, first, search_copy=passes.problem.search_copy, lanes=lanes)
     random, unbroken_before = problem.judge.is_random, len(best.unbroken())
     widest = widest_radius(problem.threat, problem.images.shape[1:])
     predictions, successes = {}, {}
@@ -75,36 +98,21 @@ def sweep_radii(
     return predictions, diagnostics
 
 
-def sweep_surrogate(
-    cascade: CascadeRun,
-    leader: SurrogatePass,
-    numbers: np.ndarray,
-    count: int,
-    budget: SideBudget | None,
-) -> tuple[int, dict[float, np.ndarray], list[Diagnostic]]:
-    """As `sweep_radii`, with a pass on a surrogate, on as many of `count` images as are affordable.
+def _sweep_surrogate(
+    cascade: CascadeRun, leader: SurrogatePass, numbers: np.ndarray
+) -> tuple[dict[float, np.ndarray], list[Diagnostic]]:
+    """Repeat a pass on a surrogate.
 
-    That number is returned first. There is no run without a bound, since an example that is made
-    on a surrogate may miss by chance at any radius.
+    There is no run without a bound, since an example that is made on a surrogate may miss by chance
+    at any radius.
     """
     best, judge, radii = cascade.best, cascade.problem.judge, _other_radii(cascade)
-    if not len(numbers) or best.radius == 0:
-        return count, {}, []
-    if budget:
-        verdicts = judge.inspection.forward_cost * (_RANDOM_VERDICTS if judge.is_random else 1)
-        cost = len(radii) * (leader.cost_per_step * leader.attack.estimate_steps() + verdicts)
-        # Idle lanes cost as much as busy ones, so a sweep that cannot fill them does not fit.
-        lanes = min(leader.changes["lanes"], default_width(judge.images, None))
-        count = budget.take(cost, min(count, len(judge.images)), max(lanes, _FEWEST_IMAGES))
-    numbers, unbroken_before = numbers[numbers < count], len(best.unbroken())
-    if not len(numbers):
-        say("  The sweep over radii would be slow on this model, and is skipped")
-        return count, {}, []
+    unbroken_before = len(best.unbroken())
     found = {x: best.attack(leader.attack, numbers, x, **leader.changes) for x in radii}
     successes = {radius: outcome.success[numbers].sum() for radius, outcome in found.items()}
     _record_breaks(cascade, len(numbers), unbroken_before)
     predictions = {radius: outcome.prediction for radius, outcome in found.items()}
-    return count, predictions, check_radii(successes, len(numbers), judge.is_random)
+    return predictions, check_radii(successes, len(numbers), judge.is_random)
 
 
 def accuracy_by_radius(

@@ -10,12 +10,10 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxdef.adapters.access import counts_queries
-from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.auto import Auto
-from jaxdef.auto.costs import SideBudget
-from jaxdef.auto.plan import weaker_attacker_queries, weaker_attacks
+from jaxdef.auto.plan import weaker_attacks
 from jaxdef.auto.probe import Findings
+from jaxdef.core.attack import QueryAttack
 from jaxdef.core.output.progress import say
 from jaxdef.search.attempt import attempt
 from jaxdef.search.judge import Judge
@@ -23,32 +21,20 @@ from jaxdef.search.outcome import Outcome, weaker_attacker_name
 from jaxdef.search.problem import Problem
 from jaxdef.search.warning_signs import check_failed_queries
 
-# By effort: images, and the operations that their queries may take if none stops early.
-_SAMPLES = {"quick": (16, 1e12), "standard": (32, 6e12), "thorough": (100, 6e13)}
-_FEWEST_IMAGES = 8
-# A ResNet's, for a model that runs outside JAX and cannot be counted.
-_FLOPS_A_PIXEL_VALUE = 25_000
+IMAGES = {"quick": 16, "standard": 32, "thorough": 100}
+"""By effort, the size of the sample if the budget allows."""
+FEWEST_IMAGES = 8
 
 
-def _sample_size(problem: Problem, auto: Auto, attackers: int, side: SideBudget | None) -> int:
-    """The user's choice, or else what the effort can afford; 0 if there is to be no sample."""
-    if auto.apart_images is not None:
-        return int(auto.apart_images)
-    if counts_queries(problem.judge.defense):  # The user may pay for each query.
-        return 0
-    wanted, budget = _SAMPLES[auto.effort]
-    flops = problem.search_copy.flops
-    if hosted_parts(problem.search_copy.defense):
-        flops = max(flops, _FLOPS_A_PIXEL_VALUE * problem.images[0].size)
-    affordable = int(budget / max(flops * attackers * weaker_attacker_queries(auto.queries), 1))
-    if side:
-        queries = attackers * weaker_attacker_queries(auto.queries)
-        cost = queries * problem.judge.inspection.forward_cost
-        affordable = side.take(cost, min(wanted, affordable), _FEWEST_IMAGES)
-    if affordable < _FEWEST_IMAGES:
-        say("  Weaker attackers would be slow to measure; ask with --set auto.apart_images=N")
-        return 0
-    return min(wanted, affordable)
+def attacks_with_less(
+    auto: Auto, findings: Findings, problem: Problem, outcome: Outcome
+) -> dict[str, QueryAttack]:
+    """By threat model, the attacks of those who have less than the cascade of `outcome` used."""
+    if outcome.threat_model == "boundary":
+        return {}
+    attacks = weaker_attacks(auto, findings, problem.threat)
+    attacks.pop(outcome.threat_model, None)
+    return attacks
 
 
 def _sample(judge: Judge, size: int) -> np.ndarray:
@@ -81,27 +67,21 @@ def _combined(by_labels: Outcome, by_scores: Outcome) -> Outcome:
 
 
 def with_weaker_attackers(
-    auto: Auto, findings: Findings, problem: Problem, outcome: Outcome, side: SideBudget | None
+    attacks: dict[str, QueryAttack], problem: Problem, outcome: Outcome, size: int
 ) -> Outcome:
-    """The cascade's `outcome`, with the results of the attackers who have less than it used."""
-    if outcome.threat_model == "boundary":
-        return outcome
-    attacks = weaker_attacks(auto, findings, problem.threat)
-    attacks.pop(outcome.threat_model, None)
-    size = _sample_size(problem, auto, len(attacks), side)
-    if not size:
-        return outcome
+    """The cascade's `outcome`, with the results of these attacks on a sample of `size` images."""
+    is_random = problem.judge.is_random
     rows = _sample(problem.judge, size)
     # An image that the whole cascade left correct is beyond a few queries, and is not attacked
     # again. Under a random defense it may be correct by chance, and so it is.
-    numbers = np.intersect1d(rows[~outcome.correct[rows] | findings.random], problem.judge.open)
+    numbers = np.intersect1d(rows[~outcome.correct[rows] | is_random], problem.judge.open)
     settings = dataclasses.replace(problem.settings, stop_early=True)
     found: dict[str, Outcome] = {}
     for name, attack in attacks.items():
         whole = attempt(problem.replace(attack=attack, settings=settings, narrow=True), numbers)
         sample = _restricted(whole, rows)
         # Under a random defense, combining two attacks would add up their chance successes.
-        if not findings.random:
+        if not is_random:
             numbers = numbers[~whole.success[numbers]]
             if name != "boundary":
                 sample = _combined(found["boundary"], sample)

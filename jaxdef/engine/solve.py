@@ -3,6 +3,7 @@
 Nothing here issues a warning. Diagnostics are returned, so that they can be stored with a result.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,11 +14,12 @@ from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.cascade import Cascade, members
 from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.planted import run_attack_test
-from jaxdef.auto.run import run_auto, run_users_cascade
+from jaxdef.auto.run import OnVerdict, run_auto, run_users_cascade
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing, enforce
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
+from jaxdef.core.output.run_progress import aside, attacking
 from jaxdef.core.output.warnings import announce
 from jaxdef.diagnostics.blind_attack import (
     check_gradient_is_usable,
@@ -38,11 +40,12 @@ from jaxdef.search.step import Found
 from jaxdef.search.warning_signs import check_flat_search, check_ignored_gates, check_vanished
 
 
-def solve(problem: Problem) -> Outcome:
+def solve(problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
     """Attack and judge. An attack that is known to be useless on this model is refused first.
 
     Refusals that only the search shows stay among the outcome's diagnostics, as do those that were
-    allowed. The caller enforces them, so that a stored outcome serves with any `allow`.
+    allowed. The caller enforces them, so that a stored outcome serves with any `allow`. If side
+    work follows the attack, `on_verdict` first gets the outcome without it, unless that is refused.
     """
     judge, allow = problem.judge, problem.settings.allow
     before = [
@@ -55,27 +58,45 @@ def solve(problem: Problem) -> Outcome:
     before += corrections + check_trust_in_single_answers(problem.attack, judge.is_random)
     announce(allowing(before, allow))
 
-    outcome = _attack(problem)
-    # `Auto` looks for this by itself, before its side work.
-    if not isinstance(problem.attack, Auto) and (
-        as_random := with_hidden_randomness(as_given, outcome.x_adv)
-    ):
-        return solve(as_random)
-    after = _check_outcome(problem, outcome)
-    # A figure that will be refused needs no test. `Auto` runs the test by itself.
-    is_refused = any(x.handling == "refused" for x in allowing(after, allow))
-    if not is_refused and all(isinstance(x, GradientAttack) for x in members(problem.attack)):
-        outcome = _with_attack_test(problem, outcome)
-    outcome = outcome.replace(
-        modules=problem.search_copy.describe(), precision=problem.rounding.precision
-    )
-    return outcome._diagnosed(before + after)._concluded()
+    @functools.cache
+    def check_repeats() -> list[Diagnostic]:
+        is_hosted = hosted_parts(problem.search_copy.defense)
+        return check_answers_repeat(judge, judge.is_random) if is_hosted else []
+
+    def concluded(outcome: Outcome) -> Outcome:
+        after = _check_outcome(problem, outcome) + check_repeats()
+        outcome = outcome.replace(
+            modules=problem.search_copy.describe(), precision=problem.rounding.precision
+        )
+        return outcome._diagnosed(before + after)._concluded()
+
+    def is_refused(outcome: Outcome) -> bool:
+        return any(x.handling == "refused" for x in allowing(outcome.diagnostics, allow))
+
+    def tell(outcome: Outcome) -> None:
+        if on_verdict and not is_refused(outcome := concluded(outcome)):
+            on_verdict(outcome)
+
+    with attacking(len(judge.open)):
+        outcome = _attack(problem, tell)
+        # `Auto` looks for this by itself, before its side work.
+        if not isinstance(problem.attack, Auto) and (
+            as_random := with_hidden_randomness(as_given, outcome.x_adv)
+        ):
+            return solve(as_random)
+        outcome = concluded(outcome)
+        # A figure that will be refused needs no test. `Auto` runs the test by itself.
+        is_by_gradients = all(isinstance(x, GradientAttack) for x in members(problem.attack))
+        if is_by_gradients and not is_refused(outcome):
+            with aside("the attack test"):
+                outcome = _with_attack_test(problem, outcome)._concluded()
+    return outcome
 
 
-def _attack(problem: Problem) -> Outcome:
+def _attack(problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
     match problem.attack:
         case Auto() as auto:
-            return run_auto(auto, problem)
+            return run_auto(auto, problem, on_verdict)
         case Cascade():
             return run_users_cascade(problem)
         case attack:
@@ -111,8 +132,6 @@ def _check_outcome(problem: Problem, outcome: Outcome) -> list[Diagnostic]:
     if only_asks or not judge.is_random:
         broken = (outcome.success & (outcome.clean_prediction == outcome.label)).sum()
         found += check_vanished(np.asarray(outcome.vanished).sum(), broken)
-    if hosted_parts(problem.search_copy.defense):
-        found += check_answers_repeat(judge, judge.is_random)
     return found
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jaxdef.adapters.access import count_classes, counts_queries
 from jaxdef.attacks import CGAttack, PriorGuided
 from jaxdef.attacks.cascade import members
+from jaxdef.auto.run import OnVerdict
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic, RefusalError, enforce
@@ -117,15 +118,18 @@ class Attacker:
         flow = stages.cached("train-flow", key, train)
         return dataclasses.replace(pair, attack=pair.attack.replace(flow=flow))
 
-    def attack(self, pair: Pair, judge: Judge) -> Outcome:
-        """Attack the judge's images, and return the model's verdicts on the examples."""
+    def attack(self, pair: Pair, judge: Judge, on_verdict: OnVerdict | None = None) -> Outcome:
+        """Attack the judge's images, and return the model's verdicts on the examples.
+
+        If side work follows the attack, `on_verdict` gets the outcome before that begins.
+        """
         attack = pair.attack
         if self.transfers(attack):
             return self._transfer(pair, judge)
         # The surrogate is added only here, since the cache key identifies the sources already.
         if _needs_surrogate(attack):
             attack = attack.replace(surrogate=self._ensemble)
-        return solve(Problem.prepare(judge, attack, pair.threat, self._starts))
+        return solve(Problem.prepare(judge, attack, pair.threat, self._starts), on_verdict)
 
     def _transfer(self, pair: Pair, judge: Judge) -> Outcome:
         on_sources = dataclasses.replace(judge, defense=self._searched_model(pair.attack))

@@ -221,6 +221,7 @@ class ExampleFiles:
             if is_covered and (published.has_examples or not has_examples):
                 require_inside(self._out, path)
                 path.unlink()
+        vars(self).pop("_earlier", None)  # The files have moved, and may be published again.
 
 
 def check_disk(out: Path, files: Iterable[tuple[ExampleFiles, str]]) -> None:

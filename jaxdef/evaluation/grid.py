@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.errors import InputError
+from jaxdef.core.output.run_progress import whole_run
+from jaxdef.core.output.text import printable
 from jaxdef.core.runtime import hosts
 from jaxdef.core.threats import Threat
 from jaxdef.evaluation.across_radii import compare_radii
 from jaxdef.evaluation.attack_threat_pairs import Pair, pair_up
+from jaxdef.evaluation.early_verdict import verdict_sentence
 from jaxdef.evaluation.example_files import ExampleFiles, check_disk, published_name
 from jaxdef.evaluation.layout import Layout
 from jaxdef.evaluation.model_evaluation import ModelEvaluation
@@ -122,11 +126,30 @@ class Grid:
             self._refuse_if_nothing_is_left()
             log.announce(self._setup_warnings(log))
 
-            for evaluation in self._remaining():
-                with self._errors_naming(evaluation.inputs):
-                    evaluation.run(space.stages, files[evaluation], log)
+            on_standing = partial(self._tell_verdict, space, files, log)
+            with whole_run(sum(len(x.test) * len(x.pairs) for x in self._remaining())):
+                for evaluation in self._remaining():
+                    with self._errors_naming(evaluation.inputs):
+                        evaluation.run(space.stages, files[evaluation], log, on_standing)
             self._refuse_if_nothing_is_left()
             return self._publish(space, files, log)
+
+    def _tell_verdict(
+        self,
+        space: Workspace,
+        files: _Files,
+        log: WarningLog,
+        evaluation: ModelEvaluation,
+        pair: Pair,
+        is_whole: bool,
+    ) -> None:
+        """Before an attack's side work, print its figure. Publish the run if that was the last."""
+        saves = space.folder is not None and is_whole and evaluation is self._remaining()[-1]
+        if saves:
+            self._publish(space, files, log, early=True)
+        if space.prints:
+            where = f" It is saved in {space.folder}." if saves else ""
+            print(printable(verdict_sentence(evaluation, pair) + where), flush=True)
 
     def _processes_agree(self) -> bool:
         """Whether all processes have the same models, and so may share the work.
@@ -169,8 +192,13 @@ class Grid:
             model_warnings += log.model_texts(evaluation.subject, evaluation.setup_notes())
         return withheld + self._warnings + model_warnings
 
-    def _publish(self, space: Workspace, files: _Files, log: WarningLog) -> Results:
-        """Gather the cells' results, and write them with the examples and `predictions.csv`."""
+    def _publish(
+        self, space: Workspace, files: _Files, log: WarningLog, early: bool = False
+    ) -> Results:
+        """Gather the cells' results, and write them with the examples and `predictions.csv`.
+
+        An `early` run lacks only side work, and will be published again with that.
+        """
         cells: list[CellSummary] = []
         warnings = self._setup_warnings(log)
         for evaluation in self._remaining():
@@ -184,7 +212,8 @@ class Grid:
         withheld = [x for evaluation in self._evaluations for x in evaluation.withheld_entries()]
         if withheld:
             results.details["withheld"] = withheld
-        log.announce(results.warnings)
+        if not early:
+            log.announce(results.warnings)
 
         def write_products(draft: Path) -> dict[Path, Path]:
             write_users_csv(draft / PREDICTIONS, predictions_table(cells, self._layout))
@@ -198,7 +227,9 @@ class Grid:
 
         data, seed = self._evaluations[0].inputs.data.name, self._settings.seed
         outdated = EXAMPLES, PREDICTIONS
-        space.finish("evaluate", data, seed, settings, results, write_products, outdated)
+        space.finish(
+            "evaluate", data, seed, settings, results, write_products, outdated, early=early
+        )
         for of_model in files.values():
             for of_attack in of_model.values():
                 hosts.on_first(of_attack.remove_copies)

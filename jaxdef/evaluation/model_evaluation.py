@@ -5,7 +5,7 @@ which then get no figures, and the others still run.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 import jax
@@ -16,6 +16,7 @@ from jaxdef.core.diagnostic import Diagnostic, RefusalError, enforce
 from jaxdef.core.diagnostic_kinds import INCONCLUSIVE_KINDS
 from jaxdef.core.images import check_labels
 from jaxdef.core.output.progress import say
+from jaxdef.core.output.run_progress import part
 from jaxdef.core.output.warnings import listening, show
 from jaxdef.core.runtime import hosts
 from jaxdef.data.rows import Rows
@@ -32,6 +33,7 @@ from jaxdef.evaluation.models_and_data import ModelWithData
 from jaxdef.evaluation.setup_checks import check_model, check_source
 from jaxdef.evaluation.warning_log import Announce, WarningLog
 from jaxdef.search.judge import Judge
+from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import batch_width, mesh_for
 from jaxdef.search.problem import make_goals, random_targets
 from jaxdef.search.settings import Settings
@@ -40,6 +42,9 @@ from jaxdef.storage.runs.rows import subject_name
 
 # If the data are in several chunks, the set-up is checked on this many images across the classes.
 _CHECKED_IMAGES = 128
+
+OnStanding = Callable[["ModelEvaluation", Pair, bool], None]
+"""Is told that a pair's figure stands, and whether all the model's do, before side work begins."""
 
 
 class ModelEvaluation:
@@ -159,23 +164,32 @@ class ModelEvaluation:
             yield self._chunk(split.pixels, slice(first, first + self._chunk_size), first)
 
     def run(
-        self, stages: Stages, example_files: Mapping[Pair, ExampleFiles], log: WarningLog
+        self,
+        stages: Stages,
+        example_files: Mapping[Pair, ExampleFiles],
+        log: WarningLog,
+        on_standing: OnStanding,
     ) -> None:
         """Run each pair on each chunk, and fill `finished`.
 
         A pair that is refused on some chunk is withheld as a whole. `example_files` is empty if the
-        run has no folder.
+        run has no folder. While `on_standing` is called, `finished` holds the early result.
         """
         seed = self.settings.seed
         pairs = [self.attacker.with_trained_flow(pair, stages, seed) for pair in self.pairs]
+        pairs.sort(key=lambda pair: pair.attack._chooses_attacks)  # Their side work comes last.
         for chunk in self._chunks():
             for pair in pairs:
                 if pair in self.withheld:
                     continue
                 try:
                     # A stage holds Python's warnings back until it ends, so these are printed.
-                    with listening(partial(self._warn, show, log, pair)):
-                        stage = self._run_stage(stages, pair, chunk, example_files.get(pair))
+                    with (
+                        listening(partial(self._warn, show, log, pair)),
+                        part(pair.name, len(chunk.judge.images)),
+                    ):
+                        files = example_files.get(pair)
+                        stage = self._run_stage(stages, pair, chunk, files, on_standing)
                     found = enforce(stage.result.outcome.diagnostics, self.settings.allow)
                 except RefusalError as error:
                     self._withhold([pair], error.diagnostic)
@@ -187,10 +201,15 @@ class ModelEvaluation:
                 self._only_chunk = None
                 return
         if len(self.test) > self._chunk_size:
-            self._check_class_order()
+            self._check_class_order(self.pairs[0])
 
     def _run_stage(
-        self, stages: Stages, pair: Pair, chunk: Chunk, files: ExampleFiles | None
+        self,
+        stages: Stages,
+        pair: Pair,
+        chunk: Chunk,
+        files: ExampleFiles | None,
+        on_standing: OnStanding,
     ) -> FinishedStage:
         """Attack one chunk and store its examples, unless an earlier run has done so."""
         place, judge = self.layout.place(self.subject, pair), chunk.judge
@@ -198,11 +217,20 @@ class ModelEvaluation:
         digest = on_disk.rpartition("-")[2]
         name = f"{pair.name}-{digest}"
 
-        def compute() -> ChunkResult:
-            outcome = self.attacker.attack(pair, judge)
+        rows = range(judge.first, judge.first + len(judge.images))
+
+        def keep(outcome: Outcome) -> ChunkResult:
             if files is not None:
                 hosts.on_first(lambda: files.add(name, outcome.x_adv))
             return ChunkResult.of(outcome, chunk)
+
+        def on_verdict(outcome: Outcome) -> None:
+            self._tell_early(pair, FinishedStage(name, rows, keep(outcome)), on_standing)
+
+        def compute() -> ChunkResult:
+            # Several processes could disagree on whether there is side work, and so on this call.
+            tells = rows.stop == len(self.test) and jax.process_count() == 1
+            return keep(self.attacker.attack(pair, judge, on_verdict if tells else None))
 
         def has_its_examples(_: ChunkResult) -> bool:
             return files is None or not hosts.from_first(lambda: [files.lacks(name)])[0]
@@ -210,7 +238,20 @@ class ModelEvaluation:
         if stages.folder is not None:
             hosts.on_first(lambda: place.adopt_stage(stages.folder, name))
         result = stages.named(on_disk, compute, has_its_examples)
-        return FinishedStage(name, range(judge.first, judge.first + len(judge.images)), result)
+        return FinishedStage(name, rows, result)
+
+    def _tell_early(self, pair: Pair, last: FinishedStage, on_standing: OnStanding) -> None:
+        """Call `on_standing` with the pair's last stage as it is before its side work."""
+        self.finished[pair].append(last)
+        try:
+            stages = [self.finished[x] for x in self.pairs]
+            is_whole = all(x and x[-1].rows == last.rows for x in stages)
+            if last.rows.start:
+                self._check_class_order(pair)
+            if pair not in self.withheld:
+                on_standing(self, pair, is_whole)
+        finally:
+            self.finished[pair].pop()
 
     def _warn(
         self, announce: Announce, log: WarningLog, pair: Pair, found: Iterable[Diagnostic]
@@ -222,9 +263,9 @@ class ModelEvaluation:
         new = [x for x in found if x not in self.diagnostics and x.kind not in INCONCLUSIVE_KINDS]
         announce(log.attack_texts(self.subject, pair, new))
 
-    def _check_class_order(self) -> None:
+    def _check_class_order(self, pair: Pair) -> None:
         """Check the labels again on all the chunks, since a sample may miss a few wrong classes."""
-        stages = self.finished[self.pairs[0]]
+        stages = self.finished[pair]
         answers = np.concatenate([stage.result.outcome.clean_prediction for stage in stages])
         classes, names = len(self.inputs.outputs), self.inputs.ordered_names
         found = check_order(self.test.labels, answers, classes, names)

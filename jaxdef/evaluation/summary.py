@@ -195,6 +195,8 @@ class CellSummary:
             known += [finding for finding in outcome.findings if finding not in known]
         for member, remedy in outcome.remedies:
             details.setdefault("remedies", {})[self._prefix_of_passes(name) + member] = remedy
+        if outcome.side_work:
+            details.setdefault("side_work", {})[name] = outcome.side_work
         if outcome.naive:
             correct, images = outcome.naive
             share = proportion(np.arange(images) < correct)

@@ -82,6 +82,7 @@ class Workspace:
     folder: Path | None
     stages: Stages
     prints: bool = True
+    _has_published: bool = False
 
     def finish(
         self,
@@ -92,10 +93,13 @@ class Workspace:
         results: Results,
         write_products: WriteProducts | None = None,
         outdated: Iterable[Path] = (),
+        *,
+        early: bool = False,
     ) -> None:
         """Describe the results, publish them with their report, and print their tables.
 
-        `Run` describes the first four arguments, and `Publisher.publish` the last two.
+        `Run` describes the first four arguments, and `Publisher.publish` the next two. An `early`
+        call saves what stands so far and prints nothing, and the last call replaces that.
         """
         if self.stages.notes:
             results.details["not_cached"] = self.stages.notes
@@ -105,8 +109,10 @@ class Workspace:
             return
 
         def publish() -> None:
-            Publisher(folder, report_files).publish(run, write_products, outdated)
-            if self.prints:
+            publisher, is_first = Publisher(folder, report_files), not self._has_published
+            publisher.publish(run, write_products, outdated, keep_earlier=is_first)
+            self._has_published = True
+            if self.prints and not early:
                 _print_results(results, folder)
 
         hosts.on_first(publish)

@@ -14,6 +14,7 @@ from jaxdef.adapters.access import counts_queries
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
+from jaxdef.core.output.run_progress import add_breaks
 from jaxdef.core.pytree import as_arrays
 from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.geometry import contained, distances
@@ -100,6 +101,7 @@ class _Results:
         has_fallbacks = not (random or problem.search_copy.is_surrogate)
         stop_early = problem.settings.stop_early and not random
         for done, found in problem.search(numbers, stop_early, stretch=random):
+            is_retry = self.searched[done].any()
             self.searched[done] = True
             self.x_adv[done] = found.point
             self.queries[done] = found.steps
@@ -107,6 +109,8 @@ class _Results:
             self.closest_distance[done] = found.closest_distance
             self.curve[done] = found.curve
             self.had_gradient[done] = found.had_gradient
+            if has_fallbacks and not is_retry:
+                add_breaks(int(self._saw_success()[done].sum()))
             if seen:
                 seen.add(done, found)
             for row in np.flatnonzero(has_fallbacks & self._saw_success()[done]):

@@ -18,6 +18,7 @@ from jaxdef.attacks.cascade import member_items
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.diagnostic import Diagnostic, allowing
 from jaxdef.core.output.progress import say
+from jaxdef.core.output.run_progress import expect, now_running, set_unbroken
 from jaxdef.core.output.warnings import announce
 from jaxdef.core.threat_models import strongest
 from jaxdef.search.best_examples import BestExamples
@@ -82,12 +83,20 @@ class CascadeRun:
         return bool(self.attacks) and not len(numbers)
 
     def run_pass(
-        self, name: str, attack: Attack, numbers: np.ndarray, turn: int, **changes: Any
+        self,
+        name: str,
+        attack: Attack,
+        numbers: np.ndarray,
+        turn: int,
+        continues: bool = False,
+        **changes: Any,
     ) -> Outcome:
         """Attack the images `numbers`, keep the better examples, and return the pass's outcome.
 
-        `changes` replace fields of the problem for this pass.
+        If it `continues` the pass before on further images, the two share one record. `changes`
+        replace fields of the problem for this pass.
         """
+        now_running(name)
         best = self.best
         unbroken_before, severity_before = len(best.unbroken()), best.severity.copy()
         # An attack like the first reuses its compiled program, and so keeps its number of lanes.
@@ -107,9 +116,13 @@ class CascadeRun:
             self.gradient_steps += int(outcome.queries.sum())
         broken = unbroken_before - len(best.unbroken())
         self.attacks.append(attack)
-        self.passes.append((name, len(numbers), broken))
+        given_before, broken_before = 0, 0
+        if continues:
+            _, given_before, broken_before = self.passes.pop()
+        self.passes.append((name, given_before + len(numbers), broken_before + broken))
+        set_unbroken(len(best.unbroken()))
         self._no_start &= outcome.no_start
-        say(f"  {name}: of {len(numbers)} images, it broke {broken}")
+        say(f"  {name}: of {len(numbers)} {'more ' if continues else ''}images, it broke {broken}")
         return outcome
 
     def note(self, diagnostics: list[Diagnostic]) -> None:
@@ -174,6 +187,8 @@ def run_cascade(problem: Problem, run_plan: Callable[[Any, CascadeRun, str, int]
         if attack._chooses_attacks:
             run_plan(attack, cascade, f"{name}/", turn)
             continue
+        steps = [len(numbers) * x.estimate_steps() for _, x in items[turn:]]
+        expect(steps[0], sum(steps[1:]))
         found = cascade.run_pass(name, attack, numbers, turn).diagnostics
         # A query attack's missing starts and stalls matter only over the whole cascade.
         if isinstance(attack, GradientAttack):

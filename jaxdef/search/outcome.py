@@ -67,6 +67,7 @@ class Outcome(Pytree, saved_as="outcome"):
             many it `found`, and the `result`: `passed`, `failed`, `undecided` or `skipped`.
         precision: `bfloat16` if gradient attacks searched in it, before float32 took up their near
             misses, and else `float32`.
+        side_work: from `Auto`, a sentence on the further figures that it left out, if any.
 
     Example:
         >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
@@ -107,6 +108,7 @@ class Outcome(Pytree, saved_as="outcome"):
     broken_at: np.ndarray | None = None
     attack_test: AttackTest | None = static(default=None)
     precision: str = static(default="float32")
+    side_work: str = static(default="")
 
     def __post_init__(self) -> None:
         if not self.threat_model:
@@ -253,6 +255,9 @@ def _summary_lines(outcome: Outcome) -> Iterator[str]:
             if marks is not None and marks.any():
                 line += f"; {marks.sum():,} {words}"
         yield line
+
+    if outcome.side_work:
+        yield "side work: some was left out; see .side_work"
 
     for warning in outcome.warnings[:_SHOWN_WARNINGS]:
         yield f"warning: {warning}"

@@ -134,7 +134,7 @@ def _map_here(
         width = memory.fitted(width, mesh, batch_bytes)
     prepared = prepare(width)
     outputs, start = None, 0
-    with progress("predicting", len(indices)) as report:
+    with progress("predicting", len(indices), minor=True) as report:
         while start < len(indices):
             chosen = indices[start : start + width]
             padded = np.resize(chosen, width).astype(np.int32)

@@ -149,6 +149,26 @@ def test_each_class_gets_a_run_and_then_the_nearest_gets_the_most():
     assert sorted(targets[10::2]) == [2, 2, 2, 2, 4, 5, 5]
 
 
+@pytest.mark.parametrize("threat", [Linf(0.1), L2(0.2)])
+def test_among_many_classes_it_aims_at_those_with_least_margin_for_their_slope(threat):
+    # Classes 1 to 15 trail least, and cannot move. Class 16 trails further, and is within reach.
+    offsets, weights = -np.arange(40, dtype=np.float32), np.zeros((4, 40), np.float32)
+    offsets[16:] -= 100
+    offsets[17:] -= 200
+    weights[:, 16] = 400, -400, 400, -400
+
+    def scores(images):
+        return (images.reshape(len(images), -1) - 0.5) @ weights + offsets
+
+    grey, attack = (
+        np.full((4, 2, 2, 1), 0.5, np.float32),
+        attacks.Anneal(steps=5, classes=2, revisits=0, softness=0.0),
+    )
+    outcome = jaxdef.run(attack, scores, grey, np.zeros(4, int), threat, stop_early=False)
+    assert outcome.prediction.tolist() == [16] * 4
+    assert outcome.queries.tolist() == [3 * 6 + 20] * 4
+
+
 @pytest.mark.parametrize(
     "bad", [{"steps": 0}, {"classes": 0}, {"revisits": -1}, {"softness": -1.0}]
 )

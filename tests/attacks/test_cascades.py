@@ -74,7 +74,7 @@ def test_auto_can_be_a_member():
     auto = Auto(steps=10, queries=25, sweep_images=0, apart_images=0, restarts=0)
     model = jaxdef.Classifier(lambda w, x: (x.reshape(len(x), -1) - 0.5) @ w, TOY.weights)
     outcome = run(Cascade([TIMID, auto]), model)
-    assert outcome.passes[1][0] == "auto/short-apgd-ce"
+    assert outcome.passes[1][0] == "auto/brief-anneal"
     assert (outcome.success == run(auto, model).success).all()
     with pytest.raises(InputError, match="to transfer"):
         jaxdef.craft(Cascade([auto]), TOY, IMAGES, LABELS, THREAT)

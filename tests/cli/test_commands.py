@@ -150,7 +150,9 @@ def test_two_attack_files_of_one_name_are_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_auto_from_a_file_is_plotted(tmp_path):
-    (tmp_path / "mine.py").write_text("import jaxdef\nbuild = lambda: jaxdef.attacks.Auto(steps=5)")
+    (tmp_path / "mine.py").write_text(
+        "import jaxdef\nbuild = lambda: jaxdef.attacks.Auto(steps=5, sweep_images=4)"
+    )
     evaluate("--queries", "25", "--limit", "4", attacks="mine.py:build")
     assert (tmp_path / "out/report/radii.png").exists()
 

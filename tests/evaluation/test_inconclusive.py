@@ -35,7 +35,7 @@ def scripted(monkeypatch):
     """In each of two chunks, an attack changes no image, and reports the fields given for it."""
     fields = {}
 
-    def attack(_, pair, judge):
+    def attack(_, pair, judge, on_verdict):
         outcome = judge_examples(judge, judge.images, pair.threat, random=False)
         return outcome.replace(**fields.get(pair.name, {}))._concluded()
 

@@ -8,6 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import L2, Linf, attacks, defenses
 from jaxdef.attacks.gradient.bpda import with_gradient_of
+from jaxdef.auto.honest_scores import labels_follow_scores
 from jaxdef.search.judge import Judge
 from jaxdef.search.problem import make_goals
 from jaxdef.search.settings import Settings
@@ -31,7 +32,7 @@ def names(outcome):
 @pytest.mark.parametrize(
     ("kind", "first"),
     [
-        ("bare", "short-apgd-ce"),
+        ("bare", "brief-anneal"),
         ("rounding", "short-apgd-ce+bpda"),
         ("noise", "short-apgd-ce+eot"),
         ("threshold", "short-apgd-ce+weighted"),
@@ -59,8 +60,7 @@ def test_it_breaks_exactly_the_images_that_a_linear_model_allows(threat, dual):
     outcome = jaxdef.run(QUICK.replace(sweep_images=32), TOY, IMAGES, LABELS, threat)
     assert 4 < outcome.success.sum() < 28 and (outcome.success == (nearest < threat.eps)).all()
     assert outcome.warnings == () and outcome.distance.max() <= threat.eps * 1.0001
-    given, broken = np.array([counts for _, *counts in outcome.passes]).T
-    assert (given[1:] == (given - broken)[:-1]).all()
+    assert sum(broken for *_, broken in outcome.passes) == outcome.success.sum()
     radii, correct, wrong = outcome.sweep.T[:3]
     np.testing.assert_allclose(radii, np.array([0, 0.25, 0.5, 1, 2]) * threat.eps)
     np.testing.assert_allclose(wrong, (nearest < radii[:, None]).mean(1), atol=2 / 32)
@@ -126,6 +126,30 @@ def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     text = " ".join(outcome.warnings)
     assert {"square", "adba"} <= set(names(outcome)) and outcome.queries.max() <= 2000
     assert "Query attacks broke" in text
+
+
+@pytest.mark.parametrize("misleads", [False, True])
+def test_the_labels_show_whether_the_scores_lead_to_the_boundary(misleads):
+    def scores(images):
+        excess = images.mean((1, 2, 3)) - 0.7
+        # Either way class 1 begins at 0.7, but below that the margin may grow toward it.
+        lead = jnp.where(misleads & (excess < 0), -1 - excess, excess)
+        return jnp.stack([0 * lead, lead], 1)
+
+    grey, goals = np.full((4, 2, 2, 1), 0.5, np.float32), make_goals(np.zeros(4, int), None, 4, 2)
+    judge = Judge(jaxdef.adapters.as_defense(scores), grey, goals, Settings())
+    climbed = grey + (-0.05 if misleads else 0.05)
+    assert labels_follow_scores(judge, climbed, np.arange(1, 4)) != misleads
+
+
+@pytest.mark.slow
+def test_scores_that_mislead_are_checked_by_labels_and_the_attack_is_tested():
+    auto = QUICK.replace(queries=5000)
+    honest, misled = (
+        jaxdef.run(auto, model, IMAGES, LABELS, Linf(0.006)) for model in (HONEST, CONTRARY)
+    )
+    assert "short-adba" not in names(honest) and "doubt" in honest.attack_test.skipped
+    assert "short-adba" in names(misled) and "doubt" not in misled.attack_test.skipped
 
 
 @pytest.mark.slow

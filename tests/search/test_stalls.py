@@ -82,7 +82,9 @@ def test_refusals_are_counted_and_stalls_marked(levels, refused, stalled, no_sta
 
 
 def test_weaker_attackers_are_tried_where_auto_forced_only_a_refusal():
-    auto = attacks.Auto(access="scores", effort="quick", queries=400, sweep_images=0)
+    auto = attacks.Auto(
+        access="scores", effort="quick", queries=400, sweep_images=0, apart_images=2
+    )
     outcome = jaxdef.run(auto, Unscored(), DARK, np.array([0, 0]), Linf(0.25))
     by_labels = outcome.by_threat_model["boundary"]
     assert outcome.abstained.all() and by_labels.abstained.all()

@@ -10,7 +10,7 @@ import jaxdef
 from jaxdef import Linf, attacks, defenses
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.pytorch import Surrogate
-from jaxdef.auto.costs import SideBudget, within_budget
+from jaxdef.auto.costs import within_budget
 from jaxdef.auto.draws import noise_to_signal
 from jaxdef.auto.surrogate_passes import _Candidate, _turns, attack_surrogates
 from jaxdef.search.judge import Judge
@@ -190,11 +190,9 @@ def test_the_noise_of_a_gradient_is_measured_against_its_mean():
     assert noise_to_signal(np.ones((8, 4))) == 0 and noise_to_signal(noise) > 100
 
 
-def test_a_costly_model_gets_fewer_steps_and_queries_and_less_side_work():
+def test_a_costly_model_gets_fewer_steps_and_queries():
     cheap, costly = (within_budget(attacks.Auto(), cost) for cost in (0.5, 60))
     assert (cheap.steps, cheap.queries, costly.steps, costly.queries) == (100, 10_000, 25, 200)
-    budget = SideBudget(100)
-    assert [budget.take(10, 4, 2), budget.take(10, 8, 7), budget.take(10, 8, 2)] == [4, 0, 6]
 
 
 def judge_of(model, count):

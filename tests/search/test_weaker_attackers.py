@@ -7,14 +7,13 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.auto import weaker_attackers
 from jaxdef.cli import main
 from jaxdef.testing.toy import toy_problem
 
 TOY, IMAGES, LABELS = toy_problem(16)
 MODEL = jaxdef.Classifier(lambda w, x: (x.reshape(len(x), -1) - 0.5) @ w, TOY.weights)
 THREAT = Linf(0.008)
-AUTO = attacks.Auto(steps=5, classes=1, restarts=0, queries=200, sweep_images=0)
+AUTO = attacks.Auto(steps=5, classes=1, restarts=0, queries=200, sweep_images=0, side_work="all")
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +49,11 @@ def test_an_attacker_with_less_access_gets_no_stronger_attack():
 
 
 @pytest.mark.slow
-def test_a_costly_model_gets_weaker_attackers_only_on_request(monkeypatch):
-    monkeypatch.setitem(weaker_attackers._SAMPLES, "standard", (32, 1))
-    assert jaxdef.run(AUTO, MODEL, IMAGES, LABELS, THREAT).by_threat_model is None
-    found = jaxdef.run(AUTO.replace(apart_images=9), MODEL, IMAGES, LABELS, THREAT)
+def test_a_short_run_gets_weaker_attackers_only_on_request():
+    auto = AUTO.replace(side_work="fitting")
+    without = jaxdef.run(auto, MODEL, IMAGES, LABELS, THREAT)
+    assert without.by_threat_model is None and "the weaker attackers; --set" in without.side_work
+    found = jaxdef.run(auto.replace(apart_images=9), MODEL, IMAGES, LABELS, THREAT)
     np.testing.assert_array_equal(found.by_threat_model["boundary"].label, LABELS[found.apart_rows])
     assert len(found.apart_rows) == 9 < found.apart_rows.max()
 

@@ -11,9 +11,10 @@ from rich.progress import Progress
 
 from jaxdef.core.output.text import printable, printable_lines
 
-_SECONDS_BETWEEN_LINES = 20
+SECONDS_BETWEEN_LINES = 20
 _console: ContextVar[Console | None] = ContextVar("console", default=None)
 _said: ContextVar[set[str]] = ContextVar("said")
+_display: ContextVar[Callable[[float | None], None] | None] = ContextVar("display", default=None)
 
 
 @contextlib.contextmanager
@@ -21,6 +22,7 @@ def show_progress() -> Iterator[None]:
     """Report the progress of training and attacks inside a `with` block. Elsewhere they are silent.
 
     It goes to standard error: as a bar on a terminal, and otherwise as a line every 20 seconds.
+    An attack's shows the images that it has broken so far, and an estimate of the time left.
 
     Returns:
         A context manager.
@@ -40,6 +42,11 @@ def show_progress() -> Iterator[None]:
         _said.reset(said_token)
 
 
+def current_console() -> Console | None:
+    """Where progress goes, if inside `show_progress`."""
+    return _console.get()
+
+
 def say(line: str) -> None:
     """Print a line on standard error, if inside `show_progress`."""
     console = _console.get()
@@ -56,8 +63,26 @@ def say_once(line: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(name: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield a function to call with the amount done so far."""
+def feeding_one_display(report: Callable[[float | None], None]) -> Iterator[None]:
+    """Within the block, loops show no progress themselves, and `report` the share that is done."""
+    token = _display.set(report)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+
+
+@contextlib.contextmanager
+def progress(name: str, total: float, *, minor: bool = False) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with the amount done so far.
+
+    A `minor` loop says nothing about how far a whole run has come, and reports None to its display.
+    """
+    if report := _display.get():
+        report(None)
+        yield lambda done: report(None if minor else done / total)
+        return
+
     console = _console.get()
     if console and console.is_terminal:
         with Progress(console=console, transient=True) as bar:
@@ -70,7 +95,7 @@ def progress(name: str, total: float) -> Iterator[Callable[[float], None]]:
     def log(done: float) -> None:
         nonlocal last_line
         now = time.monotonic()
-        if done and now - last_line > _SECONDS_BETWEEN_LINES:
+        if done and now - last_line > SECONDS_BETWEEN_LINES:
             last_line = now
             left = (now - started) * (total - done) / done
             say(f"  {name}: {done / total:.0%}, about {left:.0f} s left")

@@ -45,7 +45,7 @@ def _test_sentence(attack: str, test: dict[str, Any]) -> str:
 
 
 def strength_sentences(run: Run, *, with_skipped: bool = False) -> list[str]:
-    """The evidence on whether each attack was strong enough."""
+    """The evidence on whether each attack was strong enough, and which of it was left out."""
     sentences = [
         _test_sentence(attack, test)
         for attack, test in run.details.get("attack_tests", {}).items()
@@ -56,7 +56,7 @@ def strength_sentences(run: Run, *, with_skipped: bool = False) -> list[str]:
             f"{attack} broke {counts['late']:,} images in the last three quarters of its "
             f"{counts['budget']:,} queries, so its figure holds only for that budget."
         )
-    return sentences
+    return sentences + list(run.details.get("side_work", {}).values())
 
 
 def _comparisons(run: Run) -> list[tuple[str, str]]:

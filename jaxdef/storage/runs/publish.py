@@ -150,7 +150,12 @@ class Publisher:
         return holding(self.folder, lambda: self._ledger().check(names))
 
     def publish(
-        self, run: Run, write_products: WriteProducts | None = None, outdated: Iterable[Path] = ()
+        self,
+        run: Run,
+        write_products: WriteProducts | None = None,
+        outdated: Iterable[Path] = (),
+        *,
+        keep_earlier: bool = True,
     ) -> None:
         """Write a run's files, report and products together. The folder must be held.
 
@@ -159,13 +164,15 @@ class Publisher:
             write_products: Writes any other files.
             outdated: Relative paths, of files or folders, where an earlier run's files would be
                 mistaken for this run's. Those that jaxdef wrote are removed.
+            keep_earlier: Whether to keep a copy of the figures that these replace.
         """
         draft = self.folder / "stages" / f"{DRAFT_PREFIX}run"
         try:
             extra = write_products(draft) if write_products else None
             write_run(draft, run)
             self._write_report(draft, run)
-            keep_earlier_run(self.folder, draft)
+            if keep_earlier:
+                keep_earlier_run(self.folder, draft)
             _move_into_place(draft, self._ledger(), [REPORT_FOLDER, *outdated], extra or {})
         finally:
             shutil.rmtree(draft, ignore_errors=True)

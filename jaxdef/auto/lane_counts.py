@@ -1,0 +1,48 @@
+"""How many lanes each of `Auto`'s passes gets on a CPU, so that few programs are compiled.
+
+Each kind of attack at each number of lanes is a program. Later passes have ever fewer images, and
+keep the lanes of an earlier one unless its idle lanes would cost more than compiling again.
+"""
+
+from typing import Any
+
+import jax
+
+from jaxdef.auto.work import compile_flops, is_small, search_flops
+from jaxdef.core.attack import Attack
+from jaxdef.core.runtime.policy import policy
+from jaxdef.search.narrowing import narrowest
+from jaxdef.search.predict import default_width
+from jaxdef.search.problem import Problem
+
+# This many lanes run nearly as fast for each image as more would.
+_ENOUGH_LANES = 4
+# A small network's first pass gets only those, up to this many images. Its long searches on the
+# last few images can then share that program, and leave few lanes idle.
+_FEW_IMAGES = 500
+
+
+class LaneCounts:
+    """Remembers the numbers of lanes for which each kind of attack has been compiled."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[Any, list[int]] = {}
+
+    def choose(self, problem: Problem, attack: Attack, count: int) -> int:
+        """`Problem.lanes` for an attack on `count` images. It is 0 where the engine decides."""
+        if policy().idle_share is not None:  # There, the scheduler keeps the idle lanes few.
+            return 0
+        usual = problem.settings.batch_size or default_width(problem.images, None)
+        needed = min(narrowest(max(count, 1)), usual)
+        is_first = not self._compiled
+        known = self._compiled.setdefault(jax.tree.structure(attack), [])
+        most_idle = compile_flops(problem) / search_flops(problem, attack)
+        if fitting := [x for x in known if min(needed, _ENOUGH_LANES) <= x <= needed + most_idle]:
+            return min(fitting, key=lambda lanes: abs(lanes - needed))
+        if is_first:  # The usual number lets the chunks of a run share this program.
+            is_few = is_small(problem) and len(problem.images) <= _FEW_IMAGES
+            needed = (
+                min(_ENOUGH_LANES, usual) if is_few and not problem.settings.batch_size else usual
+            )
+        known.append(needed)
+        return needed
