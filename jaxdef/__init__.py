@@ -5,15 +5,19 @@ They load on first use, so that the command line starts without importing JAX.
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from jaxdef.core.runtime import forks as _forks
+from jaxdef.core.runtime import garbage as _garbage
 from jaxdef.report import registry as _registry
 
 if TYPE_CHECKING:
     from jaxdef._api import *  # noqa: F403
 
 _MODULES = ("attacks", "defenses", "detectors", "studies", "testing")
+# A source file that is newer than this may not be the code that is running.
+_imported_at = time.time_ns()
 
 
 def _study_kinds() -> dict[str, Any]:
@@ -27,6 +31,7 @@ _forks.watch_for_forks()
 _registry.register_kinds(_study_kinds)
 
 
+@_garbage.collecting_less_often()
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"jaxdef.{name}")

@@ -18,7 +18,7 @@ import pytest
 from hypothesis import settings
 
 import jaxdef
-from jaxdef.core.runtime import programs
+from jaxdef.core.runtime import disk_cache, programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,6 +32,14 @@ def _private_compilation_cache(tmp_path_factory):
         folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
         jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_saved_programs():
+    """A saved program's key cannot see what a test has patched, so only subprocesses save any."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk_cache, "folder", lambda: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,7 @@ from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.conversion import Function, adopt_modules
 from jaxdef.adapters.hosted import Host, Hosted, hosted_parts
 from jaxdef.adapters.probing import call_model
-from jaxdef.adapters.pytorch import is_bridge
+from jaxdef.adapters.pytorch import is_bridge, is_wrapped_module, refresh_module
 from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryAttack, Task
 from jaxdef.core.defense import Classifier, Defense, Detector, Transform, Verdict
 from jaxdef.core.goals import Goal, Untargeted
@@ -81,6 +81,11 @@ def _image_type(shape: Shape) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def refresh_gradient(part: Any, image_shape: Shape) -> Trace:
+    """`refresh_function` for a part's gradient. For a PyTorch module, it tries a backward pass."""
+    return refresh_function(_gradient, part, jax.random.key(0), _image_type((1, *image_shape)))
+
+
 def refresh_model(part: Any, image_shape: Shape, gradient: bool = True) -> list[Trace]:
     """Trace a model, transform or detector anew, and drop JAX's caches if they are out of date.
 
@@ -98,11 +103,12 @@ def refresh_model(part: Any, image_shape: Shape, gradient: bool = True) -> list[
     if not _runs_users_code(part):
         return []
     for bridge in filter(is_bridge, nodes_of(part)):
-        bridge.forget()
+        refresh_module(bridge, image_shape)
     inputs = jax.random.key(0), _image_type((1, *image_shape))
     traces = [refresh_function(call_model, part, *inputs)]
-    if gradient and traces[0].has_custom_derivative:
-        traces.append(refresh_function(_gradient, part, *inputs))
+    # A lone module's derivative is traced only if it stays in PyTorch, which the search copy shows.
+    if gradient and traces[0].has_custom_derivative and not is_wrapped_module(part):
+        traces.append(refresh_gradient(part, image_shape))
     if traces[0].digest and not traces[0].was_cached:
         # The whole is new to JAX, but it may hold stale programs of the parts, from earlier work.
         refresh_parts(call_model, _inner_parts(part), *inputs)

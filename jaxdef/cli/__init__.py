@@ -8,6 +8,7 @@ The commands import JAX only inside their functions. That keeps `--help` quick, 
 """
 
 import _thread
+import atexit
 import contextlib
 import gc
 import sys
@@ -28,6 +29,7 @@ from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
 from jaxdef.core.output.text import printable_lines
+from jaxdef.core.runtime.garbage import collecting_less_often
 
 COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
 
@@ -50,17 +52,6 @@ def _repeating_lost_interrupts() -> Iterator[None]:
         sys.unraisablehook = report_error
 
 
-@contextlib.contextmanager
-def _less_garbage_collection() -> Iterator[None]:
-    """Collect less often, since imports and tracing make millions of long-lived objects."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000, *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
 def _describe(error: OSError) -> str:
     """The error's text. If it names no file, as from a user's model, add where it was raised."""
     if error.filename:
@@ -70,12 +61,14 @@ def _describe(error: OSError) -> str:
     return f"{type(error).__name__}{text} (in {last.name}, {last.filename}, line {last.lineno})"
 
 
-@_less_garbage_collection()
+@collecting_less_often()
 @_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` name; by default, those of the command line."""
     commands = {command.__name__: command for command in COMMANDS}
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        atexit.register(gc.freeze)  # Python's last collections would walk every module's objects.
     if arguments and arguments[0] in commands:
         arguments = join_repeated_lists(commands[arguments[0]], arguments)
     try:

@@ -15,6 +15,8 @@ The rest of jaxdef imports only these names, and only from here.
   inside a `jit` of their own.
 - `until_finished` is a `while_loop` whose body is compiled, even inside a user's `jit` or `vmap`.
 - `run_training_step` compiles a step that takes gradients for the weights.
+- `saved` is a `jit` whose executables are kept on disk, and `remembered` keeps what a function has
+  learnt from a trace. `key_of` names such an entry (`saving`).
 - `estimate_flops`, `operations` and `has_hard_steps_between_layers` inspect a jaxpr (`analysis`).
 - `type_of` gives the abstract value to trace with, and `has_cpu_kernels` says if kernels are used.
   `has_bfloat16_kernels` says if a program is quicker with the option `bfloat16`.
@@ -58,7 +60,10 @@ Limits
 from jaxdef.compiler.analysis.cost import estimate_flops, operations
 from jaxdef.compiler.analysis.hard_steps import has_hard_steps_between_layers
 from jaxdef.compiler.kernels.machine import has_bfloat16_kernels, has_cpu_kernels
-from jaxdef.compiler.program import Program, optimised, program_for, run_training_step, type_of
+from jaxdef.compiler.lookup import optimised, program_for
+from jaxdef.compiler.program import Program, run_training_step, type_of
+from jaxdef.compiler.saving.executables import saved
+from jaxdef.compiler.saving.keys import key_of, remembered
 from jaxdef.compiler.while_loop import until_finished
 
 __all__ = [
@@ -67,10 +72,13 @@ __all__ = [
     "has_bfloat16_kernels",
     "has_cpu_kernels",
     "has_hard_steps_between_layers",
+    "key_of",
     "operations",
     "optimised",
     "program_for",
+    "remembered",
     "run_training_step",
+    "saved",
     "type_of",
     "until_finished",
 ]

@@ -1,6 +1,5 @@
 """Runs the compiler's passes on a traced function, and holds the result as a `Program`."""
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +25,6 @@ from jaxdef.compiler.passes.simplify import simplify
 from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
 from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.interpreter import bodies
-from jaxdef.core.runtime.backend import compiled
 
 
 def _run_passes(
@@ -174,14 +172,14 @@ def type_of(leaf: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
-def program_for(
+def traced_program(
     function: Callable[..., Any],
     weights: Any,
     *arguments: Any,
     rewrite: bool = True,
     bfloat16: bool = False,
 ) -> Program:
-    """The cached `Program` of `function(weights, *arguments)`, traced in full float32.
+    """The `Program` of `function(weights, *arguments)`, traced in full float32.
 
     Only the shapes and types of `weights` and `arguments` are read. If `rewrite` is false, the
     operations stay as they are, and only closed-over arrays are turned into arguments. With
@@ -209,23 +207,3 @@ def run_training_step(function: Callable[..., Any], weights: Any, *arguments: An
     count = len(jax.tree.leaves(weights))
     program = Program(traced.jaxpr, count, traced.out_info, rewrite=True, training=True)
     return program(program.prepare_in_trace(weights), *arguments)
-
-
-@functools.partial(compiled, hot=True, static_argnums=0)
-def _run(program: Program, prepared: Sequence[jax.Array], arguments: Any) -> Any:
-    return program(prepared, *arguments)
-
-
-def optimised(
-    function: Callable[..., Any], *, rewrite: bool = True, bfloat16: bool = False
-) -> Callable[..., Any]:
-    """Like `jit`, for a `function(weights, *arguments)` that is called with concrete arrays.
-
-    `rewrite` and `bfloat16` are as for `program_for`.
-    """
-
-    def call(weights: Any, *arguments: Any) -> Any:
-        program = program_for(function, weights, *arguments, rewrite=rewrite, bfloat16=bfloat16)
-        return _run(program, program.prepare(weights), arguments)
-
-    return call

@@ -13,6 +13,7 @@ from jaxdef.core.diagnostic import Diagnostic, enforce
 from jaxdef.core.images import check_images
 from jaxdef.core.output.warnings import WarnOnce, listening, warn
 from jaxdef.core.precision import Precision
+from jaxdef.core.runtime.garbage import collecting_less_often
 from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import Threat
 from jaxdef.diagnostics.images import check_radius
@@ -50,6 +51,7 @@ def _problem(
     return Problem.prepare(judge, attack, threat, Starts(pool, pool_labels, shape, classes))
 
 
+@collecting_less_often()
 def run(
     attack: Attack,
     model: Model,
@@ -176,6 +178,7 @@ def craft(
     return examples
 
 
+@collecting_less_often()
 def craft_with_diagnostics(
     attack: Attack,
     model: Model,

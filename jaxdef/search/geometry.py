@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdef.compiler import saved
 from jaxdef.core.eight_bit import onto_grid, reaches_grid
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
 from jaxdef.core.pytree import as_arrays
-from jaxdef.core.runtime.backend import compiled
 from jaxdef.core.threats import Threat
 
 # A batch has at most this many images, and this many pixel values.
 _MOST_IMAGES, _MOST_VALUES = 32, 1 << 20
 
 
-@partial(compiled, static_argnums=0)
+@partial(saved, static=1)
 def _batch(function: Callable[..., Any], threat: Threat, images: Array, points: Array) -> Any:
     return jax.vmap(partial(function, threat))(images, points)
 

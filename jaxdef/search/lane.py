@@ -14,9 +14,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxdef.compiler import Program, program_for
+from jaxdef.compiler import Program, program_for, remembered, saved, type_of
 from jaxdef.core.pytree import select
-from jaxdef.core.runtime.backend import compiled
 from jaxdef.core.runtime.devices import WHOLE, per_device, place
 from jaxdef.search.memory import program_bytes
 from jaxdef.search.step import Found, Job, Lane, Search, harvest_one, start_one, step_one
@@ -30,13 +29,21 @@ def _over_lanes(function: Any, search: Search, *arguments: Any) -> Any:
     return jax.vmap(partial(function, search))(*arguments)
 
 
+# Jitted, so that `empty` and `refiller` share one trace.
+@jax.jit
 def _start_all(search: Search, jobs: Job) -> Lane:
     return _over_lanes(_start, search, jobs)
 
 
+@remembered
+def _lane_types(search: Search, jobs: Job) -> Lane:
+    with jax.default_matmul_precision("highest"):
+        return jax.tree.map(type_of, jax.eval_shape(_start_all, search, jobs))
+
+
 def empty(search: Search, jobs: Job) -> Lane:
     """Lanes on the host that are all finished, for `refill` to fill."""
-    shapes = jax.eval_shape(_start_all, search, jobs)
+    shapes = _lane_types(*jax.tree.map(type_of, (search, jobs)))
     lanes = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     return lanes._replace(finished=~lanes.finished)
 
@@ -65,7 +72,7 @@ def _restart(_: None, search: Search, jobs: Job, lanes: Lane, fresh: Array) -> L
     return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
 
 
-@partial(compiled, static_argnums=0, donate_argnums=3)
+@partial(saved, static=1, donate_argnums=3)
 def _refill(
     restart: Program, shared: tuple[Any, Search], jobs: Job, lanes: Lane, fresh: Array
 ) -> Lane:
@@ -132,7 +139,7 @@ def _steps_here(
     return jax.lax.while_loop(goes_on, take_step, (lanes, Work(0 * busy, 0 * busy)))
 
 
-@partial(compiled, hot=True, static_argnums=(0, 1), donate_argnums=4)
+@partial(saved, effort="hot", static=2, donate_argnums=4)
 def advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) -> tuple[Lane, Work]:
     """Take one step, or loop until each device has finished some of its own lanes.
 
@@ -144,7 +151,7 @@ def advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) ->
 advance_bytes = partial(program_bytes, advance)
 
 
-@compiled
+@saved
 def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:
     """Every lane's result so far. The scheduler reads those of the finished lanes."""
     return per_device(partial(_over_lanes, harvest_one), search.mesh)(search, jobs, lanes)

@@ -1,9 +1,11 @@
 """Running a function over more images than fit in a batch: `map_images`, and `predict`."""
 
 import enum
+import functools
+import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
@@ -14,15 +16,15 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes, refuse_known_faults
 from jaxdef.adapters.black_box import mask_black_boxes
-from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
+from jaxdef.adapters.hosted import Hosted, hosted_parts, raising_host_errors
 from jaxdef.adapters.refresh import refresh_model
-from jaxdef.compiler import Program, program_for
+from jaxdef.compiler import Program, program_for, saved
 from jaxdef.core.defense import Verdict
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.output.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime import hosts
-from jaxdef.core.runtime.backend import compiled
+from jaxdef.core.runtime.backend import Effort
 from jaxdef.core.runtime.devices import (
     WHOLE,
     explaining_oom,
@@ -51,8 +53,15 @@ class Stream(enum.IntEnum):
     """Trial draws, for the checks and for choosing among examples."""
 
 
-def stream_key(seed: int, stream: Stream) -> Array:
-    return jax.random.fold_in(jax.random.key(seed), stream)
+@partial(saved, effort="brief")
+def _folded_key(seed: Any, *numbers: Any) -> Array:
+    """`jax.random.key(seed)` with each number folded in, as one program that compiles quickly."""
+    return functools.reduce(jax.random.fold_in, numbers, jax.random.key(seed))
+
+
+def stream_key(seed: int, stream: Stream, *numbers: int) -> Array:
+    """The key of a seed's stream, with any further numbers folded in."""
+    return _folded_key(np.int64(operator.index(seed)), int(stream), *numbers)
 
 
 def mesh_for(function: Any) -> Mesh | None:
@@ -94,8 +103,14 @@ def _apply(program: Program, mesh: Mesh | None, shared: Any, indices: Array, ima
     return per_device(lambda shared, *rows: program(*shared, *rows), mesh)(shared, indices, images)
 
 
-# A search's probes run often, and are compiled with more effort (`hot`).
-_APPLY = {hot: compiled(_apply, hot=hot, static_argnums=(0, 1)) for hot in (False, True)}
+_APPLY = {effort: saved(_apply, effort=effort, static=2) for effort in get_args(Effort)}
+
+
+def _effort(function: Any, rewrite: bool) -> Effort:
+    """A search's probes run often. For a model outside JAX, XLA has little to do."""
+    if isinstance(function, Hosted):
+        return "brief"
+    return "hot" if rewrite else "usual"
 
 
 def _prepared(
@@ -125,10 +140,11 @@ def _map_here(
     """`map_images` within this process. Unless the width is `fixed`, memory may lower it."""
     mesh, hosted = mesh_for(function), hosted_parts(function)
     prepare = partial(_prepared, as_arrays(function), key, images.shape[1:], rewrite)
+    apply = _APPLY[_effort(function, rewrite)]
 
     def batch_bytes(width: int) -> int:
         batch = _batch_types(width, images.shape[1:])
-        return memory.program_bytes(_APPLY[rewrite], *prepare(width), *batch)
+        return memory.program_bytes(apply, *prepare(width), *batch)
 
     if not fixed:
         width = memory.fitted(width, mesh, batch_bytes)
@@ -143,7 +159,7 @@ def _map_here(
             with explaining_oom(width, BATCH_SETTING):
                 try:
                     with raising_host_errors(hosted):
-                        found = jax.device_get(_APPLY[rewrite](*prepared, numbers, inputs))
+                        found = jax.device_get(apply(*prepared, numbers, inputs))
                 except (RuntimeError, ValueError) as error:
                     if fixed:
                         raise

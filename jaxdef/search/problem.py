@@ -160,9 +160,8 @@ class Problem:
 
     def _shared_by_lanes(self, stop_early: bool, stretch: bool) -> Search:
         defense, is_bounded = self.search_copy.defense, bool(np.isfinite(self.threat.eps))
-        key = stream_key(self.settings.seed, Stream.SEARCH)
-        if self.turn:
-            key = jax.random.fold_in(key, _LAST_NUMBER - self.turn)
+        turn = [_LAST_NUMBER - self.turn] if self.turn else []
+        key = stream_key(self.settings.seed, Stream.SEARCH, *turn)
         searched, bfloat16 = in_search_precision(
             self.attack, defense, self.settings.precision, self.search_copy.rewrite
         )

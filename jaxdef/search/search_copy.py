@@ -10,20 +10,21 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.detached import has_detached_part
 from jaxdef.adapters.hosted import Hosted, with_hosted_replaced
 from jaxdef.adapters.logits import BehindSoftmax, ScoredBy, ends_in_softmax
-from jaxdef.adapters.pytorch import ModulePath, compile_modules
+from jaxdef.adapters.pytorch import ModulePath, compile_modules, is_wrapped_module
+from jaxdef.adapters.refresh import refresh_gradient
 from jaxdef.attacks.cascade import map_members
 from jaxdef.compiler import (
     estimate_flops,
     has_cpu_kernels,
     has_hard_steps_between_layers,
     operations,
+    remembered,
 )
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense, Verdict
@@ -47,20 +48,20 @@ def call_defense(defense: Defense, key: jax.Array, images: jax.Array) -> Verdict
 def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[ModulePath]]:
     """The defense with its PyTorch modules compiled to JAX, and how each of them fared."""
     sample = to_float(images[:_CHECKED_IMAGES])
-    compiled, paths = compile_modules(defense, call_defense, sample)
+    compiled, paths = compile_modules(defense, call_defense, sample, once_a_run=True)
+    if is_wrapped_module(compiled):
+        refresh_gradient(compiled, sample.shape[1:])
     # Move the weights to the device once, so that all attacks share the compiler's work on them.
     return as_arrays(compiled), paths
 
 
-def _survives_rewriting(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> bool:
+def _survives_rewriting(defense: Defense, images: np.ndarray) -> bool:
     """Whether the compiler's rewrites leave the model's scores as they are.
 
     Rewrites round differently, which matters only at a hard step such as a sign. By chance that
     flips on a rare image. If the model relies on exact arithmetic, it flips on most.
     """
     sample, key = to_float(images[:_CHECKED_IMAGES]), jax.random.key(0)
-    if not has_hard_steps_between_layers(traced):
-        return True
     if counts_queries(defense):
         return False
     given, rewritten = (
@@ -71,8 +72,35 @@ def _survives_rewriting(defense: Defense, traced: ClosedJaxpr, images: np.ndarra
     return differs.mean() < 0.5
 
 
-def _trace(defense: Defense, images: np.ndarray) -> ClosedJaxpr:
-    return jax.jit(call_defense).trace(defense, jax.random.key(0), to_float(images[:1])).jaxpr
+class _Facts(NamedTuple):
+    """What a trace of a defense on one image shows."""
+
+    flops: float
+    ends_in_softmax: bool
+    has_hard_steps: bool
+    has_gradient_path: bool
+    has_detached_part: bool
+    keeps_state: bool
+    quantises: bool
+    draws_at_random: bool
+
+
+@remembered
+def _inspect(defense: Defense, image_shape: tuple[int, ...]) -> _Facts:
+    image = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
+    # Use the search's precision, so that the search reuses the traces of inner functions.
+    with jax.default_matmul_precision("highest"):
+        traced = jax.jit(call_defense).trace(defense, jax.random.key(0), image).jaxpr
+    return _Facts(
+        estimate_flops(traced.jaxpr),
+        ends_in_softmax(traced),
+        has_hard_steps_between_layers(traced),
+        has_gradient_path(traced),
+        has_detached_part(traced),
+        keeps_state(traced),
+        quantises=has_hard_steps_between_layers(traced, comparisons=False),
+        draws_at_random=any(x.primitive.name == "random_bits" for x in operations(traced.jaxpr)),
+    )
 
 
 def _with_members_on_logits(defense: Defense, images: np.ndarray) -> Defense | None:
@@ -86,7 +114,7 @@ def _with_members_on_logits(defense: Defense, images: np.ndarray) -> Defense | N
 
     def gives_probabilities(member: Defense) -> bool:
         try:
-            return ends_in_softmax(_trace(member, images))
+            return _inspect(member, images.shape[1:]).ends_in_softmax
         except Exception:  # A step before the ensemble changes the images' size.
             return False
 
@@ -101,9 +129,9 @@ def _with_members_on_logits(defense: Defense, images: np.ndarray) -> Defense | N
     )
 
 
-def _on_logits(defense: Defense, traced: ClosedJaxpr, images: np.ndarray) -> Defense | None:
+def _on_logits(defense: Defense, facts: _Facts, images: np.ndarray) -> Defense | None:
     """The defense with the logits behind its final softmax as scores; None if it has none."""
-    if ends_in_softmax(traced):
+    if facts.ends_in_softmax:
         return BehindSoftmax(defense)
     if counts_queries(defense):  # `ScoredBy` would ask a service twice.
         return None
@@ -141,34 +169,31 @@ class SearchCopy(NamedTuple):
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
         """The quickest copy that agrees with the model on the first few of `images`."""
         compiled, paths = _compiled(defense, images)
-        traced = _trace(compiled, images)
-        on_logits = _on_logits(compiled, traced, images)
+        facts = _inspect(compiled, images.shape[1:])
+        on_logits = _on_logits(compiled, facts, images)
         return cls(
             on_logits or compiled,
-            _survives_rewriting(compiled, traced, images),
+            not facts.has_hard_steps or _survives_rewriting(compiled, images),
             tuple(paths),
-            estimate_flops(traced.jaxpr),
+            facts.flops,
             on_logits=on_logits is not None,
-            has_gradient_path=has_gradient_path(traced),
-            has_detached_part=has_detached_part(traced),
-            quantises=has_hard_steps_between_layers(traced, comparisons=False),
-            draws_at_random=any(
-                x.primitive.name == "random_bits" for x in operations(traced.jaxpr)
-            ),
+            has_gradient_path=facts.has_gradient_path,
+            has_detached_part=facts.has_detached_part,
+            quantises=facts.quantises,
+            draws_at_random=facts.draws_at_random,
         )
 
     @classmethod
     def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
         """Neither compiled nor rewritten, so that its labels are exactly the judge's."""
-        on_logits = _on_logits(defense, _trace(defense, images), images)
+        on_logits = _on_logits(defense, _inspect(defense, images.shape[1:]), images)
         return cls(on_logits or defense, rewrite=False)
 
     @classmethod
     def of_surrogate(cls, surrogate: Defense, images: np.ndarray) -> Self:
         """A stand-in that is already compiled. It need not agree with the model."""
-        traced = _trace(surrogate, images)
-        rewrite = not has_hard_steps_between_layers(traced)
-        return cls(surrogate, rewrite, flops=estimate_flops(traced.jaxpr), is_surrogate=True)
+        facts = _inspect(surrogate, images.shape[1:])
+        return cls(surrogate, not facts.has_hard_steps, flops=facts.flops, is_surrogate=True)
 
     def describe(self) -> tuple[str, ...]:
         """A sentence for each PyTorch module."""
@@ -196,8 +221,7 @@ def in_search_precision(
 
 def initial_memory(defense: Defense, image_shape: tuple[int, ...]) -> Memory:
     """A stateful defense's state for a new attacker; empty if it keeps none."""
-    image = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
-    if not keeps_state(jax.jit(call_defense).trace(defense, jax.random.key(0), image).jaxpr):
+    if not _inspect(defense, image_shape).keeps_state:
         return ()
     return fresh_memory(mask_black_boxes(defense, jnp.array(True)), image_shape)
 

@@ -362,3 +362,64 @@ def test_the_identity_covers_all_that_is_read_and_is_equal_between_processes():
     with ThreadPoolExecutor(2) as threads:
         one, other = threads.map(subprocess.check_output, [command, command])
     assert one == other
+
+
+class Residual(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.layer, self.gain = nn.Conv2d(3, 3, 1), gain
+
+    def forward(self, x):
+        return x + self.gain * self.layer(x).tanh()
+
+
+def test_a_repeated_block_is_traced_once_and_keeps_its_own_weights(monkeypatch):
+    from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
+
+    traced = []
+    monkeypatch.setitem(OPERATORS, "tanh", lambda x: traced.append(x) or jnp.tanh(x))
+    module = nn.Sequential(*map(Residual, (2, 2, 3, 2)), Net())
+    copy, (path,) = compiled(module)
+    assert path.compiled and len(traced) == 2
+    np.testing.assert_allclose(copy(IMAGES), module.eval()(PLANES).detach(), atol=1e-5)
+
+
+def test_a_run_records_a_module_once_and_the_next_run_sees_an_edit(monkeypatch):
+    from jaxdef.adapters.pytorch.recording import tracing
+    from jaxdef.adapters.refresh import refresh_model
+    from jaxdef.search.search_copy import SearchCopy
+
+    module, recordings, record = Net(), [], tracing._record
+    defense = as_defense(module)
+    SearchCopy.optimised(defense, IMAGES)
+    monkeypatch.setattr(tracing, "_record", lambda *x: recordings.append(x) or record(*x))
+    refresh_model(defense, IMAGES.shape[1:])
+    for _ in range(3):
+        SearchCopy.optimised(defense, IMAGES)
+    assert len(recordings) == 1
+    module.head.weight.data.mul_(3)
+    refresh_model(defense, IMAGES.shape[1:])
+    copy = SearchCopy.optimised(defense, IMAGES).defense
+    np.testing.assert_allclose(copy(IMAGES), module.eval()(PLANES).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("edit", "trait"),
+    [
+        (lambda x: x if len(x) == 1 else x - x.mean(0), "mixes_batch"),
+        (lambda x: x if len(x) == 1 else x + torch.rand_like(x), "draws"),
+    ],
+)
+def test_a_known_module_is_probed_again_only_after_an_edit(monkeypatch, edit, trait):
+    """The edits show only in a batch, and so leave the recording as it was."""
+    from jaxdef.adapters.pytorch.bridge import runner
+    from jaxdef.adapters.refresh import refresh_model
+
+    module, shape, probes, probe = Net(), IMAGES.shape[1:], [], runner.probe
+    compiled(module)
+    monkeypatch.setattr(runner, "probe", lambda *x: probes.append(x) or probe(*x))
+    refresh_model(defense := as_defense(module), shape)
+    assert not getattr(defense._bridge.traits(shape), trait) and not probes
+    module.step = lambda _, x: edit(x)
+    refresh_model(defense, shape)
+    assert getattr(defense._bridge.traits(shape), trait)

@@ -39,7 +39,7 @@ def test_tuned_compiler_options_change_no_value_or_gradient(options, activation)
 
     function = jax.value_and_grad(loss)
     pairs = zip(
-        compiled(function, hot=True)(*arguments), jax.jit(function)(*arguments), strict=True
+        compiled(function, effort="hot")(*arguments), jax.jit(function)(*arguments), strict=True
     )
     for tuned, plain in pairs:
         np.testing.assert_allclose(tuned, plain, atol=1e-3 * np.abs(plain).max())

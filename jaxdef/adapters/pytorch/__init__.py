@@ -28,6 +28,7 @@ does not import PyTorch.
 
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,7 @@ __all__ = [
     "is_wrapped_module",
     "module_in",
     "prepend_normalisation",
+    "refresh_module",
     "with_cuts_mended",
     "with_shared_draws",
     "wrap_module",
@@ -98,6 +100,16 @@ def prepend_normalisation(wrapped: Any, normalisation: Any) -> Hosted:
 def is_bridge(item: object) -> bool:
     """Whether `item` is the object through which JAX calls a module, which is its `.module`."""
     return _is_instance(item, "bridge", "Bridge")
+
+
+def refresh_module(bridge: Any, image_shape: tuple[int, ...]) -> None:
+    """Begin a run: drop what is known of a bridge's module, unless the module is unchanged."""
+    from jaxdef.adapters.pytorch.pipeline import recognise
+
+    bridge.forget()
+    # Work on another thread, which is outside any JAX trace that the caller is in.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(recognise, bridge.module, tuple(image_shape)).result()
 
 
 def graphs_and_weights(

@@ -108,6 +108,11 @@ class Graph:
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
         return hashlib.sha256(repr(fields).encode()).hexdigest()
 
+    @property
+    def disk_key(self) -> str:
+        """What identifies it in the key of a saved program."""
+        return self.digest
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and other.digest == self.digest
 

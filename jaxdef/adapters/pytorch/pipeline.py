@@ -1,39 +1,48 @@
 """Compiles a module to JAX: records it, converts the recording, and verifies the result.
 
-The outcome is cached for each module and shape of input. Recording is cheap and is done every time,
-to see whether the module has changed. Verification compiles a program, and is done only if it has.
+The outcome is cached for each module and shape of input. A run begins with `recognise`, which
+records the module once and asks it about two images. If an earlier run, in any process, saw the
+same operators, weights and answers, the module is neither probed nor verified again.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import torch
 from jax import Array
 
 from jaxdef.adapters.pytorch.bridge import Bridge
+from jaxdef.adapters.pytorch.bridge.probing import ModuleTraits
 from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
 from jaxdef.adapters.pytorch.graph import Graph, Shape, UntraceableError
 from jaxdef.adapters.pytorch.per_module import PerModule
-from jaxdef.adapters.pytorch.recording.tracing import Trace, same_weights, trace
+from jaxdef.adapters.pytorch.recording.tracing import Trace, are_equal, trace
 from jaxdef.adapters.pytorch.verification import (
     agree_within_rounding,
     find_mismatch,
     is_judged_as_recorded,
     trial_inputs,
 )
+from jaxdef.compiler import key_of
 from jaxdef.core.errors import cause_of
+from jaxdef.core.pytree import digest_of_leaves
+from jaxdef.core.runtime import disk_cache
 
 
 class _Verified(NamedTuple):
-    """A recording that has been compared with its module."""
+    """A recording, and what is known of the module that gave it."""
 
     graph: Graph
     weights: tuple[Array, ...]
     answers: np.ndarray
     """The module's output for fixed noise, which reveals changes that a recording cannot see."""
+    traits: ModuleTraits
+    """While the bridge holds this very object, the module has been recorded in the current run."""
     mismatch: str | None
     """How the compiled form differs from the module, or None if it does not."""
 
@@ -50,45 +59,116 @@ def _aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _record_and_verify(bridge: Bridge, shape: Shape, images: np.ndarray | None) -> _Verified:
-    """The cached entry if the graph, the weights and the answers are unchanged, or a new one."""
-    inputs = trial_inputs(shape, images)
-    cached = _cache[bridge.module].get(shape)
+def _recording(bridge: Bridge, images: np.ndarray) -> tuple[Graph, tuple[Array, ...]]:
+    """The module's graph, and a copy of its weights. If they are unchanged, the cached copy."""
+    cached = _cache[bridge.module].get(images.shape[1:])
 
     def copy_if_changed(found: Trace) -> Trace | None:
-        if cached and cached.graph == found.graph and same_weights(cached.weights, found.weights):
+        if cached and are_equal(found, Trace(cached.graph, [*cached.weights])):
             return None
         # Copy the weights: on a CPU, JAX would share the module's memory and follow its changes.
-        return Trace(found.graph, [_aligned_copy(x) for x in found.weights])
+        return Trace(found.graph, [*map(_aligned_copy, found.weights)])
 
-    changed = trace(bridge, inputs, OPERATORS, copy_if_changed)
-    answers = bridge.outputs(shape, np.zeros(2, np.uint32), trial_inputs(shape)[:1])
-    if changed:
-        graph, weights = changed.graph, tuple(jax.device_put(changed.weights))
-    else:
-        assert cached
-        if agree_within_rounding(answers, cached.answers):
-            return cached
-        graph, weights = cached.graph, cached.weights
-    mismatch = find_mismatch(CompiledModule((graph,), (weights,)), bridge, inputs)
-    verified = _Verified(graph, weights, answers, mismatch)
+    if changed := trace(bridge, images, OPERATORS, copy_if_changed):
+        return changed.graph, tuple(jax.device_put(changed.weights))
+    assert cached
+    return cached.graph, cached.weights
+
+
+def _answers(bridge: Bridge, shape: Shape, seed: int) -> np.ndarray:
+    """The outputs for a batch of two unlike images, as the judge would get them."""
+    images = trial_inputs(shape)[:2]
+    images[1] = 0.3 + 0.1 * images[1]
+    return bridge.outputs(shape, np.full(2, seed, np.uint32), images)
+
+
+def _key_of_kind(module: torch.nn.Module, shape: Shape) -> str | None:
+    """Names the saved traits of the latest such module, which are a guess at this one's."""
+    sizes = [tuple(x.shape) for x in module.parameters()]
+    return key_of(recognise, type(module).__qualname__, sizes, shape, str(torch.__version__))
+
+
+def _key_of_recording(graph: Graph, weights: tuple[Array, ...]) -> str | None:
+    """Names the saved answers and traits of a module that passed verification."""
+    key = key_of(find_mismatch, graph, str(torch.__version__))
+    return key and key + digest_of_leaves(weights)
+
+
+def _as_before(bridge: Bridge, graph: Graph, weights: tuple[Array, ...]) -> _Verified | None:
+    """An earlier run's outcome for this recording, if the module still answers as it did then."""
+    shape = graph.input_shape
+    known, traits = _cache[bridge.module].get(shape), bridge.traits(shape)
+    if not (known and known.weights is weights):
+        key = _key_of_recording(graph, weights)
+        entry = disk_cache.read(key) if key else None
+        if entry is None:
+            return None
+        known = _Verified(graph, weights, *entry, mismatch=None)
+    if known.traits != traits:
+        return None
+    # Ask under another seed than at first, so that any new randomness shows too.
+    if not agree_within_rounding(_answers(bridge, shape, seed=1), known.answers):
+        return None
+    return known._replace(traits=traits)
+
+
+def recognise(module: torch.nn.Module, shape: Shape) -> None:
+    """Forget what was found by probing the module, unless it proves to be one that is known."""
+    bridge, cached = Bridge(module), _cache[module].get(shape)
+    with contextlib.suppress(Exception):  # The module may have changed in any way.
+        if cached:
+            traits = None if cached.mismatch else cached.traits
+        else:
+            key = _key_of_kind(module, shape)
+            traits = disk_cache.read(key) if key else None
+        if traits is None or traits.one_at_a_time:
+            return
+        bridge.assume(shape, traits._replace())  # A copy, which no cached entry holds yet.
+        known = _as_before(bridge, *_recording(bridge, trial_inputs(shape)[:1]))
+        if known and not known.mismatch:
+            _cache[module][shape] = known
+            return
+    bridge.forget()
+
+
+def _record_and_verify(
+    bridge: Bridge, shape: Shape, images: np.ndarray | None, once_a_run: bool
+) -> _Verified:
+    """The earlier outcome if the graph, the weights and the answers are unchanged, or a new one."""
+    cached, traits = _cache[bridge.module].get(shape), bridge.traits(shape)
+    if once_a_run and cached and cached.traits is traits:
+        return cached
+    inputs = trial_inputs(shape, images)
+    graph, weights = _recording(bridge, inputs[:2])
+    verified = _as_before(bridge, graph, weights)
+    if verified is None:
+        mismatch = find_mismatch(CompiledModule((graph,), (weights,)), bridge, inputs)
+        verified = _Verified(graph, weights, _answers(bridge, shape, seed=0), traits, mismatch)
+        keys = _key_of_recording(graph, weights), _key_of_kind(bridge.module, shape)
+        for key, entry in zip(keys, ((verified.answers, traits), traits), strict=True):
+            if key and not mismatch:
+                disk_cache.write(key, entry)
     _cache[bridge.module][shape] = verified
     return verified
 
 
 def compile_module(
-    bridge: Bridge, shapes: Iterable[Shape], images: np.ndarray | None = None
+    bridge: Bridge,
+    shapes: Iterable[Shape],
+    images: np.ndarray | None = None,
+    once_a_run: bool = False,
 ) -> CompiledModule:
     """The module as it is now, compiled for inputs of each of these shapes.
 
-    It is verified on inputs that resemble `images`, or on noise. Raises `UntraceableError` for a
+    It is verified on inputs that resemble `images`, or on noise. With `once_a_run`, a recording
+    that was made since the latest `refresh_model` is trusted. Raises `UntraceableError` for a
     module that must stay on the bridge.
     """
     entries = []
     # Work on another thread, which is outside any JAX trace that the caller is in.
     with ThreadPoolExecutor(1) as thread:
         for shape in sorted(shapes):
-            entry = thread.submit(_record_and_verify, bridge, shape, images).result()
+            entry = thread.submit(_record_and_verify, bridge, shape, images, once_a_run).result()
             if entry.mismatch:
                 raise UntraceableError(entry.mismatch)
             entries.append(entry)
@@ -100,10 +180,8 @@ def compile_unverified(bridge: Bridge, inputs: np.ndarray) -> CompiledModule:
 
     That saves the seconds that verification takes to compile a program of its own.
     """
-    graph, weights = trace(
-        bridge, inputs, OPERATORS, lambda x: Trace(x.graph, [*map(_aligned_copy, x.weights)])
-    )
-    compiled = CompiledModule((graph,), (tuple(jax.device_put(weights)),))
+    graph, weights = _recording(bridge, inputs[:2])
+    compiled = CompiledModule((graph,), (weights,))
     try:
         jax.eval_shape(lambda module, x: module(x), compiled, inputs)
     except Exception as error:
@@ -116,7 +194,7 @@ def graphs_and_weights(
 ) -> tuple[list[str], Any] | None:
     """See `jaxdef.adapters.pytorch.graphs_and_weights`."""
     try:
-        compiled = compile_module(bridge, shapes, images)
+        compiled = compile_module(bridge, shapes, images, once_a_run=True)
     except UntraceableError:
         return None
     if not all(is_judged_as_recorded(bridge, trial_inputs(shape, images)) for shape in shapes):

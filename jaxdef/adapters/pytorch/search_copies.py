@@ -47,7 +47,7 @@ def input_shapes(
 
 
 def compile_modules(
-    tree: T, call: Callable[[T, Array, Array], Any], images: np.ndarray
+    tree: T, call: Callable[[T, Array, Array], Any], images: np.ndarray, once_a_run: bool = False
 ) -> tuple[T, list[ModulePath]]:
     """Compile each wrapped PyTorch module in a pytree, where that is possible.
 
@@ -57,6 +57,7 @@ def compile_modules(
             inputs that each module is given.
         images: a few float32 images on which to verify the compiled modules. If the array is empty,
             noise of the images' shape is used.
+        once_a_run: trust a recording that was made since the latest `refresh_model`.
 
     Returns:
         The tree with the modules replaced, and a `ModulePath` for each module.
@@ -76,7 +77,9 @@ def compile_modules(
         try:
             if not shapes[bridge]:
                 raise UntraceableError("it is not called on the images")
-            compiled[bridge] = compile_module(bridge, shapes[bridge], np.asarray(images))
+            compiled[bridge] = compile_module(
+                bridge, shapes[bridge], np.asarray(images), once_a_run
+            )
             paths.append(ModulePath(model.name, True, ""))
         except UntraceableError as error:
             paths.append(ModulePath(model.name, False, str(error)))

@@ -4,6 +4,8 @@ The compiled form is run through `jaxdef.compiler`, just as the search will run 
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -51,7 +53,16 @@ def _outputs_and_gradient(compiled: CompiledModule, inputs: Array, cotangent: Ar
         return [outputs, *pull_back(cotangent)]
 
 
-_run_compiled = optimised(_outputs_and_gradient)
+_run_on_one = optimised(_outputs_and_gradient, effort="brief")
+
+
+def _run_compiled(compiled: CompiledModule, inputs: np.ndarray, cotangent: np.ndarray) -> list[Any]:
+    """The outputs and the input gradients.
+
+    The images go one at a time, as a search's lanes see them, so that the search reuses the traces.
+    """
+    rows = [_run_on_one(compiled, x[None], y[None]) for x, y in zip(inputs, cotangent, strict=True)]
+    return [np.concatenate(column) for column in zip(*jax.device_get(rows), strict=True)]
 
 
 def _relative_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -65,33 +76,49 @@ def _relative_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.nan_to_num(gaps / (size + 1e-30), nan=np.inf, posinf=np.inf)
 
 
-def find_mismatch(compiled: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | None:
-    """How the compiled form differs from the module on `inputs`, or None if it does not."""
+def _run_module(
+    bridge: Bridge, inputs: np.ndarray, cotangent: np.ndarray, pixels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The module's own outputs and input gradients, and its outputs for `pixels`."""
     shape, key_data = inputs.shape[1:], np.zeros(2, np.uint32)
     outputs = bridge.outputs(shape, key_data, inputs, keep_graph=True)
-    cotangent = np.random.default_rng(0).standard_normal(outputs.shape, np.float32)
     try:
         gradient = bridge.gradient(shape, key_data, inputs, cotangent.reshape(len(inputs), -1))
     except ModelMemoryError:
         raise
     except Exception as error:
         first_line, _, _ = str(error).partition("\n")
-        return f"its backward pass fails ({first_line})"
+        raise UntraceableError(f"its backward pass fails ({first_line})") from error
+    return outputs, gradient, bridge.outputs(shape, key_data, pixels)
+
+
+def find_mismatch(compiled: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | None:
+    """How the compiled form differs from the module on `inputs`, or None if it does not."""
+    shape = len(inputs), *bridge.traits(inputs.shape[1:]).output
+    cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
+    pixels, failure = _in_eight_bits(inputs), None
+    with ThreadPoolExecutor(1) as thread:  # PyTorch runs while JAX traces.
+        expected = thread.submit(_run_module, bridge, inputs, cotangent, pixels)
+        try:
+            found = _run_compiled(compiled, inputs, cotangent)
+        except UntraceableError as error:
+            failure = str(error)
+        except Exception as error:  # Whatever failed, the bridge still gives the right answer.
+            failure = f"its compiled form fails ({cause_of(error)})"
     try:
-        found = jax.device_get(_run_compiled(compiled, inputs, cotangent))
+        outputs, gradient, outputs_for_pixels = expected.result()
     except UntraceableError as error:
         return str(error)
-    except Exception as error:  # Whatever failed, the bridge still gives the right answer.
-        return f"its compiled form fails ({cause_of(error)})"
+    if failure:
+        return failure
     for name, ours, theirs in zip(_TOLERANCES, found, (outputs, gradient), strict=True):
         errors = _relative_errors(ours, theirs)
         closest, farthest = _TOLERANCES[name]
         if errors.min() > closest or errors.max() > farthest:
             return f"its compiled {name} differ from its own by {errors.max():.1%}"
     # On 8-bit images compare only the outputs: a tie may send a gradient to either of two pixels.
-    pixels = _in_eight_bits(inputs)
-    ours = jax.device_get(_run_compiled(compiled, pixels, cotangent)[0])
-    farthest = _relative_errors(ours, bridge.outputs(shape, key_data, pixels)).max()
+    ours = _run_compiled(compiled, pixels, cotangent)[0]
+    farthest = _relative_errors(ours, outputs_for_pixels).max()
     if farthest > _EIGHT_BIT_TOLERANCE:
         return f"its compiled outputs on 8-bit images differ from its own by {farthest:.1%}"
     return None

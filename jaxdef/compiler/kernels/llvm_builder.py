@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdef.compiler.kernels.machine import compile_function, has_bfloat16_instructions
+from jaxdef.compiler.kernels.machine import compile_function, has_bfloat16_instructions, name_at
 
 INT, FLOAT, POINTER = "i64", "float", "ptr"
 # An element in memory that is the upper half of a float. Vectors of it are loaded as floats, and
@@ -260,6 +260,10 @@ class Code:
         element = _element(kind)
         if element == FLOAT:
             text = "0x" + struct.pack(">d", np.float32(number)).hex()
+        elif element == POINTER and (name := name_at(number)):
+            # Refer to a generated function by name, since its address differs between processes.
+            self._declared[f"declare ptr @{name}(...)"] = None
+            text = f"@{name}"
         else:
             text = f"inttoptr (i64 {number} to ptr)" if element == POINTER else str(int(number))
         return Value(self, kind, text if element == kind else f"splat ({element} {text})")

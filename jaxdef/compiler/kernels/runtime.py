@@ -14,11 +14,13 @@ import functools
 import mmap
 import re
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxdef.compiler.kernels import machine
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.tiles import Prefetcher
 
@@ -39,7 +41,12 @@ _REFERENCES, _DONE, _JOINED, _THREADS, _TASKS, _DRIVER, _EPILOGUE, _BUFFER_COUNT
 _CURSORS = 8
 _LINE = 8
 
-_registering, _registered = threading.Lock(), set[str]()
+Kernels = dict[str, list[machine.Function]]
+"""For each custom call's name, the functions that it needs. The last is its handler."""
+
+_registering = threading.Lock()
+# The address of each custom call's handler.
+_handlers: dict[str, int] = {}
 
 
 class Header(NamedTuple):
@@ -259,17 +266,35 @@ def _dispatcher() -> int:
     return code.compile()
 
 
-def register(name: str, driver: int, epilogue: int) -> None:
-    """Register a driver and an epilogue, given by address, as XLA's custom call `name`."""
+def _register_handler(name: str, handler: int) -> None:
     with _registering:  # Two threads may trace one kernel, and XLA rejects a repeated name.
-        if name not in _registered:
-            _register(name, driver, epilogue)
-            _registered.add(name)
+        if name not in _handlers:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(handler)), "cpu")
+            _handlers[name] = handler
 
 
-def _register(name: str, driver: int, epilogue: int) -> None:
-    """Register a small function that passes XLA's call frame and the pair to the dispatcher."""
-    code = Code(1, POINTER)
-    addresses = (code.constant(x, POINTER) for x in (driver, epilogue))
-    code.call(_dispatcher(), POINTER, code.arguments[0], *addresses)
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(code.compile())), "cpu")
+def register(name: str, driver: int, epilogue: int) -> None:
+    """Register a driver and an epilogue, given by address, as XLA's custom call `name`.
+
+    Its handler is a small function that passes XLA's call frame and the pair to the dispatcher.
+    """
+    if name not in _handlers:
+        code = Code(1, POINTER)
+        addresses = (code.constant(x, POINTER) for x in (driver, epilogue))
+        code.call(_dispatcher(), POINTER, code.arguments[0], *addresses)
+        _register_handler(name, code.compile())
+
+
+def export_kernels(names: Iterable[str]) -> Kernels | None:
+    """The machine code of these custom calls, or None if one of them is not a kernel."""
+    distinct = dict.fromkeys(names)
+    if not distinct.keys() <= _handlers.keys():
+        return None
+    return {x: machine.with_callees([machine.name_at(_handlers[x]) or ""]) for x in distinct}
+
+
+def load_kernels(kernels: Kernels) -> None:
+    """Register the custom calls that `export_kernels` gave, in this process or another."""
+    for name, functions in kernels.items():
+        *_, handler = map(machine.load_function, functions)
+        _register_handler(name, handler)

@@ -5,6 +5,7 @@ is no rule, or the rule returns None, the equation becomes an `Opaque` node, whi
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -52,6 +53,14 @@ def _elementwise_name(equation: JaxprEqn, input_dtype: Any, result_dtype: Any) -
     return equation.primitive.name
 
 
+def _all_results(run: Callable[..., list[Any]], equation: JaxprEqn, *values: Any) -> list[Any]:
+    return run(equation, values)
+
+
+def _only_result(equation: JaxprEqn, *values: Any) -> Any:
+    return perform(equation, values)[0]
+
+
 def _elementwise(equation: JaxprEqn, *inputs: View) -> View | None:
     (result,) = _result_types(equation)
     primitive, input_dtype = equation.primitive.name, inputs[0].node.dtype
@@ -70,7 +79,7 @@ def _elementwise(equation: JaxprEqn, *inputs: View) -> View | None:
     nodes = [x.as_node(order, result.shape) for x in inputs]
     op = ops.Elementwise(
         _elementwise_name(equation, input_dtype, result.dtype),
-        lambda *values: perform(equation, values)[0],
+        partial(_only_result, equation),
         tuple(equation.params.items()),
     )
     return View(graph.apply(op, nodes, nodes[0].shape, result.dtype), result.shape, tuple(order))
@@ -238,7 +247,7 @@ class Reader:
 
         in_kernel = random_bits.as_kernel(equation, self._machine) if self._machine else None
         in_xla = perform_channels_last if self._rewrite else perform
-        op = ops.Opaque(equation, in_kernel or (lambda *values: in_xla(equation, values)))
+        op = ops.Opaque(equation, in_kernel or partial(_all_results, in_xla, equation))
         call = Node(op, nodes, shape=(), dtype=None, fixed=fixed)
         if equation.effects:
             self.effects.append(call)

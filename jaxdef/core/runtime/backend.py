@@ -4,12 +4,16 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.runtime.forks import check_not_forked
+
+Effort = Literal["brief", "usual", "hot"]
+"""How much compilation a program is worth. On a CPU, a `brief` one compiles in a fifth of the usual
+time, and XLA's own arithmetic in it runs about five times slower. A `hot` one is an inner loop."""
 
 # One entry for each open `deterministic()` block. A context variable would not do, since models
 # outside JAX are called on other threads.
@@ -39,44 +43,50 @@ def deterministic() -> Iterator[None]:
         _deterministic_blocks.pop()
 
 
-def _compiler_options(hot: bool) -> dict[str, Any]:
-    """XLA's options for one program. A `hot` one trades compile time for speed."""
+def _compiler_options(effort: Effort) -> dict[str, Any]:
+    """XLA's options for one program."""
     # Keep roundings to half precision. If XLA skipped them, it would run a different model.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if is_deterministic() and jax.default_backend() == "gpu":
         # No atomic sums, and no choice of kernels by timing them.
         options["xla_gpu_deterministic_ops"] = True
         options["xla_gpu_exclude_nondeterministic_ops"] = True
+    if on_cpu() and effort == "brief":
+        options["xla_backend_optimization_level"] = 0
     # The rest are experimental, so each goes only to the versions on which it was measured.
     if on_cpu() and jax.__version_info__ < (0, 13):
         # Allow YNN to fuse reductions at most, since its other fusions slow small convolutions.
         options["xla_cpu_experimental_ynn_fusion_type"] = (
-            "LIBRARY_FUSION_TYPE_REDUCE" if hot else ""
+            "LIBRARY_FUSION_TYPE_REDUCE" if effort == "hot" else ""
         )
-    if on_cpu() and jax.__version_info__ < (0, 11) and not hot:
+    if on_cpu() and jax.__version_info__ < (0, 11) and effort != "hot":
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
     # Do not enable JAX 0.12's oneDNN calls: they give wrong gradients with folded normalisation.
     return options
 
 
 def count_traces() -> int:
-    """How often the `compiled` functions have been traced. It rises with each new program."""
+    """How many programs have been traced by `compiled` functions, or loaded in their place."""
     return _traces
 
 
+def note_program() -> None:
+    global _traces
+    _traces += 1
+
+
 def compiled(
-    function: Callable[..., Any], *, hot: bool = False, **jit_options: Any
+    function: Callable[..., Any], *, effort: Effort = "usual", **jit_options: Any
 ) -> Callable[..., Any]:
     """`jax.jit` for a top-level program, with compiler options that touch no other program.
 
-    Its float32 products are full float32, unless they ask for less. A `hot` program is worth a
-    longer compilation for more speed. The result's `jitted()` can be traced and lowered.
+    Its float32 products are full float32, unless they ask for less. The result's `jitted()` can be
+    traced and lowered.
     """
 
     @functools.wraps(function)
     def in_float32(*arguments: Any) -> Any:
-        global _traces
-        _traces += 1
+        note_program()
         with jax.default_matmul_precision("highest"):
             return function(*arguments)
 
@@ -86,7 +96,7 @@ def compiled(
 
     def jitted() -> Any:
         check_not_forked()
-        return with_options(*_compiler_options(hot).items())
+        return with_options(*_compiler_options(effort).items())
 
     call = functools.wraps(function)(lambda *arguments: jitted()(*arguments))
     call.jitted = jitted  # type: ignore[attr-defined]

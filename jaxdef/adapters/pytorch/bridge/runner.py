@@ -130,6 +130,10 @@ class Bridge(ChoosesFingerprint):
         self._shapes_seen.add(shape)
         return self._traits[shape]
 
+    def assume(self, shape: Shape, traits: ModuleTraits) -> None:
+        """Skip the probe and the trial backward pass, for a module that is known to pass both."""
+        self._traits[shape], self._backward_errors[shape] = traits, None
+
     def note_draws(self, shape: Shape) -> None:
         """Give each image its own seed from now on, although the probe's images drew nothing."""
         self._traits[shape] = self.traits(shape)._replace(draws=True)

@@ -47,7 +47,7 @@ class Trace(NamedTuple):
     """A graph, and the values of its weights."""
 
     graph: Graph
-    weights: list[np.ndarray]
+    weights: list[Any]
 
 
 class _EscapeGuard(TorchFunctionMode):
@@ -202,34 +202,37 @@ def _same_array(one: np.ndarray, other: np.ndarray) -> bool:
     return np.array_equal(one, other) or np.array_equal(one, other, equal_nan=True)
 
 
-def same_weights(ours: Any, theirs: Any) -> bool:
-    """Whether two lists of arrays hold the same values. NaN equals NaN."""
-    pairs = zip(ours, theirs, strict=True)
-    return all(_same_array(np.asarray(one), np.asarray(other)) for one, other in pairs)
+def are_equal(one: Trace, other: Trace) -> bool:
+    """Whether two recordings have the same graph and the same weights. NaN equals NaN."""
+    if one.graph != other.graph:
+        return False
+    pairs = zip(one.weights, other.weights, strict=True)
+    return all(_same_array(np.asarray(ours), np.asarray(theirs)) for ours, theirs in pairs)
 
 
 @on_worker_thread
 def trace(
     bridge: Bridge, images: np.ndarray, supported: Container[str], use: Callable[[Trace], T]
 ) -> T:
-    """Record the module on the first two `images`, and return `use(trace)`.
+    """Record the module on each of one or two `images`, and return `use(trace)`.
 
-    The two recordings must be equal. `supported` names the operators that they may contain. The
-    trace's weights share the module's memory, which may change when the module leaves evaluation
-    mode. So `use` is called before that, and must copy whatever it keeps.
+    Two recordings must be equal. One is enough to recognise a module that has passed that test.
+    `supported` names the operators that they may contain. The trace's weights share the module's
+    memory, which may change when the module leaves evaluation mode. So `use` is called before that,
+    and must copy whatever it keeps.
     """
     module = bridge.module
     with evaluating(module, 0) as like, eager_execution():
         _check_submodules(module, like)
-        # The first call may fill caches, so state is compared around the second.
-        first = _record(bridge, images[0], like, supported)
+        # The first call may fill caches, so state is compared around the last.
+        earlier = [_record(bridge, image, like, supported) for image in images[:-1]]
         before = python_state(module)
         with _refusing_entropy():
-            second = _record(bridge, images[1], like, supported)
+            last = _record(bridge, images[-1], like, supported)
         after = python_state(module)
         changed = [name for name in before | after if before.get(name) != after.get(name)]
         if changed:
             raise UntraceableError(f"{changed[0]} changes as it runs")
-        if first.graph != second.graph or not same_weights(first.weights, second.weights):
+        if not all(are_equal(x, last) for x in earlier):
             raise UntraceableError("what it computes changes from one call to the next")
-        return use(second)
+        return use(last)

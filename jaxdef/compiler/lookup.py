@@ -1,0 +1,106 @@
+"""Finds a function's `Program`: in this process, on disk, or else by tracing the function."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxdef.compiler.program import Program, traced_program, type_of
+from jaxdef.compiler.saving import recipes
+from jaxdef.compiler.saving.executables import is_on_disk, saved, slot
+from jaxdef.compiler.saving.keys import key_of
+from jaxdef.core.runtime import disk_cache
+from jaxdef.core.runtime.backend import Effort
+
+
+class _Entry(NamedTuple):
+    """What is saved of a program, beside its executable."""
+
+    recipe: bytes
+    attributes: dict[str, Any]
+    """Its public attributes."""
+    executable_key: str = ""
+
+
+class _SavedProgram(Program):
+    """A program that prepares weights by a recipe, and is traced only if it must be compiled.
+
+    Args:
+        key: its name on disk.
+        entry: as it is saved there.
+        trace: gives the whole program.
+    """
+
+    def __init__(self, key: str, entry: _Entry, trace: Callable[[], Program]) -> None:
+        self._key, self._entry, self._trace = key, entry, trace
+        self._prepared, self._constants = recipes.from_bytes(entry.recipe)
+        vars(self).update(entry.attributes)
+        # An executable fits only weights that were prepared by the same recipe.
+        self.disk_key = key + hashlib.sha256(entry.recipe).hexdigest()
+
+    def __call__(self, prepared: Sequence[jax.Array], *arguments: Any) -> Any:
+        program = self._trace()
+        if _recipe_of(program) != self._entry.recipe:  # Kernels were timed anew, and differ.
+            disk_cache.write(self._key, None)
+            raise RuntimeError("jaxdef's cache of programs changed during this run; run it again")
+        return program(prepared, *arguments)
+
+    def save(self, executable_key: str) -> None:
+        """Write its entry. `saved` calls this once it has written an executable for the program."""
+        disk_cache.write(self._key, self._entry._replace(executable_key=executable_key))
+
+
+def _recipe_of(program: Program) -> bytes | None:
+    return recipes.to_bytes(program._prepared, program._constants)
+
+
+def _load_or_trace(key: str, trace: Callable[[], Program]) -> Program:
+    entry: _Entry | None = disk_cache.read(key)
+    if entry is not None and is_on_disk(entry.executable_key):
+        return _SavedProgram(key, entry, trace)
+    program = trace()
+    recipe = _recipe_of(program)
+    if recipe is None:
+        return program
+    attributes = {name: x for name, x in vars(program).items() if not name.startswith("_")}
+    return _SavedProgram(key, _Entry(recipe, attributes), lambda: program)
+
+
+def program_for(
+    function: Callable[..., Any], weights: Any, *arguments: Any, **options: bool
+) -> Program:
+    """The cached `Program` of `function(weights, *arguments)`, traced in full float32.
+
+    Only the shapes and types of `weights` and `arguments` are read. `options` are those of
+    `traced_program`.
+    """
+    types = jax.tree.map(type_of, (weights, *arguments))
+    trace = functools.partial(traced_program, function, *types, **options)
+    key = key_of(Program, function, types, options)
+    return slot(key).get(functools.partial(_load_or_trace, key, trace)) if key else trace()
+
+
+def _run(program: Program, prepared: Sequence[jax.Array], arguments: Any) -> Any:
+    return program(prepared, *arguments)
+
+
+@functools.cache
+def _runner(effort: Effort) -> Callable[..., Any]:
+    return saved(_run, effort=effort, static=1)
+
+
+def optimised(
+    function: Callable[..., Any], *, effort: Effort = "hot", **options: bool
+) -> Callable[..., Any]:
+    """Like `jit`, for a `function(weights, *arguments)` that is called with concrete arrays.
+
+    `options` are as for `program_for`.
+    """
+
+    def call(weights: Any, *arguments: Any) -> Any:
+        program = program_for(function, weights, *arguments, **options)
+        return _runner(effort)(program, program.prepare(weights), arguments)
+
+    return call
