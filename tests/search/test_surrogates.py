@@ -121,7 +121,7 @@ def test_a_break_that_only_the_naive_attack_finds_is_counted(monkeypatch):
 
     monkeypatch.setattr("jaxdef.auto.passes.Passes.run_gradients", do_nothing)
     monkeypatch.setattr("jaxdef.auto.passes.Passes.run_queries", lambda _: None)
-    model, auto = jaxdef.Classifier(linear, WEIGHTS), QUICK.replace(effort="standard")
+    model, auto = jaxdef.Classifier(linear, WEIGHTS), QUICK.replace(side_work="all")
     outcome = jaxdef.run(auto, model, IMAGES, LABELS, Linf(RADIUS))
     assert outcome.naive == (3, 16) and outcome.passes[-1] == ("naive", 16, 13)
     assert (outcome.success == (DISTANCES < RADIUS)).all()
