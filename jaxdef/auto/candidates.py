@@ -47,9 +47,13 @@ def _own_gradient(problem: Problem) -> Surrogate:
 def module_surrogates(problem: Problem) -> list[Surrogate]:
     """The surrogates for a defense that holds PyTorch modules; none if those are healthy."""
     inspection = problem.judge.inspection
-    if is_compiled(problem):  # The usual passes differentiate all of it, and faster.
-        return [x for x in inspection.surrogates if x.name != "mended"]
     kinds = {finding.kind for finding in inspection.findings}
+    if is_compiled(problem):
+        # The usual passes differentiate all of it, and faster. But their rules for hard steps are
+        # not the tape's, so if no other surrogate includes the defense, `mended` stays.
+        others = [x for x in inspection.surrogates if x.name != "mended"]
+        is_needed = "hard-step" in kinds and {x.name for x in others} <= {INNER, VIEWS}
+        return list(inspection.surrogates) if is_needed else others
     is_mended = any(x.name == "mended" for x in inspection.surrogates)
     # A purifier that detaches its steps is not unrolled by its own gradient either.
     most_cost = COSTLY if "detached" in kinds else _MOST_COST_TO_UNROLL

@@ -106,6 +106,7 @@ def test_arithmetic_rounding_and_reductions():
         lambda x: torch.cat(torch.std_mean(x, 1), 1) + torch.cat(torch.var_mean(x, 1), 1),
         lambda x: F.normalize(x) + x.norm(1, 1, True) + x.cumsum(2) + x.logsumexp(1, True),
         lambda x: x.sort(-1, descending=True)[0][..., :2] + x.topk(2, largest=False)[0],
+        lambda x: (x - 0.5).flatten(1).topk(40)[0] + (x - 0.9).flatten(1).topk(40, 1, False)[0],
         lambda x: x.median(-1)[0] + x.kthvalue(2)[0] + x.argmax(-1),
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x) * torch.linspace(0, 1, 5)),
         lambda x: torch.fft.ifft2(torch.fft.fftshift(torch.fft.fft2(x, norm="ortho"), -1)).real,

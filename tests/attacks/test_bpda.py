@@ -61,7 +61,20 @@ def in_integer_state(x):
     return lax.scan(add, jnp.zeros(x.shape, int), length=2)[0] / 128
 
 
+def in_levels(x):
+    return (x * 16).astype(int)
+
+
+def thermometer(x):
+    """The count of a one-hot code's running sum. Levels start at 1, to keep clear of the ends."""
+    return (16 - jax.nn.one_hot(in_levels(x) + 1, 19).cumsum(-1).sum(-1)) / 16
+
+
 HIDDEN_STEPS = {
+    "thermometer": thermometer,
+    "integer maximum": lambda x: jnp.stack([in_levels(x), in_levels(x) - 1]).max(0) / 16,
+    "integer sort": lambda x: jnp.sort(jnp.stack([in_levels(x), in_levels(x) - 1]), 0)[1] / 16,
+    "integer product": lambda x: in_levels(x) @ jnp.eye(x.shape[-1], dtype=int) / 16,
     "scan": lambda x: lax.fori_loop(0, 3, lambda _, y: rounded(y), x),
     "map": lambda x: lax.map(jax.checkpoint(lambda y: (y * 255).astype(jnp.uint8)), x) / 255,
     "integer state": in_integer_state,
@@ -124,6 +137,14 @@ def test_a_custom_derivative_that_helps_is_kept(forward):
     helped = with_backward(forward, lambda g: g)
     gradient = surrogate_gradient(lambda x: linear(helped(x)))
     np.testing.assert_allclose(gradient, SLOPE + 0 * IMAGES, rtol=1e-4)
+
+
+def test_a_mask_that_only_chooses_among_values_keeps_the_true_gradient():
+    def model(x):
+        return linear(x * (x > 0.5))
+
+    assert not has_hard_steps(as_defense(model), IMAGES.shape[1:])
+    np.testing.assert_allclose(surrogate_gradient(model), SLOPE * (IMAGES > 0.5), rtol=1e-4)
 
 
 def test_smooth_loops_and_correct_custom_derivatives_are_not_hard_steps():

@@ -3,7 +3,9 @@
 The defense is traced, and its program is run again with the same values but these derivatives:
 
     rounding, signs, casts to integers, callbacks that keep the shape    the identity
-    a comparison that becomes a number                                   that of the difference
+    a comparison that becomes a number, other than a mask                that of the difference
+    a one-hot code of levels                                             its central difference
+    arithmetic on integers                                               that of the same on floats
     a look-up in a fixed table of levels                                 the table's mean slope
     an argmax, top-k or argsort that becomes one-hot, a rank or a row    a softmax's
     a `while_loop`, which JAX cannot differentiate in reverse            that of the steps it took

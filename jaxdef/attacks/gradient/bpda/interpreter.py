@@ -15,7 +15,13 @@ from jaxdef.adapters.hosted import raising_host_errors
 from jaxdef.attacks.gradient.bpda.choices import choice_of, is_negative_index_test, smooth_choice
 from jaxdef.attacks.gradient.bpda.control_flow import through_cond, through_scan, through_while
 from jaxdef.attacks.gradient.bpda.custom import through_custom
-from jaxdef.attacks.gradient.bpda.steps import extreme_of, smooth_step, through_callback
+from jaxdef.attacks.gradient.bpda.steps import (
+    extreme_of,
+    is_mask,
+    smooth_step,
+    through_callback,
+    with_masks_fixed,
+)
 from jaxdef.attacks.gradient.bpda.values import Value, derived, is_float, soften
 from jaxdef.core.defense import Defense
 from jaxdef.core.interpreter import interpret, perform
@@ -33,7 +39,7 @@ _SAME_GRADIENT = 1e-2
 
 def _run_plain(operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
     """Compute an operation that depends on the image, and whose body, if any, stays closed."""
-    name = operation.primitive.name
+    name, inputs = operation.primitive.name, with_masks_fixed(operation, inputs)
     outputs = perform(operation, [x.exact for x in inputs])
     if is_negative_index_test(operation, inputs):
         return [Value(outputs[0], from_image=True, never=True)]
@@ -47,7 +53,7 @@ def _run_plain(operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
         smooth = smooth_step(operation, inputs)
     last = values[-1] if smooth is None else soften(outputs[-1], smooth)
     last = last.replace(choice=choice_of(operation, inputs), extreme=extreme_of(operation, inputs))
-    return [*values[:-1], last]
+    return [*values[:-1], last.replace(is_mask=is_mask(operation, inputs))]
 
 
 def _run_operation(reattach: bool, operation: JaxprEqn, inputs: list[Value]) -> list[Value]:

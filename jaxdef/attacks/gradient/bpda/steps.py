@@ -12,7 +12,11 @@ from jaxdef.core.interpreter import perform
 _ROUNDINGS = {"round", "floor", "ceil", "sign"}
 _COMPARISON_SIGNS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _INDEXINGS = {"gather", "dynamic_slice"}
-_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "max", "min", "clamp", "reduce_sum", "cumsum"}
+_ARITHMETIC = {
+    *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "sort", "cumsum"),
+    *(f"reduce_{window}{x}" for window in ("", "window_") for x in ("sum", "max", "min")),
+}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 _EXTREMES = {"reduce_max": 1, "reduce_min": -1}
 
 
@@ -67,10 +71,39 @@ def smooth_step(operation: JaxprEqn, inputs: list[Value]) -> Any:
         return left * right if name == "and" else left + right - left * right
     if name in REARRANGEMENTS | _ARITHMETIC:
         return perform(operation, [x.as_float() for x in inputs])[0]
+    if name in _PRODUCTS:  # As in a quantised layer.
+        return perform(operation, [x.as_float() for x in inputs], preferred_element_type=None)[0]
+    if name == "eq" and first.from_image != inputs[1].from_image:
+        # A one-hot code of levels gets its central difference.
+        level, code = (x.as_float() for x in (inputs if first.from_image else inputs[::-1]))
+        return level * ((code == level + 1) / 2 - (code == level - 1) / 2)
     if name.startswith("shift_"):
         return first.as_float() * 2 ** (inputs[1].as_float() * (1 if name == "shift_left" else -1))
     # A fixed bit mask, as in `x & 0xF0`, is one more kind of rounding.
     return first.smooth if name == "and" and not inputs[1].from_image else None
+
+
+def is_mask(operation: JaxprEqn, inputs: list[Value]) -> bool:
+    """The `Value.is_mask` of the operation's output.
+
+    A comparison with a whole array of draws, as in `uniform(key, p.shape) < p`, does not count. Its
+    surrogate derivative makes the mean over draws right.
+    """
+    name = operation.primitive.name
+    if name in _COMPARISON_SIGNS:
+        shape = operation.outvars[0].aval.shape  # type: ignore[attr-defined]
+        return all(x.from_image or jnp.shape(x.exact) != shape for x in inputs)
+    return name in ("convert_element_type", "reshape") and inputs[0].is_mask
+
+
+def with_masks_fixed(operation: JaxprEqn, inputs: list[Value]) -> list[Value]:
+    """The inputs, with no derivative for a mask that only chooses, as in `x * (x > 0)`."""
+    if operation.primitive.name != "mul" or inputs[0].is_mask == inputs[1].is_mask:
+        return inputs
+    same_shape = jnp.shape(inputs[0].exact) == jnp.shape(inputs[1].exact)
+    if not (same_shape and all(x.from_image and is_float(x.exact) for x in inputs)):
+        return inputs
+    return [Value(jax.lax.stop_gradient(x.exact)) if x.is_mask else x for x in inputs]
 
 
 def through_callback(operation: JaxprEqn, inputs: list[Value]) -> list[Value] | None:

@@ -68,6 +68,8 @@ class Value:
     """Whether its derivative has passed through a custom one, which `custom` may replace."""
     extreme: int = _flag(0)
     """1 if it is the maximum of an array, and -1 if it is the minimum."""
+    is_mask: bool = _flag()
+    """Whether it is the result of a comparison, perhaps reshaped or cast to another type."""
     never: bool = _flag()
     """Whether it is a condition that is known to be false."""
 

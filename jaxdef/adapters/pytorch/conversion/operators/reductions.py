@@ -12,6 +12,8 @@ from jax import Array, lax
 from jaxdef.adapters.pytorch.conversion.operators.elementwise import absolute
 
 Axes = Sequence[int] | int | None
+# A top-k of this many values or more finds its last one by itself.
+_MANY_VALUES = 32
 
 
 def _over(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -83,9 +85,23 @@ def _sort(x: Array, dim: int = -1, descending: bool = False, stable: Any = None)
     return _picked(x, jnp.argsort(x, dim, descending=descending), dim)
 
 
+def _value_of_rank(x: Array, rank: int, axis: int) -> Array:
+    """The `rank`-th least float, from 0. XLA sorts bare integers far faster than an argsort."""
+    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+    keys = jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # These are in the floats' order.
+    key = lax.index_in_dim(lax.sort(keys, axis, is_stable=False), rank, axis)
+    return jnp.take_along_axis(x, jnp.argmax(keys == key, axis, keepdims=True), axis)
+
+
 def _top(x: Array, count: int, axis: int = -1, largest: bool = True, ordered: bool = True) -> Any:
     order = jnp.argsort(x, axis, descending=largest)
-    return _picked(x, lax.slice_in_dim(order, 0, count, axis=axis), axis)
+    values, places = _picked(x, lax.slice_in_dim(order, 0, count, axis=axis), axis)
+    if count < _MANY_VALUES or not jnp.issubdtype(x.dtype, jnp.floating):
+        return values, places
+    # Often only the last value is read, as a threshold. XLA then drops the argsort.
+    axis %= x.ndim
+    last = _value_of_rank(x, x.shape[axis] - count if largest else count - 1, axis)
+    return jnp.concatenate([lax.slice_in_dim(values, 0, -1, axis=axis), last], axis), places
 
 
 def _kth(x: Array, rank: int, axis: int = -1, keepdim: bool = False) -> Any:
