@@ -49,9 +49,12 @@ def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
 
     if seen:
         # With the same keys, these images get the very search that float32 would have given them.
-        again = np.union1d(results.to_retry(), seen.near_misses(~results.success()))
-        problem = in_precision(problem, "float32")
-        results.search_and_judge(problem, again)
+        problem, again = in_precision(problem, "float32"), SeenScores(problem)
+        vanished = results.to_retry()
+        for near in seen.near_misses(~results.success(), again):
+            results.search_and_judge(problem, np.union1d(near, vanished), again)
+            vanished = vanished[:0]
+        results.search_and_judge(problem, vanished)
     if not counts_queries(judge.defense):  # There, the user may pay for each further query.
         if not problem.settings.eight_bit:
             for share in _NUDGES:

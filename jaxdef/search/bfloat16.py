@@ -7,6 +7,7 @@ close, and everything if they are not.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -31,8 +32,10 @@ _COMPARED_CLASSES = 5
 # bfloat16 is too coarse for a model if it changes a margin by this share of the scores' spread.
 _MOST_ERROR = 0.05
 # An image is a near miss if its margin is within this share of what the attack took off it, plus
-# this many times the rounding error. The share allows for float32 taking another path.
-_NEAR_SHARE, _NEAR_ERRORS = 0.1, 4
+# this many times the rounding error.
+_NEAR_SHARE, _NEAR_ERRORS = 0.02, 3
+# That share grows to this many times the most by which float32 has done better on a near miss.
+_WIDENING = 2
 _margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
 
@@ -68,6 +71,8 @@ def starts_in_bfloat16(problem: Problem) -> bool:
 
 
 def in_precision(problem: Problem, precision: Precision) -> Problem:
+    """The problem for a search in this precision, which the run will then report."""
+    problem.rounding.was_used |= precision == "bfloat16"
     return problem.replace(settings=dataclasses.replace(problem.settings, precision=precision))
 
 
@@ -83,9 +88,9 @@ class _Sample(NamedTuple):
 
 
 class SeenScores:
-    """The scores that a search in bfloat16 saw where each image came closest to its goal."""
+    """The scores that a search saw where each image came closest to its goal."""
 
-    def __init__(self, problem: Problem, checked_images: int) -> None:
+    def __init__(self, problem: Problem, checked_images: int = 0) -> None:
         self._problem, self._checked_images = problem, checked_images
         self._scores = np.zeros((len(problem.images), problem.num_classes), np.float32)
         self._searched = np.zeros(len(problem.images), bool)
@@ -94,7 +99,6 @@ class SeenScores:
     def add(self, done: np.ndarray, found: Found) -> None:
         """Note some finished searches. Only the lowest-numbered images' points are kept."""
         self._scores[done], self._searched[done] = found.closest_scores, True
-        self._problem.rounding.was_used = True
         samples = *self._samples, *map(_Sample, done, found.fallback)
         self._samples = sorted(samples, key=lambda x: x.number)[: self._checked_images]
 
@@ -116,14 +120,31 @@ class SeenScores:
             problem.rounding.is_too_coarse |= _is_too_coarse(error, self._scores[self._searched])
         return problem.rounding.is_too_coarse
 
-    def near_misses(self, failed: np.ndarray) -> np.ndarray:
-        """The numbers of the `failed` images that a search in float32 might break."""
-        problem, failed = self._problem, failed & self._searched
-        if not (failed.any() and _can_be_checked(problem)):
-            return np.zeros(0, int)
+    def _shares_left(self, clean_scores: np.ndarray, allowance: float = 0) -> np.ndarray:
+        """Each image's margin, less an `allowance`, as a share of what the attack took off it."""
+        goals = self._problem.goals
+        left, clean = (np.asarray(_margins(goals, x)) for x in (self._scores, clean_scores))
+        with np.errstate(all="ignore"):
+            return np.where(left > allowance, (left - allowance) / np.abs(clean - left), 0)
+
+    def near_misses(self, failed: np.ndarray, again: "SeenScores") -> Iterator[np.ndarray]:
+        """Yield, in rounds, the numbers of the `failed` images that float32 might break.
+
+        The caller searches each round's images in float32, and adds the results to `again`. Two
+        searches that round differently take different paths, and on a rough model they end far
+        apart. So the better float32 does in one round, the more images are in the next.
+        """
+        problem, waiting = self._problem, failed & self._searched
+        if not (waiting.any() and _can_be_checked(problem)):
+            return
         error, clean_scores = self._error(problem.judge), np.asarray(problem.judge.clean.scores)
-        left, clean = (np.asarray(_margins(problem.goals, x)) for x in (self._scores, clean_scores))
-        is_far = left > _NEAR_SHARE * np.abs(clean - left) + _NEAR_ERRORS * error
-        if _is_too_coarse(error, clean_scores) and problem.settings.precision == "auto":
-            problem.rounding.is_too_coarse, is_far = True, np.zeros_like(failed)
-        return np.flatnonzero(failed & ~is_far)
+        if problem.settings.precision == "auto" and _is_too_coarse(error, clean_scores):
+            problem.rounding.is_too_coarse = True
+            yield np.flatnonzero(waiting)
+            return
+        shares, bound = self._shares_left(clean_scores, _NEAR_ERRORS * error), _NEAR_SHARE
+        while (near := waiting & ~(shares > bound)).any():
+            yield np.flatnonzero(near)
+            waiting &= ~near
+            gains = self._shares_left(clean_scores, error) - again._shares_left(clean_scores)
+            bound = max(bound, _WIDENING * np.nan_to_num(gains[near]).max())
