@@ -39,7 +39,9 @@ def main() -> None:
         correct = {}
         for precision in "bfloat16", "float32":
             start = time.perf_counter()
-            outcome = jaxdef.run(ATTACKS[attack], model, images, labels, threat, precision=precision)
+            outcome = jaxdef.run(
+                ATTACKS[attack], model, images, labels, threat, precision=precision
+            )
             correct[precision], seconds = outcome.correct, time.perf_counter() - start
             print(f"{attack} in {precision}: {outcome.correct.sum()} stay correct, {seconds:.0f} s")
         only_float32 = np.flatnonzero(correct["bfloat16"] & ~correct["float32"])

@@ -94,7 +94,7 @@ def winograd(draw):
 
 
 def grouped(draw):
-    sizes = draw.number(2, 9), draw.among(1, 2, 3, 8, 17), draw.among(1, 2, 5, 16, 35)
+    sizes = draw.number(2, 14), draw.among(1, 2, 3, 8, 17), draw.among(1, 2, 4, 5, 8, 16, 24, 35)
     return _convolution(draw, (draw.axis(-2), draw.axis(-2)), *sizes)
 
 

@@ -66,7 +66,13 @@ def test_a_store_rounds_to_the_nearest_and_ties_go_to_even(width):
 @with_kernels
 @pytest.mark.parametrize(
     ("side", "inputs", "outputs", "stride", "groups"),
-    [(1, 70, 100, 1, 1), (3, 18, 21, 2, 1), (3, 8, 56, 1, 7), (5, 24, 48, 1, 2)],
+    [
+        (1, 70, 100, 1, 1),
+        (3, 18, 21, 2, 1),
+        (3, 8, 88, 1, 11),
+        (3, 4, 64, 2, 16),
+        (5, 6, 120, 1, 5),
+    ],
 )
 def test_a_convolution_sums_rounded_factors_in_float32(
     any_machine, first_layers_round, side, inputs, outputs, stride, groups

@@ -17,7 +17,8 @@ A kernel call has these parts:
 
 The kernels are:
 
-- `direct`: any convolution or dense layer, as a matrix product with packed weights.
+- `direct`: any convolution or dense layer, as a matrix product with packed weights. `narrow_groups`
+  lets its tiles span several groups.
 - `winograd`: 3×3 convolutions at stride 1. `autotune` chooses between it and `direct`.
 - `depthwise`: depthwise convolutions and their gradients.
 - `pooling`: pools and their gradients.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.compiler.kernels import narrow_groups
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan, divide_work
 from jaxdef.compiler.kernels.runtime import Driver, load_record
@@ -81,13 +82,18 @@ def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
     driver = Driver(tile.width, rounded=(0,) if tile.pairs else ())
     code, task = driver.code, load_record(_Task, driver.task)
     (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
-    inputs += task.first_input * (2 if tile.pairs else 1)
     panel_size = task.taps * task.depth * tile.columns
     prefetchers = _pixel_prefetchers(driver, task, tile, set(prefetched))
     with code.loop(0, task.panels) as panel:
         panel_weights = weights + task.weights + panel * panel_size
         first = task.first_output + panel * tile.columns
         columns = (driver.header.channels - first).intrinsic("smin", tile.columns)
+        first_input, results = task.first_input, driver.scratch
+        if tile.group_columns:  # The last panel overlaps the one before, and skips those columns.
+            overlap = tile.columns - columns
+            first_input = (first - overlap) / tile.group_columns * tile.group_words
+            results += overlap
+        own_inputs = inputs + first_input * (2 if tile.pairs else 1)
         if "weights" in prefetched:
             prefetchers.append(Prefetcher(panel_weights + panel_size, task.weights_step))
         with code.loop(0, task.tiles) as number:
@@ -95,16 +101,18 @@ def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
             sums = Accumulators(code, tile)
             with code.loop(0, task.taps) as tap:
                 pixels = [(table + (tap + 1) * tile.rows)[i] for i in range(tile.rows)]
-                rows = [(x < 0).where(driver.zeros, inputs + x * stride) for x in pixels]
+                rows = [(x < 0).where(driver.zeros, own_inputs + x * stride) for x in pixels]
                 tap_weights = panel_weights + tap * task.depth * tile.columns
                 sums.add(rows, tap_weights, task.depth, prefetchers)
             sums.store(driver.scratch, tile.columns)
-            driver.run_epilogue(driver.scratch, tile.columns, table, tile.rows, first, columns)
+            driver.run_epilogue(results, tile.columns, table, tile.rows, first, columns)
     return code.compile()
 
 
 def _groups_of_panels(tile: Tile, outputs: int, groups: int) -> list[range]:
     """For each panel, the range of the convolution's groups whose outputs it holds."""
+    if tile.group_columns:
+        return [range(1)] * tile.panels(outputs)
     size, starts = outputs // groups, range(0, outputs, tile.columns)
     return [range(x // size, ceil_div(min(x + tile.columns, outputs), size)) for x in starts]
 
@@ -117,6 +125,8 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
     xp = kernel.__array_namespace__()
     if tile.pairs:
         kernel = into_pairs(kernel)
+    if tile.group_columns:
+        kernel = narrow_groups.in_whole_panels(tile, kernel)
     inputs, outputs = kernel.shape[2:]
     spans = _groups_of_panels(tile, outputs, groups)
     panels = tile.into_panels(kernel.reshape(-1, inputs, outputs))
@@ -149,9 +159,12 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
     tile = Tile.for_channels(machine, outputs // groups, MOST_GATHERED_ROWS, pairs)
     if pairs:  # From here on, inputs are counted in words.
         inputs //= 2
+    tile = narrow_groups.tile_for(machine, inputs, outputs, groups, pairs) or tile
+    groups_in_tile = tile.columns // (tile.group_columns or tile.columns)
+    in_one_task = groups == 1 or groups_in_tile > 1
     spans, phases = _groups_of_panels(tile, outputs, groups), window.phases()
     # Prefetching pixels pays only if consecutive tasks walk through memory in order.
-    in_order = groups == 1 and len(phases) == 1
+    in_order = in_one_task and len(phases) == 1
     tasks, table, weights, work = [], 0, 0, 0
     for phase in phases:
         tiles, taps = ceil_div(phase.pixels, tile.rows), len(phase.taps)
@@ -166,8 +179,8 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
         output_step = prefetch_step(tile.rows * tile.columns, taps * inputs) if in_order else 0
         shares = divide_work(machine, tiles, len(spans), most, least)
         for first_tile, count, first, panels in shares:
-            # With groups, each panel reads different inputs, and so needs a task of its own.
-            runs = [(first, panels)] if groups == 1 else [(first + i, 1) for i in range(panels)]
+            # With other groups, each panel reads different inputs, and so needs a task of its own.
+            runs = [(first, panels)] if in_one_task else [(first + i, 1) for i in range(panels)]
             for panel, length in runs:
                 task = _Task(
                     table=table + first_tile * (taps + 1) * tile.rows,
@@ -203,8 +216,8 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
         table=Partial(Window.tiled_reads, (window, tile.rows)),
         pack=Partial(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
         tasks=np.array([task for _, task in tasks]),
-        scratch=tile.rows * tile.columns,
-        zeros=max(map(len, spans)) * inputs,
+        scratch=tile.rows * tile.columns + tile.width,  # An epilogue may start inside a vector.
+        zeros=max(groups_in_tile, *map(len, spans)) * inputs,
         work=work,
         must_round=(0,) if pairs else (),
     )

@@ -7,6 +7,7 @@ In bfloat16 the loop is the same, but each 32-bit word of a row or a panel holds
 neighbouring input channels, with the even one in its lower half. So it takes half as many steps.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -38,6 +39,10 @@ class Tile(NamedTuple):
     vectors: int
     pairs: bool = False
     """Whether its factors are pairs of bfloat16s. The sums are float32 either way."""
+    group_columns: int = 0
+    """If not 0, each run of this many columns has inputs of its own; see `narrow_groups`."""
+    group_words: int = 0
+    """The words from one such group's inputs to the next's."""
 
     @classmethod
     def for_channels(
@@ -131,9 +136,28 @@ class Accumulators:
             here = weights + k * tile.columns
             vectors = [(here + i * tile.width).load() for i in range(tile.vectors)]
             for row, sums in zip(rows, self._sums, strict=True):
-                value = row.address.at(FLOAT)[k * stride].splat()
-                for vector, total in zip(vectors, sums, strict=True):
-                    total[0] = multiply_add(value, vector, total[0])
+                factors = self._factors(row.address.at(FLOAT) + k * stride)
+                for factor, vector, total in zip(factors, vectors, sums, strict=True):
+                    total[0] = multiply_add(factor, vector, total[0])
+
+    def _factors(self, word: Pointer) -> list[Value]:
+        """For each vector of a row, the input word that each of its columns is multiplied by."""
+        tile = self._tile
+        groups = np.arange(tile.columns) // (tile.group_columns or tile.columns)
+        repeated = functools.cache(lambda place: word[place].splat())
+        factors = []
+        for places in (groups * tile.group_words).reshape(tile.vectors, tile.width).tolist():
+            first, last = places[0], places[-1]
+            if first == last:
+                factors.append(repeated(first))
+            elif len(set(places)) == 2:
+                lanes = [i + (x == last) * tile.width for i, x in enumerate(places)]
+                factors.append(repeated(first).shuffled(repeated(last), lanes))
+            else:
+                mask = self._code.prefix_mask(self._code.constant(last - first + 1))
+                words = (word + first).load(mask)
+                factors.append(words.shuffled(words, [x - first for x in places]))
+        return factors
 
     def store(self, target: Pointer, stride: Any) -> None:
         """Write the tile to `target`, with `stride` floats between its rows."""
