@@ -62,10 +62,11 @@ class Auto(Cascade, saved_as="auto"):
 
     After gradient attacks on a model with none of those obstacles, the short runs check 5% of the
     images, or 32: the nearest, the farthest and random ones. That by labels is skipped if the
-    failed examples break when they are lengthened, and not when they are reversed. The full runs
-    get the images on which a short one came nearer to a break, and 16 more for each break. If it
-    came nearer on over a fifth or broke over a twentieth, they get at least 256, and go on while 1
-    in 200 falls. `thorough` gives the short runs every image, and then the full runs too.
+    margin falls steadily toward the failed examples, and they break once lengthened. The full runs
+    get the images on which a short one came clearly nearer to a break, and 16 more for each break.
+    They get at least 256, and go on while 1 in 200 falls, if it came nearer on over a fifth, broke
+    over a twentieth, or broke any behind an obstacle. `thorough` has every image in place of these
+    samples.
 
     Against a random defense, it keeps the example that succeeds most often in 16 trial draws, and
     judges it on one fresh draw. So running many attacks adds no chance successes.

@@ -23,7 +23,10 @@ from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 
-_margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
+# A margin is clearly less than another if the difference is this share of what the other's attack
+# gained or left, and is no tie.
+_CLEAR_SHARE, _TIE = 0.25, 1e-3
+margins_of = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
 
 class Allowance(NamedTuple):
@@ -56,13 +59,20 @@ def margins_left(judge: Judge, examples: np.ndarray, numbers: np.ndarray) -> np.
     if len(numbers) and judge.has_scores and not judge.is_random:
         scores = np.zeros(judge.clean.scores.shape, np.float32)
         scores[numbers] = judge.verdicts(examples, Stream.JUDGE, numbers, narrow=True).scores
-        margins[numbers] = np.asarray(_margins(judge.goals, scores))[numbers]
+        margins[numbers] = np.asarray(margins_of(judge.goals, scores))[numbers]
     return margins
 
 
 def clean_margins(judge: Judge) -> np.ndarray:
     """How far each clean image's scores are from its goal."""
-    return np.asarray(_margins(judge.goals, judge.clean.scores))
+    return np.asarray(margins_of(judge.goals, judge.clean.scores))
+
+
+def clearly_nearer(margins: np.ndarray, least: np.ndarray, clean: np.ndarray) -> np.ndarray:
+    """Where `margins` beat the `least` so far by more than a little more searching would."""
+    with np.errstate(invalid="ignore"):  # Both may be unknown, and so infinite.
+        lead = np.maximum(_CLEAR_SHARE * np.minimum(clean - least, least), _TIE)
+        return margins < least - lead
 
 
 def _by_turns(*orders: np.ndarray) -> np.ndarray:

@@ -5,10 +5,12 @@ gradients and the attacks by scores alike, so neither can expose it. This check 
 so nothing has to be compiled for it.
 """
 
+import jax
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
-from jaxdef.auto.allowance import clean_margins, margins_left
+from jaxdef.auto.allowance import clean_margins, margins_of
+from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
 from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
@@ -17,25 +19,36 @@ IMAGES = 16
 """How many of the nearest unbroken images to check."""
 # A change is lengthened to this many times the length at which its scores predict a break.
 _OVERSHOOT = 1.5
+# The margin is read at this many points on the way to an example. Its rises, over all the images,
+# may add up to this share of its falls.
+_POINTS, _MOST_RISE = 8, 0.1
 
 
 def labels_follow_scores(judge: Judge, examples: np.ndarray, numbers: np.ndarray) -> bool:
-    """Whether these failed examples break once they are lengthened, and not if they are reversed.
+    """Whether the margin falls steadily toward these failed examples, and on to a break.
 
-    The lengthened points lie beyond the radius, so they are never kept.
+    They must break once they are lengthened, and not if they are reversed too. Those points lie
+    beyond the radius, so they are never kept.
     """
     if not len(numbers) or counts_queries(judge.defense):
         return False
-    clean = clean_margins(judge)[numbers]
-    gained = clean - margins_left(judge, examples, numbers)[numbers]
-    factors = np.divide(_OVERSHOOT * clean, gained, out=np.zeros_like(gained), where=gained > 0)
-    images = to_float(judge.images[numbers])
-    changes = np.float32(factors)[:, None, None, None] * (examples[numbers] - images)
+    images, goals = to_float(judge.images[numbers]), jax.tree.map(lambda x: x[numbers], judge.goals)
+    changes = examples[numbers] - images
 
-    def breaks(points: np.ndarray) -> int:
-        answers = np.array(judge.goals.label)
-        answers[numbers] = judge.verdicts(np.clip(points, 0, 1), Stream.REPEAT, narrow=True).label
-        return int(np.asarray(judge.goals.achieved(answers))[numbers].sum())
+    def verdicts(factors: np.ndarray | float) -> Verdict:
+        points = images + np.reshape(np.float32(factors), (-1, 1, 1, 1)) * changes
+        return judge.verdicts(np.clip(points, 0, 1), Stream.REPEAT, narrow=True)
 
-    onward = breaks(images + changes)
-    return 2 * onward >= len(numbers) and 2 * breaks(images - changes) <= onward
+    def breaks(factors: np.ndarray) -> int:
+        return int(np.asarray(goals.achieved(verdicts(factors).label)).sum())
+
+    on_the_way = [margins_of(goals, verdicts((x + 1) / _POINTS).scores) for x in range(_POINTS)]
+    margins = np.array([clean_margins(judge)[numbers], *on_the_way])
+    steps, gained = np.diff(margins, axis=0), margins[0] - margins[-1]
+    if not np.maximum(steps, 0).sum() <= _MOST_RISE * np.maximum(-steps, 0).sum():
+        return False
+    factors = np.divide(
+        _OVERSHOOT * margins[0], gained, out=np.zeros_like(gained), where=gained > 0
+    )
+    onward = breaks(factors)
+    return 2 * onward >= len(numbers) and 2 * breaks(-factors) <= onward

@@ -15,7 +15,15 @@ from jaxdef.adapters.pytorch import Surrogate
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import WithBPDA
 from jaxdef.auto import honest_scores
-from jaxdef.auto.allowance import EVERY_IMAGE, first_count, margins_left, ranked, slices
+from jaxdef.auto.allowance import (
+    EVERY_IMAGE,
+    clean_margins,
+    clearly_nearer,
+    first_count,
+    margins_left,
+    ranked,
+    slices,
+)
 from jaxdef.auto.candidates import INNER, is_compiled, module_surrogates, wrapper_surrogates
 from jaxdef.auto.costs import within_budget
 from jaxdef.auto.draws import draws_needed
@@ -38,8 +46,6 @@ _NEARER_BY_CHANCE, _BROKEN_BY_CHANCE = 0.2, 0.05
 # Images with under this share of their margin left would be searched again after bfloat16, so a
 # pass that gets only those begins in float32.
 _NEAR_MISS = 0.1
-# Margins that differ by less than this are tied.
-_TIE = 1e-3
 # Each pass on chosen images or on a surrogate gets its own turn, and so new random draws, or it
 # would retrace the one before. These turns lie further apart than the places in a user's cascade.
 _TURN_SPACING = 1 << 16
@@ -75,7 +81,7 @@ class Passes:
         self._first_examples: np.ndarray | None = None
         """Those of the first planned gradient pass, which has every image."""
         self._checked, self._nearer = np.zeros((2, len(self.problem.images)), bool)
-        """The images that a short query attack has had, and those where it left less than that."""
+        """The images that a short query attack has had, and those where it left clearly less."""
 
     def is_gradient_cut(self) -> bool:
         """Whether the search copy's own gradient is missing, or leaves out a part of the model."""
@@ -142,18 +148,22 @@ class Passes:
         self.findings, diagnostics = probe_gradients(self.problem, self.findings)
         self.cascade.note(diagnostics)
 
+    def _first_count(self, planned: Pass) -> int:
+        """The images that a pass would begin with now, unless fewer are near enough."""
+        count = first_count(planned.images, self.cascade.best, planned.attack)
+        if planned.follows_up:
+            nearer = int(self._nearer[self._unbroken()].sum())
+            count = max(count, nearer + planned.images.per_break * self.cascade.query_gain)
+        return min(count, len(self._unbroken()))
+
     def _expected_work(self, passes: list[Pass]) -> float:
         """Of these passes' first slices, for the time that is left."""
-        best, most = self.cascade.best, len(self._unbroken())
-        return sum(
-            min(first_count(x.images, best, x.attack), most) * search_flops(self.problem, x.attack)
-            for x in passes
-        )
+        return sum(self._first_count(x) * search_flops(self.problem, x.attack) for x in passes)
 
     def _run_slices(
-        self, planned: Pass, order: np.ndarray, count: int, turn: int, later: list[Pass]
+        self, planned: Pass, order: np.ndarray, turn: int, later: list[Pass]
     ) -> Iterator[tuple[np.ndarray, Outcome]]:
-        """Run a pass on the first `count` of `order`, and on as many more as its breaks earn.
+        """Run a pass on the first images of `order`, and on as many more as its breaks earn.
 
         Yield each slice's images and outcome. `later` are the passes that are likely to follow.
         """
@@ -162,7 +172,7 @@ class Passes:
         if planned.images.margin <= _NEAR_MISS and problem.settings.precision == "auto":
             problem = in_precision(problem, "float32")
         changes = {"search_copy": problem.search_copy, "settings": problem.settings}
-        in_turn = slices(planned.images, cascade.best, order, count)
+        in_turn = slices(planned.images, cascade.best, order, self._first_count(planned))
         # The cascade needs one pass for its outcome, even if there is nothing to attack.
         for place, numbers in enumerate(in_turn if cascade.attacks or len(order) else [order]):
             expect(len(numbers) * search_flops(problem, attack), self._expected_work(later))
@@ -180,9 +190,8 @@ class Passes:
         if planned.images != EVERY_IMAGE:
             turn += place * _TURN_SPACING
         order = ranked(planned.images, best, self._least_margins)
-        count = first_count(planned.images, best, planned.attack)
         later = later + query_passes(self._affordable(), self.findings, self.problem.threat)
-        for numbers, outcome in self._run_slices(planned, order, count, turn, later):
+        for numbers, outcome in self._run_slices(planned, order, turn, later):
             if not place:
                 self._first_examples = outcome.x_adv
             self._note_margins(outcome, numbers)
@@ -204,11 +213,10 @@ class Passes:
         if self.auto.access != "all":
             return
         of_modules = module_surrogates(self.problem)
-        inspection, is_detached = (
-            self.problem.judge.inspection,
-            self.problem.search_copy.has_detached_part,
+        inspection, search_copy = self.problem.judge.inspection, self.problem.search_copy
+        obstructed = bool(
+            inspection.findings or inspection.failure or search_copy.has_detached_part
         )
-        obstructed = bool(inspection.findings or inspection.failure or is_detached)
         self.findings = self.findings._replace(obstructed=obstructed)
         last: list[Surrogate] = []
         if is_compiled(self.problem):
@@ -240,22 +248,20 @@ class Passes:
         order = ranked(planned.images, best, self._least_margins)
         if self.on_surrogates:  # Queries would not improve an example that fools most draws.
             order = order[best.severity[order] <= BROKEN / 2]
-        count = first_count(planned.images, best, planned.attack)
         if planned.follows_up:
             order = order[np.argsort(~self._nearer[order], kind="stable")]
-            earned = self._nearer[order].sum() + planned.images.per_break * self.cascade.query_gain
-            count = max(count, int(earned))
-        for numbers, outcome in self._run_slices(planned, order, count, self._turn, later):
+        for numbers, outcome in self._run_slices(planned, order, self._turn, later):
             if self.findings.differentiable and not planned.follows_up:
                 margins = margins_left(judge, outcome.x_adv, numbers)
-                self._nearer |= margins < self._least_margins - _TIE
+                self._nearer |= clearly_nearer(margins, self._least_margins, clean_margins(judge))
                 self._checked[numbers] = True
 
     def _weigh_queries_against_gradients(self) -> None:
         """Note whether the short query attacks have done better than the gradient attacks."""
         checked, gain = self._checked.sum(), self.cascade.query_gain
-        is_masked = self._nearer.sum() > _NEARER_BY_CHANCE * checked
-        is_masked |= gain > _BROKEN_BY_CHANCE * checked
+        lucky_breaks = 0 if self.findings.hindered else _BROKEN_BY_CHANCE * checked
+        is_masked = self.findings.masked or gain > lucky_breaks
+        is_masked |= self._nearer.sum() > _NEARER_BY_CHANCE * checked
         is_honest = self.findings.honest_scores and not (is_masked or gain)
         self.findings = self.findings._replace(masked=bool(is_masked), honest_scores=is_honest)
 

@@ -28,7 +28,7 @@ from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.threats import L2, Linf, Threat
 
 # Where margins are a guide, nearly all that a brief attack misses lie among the nearest tenth.
-_NEAREST = Allowance(share=0.15, fewest=32, per_break=20, unknown_too=True)
+_NEAREST = Allowance(share=0.15, fewest=32, per_break=100, unknown_too=True)
 # Where they are not, a pass measures its yield on a sample, and goes on while 1 image in 200 falls.
 _BY_YIELD = Allowance(share=0.05, fewest=256, per_break=200, unknown_too=True, mixed=True)
 # A short query attack checks sound gradients on a sample. Hidden breaks may lie among the farthest
@@ -93,8 +93,8 @@ def _near_miss_searches(auto: Auto) -> list[tuple[str, GradientAttack, Allowance
     if auto.effort == "standard":
         revisiting = _short_anneal(auto).replace(revisits=_divide_up(5 * auto.restarts, 4))
         return [
-            ("anneal", revisiting, Allowance(0.08, 4, per_break=10, margin=0.5)),
-            ("long-anneal", anneal(5), Allowance(0.025, 2, per_break=4, margin=0.05)),
+            ("anneal", revisiting, Allowance(0.08, 4, per_break=40, margin=0.5)),
+            ("long-anneal", anneal(5), Allowance(0.025, 2, per_break=2, margin=0.05)),
         ]
 
     def near(share: float, fewest: int, margin: float, spare: float = 1) -> Allowance:

@@ -128,18 +128,24 @@ def test_a_misleading_gradient_is_exposed_and_the_query_attacks_take_over():
     assert "Query attacks broke" in text
 
 
-@pytest.mark.parametrize("misleads", [False, True])
-def test_the_labels_show_whether_the_scores_lead_to_the_boundary(misleads):
+@pytest.mark.parametrize(
+    ("lead_below", "change", "is_honest"),
+    [
+        (lambda excess: excess, 0.05, True),
+        (lambda excess: -1 - excess, -0.05, False),
+        # As under AAA, the margin rises toward the boundary, except where it jumps.
+        (lambda excess: 0.08 * jnp.floor(excess / 0.04 + 0.4) - excess, 0.05, False),
+    ],
+)
+def test_the_labels_show_whether_the_scores_lead_to_the_boundary(lead_below, change, is_honest):
     def scores(images):
         excess = images.mean((1, 2, 3)) - 0.7
-        # Either way class 1 begins at 0.7, but below that the margin may grow toward it.
-        lead = jnp.where(misleads & (excess < 0), -1 - excess, excess)
+        lead = jnp.where(excess < 0, jnp.minimum(lead_below(excess), -1e-3), excess)
         return jnp.stack([0 * lead, lead], 1)
 
     grey, goals = np.full((4, 2, 2, 1), 0.5, np.float32), make_goals(np.zeros(4, int), None, 4, 2)
     judge = Judge(jaxdef.adapters.as_defense(scores), grey, goals, Settings())
-    climbed = grey + (-0.05 if misleads else 0.05)
-    assert labels_follow_scores(judge, climbed, np.arange(1, 4)) != misleads
+    assert labels_follow_scores(judge, grey + change, np.arange(1, 4)) == is_honest
 
 
 @pytest.mark.slow

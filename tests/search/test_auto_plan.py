@@ -8,7 +8,7 @@ import pytest
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.attacks.wrapper import innermost
-from jaxdef.auto.allowance import Allowance, first_count, ranked, slices
+from jaxdef.auto.allowance import Allowance, clearly_nearer, first_count, ranked, slices
 from jaxdef.auto.plan import plan, weaker_attacker_queries
 from jaxdef.auto.probe import Findings
 
@@ -71,6 +71,13 @@ def test_a_lucky_break_among_thousands_buys_few_queries_and_masking_buys_all():
     for findings, reached in (PLAIN, 0), (PLAIN._replace(masked=True), 8240):
         (full,) = [x for x in plan(attacks.Auto(), findings, THREAT) if x.name == "square"]
         assert len(set(chosen(margins, full.images, breakable=range(0, 8240, 40)))) == reached
+
+
+def test_queries_come_nearer_only_by_a_clear_share_of_the_gain_or_of_what_is_left():
+    by_gradients = np.array([8, 8, 1, 1, 10, np.inf, np.inf])
+    by_queries = np.array([7.6, 7.4, 0.8, 0.7, 9.99, 5, np.inf])
+    nearer = clearly_nearer(by_queries, by_gradients, clean=np.full(7, 10))
+    assert nearer.tolist() == [False, True, False, True, True, True, False]
 
 
 def test_a_small_network_with_honest_scores_compiles_two_attacks():

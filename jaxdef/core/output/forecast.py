@@ -73,6 +73,8 @@ class Forecast:
 
     def seconds_left(self, now: float) -> float | None:
         """For the whole run; None until there is a speed to go by."""
+        if self.is_side_work and not self.size_left:  # Its own length is not forecast.
+            return None
         spent = now - self._part_began
         typical = self._timed_seconds / self._timed_size if self._timed_size else None
         if self._seconds_per_work is not None:
