@@ -97,8 +97,9 @@ class _Candidate:
     @cached_property
     def search_copy(self) -> SearchCopy | None:
         try:
-            defense = self.surrogate.build()
-            return defense and SearchCopy.of_surrogate(defense, self.problem.images)
+            if (defense := self.surrogate.build()) is None:
+                return None
+            return SearchCopy.of_surrogate(defense, self.problem.images)
         except ModelMemoryError:
             raise
         except Exception as error:  # A user's module may object in any way, and others may work.
@@ -228,7 +229,9 @@ def _turns(
         if not (len(numbers) and candidate.search_copy):
             del given[candidate]
             continue
-        trial = max(int(_TRIAL_IMAGES / candidate.surrogate.cost), _FEWEST_IN_TRIAL)
+        # A trial in fewer lanes would be one more program to compile, which `views` does not repay.
+        cost = candidate.surrogate.cost if candidate.surrogate.name != VIEWS else 1
+        trial = max(int(_TRIAL_IMAGES / cost), _FEWEST_IN_TRIAL)
         if not candidate.tried and len(given) > 1 and len(numbers) > 2 * trial:
             numbers = numbers[:: len(numbers) // trial][:trial]
         given[candidate] = np.union1d(given[candidate], numbers)

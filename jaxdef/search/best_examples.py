@@ -24,6 +24,8 @@ class BestExamples:
         self.radius = float(np.asarray(problem.threat.eps))
         self.x_adv = np.array(to_float(problem.images))
         clean_prediction = np.asarray(problem.judge.clean.label)
+        self.prediction = np.array(clean_prediction)
+        """The answer that each example got when it was kept."""
         self.severity = problem.judge.severity(clean_prediction)
         # Under a random defense, a clean mistake may be a chance draw.
         mistaken = np.flatnonzero(self.severity > CORRECT)
@@ -81,4 +83,5 @@ class BestExamples:
         self.broken_at[newly] = self.queries[newly]
         is_better = severity > self.severity[numbers]
         self.x_adv[numbers[is_better]] = x_adv[numbers[is_better]]
+        self.prediction[numbers[is_better]] = prediction[numbers[is_better]]
         self.severity[numbers[is_better]] = severity[is_better]

@@ -14,8 +14,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.cascade import member_items
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
+from jaxdef.core.defense import Verdict
 from jaxdef.core.diagnostic import Diagnostic, allowing
 from jaxdef.core.output.progress import say
 from jaxdef.core.output.run_progress import expect, now_running, set_unbroken
@@ -130,10 +132,17 @@ class CascadeRun:
         self.diagnostics += diagnostics
         announce(diagnostics)
 
+    def _final_verdict(self) -> Verdict:
+        """The answers for the best examples. A costly module has given them once already."""
+        judge, is_hosted = self.problem.judge, hosted_parts(self.problem.search_copy.defense)
+        if is_hosted and not (judge.is_random or judge.clean.margins.size) and judge.is_costly:
+            return judge.clean._replace(label=self.best.prediction.copy())  # type: ignore[arg-type]
+        return judge.verdicts(self.best.x_adv, Stream.JUDGE)
+
     def outcome(self, more: Sequence[Diagnostic] = ()) -> Outcome:
         """Judge the best examples, and sum up all passes. `more` are the caller's diagnostics."""
         problem, best = self.problem, self.best
-        verdict = problem.judge.verdicts(best.x_adv, Stream.JUDGE)
+        verdict = self._final_verdict()
         prediction = np.asarray(verdict.label)
         success = np.asarray(problem.goals.achieved(prediction))
         no_start, stalled = self._no_start & ~success, best.stalled() & ~success

@@ -15,6 +15,7 @@ import numpy as np
 from jaxdef.adapters.access import gives_scores
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.pytorch import (
+    COSTLY,
     Inspection,
     inspect_modules,
     is_wrapped_module,
@@ -139,6 +140,11 @@ class Judge:
         return inspect_modules(self.defense, to_float(self.images[:_INSPECTED_IMAGES]))
 
     @cached_property
+    def is_costly(self) -> bool:
+        """Whether it holds a module, such as a purifier, that is too slow to ask needlessly."""
+        return self.has_module and self.inspection.forward_cost >= COSTLY
+
+    @cached_property
     def clean(self) -> Verdict:
         """The defense's answers for the clean images."""
         return self.verdicts(self.images, Stream.CLEAN)
@@ -165,7 +171,7 @@ class Judge:
 
     def answered_at_random(self, images: np.ndarray) -> np.ndarray:
         """Among a few of `images`, the numbers of those whose verdict differs between two draws."""
-        numbers = spread(len(images), _REPEATS)
+        numbers = spread(len(images), _REPEATS // 2 if self.is_costly else _REPEATS)
         one, other = (self.verdicts(images, Stream.REPEAT, numbers, x, narrow=True) for x in (1, 2))
         rows = np.arange(len(numbers))[:, None]
         return numbers[[not _agree(_rows(one, row), _rows(other, row)) for row in rows]]

@@ -73,13 +73,14 @@ def test_a_failure_to_watch_is_reported_and_the_attack_is_tested(monkeypatch):
     assert "nothing cuts" not in outcome.attack_test.skipped and outcome.resubmitted is None
 
 
-def test_queries_that_a_costly_module_did_not_get_are_reported():
+def test_a_costly_module_keeps_its_verdicts_and_reports_the_queries_that_it_did_not_get():
     class Costly(Brightness):
         def forward(self, x):
             for _ in range(400):
                 x.sin()
             return super().forward(torch.tensor(x.detach().numpy()))
 
-    outcome = jaxdef.run(QUICK.replace(queries=5000), Costly(), IMAGES, LABELS, Linf(0.01))
-    assert outcome.correct.all() and not outcome.queries.any()
+    outcome = jaxdef.run(QUICK.replace(queries=5000), Costly(), IMAGES, LABELS, Linf(0.075))
+    assert outcome.prediction.tolist() == [0] * 4 + [1] * 4 and not outcome.queries.any()
+    assert (outcome.prediction == (outcome.x_adv.mean((1, 2, 3)) > 0.7)).all()
     assert outcome.findings[-1].endswith("got no queries")

@@ -89,8 +89,10 @@ def _at_given_inputs(
 
     def offer(name: str, how: str, copies: list[int], member: Callable[[], Member | None]) -> None:
         def build() -> Defense | None:
-            built, is_final = member(), tuple(network.is_final[copies].tolist())
-            return built and AtGivenInputs(built, MendedModel(fitted.inputs(copies)), is_final)
+            if (built := member()) is None:
+                return None
+            is_final = tuple(network.is_final[copies].tolist())
+            return AtGivenInputs(built, MendedModel(fitted.inputs(copies)), is_final)
 
         sentence = f"took the inner network's gradient at {how}"
         found.append(_surrogate(name, sentence, forward_cost + len(copies), is_random, build))
