@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdef.compiler.kernels.llvm_builder import Pointer, Value
+from jaxdef.compiler.kernels.llvm_builder import BFLOAT, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.packing import Matrix, Order, pack_across, pack_along, words_in
 from jaxdef.compiler.kernels.plan import Partial, Plan, split
@@ -63,10 +63,8 @@ class _Task(NamedTuple):
     right_stride: Any
     """The right operand's stride along the depth."""
     column_stride: Any
-    left_step: Any
-    """The bytes of the next product's left operand to prefetch at each step."""
     result_step: Any
-    """The same, for the next product's result."""
+    """The bytes of the next product's result to prefetch at each step."""
 
 
 def _order(line_stride: int, depth_stride: int) -> Order:
@@ -87,6 +85,19 @@ def _tile_rows(
     copies = [packed + _whole(words_in(left.depth, pairs=True)) * i for i in range(tile.rows)]
     pack_along(rows, left.depth, copies)
     return copies, 1
+
+
+def _prefetch(matrix: Matrix, order: Order, first: Value, count: int) -> None:
+    """Prefetch `count` of a matrix's contiguous runs, from the run `first` on.
+
+    The hardware does not, where the runs are short and lie far apart, as a head's channels do.
+    """
+    length, stride = matrix.depth, matrix.line_stride
+    if order == "lines":
+        length, stride = matrix.lines, matrix.depth_stride
+    with first.code.loop(0, length, 32 if matrix.start.element == BFLOAT else 16) as offset:
+        for i in range(count):
+            (matrix.start + (first + i) * stride + offset).prefetch()
 
 
 def _whole(count: Value) -> Value:
@@ -112,24 +123,27 @@ def _compile(
             columns = (channels - first).intrinsic("smin", tile.columns)
             yield first, columns, panels + first * _whole(words)
 
+    def operands(entry: Pointer) -> tuple[Matrix, Matrix]:
+        left, right = (driver.source(i)[0] + entry[i] for i in (0, 1))
+        return (
+            Matrix(left, task.rows, task.row_stride, task.depth, task.left_stride),
+            Matrix(right, channels, task.column_stride, task.depth, task.right_stride),
+        )
+
     with code.loop(task.first, task.stop) as number:
         entry = driver.table + number * (task.rows + 2)
-        left_start, right_start = (driver.source(i)[0] + entry[i] for i in (0, 1))
-        left = Matrix(left_start, task.rows, task.row_stride, task.depth, task.left_stride)
         following = driver.table + (number + 1).intrinsic("smin", task.stop - 1) * (task.rows + 2)
-        left_step = task.left_step / 2 if 0 in rounded else task.left_step
-        prefetchers = [
-            Prefetcher(driver.source(0)[0] + following[0], left_step),
-            driver.output_prefetchers(following[2], task.result_step)[-1],
-        ]
+        (left, right), (next_left, next_right) = operands(entry), operands(following)
+        prefetchers = driver.output_prefetchers(following[2], task.result_step)[-1:]
         for first, columns, panel in each_panel():
-            start = right_start + first * task.column_stride
-            right = Matrix(start, columns, task.column_stride, task.depth, task.right_stride)
-            pack_across(right, right_order, panel, tile.columns, tile.pairs)
+            part = right._replace(start=right.start + first * right.line_stride, lines=columns)
+            pack_across(part, right_order, panel, tile.columns, tile.pairs)
         if tile.pairs and left_order == "lines":
             pack_across(left, "lines", packed_left, _whole(task.rows + tile.rows), pairs=True)
         with code.loop(0, task.rows, tile.rows) as row:
             count = (task.rows - row).intrinsic("smin", tile.rows)
+            _prefetch(next_left, left_order, row, tile.rows)
+            _prefetch(next_right, right_order, row, tile.rows)
             rows, stride = _tile_rows(tile, left, left_order, packed_left, row)
             for first, columns, panel in each_panel():
                 sums = Accumulators(code, tile)
@@ -157,8 +171,6 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
     words = ceil_div(depth.size, 2 if pairs else 1)
     count = math.prod(axis.size for axis in batch)
     steps = ceil_div(rows.size, tile.rows) * tile.panels(columns.size) * words
-    # A matrix can be prefetched only if it is one contiguous block.
-    left_is_contiguous = rows.left * depth.left in (rows.size, depth.size)
     tasks = [
         _Task(
             first=first,
@@ -169,14 +181,13 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
             left_stride=depth.left,
             right_stride=depth.right,
             column_stride=columns.right,
-            left_step=prefetch_step(rows.size * depth.size, steps) if left_is_contiguous else 0,
             result_step=prefetch_step(rows.size * columns.size, steps) if rows.result == 1 else 0,
         )
         for first, length in split(count, machine.threads * _TASKS_PER_THREAD)
     ]
     lines = columns.size + tile.columns + (rows.size + tile.rows + tile.width if pairs else 0)
     return Plan(
-        driver=Partial(_compile, (tile, orders[0] if pairs else "neither", orders[1])),
+        driver=Partial(_compile, (tile, *orders)),
         table=Partial(_table, (layout,)),
         pack=None,
         tasks=np.array(tasks),

@@ -127,7 +127,9 @@ class Plan(NamedTuple):
         takes over its memory. The scratch memory is returned after the outputs.
         """
         # The name depends only on the code, so a program cached on disk finds it in a new process.
-        digest = hashlib.sha256(f"{self.driver.name()}{epilogue}".encode()).hexdigest()
+        digest = hashlib.sha256(
+            f"{self.driver.name()}{epilogue}{self.prefetch_distance}".encode()
+        ).hexdigest()
         name = f"jaxdef_{digest[:24]}"
         epilogue_address = compile_epilogue(machine.width, epilogue, self.prefetch_distance)
         register(name, self.driver(), epilogue_address)

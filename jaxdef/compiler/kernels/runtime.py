@@ -35,6 +35,8 @@ _FIRST_FUNCTION = 6
 # The offset of a buffer's dtype, in words of four bytes, and the codes for the types of floats.
 _TYPE, _FLOAT32, _BFLOAT16 = 4, 11, 16
 _HUGE_PAGE = 1 << 21
+# In bytes. For a smaller output, the system call would take too large a share of the kernel's time.
+_WORTH_HUGE_PAGES = 1 << 19
 # Offsets into a job. Each thread's cursor counts the claimed tasks of its share, and has a cache
 # line of `_LINE` words to itself.
 _REFERENCES, _DONE, _JOINED, _THREADS, _TASKS, _DRIVER, _EPILOGUE, _BUFFER_COUNT = range(8)
@@ -206,19 +208,26 @@ def _call_xla(frame: Pointer, name: str, *fields: Value) -> Value:
 
 
 def _request_huge_pages(frame: Pointer) -> None:
-    """Ask Linux for huge pages for the first output, if that is a large float array.
+    """Ask Linux for huge pages under each large output.
 
     XLA maps its working memory anew for each call, and would otherwise fault it in 4 KiB at a time.
+    Its buffers are neighbours in one block, so the range is widened to whole huge pages.
     """
-    code, result = frame.address.code, frame[_RESULTS + 2].at(POINTER)[0]
-    dtype = result.at("i32")[_TYPE]
-    bytes_if_not_float32 = dtype.equals(_BFLOAT16).where(code.constant(2), 0)
-    size = code.variable(dtype.equals(_FLOAT32).where(4, bytes_if_not_float32))
-    with code.loop(0, result.at(INT)[_RANK]) as axis:
-        size[0] = size[0] * result.at(POINTER)[_SHAPE].at(INT)[axis]
-    with code.when(size[0] >= _HUGE_PAGE):
-        start = result.at(INT)[_DATA].apply("and", "", -mmap.PAGESIZE)
-        code.call("madvise", "i32", start, size[0], code.constant(mmap.MADV_HUGEPAGE, "i32"))
+    code = frame.address.code
+    with code.loop(0, frame.address.at(INT)[_RESULTS]) as number:
+        result = frame[_RESULTS + 2].at(POINTER)[number]
+        dtype = result.at("i32")[_TYPE]
+        bytes_if_not_float32 = dtype.equals(_BFLOAT16).where(code.constant(2), 1)
+        size = code.variable(dtype.equals(_FLOAT32).where(4, bytes_if_not_float32))
+        with code.loop(0, result.at(INT)[_RANK]) as axis:
+            size[0] = size[0] * result.at(POINTER)[_SHAPE].at(INT)[axis]
+        with code.when(size[0] >= _WORTH_HUGE_PAGES):
+            data = result.at(INT)[_DATA]
+            ends = data, data + size[0] + (_HUGE_PAGE - 1)
+            start, stop = (x.apply("and", "", -_HUGE_PAGE) for x in ends)
+            code.call(
+                "madvise", "i32", start, stop - start, code.constant(mmap.MADV_HUGEPAGE, "i32")
+            )
 
 
 def _new_job(frame: Pointer, driver: Value, epilogue: Value) -> Pointer:
