@@ -20,7 +20,6 @@ from jaxdef.compiler.kernels.runtime import Driver, load_record
 from jaxdef.compiler.kernels.tiles import (
     MOST_GATHERED_ROWS,
     Accumulators,
-    Prefetcher,
     Tile,
     ceil_div,
     prefetch_step,

@@ -36,6 +36,10 @@ _TASK_INPUTS = 1 << 17
 _LEAST_TILES, _MOST_TILES = 8, 12
 # Below this many bytes for each step, the hardware prefetcher keeps up by itself.
 _WORTH_PREFETCHING = 8
+# An inner loop of no more steps than this is too short to prefetch the outputs.
+_SHORT_LOOP = 64
+# In elements. The epilogue prefetches all of its maps this far ahead.
+_PREFETCH_DISTANCE = 8192
 
 
 class _Task(NamedTuple):
@@ -207,7 +211,7 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
     prefetched = []
     if first_task.input_step >= _WORTH_PREFETCHING:
         prefetched.append("input")
-    if first_task.output_step >= _WORTH_PREFETCHING:
+    if first_task.output_step >= _WORTH_PREFETCHING and window.taps * inputs > _SHORT_LOOP:
         prefetched.append("output")
     if any(task.weights_step for _, task in tasks):
         prefetched.append("weights")
@@ -219,5 +223,6 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
         scratch=tile.rows * tile.columns + tile.width,  # An epilogue may start inside a vector.
         zeros=max(groups_in_tile, *map(len, spans)) * inputs,
         work=work,
+        prefetch_distance=_PREFETCH_DISTANCE,
         must_round=(0,) if pairs else (),
     )

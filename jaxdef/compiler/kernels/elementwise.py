@@ -16,7 +16,7 @@ from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, split
 from jaxdef.compiler.kernels.runtime import Driver, load_record
 from jaxdef.compiler.kernels.tiles import ceil_div
 
-# A tile is walked column by column, so it is kept short to read memory almost in order.
+# A tile of sums is walked column by column, so it is kept short to read memory almost in order.
 TILE_PIXELS = 8
 PREFETCH_DISTANCE = 2048
 _LEAST_TASKS = 32

@@ -264,7 +264,9 @@ def compile_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0)
     """Compile the function that `Driver.run_epilogue` calls.
 
     With a `prefetch_distance`, each load and store prefetches at least that many elements ahead.
+    The rows are then walked in the order of memory.
     """
     emitter = _Emitter(width, epilogue, prefetch_distance)
-    (_by_rows if epilogue.reductions() else _by_columns)(emitter)
+    streams = prefetch_distance > 0 and not epilogue.summed
+    (_by_rows if streams or epilogue.reductions() else _by_columns)(emitter)
     return emitter.code.compile()

@@ -56,7 +56,7 @@ class Plan(NamedTuple):
     work: float
     """About how many vector operations the whole layer takes."""
     prefetch_distance: int = 0
-    """How many elements ahead the epilogue prefetches its operands, or 0 for no prefetching."""
+    """How many elements ahead the epilogue prefetches its maps, or 0 for no prefetching."""
     may_round: tuple[int, ...] = ()
     """The sources that may be stored in bfloat16. `driver` takes those that are as an argument."""
     must_round: tuple[int, ...] = ()

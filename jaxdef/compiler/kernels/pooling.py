@@ -140,5 +140,6 @@ def plan(machine: Machine, window: Window, channels: int, reduction: Reduction) 
         scratch=_TILE_PIXELS * vectors * machine.width,
         zeros=0,
         work=4 * sum(sizes) * vectors,
+        prefetch_distance=_PREFETCH_DISTANCE,
         may_round=(0, 1) if reduction == "unpool" and window.taps <= _EXACT_IN_BFLOAT16 else (0,),
     )
