@@ -103,3 +103,8 @@ def measurer(
     # deployed guard, which runs the model as given, would never see.
     rewrite = not _has_hard_steps(methods, key, sample[:1])
     return lambda images: map_images(bank, images, key, like=examples, rewrite=rewrite)
+
+
+def reference_features(layers: Any, images: np.ndarray) -> Any:
+    """What a method keeps of its clean images: `layers` of each, computed as by `measurer`."""
+    return measurer({"layers": layers}, images, seed=0)(images)["layers"]

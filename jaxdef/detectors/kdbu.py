@@ -14,12 +14,12 @@ from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
+from jaxdef.detectors.bank import reference_features
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.hidden.extractor import Layers, NoLayersError
 from jaxdef.detectors.layers import model_of, squared_distances
 from jaxdef.detectors.method import Choice, Chosen, Groups, Method
 from jaxdef.models.network import Network
-from jaxdef.search.predict import map_images
 
 # The dropout masks that the uncertainty is measured over.
 _PASSES = 50
@@ -82,7 +82,7 @@ class KDBU(Method, saved_as="kd-bu"):
         if missing := set(range(classes)) - set(labels.tolist()):
             raise InputError(f"KD+BU has no image of class {min(missing)}; give it more images")
         last_hidden = Chosen(Activations(network), ("features",))
-        return cls(network, map_images(last_hidden, images, jax.random.key(0)), labels)
+        return cls(network, reference_features(last_hidden, images), labels)
 
     def __call__(self, key: Array, images: Array) -> Groups:
         seen = self._network.activations(images)

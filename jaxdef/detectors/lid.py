@@ -9,14 +9,13 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images
 from jaxdef.core.pytree import static
+from jaxdef.detectors.bank import reference_features
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.layers import at_every_layer, squared_distances
 from jaxdef.detectors.method import Choice, Groups, Method
-from jaxdef.search.predict import map_images
 
 
 class LID(Method, saved_as="lid"):
@@ -63,14 +62,13 @@ class LID(Method, saved_as="lid"):
         """
         images = check_images(clean_images)
         layers = Activations(at_every_layer(model, images.shape[1:]))
-        refresh_model(layers, images.shape[1:], gradient=False)
         neighbours = tuple(np.atleast_1d(neighbours).tolist())
         if not 2 <= min(neighbours, default=0) <= max(neighbours) <= len(images):
             raise InputError(
                 f"LID's neighbours are {neighbours} and it has {len(images)} reference images; "
                 "each k must be from 2 to their number"
             )
-        return cls(layers, map_images(layers, images, jax.random.key(0)), neighbours)
+        return cls(layers, reference_features(layers, images), neighbours)
 
     def __call__(self, key: Array, images: Array) -> Groups:
         pooled, most = self._layers(key, images), max(self._neighbours)

@@ -9,14 +9,13 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxdef.adapters.refresh import refresh_model
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.pytree import static
+from jaxdef.detectors.bank import reference_features
 from jaxdef.detectors.control import Activations
 from jaxdef.detectors.layers import squared_distances
 from jaxdef.detectors.method import Choice, Groups, Method
-from jaxdef.search.predict import map_images
 
 # Lee et al.'s grid over the channels' deviation of 0.2, as Gao et al.'s code applies it to pixels.
 INPUT_STEPS = (0.0, 0.0025, 0.005, 0.007, 0.01, 0.025, 0.05)
@@ -97,8 +96,7 @@ class Mahalanobis(Method, saved_as="mahalanobis"):
         steps = tuple(np.atleast_1d(eps).tolist())
         if min(steps, default=-1) < 0:
             raise InputError(f"eps is {eps}; pass one or more steps of at least 0")
-        refresh_model(layers, images.shape[1:], gradient=False)
-        pooled = map_images(layers, images, jax.random.key(0))
+        pooled = reference_features(layers, images)
         return cls(layers, {x: _gaussians(pooled[x], labels) for x in _distinct(pooled)}, steps)
 
     def _over_steps(self, layer: str, key: Array, images: Array) -> list[Array]:

@@ -17,9 +17,10 @@ from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes, refuse_known_faults
 from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import Hosted, hosted_parts, raising_host_errors
+from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.adapters.refresh import refresh_model
-from jaxdef.compiler import Program, program_for, saved
-from jaxdef.core.defense import Verdict
+from jaxdef.compiler import Program, has_hard_steps_between_layers, program_for, saved
+from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.output.progress import progress
 from jaxdef.core.pytree import as_arrays
@@ -38,6 +39,7 @@ from jaxdef.search import memory
 from jaxdef.search.settings import check_batch_size
 
 BATCH_SETTING = "batch_size (--batch-size)"
+_CHECKED_IMAGES = 4
 
 
 class Stream(enum.IntEnum):
@@ -211,8 +213,18 @@ def map_images(
     return jax.tree.unflatten(form, [np.concatenate(parts)[: len(indices)] for parts in columns])
 
 
+def call_defense(defense: Defense, key: Array, images: Array) -> Verdict:
+    """The defense's call as a function of the defense, so that its weights are traced."""
+    return defense(key, images)
+
+
 def predict(
-    model: Model, images: ArrayLike, *, seed: int = 0, batch_size: int | None = None
+    model: Model,
+    images: ArrayLike,
+    *,
+    seed: int = 0,
+    batch_size: int | None = None,
+    exact: bool = True,
 ) -> Verdict:
     """Ask a model about any number of images, a batch at a time.
 
@@ -221,6 +233,9 @@ def predict(
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         seed: of a random defense's draws.
         batch_size: images at once; by default, sized to the device. It changes no random draw.
+        exact: if false, the model runs compiled, as it does in a search but always in float32. That
+            takes seconds to start, and is then quicker. The scores' last digits change, and a
+            PyTorch module's own random draws too, so do not report an accuracy from it.
 
     Returns:
         The verdict on each image, as NumPy arrays.
@@ -234,4 +249,11 @@ def predict(
     refresh_model(defense, images.shape[1:], gradient=False)
     count_classes(defense, images.shape[1:])
     refuse_known_faults(defense)
-    return map_images(defense, images, stream_key(seed, Stream.CLEAN), batch_size)
+    key, rewrite = stream_key(seed, Stream.CLEAN), False
+    if not exact:
+        sample = to_float(images[:_CHECKED_IMAGES])
+        defense = as_arrays(compile_modules(defense, call_defense, sample, once_a_run=True)[0])
+        # A quantised model's rounding would magnify the rewrites' own.
+        traced = jax.make_jaxpr(call_defense)(defense, key, sample[:1])
+        rewrite = not has_hard_steps_between_layers(traced, comparisons=False)
+    return map_images(defense, images, key, batch_size, rewrite=rewrite)

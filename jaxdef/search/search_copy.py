@@ -27,22 +27,17 @@ from jaxdef.compiler import (
     remembered,
 )
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
-from jaxdef.core.defense import Defense, Verdict
+from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
 from jaxdef.core.precision import InBfloat16, Precision
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.stateful import Memory, fresh_memory, keeps_state
 from jaxdef.search.gradients import has_gradient_path
-from jaxdef.search.predict import map_images
+from jaxdef.search.predict import call_defense, map_images
 
 _CHECKED_IMAGES = 4
 # Scores are the same if they differ by less than this share of the largest. Rounding is far less.
 _SAME_SCORES = 1e-3
-
-
-def call_defense(defense: Defense, key: jax.Array, images: jax.Array) -> Verdict:
-    """The defense's call as a function of the defense, so that its weights are traced."""
-    return defense(key, images)
 
 
 def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[ModulePath]]:
