@@ -94,7 +94,7 @@ def _near_miss_searches(auto: Auto) -> list[tuple[str, GradientAttack, Allowance
         revisiting = _short_anneal(auto).replace(revisits=_divide_up(5 * auto.restarts, 4))
         return [
             ("anneal", revisiting, Allowance(0.08, 4, per_break=40, margin=0.5)),
-            ("long-anneal", anneal(5), Allowance(0.025, 2, per_break=2, margin=0.05)),
+            ("long-anneal", anneal(5), Allowance(0.025, 2, per_break=2, margin=0.03)),
         ]
 
     def near(share: float, fewest: int, margin: float, spare: float = 1) -> Allowance:
