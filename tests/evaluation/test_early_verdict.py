@@ -11,6 +11,7 @@ from jaxdef.auto.side_budget import SideBudget
 from jaxdef.cli import main
 from jaxdef.core.output import run_progress
 from jaxdef.core.output.forecast import Forecast
+from jaxdef.core.output.progress import progress
 from jaxdef.evaluation import model_evaluation
 
 IMAGES = np.random.default_rng(0).random((16, 8, 8, 1), np.float32)
@@ -92,3 +93,17 @@ def test_the_time_left_covers_later_passes_and_parts_and_not_the_compiling():
     forecast.end_part(now=80)
     forecast.begin_part("auto", 100, now=80)
     assert forecast.seconds_left(100) == pytest.approx(60 + 80)
+
+
+def test_a_terminal_gets_one_bar_with_the_breaks(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with jaxdef.show_progress(), run_progress.attacking(9):
+        run_progress.now_running("first")
+        run_progress.add_breaks(4)
+        with progress("inner", 2) as report:
+            report(1)
+            report(2)
+    shown = capsys.readouterr().err
+    assert "first: 4 of 9 images broken" in shown and "inner" not in shown

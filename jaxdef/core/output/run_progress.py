@@ -41,10 +41,10 @@ def _display(forecast: Forecast) -> Iterator[Callable[[], None]]:
 
             def redraw() -> None:
                 now = time.monotonic()
-                left, text = forecast.seconds_left(now), printable(forecast.text(now))
-                # rich stops the clock of a task that has once been complete.
-                total = None if left is None else now - began + left + 1
-                bar.update(task, description=text, completed=now - began, total=total)
+                bar.update(task, description=printable(forecast.text(now)))
+                if (left := forecast.seconds_left(now)) is not None:
+                    # The extra second keeps rich from stopping the clock of a complete task.
+                    bar.update(task, completed=now - began, total=now - began + left + 1)
 
             yield redraw
         return
