@@ -13,20 +13,18 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxdef.attacks.wrapper import innermost
 from jaxdef.auto.work import forward_flops
 from jaxdef.core.attack import Attack
 from jaxdef.search.best_examples import BestExamples
-from jaxdef.search.judge import Judge
+from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
 
 # A margin is clearly less than another if the difference is this share of what the other's attack
 # gained or left, and is no tie.
 _CLEAR_SHARE, _TIE = 0.25, 1e-3
-margins_of = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
 
 class Allowance(NamedTuple):

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
-from jaxdef.auto.allowance import clean_margins, margins_of
+from jaxdef.auto.allowance import clean_margins
 from jaxdef.core.defense import Verdict
 from jaxdef.core.images import to_float
-from jaxdef.search.judge import Judge
+from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
 
 IMAGES = 16

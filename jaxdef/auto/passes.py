@@ -74,6 +74,7 @@ class Passes:
         """The images that were unbroken before the first pass."""
         self.lanes = LaneCounts()
         self.began_on_surrogate = False
+        self._queries_follow = False
         self._unbuilt: list[str] = []
         """A clause for each surrogate that could not be built."""
         self._least_margins = np.full(len(self.problem.images), np.inf)
@@ -196,10 +197,22 @@ class Passes:
                 self._first_examples = outcome.x_adv
             self._note_margins(outcome, numbers)
 
+    def _compile_query_pass(self) -> None:
+        """Have the first query pass compiled while the remaining gradient passes run."""
+        auto, problem = self._affordable(), self.problem
+        if not self._queries_follow or auto.queries < min(self.auto.queries, _FEWEST_QUERIES):
+            return
+        for planned in query_passes(auto, self.findings, problem.threat)[:1]:
+            count = first_count(planned.images, self.cascade.best, planned.attack)
+            if count := min(count, len(self._unbroken())):
+                lanes = self.lanes.choose(problem, planned.attack, count)
+                problem.replace(attack=planned.attack, lanes=lanes).compile_ahead(count)
+
     def _run_planned_gradients(self) -> None:
         auto, problem = self._affordable(), self.problem
         first, *others = gradient_passes(auto, self.findings)
         self._run_planned(0, first, others)
+        self._compile_query_pass()
         if self.findings.random and auto.effort != "quick" and len(self._unbroken()):
             defense = problem.search_copy.defense
             defense = WithBPDA(defense) if self.findings.hard_steps else defense
@@ -208,8 +221,9 @@ class Passes:
         for place, planned in enumerate(others, 1):
             self._run_planned(place, planned, others[place:])
 
-    def run_gradients(self) -> None:
+    def run_gradients(self, queries_follow: bool = False) -> None:
         """Run the gradient passes, if `Auto.access` allows them."""
+        self._queries_follow = queries_follow
         if self.auto.access != "all":
             return
         of_modules = module_surrogates(self.problem)

@@ -10,6 +10,7 @@ from jaxdef.attacks.gradient.adaptive import WithBPDA
 from jaxdef.attacks.gradient.bpda import has_hard_steps
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.auto.work import is_small
+from jaxdef.compiler import remembered
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
@@ -82,6 +83,16 @@ class Findings(NamedTuple):
         return [clause for clause, holds in found.items() if holds]
 
 
+@remembered
+def _can_be_traced(health: GradientHealth, key: jax.Array, images: np.ndarray) -> bool:
+    try:
+        with jax.default_matmul_precision("highest"):  # As the search, which reuses this trace.
+            jax.eval_shape(health, key, images)
+    except NO_GRADIENT:
+        return False
+    return True
+
+
 def _gradient_health(problem: Problem, model: Defense) -> tuple[np.ndarray, np.ndarray] | None:
     """For each checked image, whether the gradient is finite and whether it is non-zero.
 
@@ -89,11 +100,9 @@ def _gradient_health(problem: Problem, model: Defense) -> tuple[np.ndarray, np.n
     """
     images, settings = problem.images[:_CHECKED_IMAGES], problem.settings
     health, key = GradientHealth(model), stream_key(settings.seed, Stream.CLEAN)
-    try:
-        jax.eval_shape(health, key, to_float(images[:1]))
-    except NO_GRADIENT:
+    if not _can_be_traced(health, key, to_float(images[:1])):
         return None
-    return map_images(health, images, key, settings.batch_size, rewrite=True)
+    return map_images(health, images, key, settings.batch_size, rewrite=True, effort="brief")
 
 
 def has_gradient(problem: Problem, model: Defense) -> bool:

@@ -29,7 +29,7 @@ _NO_REASON_TO_TEST = "nothing cast doubt on its gradients, and the test was left
 def run_plan(auto: Auto, cascade: CascadeRun, prefix: str = "", turn: int = 0) -> Passes:
     """Add all of `Auto`'s passes to `cascade`. The arguments are those of `Passes`."""
     passes = Passes(auto, cascade, prefix, turn)
-    passes.run_gradients()
+    passes.run_gradients(queries_follow=True)
     passes.run_queries()
     return passes
 

@@ -5,6 +5,7 @@ model are cached, since the next attack needs the same. With traced weights it h
 caller's program, ahead of the loop.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jaxdef.compiler import ops
 from jaxdef.compiler.graph import Node, in_order
@@ -25,6 +27,15 @@ _NUMPY_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "square": np.square,
+    "abs": np.abs,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+_NUMPY_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "reduce_sum": np.sum,
+    "reduce_max": np.max,
+    "reduce_min": np.min,
 }
 
 
@@ -53,6 +64,18 @@ class _Entry(NamedTuple):
 
 
 _cache: dict[Any, _Entry] = {}
+_using_cache = threading.Lock()
+
+
+def _numpy_equation(equation: JaxprEqn) -> Callable[..., list[Any]] | None:
+    """As `_numpy_function`, for a reshape or a plain matrix product that the reader has left."""
+    match equation.primitive.name, equation.params:
+        case "reshape", {"new_sizes": shape, "dimensions": None}:
+            return lambda x: [x.reshape(shape)]
+        case "dot_general", {"dimension_numbers": (summed, ((), ()))}:
+            if equation.params["preferred_element_type"] == np.float32:
+                return lambda *pair: [np.tensordot(*(x.astype(np.float32) for x in pair), summed)]
+    return None
 
 
 def _numpy_function(node: Node) -> Callable[..., Any] | None:
@@ -74,6 +97,14 @@ def _numpy_function(node: Node) -> Callable[..., Any] | None:
             return lambda x: x[tuple(map(slice, starts, stops, steps))]
         case ops.Transpose(order):
             return lambda x: x.transpose(order)
+        case ops.Pad(edges) if all(min(low, high) >= inner == 0 for low, high, inner in edges):
+            return lambda x, value: np.pad(x, [x[:2] for x in edges], constant_values=value)
+        case ops.Reduce(name, axes) if node.dtype == np.float32 and name in _NUMPY_REDUCTIONS:
+            return partial(_NUMPY_REDUCTIONS[name], axis=axes)
+        case ops.Elementwise("convert_element_type") if node.dtype == np.float32:
+            return lambda x: x.astype(np.float32)
+        case ops.Opaque(equation):
+            return _numpy_equation(equation)
         case ops.Elementwise(name) if node.dtype == np.float32:
             return _NUMPY_ARITHMETIC.get(name)
         case ops.Precomputed(function):
@@ -138,7 +169,8 @@ def prepare(nodes: Sequence[Node], arrays: Arrays) -> list[jax.Array]:
     """The values of fixed nodes, computed on the host."""
     computed = [node for node in nodes if arrays.lookup(node) is None]
     if computed and arrays.weights:
-        values = _evaluate_cached(computed, arrays)
+        with _using_cache:
+            values = _evaluate_cached(computed, arrays)
     else:  # Bypass the cache, so that a program with no weights does not evict the latest model.
         values = {node: _evaluate(node, arrays) for node in computed}
     return [values[x] if x in values else jnp.asarray(arrays.lookup(x)) for x in nodes]

@@ -1,15 +1,21 @@
 """The gallery: a few of each attack's adversarial examples, beside the images they came from."""
 
 import io
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxdef.core.output.text import printable
 from jaxdef.report.plot import Plot, as_plot, new_panels
 from jaxdef.storage.runs.cells import cell_name, cells_of
 from jaxdef.storage.runs.run import Run
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _LARGEST_SIDE = 320
+# The sizes in the picture of all galleries, in pixels.
+_PICTURE_WIDTH, _STRIP_HEIGHT, _TITLE_SIZE = 1300, 120, 16
 _MOST_GALLERIES_IN_A_GRID = 8
 
 
@@ -33,14 +39,22 @@ class Example(NamedTuple):
     panels: list[bytes]
 
 
-def _png(pixels: np.ndarray) -> bytes:
-    from PIL import Image
+def _as_image(pixels: np.ndarray) -> "Image":
+    from PIL.Image import fromarray
 
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    return fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _png(picture: "Image") -> bytes:
     file = io.BytesIO()
     picture.save(file, "PNG")
     return file.getvalue()
+
+
+def _thumbnail(pixels: np.ndarray) -> bytes:
+    picture = _as_image(pixels)
+    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    return _png(picture)
 
 
 def _examples(cell: Run, attack: str) -> list[Example]:
@@ -54,7 +68,7 @@ def _examples(cell: Run, attack: str) -> list[Example]:
             before=columns["clean_prediction"][i],
             after=columns["prediction"][i],
             gain=columns["gain"][i],
-            panels=[_png(panel) for panel in panels],
+            panels=[_thumbnail(panel) for panel in panels],
         )
         examples.append(example)
     return examples
@@ -72,20 +86,31 @@ def galleries(run: Run) -> dict[str, list[Example]]:
     }
 
 
-def gallery_plot(run: Run) -> Plot | None:
-    """A single evaluation's galleries as one picture for a paper, with a strip for each attack."""
+def gallery_picture(run: Run) -> bytes | None:
+    """A single evaluation's galleries as one PNG for a paper, with a strip for each attack.
+
+    Pillow draws it, so that a run with no plots need not import matplotlib.
+    """
+    from PIL import Image, ImageDraw
+
     strips = run.arrays_in("gallery")
     if not strips:
         return None
-    figure, panels = new_panels(len(strips), 10, 1.15, columns=1)
-    for axes, (attack, examples) in zip(panels, strips.items(), strict=True):
+    rows = []
+    for attack, examples in strips.items():
         gap = examples.shape[3] // 8 + 1
         triples = [np.hstack(list(example)) for example in examples]
         spaced = np.pad(triples, ((0, 0), (0, 0), (0, gap), (0, 0)), constant_values=255)
-        axes.imshow(np.hstack(list(spaced)), "gray", vmin=0, vmax=255)
-        axes.set_title(f"{attack}: image, magnified change, example", fontsize=9, loc="left")
-        axes.set_axis_off()
-    return as_plot("images", "Images, their magnified changes, and the examples.", figure)
+        strip = _as_image(np.hstack(list(spaced))).convert("RGB")
+        scale = min(_PICTURE_WIDTH / strip.width, _STRIP_HEIGHT / strip.height)
+        size = max(int(scale * strip.width), 1), max(int(scale * strip.height), 1)
+        sampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS
+        row = Image.new("RGB", (_PICTURE_WIDTH, 2 * _TITLE_SIZE + size[1]), "white")
+        title = f"{printable(attack)}: image, magnified change, example"
+        ImageDraw.Draw(row).text((0, _TITLE_SIZE // 2), title, "black", font_size=_TITLE_SIZE)
+        row.paste(strip.resize(size, sampling), (0, 2 * _TITLE_SIZE))
+        rows.append(np.asarray(row))
+    return _png(Image.fromarray(np.vstack(rows)))
 
 
 def strips_plot(run: Run) -> Plot | None:

@@ -7,7 +7,6 @@ After a search in bfloat16, so are the images that it nearly broke.
 
 import dataclasses
 
-import jax
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
@@ -15,9 +14,8 @@ from jaxdef.core.attack import GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.core.output.run_progress import add_breaks
-from jaxdef.core.pytree import as_arrays
 from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
-from jaxdef.search.geometry import contained, distances
+from jaxdef.search.geometry import allowed, contained, distances
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
@@ -31,7 +29,6 @@ _NUDGES = 1e-4, 1e-3
 _STALLED_ABSTENTIONS, _LEAST_PROGRESS = 1 / 3, 0.05
 # On this many images, the scores of a search in bfloat16 are compared with the judge's.
 _CHECKED_IMAGES = 4
-_allows = jax.jit(lambda threat, distance: threat.allows(distance))
 
 
 def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
@@ -133,14 +130,13 @@ class _Results:
             return
         clean, examples = to_float(self.problem.images[numbers]), self.x_adv[numbers]
         longer = np.clip(examples + share * (examples - clean), 0, 1)
-        allowed = contained(self.problem.threat, clean, longer)
-        self.x_adv[numbers[allowed]] = longer[allowed]
-        self._ask_judge(numbers[allowed])
+        inside = contained(self.problem.threat, clean, longer)
+        self.x_adv[numbers[inside]] = longer[inside]
+        self._ask_judge(numbers[inside])
 
     def _saw_success(self) -> np.ndarray:
         """Where the search saw a success within the radius."""
-        inside = _allows(as_arrays(self.problem.threat), self.closest_distance)
-        return self.searched & np.asarray(inside)
+        return self.searched & allowed(self.problem.threat, self.closest_distance)
 
     def _vanished(self) -> np.ndarray:
         """Where the judge did not confirm such a success."""

@@ -10,14 +10,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.precision import Precision
-from jaxdef.search.judge import Judge
+from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
 from jaxdef.search.step import Found
@@ -37,7 +36,6 @@ _MOST_ERROR = 0.05
 _NEAR_SHARE, _NEAR_ERRORS = 0.02, 3
 # That share grows to this many times the most by which float32 has done better on a near miss.
 _WIDENING = 2
-_margins = jax.jit(jax.vmap(lambda goal, scores: goal.margin(scores)))
 
 
 def on_this_machine(precision: Precision) -> str:
@@ -124,7 +122,7 @@ class SeenScores:
     def _shares_left(self, clean_scores: np.ndarray, allowance: float = 0) -> np.ndarray:
         """Each image's margin, less an `allowance`, as a share of what the attack took off it."""
         goals = self._problem.goals
-        left, clean = (np.asarray(_margins(goals, x)) for x in (self._scores, clean_scores))
+        left, clean = (np.asarray(margins_of(goals, x)) for x in (self._scores, clean_scores))
         with np.errstate(all="ignore"):
             return np.where(left > allowance, (left - allowance) / np.abs(clean - left), 0)
 

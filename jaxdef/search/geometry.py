@@ -40,6 +40,16 @@ def _each(
     return np.concatenate(parts)[: len(images)]
 
 
+@partial(saved, effort="brief")
+def _allows(threat: Threat, distances: Array) -> Array:
+    return threat.allows(distances)
+
+
+def allowed(threat: Threat, distances: np.ndarray) -> np.ndarray:
+    """Whether each distance is within the radius."""
+    return np.asarray(_allows(as_arrays(threat), distances))
+
+
 def _distance(threat: Threat, image: Array, point: Array) -> Array:
     return jnp.asarray(threat.distance(image, point), jnp.float32)
 

@@ -7,7 +7,7 @@ sees. Its questions are not counted among an attack's queries.
 
 import dataclasses
 import hashlib
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from jaxdef.adapters.pytorch import (
     is_wrapped_module,
     with_shared_draws,
 )
+from jaxdef.compiler import saved
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
@@ -57,6 +58,12 @@ def _agree(first: Verdict, second: Verdict) -> bool:
 
 def _rows(verdict: Verdict, numbers: np.ndarray) -> Verdict:
     return jax.tree.map(lambda leaf: leaf[numbers], verdict)
+
+
+@partial(saved, effort="brief")
+def margins_of(goals: Goal, scores: jax.Array) -> jax.Array:
+    """How far each row of scores is from its goal."""
+    return jax.vmap(lambda goal, row: goal.margin(row))(goals, scores)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
@@ -56,14 +55,13 @@ class Stream(enum.IntEnum):
 
 
 @partial(saved, effort="brief")
-def _folded_key(seed: Any, *numbers: Any) -> Array:
-    """`jax.random.key(seed)` with each number folded in, as one program that compiles quickly."""
-    return functools.reduce(jax.random.fold_in, numbers, jax.random.key(seed))
+def _folded(key: Array, number: Any) -> Array:
+    return jax.random.fold_in(key, number)
 
 
 def stream_key(seed: int, stream: Stream, *numbers: int) -> Array:
     """The key of a seed's stream, with any further numbers folded in."""
-    return _folded_key(np.int64(operator.index(seed)), int(stream), *numbers)
+    return functools.reduce(_folded, (int(stream), *numbers), jax.random.key(seed))
 
 
 def mesh_for(function: Any) -> Mesh | None:
@@ -88,21 +86,27 @@ def batch_width(batch_size: int | None, images: np.ndarray, mesh: Mesh | None) -
     return -(-width // devices) * devices
 
 
-def _one_by_one(function: Any, key: Array, indices: Array, images: Array) -> Any:
-    """Show `function` each image as a batch of one, under the key of its index.
+# A program of its own, since it takes longer to compile than all the rest of a hosted model's.
+@partial(saved, effort="brief")
+def _keys_of(key: Array, indices: Array) -> Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+def _one_by_one(function: Any, keys: Array, indices: Array, images: Array) -> Any:
+    """Show `function` each image as a batch of one, under its own key.
 
     A negative index marks padding, which a `BlackBox` is not asked about.
     """
 
-    def one(index: Array, image: Array) -> Any:
-        outputs = mask_black_boxes(function, index < 0)(jax.random.fold_in(key, index), image[None])
+    def one(key: Array, index: Array, image: Array) -> Any:
+        outputs = mask_black_boxes(function, index < 0)(key, image[None])
         return jax.tree.map(lambda leaf: leaf[0], outputs)
 
-    return jax.vmap(one)(indices, images)
+    return jax.vmap(one)(keys, indices, images)
 
 
-def _apply(program: Program, mesh: Mesh | None, shared: Any, indices: Array, images: Array) -> Any:
-    return per_device(lambda shared, *rows: program(*shared, *rows), mesh)(shared, indices, images)
+def _apply(program: Program, mesh: Mesh | None, prepared: Any, *batch: Array) -> Any:
+    return per_device(program, mesh)(prepared, *batch)
 
 
 _APPLY = {effort: saved(_apply, effort=effort, static=2) for effort in get_args(Effort)}
@@ -121,12 +125,14 @@ def _prepared(
     """The first arguments of `_APPLY`, for batches of `width` images of this shape."""
     mesh = mesh_for(function)
     rows = width // (mesh.size if mesh else 1)
-    program = program_for(_one_by_one, function, key, *_batch_types(rows, shape), rewrite=rewrite)
-    return program, mesh, place((program.prepare(function), key), mesh, WHOLE)
+    program = program_for(_one_by_one, function, *_batch_types(rows, key, shape), rewrite=rewrite)
+    return program, mesh, place(program.prepare(function), mesh, WHOLE)
 
 
-def _batch_types(rows: int, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    return jax.ShapeDtypeStruct((rows,), np.int32), jax.ShapeDtypeStruct((rows, *shape), np.float32)
+def _batch_types(rows: int, key: Array, shape: tuple[int, ...]) -> list[Any]:
+    """Those of a batch's keys, indices and images."""
+    each = (key.shape, key.dtype), ((), np.int32), (shape, np.float32)
+    return [jax.ShapeDtypeStruct((rows, *own_shape), dtype) for own_shape, dtype in each]
 
 
 def _map_here(
@@ -136,16 +142,17 @@ def _map_here(
     width: int,
     fixed: bool,
     rewrite: bool,
+    effort: Effort,
     first: int,
     indices: Any,
 ) -> Any:
     """`map_images` within this process. Unless the width is `fixed`, memory may lower it."""
     mesh, hosted = mesh_for(function), hosted_parts(function)
     prepare = partial(_prepared, as_arrays(function), key, images.shape[1:], rewrite)
-    apply = _APPLY[_effort(function, rewrite)]
+    apply = _APPLY[effort]
 
     def batch_bytes(width: int) -> int:
-        batch = _batch_types(width, images.shape[1:])
+        batch = _batch_types(width, key, images.shape[1:])
         return memory.program_bytes(apply, *prepare(width), *batch)
 
     if not fixed:
@@ -161,7 +168,8 @@ def _map_here(
             with explaining_oom(width, BATCH_SETTING):
                 try:
                     with raising_host_errors(hosted):
-                        found = jax.device_get(apply(*prepared, numbers, inputs))
+                        batch = _keys_of(key, numbers), numbers, inputs
+                        found = jax.device_get(apply(*prepared, *batch))
                 except (RuntimeError, ValueError) as error:
                     if fixed:
                         raise
@@ -191,18 +199,21 @@ def map_images(
     *,
     like: np.ndarray | None = None,
     rewrite: bool = False,
+    effort: Effort | None = None,
     first: int = 0,
 ) -> Any:
     """Apply a callable pytree to `images[indices]`, each under the key of `first` + its index.
 
     Batches are sized as they would be for the images `like`, so that one program serves both.
     Only what serves a search may let the compiler `rewrite` the function, which changes its
-    rounding. Several processes share the images, and each gets all of the outputs.
+    rounding. A probe of a few images may ask for a brief `effort`. Several processes share the
+    images, and each gets all of the outputs.
     """
     function = adopt_modules(function)
     indices = np.arange(len(images)) if indices is None else indices
     width = batch_width(batch_size, images if like is None else like, mesh_for(function))
-    map_here = partial(_map_here, function, images, key, width, bool(batch_size), rewrite, first)
+    effort, fixed = effort or _effort(function, rewrite), bool(batch_size)
+    map_here = partial(_map_here, function, images, key, width, fixed, rewrite, effort, first)
     if not hosts.share_work((function, images, key, indices)):
         return map_here(indices)
     # With fewer images than processes, the last ones repeat an image to learn the outputs' form.

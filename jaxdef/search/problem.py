@@ -24,7 +24,7 @@ from jaxdef.search.gradients import explaining_missing_gradient
 from jaxdef.search.judge import Judge
 from jaxdef.search.narrowing import limits_idle_share, narrowest
 from jaxdef.search.predict import Stream, batch_width, default_width, mesh_for, stream_key
-from jaxdef.search.schedule import fewer_if_costly, run_lanes, search_bytes
+from jaxdef.search.schedule import compile_ahead, fewer_if_costly, run_lanes, search_bytes
 from jaxdef.search.search_copy import (
     SearchCopy,
     in_search_precision,
@@ -157,6 +157,12 @@ class Problem:
                     for x in (found.point, found.fallback)
                 )
                 yield done, found._replace(point=point, fallback=fallback)
+
+    def compile_ahead(self, count: int) -> None:
+        """Begin to compile for a search of `count` images, while the caller does other work."""
+        if not self.attack.num_starts:  # Finding starts would query the model.
+            search = self._shared_by_lanes(stop_early=True, stretch=False)
+            compile_ahead(search, self._jobs_for, self._width(count))
 
     def _shared_by_lanes(self, stop_early: bool, stretch: bool) -> Search:
         defense, is_bounded = self.search_copy.defense, bool(np.isfinite(self.threat.eps))

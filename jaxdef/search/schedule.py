@@ -6,6 +6,8 @@ ones, and offers its state to the journal, so that a killed run can resume. What
 hardware comes from `core.runtime.policy`.
 """
 
+import contextlib
+import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,12 +16,12 @@ import jax
 import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
-from jaxdef.compiler import Program
+from jaxdef.compiler import Program, key_of
 from jaxdef.core.output.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime.devices import ROWS, WHOLE, explaining_oom, place
 from jaxdef.core.runtime.policy import policy
-from jaxdef.core.runtime.threads import run_in_threads
+from jaxdef.core.runtime.threads import run_in_threads, usable_cores
 from jaxdef.search import lane, memory
 from jaxdef.search.narrowing import IdleBudget, narrowest
 from jaxdef.search.predict import BATCH_SETTING
@@ -95,6 +97,20 @@ def run_lanes(
                 assignment, saved_lanes = _assigned(numbers, width, half), []
 
 
+def compile_ahead(search: Search, jobs_for: JobsFor, width: int) -> None:
+    """Begin to compile a later search's programs on another thread, if there is a core for it.
+
+    Only jaxdef's own code is traced there, since a user's may not be safe on two threads.
+    """
+
+    def compile_all() -> None:
+        with contextlib.suppress(Exception):  # The search itself will meet the same error.
+            _Lanes(search, jobs_for, _assigned(np.arange(1), width, width), []).compile_step()
+
+    if usable_cores() > 1 and key_of(search):
+        threading.Thread(target=compile_all, name="jaxdef-compiler").start()
+
+
 def _assigned(numbers: np.ndarray, first_width: int, width: int) -> _Assignment:
     """Give the first images a lane each. Spare lanes repeat them, and are not busy."""
     busy = np.arange(width) < len(numbers)
@@ -168,6 +184,10 @@ class _Lanes:
         self.lane_flops = self.step.flops * self.devices / len(self.busy)
         if self.hosted:
             self.lane_flops += _HOSTED_FLOPS
+
+    def compile_step(self) -> None:
+        shared, looped = (*self.shared, _until(1)), self.most_steps > 1
+        lane.advance.ahead(self.step, looped, shared, self.jobs, self.lanes)  # type: ignore[attr-defined]
 
     def state(self) -> tuple[_Assignment, Lane]:
         """All that the journal needs to resume the search."""

@@ -171,9 +171,9 @@ def wide_model(images):
 def test_lanes_and_batches_fit_the_memory(monkeypatch):
     _, images, labels = toy_problem(32)
     attack = attacks.Square(queries=2)
-    calls, batches, apply = Calls(monkeypatch), [], predict._APPLY[False]
+    calls, batches, apply = Calls(monkeypatch), [], predict._APPLY["usual"]
     watched = functools.wraps(apply)(lambda *x: batches.append(len(x[-1])) or apply(*x))
-    monkeypatch.setitem(predict._APPLY, False, watched)
+    monkeypatch.setitem(predict._APPLY, "usual", watched)
     with accelerator_lanes():
         needs = {x: estimated_bytes(attack, wide_model, (4, 4, 3), x) for x in (4, 8)}
     assert all(x * 768 << 10 <= needs[x] <= x * 768 << 12 for x in needs)

@@ -17,6 +17,7 @@ from jaxdef.compiler.kernels import machine
 from jaxdef.core.runtime import disk_cache
 from jaxdef.core.runtime.backend import on_cpu
 from jaxdef.core.runtime.policy import policy
+from jaxdef.core.runtime.threads import usable_cores
 
 T = TypeVar("T")
 
@@ -95,8 +96,7 @@ def _circumstances() -> list[Any]:
         for name, value in jax.config.values.items()
         if "cache" not in name and "_log" not in name
     }
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    processor = machine.processor(), machine.host_with_room(), threads
+    processor = machine.processor(), machine.host_with_room(), usable_cores()
     return [sorted(settings.items()), os.environ.get("XLA_FLAGS"), policy(), processor]
 
 

@@ -10,6 +10,11 @@ import jax
 _MOST_THREADS = 8
 
 
+def usable_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def run_in_threads(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     """Run the tasks on several threads, and return their results in order.
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxdef.report.evaluation.cell_labels import labelled_cells
 from jaxdef.report.evaluation.radius_curves import CURVES_NAME, curves_csv, curves_plot
-from jaxdef.report.gallery import gallery_plot, strips_plot
+from jaxdef.report.gallery import gallery_picture, strips_plot
 from jaxdef.report.plot import (
     GRAY,
     GREEN,
@@ -44,8 +44,8 @@ def extra_files(run: Run) -> Iterator[tuple[str, bytes]]:
     for cell in labelled_cells(run):
         if text := curves_csv(cell.run):
             yield f"{CURVES_NAME}{cell.suffix}.csv", text.encode()
-    if gallery := gallery_plot(run):
-        yield f"{gallery.name}.png", gallery.png
+    if picture := gallery_picture(run):
+        yield "images.png", picture
 
 
 def _queries_plot(run: Run) -> Plot | None:
