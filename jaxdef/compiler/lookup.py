@@ -31,18 +31,26 @@ class _SavedProgram(Program):
         key: its name on disk.
         entry: as it is saved there.
         trace: gives the whole program.
+        whole: that program, if the entry has just been made from it.
     """
 
-    def __init__(self, key: str, entry: _Entry, trace: Callable[[], Program]) -> None:
-        self._key, self._entry, self._trace = key, entry, trace
-        self._prepared, self._constants = recipes.from_bytes(entry.recipe)
+    def __init__(
+        self, key: str, entry: _Entry, trace: Callable[[], Program], whole: Program | None = None
+    ) -> None:
+        self._key, self._entry, self._trace, self._whole = key, entry, trace, whole
+        if whole:
+            self._prepared, self._constants = whole._prepared, whole._constants
+        else:
+            self._prepared, self._constants = recipes.from_bytes(entry.recipe)
+        self._steps = whole._steps if whole else []
         vars(self).update(entry.attributes)
         # An executable fits only weights that were prepared by the same recipe.
         self.disk_key = key + hashlib.sha256(entry.recipe).hexdigest()
 
     def __call__(self, prepared: Sequence[jax.Array], *arguments: Any) -> Any:
-        program = self._trace()
-        if _recipe_of(program) != self._entry.recipe:  # Kernels were timed anew, and differ.
+        program = self._whole or self._trace()
+        # The recipe differs only if kernels have been timed anew, with another outcome.
+        if not self._whole and _recipe_of(program) != self._entry.recipe:
             disk_cache.write(self._key, None)
             raise RuntimeError("jaxdef's cache of programs changed during this run; run it again")
         return program(prepared, *arguments)
@@ -65,7 +73,7 @@ def _load_or_trace(key: str, trace: Callable[[], Program]) -> Program:
     if recipe is None:
         return program
     attributes = {name: x for name, x in vars(program).items() if not name.startswith("_")}
-    return _SavedProgram(key, _Entry(recipe, attributes), lambda: program)
+    return _SavedProgram(key, _Entry(recipe, attributes), trace, program)
 
 
 def program_for(

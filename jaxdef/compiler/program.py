@@ -1,5 +1,6 @@
 """Runs the compiler's passes on a traced function, and holds the result as a `Program`."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ from jaxdef.compiler.passes.simplify import simplify
 from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
 from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.interpreter import bodies
+from jaxdef.core.runtime.threads import run_in_threads
 
 
 def _run_passes(
@@ -110,6 +112,9 @@ class Program:
             inside a loop.
     """
 
+    _has_kernels = False
+    """Whether its kernels have been generated."""
+
     def __init__(
         self,
         traced: ClosedJaxpr,
@@ -145,7 +150,17 @@ class Program:
 
     def prepare(self, weights: Any) -> list[jax.Array]:
         """Compute all that depends only on the weights. Call it outside `jit`."""
-        return prepare(self._prepared, Arrays(self._constants, jax.tree.leaves(weights)))
+        arrays = Arrays(self._constants, jax.tree.leaves(weights))
+        tasks = [functools.partial(prepare, self._prepared, arrays)]
+        if not self._has_kernels:  # LLVM compiles them while NumPy packs the weights.
+            tasks.append(self._generate_kernels)
+        return run_in_threads(tasks)[0]
+
+    def _generate_kernels(self) -> Any:
+        for node in self._steps:
+            if isinstance(node.op, ops.KernelCall):
+                node.op.plan.register(node.op.machine, node.op.epilogue)
+        self._has_kernels = True
 
     def prepare_in_trace(self, weights: Any) -> list[jax.Array]:
         """As `prepare`, but inside `jit`, where the weights may be tracers."""

@@ -164,12 +164,16 @@ class Objective(Pytree):
             The scores, the loss and its gradient, and whether the goal is met.
         """
 
-        def evaluate(x: Array) -> tuple[Array, tuple[Array, Verdict]]:
+        def evaluate(x: Array) -> tuple[Array, Verdict]:
             verdict = self.verdict(x)
-            value = (loss or self.task.goal.loss)(verdict.scores)
-            return value, (value, verdict)
+            return (loss or self.task.goal.loss)(verdict.scores), verdict
 
-        gradient, (value, verdict) = jax.jacrev(evaluate, has_aux=True)(point)
+        value, pull_back, verdict = jax.vjp(evaluate, point, has_aux=True)
+        if value.ndim:
+            basis = jnp.eye(value.size, dtype=value.dtype).reshape(-1, *value.shape)
+            gradient = jax.vmap(pull_back)(basis)[0].reshape(*value.shape, *point.shape)
+        else:  # `jacrev` would trace the whole backward pass once more, under a `vmap` of one.
+            (gradient,) = pull_back(jnp.ones_like(value))
         achieved = self.task.goal.achieved(verdict.label)
         return Probe(point, achieved, verdict.scores, value, finite(gradient))
 

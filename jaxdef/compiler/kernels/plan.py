@@ -112,6 +112,15 @@ class Plan(NamedTuple):
             raise OverflowError(f"a kernel's offset of {largest:,.0f} does not fit in 32 bits")
         return numbers.astype(np.int32)
 
+    def register(self, machine: Machine, epilogue: Epilogue) -> str:
+        """Generate the kernel, unless that has been done, and return its custom call's name."""
+        # The name depends only on the code, so a program cached on disk finds it in a new process.
+        code = f"{self.driver.name()}{epilogue}{self.prefetch_distance}"
+        name = f"jaxdef_{hashlib.sha256(code.encode()).hexdigest()[:24]}"
+        epilogue_address = compile_epilogue(machine.width, epilogue, self.prefetch_distance)
+        register(name, self.driver(), epilogue_address)
+        return name
+
     def run(
         self,
         machine: Machine,
@@ -126,13 +135,7 @@ class Plan(NamedTuple):
         the sources and the operands. `overwrites` maps a buffer's index to that of an output which
         takes over its memory. The scratch memory is returned after the outputs.
         """
-        # The name depends only on the code, so a program cached on disk finds it in a new process.
-        digest = hashlib.sha256(
-            f"{self.driver.name()}{epilogue}{self.prefetch_distance}".encode()
-        ).hexdigest()
-        name = f"jaxdef_{digest[:24]}"
-        epilogue_address = compile_epilogue(machine.width, epilogue, self.prefetch_distance)
-        register(name, self.driver(), epilogue_address)
+        name = self.register(machine, epilogue)
         scratch = (self.threads(machine) * self._scratch(),), np.float32
         shapes = [jax.ShapeDtypeStruct(*x) for x in (*results, scratch)]
         return jax.ffi.ffi_call(name, shapes, input_output_aliases=overwrites)(*buffers)

@@ -79,7 +79,10 @@ def into_pairs(weights: Any) -> Any:
         bits = weights.astype(jnp.bfloat16).view(np.uint16)
     else:
         bits = jax.lax.bitcast_convert_type(weights.astype(jnp.bfloat16), np.uint16)
-    return bits[..., ::2, :].astype(np.uint32) | bits[..., 1::2, :].astype(np.uint32) << 16
+    words = bits[..., 1::2, :].astype(np.uint32)
+    words <<= 16  # In place, since touching new memory takes longer than the arithmetic.
+    words |= bits[..., ::2, :]
+    return words
 
 
 def aligned_empty(size: int, dtype: Any = np.float32) -> np.ndarray:

@@ -40,6 +40,8 @@ TABLE_ROW = INPUTS + _OUTPUTS
 LOWER_LEFT = 25
 # Weights of up to this many floats stay in the cache between tasks, and need no prefetching.
 _SMALL_WEIGHTS = 1 << 16
+# How many rows of a panel are transformed and rounded at once. It must be even.
+_PACKED_ROWS = 64
 _MOST_PATCHES = 96
 
 
@@ -322,10 +324,18 @@ def _pack(tile: Tile, kernel: Any) -> Any:
     taps = tile.into_panels(kernel.reshape(9, *kernel.shape[2:])).reshape(9, -1)
     if not isinstance(taps, np.ndarray):
         packed = _transform_in_trace(tile.width, taps)
-    else:
+        return into_pairs(packed.reshape(-1, tile.columns)).ravel() if tile.pairs else packed
+    matrix = _weights_matrix_2d()
+    if not tile.pairs:
         packed = aligned_empty(INPUTS * taps.shape[1])
-        np.matmul(_weights_matrix_2d(), taps, out=packed.reshape(INPUTS, -1))
-    return into_pairs(packed.reshape(-1, tile.columns)).ravel() if tile.pairs else packed
+        return np.matmul(matrix, taps, out=packed.reshape(INPUTS, -1)).ravel()
+    # Round a part at a time, so that the float32 values never leave the cache.
+    words = aligned_empty(INPUTS * taps.shape[1] // 2, np.uint32).reshape(INPUTS, -1)
+    size = _PACKED_ROWS * tile.columns
+    for start in range(0, taps.shape[1], size):
+        part = (matrix @ taps[:, start : start + size]).reshape(INPUTS, -1, tile.columns)
+        words[:, start // 2 : (start + size) // 2] = into_pairs(part).reshape(INPUTS, -1)
+    return words.ravel()
 
 
 def plan(machine: Machine, window: Window, inputs: int, outputs: int, pairs: bool = False) -> Plan:
