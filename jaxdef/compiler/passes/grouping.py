@@ -13,7 +13,7 @@ import numpy as np
 from jaxdef.compiler import graph, limits, ops
 from jaxdef.compiler.graph import Node, skip_reshape
 from jaxdef.compiler.kernels.epilogue import REDUCTIONS, Operand
-from jaxdef.compiler.passes.operands import as_operand
+from jaxdef.compiler.passes.operands import as_input, as_operand
 
 # Each level of reductions computes again what came before it.
 _MOST_REDUCTIONS = 4
@@ -100,11 +100,12 @@ def _pass_over_map(node: Node, position: int, groups: dict, width: int) -> Group
     """A group with no layer for the node, if that would be quicker than XLA."""
     if channels := _reduced_channels(node):
         shape: ops.Shape = node.size, channels
-    elif limits.supports_elementwise(node):
+    elif limits.supports_elementwise(node) and node.shape:
         shape = node.shape
         # XLA would fuse the node with any of its own operations that make these maps.
         maps = [x for x in node.inputs if not (x.fixed or graph.is_broadcast(x))]
-        if len(maps) == sum(not x.fixed for x in node.inputs) and not set(maps) <= groups.keys():
+        follows_kernels = all(as_input(x, x.shape[-1]).node in groups for x in maps)
+        if len(maps) == sum(not x.fixed for x in node.inputs) and not follows_kernels:
             return None
     else:
         return None

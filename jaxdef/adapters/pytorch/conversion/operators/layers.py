@@ -175,9 +175,14 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> Array:
-    grouped = x.reshape(count, groups, channels // groups, *x.shape[2:])
-    normal = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)
-    return _affine(normal.reshape(x.shape), weight, bias)
+    def group_mean(y: Array) -> Array:
+        """Over the pixels first, so that the map keeps its shape, and the kernels can sum it."""
+        means = y.mean(tuple(range(2, y.ndim))).reshape(count, groups, -1).mean(2, keepdims=True)
+        repeated = jnp.broadcast_to(means, (count, groups, channels // groups))
+        return repeated.reshape(count, channels, *(1,) * (y.ndim - 2))
+
+    centred = x - group_mean(x)
+    return _affine(centred * lax.rsqrt(group_mean(centred * centred) + eps), weight, bias)
 
 
 def _safe_softmax(x: Array, axis: int, dtype: Any = None) -> Array:
