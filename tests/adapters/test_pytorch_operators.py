@@ -135,6 +135,7 @@ def test_layers():
             nn.GroupNorm(1, 3),
             nn.InstanceNorm2d(3, affine=True),
         ),
+        lambda x: F.group_norm(x.view(-1, 6, 4, 6), 2),
         *(nn.LayerNorm((6, 8)), nn.RMSNorm(8), nn.LocalResponseNorm(2, 1), nn.Linear(8, 2)),
         *(nn.Unfold(2, padding=1, stride=2), nn.PixelUnshuffle(2)),
         lambda x: F.pixel_shuffle(x.view(-1, 12, 3, 4), 2),

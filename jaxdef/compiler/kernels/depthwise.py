@@ -33,7 +33,8 @@ class _Block(NamedTuple):
 
     def reads(self) -> dict[int, list[tuple[int, int]]]:
         """For each input column in order, the outputs that use it, each with its tap."""
-        axis, uses = self.axis, {}
+        axis = self.axis
+        uses: dict[int, list[tuple[int, int]]] = {}
         for output, tap in itertools.product(range(self.pixels), range(axis.taps)):
             place = output * axis.stride + tap * axis.dilation - axis.padding[0]
             if place % axis.spacing == 0:
@@ -142,7 +143,7 @@ def _table(width: int, block: _Block, window: Window) -> np.ndarray:
     firsts = (images * window.down.size + np.take_along_axis(reads, taps, 1)) * window.across.size
     entries = np.empty((window.images, len(reads), 1 + 2 * window.down.taps), np.int32)
     entries[..., 0], entries[..., 1::2], entries[..., 2::2] = (reads >= 0).sum(1), firsts, taps
-    columns = np.resize(np.int32([*block.reads()]), block.padded_columns(width))
+    columns = np.resize(np.array([*block.reads()], np.int32), block.padded_columns(width))
     return np.concatenate([columns, entries.ravel()])
 
 

@@ -82,6 +82,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "clamp": _clamp,
     "abs": lambda x: x.intrinsic("fabs"),
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 - x) * (x + 1),
     "cube": lambda x: x * x * x,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),

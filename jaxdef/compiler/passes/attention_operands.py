@@ -27,7 +27,8 @@ def _pieces(axis: MatmulAxis, side: _Side, shape: Shape, moved: list[int]) -> li
 
     The list is empty if the axes do not divide one another.
     """
-    start, pieces = getattr(axis, side), []
+    start = getattr(axis, side)
+    pieces: list[MatmulAxis] = []
     if start == 0:
         return [axis]
     for size, stride, new_stride in zip(shape, _strides(shape), moved, strict=True):

@@ -64,7 +64,8 @@ def factor_gradients(outputs: Sequence[Node]) -> list[Node]:
 
     def factorings(node: Node) -> dict[Node, list[_Step]]:
         """Each array in which the node is linear, nearest first, and the steps back to it."""
-        found, steps = {node: []}, []
+        steps: list[_Step] = []
+        found = {node: steps}
         while (index := linear_input(node)) is not None:
             steps, node = [*steps, (node, index)], node.inputs[index]
             found[node] = steps

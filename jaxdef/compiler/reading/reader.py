@@ -27,7 +27,7 @@ _ELEMENTWISE = (
     *("square", "integer_pow", "pow", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p"),
     *("logistic", "tanh", "erf", "erfc", "sin", "cos", "floor", "ceil", "round", "is_finite"),
     *("gt", "ge", "lt", "le", "eq", "ne", "and", "or", "not", "select_n", "convert_element_type"),
-    *("erf_inv", "xor", "shift_right_logical", "bitcast_convert_type"),
+    *("erf_inv", "one_minus_square", "xor", "shift_right_logical", "bitcast_convert_type"),
 )
 _REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"
 # All derivatives have been taken by now, so these calls are inlined and these markers dropped.
@@ -179,6 +179,21 @@ def _layer_rules(has_kernels: bool, training: bool) -> dict[str, _Rule]:
     }
 
 
+def _plain_body(equation: JaxprEqn) -> Any:
+    """The body of a call with a custom derivative.
+
+    From JAX 0.12 on, GELU's derivative takes exp(−x²) by splitting the bits of x, which no kernel
+    can do. The plain formula replaces that.
+    """
+    body = equation.params["call_jaxpr"]
+    is_gaussian = getattr(body, "jaxpr", body).debug_info.func_name == "exp_neg_sq"
+    if not is_gaussian or len(equation.invars) != 1:
+        return body
+    (result,) = _result_types(equation)
+    x = jax.ShapeDtypeStruct(result.shape, result.dtype)
+    return jax.make_jaxpr(lambda x: jax.lax.exp(-jax.lax.square(x)))(x)
+
+
 def _is_plain_array(aval: Any) -> bool:
     """False for keys, tokens, references, float0 and empty arrays, to which no rule applies."""
     dtype = getattr(aval, "dtype", jax.dtypes.float0)
@@ -222,7 +237,7 @@ class Reader:
     def _read_equation(self, equation: JaxprEqn, inputs: list[View]) -> list[View]:
         name = equation.primitive.name
         if name in _CUSTOM_DERIVATIVES:
-            body = equation.params["call_jaxpr"]
+            body = _plain_body(equation) if self._machine else equation.params["call_jaxpr"]
             return interpret(body, inputs, self._read_equation, self._read_constant)
         avals: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         is_plain = all(map(_is_plain_array, avals))
