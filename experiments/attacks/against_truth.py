@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--eps", type=float, help="the L∞ radius, if there are no verdicts")
     parser.add_argument("--rows", default=":", help="FIRST:END, or the name of a list in VERDICTS")
     parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
+    parser.add_argument("--precision", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a JSON file for each attack's broken rows")
     options = parser.parse_args()
@@ -71,7 +72,8 @@ def main() -> None:
     for name in options.attacks:
         jax.clear_caches()  # So that each pays for its own compiling.
         start = time.process_time()
-        outcome = jaxdef.run(ATTACKS[name], model, images, labels, threat, seed=options.seed)
+        settings = {"seed": options.seed, "precision": options.precision}
+        outcome = jaxdef.run(ATTACKS[name], model, images, labels, threat, **settings)
         seconds, broken = time.process_time() - start, outcome.success
         counts = unsafe & broken, unsafe & ~broken, safe & broken, ~unsafe & ~safe & broken
         cells = f"`{name}`", *(x.sum() for x in counts), round(seconds)

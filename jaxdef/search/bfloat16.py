@@ -23,7 +23,7 @@ from jaxdef.search.step import Found
 
 # A model with a cheaper forward pass has thin layers, which bfloat16 speeds up by only a fifth or
 # so. The near misses, and compiling their program, would take that back.
-_LEAST_FLOPS = 1e8
+_LEAST_FLOPS = 3e8
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
 # compares its losses.
 _LEAST_CHANGE = 0.25 / 255
