@@ -78,7 +78,10 @@ def train_next_member(
     for number, member in enumerate(earlier):
         order = np.random.default_rng([seed, number]).permutation(len(images))
         chosen = order[: max(1, round(_SHARE_ATTACKED * len(images)))]
-        all_images.append(craft(FGSM(), member, images[chosen], labels[chosen], threat))
+        examples = craft(
+            FGSM(), member, images[chosen], labels[chosen], threat, precision="float32"
+        )
+        all_images.append(examples)
         all_labels.append(labels[chosen])
     images, labels = np.concatenate(all_images), np.concatenate(all_labels)
     return train(images, labels, arch, recipe, num_classes=num_classes, seed=seed + len(earlier))

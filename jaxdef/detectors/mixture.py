@@ -88,7 +88,7 @@ def mixed_triples(
             if len(rows):
                 inputs = attack, model, clean[rows], labels[rows], threat
                 crafted, found = craft_with_diagnostics(
-                    *inputs, Settings(eight_bit=eight_bit, seed=seed)
+                    *inputs, Settings(eight_bit=eight_bit, seed=seed, precision="float32")
                 )
                 parts.append((rows, to_bytes(crafted) if eight_bit else crafted))
                 diagnostics += found

@@ -136,5 +136,7 @@ def make_triples(
         raise InputError(f"noise is {noise}; pass a σ of at least 0, on pixels in [0, 1]")
     clean, attacked = in_own_depth(check_images(images)), victim if surrogate is None else surrogate
     eight_bit = clean.dtype == np.uint8
-    examples = craft(attack, attacked, clean, labels, threat, eight_bit=eight_bit, seed=seed)
+    examples = craft(
+        attack, attacked, clean, labels, threat, eight_bit=eight_bit, seed=seed, precision="float32"
+    )
     return triples_from(victim, clean, np.asarray(labels), examples, seed, noise)

@@ -143,7 +143,7 @@ def check_can_craft(attack: Attack) -> None:
 
 def _checked_search(problem: Problem, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Found]]:
     """As `Problem.search`. If bfloat16 proves too coarse, the images come again from float32."""
-    if starts_in_bfloat16(problem):
+    if starts_in_bfloat16(problem, len(numbers)):
         seen = SeenScores(problem, checked_images=1)
         for done, found in in_precision(problem, "bfloat16").search(numbers):
             seen.add(done, found)

@@ -34,7 +34,8 @@ _CHECKED_IMAGES = 4
 def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     """Attack the images `numbers`. The others keep their clean image and verdict."""
     results, judge = _Results(problem), problem.judge
-    seen = SeenScores(problem, _CHECKED_IMAGES) if starts_in_bfloat16(problem) else None
+    rounds = starts_in_bfloat16(problem, len(numbers))
+    seen = SeenScores(problem, _CHECKED_IMAGES) if rounds else None
     results.search_and_judge(in_precision(problem, "bfloat16") if seen else problem, numbers, seen)
 
     if problem.search_copy.is_surrogate:

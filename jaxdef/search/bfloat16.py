@@ -16,6 +16,7 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.precision import Precision
+from jaxdef.core.runtime.policy import policy
 from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
@@ -24,6 +25,8 @@ from jaxdef.search.step import Found
 # A model with a cheaper forward pass has thin layers, which bfloat16 speeds up by only a fifth or
 # so. The near misses, and compiling their program, would take that back.
 _LEAST_FLOPS = 3e8
+# A later pass of a cascade must have the work of this many compilations, as the policy counts them.
+_LEAST_COMPILATIONS = 3
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
 # compares its losses.
 _LEAST_CHANGE = 0.25 / 255
@@ -39,7 +42,10 @@ _WIDENING = 2
 
 
 def on_this_machine(precision: Precision) -> str:
-    """What a setting means here, for the key of a cached result."""
+    """What a setting means here, for the key of a cached result.
+
+    Studies and training ask for float32, so that their stages serve on any machine.
+    """
     if has_bfloat16_kernels():
         return precision if precision == "float32" else f"{precision} with bfloat16 kernels"
     return "float32" if precision == "auto" else precision
@@ -58,15 +64,24 @@ def _change_per_pixel(problem: Problem) -> float:
     return float(problem.threat.eps) / {"l2": values**0.5, "l1": values}.get(problem.threat.name, 1)
 
 
-def starts_in_bfloat16(problem: Problem) -> bool:
-    """Whether the search runs in bfloat16 first. It counts work, so that runs repeat."""
+def _is_brief(problem: Problem, count: int) -> bool:
+    """Whether a pass that compiles a program of its own would not repay compiling a second."""
+    attack = problem.attack
+    passes = 2 * count * attack.estimate_steps() * attack.traits().images_per_lane
+    is_little = passes * problem.search_copy.flops < _LEAST_COMPILATIONS * policy().idle_flops
+    return is_little and bool(problem.narrow or problem.lanes)
+
+
+def starts_in_bfloat16(problem: Problem, count: int) -> bool:
+    """Whether `count` images are searched in bfloat16 first. Work is counted, so runs repeat."""
     attack, copy, asked = problem.attack, problem.search_copy, problem.settings.precision
     if asked != "auto" or not isinstance(attack, GradientAttack):
         return asked == "bfloat16" and isinstance(attack, GradientAttack)
     pays = has_bfloat16_kernels() and copy.flops >= _LEAST_FLOPS and not hosted_parts(copy.defense)
     tolerates = copy.rewrite and not (copy.quantises or problem.rounding.is_too_coarse)
     needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE
-    return pays and tolerates and not needs_detail and _can_be_checked(problem)
+    is_safe = tolerates and not needs_detail and _can_be_checked(problem)
+    return pays and is_safe and not _is_brief(problem, count)
 
 
 def in_precision(problem: Problem, precision: Precision) -> Problem:

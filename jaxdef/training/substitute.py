@@ -93,7 +93,7 @@ def jacobian_points(
     model: Model, images: np.ndarray, labels: np.ndarray, step: float
 ) -> np.ndarray:
     """x + λ·sign ∇ₓZ_label(x) for each image, clipped to the pixel range."""
-    return craft(_JacobianStep(size=step), model, images, labels, Linf(1.0))
+    return craft(_JacobianStep(size=step), model, images, labels, Linf(1.0), precision="float32")
 
 
 def train_substitute(

@@ -79,6 +79,26 @@ def test_clear_failures_are_not_searched_again(searches):
     assert searches == [(True, len(images))]
 
 
+def test_more_images_are_searched_again_while_float32_does_better():
+    images, labels, _ = near_the_limit()
+    problem = _problem(ATTACK, model(), images, labels, THREAT, None, None, Settings())
+    clean = np.asarray(problem.judge.clean.scores) @ [1, -1]
+
+    def seen(shares):
+        scores = bfloat16.SeenScores(problem)
+        scores._scores[:, 0], scores._searched[:] = clean * shares / (1 + shares), True
+        scores._error = lambda _: 0
+        return scores
+
+    def rounds(gain):
+        shares = np.arange(len(images)) / 100 + 0.005
+        found = seen(shares).near_misses(np.ones(len(images), bool), seen(shares * (1 - gain)))
+        return [len(x) for x in found]
+
+    assert rounds(gain=0) == [2]
+    assert rounds(gain=1) == [2, 1, 2, 4, 8, 15]
+
+
 @pytest.mark.parametrize(("offset", "expected"), [(0, [True]), (3000, [True, False])])
 def test_craft_starts_again_if_bfloat16_is_too_coarse(searches, offset, expected):
     images, labels, _ = near_the_limit()
@@ -91,10 +111,10 @@ class Noisy(jaxdef.Transform):
         return images + jax.random.normal(key, images.shape) / 100
 
 
-def starts_in_bfloat16(attack=ATTACK, defense=None, threat=THREAT, precision="auto"):
+def starts_in_bfloat16(attack=ATTACK, defense=None, threat=THREAT, precision="auto", **changes):
     settings, labels = Settings(precision=precision), np.zeros(len(IMAGES), int)
     problem = _problem(attack, defense or model(), IMAGES, labels, threat, None, None, settings)
-    return bfloat16.starts_in_bfloat16(problem)
+    return bfloat16.starts_in_bfloat16(problem.replace(**changes), len(IMAGES))
 
 
 def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
@@ -111,6 +131,7 @@ def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
     assert starts_in_bfloat16(defense=model(apply=leaky))
     assert starts_in_bfloat16(attacks.FMN(), precision="bfloat16")
     assert not starts_in_bfloat16(precision="float32")
+    assert not starts_in_bfloat16(narrow=True)
     assert not starts_in_bfloat16(attacks.FMN())
     assert not starts_in_bfloat16(attacks.Square(), precision="bfloat16")
     assert not starts_in_bfloat16(threat=jaxdef.Linf(0.1 / 255))

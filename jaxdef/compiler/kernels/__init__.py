@@ -2,8 +2,9 @@
 
 They are written in LLVM's intermediate representation (IR) through a small Python builder, and
 llvmlite compiles them for the host's vector unit. That takes some tens of milliseconds for each
-kind, and needs no C compiler. They compute in float32, on XLA's own threads. The package knows
-nothing of the compiler's graph: `passes.lowering` connects the two.
+kind, and needs no C compiler. They run on XLA's own threads. Their sums are float32, and with
+`Machine.bfloat16` their factors and maps may be bfloat16. The package knows nothing of the
+compiler's graph: `passes.lowering` connects the two.
 
 A kernel call has these parts:
 

@@ -65,6 +65,7 @@ class ImageSet(Pytree):
             transfer.threat,
             targets=targets,
             seed=self.seed,
+            precision="float32",
         )
 
     def judge(

@@ -238,6 +238,7 @@ class _Direct(ThreatModel):
                     threat,
                     starts=starts,
                     seed=study.seed,
+                    precision="float32",
                     allow="late-breaks",
                 ),
                 cost=[Passes(subject.defense, len(numbers) * passes_of(attack))],

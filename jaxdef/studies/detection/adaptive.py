@@ -50,7 +50,14 @@ def _evade(
             continue
         try:
             outcome = engine.run(
-                attack, guard, images[rows], labels[rows], threat, eight_bit=True, seed=seed
+                attack,
+                guard,
+                images[rows],
+                labels[rows],
+                threat,
+                eight_bit=True,
+                seed=seed,
+                precision="float32",
             )
             found[subject] = outcome.success
         except RefusalError as error:

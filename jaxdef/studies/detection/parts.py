@@ -22,7 +22,7 @@ _SHORT = {"pixel": "pixel", "amplitude": "amp", "phase": "pha"}
 
 def _still_correct(*arguments: Any, seed: int) -> np.ndarray:
     """Which images are still classified correctly after `run(*arguments)`."""
-    return engine.run(*arguments, seed=seed).correct
+    return engine.run(*arguments, seed=seed, precision="float32").correct
 
 
 def describe_networks(scorer: Scorer) -> None:

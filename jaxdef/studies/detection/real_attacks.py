@@ -54,6 +54,7 @@ def _transferred(name: str, attack: Attack, scorer: Scorer, test: Split) -> np.n
             threat,
             eight_bit=True,
             seed=study.seed,
+            precision="float32",
         ),
         cost=[Passes(source, len(test) * passes_of(attack))],
         placeholder=partial(placeholder_images, len(test)),
@@ -92,6 +93,7 @@ def _queried(name: str, attack: Attack, scorer: Scorer, test: Split) -> np.ndarr
             threat,
             eight_bit=True,
             seed=study.seed,
+            precision="float32",
         ),
         cost=[Passes(study.victim, count * passes_of(attack))],
         placeholder=lambda: SimpleNamespace(
