@@ -61,7 +61,8 @@ def _can_be_checked(problem: Problem) -> bool:
 def _change_per_pixel(problem: Problem) -> float:
     """How far the threat lets all of an image's values move at once."""
     values = problem.images[0].size
-    return float(problem.threat.eps) / {"l2": values**0.5, "l1": values}.get(problem.threat.name, 1)
+    radius = float(np.asarray(problem.threat.eps))
+    return radius / {"l2": values**0.5, "l1": values}.get(problem.threat.name, 1)
 
 
 def _is_brief(problem: Problem, count: int) -> bool:

@@ -75,6 +75,7 @@ class Tile(NamedTuple):
 
 def into_pairs(weights: Any) -> Any:
     """Round (..., inputs, outputs) to bfloat16, and join each two inputs in one uint32."""
+    bits: Any
     if isinstance(weights, np.ndarray):
         bits = weights.astype(jnp.bfloat16).view(np.uint16)
     else:

@@ -72,7 +72,8 @@ def _reads(nodes: Sequence[Node], outputs: Sequence[Node]) -> Iterator[tuple[Nod
 
 def _rounded_places(outputs: Sequence[Node]) -> dict[_Map, int]:
     """For each map that gets a bfloat16 form, the index of that form among its kernel's results."""
-    reads = [(_as_map(x), *rest) for x, *rest in _reads(graph.per_call_nodes(outputs), outputs)]
+    nodes = graph.per_call_nodes(outputs)
+    reads = [(_as_map(x), may, must) for x, may, must in _reads(nodes, outputs)]
     in_float32 = {found for found, may, _ in reads if not may}
     places = {found: found[1] for found, _, _ in reads if found and found not in in_float32}
     results: dict[Node, int] = {}

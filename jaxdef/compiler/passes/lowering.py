@@ -46,7 +46,7 @@ def _with_merged_row_taps(machine: Machine, x: Node, window: Window) -> tuple[In
 
 def _follows_a_layer(node: Node) -> bool:
     """Whether the node is computed from features, and not only from the image."""
-    stack, seen = [node], set()
+    stack, seen = [node], set[Node]()
     while stack:
         match stack.pop():
             case Node(ops.KernelCall(Plan(pack=Partial()), results=[((*_, channels), _), *_])) if (
