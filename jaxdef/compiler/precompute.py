@@ -74,7 +74,9 @@ def _numpy_equation(equation: JaxprEqn) -> Callable[..., list[Any]] | None:
             return lambda x: [x.reshape(shape)]
         case "dot_general", {"dimension_numbers": (summed, ((), ()))}:
             if equation.params["preferred_element_type"] == np.float32:
-                return lambda *pair: [np.tensordot(*(x.astype(np.float32) for x in pair), summed)]
+                return lambda x, y: [
+                    np.tensordot(x.astype(np.float32), y.astype(np.float32), summed)
+                ]
     return None
 
 

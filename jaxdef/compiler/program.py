@@ -151,7 +151,7 @@ class Program:
     def prepare(self, weights: Any) -> list[jax.Array]:
         """Compute all that depends only on the weights. Call it outside `jit`."""
         arrays = Arrays(self._constants, jax.tree.leaves(weights))
-        tasks = [functools.partial(prepare, self._prepared, arrays)]
+        tasks: list[Callable[[], Any]] = [functools.partial(prepare, self._prepared, arrays)]
         if not self._has_kernels:  # LLVM compiles them while NumPy packs the weights.
             tasks.append(self._generate_kernels)
         return run_in_threads(tasks)[0]

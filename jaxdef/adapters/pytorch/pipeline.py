@@ -103,7 +103,8 @@ def _as_before(bridge: Bridge, graph: Graph, weights: tuple[Array, ...]) -> _Ver
         entry = disk_cache.read(key) if key else None
         if entry is None:
             return None
-        known = _Verified(graph, weights, *entry, mismatch=None)
+        answers, saved_traits = entry
+        known = _Verified(graph, weights, answers, saved_traits, mismatch=None)
     if known.traits != traits:
         return None
     # Ask under another seed than at first, so that any new randomness shows too.

@@ -115,8 +115,8 @@ def saved(
     The first `static` arguments are static. The result's `ahead(*arguments)` compiles without
     running.
     """
-    jit = functools.partial(compiled, effort=effort, static_argnums=range(static), **jit_options)
-    plain: Any = jit(function)
+    options: dict[str, Any] = {"effort": effort, "static_argnums": range(static), **jit_options}
+    plain: Any = compiled(function, **options)
 
     # An executable that JAX has read from its own cache would be saved without its code. A name of
     # its own keeps this one from being found there.
@@ -125,7 +125,7 @@ def saved(
 
     to_be_saved.__name__ = f"saved_{function.__name__}"
     # Keep unused arguments, so that the program's text shows which of them it reads.
-    savable: Any = jit(to_be_saved, keep_unused=True)
+    savable: Any = compiled(to_be_saved, keep_unused=True, **options)
 
     def runner(*arguments: Any) -> Callable[..., Any]:
         constants, rest = arguments[:static], arguments[static:]
