@@ -93,10 +93,9 @@ class Auto(Cascade, saved_as="auto"):
             within `queries`, but not `Outcome.queries`.
         access: what the attacker may use of the model: `all` that it offers, its `scores`, or only
             its `labels`.
-        side_work: how much of the naive attack, the attack test, the sweep and the weaker attackers
-            to run: what is `fitting` in a fifth of the run, in that order, `all` of it, or `none`.
-            `Outcome.side_work` names what did not fit. The attack test always runs if anything
-            casts doubt on the gradients.
+        side_work: how much of the naive attack, the sweep and the weaker attackers to run: what is
+            `fitting` in a fifth of the run, in that order, `all` of it, or `none`.
+            `Outcome.side_work` names what did not fit.
 
     Example:
         >>> auto = jaxdef.attacks.Auto(steps=10, queries=100, sweep_images=0)

@@ -9,21 +9,18 @@ from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.naive import naive_figure
 from jaxdef.auto.passes import Passes
 from jaxdef.auto.planted import run_attack_test
-from jaxdef.auto.side_budget import NAIVE, SWEEP, TEST, WEAKER, SidePlan, plan_side_work
+from jaxdef.auto.side_budget import NAIVE, SWEEP, WEAKER, SidePlan, plan_side_work
 from jaxdef.auto.sweep import accuracy_by_radius, sweep
 from jaxdef.auto.weaker_attackers import attacks_with_less, with_weaker_attackers
 from jaxdef.core.output.progress import say
 from jaxdef.core.output.run_progress import aside
 from jaxdef.search.attempt import attempt
 from jaxdef.search.cascade import CascadeRun, run_cascade
-from jaxdef.search.conclusive import AttackTest
 from jaxdef.search.outcome import SUBMISSIONS, Outcome
 from jaxdef.search.problem import Problem
 
 OnVerdict = Callable[[Outcome], None]
 """Gets the outcome as soon as its figure stands, if side work is still to come."""
-
-_NO_REASON_TO_TEST = "nothing cast doubt on its gradients, and the test was left out to save time"
 
 
 def run_plan(auto: Auto, cascade: CascadeRun, prefix: str = "", turn: int = 0) -> Passes:
@@ -60,25 +57,28 @@ def _explained(passes: Passes, outcome: Outcome) -> Outcome:
 
 
 def _tested(passes: Passes, outcome: Outcome) -> Outcome:
-    """The outcome, with the result of the gradient passes on planted breaks, if any pass ran."""
-    if not (steps := passes.cascade.gradient_steps):
+    """The outcome, with the result of the gradient passes on planted breaks, if any pass ran.
+
+    Of a run's later chunks, only those whose gradients are in doubt are tested again.
+    """
+    steps, is_first = passes.cascade.gradient_steps, passes.problem.judge.first == 0
+    if not (steps and (is_first or passes.is_in_doubt())):
         return outcome
     has_cut = passes.findings.obstructed or passes.is_gradient_cut()
     attack = partial(run_gradient_passes, passes.auto)
-    with aside(TEST):
+    with aside("the attack test"):
         test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
     return outcome.replace(attack_test=test)
 
 
 def run_users_cascade(problem: Problem) -> Outcome:
-    """Run a user's list of attacks. An `Auto` in it is explained, and tested if it is in doubt."""
+    """Run a user's list of attacks. An `Auto` in it is explained and tested."""
     runs: list[Passes] = []
     outcome = run_cascade(problem, lambda *arguments: runs.append(run_plan(*arguments)))
     for passes in runs:
         outcome = _explained(passes, outcome)
     with_gradients = [passes for passes in runs if passes.auto.access == "all"]
-    to_test = [x for x in with_gradients if x.is_in_doubt() or x.auto.side_work == "all"]
-    return _tested(to_test[-1], outcome) if to_test else outcome
+    return _tested(with_gradients[-1], outcome) if with_gradients else outcome
 
 
 def _judged(passes: Passes) -> Outcome:
@@ -107,11 +107,11 @@ def _with_side_work(passes: Passes, outcome: Outcome, plan: SidePlan) -> Outcome
     if predictions:
         by_radius = accuracy_by_radius(cascade.problem, outcome, predictions, plan.sweep)
         outcome = outcome.replace(sweep=by_radius)
-    return _tested(passes, outcome) if plan.tests_attack else outcome
+    return outcome
 
 
 def run_auto(auto: Auto, problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
-    """Run the passes, test them if their figure is in doubt, and then do the side work."""
+    """Run the passes, test them if images survive, and then do the side work."""
     looks_inside = auto.access == "all"
     if looks_inside and problem.judge.is_random:
         problem = with_hidden_randomness(problem, problem.images) or problem
@@ -120,15 +120,10 @@ def run_auto(auto: Auto, problem: Problem, on_verdict: OnVerdict | None = None) 
     if looks_inside and (as_random := with_hidden_randomness(problem, cascade.best.x_adv)):
         return run_auto(auto, as_random, on_verdict)
 
-    outcome = _judged(passes)
-    can_test = bool(cascade.gradient_steps) and not outcome.success.all()
-    if passes.is_in_doubt():  # The test may make the figure inconclusive, so it is no side work.
-        outcome, can_test = _tested(passes, outcome), False
-    elif can_test:
-        outcome = outcome.replace(attack_test=AttackTest(skipped=_NO_REASON_TO_TEST))
-
+    # The test may make the figure inconclusive, so it comes before the verdict.
+    outcome = _tested(passes, _judged(passes))
     weaker = attacks_with_less(auto, passes.findings, problem, outcome)
-    plan = plan_side_work(passes, can_test=can_test, attackers=len(weaker))
+    plan = plan_side_work(passes, attackers=len(weaker))
     if to_come := plan.description():
         if on_verdict:
             on_verdict(outcome.replace(side_work=f"This was saved before auto had run {to_come}."))

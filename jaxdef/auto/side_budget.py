@@ -1,8 +1,8 @@
 """Which side work `Auto` does: that which was asked for, and what fits in a fifth of the run.
 
-Side work is whatever accompanies the figure: the naive attack, the attack test where nothing casts
-doubt on the figure, the sweep over radii with its plot, and the weaker attackers. It is paid for in
-that order, in operations, and its programs' compiling counts too.
+Side work is whatever accompanies the figure: the naive attack, the sweep over radii with its plot,
+and the weaker attackers. It is paid for in that order, in operations, and its programs' compiling
+counts too.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from jaxdef.adapters.access import counts_queries, why_no_gradient
 from jaxdef.auto import naive, sweep, weaker_attackers
 from jaxdef.auto.passes import Passes
 from jaxdef.auto.plan import weaker_attacker_queries
-from jaxdef.auto.work import call_flops, compile_flops, search_flops, unit_flops
+from jaxdef.auto.work import call_flops, compile_flops, unit_flops
 from jaxdef.core.runtime.policy import policy
 
 # Side work may be this share of the rest, which is a fifth of the whole.
@@ -23,11 +23,8 @@ _SIDE_SHARE = 1 / 4
 # These take as long as compiling so many small programs: starting up, watching a module that
 # hinders attacks or checking a doubtful figure, drawing a plot, and compiling a PyTorch call.
 _START_UP, _EXAMINING, _PLOT, _HOSTED_PROGRAM = 1, 2, 0.5, 0.25
-# The attack test compiles about this many programs, and attacks about this many images.
-_TEST_PROGRAMS, _TEST_IMAGES = 2, 8
 
-NAIVE, TEST = "the naive attack", "the attack test"
-SWEEP, WEAKER = "the sweep over radii", "the weaker attackers"
+NAIVE, SWEEP, WEAKER = "the naive attack", "the sweep over radii", "the weaker attackers"
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -38,7 +35,6 @@ class SidePlan(NamedTuple):
     """The number of images for each kind of side work, where 0 leaves it out."""
 
     naive: int
-    tests_attack: bool
     sweep: int
     weaker_attackers: int
     left_out: tuple[str, ...]
@@ -46,7 +42,7 @@ class SidePlan(NamedTuple):
 
     def description(self) -> str:
         """What will run, in words; empty if nothing will."""
-        sizes = zip((NAIVE, TEST, SWEEP, WEAKER), self[:4], strict=True)
+        sizes = zip((NAIVE, SWEEP, WEAKER), self[:3], strict=True)
         return _listed([name for name, size in sizes if size])
 
     def note(self) -> str:
@@ -100,12 +96,6 @@ def _naive_images(passes: Passes, budget: SideBudget) -> int:
     return budget.take(NAIVE, program, (naive.STEPS + 1) * step, wanted, naive.FEWEST_IMAGES)
 
 
-def _tests_attack(passes: Passes, budget: SideBudget) -> bool:
-    search = search_flops(passes.problem, passes.cascade.attacks[0])
-    programs = _TEST_PROGRAMS * compile_flops(passes.problem)
-    return bool(budget.take(TEST, programs, search, _TEST_IMAGES, _TEST_IMAGES))
-
-
 def _sweep_images(passes: Passes, budget: SideBudget) -> int:
     if passes.auto.sweep_images is not None:
         return int(passes.auto.sweep_images)
@@ -133,16 +123,15 @@ def _weaker_images(passes: Passes, budget: SideBudget, attackers: int) -> int:
     )
 
 
-def plan_side_work(passes: Passes, *, can_test: bool, attackers: int) -> SidePlan:
+def plan_side_work(passes: Passes, *, attackers: int) -> SidePlan:
     """Share out the budget that these passes have earned. Only a run's first chunk has one.
 
-    `can_test` is whether the attack test is still open, and `attackers` counts the weaker ones.
+    `attackers` is the number of weaker attackers that could be measured.
     """
     budget, is_first = _budget(passes), passes.problem.judge.first == 0
     can_sweep = is_first and passes.cascade.best.radius > 0 and len(passes.breakable) > 0
     sizes = (
         _naive_images(passes, budget) if is_first and passes.remedies else 0,
-        is_first and can_test and _tests_attack(passes, budget),
         _sweep_images(passes, budget) if can_sweep else 0,
         _weaker_images(passes, budget, attackers) if attackers else 0,
     )
