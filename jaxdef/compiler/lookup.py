@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxdef.compiler.kernels import autotune
 from jaxdef.compiler.program import Program, traced_program, type_of
 from jaxdef.compiler.saving import recipes
 from jaxdef.compiler.saving.executables import is_on_disk, saved, slot
@@ -21,6 +22,8 @@ class _Entry(NamedTuple):
     recipe: bytes
     attributes: dict[str, Any]
     """Its public attributes."""
+    timed_choices: dict[str, int]
+    """The kernels that were chosen by timing. With these, a new trace gives the same recipe."""
     executable_key: str = ""
 
 
@@ -49,10 +52,7 @@ class _SavedProgram(Program):
 
     def __call__(self, prepared: Sequence[jax.Array], *arguments: Any) -> Any:
         program = self._whole or self._trace()
-        # The recipe differs only if kernels have been timed anew, with another outcome.
-        if not self._whole and _recipe_of(program) != self._entry.recipe:
-            disk_cache.write(self._key, None)
-            raise RuntimeError("jaxdef's cache of programs changed during this run; run it again")
+        assert self._whole or _recipe_of(program) == self._entry.recipe, "tracing must repeat"
         return program(prepared, *arguments)
 
     def save(self, executable_key: str) -> None:
@@ -66,14 +66,14 @@ def _recipe_of(program: Program) -> bytes | None:
 
 def _load_or_trace(key: str, trace: Callable[[], Program]) -> Program:
     entry: _Entry | None = disk_cache.read(key)
-    if entry is not None and is_on_disk(entry.executable_key):
+    if entry and is_on_disk(entry.executable_key) and autotune.adopt_choices(entry.timed_choices):
         return _SavedProgram(key, entry, trace)
     program = trace()
     recipe = _recipe_of(program)
     if recipe is None:
         return program
     attributes = {name: x for name, x in vars(program).items() if not name.startswith("_")}
-    return _SavedProgram(key, _Entry(recipe, attributes), trace, program)
+    return _SavedProgram(key, _Entry(recipe, attributes, autotune.timed_choices()), trace, program)
 
 
 def program_for(

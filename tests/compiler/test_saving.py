@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,11 @@ import pytest
 import jaxdef
 from jaxdef.attacks import FGSM, PGD
 from jaxdef.compiler import key_of, lookup, optimised, saved
+from jaxdef.compiler.kernels import autotune
 from jaxdef.compiler.saving import executables
 from jaxdef.core.runtime import disk_cache, policy
 from jaxdef.core.runtime.disk_cache import folder as real_folder
+from jaxdef.search import problem, schedule
 
 ONES = np.ones(3, np.float32)
 
@@ -57,6 +60,41 @@ def test_a_built_in_search_is_not_traced_again_and_survives_damage(
         if number % 2 == 0:
             path.write_bytes(path.read_bytes()[:-9])
     np.testing.assert_array_equal(craft(), expected)
+
+
+def test_a_saved_program_keeps_its_timed_kernels_or_is_a_miss(folder, monkeypatch, network, right):
+    def craft(timed):
+        forget()
+        monkeypatch.setattr(autotune, "_timed", timed)
+        jaxdef.craft(FGSM(), network, right.pixels, right.labels, jaxdef.Linf(0.1))
+        return timed
+
+    craft({"layer": 1})
+    monkeypatch.setattr(lookup, "traced_program", refuse)
+    assert craft({})["layer"] == 1
+    with pytest.raises(AssertionError, match="from the disk"):
+        craft({"layer": 0})
+
+
+def test_a_search_that_was_compiled_ahead_compiles_nothing(folder, monkeypatch, network, right):
+    run_lanes = problem.run_lanes
+
+    def after_compiling_ahead(search, jobs_for, numbers, width, **options):
+        schedule.compile_ahead(search, jobs_for, width)
+        for thread in threading.enumerate():
+            if thread.name == "jaxdef-compiler":
+                thread.join()
+        monkeypatch.setattr(lookup, "traced_program", refuse)
+        monkeypatch.setattr(executables, "_find", refuse)
+        yield from run_lanes(search, jobs_for, numbers, width, **options)
+
+    arguments = FGSM(), network, right.pixels, right.labels, jaxdef.Linf(0.1)
+    with monkeypatch.context() as off:
+        off.setattr(disk_cache, "folder", lambda: None)
+        expected = jaxdef.craft(*arguments)
+    monkeypatch.setattr(schedule, "usable_cores", lambda: 2)
+    monkeypatch.setattr(problem, "run_lanes", after_compiling_ahead)
+    np.testing.assert_array_equal(jaxdef.craft(*arguments), expected)
 
 
 def test_a_users_function_is_found_by_what_it_computes(folder, monkeypatch):

@@ -35,6 +35,16 @@ _WORTH_TIMING = 1e7
 _timed: dict[str, int] = {}
 
 
+def timed_choices() -> dict[str, int]:
+    """The winner for each timed layer that this process has met."""
+    return dict(_timed)
+
+
+def adopt_choices(choices: dict[str, int]) -> bool:
+    """Keep to another process's winners from now on. False if this one already uses others."""
+    return all(_timed.setdefault(name, winner) == winner for name, winner in choices.items())
+
+
 def _seconds(machine: Machine, plan: Plan, window: Window, inputs: int, outputs: int) -> float:
     """The time that one plan takes on a layer of ones, at best of four runs."""
     assert plan.pack
@@ -65,7 +75,7 @@ def _faster_by_timing(
         # Time them on another thread, which is outside any JAX trace that the caller is in.
         with ThreadPoolExecutor(1) as thread:
             seconds = [*thread.map(lambda plan: _seconds(machine, plan, *shape), plans)]
-        _timed[name] = int(np.argmin(seconds))
+        _timed.setdefault(name, int(np.argmin(seconds)))  # Another thread may have been first.
         with contextlib.suppress(OSError):  # With a read-only cache, the next process times again.
             write_text(_cache_file(name), str(_timed[name]))
     return plans[_timed[name]]

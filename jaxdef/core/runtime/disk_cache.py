@@ -5,6 +5,7 @@ may write. Whatever goes wrong with an entry is a miss.
 """
 
 import contextlib
+import copyreg
 import functools
 import hashlib
 import importlib.metadata
@@ -18,6 +19,7 @@ from typing import Any
 
 import jax
 import platformdirs
+from jax.experimental.layout import Layout
 
 _PACKAGE = Path(__file__).parents[2]
 _LIBRARIES = "jax", "jaxlib", "numpy", "llvmlite", "flax", "optax"
@@ -28,6 +30,10 @@ _MOST_BYTES = 512 << 20
 _SHARE_BETWEEN_CHECKS = 1 / 16
 
 _bytes_until_check = 0.0
+
+# From JAX 0.12 on, an array's type holds this object, which is compared by identity. Unpickle it as
+# itself, or a loaded executable's results would differ in type from all other arrays.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 def jax_setting(name: str) -> Any:
