@@ -207,7 +207,7 @@ _WARNED = {
     "label-scores": _warned(
         "The model's scores carry no more than its label, so attacks that use scores or gradients "
         "have nothing to follow.",
-        "Return the logits, or use auto, adba or ttba, which need only labels.",
+        "Return the logits if you can. The attacks auto, adba and ttba work with labels alone.",
     ),
     "dropout": _warned(
         "{module} applies dropout even in evaluation mode, so it is attacked as a random defense.",

@@ -149,13 +149,19 @@ def test_the_labels_show_whether_the_scores_lead_to_the_boundary(lead_below, cha
 
 
 @pytest.mark.slow
-def test_scores_that_mislead_are_checked_by_labels_and_the_attack_is_tested():
+def test_scores_that_mislead_are_checked_by_labels():
     auto = QUICK.replace(queries=5000)
     honest, misled = (
         jaxdef.run(auto, model, IMAGES, LABELS, Linf(0.006)) for model in (HONEST, CONTRARY)
     )
-    assert "short-adba" not in names(honest) and "doubt" in honest.attack_test.skipped
-    assert "short-adba" in names(misled) and "doubt" not in misled.attack_test.skipped
+    assert "short-adba" not in names(honest) and "short-adba" in names(misled)
+
+
+@pytest.mark.slow
+def test_the_attack_is_tested_on_a_plain_model_too(monkeypatch):
+    monkeypatch.setattr("jaxdef.auto.planted.run._FEWEST_STEPS", 0)
+    outcome = jaxdef.run(QUICK.replace(side_work="none"), HONEST, IMAGES, LABELS, Linf(0.006))
+    assert outcome.attack_test.result == "passed"
 
 
 @pytest.mark.slow

@@ -208,7 +208,7 @@ def test_noise_near_the_boundary_alone_is_reported():
         second, first = np.sort(scores := 8 * logits(x), 1)[:, -2:].T
         return scores + (first - second < 1)[:, None] * draws.normal(size=scores.shape)
 
-    outcome = run(attacks.Auto(queries=500), BlackBox(answer, 10, "logits"), 0.3, TEST[:16])
+    outcome = run(attacks.Auto(queries=500), BlackBox(answer, 10, "logits"), 0.3)
     assert outcome.vanished.any()
     assert any("were gone when they were judged" in x for x in outcome.warnings)
 

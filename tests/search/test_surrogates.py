@@ -115,7 +115,7 @@ def test_an_unbuilt_surrogate_is_reported_and_auto_in_a_cascade_is_tested(monkey
 
 
 def test_a_break_that_only_the_naive_attack_finds_is_counted(monkeypatch):
-    def do_nothing(passes):
+    def do_nothing(passes, queries_follow=False):
         passes.cascade.run_pass("none", attacks.BIM(steps=10), np.zeros(0, int), 0)
         passes.remedies["none"] = "nothing"
 
