@@ -134,6 +134,27 @@ def test_a_hard_step_before_or_after_all_layers_needs_no_comparison():
     assert has_steps(lambda x: jax.lax.map(jnp.sign, x @ x) @ x)
 
 
+@pytest.mark.parametrize(
+    ("activation", "is_hard"),
+    [
+        (jax.nn.leaky_relu, False),
+        (jax.nn.elu, False),
+        (jax.nn.hard_tanh, False),
+        (lambda x: jnp.where(x > 0, x, x * jnp.eye(2)), False),
+        (lambda x: jnp.where(x > 0, x * (1 / x), 0), True),
+        (lambda x: jnp.where(jnp.greater_equal(6, x), x, 6), False),
+        (lambda x: jnp.where(x > 0, 1.0, -1.0), True),
+        (lambda x: jnp.where(x > 1, x, x / 2), True),
+        (lambda x: jnp.where(x.T > 0, x, 0), True),
+        (lambda x: jnp.where(x > x.mean(), x, 0), True),
+        (lambda x: jax.nn.leaky_relu(jnp.floor(x)), True),
+    ],
+)
+def test_a_choice_between_branches_that_meet_is_no_hard_step(activation, is_hard):
+    traced = jax.make_jaxpr(lambda x: activation(x @ x) @ x)(jnp.eye(2))
+    assert has_hard_steps_between_layers(traced) == is_hard
+
+
 def test_an_attack_s_state_may_widen_its_type_in_the_first_step():
     class Walk(attacks.BIM):
         def init(self, key, task):
