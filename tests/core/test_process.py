@@ -85,6 +85,17 @@ def test_a_large_model_in_use_is_not_compiled_again(process):
     assert process["freed"] == 0
 
 
+def test_a_model_keeps_its_programs_until_it_has_been_traced_anew_often(process, monkeypatch):
+    traces = iter(range(0, 10_000, 100))
+    monkeypatch.setattr(programs.backend, "count_traces", lambda: next(traces))
+    freed = []
+    for width in (1, 2, 3, 3, 3, 3):
+        programs.make_room_for(np.empty(width), (4, 4, 3))
+        process["bytes"] += 1 << 30
+        freed.append(process["freed"])
+    assert freed == [0, 0, 0, 0, 0, 1]
+
+
 @pytest.mark.parametrize("use", ["predict", "train"])
 def test_work_on_a_model_first_makes_room(process, use):
     process["mappings"] = 60_000

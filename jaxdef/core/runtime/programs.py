@@ -122,10 +122,13 @@ def make_room_for(model: Any, image_shape: tuple[int, ...]) -> None:
     traces = backend.count_traces()
     is_new = key not in _since_freed.models
     if is_new or traces - _since_freed.traces_at_last_model > _TRACES_A_MODEL:
-        if len(_since_freed.models) >= _MOST_MODELS or _has_grown() or _has_used_mappings(1 / 2):
+        # A model's second call follows the traces of its first, and is about to use them.
+        may_free = is_new or _since_freed.models.count(key) >= _FEWEST_MODELS
+        is_full = len(_since_freed.models) >= _MOST_MODELS
+        if may_free and (is_full or _has_grown() or _has_used_mappings(1 / 2)):
             _free_programs()
         _since_freed.models.append(key)
         _since_freed.traces_at_last_model = traces
-    elif traces != _since_freed.traces_at_last_check and _has_used_mappings(3 / 4):
+    if traces != _since_freed.traces_at_last_check and _has_used_mappings(3 / 4):
         _free_programs()
     _since_freed.traces_at_last_check = traces

@@ -102,6 +102,10 @@ class Bridge(ChoosesFingerprint):
     def __hash__(self) -> int:
         return id(self.module)
 
+    def __repr__(self) -> str:
+        """Equal bridges have the same text, by which `make_room_for` knows a model again."""
+        return f"{type(self).__name__}({type(self.module).__name__} at {id(self.module):#x})"
+
     def _fingerprinted(self) -> dict[str, Any]:
         """A bridge is identified by its module. Its caches do not count."""
         return {"module": self.module}
