@@ -173,7 +173,12 @@ def stack(trees: Sequence[T]) -> T:
 
 def as_arrays(tree: T) -> T:
     """Make each leaf an array with no weak type, so `0.1` and `float32(0.1)` share a trace."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+    def as_array(leaf: Any) -> Any:
+        is_ready = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
+        return leaf if is_ready else jnp.asarray(leaf, jnp.result_type(leaf))
+
+    return jax.tree.map(as_array, tree)
 
 
 def digest_of_leaves(tree: Any) -> str:
