@@ -3,6 +3,7 @@
 Nothing here issues a warning. Diagnostics are returned, so that they can be stored with a result.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator
 
@@ -30,7 +31,7 @@ from jaxdef.diagnostics.blind_attack import (
 from jaxdef.diagnostics.corrections import correct_search, note_search_on_logits
 from jaxdef.diagnostics.purity import check_answers_repeat
 from jaxdef.search.attempt import attempt
-from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
+from jaxdef.search.bfloat16 import CHECKED_IMAGES, SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.cascade import check_later_gradients, craft_in_turn
 from jaxdef.search.compatibility import check_geometry
 from jaxdef.search.outcome import Outcome
@@ -142,14 +143,22 @@ def check_can_craft(attack: Attack) -> None:
 
 
 def _checked_search(problem: Problem, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Found]]:
-    """As `Problem.search`. If bfloat16 proves too coarse, the images come again from float32."""
+    """As `Problem.search`. If bfloat16 proves too coarse, the images come again from float32.
+
+    That is known once the first few images have finished, so only the first batch is repeated.
+    """
     if starts_in_bfloat16(problem, len(numbers)):
-        seen = SeenScores(problem, checked_images=1)
-        for done, found in in_precision(problem, "bfloat16").search(numbers):
-            seen.add(done, found)
-            yield done, found
-        if not seen.misled():
-            return
+        seen, unchecked = SeenScores(problem, CHECKED_IMAGES), numbers[:CHECKED_IMAGES]
+        with contextlib.closing(in_precision(problem, "bfloat16").search(numbers)) as results:
+            for done, found in results:
+                yield done, found
+                if len(unchecked):
+                    seen.add(done, found)
+                    unchecked = np.setdiff1d(unchecked, done)
+                    if not len(unchecked) and seen.misled():
+                        break
+            else:
+                return
     yield from problem.search(numbers)
 
 

@@ -14,7 +14,7 @@ from jaxdef.core.attack import GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.core.output.run_progress import add_breaks
-from jaxdef.search.bfloat16 import SeenScores, in_precision, starts_in_bfloat16
+from jaxdef.search.bfloat16 import CHECKED_IMAGES, SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.geometry import allowed, contained, distances
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
@@ -27,15 +27,13 @@ _NUDGES = 1e-4, 1e-3
 # A search has stalled if the defense refused over this share of its queries, and their later half
 # gained less than this share of the distance. A walk along a zone of abstention has half refused.
 _STALLED_ABSTENTIONS, _LEAST_PROGRESS = 1 / 3, 0.05
-# On this many images, the scores of a search in bfloat16 are compared with the judge's.
-_CHECKED_IMAGES = 4
 
 
 def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     """Attack the images `numbers`. The others keep their clean image and verdict."""
     results, judge = _Results(problem), problem.judge
     rounds = starts_in_bfloat16(problem, len(numbers))
-    seen = SeenScores(problem, _CHECKED_IMAGES) if rounds else None
+    seen = SeenScores(problem, CHECKED_IMAGES) if rounds else None
     results.search_and_judge(in_precision(problem, "bfloat16") if seen else problem, numbers, seen)
 
     if problem.search_copy.is_surrogate:

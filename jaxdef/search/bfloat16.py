@@ -30,6 +30,8 @@ _LEAST_COMPILATIONS = 3
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
 # compares its losses.
 _LEAST_CHANGE = 0.25 / 255
+# On this many images, the scores of a search in bfloat16 are compared with the judge's.
+CHECKED_IMAGES = 4
 # Scores are compared on this many leading classes of each image.
 _COMPARED_CLASSES = 5
 # bfloat16 is too coarse for a model if it changes a margin by this share of the scores' spread.
@@ -117,22 +119,26 @@ class SeenScores:
         samples = *self._samples, *map(_Sample, done, found.fallback)
         self._samples = sorted(samples, key=lambda x: x.number)[: self._checked_images]
 
-    def _error(self, judge: Judge) -> float:
-        """The typical error of a margin, from the judge's scores for the sampled points."""
-        points = np.stack([x.point for x in self._samples])
+    def _error(self, judge: Judge, count: int | None = None) -> float:
+        """The typical error of a margin, from the judge's scores for `count` sampled points."""
+        points = np.stack([x.point for x in self._samples[:count]])
         exact = np.asarray(judge.verdicts(points, Stream.REPEAT, narrow=True).scores)
-        seen = self._scores[[x.number for x in self._samples]]
+        seen = self._scores[[x.number for x in self._samples[:count]]]
         leading = np.argsort(-exact)[:, :_COMPARED_CLASSES]
         with np.errstate(invalid="ignore"):  # A class that is ruled out has a score of −∞.
             errors = np.take_along_axis(np.where(seen == exact, 0, seen - exact), leading, 1)
             return float(np.sqrt(2 * errors.var(1, ddof=1, dtype=np.float64).mean()))
 
     def misled(self) -> bool:
-        """Whether bfloat16 was chosen by default, and has proved too coarse for the model."""
+        """Whether bfloat16 was chosen by default, and has proved too coarse on the samples.
+
+        One sample is enough to pass. Its error is only a rough guide, so failing takes them all.
+        """
         problem = self._problem
-        if problem.settings.precision == "auto" and self._searched.any():
-            error = self._error(problem.judge)
-            problem.rounding.is_too_coarse |= _is_too_coarse(error, self._scores[self._searched])
+        if problem.settings.precision == "auto":
+            scores = self._scores[[x.number for x in self._samples]]
+            errors = (self._error(problem.judge, count) for count in (1, None))
+            problem.rounding.is_too_coarse |= all(_is_too_coarse(x, scores) for x in errors)
         return problem.rounding.is_too_coarse
 
     def _shares_left(self, clean_scores: np.ndarray, allowance: float = 0) -> np.ndarray:

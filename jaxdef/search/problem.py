@@ -1,7 +1,7 @@
 """A problem: an attack, a threat and a judge's images, checked and ready to be searched."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 import jax
@@ -137,7 +137,7 @@ class Problem:
 
     def search(
         self, numbers: np.ndarray, stop_early: bool = False, stretch: bool = False
-    ) -> Iterator[tuple[np.ndarray, Found]]:
+    ) -> Generator[tuple[np.ndarray, Found], None, None]:
         """Attack the images `numbers`. As some finish, yield their numbers and unjudged results.
 
         With several processes, each searches its share, and then all get every result.

@@ -106,6 +106,22 @@ def test_craft_starts_again_if_bfloat16_is_too_coarse(searches, offset, expected
     assert searches == [(x, len(images)) for x in expected]
 
 
+def test_craft_spends_only_its_first_batch_on_a_precision_that_is_too_coarse(monkeypatch):
+    images, labels, _ = near_the_limit()
+    arguments, rounded, search = (ATTACK, model(3000), images, labels, THREAT), [], Problem.search
+
+    def recorded(problem, numbers):
+        for done, found in search(problem, numbers):
+            rounded.extend(done if problem.settings.precision == "bfloat16" else [])
+            yield done, found
+
+    monkeypatch.setattr(Problem, "search", recorded)
+    examples = jaxdef.craft(*arguments, batch_size=8)
+    assert rounded == list(range(8))
+    expected = jaxdef.craft(*arguments, batch_size=8, precision="float32")
+    np.testing.assert_array_equal(examples, expected)
+
+
 class Noisy(jaxdef.Transform):
     def __call__(self, key, images):
         return images + jax.random.normal(key, images.shape) / 100
