@@ -13,6 +13,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import jaxdef
+from jaxdef.adapters import as_defense
 from jaxdef.core.runtime import programs
 from jaxdef.core.runtime.compilation_cache import cache_compilations
 
@@ -94,6 +95,14 @@ def test_a_model_keeps_its_programs_until_it_has_been_traced_anew_often(process,
         process["bytes"] += 1 << 30
         freed.append(process["freed"])
     assert freed == [0, 0, 0, 0, 0, 1]
+
+
+def test_a_pytorch_module_is_known_again_in_a_new_wrapper(process):
+    module = pytest.importorskip("torch").nn.Flatten()
+    for wrapped in [as_defense(module) for _ in range(5)]:
+        programs.make_room_for(wrapped, (4, 4, 3))
+        process["bytes"] += 1 << 30
+    assert process["freed"] == 0
 
 
 @pytest.mark.parametrize("use", ["predict", "train"])
