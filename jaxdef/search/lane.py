@@ -139,8 +139,7 @@ def _steps_here(
     return jax.lax.while_loop(goes_on, take_step, (lanes, Work(0 * busy, 0 * busy)))
 
 
-@partial(saved, effort="hot", static=2, donate_argnums=4)
-def advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) -> tuple[Lane, Work]:
+def _advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) -> tuple[Lane, Work]:
     """Take one step, or loop until each device has finished some of its own lanes.
 
     `shared` is the step's prepared weights, the search without its models, and an `Until`.
@@ -148,6 +147,9 @@ def advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) ->
     return per_device(partial(_steps_here, step, looped), shared[1].mesh)(shared, jobs, lanes)
 
 
+advance = saved(_advance, effort="hot", static=2, donate_argnums=4)
+# The same, for searches that may well end before a hot program would have repaid its compiling.
+advance_briefly = saved(_advance, effort="brief", static=2, donate_argnums=4)
 advance_bytes = partial(program_bytes, advance)
 
 

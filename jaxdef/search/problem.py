@@ -95,6 +95,8 @@ class Problem:
     """Use no more lanes than there are images to search, at the price of compiling for them."""
     lanes: int = 0
     """If not 0, use no more lanes than this. Searches with the same number share a program."""
+    brief_steps: int = 0
+    """Searches are expected to end within this many steps, which get a quickly compiled program."""
     turn: int = 0
     """The attack's place in a cascade. Each place has random draws of its own."""
     rounding: Rounding = dataclasses.field(default_factory=Rounding)
@@ -148,7 +150,9 @@ class Problem:
         is_shared = hosts.share_work((search, self.images, self.goals, numbers))
         own = hosts.own_share(numbers) if is_shared else numbers
         width, fixed = self._width(max(len(own), 1)), bool(self.settings.batch_size)
-        results = run_lanes(search, self._jobs_for, own, width, fixed=fixed)
+        results = run_lanes(
+            search, self._jobs_for, own, width, fixed=fixed, brief_steps=self.brief_steps
+        )
         defense, shape = self.search_copy.defense, self.images.shape[1:]
         with explaining_missing_gradient([self.attack], defense, shape):
             for done, found in _gathered(results) if is_shared else results:

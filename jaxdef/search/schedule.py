@@ -52,11 +52,18 @@ class _Assignment(NamedTuple):
 
 
 def run_lanes(
-    search: Search, jobs_for: JobsFor, numbers: np.ndarray, width: int, *, fixed: bool
+    search: Search,
+    jobs_for: JobsFor,
+    numbers: np.ndarray,
+    width: int,
+    *,
+    fixed: bool,
+    brief_steps: int = 0,
 ) -> Iterator[tuple[np.ndarray, Found]]:
     """Search for each image in `numbers`. As some finish, yield their numbers and results.
 
     `width` is the number of lanes. Unless it is `fixed`, the device's memory may lower it.
+    While no search has taken `brief_steps`, a program runs that is slower, but compiles sooner.
     """
     journal, total = Journal((search, numbers)), len(numbers)
     saved = journal.state()
@@ -77,7 +84,7 @@ def run_lanes(
             progress(type(search.attack).__name__, total) as report,
         ):
             try:
-                lanes = _Lanes(search, jobs_for, assignment, saved_lanes)
+                lanes = _Lanes(search, jobs_for, assignment, saved_lanes, brief_steps)
                 while lanes.busy.any():
                     if len(finished := lanes.advance()):
                         done, found = lanes.release(finished)
@@ -140,8 +147,14 @@ class _Lanes:
     """The lanes on the devices, and the host's account of which image is in each."""
 
     def __init__(
-        self, search: Search, jobs_for: JobsFor, assignment: _Assignment, saved: list[np.ndarray]
+        self,
+        search: Search,
+        jobs_for: JobsFor,
+        assignment: _Assignment,
+        saved: list[np.ndarray],
+        brief_steps: int = 0,
     ) -> None:
+        self.brief_steps = brief_steps
         self.first_width, self.occupants, self.busy, self.waiting, self.idle_steps = assignment
         self.queue = queue_for(jobs_for, search.mesh)
         self.hosted = hosted_parts(search)
@@ -208,8 +221,9 @@ class _Lanes:
         if self._spare() > 0:  # Come back in time to narrow.
             most = int(np.clip(self.idle_budget.steps_allowed(self.busy), 1, most))
         shared, looped = (*self.shared, _until(most)), self.most_steps > 1
+        advance = lane.advance_briefly if self.steps.max() < self.brief_steps else lane.advance
         with raising_host_errors(self.hosted):
-            self.lanes, work = lane.advance(self.step, looped, shared, self.jobs, self.lanes)
+            self.lanes, work = advance(self.step, looped, shared, self.jobs, self.lanes)
             work, steps, finished = jax.device_get((work, self.lanes.steps, self.lanes.finished))
         self.queries_a_step = max((steps - self.steps).max() / max(work.steps.max(), 1), 1)
         self.steps = np.array(steps)

@@ -23,6 +23,7 @@ from jaxdef.compiler import (
     estimate_flops,
     has_cpu_kernels,
     has_hard_steps_between_layers,
+    key_of,
     operations,
     remembered,
 )
@@ -30,7 +31,8 @@ from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
 from jaxdef.core.precision import InBfloat16, Precision
-from jaxdef.core.pytree import as_arrays
+from jaxdef.core.pytree import as_arrays, digest_of_leaves
+from jaxdef.core.runtime import disk_cache
 from jaxdef.core.stateful import Memory, fresh_memory, keeps_state
 from jaxdef.search.gradients import has_gradient_path
 from jaxdef.search.predict import call_defense, map_images
@@ -54,16 +56,23 @@ def _survives_rewriting(defense: Defense, images: np.ndarray) -> bool:
     """Whether the compiler's rewrites leave the model's scores as they are.
 
     Rewrites round differently, which matters only at a hard step such as a sign. By chance that
-    flips on a rare image. If the model relies on exact arithmetic, it flips on most.
+    flips on a rare image. If the model relies on exact arithmetic, it flips on most. A model
+    that passed on every image is not checked again until its operations or weights change.
     """
     sample, key = to_float(images[:_CHECKED_IMAGES]), jax.random.key(0)
     if counts_queries(defense):
         return False
+    name = key_of(_survives_rewriting, defense, images.shape[1:])
+    name = name and name + digest_of_leaves(defense)
+    if name and disk_cache.read(name):
+        return True
     given, rewritten = (
         np.nan_to_num(map_images(defense, sample, key, like=images, rewrite=x).scores)
         for x in (False, True)
     )
     differs = np.abs(rewritten - given).max(1) > _SAME_SCORES * np.abs(given).max(1)
+    if name and len(sample) == _CHECKED_IMAGES and not differs.any():
+        disk_cache.write(name, True)
     return differs.mean() < 0.5
 
 

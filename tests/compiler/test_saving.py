@@ -17,7 +17,7 @@ from jaxdef.compiler.kernels import autotune
 from jaxdef.compiler.saving import executables
 from jaxdef.core.runtime import disk_cache, policy
 from jaxdef.core.runtime.disk_cache import folder as real_folder
-from jaxdef.search import problem, schedule
+from jaxdef.search import lane, problem, schedule, search_copy
 
 ONES = np.ones(3, np.float32)
 
@@ -95,6 +95,37 @@ def test_a_search_that_was_compiled_ahead_compiles_nothing(folder, monkeypatch, 
     monkeypatch.setattr(schedule, "usable_cores", lambda: 2)
     monkeypatch.setattr(problem, "run_lanes", after_compiling_ahead)
     np.testing.assert_array_equal(jaxdef.craft(*arguments), expected)
+
+
+def test_a_search_leaves_its_brief_program_for_the_hot_one(monkeypatch, network, right):
+    def craft():
+        attack, threat = PGD(steps=3), jaxdef.Linf(0.01)
+        return jaxdef.craft(attack, network, right.pixels, right.labels, threat)
+
+    def watch(name):
+        advance = getattr(lane, name)
+        monkeypatch.setattr(lane, name, lambda *x: calls.append(name) or advance(*x))
+
+    calls, run_lanes = [], problem.run_lanes
+    monkeypatch.setattr(schedule, "_MOST_STEPS", 1)
+    expected = craft()
+    monkeypatch.setattr(
+        problem, "run_lanes", lambda *x, **y: run_lanes(*x, **y | {"brief_steps": 2})
+    )
+    watch("advance")
+    watch("advance_briefly")
+    assert np.isclose(craft(), expected, atol=1e-6).mean() > 0.999
+    assert calls[:3] == ["advance_briefly", "advance_briefly", "advance"]
+
+
+def test_rewrites_are_checked_once_for_each_set_of_weights(folder, monkeypatch, network, right):
+    images = right.pixels
+    assert search_copy._survives_rewriting(network, images)
+    monkeypatch.setattr(search_copy, "map_images", refuse)
+    assert search_copy._survives_rewriting(network, images[::-1])
+    other = network.replace(params=jax.tree.map(jnp.negative, network.params))
+    with pytest.raises(AssertionError, match="from the disk"):
+        search_copy._survives_rewriting(other, images)
 
 
 def test_a_users_function_is_found_by_what_it_computes(folder, monkeypatch):

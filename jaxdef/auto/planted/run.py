@@ -15,6 +15,7 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.pytorch import is_wrapped_module, module_in
 from jaxdef.auto.planted.in_jax import JaxLayers
 from jaxdef.auto.planted.readout import LastLayers, LayerValues, Readout, can_separate, fit_readout
+from jaxdef.compiler import saved
 from jaxdef.core.defense import Defense
 from jaxdef.core.eight_bit import onto_grid
 from jaxdef.core.errors import cause_of
@@ -22,7 +23,7 @@ from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import to_float
 from jaxdef.core.output.progress import say
 from jaxdef.core.pytree import as_arrays
-from jaxdef.core.runtime.backend import compiled
+from jaxdef.core.runtime.backend import on_cpu
 from jaxdef.core.threats import Threat
 from jaxdef.diagnostics.corrections import correct_search
 from jaxdef.search.conclusive import FEWEST_PLANTED, AttackTest
@@ -42,9 +43,12 @@ _RELIABLE = 0.75
 # The test costs about as much as a fifth of this many gradient steps. After a shorter run it is
 # skipped, unless the model's gradient is cut.
 _FEWEST_STEPS = 4000
+# A sound gradient finds planted breaks within this many steps. On images of up to this many values,
+# those steps take less time in a brief program than XLA takes to compile a hot one.
+_BRIEF_STEPS, _MOST_BRIEF_VALUES = 128, 1 << 12
 
 
-@partial(compiled, static_argnums=0)
+@partial(saved, effort="brief", static=1)
 def _into_ball(eight_bit: bool, threat: Threat, image: Array, noise: Array, kept: Array) -> Array:
     """Project each row of long `noise` to a corner, and keep a share of each pixel's change."""
 
@@ -173,6 +177,8 @@ def _plant_and_attack(
             return too_few
         judge = _judge_of(planted, images[rows], problem)
         prepared = Problem.prepare(judge, problem.attack, problem.threat, problem.starts)
+        if on_cpu() and images[0].size <= _MOST_BRIEF_VALUES and not (has_cut or judge.is_random):
+            prepared = prepared.replace(brief_steps=_BRIEF_STEPS)
         outcome = attack(correct_search(prepared)[0])
         found = outcome.success
         if judge.is_random:
