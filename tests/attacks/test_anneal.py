@@ -194,3 +194,13 @@ def test_a_pytorch_module_is_softened_if_it_is_compiled(compiled):
     labels = np.zeros(2, int)
     outcome = jaxdef.run(attack, Dormant().eval(), grey, labels, Linf(0.1), allow="zero-gradient")
     assert outcome.success.tolist() == [compiled] * 2
+
+
+def test_it_returns_its_least_margin_however_large_the_logits_are():
+    def model(x):
+        lead = 1e5 * x.mean((1, 2, 3))
+        return jnp.stack([lead, -lead], 1)
+
+    grey, attack = np.full((2, 4, 4, 1), 0.5, np.float32), attacks.Anneal(steps=5, revisits=0)
+    found = jaxdef.craft(attack, model, grey, np.zeros(2, int), Linf(0.1))
+    np.testing.assert_allclose(found, 0.4, atol=1e-6)

@@ -6,13 +6,17 @@ from jax import Array
 from jaxdef.core.attack import Probe, Task
 from jaxdef.core.threats import TINY
 
+# It exceeds the logarithm of every finite float32.
+_LARGEST_LOG = 90
+
 
 def strength(loss: Array, achieved: Array) -> Array:
     """One number that orders points: any success beats any failure, and then the higher loss wins.
 
-    The tanh keeps the loss's term within (−1, 1), so that it cannot outweigh the 2 for a success.
+    The logarithm keeps losses of any scale apart, and too small to outweigh a success.
     """
-    return jnp.tanh(loss / 100) + 2 * achieved
+    size = jnp.minimum(jnp.log1p(jnp.abs(loss)), _LARGEST_LOG)
+    return jnp.sign(loss) * size + 3 * _LARGEST_LOG * achieved
 
 
 def linear_nearness(task: Task, probe: Probe) -> Array:
