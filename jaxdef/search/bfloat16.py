@@ -83,7 +83,8 @@ def starts_in_bfloat16(problem: Problem, count: int) -> bool:
     pays = has_bfloat16_kernels() and copy.flops >= _LEAST_FLOPS and not hosted_parts(copy.defense)
     tolerates = copy.rewrite and not (copy.quantises or problem.rounding.is_too_coarse)
     needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE
-    is_safe = tolerates and not needs_detail and _can_be_checked(problem)
+    # Only the classes' scores are compared, so a gate that rounding blurs would go unnoticed.
+    is_safe = tolerates and not (needs_detail or copy.has_gates) and _can_be_checked(problem)
     return pays and is_safe and not _is_brief(problem, count)
 
 

@@ -28,7 +28,7 @@ from jaxdef.compiler import (
     remembered,
 )
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
-from jaxdef.core.defense import Defense
+from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import to_float
 from jaxdef.core.precision import InBfloat16, Precision
 from jaxdef.core.pytree import as_arrays, digest_of_leaves
@@ -87,6 +87,7 @@ class _Facts(NamedTuple):
     keeps_state: bool
     quantises: bool
     draws_at_random: bool
+    has_gates: bool
 
 
 @remembered
@@ -94,7 +95,8 @@ def _inspect(defense: Defense, image_shape: tuple[int, ...]) -> _Facts:
     image = jax.ShapeDtypeStruct((1, *image_shape), np.float32)
     # Use the search's precision, so that the search reuses the traces of inner functions.
     with jax.default_matmul_precision("highest"):
-        traced = jax.jit(call_defense).trace(defense, jax.random.key(0), image).jaxpr
+        call = jax.jit(call_defense).trace(defense, jax.random.key(0), image)
+    traced = call.jaxpr
     return _Facts(
         estimate_flops(traced.jaxpr),
         ends_in_softmax(traced),
@@ -104,6 +106,7 @@ def _inspect(defense: Defense, image_shape: tuple[int, ...]) -> _Facts:
         keeps_state(traced),
         quantises=has_hard_steps_between_layers(traced, comparisons=False),
         draws_at_random=any(x.primitive.name == "random_bits" for x in operations(traced.jaxpr)),
+        has_gates=isinstance(call.out_info, Verdict) and call.out_info.margins.size > 0,
     )
 
 
@@ -168,6 +171,8 @@ class SearchCopy(NamedTuple):
     """Whether it rounds or ranks values between its layers, which magnifies rounding errors."""
     draws_at_random: bool = False
     """Whether its trace makes random draws."""
+    has_gates: bool = False
+    """Whether its verdicts have the margins of gates."""
 
     @classmethod
     def optimised(cls, defense: Defense, images: np.ndarray) -> Self:
@@ -185,6 +190,7 @@ class SearchCopy(NamedTuple):
             has_detached_part=facts.has_detached_part,
             quantises=facts.quantises,
             draws_at_random=facts.draws_at_random,
+            has_gates=facts.has_gates,
         )
 
     @classmethod

@@ -73,6 +73,30 @@ def test_exactly_the_images_within_reach_are_broken(offset, precision):
     np.testing.assert_array_equal(outcome.success, can_fall)
 
 
+class Gated(jaxdef.Defense):
+    """It rejects images far along one direction. Its gate has an offset, and its scores do not."""
+
+    weights: tuple
+    direction: np.ndarray
+
+    def __call__(self, key, images):
+        (first, second, _), offset = self.weights
+        along = linear(((first, second, self.direction), offset), images)
+        return model()(key, images).gate(1 - along[:, 0] ** 2)
+
+
+def test_a_gate_that_bfloat16_would_blur_costs_no_break():
+    defense = Gated((LAYERS, np.float32(3000)), normal(48, 2, seed=2) / 2)
+    attack = attacks.Adaptive(base=attacks.BIM(), gates="orthogonal")
+    labels = jaxdef.predict(model(), IMAGES).label
+    exact, by_default = (
+        jaxdef.run(attack, defense, IMAGES, labels, jaxdef.Linf(0.03), precision=x).success
+        for x in ("float32", "auto")
+    )
+    assert exact.any()
+    np.testing.assert_array_equal(by_default, exact)
+
+
 def test_clear_failures_are_not_searched_again(searches):
     images, labels, _ = near_the_limit()
     assert not jaxdef.run(ATTACK, model(), images, labels, jaxdef.Linf(0.05)).success.any()
