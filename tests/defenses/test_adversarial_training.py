@@ -36,7 +36,8 @@ def test_the_attack_takes_the_recipe_s_precision(train, monkeypatch):
     monkeypatch.setattr(f"jaxdef.defenses.{train.__name__}.fit", lambda trainer, *_: trainer)
     trainer = train(Linf(0.1), Recipe(precision="bfloat16"))
     step = jax.jit(trainer.loss).trace(trainer.init(0), jax.random.key(0), IMAGES, LABELS)
-    assert "bf16" in str(step.jaxpr)
+    # On a CPU the search's loop is marked for the bfloat16 kernels. Elsewhere it holds casts.
+    assert "bfloat16=True" in str(step.jaxpr) or "bf16" in str(step.jaxpr)
 
 
 @pytest.mark.parametrize("train", [madry, tramer])
