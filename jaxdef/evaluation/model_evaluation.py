@@ -224,10 +224,10 @@ class ModelEvaluation:
                 hosts.on_first(lambda: files.add(name, outcome.x_adv))
             return ChunkResult.of(outcome, chunk)
 
-        def on_verdict(outcome: Outcome) -> None:
+        def tell_early(outcome: Outcome) -> None:
             self._tell_early(pair, FinishedStage(name, rows, keep(outcome)), on_standing)
 
-        def compute() -> ChunkResult:
+        def compute(on_verdict: Callable[[Outcome], None]) -> ChunkResult:
             # Several processes could disagree on whether there is side work, and so on this call.
             tells = rows.stop == len(self.test) and jax.process_count() == 1
             return keep(self.attacker.attack(pair, judge, on_verdict if tells else None))
@@ -237,7 +237,7 @@ class ModelEvaluation:
 
         if stages.folder is not None:
             hosts.on_first(lambda: place.adopt_stage(stages.folder, name))
-        result = stages.named(on_disk, compute, has_its_examples)
+        result = stages.named(on_disk, compute, has_its_examples, on_verdict=tell_early)
         return FinishedStage(name, rows, result)
 
     def _tell_early(self, pair: Pair, last: FinishedStage, on_standing: OnStanding) -> None:

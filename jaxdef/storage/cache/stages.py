@@ -10,6 +10,7 @@ fingerprinted, or if its result holds code that its inputs do not, such as a new
 import contextlib
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -93,11 +94,18 @@ class Stages(ChoosesFingerprint):
         return self._name(name, inputs)
 
     def named(
-        self, stage: str, compute: Callable[[], T], usable: Callable[[Any], bool] = lambda _: True
+        self,
+        stage: str,
+        compute: Callable[..., T],
+        usable: Callable[[Any], bool] = lambda _: True,
+        **listeners: Any,
     ) -> T:
-        """As `cached`, for a name from `name_of`. A stored result must also be `usable`."""
+        """As `cached`, for a name from `name_of`. A stored result must also be `usable`.
+
+        `listeners` are passed to `compute`. They change no result, so their code is not hashed.
+        """
         code_version = "" if self._store is None else self._key_maker.code_version(compute)
-        return self._result(stage, code_version, compute, usable)
+        return self._result(stage, code_version, partial(compute, **listeners), usable)
 
     def _fingerprinted(self) -> dict[str, Any]:
         """Nothing: an object that holds a cache computes the same whatever is in that cache."""
