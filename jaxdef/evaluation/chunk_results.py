@@ -65,7 +65,8 @@ class ChunkResult(Pytree, saved_as="chunk-result"):
         result = cls(_without_examples(outcome), gallery)
         if not judge.is_random:
             return result
-        return result.replace(severity=chunk.severity(outcome.x_adv), unattacked=chunk.unattacked)
+        severity = chunk.severity(outcome.x_adv)
+        return result.replace(severity=severity, unattacked=chunk.unattacked(severity))
 
 
 class FinishedStage(NamedTuple):

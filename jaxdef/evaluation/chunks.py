@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxdef.data.dataset import Split, in_memory
-from jaxdef.search.judge import Judge
+from jaxdef.search.judge import BROKEN, CORRECT, Judge
 from jaxdef.search.predict import Stream
 
 # The pixel values in a chunk, of which a search holds a few float32 copies. Data of up to twice
@@ -56,7 +56,15 @@ class Chunk:
         return self.judge.mean_severity(examples, np.arange(len(examples)))
 
     @cached_property
-    def unattacked(self) -> tuple[np.ndarray, np.ndarray]:
-        """Under a random defense, the final answer and the severity of each unchanged image."""
-        images = self.judge.images
-        return np.asarray(self.judge.verdicts(images, Stream.JUDGE).label), self.severity(images)
+    def _clean_answers(self) -> np.ndarray:
+        return np.asarray(self.judge.verdicts(self.judge.images, Stream.JUDGE).label)
+
+    def unattacked(self, to_beat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Under a random defense, the final answer and the severity of each unchanged image.
+
+        `to_beat` has the severities of an attack's examples. Where one broke on every draw, the
+        unchanged image cannot be worse, so its severity is not measured and is left at the lowest.
+        """
+        severity, numbers = np.full(len(to_beat), CORRECT, float), np.flatnonzero(to_beat < BROKEN)
+        severity[numbers] = self.judge.mean_severity(self.judge.images, numbers)
+        return self._clean_answers, severity
