@@ -111,7 +111,7 @@ def test_a_short_attack_compiles_one_program_for_sizing_and_searching(monkeypatc
         problem = toy_problem(16, (3, 5, 3))  # No other test compiles for this shape.
         outcome = jaxdef.run(attacks.PGD(steps=9, step_size=0.003), *problem, Linf(0.02))
     jax.monitoring.unregister_event_duration_listener(note)
-    assert names.count("jit(advance)") == names.count("jit(_apply)") == 1
+    assert names.count("jit(_advance)") == names.count("jit(_apply)") == 1
     assert np.median(outcome.queries) < outcome.queries.max() and set(calls.widths) == {16}
 
 
