@@ -16,5 +16,7 @@ their examples. After the passes, `planted` tests the attack, `naive` gives plai
 `side_budget` decides how much of that fits in the run, by the estimates in `work`.
 
 To teach `Auto` a new kind of defense, add a field to `Findings`, set it in `probe`, and add the
-passes that it calls for in `plan`. For a new stand-in, add a `Surrogate` in `candidates`.
+passes that it calls for in `plan`. For a new stand-in, add a `Surrogate` in `candidates`. The
+attacks of both kinds of pass come from the threat's `repertoire`, so for a new kind of threat, add
+a subclass of that to `plan.repertoire_for`.
 """

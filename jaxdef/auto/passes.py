@@ -210,14 +210,14 @@ class Passes:
 
     def _run_planned_gradients(self) -> None:
         auto, problem = self._affordable(), self.problem
-        first, *others = gradient_passes(auto, self.findings)
+        first, *others = gradient_passes(auto, self.findings, problem.threat)
         self._run_planned(0, first, others)
         self._compile_query_pass()
         if self.findings.random and auto.effort != "quick" and len(self._unbroken()):
             defense = problem.search_copy.defense
             defense = WithBPDA(defense) if self.findings.hard_steps else defense
             draws = draws_needed(problem, defense, auto.draws)
-            _, *others = gradient_passes(auto, self.findings._replace(draws=draws))
+            _, *others = gradient_passes(auto, self.findings._replace(draws=draws), problem.threat)
         for place, planned in enumerate(others, 1):
             self._run_planned(place, planned, others[place:])
 

@@ -13,20 +13,17 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdef.adapters.hosted import ModelMemoryError
 from jaxdef.adapters.pytorch import COSTLY, Surrogate, is_wrapped_module
 from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import Adaptive
-from jaxdef.attacks.gradient.anneal import Anneal
-from jaxdef.attacks.gradient.apgd import APGDCE
-from jaxdef.attacks.gradient.mim import MIM
 from jaxdef.auto.candidates import INNER, VIEWS
 from jaxdef.auto.costs import cost_per_pass
 from jaxdef.auto.draws import draws_needed
-from jaxdef.core.attack import GradientAttack, Objective, Probe
+from jaxdef.auto.plan import repertoire_for
+from jaxdef.auto.repertoire import Repertoire, Search
 from jaxdef.core.errors import cause_of
 from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.narrowing import narrowest
@@ -107,6 +104,10 @@ class _Candidate:
             return None
 
     @property
+    def repertoire(self) -> Repertoire:
+        return repertoire_for(self.problem.threat)
+
+    @property
     def includes_defense(self) -> bool:
         return self.surrogate.name not in _WITHOUT_DEFENSE
 
@@ -139,8 +140,9 @@ class _Candidate:
             factor = 1
         return int(factor * cost_per_pass(self.auto) / (self.surrogate.cost * draws))
 
-    def as_pass(self, name: str, base: GradientAttack, draws: int, count: int) -> SurrogatePass:
-        """The pass that runs `base` on this surrogate, for `count` images."""
+    def as_pass(self, search: Search, draws: int, count: int) -> SurrogatePass:
+        """The pass that runs `search` on this surrogate, for `count` images."""
+        name, base = search.name, search.base
         judge, cost = self.problem.judge, self.surrogate.cost * draws
         idle_cost = (self.lanes - count) * base.estimate_steps() * cost
         if idle_cost > _IDLE_COST or count > 2 * self.lanes:
@@ -162,43 +164,31 @@ class _Candidate:
         return SurrogatePass(name, attack, changes, sentence, cost, self.includes_defense)
 
 
-class _LongStepMIM(MIM):
-    """MIM with steps of a quarter of the radius, which take it to the edge of the threat early."""
-
-    def step(self, objective: Objective, state: Any) -> tuple[Any, Probe]:
-        size = objective.task.threat.eps * jnp.maximum(0.25, 1 / self.steps)
-        return MIM.step(self.replace(step_size=size), objective, state)
-
-
-_Attack = tuple[str, GradientAttack, int]
-"""A name, an attack, and the draws for each of its gradients."""
+_Attack = tuple[Search, int]
+"""An attack, and the draws for each of its gradients."""
 
 
 def _short_attack(candidate: _Candidate) -> _Attack:
-    """Momentum helps an example to transfer, and averages the noise of one draw a step."""
     wanted = -(-candidate.auto.steps // 5)
     steps = min(wanted, max(candidate.affordable_steps(1), _FEWEST_STEPS))
-    if candidate.is_random or candidate.surrogate.name in _INEXACT:
-        return "short-mim", _LongStepMIM(steps=steps), 1
-    return "short-apgd-ce", APGDCE(steps=steps), 1
+    is_exact = not (candidate.is_random or candidate.surrogate.name in _INEXACT)
+    return candidate.repertoire.short_on_surrogate(steps, is_exact), 1
 
 
 def _full_attack(candidate: _Candidate) -> _Attack | None:
     steps = min(candidate.auto.steps, candidate.affordable_steps(candidate.draws))
-    if steps * candidate.draws <= _short_attack(candidate)[1].estimate_steps():
+    if steps * candidate.draws <= _short_attack(candidate)[0].base.estimate_steps():
         return None
-    return "apgd-ce", APGDCE(steps=steps), candidate.draws
+    return candidate.repertoire.full_on_surrogate(steps), candidate.draws
 
 
-def _attack_by_class(candidate: _Candidate) -> _Attack | None:
-    """`Anneal`, with a run for as many wrong classes as the budget allows."""
+def _attack_with_restarts(candidate: _Candidate) -> _Attack | None:
+    """As many short runs as the budget allows."""
     auto, steps = candidate.auto, -(-candidate.auto.steps // 5)
     runs = candidate.affordable_steps(candidate.draws) // (steps + 1)
     if runs < 3:
         return None
-    classes = min(auto.classes, runs - 1)
-    anneal = Anneal(steps=steps, classes=classes, revisits=min(runs - 1 - classes, 4))
-    return "short-anneal", anneal, candidate.draws
+    return candidate.repertoire.restarts_on_surrogate(auto, steps, runs), candidate.draws
 
 
 def _worth_more(candidates: list[_Candidate], auto: Auto, any_broken: bool) -> list[_Candidate]:
@@ -269,7 +259,7 @@ def attack_surrogates(
         by_name[INNER].hope = _HOPE_BESIDE_VIEWS
     for are_costly in False, True:
         candidates = [x for x in by_name.values() if x.is_costly == are_costly]
-        for choose_attack in (_short_attack, _full_attack, _attack_by_class)[:rounds]:
+        for choose_attack in (_short_attack, _full_attack, _attack_with_restarts)[:rounds]:
             _run_round(candidates, choose_attack, best, run)
             if not len(best.unbroken()):
                 break

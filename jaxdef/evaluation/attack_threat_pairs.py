@@ -53,7 +53,8 @@ def add_attacks_with_sources(
     extended = []
     for pair in pairs:
         extended.append(pair)
-        for kind, attack in attacks_with_sources(pair.attack, image_shape, has_scores).items():
+        others = attacks_with_sources(pair.attack, pair.threat, image_shape, has_scores)
+        for kind, attack in others.items():
             added = dataclasses.replace(pair, name=f"{pair.name}-{kind}", attack=attack)
             if added in pairs:
                 raise InputError(f"auto needs the name {added.name} itself; rename that attack")

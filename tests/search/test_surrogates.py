@@ -162,7 +162,9 @@ def test_a_costly_surrogate_comes_last_and_earns_its_longer_attack(
 ):
     monkeypatch.setattr(_Candidate, "search_copy", True)
     judge = judge_of(as_defense(lambda x: linear(WEIGHTS, x)), 100)
-    problem = SimpleNamespace(judge=judge, images=judge.images, settings=Settings())
+    problem = SimpleNamespace(
+        judge=judge, images=judge.images, settings=Settings(), threat=jaxdef.Linf(0.1)
+    )
     severity, log = np.zeros(100), []
     best = SimpleNamespace(
         problem=problem, severity=severity, unbroken=lambda: np.flatnonzero(severity == 0)
