@@ -56,7 +56,8 @@ def assert_only_optional_additions(released_lines, lines):
     now = {name: set(arguments) for name, *arguments in map(str.split, lines)}
     for line in released_lines:
         name, *released = line.split()
-        assert name in now and set(released) <= now[name], line
+        # An argument that was required may have gained a default.
+        assert name in now and all({x, f"{x}?"} & now[name] for x in released), line
         assert all(added.endswith("?") for added in now[name] - set(released)), line
 
 
@@ -97,7 +98,7 @@ def test_a_version_3_run_folder_keeps_its_figure_inconclusive():
     results = jaxdef.Results.load(FIXTURES / "run-v3")
     assert (results.inconclusive[0].attack, results.inconclusive[0].value) == ("auto", 0.625)
     assert all(row.metric != "correct_rate" for row in results.rows)
-    assert "inconclusive (0.625)" in str(results)
+    assert "inconclusive (62.5%)" in str(results)
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def runs(tmp_path, monkeypatch):
 def test_version_1_runs_of_each_command_are_compared(runs, capsys):
     main(["report", "train", "evaluate", "auto"])
     assert "short-apgd-ce" in capsys.readouterr().out
-    assert "0.417 [0.193, 0.680]" in Path("comparison.html").read_text(encoding="utf-8")
+    assert "[19.3, 68.0]" in Path("comparison.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["evaluate", "tallied"])

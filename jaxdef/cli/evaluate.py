@@ -1,20 +1,21 @@
 """`jaxdef evaluate`: turns its flags into a `Grid` of models, attacks and threats, and runs it."""
 
+import contextlib
 import dataclasses
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from jaxdef.cli.cluster import join_cluster
-from jaxdef.cli.flags import DataFlags, DeviceFlags, NormaliseFlag, RunFlags
+from jaxdef.cli.flags import DataFlags, DeviceFlags, NormaliseFlag
 from jaxdef.cli.settings import check_seed, override, parse_number
+from jaxdef.cli.standard_output import reserving_standard_output
 from jaxdef.core.errors import InputError
 
 if TYPE_CHECKING:
     from jaxdef.core.attack import Attack
     from jaxdef.core.threats import Threat
-
-# The exit status when the run's folder was written, but figures were withheld or inconclusive.
-_INCOMPLETE_STATUS = 4
+    from jaxdef.report.results import Results
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class ModelFlags(NormaliseFlag):
     # One or more of: a checkpoint folder; timm:NAME, hf:NAME, or such a model's folder; or
     # file.py:function that returns a Defense, a Flax or PyTorch module, a BlackBox, or a JAX
     # function from images to logits.
+    # To name one in the tables, write NAME=MODEL.
     model: tuple[str, ...]
     # Let the model choose only among the classes that the data have.
     hide_other_classes: bool = False
@@ -44,7 +46,7 @@ class ThreatFlags:
 
     # How distance is measured: linf, l2, l1, or file.py:function that returns a Threat. Give one
     # for all the radii, or one for each.
-    norm: tuple[str, ...]
+    norm: tuple[str, ...] = ("linf",)
     # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. With inf, fmn, cw, ead, deepfool,
     # adba, ttba, hsja and rays seek the closest example.
     eps: tuple[str, ...]
@@ -62,7 +64,8 @@ class AttackFlags:
     # bim pgd mim cw ead deepfool fmn apgd-ce apgd-t anneal adaptive; to transfer, bsr di ti vmi
     # taig; with scores, square prior cg score-drift bidirectional oars; with labels, adba ttba hsja
     # rays drift repeated blinded.
-    attacks: tuple[str, ...]
+    # To name one in the tables and in --set, write NAME=ATTACK.
+    attacks: tuple[str, ...] = ("auto",)
     # Attack settings, such as pgd.steps=100 pgd.step_size=2/255.
     set: tuple[str, ...] = ()
     # How hard auto tries, which trades time for strength; by default, standard.
@@ -81,9 +84,28 @@ class AttackFlags:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluationRunFlags(RunFlags):
+class GateFlags:
+    """A gate for CI: exit with status 3 if robust accuracy falls short, and 4 if it is in doubt."""
+
+    # The least robust accuracy that passes, as 0.4 or 40%. Give one for all the radii, or one for
+    # each.
+    min_accuracy: tuple[str, ...] | None = None
+    # An earlier run's folder, with the same images, threats and attacks. The gate fails if an exact
+    # paired test finds robust accuracy lower than there.
+    baseline: Path | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluationRunFlags:
     """Where the results go, and what they hold."""
 
+    # The run's folder; by default, one of its own in runs/. Repeat the command to resume: finished
+    # work there is reused.
+    out: Path | None = None
+    # Print only the result on standard output, as JSON. All else goes to standard error.
+    json: bool = False
+    # Fixes every random draw.
+    seed: int = 0
     # With none, adversarial/ holds each image's results but not its example.
     examples: Literal["all", "none"] = "all"
     # Kinds of diagnostic that are only to be warned of, and not refused or corrected. A refusal
@@ -144,22 +166,21 @@ def _attacks(flags: AttackFlags) -> dict[str, "Attack"]:
     return override(attacks, flags.set)
 
 
-def evaluate(
+def _run(
     model: ModelFlags,
     data: TestDataFlags,
     threat: ThreatFlags,
     attack: AttackFlags,
+    gate: GateFlags,
     run: EvaluationRunFlags,
     device: DeviceFlags,
-) -> None:
-    """Attack models, and report how often each is correct, wrong, or abstains."""
-    if device.distributed:
-        join_cluster()
-
+) -> "Results":
+    """Make the grid that the flags describe, and run it."""
     from jaxdef.core.output.text import printable
     from jaxdef.core.output.warnings import show
     from jaxdef.core.runtime.compilation_cache import cache_compilations
     from jaxdef.evaluation.attacks_and_threats import choose_threats
+    from jaxdef.evaluation.gate import Requirements
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.models_and_data import Request
     from jaxdef.report.workspace import workspace
@@ -172,6 +193,7 @@ def evaluate(
     radius_as_written = _threats(threat)
     threats = choose_threats(list(radius_as_written))
     attacks = _attacks(attack)
+    requirements = Requirements(gate.min_accuracy, gate.baseline, threats)
     cache_compilations()
     request = Request(
         models=model.model,
@@ -191,8 +213,19 @@ def evaluate(
         allow=run.allow,
     )
     radii = {name: radius_as_written[x] for name, x in threats.items()}
-    grid = Grid(request, attacks, threats, settings, threat.targeted, radii)
-    results = grid.run(run.out, run.examples == "all", show, workspace)
+    grid = Grid(request, attacks, threats, settings, threat.targeted, requirements, radii)
+    out, keep_examples = run.out, run.examples == "all"
+    if out is None:
+        out = grid.default_folder(keep_examples)
+        print(f"The run's folder is {printable(str(out))}.", file=sys.stderr)
+    return grid.run(out, keep_examples, show, workspace)
+
+
+def _exit_status(results: "Results") -> int:
+    """The command's exit status. Lines on standard error say why, unless it is 0."""
+    from jaxdef.core.output.text import printable
+    from jaxdef.report.summary import EXIT_STATUSES, status_of
+
     if results.withheld:
         count = len(results.withheld)
         print(f"jaxdef: figures withheld: {count}; the warnings say why", file=sys.stderr)
@@ -200,5 +233,32 @@ def evaluate(
         attacks_named = dict.fromkeys(x.attack for x in results.inconclusive if x.attack != "all")
         names = printable(", ".join(attacks_named))
         print(f"jaxdef: inconclusive: {names}; the warnings say why", file=sys.stderr)
-    if results.withheld or results.inconclusive:
-        sys.exit(_INCOMPLETE_STATUS)
+    if results.gate is not None and not results.gate:
+        verdict = "failed" if results.gate.status == "failed" else "is inconclusive"
+        print(f"jaxdef: the gate {verdict}", file=sys.stderr)
+    return EXIT_STATUSES[status_of(results._run())]
+
+
+def evaluate(
+    model: ModelFlags,
+    data: TestDataFlags,
+    threat: ThreatFlags,
+    attack: AttackFlags,
+    gate: GateFlags,
+    run: EvaluationRunFlags,
+    device: DeviceFlags,
+) -> None:
+    """Attack models, and report how often each is correct, wrong, or abstains."""
+    with reserving_standard_output() if run.json else contextlib.nullcontext() as print_result:
+        if device.distributed:
+            if run.out is None:
+                raise InputError("--distributed needs an --out, the same in every process")
+            join_cluster()
+
+        from jaxdef.core.runtime import hosts
+
+        results = _run(model, data, threat, attack, gate, run, device)
+        if print_result and hosts.is_first():
+            print_result(results.to_json())
+    if status := _exit_status(results):
+        sys.exit(status)

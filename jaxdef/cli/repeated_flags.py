@@ -11,7 +11,7 @@ def _list_flags(command: Callable[..., object]) -> set[str]:
     for name, kind in typing.get_type_hints(command).items():
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             names |= _list_flags(kind)
-        elif kind == tuple[str, ...]:
+        elif kind in (tuple[str, ...], tuple[str, ...] | None):
             names.add(name)
     return names
 

@@ -17,13 +17,14 @@ def report(
 
     Args:
         folders: Folders that hold a run.json and a results.csv.
-        out: The page that compares them, if there are several.
+        out: The page that compares them, if there are several. Its tables and plots are saved
+            beside it, as in comparison-files/.
     """
     from jaxdef.report.comparison import comparison_tables, labelled
-    from jaxdef.report.formats import print_table
     from jaxdef.report.kinds import headline_tables
     from jaxdef.report.page import COMPARISON_MARK, write_comparison
-    from jaxdef.report.workspace import rebuild_report
+    from jaxdef.report.terminal import print_table
+    from jaxdef.report.workspace import print_ending, rebuild_report
     from jaxdef.storage.runs.folder import read_run
 
     if not folders:
@@ -39,10 +40,11 @@ def report(
             print(f"Warning: {printable(str(warning))}", file=sys.stderr)
         for table in headline_tables(run):
             print_table(table)
-        print(f"\nReport: {printable(str(folder / 'report.html'))}")
+        print_ending(run.details, folder)
     if len({folder.resolve() for folder in folders}) > 1:
         named = labelled(folders, runs)
-        write_comparison(out, named)
+        files = write_comparison(out, named)
         for table in comparison_tables(named):
             print_table(table)
         print(f"\nComparison: {printable(str(out))}")
+        print(f"Its tables and plots: {printable(str(files))}")

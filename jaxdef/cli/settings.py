@@ -71,11 +71,15 @@ def _assign(node: Any, path: list[str], text: str, name: str) -> Any:
 def override(settings: T, assignments: Sequence[str]) -> T:
     """Apply assignments such as `pgd.steps=40` to nested dicts and dataclasses."""
     for assignment in assignments:
-        name, equals, text = assignment.partition("=")
+        # A user's name for an attack may hold dots and equals signs, so look for it as a whole.
+        keys = settings if isinstance(settings, dict) else ()
+        key = max((x for x in keys if assignment.startswith(f"{x}.")), key=len, default="")
+        path, equals, text = assignment.removeprefix(key).partition("=")
         if not equals:
             raise InputError(f"--set {assignment}: write NAME=VALUE")
-        first, *rest = name.split(".")
-        first = first if isinstance(settings, dict) else first.replace("-", "_")
+        first, *rest = path.split(".")
+        name = key + path
+        first = key or (first if isinstance(settings, dict) else first.replace("-", "_"))
         settings = _assign(settings, [first, *(x.replace("-", "_") for x in rest)], text, name)
     return settings
 

@@ -14,6 +14,7 @@ An image takes this way to the engine:
 
 On the way back, a stage's examples go to disk (`example_files`), and the rest is kept as a
 `chunk_results.ChunkResult`. `summary.CellSummary` turns those into the rows of `results.csv`.
+`gate` then checks them against a minimum and a `baseline`, if the user gave either.
 
 `screening` and `verdict_file` serve `jaxdef predict`, which only asks a model for its verdicts.
 """

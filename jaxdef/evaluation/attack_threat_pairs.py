@@ -7,6 +7,7 @@ from jaxdef.auto.plan import attacks_with_sources
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Threat
+from jaxdef.evaluation.unique_names import file_names
 from jaxdef.search.compatibility import check_pairing
 
 
@@ -18,6 +19,8 @@ class Pair:
     threat_name: str
     attack: Attack = dataclasses.field(compare=False)
     threat: Threat = dataclasses.field(compare=False)
+    file_name: str = dataclasses.field(compare=False)
+    """The attack's name in files and stages."""
 
 
 def pair_up(
@@ -27,10 +30,10 @@ def pair_up(
 
     It is an error if some attack fits no threat, or some threat has no attack.
     """
-    pairs, faults = [], {}
+    pairs, faults, on_disk = [], {}, file_names(attacks)
     for threat_name, threat in threats.items():
         for name, attack in attacks.items():
-            pair = Pair(name, threat_name, attack, threat)
+            pair = Pair(name, threat_name, attack, threat, on_disk[name])
             try:
                 check_pairing(attack, threat)
                 pairs.append(pair)
@@ -55,8 +58,9 @@ def add_attacks_with_sources(
         extended.append(pair)
         others = attacks_with_sources(pair.attack, pair.threat, image_shape, has_scores)
         for kind, attack in others.items():
-            added = dataclasses.replace(pair, name=f"{pair.name}-{kind}", attack=attack)
-            if added in pairs:
+            name, file_name = f"{pair.name}-{kind}", f"{pair.file_name}-{kind}"
+            added = dataclasses.replace(pair, name=name, file_name=file_name, attack=attack)
+            if added in pairs or any(x.file_name == file_name for x in pairs):
                 raise InputError(f"auto needs the name {added.name} itself; rename that attack")
             extended.append(added)
     return extended

@@ -10,6 +10,7 @@ from jaxdef.evaluation.unique_names import (
     Entry,
     entries,
     folder_name,
+    refuse_repeats,
     unique_names,
     without_repeats,
 )
@@ -50,14 +51,17 @@ def _open_attack(given: Any) -> tuple[str, Attack]:
 def choose_attacks(given: Any) -> dict[str, Attack]:
     """The attacks by name, from one item, a sequence, or a mapping from names to items."""
     opened, defaults = [], []
-    for name, item in without_repeats(entries(given, "attacks")):
+    listed = without_repeats(entries(given, "attacks"))
+    for name, item in listed:
         default, attack = _open_attack(item)
         # An attack from a file never gets a suffix, since `--set` must find it by its plain name.
         if name is None and isinstance(item, str) and names_a_function(item):
-            name = default
+            name = subject_name(default)
         opened.append(Entry(name, attack))
         defaults.append(default)
-    names = [subject_name(name) for name in unique_names(opened, defaults, "attacks")]
+    names = unique_names(opened, defaults, "attacks")
+    names = [x if entry.name else subject_name(x) for x, entry in zip(names, listed, strict=True)]
+    refuse_repeats(names, "attacks")
     for name in names:
         if name in _RESERVED:
             raise InputError(f"the tables need the name {name!r} themselves; rename that attack")
@@ -77,4 +81,5 @@ def choose_threats(given: Any) -> dict[str, Threat]:
     listed = without_repeats(listed, _value_or_id)
     defaults = [f"{threat.name} {radius_text(float(threat.eps))}" for _, threat in listed]
     names = unique_names(listed, defaults, "threats", folder_name)
+    refuse_repeats(map(folder_name, names), "threats")
     return {name: entry.item for name, entry in zip(names, listed, strict=True)}

@@ -1,7 +1,7 @@
 """`jaxdef.evaluate`: the Python counterpart of the command. Both run a `Grid`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -39,6 +39,8 @@ def evaluate(
     batch_size: int | None = None,
     precision: Precision = "auto",
     allow: str | Iterable[str] = (),
+    min_accuracy: float | str | Sequence[float | str] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
 ) -> Results:
     """Attack every model with every attack, within every threat.
 
@@ -48,9 +50,10 @@ def evaluate(
     listed in `Results.withheld`. If no figure is left, that is an `InputError`. If an attack proves
     too weak, its metrics start with `inconclusive_`, and `Results.inconclusive` lists its rows.
 
-    An item that you do not name is named after its class, function or folder, and a threat as in
-    `linf 8/255`. Two attacks of one kind become `pgd-steps-10` and `pgd-steps-100`. The cache in
-    `out` goes by these names, so name the items of a grid that will grow.
+    Your names keep their spelling. An item that you do not name is named after its class, function
+    or folder, and a threat as in `linf 8/255`. Two attacks of one kind become `pgd-steps-10` and
+    `pgd-steps-100`. The cache in `out` goes by these names, so name the items of a grid that will
+    grow.
 
     All the models are opened at the start, so they must fit in memory together. They get the same
     images, each in its own size and order of classes, and the radius applies at that size.
@@ -75,6 +78,10 @@ def evaluate(
         batch_size: Images in flight at once. It changes no random draw.
         precision: The precision of gradient attacks' search, as for `run`.
         allow: Kinds of diagnostic that are only to be warned of, and not refused or corrected.
+        min_accuracy: The least robust accuracy with which `Results.gate` passes, as 0.4 or "40%".
+            Give one for all the threats, or a list with one for each.
+        baseline: The folder of an earlier evaluation, with the same images, threats and attacks.
+            `Results.gate` fails if an exact paired test finds robust accuracy lower than there.
 
     Returns:
         For each model and threat: the `clean_accuracy`; and for each attack, and for "all", the
@@ -91,6 +98,7 @@ def evaluate(
     """
     # Imported here because the report's libraries take a second, which other uses need not pay.
     from jaxdef.evaluation.attacks_and_threats import choose_attacks, choose_threats
+    from jaxdef.evaluation.gate import Requirements
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.models_and_data import Request, as_data
 
@@ -104,5 +112,7 @@ def evaluate(
         allow=allow,
     )
     request = Request(models, sources, as_data(images, labels), limit)
-    grid = Grid(request, choose_attacks(attacks), choose_threats(threats), settings, targeted)
+    named_attacks, named_threats = choose_attacks(attacks), choose_threats(threats)
+    requirements = Requirements(min_accuracy, baseline, named_threats)
+    grid = Grid(request, named_attacks, named_threats, settings, targeted, requirements)
     return grid.run(None if out is None else Path(out).expanduser(), keep_examples, WarnOnce())

@@ -17,8 +17,10 @@ from jaxdef.core.runtime import hosts
 from jaxdef.core.threats import Threat
 from jaxdef.evaluation.across_radii import compare_radii
 from jaxdef.evaluation.attack_threat_pairs import Pair, pair_up
+from jaxdef.evaluation.default_folder import default_folder
 from jaxdef.evaluation.early_verdict import verdict_sentence
 from jaxdef.evaluation.example_files import ExampleFiles, check_disk, published_name
+from jaxdef.evaluation.gate import Requirements
 from jaxdef.evaluation.layout import Layout
 from jaxdef.evaluation.model_evaluation import ModelEvaluation
 from jaxdef.evaluation.models_and_data import (
@@ -28,7 +30,8 @@ from jaxdef.evaluation.models_and_data import (
     open_models_and_data,
 )
 from jaxdef.evaluation.per_image import example_columns, predictions_table
-from jaxdef.evaluation.summary import CellSummary
+from jaxdef.evaluation.summary import Cell, CellSummary
+from jaxdef.evaluation.unique_names import file_names
 from jaxdef.evaluation.warning_log import Announce, WarningLog
 from jaxdef.report.attack_settings import attack_settings
 from jaxdef.report.grids import join_cells
@@ -37,7 +40,7 @@ from jaxdef.report.text import radius_text
 from jaxdef.report.workspace import Workspace, quiet_workspace
 from jaxdef.search.settings import Settings
 from jaxdef.storage.fingerprints.objects import Identity
-from jaxdef.storage.runs.folder import EXAMPLES, PREDICTIONS
+from jaxdef.storage.runs.folder import EXAMPLES, PREDICTIONS, as_json
 from jaxdef.storage.runs.settings import recorded
 from jaxdef.storage.runs.spreadsheet import write_users_csv
 
@@ -56,6 +59,7 @@ class Grid:
         attacks, threats: By the names that their rows get.
         settings: How to search and judge.
         targeted: Aim at a randomly drawn wrong class.
+        requirements: What the gate asks, which may be nothing.
         radii_as_written: By threat, the radius as `run.json` is to record it, such as "8/255".
     """
 
@@ -66,6 +70,7 @@ class Grid:
         threats: Mapping[str, Threat],
         settings: Settings,
         targeted: bool,
+        requirements: Requirements,
         radii_as_written: Mapping[str, str] | None = None,
     ) -> None:
         seed = settings.seed
@@ -74,18 +79,32 @@ class Grid:
         if not isinstance(targeted, bool | np.bool_):
             raise InputError("targeted is true or false; for targets of your own, use jaxdef.run")
         self._request, self._settings, self._targeted = request, settings, targeted
-        self._radii_as_written = radii_as_written or {}
+        self._requirements, self._radii_as_written = requirements, radii_as_written or {}
         pairs, left_out = pair_up(attacks, threats)
         models, notes = open_models_and_data(request)
         self._warnings = left_out + notes
         self._has_one_model = len(models) == 1
-        self._layout = Layout(is_single=self._has_one_model and len(threats) == 1)
+        folders = file_names(inputs.model.name for inputs in models)
+        self._layout = Layout(self._has_one_model and len(threats) == 1, folders)
         self._evaluations: list[ModelEvaluation] = []
         for inputs in models:
             with self._errors_naming(inputs):
                 evaluation = ModelEvaluation(inputs, pairs, settings, targeted, self._layout)
             self._evaluations.append(evaluation)
         self._refuse_if_nothing_is_left()
+        for cell in self._cells():
+            requirements.prepare(cell, self._recorded_settings(cell), seed)
+        self._warnings += requirements.warnings
+
+    def _cells(self) -> list[Cell]:
+        return [Cell(x, name) for x in self._evaluations for name in x.threat_names()]
+
+    def default_folder(self, keep_examples: bool) -> Path:
+        """A folder for this run alone, which the same grid will choose again."""
+        cells = self._cells()
+        records = [self._recorded_settings(cell) | {"batch_size": None} for cell in cells]
+        settings = as_json([records, self._settings.seed, keep_examples], 0)
+        return default_folder(cells, settings, self._requirements.is_baseline)
 
     def _errors_naming(self, inputs: ModelWithData) -> contextlib.AbstractContextManager[None]:
         return errors_naming(None if self._has_one_model else inputs.model.name)
@@ -112,6 +131,8 @@ class Grid:
         `announce` gets each warning as soon as it is known. The command passes an `open_workspace`
         that also shows progress and prints the tables.
         """
+        if out is not None and self._requirements.is_baseline(out):
+            raise InputError(f"this run would replace its baseline, {out}; choose another --out")
         log = WarningLog(announce, self._layout)
         products = [PREDICTIONS] + [
             published_name(self._layout.place(evaluation.subject, pair))
@@ -202,8 +223,7 @@ class Grid:
         cells: list[CellSummary] = []
         warnings = self._setup_warnings(log)
         for evaluation in self._remaining():
-            threat_names = dict.fromkeys(pair.threat_name for pair in evaluation.pairs)
-            own = [CellSummary(evaluation, name) for name in threat_names]
+            own = [CellSummary(evaluation, name) for name in evaluation.threat_names()]
             warnings += log.model_texts(evaluation.subject, compare_radii(own))
             cells += own
         parts = [(self._recorded_settings(cell), cell.results()) for cell in cells]
@@ -212,6 +232,8 @@ class Grid:
         withheld = [x for evaluation in self._evaluations for x in evaluation.withheld_entries()]
         if withheld:
             results.details["withheld"] = withheld
+        if (gate := self._requirements.verdict(self._evaluations, cells, results)) is not None:
+            results.details["gate"] = {"status": gate.status, **vars(gate)}
         if not early:
             log.announce(results.warnings)
 
@@ -235,7 +257,7 @@ class Grid:
                 hosts.on_first(of_attack.remove_copies)
         return results
 
-    def _recorded_settings(self, cell: CellSummary) -> dict[str, Any]:
+    def _recorded_settings(self, cell: Cell) -> dict[str, Any]:
         """A cell's settings, as `run.json` records them."""
         inputs, threat, settings = cell.evaluation.inputs, cell.threat, self._settings
         record: dict[str, Any] = {
@@ -253,6 +275,10 @@ class Grid:
             "image_shape": inputs.data.image_shape,
             "attacks": {name: recorded(attack) for name, attack in cell.attacks.items()},
             **attack_settings(cell.attacks),
+            "example_files": {
+                pair.name: published_name(self._layout.place(cell.subject, pair)).as_posix()
+                for pair in cell.pairs
+            },
             "targeted": self._targeted,
             "eight_bit": settings.eight_bit,
             "all_steps": not settings.stop_early,
@@ -262,6 +288,9 @@ class Grid:
         # The rest are recorded only if they were given.
         if settings.allow:
             record["allow"] = sorted(settings.allow)
+        if card := inputs.model.card:
+            fitting = "shape", "crop_fraction", "keeps_aspect", "interpolation"
+            record["own_preprocessing"] = {name: getattr(card, name) for name in fitting}
         if inputs.normalisation:
             record["normalise"] = str(inputs.normalisation)
         for name, value in vars(self._request.data_options).items():

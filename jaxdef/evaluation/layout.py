@@ -5,6 +5,7 @@ single run has only one cell, and leaves its name out. It differs from a grid in
 """
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxdef.core.errors import InputError
@@ -47,14 +48,17 @@ class Layout:
     """Gives the names. A `subject` is a model's name, as `results.csv` has it."""
 
     is_single: bool
+    folders: Mapping[str, str]
+    """Each subject's name on disk."""
 
     def place(self, subject: str, pair: Pair) -> Place:
-        in_grid = f"{subject}/{folder_name(pair.threat_name)}/{pair.name}"
-        if self.is_single:
-            return Place(pair.name, in_grid)
-        if len(in_grid.encode()) > _LONGEST_NAME:
-            raise InputError(f"{in_grid} is too long for a file's name; give shorter names")
-        return Place(in_grid, pair.name)
+        in_grid = f"{self.folders[subject]}/{folder_name(pair.threat_name)}/{pair.file_name}"
+        place = Place(pair.file_name, in_grid) if self.is_single else Place(in_grid, pair.file_name)
+        if len(place.path.encode()) > _LONGEST_NAME:
+            raise InputError(f"{place.path} is too long for a file's name; give shorter names")
+        # A path that is too long cannot hold any work, and even looking there would fail.
+        fits = len(place.other_path.encode()) <= _LONGEST_NAME
+        return place if fits else Place(place.path, place.path)
 
     def model_prefix(self, subject: str) -> str:
         """What a warning about a model begins with."""

@@ -28,6 +28,7 @@ from jaxdef.evaluation.attacker import Attacker
 from jaxdef.evaluation.chunk_results import ChunkResult, FinishedStage
 from jaxdef.evaluation.chunks import Chunk, chunk_size, read_ahead
 from jaxdef.evaluation.example_files import ExampleFiles
+from jaxdef.evaluation.image_digests import digests_of
 from jaxdef.evaluation.layout import Layout
 from jaxdef.evaluation.models_and_data import ModelWithData
 from jaxdef.evaluation.setup_checks import check_model, check_source
@@ -38,7 +39,6 @@ from jaxdef.search.predict import batch_width, mesh_for
 from jaxdef.search.problem import make_goals, random_targets
 from jaxdef.search.settings import Settings
 from jaxdef.storage.cache.stages import Stages
-from jaxdef.storage.runs.rows import subject_name
 
 # If the data are in several chunks, the set-up is checked on this many images across the classes.
 _CHECKED_IMAGES = 128
@@ -62,7 +62,7 @@ class ModelEvaluation:
         layout: Layout,
     ) -> None:
         self.inputs, self.settings, self.layout = inputs, settings, layout
-        self.subject, self.test = subject_name(inputs.model.name), inputs.data.test
+        self.subject, self.test = inputs.model.name, inputs.data.test
         self.attacker = Attacker(inputs, [pair.attack for pair in pairs])
         if inputs.sources:
             has_scores = gives_scores(inputs.model.defense)
@@ -80,10 +80,16 @@ class ModelEvaluation:
         """Each pair's stages so far, in the order of the chunks."""
         self.diagnostics: list[Diagnostic] = []
         """What the checks of the set-up found, other than refusals."""
+        self.digests: list[np.ndarray] = []
+        """For each chunk so far, its images' digests, by which a later run knows them again."""
         self._notes = [note for x in (inputs.model, *inputs.sources) for note in x.warnings]
         self._notes += inputs.data._warnings
         self._only_chunk: Chunk | None = None
         self._leave_out_what_cannot_run()
+
+    def threat_names(self) -> list[str]:
+        """The threats within which some attack is to get a figure."""
+        return list(dict.fromkeys(pair.threat_name for pair in self.pairs))
 
     def _withhold(self, pairs: Iterable[Pair], refusal: Diagnostic) -> None:
         for pair in pairs:
@@ -179,6 +185,7 @@ class ModelEvaluation:
         pairs = [self.attacker.with_trained_flow(pair, stages, seed) for pair in self.pairs]
         pairs.sort(key=lambda pair: pair.attack._chooses_attacks)  # Their side work comes last.
         for chunk in self._chunks():
+            self.digests.append(digests_of(chunk.judge.images))
             for pair in pairs:
                 if pair in self.withheld:
                     continue
@@ -213,9 +220,10 @@ class ModelEvaluation:
     ) -> FinishedStage:
         """Attack one chunk and store its examples, unless an earlier run has done so."""
         place, judge = self.layout.place(self.subject, pair), chunk.judge
-        on_disk = stages.name_of(place.stage_name(pair.name), self.attacker.cache_key(pair, judge))
+        key = self.attacker.cache_key(pair, judge)
+        on_disk = stages.name_of(place.stage_name(pair.file_name), key)
         digest = on_disk.rpartition("-")[2]
-        name = f"{pair.name}-{digest}"
+        name = f"{pair.file_name}-{digest}"
 
         rows = range(judge.first, judge.first + len(judge.images))
 

@@ -26,9 +26,16 @@ from jaxdef.data.safe_reading import MAX_CLASSES
 from jaxdef.data.sampling import limited
 from jaxdef.defenses import Subset
 from jaxdef.evaluation.models import EvaluatedModel, load_model, open_model
-from jaxdef.evaluation.unique_names import Entry, entries, unique_names, without_repeats
+from jaxdef.evaluation.unique_names import (
+    Entry,
+    entries,
+    refuse_repeats,
+    unique_names,
+    without_repeats,
+)
 from jaxdef.loading.datasets import DataOptions
-from jaxdef.loading.specs import is_meant_for
+from jaxdef.loading.specs import is_meant_for, names_a_function
+from jaxdef.storage.runs.rows import subject_name
 
 # About this many images that are in memory are offered to attacks as starts.
 _START_IMAGES = 1000
@@ -50,9 +57,10 @@ class Request:
 
     def normalisation_for(self, spec: Any) -> Normalisation | None:
         """What goes in front of one of the models or sources, if anything."""
-        if self.normalisation and is_meant_for(spec, [*self.models, *self.sources]):
-            return self.normalisation
-        return None
+        if not self.normalisation:
+            return None
+        specs = [entry.item for entry in entries([*self.models, *self.sources], "models")]
+        return self.normalisation if is_meant_for(spec, specs) else None
 
 
 @dataclasses.dataclass
@@ -219,6 +227,11 @@ def _name_in_errors(entry: Entry, number: int) -> str:
     return entry.name or (entry.item if isinstance(entry.item, str) else f"model {number + 1}")
 
 
+def _is_spelled(entry: Entry) -> bool:
+    """Whether a person chose the model's name. One made from a class or a function is tidied."""
+    return bool(entry.name) or (isinstance(entry.item, str) and not names_a_function(entry.item))
+
+
 def open_models_and_data(request: Request) -> tuple[list[ModelWithData], list[str]]:
     """Each model with its data, under a name of its own, and any warning about comparing them."""
     listed, opener = without_repeats(entries(request.models, "models")), _Opener(request)
@@ -229,8 +242,11 @@ def open_models_and_data(request: Request) -> tuple[list[ModelWithData], list[st
             opened.append(_choose_images(_open(entry.item, request, opener), request.limit, like))
     defaults = [inputs.model.name for inputs in opened]
     names = unique_names(listed, defaults, "models", differences=_parent_folders)
-    for inputs, name in zip(opened, names, strict=True):
-        inputs.model = inputs.model._replace(name=name)
+    for inputs, entry, name in zip(opened, listed, names, strict=True):
+        inputs.model = inputs.model._replace(
+            name=name if _is_spelled(entry) else subject_name(name)
+        )
+    refuse_repeats((inputs.model.name for inputs in opened), "models")
     sizes = dict.fromkeys(describe_shape(inputs.data.image_shape) for inputs in opened)
     if len(sizes) == 1:
         return opened, []

@@ -17,11 +17,12 @@ from jaxdef.report.results import Results
 from jaxdef.search.accuracy_curve import minimal_within
 from jaxdef.search.outcome import SUBMISSIONS, Outcome, least_distances, worst_case
 from jaxdef.search.warning_signs import check_missing_examples, check_query_gain
+from jaxdef.storage.runs.cells import PAIRED
 from jaxdef.storage.runs.rows import INCONCLUSIVE
 
 
-class CellSummary:
-    """All the attacks' outcomes for one model within one threat. Its dicts are keyed by attack."""
+class Cell:
+    """One model within one threat, and the attacks that are to get figures there."""
 
     def __init__(self, evaluation: ModelEvaluation, threat_name: str) -> None:
         self.evaluation, self.threat_name = evaluation, threat_name
@@ -30,6 +31,13 @@ class CellSummary:
         self.threat = self.pairs[0].threat
         self.radius = float(np.asarray(self.threat.eps))
         self.attacks = {pair.name: pair.attack for pair in self.pairs}
+
+
+class CellSummary(Cell):
+    """All the attacks' outcomes in a cell. Its dicts are keyed by attack."""
+
+    def __init__(self, evaluation: ModelEvaluation, threat_name: str) -> None:
+        super().__init__(evaluation, threat_name)
         self.stages = {pair.name: evaluation.finished[pair] for pair in self.pairs}
         self.outcomes = {name: self._joined(stages) for name, stages in self.stages.items()}
         self.first_outcome = next(iter(self.outcomes.values()))
@@ -51,10 +59,10 @@ class CellSummary:
         if name != "all":
             return name in self.outcomes and self.outcomes[name].inconclusive
         weak = [x.success.sum() for x in self.outcomes.values() if x.inconclusive]
-        strong = [x.success.sum() for name, x in self.outcomes.items() if self._is_strong(name)]
+        strong = [x.success.sum() for name, x in self.outcomes.items() if self.is_strong(name)]
         return max(weak, default=-1) > max(strong, default=-1)
 
-    def _is_strong(self, name: str) -> bool:
+    def is_strong(self, name: str) -> bool:
         """Whether an attack is conclusive, and is `Auto`, passed its test, or broke every image."""
         outcome = self.outcomes[name]
         passed = outcome.attack_test is not None and outcome.attack_test.result == "passed"
@@ -76,6 +84,7 @@ class CellSummary:
         threat_model = strongest(map(self._threat_model, self.outcomes))
         self._add_rates(results, threat_model, "all", self.first_outcome, self._all_answers())
         self._add_least_distances(results)
+        results.arrays |= {f"{PAIRED}/{name}": x for name, x in self._for_pairing().items()}
         results.warnings += map(str, self._check_queries_against_gradients())
         modules = [module for outcome in self.outcomes.values() for module in outcome.modules]
         in_bfloat16 = any(outcome.precision == "bfloat16" for outcome in self.outcomes.values())
@@ -103,6 +112,17 @@ class CellSummary:
         own = np.hstack([answers_for_worst_case([x.result for x in chunk]) for chunk in by_chunk])
         inherited = [x.prediction for cell in self.smaller_radii for x in cell.outcomes.values()]
         return np.vstack([own, *inherited])
+
+    def robust(self) -> np.ndarray:
+        """Whether each image stays correct in the worst case."""
+        return worst_case(self._all_answers(), self.first_outcome.label)[0]
+
+    def _for_pairing(self) -> dict[str, np.ndarray]:
+        """What a later run needs, to take this cell as its baseline."""
+        test = self.evaluation.test
+        arrays = {"robust": self.robust(), "label": np.asarray(self.first_outcome.label)}
+        arrays["pixels"] = np.concatenate(self.evaluation.digests)
+        return arrays if test.files is None else arrays | {"file": np.asarray(test.files, str)}
 
     def _add_clean_rates(self, results: Results) -> None:
         answers, labels = self.first_outcome.clean_prediction, self.first_outcome.label

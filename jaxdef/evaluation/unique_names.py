@@ -1,8 +1,9 @@
 """Reads a user's list of attacks, models or threats, and gives each item a name of its own.
 
-The names label rows and files, so they must differ even once they are made fit for a file system.
+Rows and tables keep a name's spelling. Files get a form of it that is safe on any file system.
 """
 
+import hashlib
 import os
 import re
 from collections import Counter
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.output.text import printable
+from jaxdef.loading.naming import split_name
 from jaxdef.report.text import radius_text
 from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.settings import recorded
@@ -19,21 +22,29 @@ class Entry(NamedTuple):
     """One item of a user's list."""
 
     name: str | None
-    """The user's name for it, if the list was a mapping."""
+    """The user's name for it, from a mapping or from `NAME=SPEC`."""
     item: Any
+
+
+def _checked(name: Any, kind: str) -> str:
+    if not isinstance(name, str) or not re.search(r"[^\W_]", name):
+        raise InputError(f"the {kind} are named by {name!r}; a name needs a letter or a digit")
+    return name
+
+
+def _listed(item: Any, kind: str) -> Entry:
+    name, item = split_name(item) if isinstance(item, str) else (None, item)
+    return Entry(None if name is None else _checked(name, kind), item)
 
 
 def entries(given: Any, kind: str, required: bool = True) -> list[Entry]:
     """Read one item, a sequence, or a mapping from names to items. `kind` is for the errors."""
     if isinstance(given, Mapping):
-        for name in given:
-            if not isinstance(name, str) or not re.search(r"[^\W_]", name):  # A letter or digit.
-                raise InputError(f"the {kind} are named by {name!r}; map names to {kind}")
-        found = [Entry(name, item) for name, item in given.items()]
+        found = [Entry(_checked(name, kind), item) for name, item in given.items()]
     elif isinstance(given, str) or callable(given) or not isinstance(given, Iterable):
-        found = [Entry(None, given)]  # A torch.nn.Sequential is one model, though it iterates.
+        found = [_listed(given, kind)]  # A torch.nn.Sequential is one model, though it iterates.
     else:
-        found = [Entry(None, item) for item in given]
+        found = [_listed(item, kind) for item in given]
     if required and not found:
         raise InputError(f"there are no {kind}; pass at least one")
     return [
@@ -57,6 +68,18 @@ def folder_name(text: str) -> str:
     return ".".join(map(subject_name, re.split(r"(?<=\d)\.(?=\d)", text)))
 
 
+def file_names(names: Iterable[str]) -> dict[str, str]:
+    """Each name's form on disk. A short digest tells apart names such as `Ours` and `Ours+`."""
+    plain = {name: subject_name(name) for name in names}
+    uses = Counter(plain.values())
+    return {
+        name: stem
+        if uses[stem] == 1 or name == stem
+        else f"{stem}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+        for name, stem in plain.items()
+    }
+
+
 def _differing_settings(items: Sequence[Any]) -> list[str]:
     """For each item, its values of the plain settings in which the items differ: `steps=10`."""
     settings = [x if isinstance(x, dict) else {} for x in map(recorded, items)]
@@ -70,6 +93,12 @@ def _differing_settings(items: Sequence[Any]) -> list[str]:
 
     keys = [key for key in settings[0] if differs(key)]
     return [" ".join(f"{key}={text(own[key])}" for key in keys) for own in settings]
+
+
+def refuse_repeats(names: Iterable[str], kind: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"two {kind} would both be saved as {name}; rename one")
 
 
 def unique_names(
@@ -93,7 +122,6 @@ def unique_names(
                 suffixes = [str(number + 1) for number in range(len(suffixes))]
             for i, suffix in zip(clashing, suffixes, strict=True):
                 names[i] = f"{names[i]} {suffix}".strip()
-    for name, count in Counter(map(on_disk, names)).items():
-        if count > 1:
-            raise InputError(f"two {kind} would both be saved as {name}; rename one")
+    names = [printable(name).strip() or "model" for name in names]
+    refuse_repeats(names, kind)
     return names

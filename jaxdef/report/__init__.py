@@ -3,8 +3,10 @@
 A report is made from a `jaxdef.storage.runs.run.Run` alone, so it can be rebuilt from a run folder
 at any time. Each kind of run says what its report holds in a `RunKind`.
 
-- The building blocks are `text`, `budgets`, `table`, `layouts`, `formats`, `plot`, `gallery` and
-  `glossary`.
+- The building blocks are `text`, `budgets`, `table`, `layouts`, `plot`, `gallery` and `glossary`.
+- `shown`, `metrics` and `best` decide how a table looks to people, and `formats`, `latex` and
+  `terminal` write it.
+- `gate` holds a gate's verdict, and `summary` gives an evaluation's result to scripts.
 - `run_kind` is the interface. `evaluation/`, `training` and `selection` implement it here, and each
   study does so in its own package. `kinds` finds the kind of a given run.
 - `page` assembles `report.html`, and `comparison` sets several runs side by side.

@@ -1,21 +1,36 @@
 """The tables and plots that set several runs side by side, for `jaxdef report A B ...`."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from jaxdef.report.best import with_best
 from jaxdef.report.budgets import with_budget
+from jaxdef.report.evaluation.conditions import condition_sentences
 from jaxdef.report.evaluation.figures import sweep_of
+from jaxdef.report.evaluation.likeness import attacks_of, conditions_of
 from jaxdef.report.kinds import all_kinds
-from jaxdef.report.plot import SHARE_LIMITS, Plot, as_plot, new_panels
+from jaxdef.report.plot import Plot, as_plot, new_panels, show_shares
+from jaxdef.report.shown import headings, shown
+from jaxdef.report.spelling import spelled_table
 from jaxdef.report.table import Table
-from jaxdef.report.text import figure_text, image_counts
+from jaxdef.report.text import (
+    cell_title,
+    figure_text,
+    image_counts,
+    listed,
+    radius_label,
+    threat_of,
+)
 from jaxdef.storage.runs.budgets import query_budgets
-from jaxdef.storage.runs.cells import cell_name, cells_of
+from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.rows import PLAIN, Row
 from jaxdef.storage.runs.run import Run
+
+_BOLD_NOTE = "The best is in bold, among runs with the same data, threat and attacks."
 
 
 def labelled(folders: Sequence[Path], runs: Sequence[Run]) -> dict[str, Run]:
@@ -26,7 +41,7 @@ def labelled(folders: Sequence[Path], runs: Sequence[Run]) -> dict[str, Run]:
     for path, run in zip(paths, runs, strict=True):
         label = path.relative_to(root).as_posix()
         for cell in cells_of(run):
-            found[f"{label}: {cell_name(cell.settings)}" if run.is_grid else label] = cell
+            found[f"{label}: {cell_title(cell.rows[0])}" if run.is_grid else label] = cell
     return found
 
 
@@ -37,17 +52,68 @@ def _main_settings(run: Run) -> str:
     budgets = query_budgets(run)
     attacks = [with_budget(name, budgets.get(name)) for name in settings["attacks"]]
     flags = [name.replace("_", "-") for name in ("targeted", "eight_bit") if settings.get(name)]
-    return ", ".join([f"{settings['norm']} {settings['eps']}", *attacks, *flags])
+    return ", ".join([shown(threat_of(run.rows[0])), *attacks, *flags])
 
 
 def _overview(runs: dict[str, Run]) -> Table:
-    header = ["run", "command", "data", "settings", "seed", "device"]
+    header = headings("run", "command", "data", "settings", "seed", "device")
     rows = [
         [label, run.command, run.data, _main_settings(run), str(run.seed), run.hardware["device"]]
         for label, run in runs.items()
     ]
     note = "Figures compare only where the data, the radius, the attacks and their budgets agree."
     return Table("runs", "Runs", note, header, rows)
+
+
+def _measurement(run: Run) -> str:
+    """Text that is equal for two runs whose figures can be ranked."""
+    settings = run.settings
+    if run.command != "evaluate":
+        return str([run.command, run.data, *map(settings.get, ("buzz", "detection", "attacks"))])
+    threat = settings.get("threat_settings")
+    return str([run.data, threat, attacks_of(settings), conditions_of(settings, run.seed)])
+
+
+def _as_rival(row: Row, run: Run) -> Row:
+    """The row, with all that must agree in its `threat`, so that `with_best` can see it."""
+    return row._replace(threat=str([row.norm, row.eps, _measurement(run)]))
+
+
+def _threats_note(runs: Sequence[Run]) -> list[str]:
+    """Sentences on the data and the threats of these runs."""
+    sentences = [f"The images are from {listed(dict.fromkeys(run.data for run in runs))}."]
+    threats = [shown(threat_of(run.rows[0])) for run in runs if run.rows[0].threat]
+    if threats:
+        sentences.append(f"Attacks are at {listed(dict.fromkeys(threats))}, on pixels in [0, 1].")
+    return sentences
+
+
+def _evaluations_table(runs: dict[str, Run]) -> Table:
+    """A line for each evaluation, named by its model, or by its label if that is not enough."""
+    uses = Counter(cell_title(run.rows[0]) for run in runs.values())
+    rows, figures = [], []
+    notes: dict[str, list[str]] = {}
+    for label, run in runs.items():
+        (clean,), budgets = run.where(metric="clean_accuracy"), query_budgets(run)
+        (worst,) = run.figures("correct_rate", attack="all")
+        name = worst.subject if uses[cell_title(worst)] == 1 else label
+        attacks = ", ".join(with_budget(x, budgets.get(x)) for x in run.settings["attacks"])
+        pair = _as_rival(clean, run), _as_rival(worst, run)
+        texts = [figure_text(row, interval=True, digits=3) for row in pair]
+        rows.append([name, threat_of(worst), *texts, attacks, worst.threat_model])
+        figures.append(worst)
+        for sentence in condition_sentences(run.settings):
+            notes.setdefault(sentence, []).append(name)
+    note = [
+        f"On {image_counts(figures)} images, with 95% intervals.",
+        *_threats_note([*runs.values()]),
+    ]
+    note += [
+        x if len(names) == len(runs) else f"{listed(names)}: {x}" for x, names in notes.items()
+    ]
+    header = headings("model", "threat", "clean", "robust", "attacks", "threat model")
+    table = Table("robust-accuracy", "Robust accuracy", " ".join(note), header, rows, 2)
+    return with_best(table._replace(bold_note=_BOLD_NOTE))
 
 
 def _lines(run: Run, metric: str) -> dict[tuple[str, str], Row]:
@@ -64,7 +130,7 @@ def _lines(run: Run, metric: str) -> dict[tuple[str, str], Row]:
             conditions.append(row.attack)
         if run.command == PLAIN and row.threat:
             conditions.append(row.threat)
-        lines[subject, ", ".join(conditions)] = row
+        lines[subject, ", ".join(conditions)] = _as_rival(row, run)
     return lines
 
 
@@ -87,13 +153,29 @@ def _metric_table(runs: dict[str, Run], metric: str, title: str) -> Table:
         for line in dict.fromkeys(line for lines in columns.values() for line in lines)
     ]
     rows = [row for lines in columns.values() for row in lines.values()]
-    note = f"With 95% intervals, over {image_counts(rows)} images."
-    header = ["subject", "threat model", *(_heading(x, runs[x], metric) for x in columns)]
-    return Table(metric, title, note, header, body)
+    note = [f"With 95% intervals, over {image_counts(rows)} images."]
+    note += _threats_note([runs[label] for label in columns]) if columns else []
+    header = [
+        *headings("subject", "threat model"),
+        *(_heading(x, runs[x], metric) for x in columns),
+    ]
+    table = with_best(Table(metric, title, " ".join(note), header, body, 2, bold_note=_BOLD_NOTE))
+    for label in columns:
+        table = spelled_table(runs[label], table)
+    return table
 
 
 def comparison_tables(runs: dict[str, Run]) -> list[Table]:
-    """An overview of the runs, and a table for each compared metric that any of them has."""
+    """An overview of the runs, and then their figures.
+
+    Evaluations share one table, and get another of wrong answers if a model abstains. With other
+    runs among them, each compared metric gets a table.
+    """
+    if all(run.command == "evaluate" for run in runs.values()):
+        tables = [_overview(runs), _evaluations_table(runs)]
+        if any(row.value for run in runs.values() for row in run.figures("abstained_rate")):
+            tables.append(_metric_table(runs, "wrong_rate", "Wrong under attack"))
+        return tables
     titles: dict[str, str] = {}
     for kind in all_kinds().values():
         titles.update(kind.compared_metrics)
@@ -116,7 +198,8 @@ def comparison_plots(runs: dict[str, Run]) -> list[Plot]:
         for sweep in by_norm[norm].values():
             radii, correct = sweep.T[:2]
             lines += axes.plot(radii, correct, "o-")
-        axes.set(xlabel=f"{norm} radius", ylabel="correct", ylim=SHARE_LIMITS)
+        axes.set_xlabel(radius_label(norm))
+        show_shares(axes, "Accuracy")
         axes.legend(lines, list(by_norm[norm]), frameon=False)
     caption = (
         "The share of each run's first images that stays correct, against the radius. Only a run's "

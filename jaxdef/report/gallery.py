@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxdef.core.output.text import printable
 from jaxdef.report.plot import Plot, as_plot, new_panels
-from jaxdef.storage.runs.cells import cell_name, cells_of
+from jaxdef.report.text import cell_title
+from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.run import Run
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def galleries(run: Run) -> dict[str, list[Example]]:
     if not run.is_grid:
         return {attack: _examples(cell, attack) for cell, attack in shown}
     return {
-        f"{attack} on {cell_name(cell.settings)}": _examples(cell, attack)
+        f"{attack} on {cell_title(cell.rows[0])}": _examples(cell, attack)
         for cell, attack in shown[:_MOST_GALLERIES_IN_A_GRID]
     }
 

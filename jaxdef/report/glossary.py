@@ -149,7 +149,8 @@ class Glossary:
 
     def table_definitions(self, table: Table) -> list[tuple[str, str]]:
         """The terms in a table, each with its definition."""
-        parts = [" ".join(table.header), " ".join(cell for row in table.rows for cell in row)]
+        header = [heading for heading in table.header if heading not in table.csv_only]
+        parts = [" ".join(header), " ".join(cell for row in table.rows for cell in row)]
         if any(keyword in table.note for keyword in self._note_keywords):
             parts.append(table.note)
         return self.definitions("\n".join(parts))

@@ -1,12 +1,15 @@
 """Finding the `RunKind` that makes a given run's report."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from jaxdef.report import registry
 from jaxdef.report.evaluation.kind import EVALUATION
 from jaxdef.report.glossary import Glossary, UserName
+from jaxdef.report.plot import Plot
 from jaxdef.report.run_kind import RunKind
 from jaxdef.report.selection import SELECTION
+from jaxdef.report.spelling import spelled, spelled_table
 from jaxdef.report.table import Table
 from jaxdef.report.training import TRAINING
 from jaxdef.storage.runs.rows import PLAIN
@@ -32,7 +35,22 @@ def kind_of(run: Run) -> RunKind:
 
 def headline_tables(run: Run) -> list[Table]:
     """A run's main tables, which the terminal and `Results` show."""
-    return kind_of(run).headline_tables(run)
+    return [spelled_table(run, table) for table in kind_of(run).headline_tables(run)]
+
+
+def detail_tables(run: Run) -> list[Table]:
+    return [spelled_table(run, table) for table in kind_of(run).detail_tables(run)]
+
+
+def findings(run: Run) -> list[str]:
+    return [spelled(run, paragraph) for paragraph in kind_of(run).findings(run)]
+
+
+def plots(run: Run) -> list[Plot]:
+    found = [plot for plot in kind_of(run).plots(run) if plot is not None]
+    for plot in found if run.settings.get("spellings") else ():
+        plot.reword(partial(spelled, run))
+    return found
 
 
 def glossary_for(runs: Sequence[Run], labels: Iterable[str] = ()) -> Glossary:
@@ -44,4 +62,5 @@ def glossary_for(runs: Sequence[Run], labels: Iterable[str] = ()) -> Glossary:
     names = [UserName(label) for label in labels]
     for run in runs:
         names += [UserName(run.data), *kind_of(run).user_names(run)]
+        names += map(UserName, run.settings.get("spellings", {}).values())
     return Glossary(terms, names, [name for run in runs for name in run.distinct("threat_model")])

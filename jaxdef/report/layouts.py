@@ -3,12 +3,24 @@
 from collections.abc import Sequence
 
 from jaxdef.core.errors import InputError
+from jaxdef.report.best import with_best
+from jaxdef.report.metrics import metric_heading, subjects_heading
+from jaxdef.report.shown import Shown, headings, shown
 from jaxdef.report.table import Table
-from jaxdef.report.text import MISSING, figure_text, image_counts, listed, radius_text
+from jaxdef.report.text import (
+    MISSING,
+    figure_text,
+    image_counts,
+    listed,
+    radius_text,
+    threat_of,
+)
 from jaxdef.storage.runs.rows import Row, subject_name
 
 _KEY_COLUMNS = "subject", "threat", "threat_model", "attack", "metric"
 """The columns that together identify a row."""
+
+_SPECIAL_ATTACKS = {"none": "no attack", "all": "worst case"}
 
 Labels = tuple[str, ...]
 
@@ -24,6 +36,12 @@ def _label(row: Row, column: str) -> str:
     value = getattr(row, column)
     if value is None:
         return MISSING
+    if column == "threat":
+        return threat_of(row)
+    if column == "metric":
+        return Shown(value, metric_heading(value))
+    if column == "attack":
+        return Shown(value, _SPECIAL_ATTACKS.get(value, value))
     return radius_text(value) if column == "eps" else str(value)
 
 
@@ -31,12 +49,15 @@ def _labels(row: Row, columns: Sequence[str]) -> Labels:
     return tuple(_label(row, column) for column in columns)
 
 
-def _headings(columns: Sequence[str]) -> list[str]:
-    return [column.replace("_", " ") for column in columns]
+def _headings(columns: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    names = [column.replace("_", " ") for column in columns]
+    special = {"eps": "Radius", "subject": subjects_heading(rows)}
+    return [Shown(name, special.get(name, name.capitalize())) for name in names]
 
 
 def _note(rows: Sequence[Row], intervals: bool, paper: bool) -> str:
-    note = f"Over {image_counts(rows)} images."
+    threats = dict.fromkeys(shown(threat_of(row)) for row in rows if row.threat)
+    note = f"Over {image_counts(rows)} images" + (f", at {listed(threats)}." if threats else ".")
     if intervals:
         note += " Square brackets hold 95% intervals."
     if paper and any(row.paper is not None for row in rows):
@@ -53,7 +74,8 @@ def listing(rows: Sequence[Row]) -> Table:
         for row in rows
     ]
     note = _note(rows, intervals=True, paper=True)
-    return Table("results", "Results", note, [*_headings(columns), "value"], body)
+    header = [*_headings(columns, rows), *headings("value")]
+    return Table("results", "Results", note, header, body, naming_columns=len(columns))
 
 
 def _collision_error(first: Row, second: Row) -> InputError:
@@ -105,8 +127,10 @@ def pivot(
         return figure_text(row, interval=intervals, paper=paper, digits=digits)
 
     body = [[*line, *(cell(line, column) for column in columns)] for line in lines]
-    header = [*_headings(down), *(", ".join(column) or "value" for column in columns)]
+    header = _headings(down, rows)
+    header += [Shown(", ".join(x) or "value", ", ".join(map(shown, x)) or "Value") for x in columns]
     note = _note(rows, intervals, paper)
     if "metric" not in (*down, *across):
-        note = f"Figures are {listed(dict.fromkeys(row.metric for row in rows))}. {note}"
-    return Table(subject_name(title or "table"), title, note, header, body)
+        note = f"{listed(dict.fromkeys(metric_heading(row.metric) for row in rows))}. {note}"
+    name = subject_name(title or "table")
+    return with_best(Table(name, title, note, header, body, naming_columns=len(down)))

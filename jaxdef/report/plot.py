@@ -1,8 +1,10 @@
-"""Making matplotlib figures, and turning them into PNG. No global matplotlib state is used."""
+"""Making matplotlib figures, and turning them into PNG, PDF and SVG. pyplot is never used."""
 
+import dataclasses
 import io
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from jaxdef.core.output.text import printable_lines
 
@@ -12,29 +14,66 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 GREEN, GRAY, RED = "#1b9e77", "#b8b8b8", "#d95f02"
-SHARE_LIMITS = -0.02, 1.02
-"""The limits of an axis of shares, with a margin so that lines at 0 and 1 show."""
 
 _COLOURS = "#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
 _MARKERS = "osD^v"
+# Journals refuse matplotlib's default Type 3 fonts. The salt makes an SVG's ids repeat.
+_VECTOR_SETTINGS = {"pdf.fonttype": 42, "svg.hashsalt": "jaxdef"}
+# With no dates in them, the same run gives the same files.
+_METADATA = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-class Plot(NamedTuple):
-    """A finished figure.
+@dataclasses.dataclass(frozen=True)
+class Plot:
+    """A finished figure, which is drawn when a file of it is needed.
 
     Attributes:
-        name: The stem of its file in a run folder's `report/`.
+        name: The stem of its files in a run folder's `report/`.
         caption: The sentences below it.
-        png: The picture.
-        width: Its width on the page, in CSS pixels.
-        words: All the text in the picture, so that the page can define its terms.
+        figure: The picture.
     """
 
     name: str
     caption: str
-    png: bytes
-    width: int
-    words: str
+    figure: "Figure"
+
+    @property
+    def width(self) -> int:
+        """Its width on the page, in CSS pixels."""
+        return round(96 * self.figure.get_figwidth())
+
+    @property
+    def words(self) -> str:
+        """All the text in the picture, so that the page can define its terms."""
+        from matplotlib.text import Text
+
+        return " ".join(text.get_text() for text in self.figure.findobj(Text))
+
+    def reword(self, change: Callable[[str], str]) -> None:
+        """Change each label's text, and show it as it is, even if it holds `$...$`."""
+        from matplotlib.text import Text
+
+        for text in self.figure.findobj(Text):
+            if label := text.get_text():  # Numeric ticks are still empty, and keep their maths.
+                text.set(text=change(label), parse_math=False, usetex=False)
+
+    def _drawn(self, suffix: str) -> bytes:
+        file = io.BytesIO()
+        self.figure.savefig(file, format=suffix, dpi=130, metadata=_METADATA[suffix])
+        return file.getvalue()
+
+    @cached_property
+    def png(self) -> bytes:
+        return self._drawn("png")
+
+    def files(self) -> dict[str, bytes]:
+        """The picture as PNG, PDF and SVG, by suffix."""
+        import matplotlib
+
+        files = {"png": self.png}
+        self.figure.set_layout_engine(None)  # Keep the PNG's layout, which is slow to find.
+        with matplotlib.rc_context(_VECTOR_SETTINGS):  # type: ignore[arg-type]
+            return files | {suffix: self._drawn(suffix) for suffix in ("pdf", "svg")}
 
 
 def new_panels(
@@ -61,16 +100,14 @@ def legend_below(figure: "Figure", handles: Mapping[str, "Artist"], columns: int
     )
 
 
-def as_plot(name: str, caption: str, figure: "Figure") -> Plot:
-    """Render a figure."""
-    from matplotlib.text import Text
+def show_shares(axes: "Axes", label: str) -> None:
+    """Make the vertical axis one of per cents, with a margin so that lines at its ends show."""
+    axes.set(ylabel=label, ylim=(-0.02, 1.02))
+    axes.yaxis.set_major_formatter("{x:.0%}")
 
-    # Labels hold users' names, so stop matplotlib from reading $...$ in them as maths. Numeric
-    # ticks are still empty here, and keep their maths.
-    for text in figure.findobj(Text):
-        if label := text.get_text():
-            text.set(text=printable_lines(label), parse_math=False, usetex=False)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    words = " ".join(text.get_text() for text in figure.findobj(Text))
-    return Plot(name, caption, png.getvalue(), round(96 * figure.get_figwidth()), words)
+
+def as_plot(name: str, caption: str, figure: "Figure") -> Plot:
+    """Finish a figure. Its labels may hold users' names, which stay text."""
+    plot = Plot(name, caption, figure)
+    plot.reword(printable_lines)
+    return plot

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +13,19 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.metrics import Estimate
 from jaxdef.core.output.files import write_text
 from jaxdef.report.budgets import budget_note
-from jaxdef.report.formats import as_html, as_latex, tag
+from jaxdef.report.evaluation.conditions import selection_note
+from jaxdef.report.formats import as_html, tag
+from jaxdef.report.gate import Gate, gate_in
 from jaxdef.report.kinds import headline_tables
+from jaxdef.report.latex import as_latex
 from jaxdef.report.layouts import check_column, listing, pivot
 from jaxdef.report.page import report_files
+from jaxdef.report.spelling import spelled_table
+from jaxdef.report.summary import summary_json
 from jaxdef.report.table import Table
 from jaxdef.storage.runs.folder import read_run, results_csv
 from jaxdef.storage.runs.publish import Publisher
-from jaxdef.storage.runs.rows import PLAIN, Row
+from jaxdef.storage.runs.rows import PLAIN, Row, subject_name
 from jaxdef.storage.runs.run import Origin, Run, current_origin
 
 if TYPE_CHECKING:
@@ -33,6 +38,14 @@ def _matches(value: Any, wanted: Any) -> bool:
     if isinstance(value, float) and isinstance(wanted, float | np.floating):
         return math.isclose(value, wanted, rel_tol=1e-6)  # A radius may have been a float32.
     return bool(value == wanted)
+
+
+def _matching(values: Collection[Any], wanted: Any, column: str) -> list[Any]:
+    """The values that `select` keeps. So "pgd-at-ours" finds "PGD-AT (ours)", and the reverse."""
+    exact = [value for value in values if _matches(value, wanted)]
+    if exact or column not in ("subject", "attack", "threat_model") or not isinstance(wanted, str):
+        return exact
+    return [value for value in values if subject_name(value) == subject_name(wanted)]
 
 
 def _write_if_asked(text: str, path: str | os.PathLike[str] | None) -> str:
@@ -72,6 +85,8 @@ class Results:
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # How the run that these came from was made. Rows that were assembled by hand have none.
     _origin: Origin | None = dataclasses.field(default=None, compare=False, kw_only=True)
+    # The run folder that holds them, if one does.
+    _folder: Path | None = dataclasses.field(default=None, compare=False, kw_only=True)
 
     @property
     def withheld(self) -> list[dict[str, str]]:
@@ -86,6 +101,15 @@ class Results:
     def inconclusive(self) -> list[Row]:
         """The rows of attacks that proved too weak, whose metrics start with `inconclusive_`."""
         return [row for row in self.rows if row.is_inconclusive]
+
+    @property
+    def gate(self) -> Gate | None:
+        """The verdict on an evaluation's `min_accuracy` and `baseline`; None if it had neither.
+
+        It is true only if it passed, so a test can `assert results.gate`. Its `status` is "passed",
+        "failed" or "inconclusive", its `checks` give the reasons, and its `caveats` the limits.
+        """
+        return gate_in(self.details)
 
     def add(
         self, subject: str, threat_model: str, attack: str, metric: str, estimate: Estimate
@@ -106,7 +130,8 @@ class Results:
         """Keep some of the rows.
 
         Args:
-            **columns: For each column, the value to keep or a collection of values.
+            **columns: For each column, the value to keep or a collection of values. A name that
+                no row has stands for those that differ from it only in case and punctuation.
 
         Returns:
             The rows that match in every column, in their order, with all the warnings but no
@@ -118,7 +143,7 @@ class Results:
             present = dict.fromkeys(getattr(row, column) for row in self.rows)
             is_collection = isinstance(given, Iterable) and not isinstance(given, str)
             wanted = list(given) if is_collection else [given]
-            kept = {value for value in present if any(_matches(value, x) for x in wanted)}
+            kept = {value for x in wanted for value in _matching(present, x, column)}
             if not kept:
                 raise InputError(
                     f"no row has {column}={given!r}; there are: {', '.join(map(str, present))}"
@@ -148,16 +173,20 @@ class Results:
             columns: The same for the table's columns.
             intervals: Show 95% intervals, in square brackets.
             paper: Show the paper's figures where there are any, in round brackets.
-            digits: Decimal places.
+            digits: Decimal places of the fractions. Per cents have two fewer, and at least one.
             title: The table's caption.
 
         Returns:
             A table of text, with a `header` and `rows`. It prints, and `save(path)` writes it as
-            `path.csv`, `path.md` and `path.tex`.
+            `path.csv`, `path.md` and `path.tex`. `header`, `rows` and the CSV file hold fractions.
+            The other forms show per cents, with the best of the subjects in bold.
         """
         table = pivot(self.rows, rows, columns, intervals, paper, digits, title)
-        budgets = budget_note(self._run()) if self._origin else ""
-        return table._replace(note=table.note + budgets)
+        if self._origin is None:
+            return table
+        run = self._run()
+        note = table.note + selection_note(run) + budget_note(run)
+        return spelled_table(run, table._replace(note=note))
 
     def to_pandas(self) -> "pd.DataFrame":
         """Convert the rows to a data frame. pandas must be installed.
@@ -184,6 +213,20 @@ class Results:
             The text.
         """
         return _write_if_asked(results_csv(self._run()), path)
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Convert an evaluation's main figures and its gate's verdict to JSON, as `--json` does.
+
+        Args:
+            path: Also write them to this file.
+
+        Returns:
+            The text.
+        """
+        run = self._run()
+        if run.command != "evaluate":
+            raise InputError("only a whole evaluation has a summary in JSON; use to_csv")
+        return _write_if_asked(summary_json(run, self._folder), path)
 
     def to_latex(self, path: str | os.PathLike[str] | None = None) -> str:
         """Convert the headline tables, or a selection's rows, to LaTeX.
@@ -218,7 +261,8 @@ class Results:
             Its results.
         """
         run = read_run(Path(folder))
-        return Results(run.rows, run.details, run.warnings, run.arrays, _origin=run.origin)
+        parts = run.rows, run.details, run.warnings, run.arrays
+        return Results(*parts, _origin=run.origin, _folder=Path(folder))
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -248,7 +292,7 @@ class Results:
         lines = [f"Warning: {warning}" for warning in self.warnings[:_PRINTED_WARNINGS]]
         if len(self.warnings) > _PRINTED_WARNINGS:
             lines.append(f"`warnings` has {len(self.warnings) - _PRINTED_WARNINGS} more.")
-        return tables, lines
+        return tables, lines + ([] if self.gate is None else self.gate.lines())
 
     def __repr__(self) -> str:
         tables, lines = self._preview()

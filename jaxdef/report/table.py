@@ -5,11 +5,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxdef.core.output.files import write_text
-from jaxdef.report.formats import FORMATS, as_html, as_text
+from jaxdef.report.formats import FORMATS, as_html
+from jaxdef.report.terminal import as_text
 
 
 class Table(NamedTuple):
     """A table of text, which prints and can be saved as CSV, Markdown and LaTeX.
+
+    `header`, `rows` and the CSV file hold column names and fractions. The other forms show
+    headings, per cents and the best figures in bold.
 
     Attributes:
         name: The stem of its files in a run folder's `report/`.
@@ -17,6 +21,9 @@ class Table(NamedTuple):
         note: The sentences below it, which say how to read it.
         header: A heading for each column.
         rows: A list of cells for each row. The first cell names the row.
+        naming_columns: How many of the first columns it takes to tell the rows apart.
+        csv_only: The names of columns that would tell a reader nothing, and are not shown.
+        bold_note: A sentence on what bold means, which is shown if anything is bold.
     """
 
     name: str
@@ -24,11 +31,15 @@ class Table(NamedTuple):
     note: str
     header: list[str]
     rows: list[list[str]]
+    naming_columns: int = 1
+    csv_only: tuple[str, ...] = ()
+    bold_note: str = "The best are in bold."
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `path.csv`, `path.md` and `path.tex`."""
+        """Write `path.csv`, `path.md` and `path.tex`. The file's name starts its label."""
+        named = self._replace(name=Path(path).name)
         for suffix, convert in FORMATS.items():
-            write_text(Path(f"{os.fspath(path)}.{suffix}"), convert(self))
+            write_text(Path(f"{os.fspath(path)}.{suffix}"), convert(named))
 
     def shortened(self, most: int) -> "Table":
         """The first `most` rows, with a note if any were dropped."""

@@ -25,9 +25,10 @@ from jaxdef.core.output.text import printable
 from jaxdef.core.output.warnings import show
 from jaxdef.core.runtime import hosts
 from jaxdef.core.runtime.compilation_cache import cache_compilations
-from jaxdef.report.formats import print_table
+from jaxdef.report.gate import gate_in
 from jaxdef.report.page import report_files
 from jaxdef.report.results import Results
+from jaxdef.report.terminal import print_paragraphs, print_table
 from jaxdef.storage.cache.stages import Stages
 from jaxdef.storage.runs.folder import REPORT_PAGE
 from jaxdef.storage.runs.publish import Publisher, WriteProducts
@@ -57,6 +58,13 @@ def rebuild_report(folder: Path, run: Run) -> None:
     Publisher(folder, report_files).replace_report(run)
 
 
+def print_ending(details: dict[str, Any], folder: Path) -> None:
+    """Print the verdict of a run's gate, if it had one, and where its report is."""
+    if (gate := gate_in(details)) is not None:
+        print_paragraphs(gate.lines())
+    print(f"\nReport: {printable(str(folder / REPORT_PAGE))}")
+
+
 def _print_results(results: Results, folder: Path) -> None:
     show(results.warnings)  # This skips those that were shown when they were found.
     for table in results._tables():
@@ -66,7 +74,7 @@ def _print_results(results: Results, folder: Path) -> None:
     if results.warnings:
         count = len(results.warnings)
         say(f"Warnings: {count}. They are printed above, and at the top of the report.")
-    print(f"\nReport: {printable(str(folder / REPORT_PAGE))}")
+    print_ending(results.details, folder)
 
 
 @dataclasses.dataclass
@@ -104,7 +112,7 @@ class Workspace:
         if self.stages.notes:
             results.details["not_cached"] = self.stages.notes
         run = describe(results, command, data, seed, settings, self.stages.times)._run()
-        folder = self.folder
+        folder = results._folder = self.folder
         if folder is None:
             return
 

@@ -27,7 +27,7 @@ _FEWEST_LATE, _LEAST_LATE_SHARE = 2, 0.1
 _ENOUGH_QUERIES = 1000
 
 
-def _binomial_tail(least: int, trials: int, chance: float) -> float:
+def binomial_tail(least: int, trials: int, chance: float) -> float:
     """The probability of at least `least` events. SciPy's would take a second to import."""
     counts = np.arange(trials + 1)
     log_factorials = np.cumsum(np.log(np.maximum(counts, 1)))
@@ -66,7 +66,7 @@ class AttackTest(Pytree, saved_as="attack-test"):
             return "skipped"
         if self.found >= _PASSING_SHARE * self.planted:
             return "passed"
-        chance = _binomial_tail(self.planted - self.found, self.planted, _TOLERATED_MISSES)
+        chance = binomial_tail(self.planted - self.found, self.planted, _TOLERATED_MISSES)
         return "failed" if chance < _SIGNIFICANCE else "undecided"
 
     def check(self) -> list[Diagnostic]:

@@ -21,9 +21,11 @@ from jaxdef.attacks.cascade import map_members, members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
+from jaxdef.core.output.text import printable
 from jaxdef.core.pytree import Pytree
 from jaxdef.core.threats import Linf, Threat
 from jaxdef.evaluation.attacks_and_threats import known_attacks
+from jaxdef.loading.naming import split_name
 from jaxdef.loading.saved import load
 from jaxdef.loading.specs import name_of_function, names_a_function
 from jaxdef.loading.user_files import call_factory
@@ -129,6 +131,25 @@ def name_of(spec: str) -> str:
     return Path(spec).resolve().name if Path(spec).is_dir() else spec
 
 
+def _name_in_list(text: str) -> str:
+    name, spec = split_name(text)
+    return name or name_of(spec)
+
+
+def spellings(*choices: Entries) -> dict[str, str]:
+    """How the user spelled the entries that they named, by short name, where the two differ."""
+    names: list[str] = []
+    for wanted in filter(None, choices):
+        if isinstance(wanted, Mapping):
+            names += map(str, wanted)
+            continue
+        for text in map(str, [wanted] if isinstance(wanted, str) else wanted):
+            name, spec = split_name(text)
+            if name or Path(spec).is_dir():
+                names.append(name or name_of(spec))
+    return {subject_name(name): printable(name) for name in names if subject_name(name) != name}
+
+
 def choose(
     kind: str,
     wanted: Entries,
@@ -170,8 +191,8 @@ def choose(
         specs = [wanted] if isinstance(wanted, str) else wanted
         if not isinstance(specs, Sequence) or not all(isinstance(x, str | Path) for x in specs):
             raise InputError(f"give each {kind} a name, by passing a mapping such as {{'mine': x}}")
-        entries = {str(spec): find(str(spec)) for spec in specs}
-        names = {spec: tidy(spec if spec in built_in else name_of(spec)) for spec in entries}
+        entries = {str(spec): find(split_name(str(spec))[1]) for spec in specs}
+        names = {spec: tidy(spec if spec in built_in else _name_in_list(spec)) for spec in entries}
         uses = Counter(names.values())
         # Entries whose short names collide are named by their whole strings.
         found = [

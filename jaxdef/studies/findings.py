@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from jaxdef.report.glossary import UserName
+from jaxdef.report.metrics import is_share
+from jaxdef.report.text import percent_with_interval
 from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.run import Run
 
@@ -44,6 +46,8 @@ def user_attacks_note(run: Run) -> str:
 
 
 def value_with_interval(row: Row, digits: int = 2) -> str:
+    if is_share(row.metric):
+        return percent_with_interval(row)
     value, low, high = (f"{x:z.{digits}f}" for x in (row.value, row.low, row.high))
     return f"{value} (95% interval {low} to {high})"
 

@@ -9,6 +9,7 @@ from jaxdef.studies.buzz import figures as buzz_figures
 from jaxdef.studies.buzz import findings as buzz_findings
 from jaxdef.studies.buzz import tables as buzz_tables
 from jaxdef.studies.buzz import terms as buzz_terms
+from jaxdef.studies.captions import for_a_paper
 from jaxdef.studies.detection import figures as detection_figures
 from jaxdef.studies.detection import findings as detection_findings
 from jaxdef.studies.detection import tables as detection_tables
@@ -18,27 +19,27 @@ from jaxdef.studies.findings import user_names
 KINDS = {
     "buzz": RunKind(
         findings=buzz_findings.findings,
-        headline_tables=buzz_tables.headline_tables,
+        headline_tables=for_a_paper(buzz_tables.headline_tables),
         plots=buzz_figures.plots,
-        detail_tables=buzz_tables.detail_tables,
+        detail_tables=for_a_paper(buzz_tables.detail_tables),
         user_names=user_names,
         terms=buzz_terms.TERMS,
         compared_metrics={"delta": "δ (lower is better)"},
     ),
     "detection": RunKind(
         findings=detection_findings.findings,
-        headline_tables=detection_tables.headline_tables,
+        headline_tables=for_a_paper(detection_tables.headline_tables),
         plots=detection_figures.plots,
-        detail_tables=detection_tables.detail_tables,
+        detail_tables=for_a_paper(detection_tables.detail_tables),
         user_names=user_names,
         terms=detection_terms.TERMS,
         compared_metrics={"auc": "AUC"},
     ),
     "demo": RunKind(
         findings=demo_report.findings,
-        headline_tables=demo_report.headline_tables,
+        headline_tables=for_a_paper(demo_report.headline_tables),
         plots=demo_report.plots,
-        detail_tables=buzz_tables.detail_tables,
+        detail_tables=for_a_paper(buzz_tables.detail_tables),
         user_names=lambda run: (),  # Everything in the demo is built in.
     ),
 }

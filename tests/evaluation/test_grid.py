@@ -88,7 +88,7 @@ def test_each_cell_has_its_closed_form_and_nothing_else_changes(capsys):
     assert len({row.value for row in worst(results)}) > 3 and len(worst(results)) == 6
     for row in worst(results):
         assert row.value == exact(row.subject, row.norm, row.eps) and row.n == 24
-    assert "linf 6/255" in repr(results) and len(repr(results)) < 1000
+    assert "L∞ 6/255" in repr(results) and len(repr(results)) < 1200
     assert results.select(eps=np.float32(2 / 255)).rows[0].threat == "linf 2/255"
     assert not any(Path().iterdir()) and capsys.readouterr() == ("", "")
     assert before == (dict(jax.config.values), sys.unraisablehook, dict(os.environ))
@@ -168,7 +168,7 @@ def test_what_does_not_fit_is_left_out_with_a_warning():
     [
         ({"models": [PLAIN, lambda x: x.reshape(len(x), 7)]}, "model 2: "),
         ({"models": [PLAIN, "gone"]}, "gone is not a folder"),
-        ({"models": {"My net": PLAIN, "my_net": PLAIN}}, "both be saved as my-net"),
+        ({"models": {"net": PLAIN, "net ": PLAIN}}, "both be saved as net"),
         ({"models": {"params": {"w": 1}}}, "the model is a dict"),
         ({"models": []}, "there are no models"),
         ({"attacks": PGD}, "the class PGD"),
@@ -249,13 +249,13 @@ def test_the_command_takes_several_models_norms_and_radii(files, capsys):
     assert [x.value for x in rows] == pytest.approx(
         [exact(x.subject[2:], x.norm, x.eps) for x in rows]
     )
-    assert "Correct under attack" in capsys.readouterr().out
+    assert "Robust accuracy" in capsys.readouterr().out
 
     command("--model m.py:plain --data data.npz --attacks fgsm --norm l2 --eps 0.1 --out one")
     main(["report", "out"])
     assert not Path("comparison.html").exists()
     main(["report", "out", "one"])
-    assert "out: m-tilted at l2 0.1" in Path("comparison.html").read_text(encoding="utf-8")
+    assert "out: m-tilted at L2 0.1" in Path("comparison.html").read_text(encoding="utf-8")
     for norms, message in (
         ("linf l2", "--norm has 2 values and --eps 3"),
         ("l3", "no norm is named"),

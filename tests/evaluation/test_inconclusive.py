@@ -62,7 +62,7 @@ def test_only_a_strong_attack_makes_the_worst_case_conclusive(scripted):
 
     grid = jaxdef.evaluate("pgd", linear, IMAGES, LABELS, [THREAT, jaxdef.Linf(0.2)])
     assert grid._tables()[0].rows[0][2:] == ["inconclusive (1.000)"] * 2
-    assert "inconclusive at linf 0.1" in findings(grid._run())[0]
+    assert "inconclusive at L∞ 0.1" in findings(grid._run())[0]
     allowed = jaxdef.evaluate("pgd", linear, IMAGES, LABELS, THREAT, allow="weak-attack")
     assert not allowed.inconclusive and "found only 2 of 8" in allowed.warnings[-1]
 

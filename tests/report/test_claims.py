@@ -9,11 +9,12 @@ import pytest
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.report.attack_settings import attack_settings
-from jaxdef.report.formats import FORMATS, print_table
+from jaxdef.report.formats import FORMATS
 from jaxdef.report.grids import join_cells
 from jaxdef.report.kinds import glossary_for, headline_tables, kind_of
 from jaxdef.report.page import report_files
 from jaxdef.report.results import Results
+from jaxdef.report.terminal import print_table
 from jaxdef.report.workspace import describe
 from jaxdef.storage.runs.folder import read_run
 from jaxdef.storage.runs.rows import Row
@@ -116,7 +117,7 @@ def test_a_budget_stands_beside_its_figure(capsys):
     assert "pgd, square (1,234 queries) and" in findings(run)[1]
     print_table(table)
     for text in capsys.readouterr().out, *(as_text(table) for as_text in FORMATS.values()):
-        assert any("square" in x and "0.500" in x and "1,234" in x for x in text.splitlines())
+        assert any("square" in x and "50" in x and "1,234" in x for x in text.splitlines())
 
     grid, each = headline_tables(as_run("evaluate", *join_cells([cell(named, x) for x in "ab"])))
     assert grid.rows[0][-1] == "square 1,234; both 70" and "square (1,234 queries)" in each.header
@@ -126,10 +127,10 @@ def test_an_evaluation_records_what_its_report_needs(tmp_path):
     model, images, labels = toy_problem(8)
     named = {"NI-FGSM": attacks.Square(queries=7)}
     results = jaxdef.evaluate(named, model, images, labels, Linf(0.01), out=tmp_path)
-    assert defined(read_run(tmp_path))["ni-fgsm"] == "a random search that needs scores"
+    assert defined(read_run(tmp_path))["NI-FGSM"] == "a random search that needs scores"
     worst = results.select(attack="all", metric="correct_rate")
-    assert "ni-fgsm 7" in worst.pivot().note
-    assert "ni-fgsm (7 queries)" in repr(results.select(attack="ni-fgsm"))
+    assert "NI-FGSM 7" in worst.pivot().note
+    assert "NI-FGSM (7 queries)" in results.select(attack="ni-fgsm").to_latex()
 
 
 def test_a_studys_budgets_stand_in_its_headings():
@@ -144,7 +145,7 @@ def test_the_best_defense_is_chosen_among_the_attacks_that_are_named():
     deltas |= {("b", "pure"): 0.3, ("b", "mixed"): 0.3, ("b", "white-box"): 0.4}
     deltas |= {("c", "pure"): 0.2, ("c", "mixed"): 0.1, ("d", "pure"): 0.0}
     opening, best = findings(study({(*x, "mim"): y for x, y in deltas.items()}, attacks=["mim"]))
-    assert "over pure and mixed attacks, a and c share the lowest: 0.20" in best
+    assert "over pure and mixed attacks, a and c share the lowest: 20.0%" in best
     assert "exist for d" in best and "0.1 for mim." in opening and "cw" not in opening
 
 

@@ -23,7 +23,9 @@ def test_runs_of_different_kinds_share_a_page_and_their_names_stay_text(tmp_path
     demo = shutil.copytree(FIXTURES / "run-v1", "demo", ignore=shutil.ignore_patterns("*.npz"))
     main(["report", *correct_rates, str(demo), "--out", "both.html"])
     page = Path("both.html").read_text(encoding="utf-8")
-    correct = page[page.index("<h2>Correct under attack") : page.index("<h2>Wrong under attack")]
-    assert "<td>0.625 [0.312, 0.750]</td><td>0.000 [" in correct
+    correct = page[
+        page.index("<caption>Robust accuracy") : page.index("<caption>Wrong under attack")
+    ]
+    assert "<strong>62.5%</strong> <small>[31.2, 75.0]" in correct and ">0.0% <" in correct
     assert "buzz-4" in page and page.count("<img") == 1
     assert "&lt;b&gt;" in page and "<b>" not in page

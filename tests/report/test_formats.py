@@ -8,10 +8,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from jaxdef.core.output.text import printable
-from jaxdef.report.formats import as_csv, as_latex, as_markdown, print_table
+from jaxdef.report.formats import as_csv, as_markdown
+from jaxdef.report.latex import as_latex
 from jaxdef.report.plot import as_plot, new_panels
 from jaxdef.report.results import Results
 from jaxdef.report.table import Table
+from jaxdef.report.terminal import print_table
 from jaxdef.report.workspace import describe
 from jaxdef.storage.runs.folder import read_run, write_run
 from jaxdef.storage.runs.rows import Row, subject_name
@@ -24,7 +26,7 @@ def test_users_text_stays_text(tmp_path):
     results = Results([Row(NASTY, "clean", "none", "clean_accuracy", 0.5, 2, 0, 1)], {}, [NASTY])
     describe(results, "train", NASTY, 0, {"arch": NASTY}, {}).save(tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "<script>" not in page and page.count("&lt;script&gt;") == 7
+    assert "<script>" not in page and page.count("&lt;script&gt;") == 8
     table = Table("t", "Title", "Note", ["name"], [[NASTY]])
     assert r"\& 50\%\_\{x\}" in as_latex(table) and r"\<script>a\|b" in as_markdown(table)
     assert subject_name("=SUM(A1) My_Net") == "sum-a1-my-net"

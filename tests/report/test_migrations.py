@@ -72,7 +72,7 @@ def test_a_version_2_grid_opens_whole(tmp_path):
     assert chosen.header == ["subject", "2/255", "6/255"] and len(chosen.rows) == 2
     results.save(tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "Examples from fgsm on tilted at linf 6/255" in page and "Bands are 95%" in page
+    assert "Examples from fgsm on tilted at L∞ 6/255" in page and "Bands are 95%" in page
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_the_committed_runs_report(tmp_path, monkeypatch, name):
     assert "<table" in (folder / "report.html").read_text(encoding="utf-8")
     for row in results.rows:  # A renamed row must not drop out of its table.
         if row[1:4] == ("own-buzz", "all", "delta"):
-            assert f"{row.value:.2f} [" in (folder / "report/own-buzz.md").read_text()
+            assert f"{row.value:.2f} [" in (folder / "report/own-buzz.csv").read_text()
         if row[1:4] == ("score-based", "cg", "auc"):
-            assert f"{row.value:.2f} [" in (folder / "report/real-attacks.md").read_text()
+            assert f"{row.value:.2f} [" in (folder / "report/real-attacks.csv").read_text()
     assert ("boundary", "cg") not in {row[1:3] for row in results.rows}

@@ -30,7 +30,7 @@ def test_selecting_and_pivoting(results):
     table = results.pivot(intervals=False, digits=3)
     assert table.header == ["subject", "pgd", "rays"]
     assert table.rows == [["plain", "0.250", "0.375"], ["=<b>&", "-0.500", "-0.375"]]
-    assert "plain    0.250   0.375" in str(table)
+    assert "plain   0.250   0.375" in str(table)
     wide = results.pivot("metric", ("subject", "attack"))
     assert (wide.header[1], wide.rows[0][1]) == ("plain, pgd", "0.25 [0.15, 0.45]")
     with pytest.raises(InputError, match=r"differ in attack \(pgd and rays\)"):

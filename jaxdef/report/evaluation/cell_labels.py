@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxdef.storage.runs.cells import cell_name, cells_of
+from jaxdef.report.text import cell_title
+from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.run import Run
 
 
@@ -24,6 +25,6 @@ def labelled_cells(run: Run) -> list[LabelledCell]:
     if not run.is_grid:
         return [LabelledCell(run, "", "")]
     return [
-        LabelledCell(cell, cell_name(cell.settings), f"-{number}")
+        LabelledCell(cell, cell_title(cell.rows[0]), f"-{number}")
         for number, cell in enumerate(cells_of(run), start=1)
     ]

@@ -11,6 +11,7 @@ figure, so return `MISSING` where there is none.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jaxdef.report.shown import Shown
 from jaxdef.report.text import MISSING, figure_text
 from jaxdef.storage.runs.budgets import query_budgets
 from jaxdef.storage.runs.run import Run
@@ -20,17 +21,19 @@ class Column(NamedTuple):
     """One column of the table.
 
     Attributes:
-        heading: The text above it.
+        heading: Its name, which people see with a capital.
         text: Makes a cell from a single evaluation and the name of the line's attack. That name
             is "none" on the line of the clean images, and "all" on that of the worst case.
         note: A sentence that explains the column below the table.
         optional: Whether to leave the column out if all of its cells are `MISSING`.
+        informs: Whether it tells a reader of this run anything. If not, only the CSV file has it.
     """
 
     heading: str
     text: Callable[[Run, str], str]
     note: str = ""
     optional: bool = False
+    informs: Callable[[Run], bool] = lambda run: True
 
 
 def metric_text(run: Run, attack: str, metric: str, *, interval: bool = True) -> str:
@@ -83,13 +86,26 @@ def _query_budget(run: Run, attack: str) -> str:
     return f"{queries:,}" if queries else MISSING
 
 
+def _abstains(run: Run) -> bool:
+    """If the model never abstains, every image that is not correct is wrong."""
+    return any(row.value for row in run.figures("abstained_rate"))
+
+
 COLUMNS = [
     Column("attack", _attack),
     Column("threat model", _threat_model),
-    Column("correct", _correct),
-    Column("wrong", lambda run, attack: metric_text(run, attack, "wrong_rate")),
-    Column("abstained", lambda run, attack: metric_text(run, attack, "abstained_rate")),
-    Column("success", lambda run, attack: metric_text(run, attack, "success_rate", interval=False)),
+    Column(Shown("correct", "Accuracy"), _correct),
+    Column("wrong", lambda run, attack: metric_text(run, attack, "wrong_rate"), informs=_abstains),
+    Column(
+        "abstained",
+        lambda run, attack: metric_text(run, attack, "abstained_rate"),
+        informs=_abstains,
+    ),
+    Column(
+        "success",
+        lambda run, attack: metric_text(run, attack, "success_rate", interval=False),
+        informs=lambda run: bool(run.settings.get("targeted")),
+    ),
     Column("distance", _median_distance),
     Column(
         "queries",

@@ -6,6 +6,7 @@ Each function takes a single evaluation. Older run folders hold none of this, an
 from typing import Any
 
 from jaxdef.report.evaluation.cell_labels import LabelledCell
+from jaxdef.report.shown import Shown
 from jaxdef.report.table import Table
 from jaxdef.report.text import listed, percent
 from jaxdef.storage.runs.rows import Row
@@ -97,4 +98,5 @@ def explanation_table(cell: LabelledCell) -> Table | None:
     note = "A naive attack follows the model's gradient as it is, from one random draw."
     if not cell.run.figures("naive_correct_rate"):
         note = ""
-    return Table(f"defense{cell.suffix}", title, note, ["what", "result"], list(map(list, lines)))
+    header = [Shown("what", "Step"), Shown("result", "Result")]
+    return Table(f"defense{cell.suffix}", title, note, header, list(map(list, lines)))

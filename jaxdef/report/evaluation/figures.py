@@ -1,5 +1,6 @@
 """An evaluation's plots. Each function returns None if the run has no data for its plot."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,14 +12,14 @@ from jaxdef.report.plot import (
     GRAY,
     GREEN,
     RED,
-    SHARE_LIMITS,
     Plot,
     as_plot,
     legend_below,
     new_panels,
     series_style,
+    show_shares,
 )
-from jaxdef.report.text import radius_text
+from jaxdef.report.text import norm_text, radius_label, radius_text
 from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.run import Run
@@ -35,7 +36,9 @@ def plots(run: Run) -> list[Plot | None]:
         for make in makers:
             if plot := make(cell.run):
                 caption = f"{cell.title}. {plot.caption}" if cell.title else plot.caption
-                found.append(plot._replace(name=plot.name + cell.suffix, caption=caption))
+                found.append(
+                    dataclasses.replace(plot, name=plot.name + cell.suffix, caption=caption)
+                )
     return [*found, strips_plot(run)]  # Older runs have strips in place of a gallery.
 
 
@@ -56,7 +59,8 @@ def _queries_plot(run: Run) -> Plot | None:
     figure, (axes,) = new_panels(1, 5.5, 3.4)
     for attack, (queries, distances) in curves.items():
         axes.step(queries, distances, where="post", label=attack)
-    axes.set(xscale="log", xlabel="queries", ylabel=f"median {run.settings['norm']} distance")
+    norm = norm_text(run.settings["norm"])
+    axes.set(xscale="log", xlabel="Queries", ylabel=f"Median {norm} distance")
     axes.legend(frameon=False)
     caption = "The closest success so far. An image's curve ends where its attack stops."
     return as_plot("curves", caption, figure)
@@ -80,7 +84,8 @@ def _sweep_plot(run: Run) -> Plot | None:
     axes.plot(radii, correct, "o-", color=GREEN, label="correct")
     axes.plot(radii, wrong, "o-", color=RED, label="wrong")
     axes.plot(radii, abstained, "o-", color=GRAY, label="abstained")
-    axes.set(xlabel=f"{run.settings['norm']} radius", ylabel="share of images", ylim=SHARE_LIMITS)
+    axes.set_xlabel(radius_label(run.settings["norm"]))
+    show_shares(axes, "Share of images")
     axes.legend(frameon=False)
     caption = (
         f"The first {images[0]:.0f} images against the radius. The whole cascade ran at "
@@ -114,17 +119,17 @@ def _across_radii_plot(run: Run) -> Plot | None:
     figure, panels = new_panels(len(threats), 5.5, 3.4 + 0.1 * len(clean), columns=2)
     handles = {}
     for axes, (norm, by_model) in zip(panels, threats, strict=True):
-        for number, (model, rows) in enumerate(by_model.items()):
+        for model, rows in by_model.items():
             rows = sorted([clean[model], *rows], key=lambda row: row.eps or 0)
             radii, values, low, high = np.array([(x.eps, x.value, x.low, x.high) for x in rows]).T
-            colour, marker = series_style(number)
+            colour, marker = series_style(list(clean).index(model))
             axes.fill_between(radii, low, high, color=colour, alpha=0.15, lw=0)
             (handles[model],) = axes.plot(radii, values, f"{marker}-", color=colour)
         radii = np.unique([0, *(row.eps or 0 for rows in by_model.values() for row in rows)])
         if np.diff(radii).min() > radii[-1] / 9:  # Label the radii, unless that would overlap.
             axes.set_xticks(radii, [radius_text(radius) for radius in radii])
-        axes.set(ylabel="correct", ylim=SHARE_LIMITS)
-        axes.set_xlabel(f"{norm} radius")
+        axes.set_xlabel(radius_label(norm))
+        show_shares(axes, "Robust accuracy")
     legend_below(figure, handles, columns=2 if len(panels) == 1 else 4)
     caption = "The share that stays correct under all attacks. Bands are 95% intervals."
     return as_plot("radii", caption, figure)

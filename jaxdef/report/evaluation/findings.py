@@ -1,20 +1,21 @@
 """The paragraphs that open an evaluation's report: what was found, and under which conditions."""
 
-import re
 from collections.abc import Iterable
-from typing import Any
 
 from jaxdef.report.budgets import with_budget
 from jaxdef.report.evaluation.cell_labels import labelled_cells
 from jaxdef.report.evaluation.columns import weaker_attacker_budgets
+from jaxdef.report.evaluation.conditions import bound_sentence, shared_conditions
 from jaxdef.report.evaluation.evidence import (
     explanation,
     inconclusive_sentences,
     strength_sentences,
 )
 from jaxdef.report.glossary import THREAT_MODELS
-from jaxdef.report.text import listed, percent, percent_with_interval
+from jaxdef.report.shown import shown
+from jaxdef.report.text import listed, percent, percent_with_interval, threat_of
 from jaxdef.storage.runs.budgets import query_budgets
+from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.run import Run
 
@@ -49,24 +50,11 @@ def _threat_model_sentence(threat_models: Iterable[str]) -> str:
     return f"{opening} {'; '.join(meanings)}."
 
 
-def _bound_clause(settings: dict[str, Any]) -> str:
-    if str(settings["eps"]).lower() == "inf":
-        return "the change has no bound, so the distances are the main result"
-    symbol = re.sub(r"^l(inf|\d+)$", r"L\1", settings["norm"]).replace("Linf", "L∞")
-    return f"an example's distance from its image may be at most {settings['eps']} ({symbol})"
-
-
-def _conditions(settings: dict[str, Any], bound_clause: str) -> str:
+def _conditions(run: Run, bound: str) -> str:
     """Sentences on the attacker's goal and limits."""
-    goal = "a randomly drawn wrong class" if settings.get("targeted") else "any wrong class"
-    text = f"The attacker aims at {goal}. On pixels in [0, 1], {bound_clause}."
-    if settings.get("eight_bit"):
-        text += " Examples are 8-bit images."
-    if sources := settings.get("sources"):
-        text += f" The other networks are {listed(sources)}."
-    if visible := settings.get("visible_classes"):
-        text += f" The model chose only among the {visible} classes that the data have."
-    return text
+    is_targeted = cells_of(run)[0].settings.get("targeted")
+    goal = [] if is_targeted else ["The attacker aims at any wrong class."]
+    return " ".join([*goal, bound, *shared_conditions(run)])
 
 
 def _worst_case_sentences(run: Run) -> str:
@@ -108,7 +96,7 @@ def _single_findings(run: Run) -> list[str]:
         f"{_clean_sentence(run, settings['model'], clean)} {_worst_case_sentences(run)}",
         f"It was attacked with {_attack_list(run, settings['attacks'])}. "
         f"{_threat_model_sentence([threat_model])} "
-        f"{_conditions(settings, _bound_clause(settings))} {_CAVEAT}",
+        f"{_conditions(run, bound_sentence(settings))} {_CAVEAT}",
     ]
     if weaker := weaker_attacker_budgets(run):
         sentences = (
@@ -119,7 +107,8 @@ def _single_findings(run: Run) -> list[str]:
 
 
 def _share_at_threat(row: Row) -> str:
-    return f"{'inconclusive' if row.is_inconclusive else percent(row.value)} at {row.threat}"
+    share = "inconclusive" if row.is_inconclusive else percent(row.value)
+    return f"{share} at {shown(threat_of(row))}"
 
 
 def _grid_findings(run: Run) -> list[str]:
@@ -137,5 +126,5 @@ def _grid_findings(run: Run) -> list[str]:
     if len({tuple(cell["attacks"]) for cell in cells}) > 1:
         attacks += ", though not all of them on each model and threat"
     threat_models = _threat_model_sentence(row.threat_model for row in worst)
-    conditions = _conditions(cells[0], "each threat bounds the change by its radius")
+    conditions = _conditions(run, "Radii are on pixels in [0, 1].")
     return [*paragraphs, f"The attacker used {attacks}. {threat_models} {conditions} {_CAVEAT}"]

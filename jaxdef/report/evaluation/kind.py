@@ -12,7 +12,7 @@ EVALUATION = RunKind(
     user_names=names.user_names,
     compared_metrics={
         "clean_accuracy": "Clean accuracy",
-        "correct_rate": "Correct under attack",
+        "correct_rate": "Robust accuracy",
         "wrong_rate": "Wrong under attack",
     },
 )

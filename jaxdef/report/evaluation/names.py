@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from jaxdef.report.evaluation.columns import weaker_attacker_budgets
 from jaxdef.report.glossary import UserName
 from jaxdef.storage.runs.cells import cells_of
-from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.run import Run
 
 
@@ -15,8 +14,12 @@ def user_names(run: Run) -> Iterator[UserName]:
         settings = cell.settings
         # Older runs do not record their attacks' kinds, so those attacks get no definitions.
         kinds = settings.get("attack_kinds", {})
-        model = settings["model"]
-        for name in model, subject_name(model), settings.get("threat", ""), settings["norm"]:
+        for name in (
+            settings["model"],
+            cell.rows[0].subject,
+            settings.get("threat", ""),
+            settings["norm"],
+        ):
             yield UserName(name)
         for name in settings["attacks"]:
             yield UserName(name, kinds.get(name))

@@ -7,7 +7,8 @@ distance is 0 for an image that is misclassified when clean, and infinite if no 
 import numpy as np
 
 from jaxdef.core.metrics import proportion
-from jaxdef.report.plot import SHARE_LIMITS, Plot, as_plot, new_panels
+from jaxdef.report.plot import Plot, as_plot, new_panels, show_shares
+from jaxdef.report.text import radius_label
 from jaxdef.storage.runs.run import Run
 from jaxdef.storage.runs.spreadsheet import csv_text, inert
 
@@ -62,8 +63,8 @@ def curves_plot(run: Run) -> Plot | None:
     band = [proportion(smallest > radius) for radius in band_radii]
     low, high = [x.low for x in band], [x.high for x in band]
     axes.fill_between(band_radii, low, high, color="k", alpha=0.1, lw=0, step="post")
-    axes.set(xlim=(0, end), ylim=SHARE_LIMITS, ylabel="correct")
-    axes.set_xlabel(f"{run.settings['norm']} radius")
+    axes.set(xlim=(0, end), xlabel=radius_label(run.settings["norm"]))
+    show_shares(axes, "Robust accuracy")
     axes.legend(frameon=False)
 
     caption = (

@@ -1,20 +1,28 @@
 """An evaluation's tables: those of each cell, and a grid's summary across its cells."""
 
-from typing import Any
+from collections.abc import Hashable
 
+from jaxdef.report.best import same_attacker, with_best
 from jaxdef.report.budgets import with_budget
 from jaxdef.report.evaluation.cell_labels import LabelledCell, labelled_cells
 from jaxdef.report.evaluation.columns import COLUMNS, weaker_attacker_budgets
+from jaxdef.report.evaluation.conditions import (
+    bound_sentence,
+    condition_sentences,
+    shared_conditions,
+)
 from jaxdef.report.evaluation.evidence import (
     explanation_table,
     inconclusive_sentences,
     strength_sentences,
 )
 from jaxdef.report.layouts import pivot
+from jaxdef.report.shown import Shown, headings, shown
 from jaxdef.report.table import Table
-from jaxdef.report.text import MISSING, figure_text, image_counts
+from jaxdef.report.text import MISSING, cell_title, figure_text, image_counts, listed, threat_of
 from jaxdef.storage.runs.budgets import query_budgets
 from jaxdef.storage.runs.cells import cells_of
+from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.run import Run
 
 
@@ -27,16 +35,6 @@ def headline_tables(run: Run) -> list[Table]:
 def detail_tables(run: Run) -> list[Table]:
     """The cells' tables, unless they are the headline."""
     return _cell_tables(run) if run.is_grid else []
-
-
-def _conditions(settings: dict[str, Any]) -> list[str]:
-    """Sentences on the settings that change what a figure means."""
-    sentences = []
-    if settings.get("targeted"):
-        sentences.append("The attacks aimed at a random wrong class.")
-    if settings.get("eight_bit"):
-        sentences.append("Examples are 8-bit images.")
-    return sentences
 
 
 def _cell_tables(run: Run) -> list[Table]:
@@ -52,23 +50,25 @@ def _attacks_table(cell: LabelledCell) -> Table:
     """The main table, with a line for each attack and the columns in `COLUMNS`."""
     run, first_row = cell.run, cell.run.rows[0]
     attacks = run.distinct("attack")
-    title = (
-        cell.title or f"{first_row.subject} at {run.settings['norm']} radius {run.settings['eps']}"
-    )
-    table = Table(f"evaluation{cell.suffix}", title, "", [], [[] for _ in attacks])
+    table = Table(f"evaluation{cell.suffix}", cell_title(first_row), "", [], [[] for _ in attacks])
     notes = [
-        f"Shares of {first_row.n:,} images, with 95% intervals; the worst case is taken image by "
-        "image."
+        f"On {first_row.n:,} images from {run.data}, with 95% intervals; the worst case is taken "
+        "image by image.",
+        bound_sentence(run.settings),
+        *condition_sentences(run.settings),
     ]
     for column in COLUMNS:
         texts = [column.text(run, attack) for attack in attacks]
         if column.optional and all(text == MISSING for text in texts):
             continue
-        table = table.with_column(column.heading, texts)
-        if column.note:
+        (heading,) = headings(column.heading)
+        table = table.with_column(heading, texts)
+        if not column.informs(run):
+            table = table._replace(csv_only=(*table.csv_only, heading))
+        elif column.note:
             notes.append(column.note)
 
-    notes += _conditions(run.settings) + inconclusive_sentences(run) + strength_sentences(run)
+    notes += inconclusive_sentences(run) + strength_sentences(run)
     for attack, queries in weaker_attacker_budgets(run).items():
         images = run.where(attack=attack)[0].n
         notes.append(
@@ -77,7 +77,13 @@ def _attacks_table(cell: LabelledCell) -> Table:
     for attack, counts in run.details.get("refused_queries", {}).items():
         refused, made = counts["refused"], counts["made"]
         notes.append(f"The model refused {refused:,} of {attack}'s {made:,} queries.")
-    return table._replace(note=" ".join(notes))
+    table = table._replace(note=" ".join(notes), bold_note="The strongest attack is in bold.")
+
+    def contest(row: Row) -> str | None:
+        is_rival = row.attack in run.settings["attacks"] and row.metric == "correct_rate"
+        return row.metric if is_rival else None
+
+    return with_best(table, contest, merit=lambda row: -row.value)
 
 
 def _cascade_table(cell: LabelledCell) -> Table:
@@ -87,9 +93,10 @@ def _cascade_table(cell: LabelledCell) -> Table:
     rows = [
         [name, f"{given:,}", f"{broken:,}"] for name, given, broken in cell.run.details["passes"]
     ]
-    table = Table(f"passes{cell.suffix}", title, note, ["attack", "images", "broken"], rows)
+    table = Table(f"passes{cell.suffix}", title, note, headings("attack", "images", "broken"), rows)
     if remedies := cell.run.details.get("remedies"):
-        return table.with_column("method", [remedies.get(name, MISSING) for name, *_ in rows])
+        methods = [remedies.get(name, MISSING) for name, *_ in rows]
+        return table.with_column(Shown("method", "Method"), methods)
     return table
 
 
@@ -115,32 +122,65 @@ def _with_budget_column(table: Table, cells: list[Run]) -> Table:
         "; ".join(f"{attack} {queries:,}" for attack, queries in of_model.items()) or MISSING
         for of_model in budgets.values()
     ]
-    return table.with_column("query budget", texts)
+    return table.with_column(Shown("query budget", "Query budget"), texts)
+
+
+def _grid_note(grid: Run, rows: list[Row]) -> list[str]:
+    """Sentences on the sample and on the threats of a table of these rows."""
+    threats = dict.fromkeys(shown(threat_of(row)) for row in rows)
+    threat_models = dict.fromkeys(row.threat_model for row in rows)
+    attacks = dict.fromkeys(name for cell in grid.settings["cells"] for name in cell["attacks"])
+    return [
+        f"On {image_counts(rows)} images from {grid.data}, with 95% intervals.",
+        f"The attacker is {' or '.join(threat_models)}, and uses {listed(attacks)} at "
+        f"{listed(threats)}, on pixels in [0, 1].",
+        *shared_conditions(grid),
+    ]
+
+
+def _with_best_models(table: Table, cells: list[Run]) -> Table:
+    """Make bold the best model within each threat, among those that met the same attacks."""
+    attacks = {(x.rows[0].subject, x.rows[0].threat): (*x.settings["attacks"],) for x in cells}
+
+    def contest(row: Row) -> Hashable:
+        if row.attack == "none":
+            return row.metric
+        return same_attacker(row), attacks[row.subject, row.threat]
+
+    note = "Of the models that met the same attacker, the best is in bold."
+    return with_best(table._replace(bold_note=note), contest)
+
+
+def _by_threat(rows: list[Row]) -> tuple[list[str], dict[str, list[str]]]:
+    """A heading for each threat, and each model's figures under those headings."""
+    threats = dict.fromkeys(map(threat_of, rows))
+    found = {(row.subject, row.threat): row for row in rows}
+    return [*threats], {
+        model: [figure_text(found.get((model, x)), interval=True, digits=3) for x in threats]
+        for model, _ in found
+    }
 
 
 def _worst_cases_table(grid: Run, cells: list[Run]) -> Table:
     """Accuracy under all attacks together, with models down and threats across."""
     worst = grid.figures("correct_rate", attack="all")
     clean = {row.subject: row for row in grid.where(metric="clean_accuracy")}
-    by_threat = pivot(worst, "subject", "threat", digits=3)
-    header = ["model", "clean", *by_threat.header[1:]]
+    threats, by_model = _by_threat(worst)
     rows = [
-        [subject, figure_text(clean[subject], interval=True, digits=3), *figures]
-        for subject, *figures in by_threat.rows
+        [model, figure_text(clean[model], interval=True, digits=3), *figures]
+        for model, figures in by_model.items()
     ]
-    notes = [
-        f"Shares of {image_counts(worst)} images, with 95% intervals. An image counts as correct "
-        "only if it stays so under every attack.",
-        *_conditions(cells[0].settings),
-    ]
+    notes = _grid_note(grid, worst)
+    notes.append("An image counts as correct only if it stays so under every attack.")
     if any(MISSING in row for row in rows):
         notes.append("A dash marks a figure that was withheld; the warnings say why.")
     if any(row.is_inconclusive for row in worst):
         notes.append("An inconclusive figure is not robust accuracy; the warnings say why.")
     if len({tuple(cell.settings["attacks"]) for cell in cells}) > 1:
         notes.append("Not every attack ran in every cell, and fewer attacks flatter a model.")
-    table = Table("grid", "Correct under attack", " ".join(notes), header, rows)
-    return _with_budget_column(table, cells)
+    header = [*headings("model", "clean"), *threats]
+    table = Table("grid", "Robust accuracy", " ".join(notes), header, rows)
+    return _with_budget_column(_with_best_models(table, cells), cells)
 
 
 def _each_attack_table(grid: Run, cells: list[Run]) -> Table:
@@ -148,21 +188,26 @@ def _each_attack_table(grid: Run, cells: list[Run]) -> Table:
     rows = [row for row in grid.figures("correct_rate") if row.attack != "all"]
     by_attack = pivot(rows, ("subject", "threat"), "attack", digits=3)
     budgets = [query_budgets(cell) for cell in cells]
-    header = ["model", "threat"]
+    header = headings("model", "threat")
     for attack in by_attack.header[2:]:
-        header.append(with_budget(attack, *(of_cell.get(attack) for of_cell in budgets)))
-    notes = [
-        "With 95% intervals. A dash marks an attack that was left out.",
-        *_conditions(cells[0].settings),
-    ]
-    return Table("attacks", "Correct under each attack", " ".join(notes), header, by_attack.rows)
+        header.append(with_budget(str(attack), *(of_cell.get(attack) for of_cell in budgets)))
+    notes = _grid_note(grid, rows)
+    if any(MISSING in row for row in by_attack.rows):
+        notes.append("A dash marks an attack that was left out.")
+    return by_attack._replace(
+        name="attacks",
+        title="Accuracy under each attack",
+        note=" ".join(notes),
+        header=header,
+        bold_note="The best model under each attack and threat is in bold.",
+    )
 
 
 def _targets_table(grid: Run, cells: list[Run]) -> Table:
     """How often targeted attacks reached their target, with models down and threats across."""
-    by_threat = pivot(grid.figures("success_rate", attack="all"), "subject", "threat", digits=3)
-    header = ["model", *by_threat.header[1:]]
-    note = "By any attack, with 95% intervals."
-    return _with_budget_column(
-        Table("targets", "Target reached", note, header, by_threat.rows), cells
-    )
+    reached = grid.figures("success_rate", attack="all")
+    threats, by_model = _by_threat(reached)
+    rows = [[model, *figures] for model, figures in by_model.items()]
+    note = " ".join(["By any attack.", *_grid_note(grid, reached)])
+    table = Table("targets", "Target reached", note, [*headings("model"), *threats], rows)
+    return _with_budget_column(_with_best_models(table, cells), cells)

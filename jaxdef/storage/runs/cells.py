@@ -8,13 +8,18 @@ A grid stores a list of `cells` in both its settings and its details, and names 
 import dataclasses
 from typing import Any
 
-from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.run import Run
+
+PAIRED = "paired"
+"""The group of a cell's arrays by which a gate pairs its images with a later run's.
+
+Each has an entry for each image: `robust`, `label`, a digest of its `pixels`, and any `file`.
+"""
 
 
 def cell_name(settings: dict[str, Any]) -> str:
     """The name of the cell with these settings, such as "resnet at linf 8/255"."""
-    return f"{subject_name(settings['model'])} at {settings['threat']}"
+    return f"{settings['model']} at {settings['threat']}"
 
 
 def array_group(number: int) -> str:
@@ -30,7 +35,7 @@ def cells_of(run: Run) -> list[Run]:
         dataclasses.replace(
             run,
             settings=settings,
-            rows=run.where(subject=subject_name(settings["model"]), threat=settings["threat"]),
+            rows=run.where(subject=settings["model"], threat=settings["threat"]),
             details=run.details["cells"][number],
             warnings=[],
             arrays=run.arrays_in(array_group(number)),

@@ -5,7 +5,8 @@
 - Version 1 is written for training, the studies, and an evaluation of one model in one threat.
 - Version 2 adds the columns `threat`, `norm` and `eps` to `results.csv`. It is written for grids,
   and for rows that were selected or assembled by hand.
-- Version 3 adds metrics that start with `inconclusive_`. It is written only for runs that have any.
+- Version 3 adds metrics that start with `inconclusive_`. It is written only for runs that have any,
+  and for grids whose models' names are not all in lower case with hyphens.
 """
 
 import csv
@@ -20,7 +21,7 @@ import numpy as np
 from jaxdef.core.errors import InputError
 from jaxdef.core.output.files import replacing, write_text
 from jaxdef.storage.runs.migrations import migrate
-from jaxdef.storage.runs.rows import PLAIN, THREAT_COLUMNS, Row
+from jaxdef.storage.runs.rows import PLAIN, THREAT_COLUMNS, Row, subject_name
 from jaxdef.storage.runs.run import Run
 from jaxdef.storage.runs.spreadsheet import csv_text, inert, unmarked
 
@@ -76,7 +77,8 @@ def as_json(value: Any, indent: int) -> str:
 
 
 def _format_version(run: Run) -> int:
-    if any(row.is_inconclusive for row in run.rows):
+    has_spelled_names = run.is_grid and any(x != subject_name(x) for x in run.distinct("subject"))
+    if has_spelled_names or any(row.is_inconclusive for row in run.rows):
         return 3
     return 2 if _needs_threat_columns(run) or run.command == PLAIN else 1
 

@@ -5,10 +5,12 @@
 | The threat model of Square, CG-Attack, and `auto` where it ran Square | boundary | score-based |
 | The BUZZ study's attacker who trains a BUZZ of their own | adaptive | own-buzz |
 | The detection study's analysis of other inputs | readings | published-inputs |
+| A grid's model, in its cell's settings | as the user wrote it | as its rows have it |
 """
 
 from collections.abc import Collection
 
+from jaxdef.storage.runs.rows import subject_name
 from jaxdef.storage.runs.run import Run
 
 
@@ -39,6 +41,10 @@ def _score_based_attacks(run: Run) -> set[str]:
 
 
 def _migrate_evaluation(run: Run) -> None:
+    subjects = run.distinct("subject")
+    for cell in run.settings.get("cells", ()):
+        if cell["model"] not in subjects:
+            cell["model"] = subject_name(cell["model"])
     # These settings were added together with the name "score-based".
     if "threat" in run.settings or "cells" in run.settings:
         return

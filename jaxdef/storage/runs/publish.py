@@ -130,6 +130,23 @@ def _move_into_place(
     (folder / HALF_WRITTEN).unlink()
 
 
+def replace_files(folder: Path, files: Mapping[Path, bytes]) -> None:
+    """Put files in a folder that holds no run, in place of all that jaxdef wrote there before."""
+    if (folder / "run.json").exists():
+        raise InputError(f"{folder} holds a run; choose another --out")
+    ledger = Ledger(folder, lambda run: {})
+    ledger.check(files)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=folder) as draft:
+        for name, content in files.items():
+            Path(draft, name).write_bytes(content)
+        outdated = set(ledger.ours_in([Path()])) - files.keys()
+        for name, source in _prepare_moves(Path(draft), ledger, {}).items():
+            source.replace(folder / name)
+    for name in outdated:
+        (folder / name).unlink()
+
+
 @dataclasses.dataclass(frozen=True)
 class Publisher:
     """Writes runs, with their reports, into one folder."""

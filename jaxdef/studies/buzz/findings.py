@@ -21,7 +21,7 @@ def findings(run: Run) -> list[str]:
     return [text for text in paragraphs if text] + closing_paragraphs(run)
 
 
-def _radii_note(run: Run) -> str:
+def radii_note(run: Run) -> str:
     """Sentences to append, on the bounds of those of the paper's attacks that ran."""
     preset = run.settings.get("buzz", {})
     attacks = [name for name in run.settings.get("attacks", ()) if not is_users(run, name)]
@@ -43,7 +43,7 @@ def _setup_paragraph(run: Run, deltas: list[Row]) -> str:
     subjects = f"{count} defenses were" if count > 1 else f"{deltas[0].subject} was"
     images = image_counts(run.where(metric="defense_accuracy"))
     return (
-        f"{subjects} attacked on {run.data}.{_radii_note(run)} Each attack got {images} correctly "
+        f"{subjects} attacked on {run.data}.{radii_note(run)} Each attack got {images} correctly "
         f"classified images.{user_attacks_note(run)}"
     )
 

@@ -30,6 +30,7 @@ from jaxdef.studies.entries import (
     describe_attack,
     is_ready,
     paired,
+    spellings,
 )
 from jaxdef.studies.paper_figures import beside, buzz_figures
 from jaxdef.studies.planning import Plan
@@ -117,6 +118,7 @@ class Ranking:
             name: x if isinstance(x, ThreatModel) else Transferred(self._checked(name, x))
             for name, x in chosen.items()
         }
+        self._spellings = spellings(defenses, attacks, threat_models)
         if threat_models is None and self._unused():
             self.threat_models |= WHITE_BOX
         if attacks is not None:
@@ -220,6 +222,7 @@ class Ranking:
             attacks=list(self.attacks),
             threat_models=list(self.threat_models),
             own_attacks={name: describe_attack(*self.attacks[name]) for name in self.added},
+            spellings=self._spellings,
             own_names=[*self.users_defenses, *users_sources],
             query_budgets={name: count_queries(self.attacks[name][0]) for name in self.added},
         )

@@ -93,7 +93,7 @@ def _threat_model_table(run: Run, threat_model: str) -> Table:
 
     name = f"{threat_model}-attacks" if threat_model in _RESERVED_NAMES else threat_model
     header = ["defense", *headings.values(), "min β", "p_d", "γ", "δ"]
-    title = f"{threat_model.capitalize()} attacks"
+    title = f"{threat_model if is_users(run, threat_model) else threat_model.capitalize()} attacks"
     table = Table(name, title, "", header, [line(subject) for subject in subjects])
 
     betas = run.where(metric="defense_accuracy", threat_model=threat_model)

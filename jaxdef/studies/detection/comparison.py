@@ -26,7 +26,15 @@ from jaxdef.studies.detection.gains import add_gains
 from jaxdef.studies.detection.protocol import Protocol
 from jaxdef.studies.detection.scoring import NoScorer, Scorer
 from jaxdef.studies.detection.study import THREAT_MODELS, DetectionStudy, Sources
-from jaxdef.studies.entries import Entries, attack_named, choose, describe_attack, is_ready, paired
+from jaxdef.studies.entries import (
+    Entries,
+    attack_named,
+    choose,
+    describe_attack,
+    is_ready,
+    paired,
+    spellings,
+)
 from jaxdef.studies.paper_figures import beside, detection_figures
 from jaxdef.studies.planning import Plan
 from jaxdef.studies.presets import check_names
@@ -156,6 +164,7 @@ class Comparison:
             name: self._sources(name, x) for name, x in _in_order(chosen, THREAT_MODELS).items()
         }
         self.protocol = Protocol(study, pairs, sources)
+        self._spellings = spellings(detectors, attacks, threat_models)
 
     def _sources(self, name: str, entry: Any) -> Sources:
         """A threat model from an entry, which is one model or a mapping of several."""
@@ -238,6 +247,7 @@ class Comparison:
             **{kind: list(entries) for kind, entries in chosen.items()},
             analyses=self.analyses,
             own_attacks={name: describe_attack(*pair) for name, pair in own.items()},
+            spellings=self._spellings,
             own_names=sorted(users),
             query_budgets={name: count_queries(attack) for name, (attack, _) in own.items()},
         )

@@ -22,17 +22,18 @@ def findings(run: Run) -> list[str]:
     return [paragraph, *closing_paragraphs(run)]
 
 
+def radius_note(run: Run) -> str:
+    """A sentence to append, on the bound of the study's own PGD, if that ran."""
+    preset, attacks = run.settings.get("detection", {}), run.distinct("attack", metric="auc")
+    ran_pgd = any(name in ("pgd", "pgd-linf") and not is_users(run, name) for name in attacks)
+    return f" PGD's L∞ radius is {preset['radius']:.3g}." if "radius" in preset and ran_pgd else ""
+
+
 def best_detector_paragraph(run: Run, aucs: list[Row], measured: str) -> str:
     """Which of these rows has the highest AUC. `measured` says what kind of AUC they are."""
     count = len({row.subject for row in aucs})
     detectors = f"{count} detectors were" if count > 1 else "1 detector was"
-    text = f"{detectors} tested on examples from {run.data}."
-
-    preset, attacks = run.settings.get("detection", {}), run.distinct("attack", metric="auc")
-    ran_pgd = any(name in ("pgd", "pgd-linf") and not is_users(run, name) for name in attacks)
-    if "radius" in preset and ran_pgd:
-        text += f" PGD's L∞ radius is {preset['radius']:.3g}."
-
+    text = f"{detectors} tested on examples from {run.data}.{radius_note(run)}"
     best = max(aucs, key=lambda row: row.value)
     leaders = listed(f"{subject}'s" for subject in tied_with(best, aucs))
     return (
