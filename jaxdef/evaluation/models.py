@@ -16,6 +16,7 @@ from jaxdef.adapters.behaviour import Behaviour
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card, describe_shape
 from jaxdef.adapters.normalisation import Normalisation, with_normalisation
+from jaxdef.adapters.onnx import name_of_onnx_file, names_onnx_file
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import repeatable
@@ -54,7 +55,8 @@ def load_model(spec: Any, normalisation: Normalisation | None = None) -> Evaluat
     model, class_names = open_defense(spec)
     if names_a_function(spec):
         return EvaluatedModel(name_of_function(spec), adapted(model), file=spec.rpartition(":")[0])
-    return EvaluatedModel(Path(spec).resolve().name, adapted(model), class_names)
+    name = name_of_onnx_file(spec) if names_onnx_file(spec) else Path(spec).resolve().name
+    return EvaluatedModel(name, adapted(model), class_names)
 
 
 def _check_size(model: EvaluatedModel, card: Card, shape: tuple[int, ...]) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from jaxdef import defenses, detectors  # noqa: F401
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.checkpoints import MODEL_FOLDER, models_in, read_checkpoint, write_checkpoint
 from jaxdef.adapters.named import is_named, open_named
+from jaxdef.adapters.onnx import names_onnx_file, open_onnx
 from jaxdef.core.defense import Defense, Detector
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets
@@ -76,7 +77,7 @@ def load_with_class_names(
 
 
 def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any = None) -> Any:
-    """Open a saved defense or detector, or a timm or Hugging Face classifier.
+    """Open a saved defense or detector, an ONNX file, or a timm or Hugging Face classifier.
 
     A checkpoint's files are checked against their digests. If it holds a class of your own, import
     that class first. A model by name is downloaded by the Hub's own client, so `HF_HOME`,
@@ -84,7 +85,8 @@ def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any =
 
     Args:
         folder: A checkpoint, or the folder of `jaxdef train` or `detection`; or `timm:NAME`,
-            `hf:NAME`, or such a model's folder. These are read from safetensors alone.
+            `hf:NAME`, or such a model's folder. These are read from safetensors alone. Or
+            `FILE.onnx`, with `:OUTPUT` after it if its scores' output must be named.
         features: Also accept a timm or Hugging Face model that has no trained head. Its features
             then stand for logits, which suits a detector's extractor and nothing else.
         model: Your own model, if the checkpoint was made with one; or a list or mapping of them,
@@ -108,8 +110,10 @@ def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any =
         >>> jaxdef.predict(jaxdef.load("guard", model=mine), images).margins.shape
         (16, 1)
     """
-    if not is_named(folder):
+    if not (is_named(folder) or names_onnx_file(folder)):
         return _read(folder, model, Defense, Detector)[0]
     if model is not None:
         raise InputError(f"{folder} is a whole model by itself; leave out `model`")
+    if names_onnx_file(folder):
+        return open_onnx(folder)
     return as_defense(open_named(folder, needs_head=not features).module)

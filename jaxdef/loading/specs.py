@@ -1,12 +1,13 @@
 """Opens the models, attacks and threats that the command line names.
 
-Such a name, or spec, is a built-in's name, a checkpoint's folder or `file.py:function`.
+Such a spec is a built-in's name, a checkpoint's folder, `FILE.onnx` or `file.py:function`.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdef.adapters import as_defense
+from jaxdef.adapters.onnx import names_onnx_file, open_onnx
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
@@ -29,11 +30,11 @@ def name_of_function(spec: str) -> str:
 def is_meant_for(spec: str, specs: Sequence[str]) -> bool:
     """Whether --normalise applies to `spec`, given all the models that a command names.
 
-    It applies to each `file.py:function`, since checkpoints and models by name normalise
-    themselves. If there is no such function, it applies to every model.
+    It applies to each `file.py:function` and ONNX file, since checkpoints and models by name
+    normalise themselves. If there are none of those, it applies to every model.
     """
-    functions = [x for x in specs if names_a_function(x)]
-    return spec in functions or not functions
+    bare = [x for x in specs if names_a_function(x) or names_onnx_file(x)]
+    return spec in bare or not bare
 
 
 def open_attack(spec: str) -> tuple[str, Attack]:
@@ -59,14 +60,16 @@ def open_threat(spec: str) -> Threat:
 
 
 def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
-    """The defense from `file.py:function` or a checkpoint, with any saved class names."""
+    """The defense from `file.py:function`, an ONNX file or a checkpoint, with any class names."""
     if names_a_function(spec):
         return as_defense(call_factory(spec)), ()
+    if names_onnx_file(spec):
+        return open_onnx(spec), ()
     if spec.endswith(".py"):
         raise InputError(f"name the function that returns the model, as in {spec}:build")
     if not Path(spec).is_dir():
         raise InputError(
-            f"{spec} is not a folder; pass a jaxdef checkpoint, timm:NAME, hf:NAME, or a "
-            "file.py:function that loads your model"
+            f"{spec} is not a folder; pass a jaxdef checkpoint, FILE.onnx, timm:NAME, hf:NAME, "
+            "or a file.py:function that loads your model"
         )
     return load_with_class_names(spec)

@@ -18,7 +18,7 @@ from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
-from jaxdef.adapters.pytorch import compile_modules
+from jaxdef.adapters.search_copies import compile_hosted
 from jaxdef.attacks.cascade import members
 from jaxdef.compiler import has_hard_steps_between_layers, until_finished
 from jaxdef.core.attack import Attack
@@ -41,14 +41,14 @@ from jaxdef.search.user_loss import Loss, LossUse, with_loss
 
 
 def with_search_copies(defense: Defense, image_shape: tuple[int, ...]) -> Defense:
-    """The defense with each PyTorch module as a JAX function of its present weights.
+    """The defense with each PyTorch or ONNX model as a JAX function of its present weights.
 
     A module that cannot be compiled stays as it is, with a warning.
     """
     no_images = np.zeros((0, *image_shape), np.float32)
-    compiled, paths = compile_modules(defense, call_defense, no_images)
+    compiled, paths = compile_hosted(defense, call_defense, no_images)
     warn(
-        f"{x.name} runs in PyTorch, through a host callback, because {x.reason.rstrip('.')}."
+        f"{x.name} runs in {x.runtime}, through a host callback, because {x.reason.rstrip('.')}."
         for x in paths
         if not x.compiled
     )

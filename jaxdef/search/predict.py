@@ -16,8 +16,8 @@ from jaxdef.adapters import Model, adopt_modules, as_defense
 from jaxdef.adapters.access import count_classes, refuse_known_faults
 from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import Hosted, hosted_parts, raising_host_errors
-from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.adapters.refresh import refresh_model
+from jaxdef.adapters.search_copies import compile_hosted
 from jaxdef.compiler import Program, has_hard_steps_between_layers, program_for, saved
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import check_images, to_float
@@ -263,7 +263,7 @@ def predict(
     key, rewrite = stream_key(seed, Stream.CLEAN), False
     if not exact:
         sample = to_float(images[:_CHECKED_IMAGES])
-        defense = as_arrays(compile_modules(defense, call_defense, sample, once_a_run=True)[0])
+        defense = as_arrays(compile_hosted(defense, call_defense, sample, once_a_run=True)[0])
         # A quantised model's rounding would magnify the rewrites' own.
         traced = jax.make_jaxpr(call_defense)(defense, key, sample[:1])
         rewrite = not has_hard_steps_between_layers(traced, comparisons=False)

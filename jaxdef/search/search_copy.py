@@ -16,8 +16,10 @@ from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.detached import has_detached_part
 from jaxdef.adapters.hosted import Hosted, with_hosted_replaced
 from jaxdef.adapters.logits import BehindSoftmax, ScoredBy, ends_in_softmax
-from jaxdef.adapters.pytorch import ModulePath, compile_modules, is_wrapped_module
+from jaxdef.adapters.onnx import convert_graphs
+from jaxdef.adapters.pytorch import ModulePath, is_wrapped_module
 from jaxdef.adapters.refresh import refresh_gradient
+from jaxdef.adapters.search_copies import compile_hosted
 from jaxdef.attacks.cascade import map_members
 from jaxdef.compiler import (
     estimate_flops,
@@ -43,9 +45,9 @@ _SAME_SCORES = 1e-3
 
 
 def _compiled(defense: Defense, images: np.ndarray) -> tuple[Defense, list[ModulePath]]:
-    """The defense with its PyTorch modules compiled to JAX, and how each of them fared."""
+    """The defense with its PyTorch and ONNX models compiled to JAX, and how each of them fared."""
     sample = to_float(images[:_CHECKED_IMAGES])
-    compiled, paths = compile_modules(defense, call_defense, sample, once_a_run=True)
+    compiled, paths = compile_hosted(defense, call_defense, sample, once_a_run=True)
     if is_wrapped_module(compiled):
         refresh_gradient(compiled, sample.shape[1:])
     # Move the weights to the device once, so that all attacks share the compiler's work on them.
@@ -156,7 +158,7 @@ class SearchCopy(NamedTuple):
     rewrite: bool
     """Whether the compiler may rewrite its layers."""
     paths: tuple[ModulePath, ...] = ()
-    """For each PyTorch module, whether it was compiled."""
+    """For each PyTorch module and ONNX model, whether it was compiled."""
     flops: float = 0
     """Of one image's forward pass."""
     on_logits: bool = False
@@ -196,6 +198,8 @@ class SearchCopy(NamedTuple):
     @classmethod
     def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
         """Neither compiled nor rewritten, so that its labels are exactly the judge's."""
+        # ONNX Runtime gives no gradients, so those come from the converted graph.
+        defense = convert_graphs(defense, call_defense, images.shape[1:], exact=True)[0]
         on_logits = _on_logits(defense, _inspect(defense, images.shape[1:]), images)
         return cls(on_logits or defense, rewrite=False)
 
@@ -206,11 +210,11 @@ class SearchCopy(NamedTuple):
         return cls(surrogate, not facts.has_hard_steps, flops=facts.flops, is_surrogate=True)
 
     def describe(self) -> tuple[str, ...]:
-        """A sentence for each PyTorch module."""
+        """A sentence for each PyTorch module and ONNX model."""
         return tuple(
-            f"{x.name} was compiled to JAX for the search, and judged in PyTorch."
+            f"{x.name} was compiled to JAX for the search, and judged in {x.runtime}."
             if x.compiled
-            else f"{x.name} ran in PyTorch, which is slower. It was not compiled because "
+            else f"{x.name} ran in {x.runtime}, which is slower. It was not compiled because "
             f"{x.reason.rstrip('.')}."
             for x in self.paths
         )

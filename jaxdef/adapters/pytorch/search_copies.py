@@ -23,6 +23,8 @@ class ModulePath(NamedTuple):
     compiled: bool
     reason: str
     """Why it could not be compiled, or an empty string."""
+    runtime: str = "PyTorch"
+    """What runs the model as it was given. An ONNX model has a path too."""
 
 
 def _is_model(node: Any) -> bool:

@@ -23,6 +23,6 @@ The rules also apply inside `scan`, `while_loop`, `cond`, `checkpoint` and custo
 """
 
 from jaxdef.attacks.gradient.bpda.interpreter import has_hard_steps, with_surrogate_gradients
-from jaxdef.attacks.gradient.bpda.values import with_gradient_of
+from jaxdef.core.straight_through import with_gradient_of
 
 __all__ = ["has_hard_steps", "with_gradient_of", "with_surrogate_gradients"]

@@ -13,22 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.core.straight_through import with_gradient_of
+
 REARRANGEMENTS = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose"),
     *("slice", "concatenate", "stack", "rev", "pad"),
 }
-
-
-@jax.custom_jvp
-def with_gradient_of(exact: Array, smooth: Array) -> Array:
-    """The value of `exact`, with the derivative of `smooth`: a straight-through estimator."""
-    return exact
-
-
-@with_gradient_of.defjvp
-def _tangent(values: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    exact = values[0]
-    return exact, jnp.broadcast_to(tangents[1], exact.shape).astype(exact.dtype)
 
 
 def is_float(array: Any) -> bool:

@@ -6,6 +6,7 @@ attempt at speed: `jaxdef.compiler` chooses layouts and folds weights afterwards
 
 To support another operator, add it to the `RULES` of the file where it fits. A few names, such as
 `resample`, `fill_where` and `overwritten`, are not ATen's but are made up by the recorder.
+`jaxdef.adapters.onnx` writes ONNX graphs in these operators too, and makes up a few more.
 """
 
 from collections.abc import Callable

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdef.core.straight_through import with_gradient_of, with_smoothed_step
+
 
 def _times(x: Any, factor: Any) -> Any:
     """`x * factor`, with no operation at all for PyTorch's default factor of 1."""
@@ -154,6 +156,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "copy": lambda x, source, non_blocking=False: _filled(x, source),
     "_to_copy": lambda x, dtype=None: x,
     "detach": lax.stop_gradient,
+    "with_gradient_of": with_gradient_of,
+    "with_smoothed_step": with_smoothed_step,
     "complex": lax.complex,
     "polar": lambda size, angle: lax.complex(size * jnp.cos(angle), size * jnp.sin(angle)),
     "relu": jax.nn.relu,

@@ -11,12 +11,19 @@ import numpy as np
 from jax import Array, lax
 
 Sizes = Sequence[int]
+Padding = Sizes | Sequence[tuple[int, int]] | int
 
 
 def _each(sizes: Sizes | int, rank: int) -> tuple[int, ...]:
     """One size for each of `rank` axes, where PyTorch allows a single size for all."""
     sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
     return sizes * rank if len(sizes) == 1 else sizes
+
+
+def _pairs(padding: Padding, rank: int) -> list[tuple[int, int]]:
+    """The padding before and after each axis. Only ONNX gives two numbers for an axis."""
+    sizes: Any = padding
+    return [p if isinstance(p, tuple) else (p, p) for p in _each(sizes, rank)]
 
 
 def _by_channel(vector: Array, like: Array) -> Array:
@@ -29,7 +36,7 @@ def _convolution(
     kernel: Array,
     bias: Array | None,
     stride: Sizes,
-    padding: Sizes,
+    padding: Padding,
     dilation: Sizes,
     transposed: bool,
     output_padding: Sizes,
@@ -37,15 +44,15 @@ def _convolution(
 ) -> Array:
     """A convolution of any rank. A transposed one is a convolution of the dilated input."""
     size = kernel.shape[2:]
-    stride, padding, dilation, output_padding = (
-        _each(sizes, len(size)) for sizes in (stride, padding, dilation, output_padding)
+    stride, dilation, output_padding = (
+        _each(sizes, len(size)) for sizes in (stride, dilation, output_padding)
     )
-    edges, input_dilation = [(p, p) for p in padding], None
+    edges, input_dilation = _pairs(padding, len(size)), None
     if transposed:
         kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
         kernel = lax.rev(kernel.reshape(-1, *kernel.shape[2:]), range(2, x.ndim))
-        reach = [d * (k - 1) - p for d, k, p in zip(dilation, size, padding, strict=True)]
-        edges = [(r, r + e) for r, e in zip(reach, output_padding, strict=True)]
+        axes = zip(dilation, size, edges, output_padding, strict=True)
+        edges = [(d * (k - 1) - low, d * (k - 1) - high + e) for d, k, (low, high), e in axes]
         stride, input_dilation = (1,) * len(size), stride
     y = lax.conv_general_dilated(
         x, kernel, stride, edges, input_dilation, dilation, feature_group_count=groups
@@ -54,15 +61,15 @@ def _convolution(
 
 
 def _edges(
-    shape: Sizes, reach: Sizes, stride: Sizes, padding: Sizes, ceil_mode: bool
+    shape: Sizes, reach: Sizes, stride: Sizes, padding: Padding, ceil_mode: bool
 ) -> list[tuple[int, int]]:
     """A pool's padding on each axis, with the extra at the end that `ceil_mode` needs."""
-    edges = []
-    for size, window, step, edge in zip(shape, reach, stride, padding, strict=True):
-        span = size + 2 * edge - window
+    edges, pairs = [], _pairs(padding, len(shape))
+    for size, window, step, (low, high) in zip(shape, reach, stride, pairs, strict=True):
+        span = low + size + high - window
         # A window that is added by rounding up must start inside the image.
-        added = ceil_mode and span % step and (span // step + 1) * step < size + edge
-        edges.append((edge, edge + (-span % step if added else 0)))
+        added = ceil_mode and span % step and (span // step + 1) * step < size + low
+        edges.append((low, high + (-span % step if added else 0)))
     return edges
 
 
@@ -70,13 +77,11 @@ def _max_pool(
     x: Array,
     size: Sizes,
     stride: Sizes = (),
-    padding: Sizes | int = 0,
+    padding: Padding = 0,
     dilation: Sizes | int = 1,
     ceil_mode: bool = False,
 ) -> Array:
-    size, stride, padding, dilation = (
-        _each(sizes, 2) for sizes in (size, stride or size, padding, dilation)
-    )
+    size, stride, dilation = (_each(sizes, 2) for sizes in (size, stride or size, dilation))
     reach = [d * (k - 1) + 1 for d, k in zip(dilation, size, strict=True)]
     ones = (1,) * (x.ndim - 2)
     edges = [(0, 0)] * len(ones) + _edges(x.shape[-2:], reach, stride, padding, ceil_mode)
@@ -97,22 +102,22 @@ def _average_pool(
     x: Array,
     size: Sizes,
     stride: Sizes = (),
-    padding: Sizes | int = 0,
+    padding: Padding = 0,
     ceil_mode: bool = False,
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Array:
     """Window sums, divided by how many pixels each window counts at its position."""
-    size, stride, padding = (_each(sizes, rank) for sizes in (size, stride or size, padding))
+    size, stride, pairs = _each(size, rank), _each(stride or size, rank), _pairs(padding, rank)
     shape, ones = x.shape[-rank:], (1,) * (x.ndim - rank)
     edges = [(0, 0)] * len(ones) + _edges(shape, size, stride, padding, ceil_mode)
     if size == shape and not np.any(edges):
         return x.sum(tuple(range(-rank, 0)), keepdims=True) / (divisor or math.prod(size))
     sums = lax.reduce_window(x, 0.0, lax.add, ones + size, ones + stride, edges)
     areas = np.ones((), np.float32)
-    for n, outputs, k, s, p in zip(shape, sums.shape[-rank:], size, stride, padding, strict=True):
-        starts, margin = np.arange(outputs) * s - p, p * count_padding
-        counts = np.minimum(starts + k, n + margin) - np.maximum(starts, -margin)
+    for n, outputs, k, s, p in zip(shape, sums.shape[-rank:], size, stride, pairs, strict=True):
+        starts, (low, high) = np.arange(outputs) * s - p[0], p if count_padding else (0, 0)
+        counts = np.minimum(starts + k, n + high) - np.maximum(starts, -low)
         areas = areas[..., None] * counts.astype(np.float32)
     return sums / (divisor or (float(areas.flat[0]) if np.ptp(areas) == 0 else areas))
 
@@ -177,9 +182,9 @@ def _group_norm(
 ) -> Array:
     def group_mean(y: Array) -> Array:
         """Over the pixels first, so that the map keeps its shape, and the kernels can sum it."""
-        means = y.mean(tuple(range(2, y.ndim))).reshape(count, groups, -1).mean(2, keepdims=True)
-        repeated = jnp.broadcast_to(means, (count, groups, channels // groups))
-        return repeated.reshape(count, channels, *(1,) * (y.ndim - 2))
+        means = y.mean(tuple(range(2, y.ndim))).reshape(len(y), groups, -1).mean(2, keepdims=True)
+        repeated = jnp.broadcast_to(means, (len(y), groups, channels // groups))
+        return repeated.reshape(len(y), channels, *(1,) * (y.ndim - 2))
 
     centred = x - group_mean(x)
     return _affine(centred * lax.rsqrt(group_mean(centred * centred) + eps), weight, bias)
@@ -249,6 +254,7 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), _batch_norm),
     "linear": _linear,
+    "einsum": lambda equation, operands: jnp.einsum(equation, *operands),
     "convolution": _convolution,
     "im2col": _unfold,
     "max_pool2d_with_indices": _max_pool,
