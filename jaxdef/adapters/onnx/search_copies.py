@@ -98,7 +98,8 @@ def _error_of(copy: CompiledModule, session: Session) -> float:
     theirs = session.answer(images)[1].astype(float)
     is_finite = np.isfinite(theirs)  # A class may be ruled out by a logit of −∞.
     ours, theirs = np.where(is_finite, ours, 0), np.where(is_finite, theirs, 0)
-    spread = np.linalg.norm(theirs - theirs.mean(1, keepdims=True))
+    # Logits that are all alike have no spread, and are measured against their size.
+    spread = np.linalg.norm(theirs - 0.99 * theirs.mean(1, keepdims=True))
     error = float(np.nan_to_num(np.linalg.norm(ours - theirs) / (spread + 1e-30), nan=np.inf))
     if key:
         disk_cache.write(key, error)
