@@ -42,7 +42,7 @@ def test_the_readme_example_is_short_and_buzz_abstains_in_it():
     assert outcome.success.any() and (outcome.clean_prediction == jaxdef.ABSTAIN).any()
 
 
-@pytest.mark.parametrize("page", ["install", "data", "models"])
+@pytest.mark.parametrize("page", ["install", "data", "models", "compression"])
 def test_the_short_examples_run(page):
     assert "jaxdef" in run_page(f"docs/{page}.md")
 

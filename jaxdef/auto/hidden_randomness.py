@@ -49,6 +49,7 @@ def with_hidden_randomness(problem: Problem, examples: np.ndarray) -> Problem | 
     if not len(numbers):
         return None
     say("  The model is random on some images, and is attacked as a random defense")
-    judge = dataclasses.replace(problem.judge, random_on=to_float(examples[numbers]))
+    random_on = to_float(problem.judge.compressed(examples[numbers]))
+    judge = dataclasses.replace(problem.judge, random_on=random_on)
     judge.inspection  # noqa: B018  Watching the modules on those images gives each image its seed.
     return problem.replace(judge=judge)

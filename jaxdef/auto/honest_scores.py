@@ -32,12 +32,13 @@ def labels_follow_scores(judge: Judge, examples: np.ndarray, numbers: np.ndarray
     """
     if not len(numbers) or counts_queries(judge.defense):
         return False
-    images, goals = to_float(judge.images[numbers]), jax.tree.map(lambda x: x[numbers], judge.goals)
-    changes = examples[numbers] - images
+    # The path joins the two ends as the model gets them. Compressing each point would roughen it.
+    images, ends = (to_float(judge.compressed(x[numbers])) for x in (judge.images, examples))
+    changes, goals = ends - images, jax.tree.map(lambda x: x[numbers], judge.goals)
 
     def verdicts(factors: np.ndarray | float) -> Verdict:
         points = images + np.reshape(np.float32(factors), (-1, 1, 1, 1)) * changes
-        return judge.verdicts(np.clip(points, 0, 1), Stream.REPEAT, narrow=True)
+        return judge.uncompressed.verdicts(np.clip(points, 0, 1), Stream.REPEAT, narrow=True)
 
     def breaks(factors: np.ndarray) -> int:
         return int(np.asarray(goals.achieved(verdicts(factors).label)).sum())

@@ -54,6 +54,9 @@ class ThreatFlags:
     targeted: bool = False
     # Search and judge on 8-bit images, so that saved examples still succeed.
     eight_bit: bool = False
+    # Search for examples that hold after compression, as in jpeg:75. The model gets every image,
+    # the clean ones too, after Pillow has saved it at that quality. The radius applies before that.
+    survive: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -206,6 +209,7 @@ def _run(
     )
     settings = Settings(
         eight_bit=threat.eight_bit,
+        survive=threat.survive,
         stop_early=not attack.all_steps,
         seed=run.seed,
         batch_size=device.batch_size,

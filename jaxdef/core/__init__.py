@@ -6,7 +6,7 @@
     attack      the two kinds of attack, each a state machine for one image
     pytree      the frozen dataclass that all of those are
 
-Beside them are the rules that hold everywhere (`images`, `eight_bit`, `precision`, `secrecy`,
-`metrics`) and the ways to report a problem (`errors`, `diagnostic`). The packages `runtime` and
-`output` hold what deals with the machine, and with files and the terminal.
+Beside them are the rules that hold everywhere (`images`, `eight_bit`, `jpeg`, `precision`,
+`secrecy`, `metrics`) and the ways to report a problem (`errors`, `diagnostic`). The packages
+`runtime` and `output` hold what deals with the machine, and with files and the terminal.
 """

@@ -18,6 +18,7 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.eight_bit import onto_grid, rounded
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted
+from jaxdef.core.jpeg import Jpeg
 from jaxdef.core.pytree import Pytree, is_built_in, require_range, static
 from jaxdef.core.threats import Threat
 from jaxdef.core.traits import Traits
@@ -33,6 +34,8 @@ class Task(Pytree):
         starts: images whose true class would meet the goal: as many as the attack's `num_starts`.
         num_classes: of the model.
         eight_bit: whether the defense is shown only multiples of 1/255.
+        codec: with `survive`, the compression that each point passes through on its way to the
+            defense. It is a differentiable function of one image, which the engine applies.
 
     Example:
         >>> goal = jaxdef.Untargeted(labels[0])
@@ -47,6 +50,7 @@ class Task(Pytree):
     starts: Array
     num_classes: int = static()
     eight_bit: bool = static(default=False)
+    codec: Jpeg | None = None
 
     def distance(self, point: Array) -> Array:
         """How far a point lies from the image.
@@ -71,7 +75,7 @@ class Task(Pytree):
         return self.threat.project(self.image, point)
 
     def snap(self, point: Array) -> Array:
-        """What the defense is shown for a point.
+        """What the defense is shown for a point, before any compression.
 
         Args:
             point: an image of the same shape.
@@ -82,6 +86,10 @@ class Task(Pytree):
             length is kept and spent on its largest values.
         """
         return onto_grid(self.threat, self.image, point) if self.eight_bit else point
+
+    def _compressed(self, point: Array) -> Array:
+        """What reaches the defense of a point that has been snapped."""
+        return point if self.codec is None else self.codec(point)
 
     @property
     def _rival_classes(self) -> int:
@@ -150,7 +158,8 @@ class Objective(Pytree):
         if self.task.eight_bit:  # Gradients pass through the rounding unchanged.
             fixed = jax.lax.stop_gradient(point)
             point = self.task.snap(fixed) + (point - fixed)
-        return jax.tree.map(lambda leaf: leaf[0], self._defense(self._defense_key, point[None]))
+        shown = self.task._compressed(point)[None]
+        return jax.tree.map(lambda leaf: leaf[0], self._defense(self._defense_key, shown))
 
     def probe(self, point: Array, loss: Callable[[Array], Array] | None = None) -> Probe:
         """Differentiate a loss at a point.

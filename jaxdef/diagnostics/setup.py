@@ -14,6 +14,7 @@ def check_model_fits_data(judge: Judge, ordered_names: Sequence[str] = ()) -> li
 
     A refusal comes before a warning, and then the remedy that gives the highest accuracy.
     """
+    judge = judge.uncompressed
     truth, answers = np.asarray(judge.goals.label), np.asarray(judge.clean.label)
     classes = judge.clean.scores.shape[1]
     causes = pixels.check_normalisation(judge)
@@ -36,6 +37,7 @@ def check_model_and_data(
             left to the caller.
         ordered_names: The data's classes, if only their order ties them to the model's outputs.
     """
+    judge = judge.uncompressed  # What compression does to the accuracy is no fault of the set-up.
     truth = np.asarray(judge.goals.label)
     found = pixels.check_channels_are_last(judge.defense, judge.images.shape)
     found += images.check_images_differ(judge.images, truth)

@@ -10,7 +10,7 @@ from jaxdef.adapters.access import count_classes, counts_queries, known_faults
 from jaxdef.adapters.refresh import refresh_attack, refresh_model
 from jaxdef.core.diagnostic import enforce
 from jaxdef.core.errors import InputError
-from jaxdef.core.images import check_images, to_float
+from jaxdef.core.images import check_images, is_eight_bit, to_bytes, to_float
 from jaxdef.core.output.warnings import warn
 from jaxdef.core.threats import Threat
 from jaxdef.diagnostics.purity import check_answers_repeat
@@ -32,6 +32,7 @@ def judge(
     threat: Threat,
     *,
     targets: ArrayLike | None = None,
+    survive: str | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     allow: str | Iterable[str] = (),
@@ -45,6 +46,8 @@ def judge(
         examples: one for each image, as from `craft` on another model.
         threat: the set that each example must lie in.
         targets: the class that each example should reach; by default, any wrong class will do.
+        survive: such as "jpeg:75", to judge both images and examples after that compression. Each
+            example is first rounded to 8 bits, and must then still lie within the threat.
         seed: of a random defense's draws.
         batch_size: images shown at once.
         allow: as for `run`.
@@ -59,10 +62,12 @@ def judge(
     """
     check_not_traced("judge")
     check_one_radius(threat)
-    settings = Settings(seed=seed, batch_size=batch_size, allow=allow)
+    settings = Settings(seed=seed, batch_size=batch_size, survive=survive, allow=allow)
     defense, images, examples = as_defense(model), check_images(images), check_images(examples)
     if examples.shape != images.shape:
         raise InputError(f"examples have shape {examples.shape} and images {images.shape}")
+    if survive and not is_eight_bit(examples):
+        examples = to_bytes(examples)
     refresh_model(defense, images.shape[1:])
     goals = make_goals(labels, targets, len(images), count_classes(defense, images.shape[1:]))
     refresh_attack(None, threat, images.shape[1:], goals)
@@ -92,6 +97,7 @@ def judge_examples(
         x_adv=x_adv,
         label=np.asarray(judge.goals.label),
         clean_prediction=np.asarray(clean.label),
+        uncompressed_prediction=judge.uncompressed_labels,
         prediction=prediction,
         success=np.asarray(judge.goals.achieved(prediction)),
         distance=distances(threat, judge.images, x_adv),

@@ -62,6 +62,7 @@ def run(
     targets: ArrayLike | None = None,
     stop_early: bool = True,
     eight_bit: bool = False,
+    survive: str | None = None,
     starts: tuple[ArrayLike, ArrayLike] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -90,6 +91,9 @@ def run(
         targets: a wrong class to reach for each image; by default, any wrong class will do.
         stop_early: leave an image at its first success within a finite radius.
         eight_bit: search and judge on multiples of 1/255, so that a saved PNG still succeeds.
+        survive: such as "jpeg:75". The model then gets every image, the clean ones too, after
+            Pillow has saved it at that quality, and the search goes through the compression. The
+            examples, and the radius, are those of 8-bit images before it.
         starts: images and labels that boundary attacks may start from; by default, `images`.
         seed: of every random draw, the attack's and the defense's.
         batch_size: images in flight at once, over all local devices; by default, sized to the
@@ -114,6 +118,7 @@ def run(
         batch_size=batch_size,
         precision=precision,
         eight_bit=eight_bit,
+        survive=survive,
         stop_early=stop_early,
         allow=allow,
     )
@@ -142,6 +147,7 @@ def craft(
     *,
     targets: ArrayLike | None = None,
     eight_bit: bool = False,
+    survive: str | None = None,
     starts: tuple[ArrayLike, ArrayLike] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
@@ -158,7 +164,7 @@ def craft(
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         labels: each image's class.
         threat: how far an image may move, with one radius for all.
-        targets, eight_bit, starts, seed, batch_size: as for `run`.
+        targets, eight_bit, survive, starts, seed, batch_size: as for `run`.
         precision: as for `run`, but with no second search of near misses. With `auto`, the whole
             search is repeated in float32 if its scores prove to be far from the model's own.
 
@@ -170,7 +176,9 @@ def craft(
         >>> round(float(np.abs(examples - images).max()), 4)
         0.1
     """
-    settings = Settings(seed=seed, batch_size=batch_size, precision=precision, eight_bit=eight_bit)
+    settings = Settings(
+        seed=seed, batch_size=batch_size, precision=precision, eight_bit=eight_bit, survive=survive
+    )
     examples, diagnostics = craft_with_diagnostics(
         attack, model, images, labels, threat, settings, targets=targets, starts=starts
     )

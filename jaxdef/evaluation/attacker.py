@@ -165,6 +165,7 @@ class Attacker:
             "starts": None if isinstance(pool.pixels, Rows) else (pool.pixels, pool.labels),
             "seed": settings.seed,
             "eight_bit": settings.eight_bit,
+            "survive": settings.survive,
             "stop_early": settings.stop_early,
             "precision": on_this_machine(settings.precision),
             "naive": sorted(settings.allow & NAIVE_SEARCHES),

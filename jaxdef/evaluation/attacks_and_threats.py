@@ -20,7 +20,8 @@ from jaxdef.search.arguments import check_one_radius
 from jaxdef.storage.runs.rows import subject_name
 
 # No attack may have these names, which rows of results.csv and columns of predictions.csv have.
-_RESERVED = "all", "none", "subject", "threat", "index", "file", "label", "clean", "target"
+_RESERVED: tuple[str, ...] = "all", "none", "subject", "threat", "index", "file", "label"
+_RESERVED += "uncompressed", "clean", "target"
 
 
 def known_attacks() -> dict[str, type[Attack]]:

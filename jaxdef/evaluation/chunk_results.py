@@ -17,8 +17,8 @@ from jaxdef.search.outcome import Outcome
 _GALLERY_IMAGES = 4
 # The fields of an `Outcome` that have one value for each image.
 _COLUMNS = "label", "clean_prediction", "prediction", "success", "distance", "queries", "no_start"
-# More such fields, which are None for transferred examples.
-_SEARCH_COLUMNS = "abstained_queries", "stalled"
+# More such fields. Two are None for transferred examples, and the last is None without `survive`.
+_OPTIONAL_COLUMNS = "abstained_queries", "stalled", "uncompressed_prediction"
 # And those that only `Auto` sets. They are not published with the examples.
 _AUTO_COLUMNS = "broken_at", "resubmitted"
 
@@ -112,7 +112,7 @@ def join_outcomes(outcomes: Sequence[Outcome]) -> Outcome:
     Whether it is inconclusive is decided afresh, since one chunk has too few images to tell.
     """
     columns: dict[str, np.ndarray | None] = {}
-    for name in (*_COLUMNS, "curve", *_SEARCH_COLUMNS, *_AUTO_COLUMNS):
+    for name in (*_COLUMNS, "curve", *_OPTIONAL_COLUMNS, *_AUTO_COLUMNS):
         parts = [getattr(outcome, name) for outcome in outcomes]
         columns[name] = None if any(x is None for x in parts) else np.concatenate(parts)
     passes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, int))
@@ -142,5 +142,5 @@ def join_outcomes(outcomes: Sequence[Outcome]) -> Outcome:
 
 def columns_of(outcome: Outcome) -> dict[str, np.ndarray]:
     """The arrays of an outcome that are published beside its examples."""
-    present = [name for name in _SEARCH_COLUMNS if getattr(outcome, name) is not None]
+    present = [name for name in _OPTIONAL_COLUMNS if getattr(outcome, name) is not None]
     return {x: getattr(outcome, x) for x in (*_COLUMNS, *present, "curve_queries", "curve")}

@@ -33,6 +33,7 @@ def evaluate(
     sources: Several[Model | str | os.PathLike[str]] = (),
     stop_early: bool = True,
     eight_bit: bool = False,
+    survive: str | None = None,
     limit: int | None = None,
     keep_examples: bool = True,
     seed: int = 0,
@@ -72,6 +73,8 @@ def evaluate(
         sources: Make the examples on the ensemble of these models, and transfer them.
         stop_early: Leave an image at its first success within a finite radius.
         eight_bit: Search and judge on multiples of 1/255, so that a saved PNG still succeeds.
+        survive: Such as "jpeg:75", to search and judge after that compression, as for `run`. The
+            clean figures are then of compressed images, and `uncompressed_accuracy` is added.
         limit: Use only this many images, the same for each model.
         keep_examples: If false, `out` gets each image's results but not its example.
         seed: Fixes every random draw.
@@ -108,6 +111,7 @@ def evaluate(
         batch_size=batch_size,
         precision=precision,
         eight_bit=eight_bit,
+        survive=survive,
         stop_early=stop_early,
         allow=allow,
     )

@@ -286,6 +286,8 @@ class Grid:
             "precision": settings.precision,
         }
         # The rest are recorded only if they were given.
+        if settings.survive:
+            record["survive"] = settings.survive
         if settings.allow:
             record["allow"] = sorted(settings.allow)
         if card := inputs.model.card:

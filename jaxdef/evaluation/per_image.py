@@ -9,7 +9,7 @@ from jaxdef.evaluation.chunk_results import columns_of
 from jaxdef.evaluation.layout import Layout
 from jaxdef.evaluation.summary import CellSummary
 
-_CLASS_COLUMNS = "label", "clean_prediction", "prediction", "target"
+_CLASS_COLUMNS = "label", "uncompressed_prediction", "clean_prediction", "prediction", "target"
 
 
 def example_columns(cell: CellSummary, attack: str) -> dict[str, np.ndarray]:
@@ -34,6 +34,8 @@ def _prediction_columns(cell: CellSummary, layout: Layout) -> dict[str, list[str
     for name, column in cell.image_origins().items():
         columns[name] = [str(value) for value in column.tolist()]
     columns["label"] = cell.class_names(cell.first_outcome.label)
+    if (uncompressed := cell.first_outcome.uncompressed_prediction) is not None:
+        columns["uncompressed"] = cell.class_names(uncompressed)
     columns["clean"] = cell.class_names(cell.first_outcome.clean_prediction)
     if targets is not None:
         columns["target"] = cell.class_names(targets)

@@ -66,6 +66,7 @@ def _check_fit_on_more(judge: Judge, inputs: ModelWithData, count: int) -> list[
 
 def check_model(judge: Judge, inputs: ModelWithData) -> list[Diagnostic]:
     """Check the model on the judge's images, and on more if those leave its fit in question."""
+    judge = judge.uncompressed
     found = check_model_and_data(judge, judge.is_random, inputs.ordered_names)
     if _has_refusal(found) or counts_queries(judge.defense):  # A service may charge for each image.
         return found

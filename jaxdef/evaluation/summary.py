@@ -132,6 +132,9 @@ class CellSummary(Cell):
             ("abstained_rate", answers == ABSTAIN),
         ):
             results.add(self.subject, "clean", "none", metric, proportion(hits))
+        if (uncompressed := self.first_outcome.uncompressed_prediction) is not None:
+            share = proportion(uncompressed == labels)
+            results.add(self.subject, "clean", "none", "uncompressed_accuracy", share)
 
     def _add_rates(
         self,

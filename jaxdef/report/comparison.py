@@ -52,6 +52,8 @@ def _main_settings(run: Run) -> str:
     budgets = query_budgets(run)
     attacks = [with_budget(name, budgets.get(name)) for name in settings["attacks"]]
     flags = [name.replace("_", "-") for name in ("targeted", "eight_bit") if settings.get(name)]
+    if settings.get("survive"):
+        flags.append(f"survive {settings['survive']}")
     return ", ".join([shown(threat_of(run.rows[0])), *attacks, *flags])
 
 

@@ -39,8 +39,7 @@ def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     if problem.search_copy.is_surrogate:
         # What fools a surrogate narrowly may not fool the model, so such images get every step.
         if problem.settings.stop_early:
-            in_full = dataclasses.replace(problem.settings, stop_early=False)
-            results.search_and_judge(problem.replace(settings=in_full), results.to_retry())
+            results.search_and_judge(_with_every_step(problem), results.to_retry())
         return results.outcome()
 
     if seen:
@@ -57,8 +56,14 @@ def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
                 results.nudge_and_judge(results.to_retry(), share)
         if len(vanished := results.to_retry()):
             as_given = SearchCopy.as_given(judge.defense, judge.images)
+            if problem.settings.survive:  # Pillow may have been built with another JPEG library.
+                problem = _with_every_step(problem)
             results.search_and_judge(problem.replace(search_copy=as_given, narrow=True), vanished)
     return results.outcome()
+
+
+def _with_every_step(problem: Problem) -> Problem:
+    return problem.replace(settings=dataclasses.replace(problem.settings, stop_early=False))
 
 
 class _Results:
@@ -166,6 +171,7 @@ class _Results:
             x_adv=self.x_adv,
             label=np.asarray(problem.goals.label),
             clean_prediction=np.asarray(self.judge.clean.label),
+            uncompressed_prediction=self.judge.uncompressed_labels,
             prediction=self.prediction,
             success=success,
             distance=distances(problem.threat, problem.images, self.x_adv),

@@ -76,7 +76,8 @@ def refuse_unreachable_grid(reaches: np.ndarray) -> None:
     if not reaches.all():
         raise InputError(
             f"{(~reaches).sum()} of {len(reaches)} images are not 8-bit, and rounding them would "
-            "alone exceed the radius; pass 8-bit images (uint8), or leave out eight_bit"
+            "alone exceed the radius; pass 8-bit images (uint8), or leave out eight_bit and "
+            "survive"
         )
 
 

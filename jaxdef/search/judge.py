@@ -3,6 +3,9 @@
 A search runs on an optimised copy of the model, and may be wrong about what it has found. The
 judge holds the model as the user gave it, and asks it in float32 under random keys that no attack
 sees. Its questions are not counted among an attack's queries.
+
+With `survive`, each image is first saved and opened by Pillow. That holds for the clean images too,
+so a mistake that compression alone causes is a clean mistake, and no success of an attack.
 """
 
 import dataclasses
@@ -26,6 +29,7 @@ from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal
 from jaxdef.core.images import to_float
+from jaxdef.core.jpeg import check_channels
 from jaxdef.core.threats import Threat
 from jaxdef.search.geometry import contained, distances
 from jaxdef.search.predict import Stream, map_images, stream_key
@@ -85,6 +89,28 @@ class Judge:
     random_on: np.ndarray | None = None
     """Images on which the model was seen to be random, if it is not so on every image."""
 
+    def __post_init__(self) -> None:
+        if self.settings.survive:
+            check_channels(self.images.shape[1:])
+
+    def compressed(self, images: np.ndarray, numbers: np.ndarray | None = None) -> np.ndarray:
+        """The images as the model gets them. Rows that are not among `numbers` may be blank."""
+        if (codec := self.settings.codec) is None:
+            return images
+        rows = slice(None) if numbers is None else numbers
+        decoded = np.zeros(images.shape, np.uint8)
+        decoded[rows] = codec.with_pillow(images[rows])
+        return decoded
+
+    @property
+    def uncompressed(self) -> "Judge":
+        """A judge that shows the model images as they are, for checks of the model itself."""
+        return self._without_codec if self.settings.survive else self
+
+    @cached_property
+    def _without_codec(self) -> "Judge":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, survive=None))
+
     def verdicts(
         self,
         images: np.ndarray,
@@ -106,8 +132,9 @@ class Judge:
         batch_size, like = self.settings.batch_size, self.images
         if narrow and self.has_module:
             like = like[: len(images if numbers is None else numbers)]
+        shown = self.compressed(images, numbers)
         return map_images(
-            self.defense, images, key, batch_size, numbers, like=like, first=self.first
+            self.defense, shown, key, batch_size, numbers, like=like, first=self.first
         )
 
     def transferred(
@@ -117,9 +144,10 @@ class Judge:
         examples = to_float(examples)
         distance = distances(threat, self.images, examples)
         if not threat.allows(distance.max()):
+            note = "; with survive, it is rounded to 8 bits first" if self.settings.survive else ""
             raise InputError(
                 f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
-                f"radius of {threat.eps:.4g}"
+                f"radius of {threat.eps:.4g}{note}"
             )
         if not threat._is_norm_ball:
             inside = contained(threat, self.images, examples)
@@ -156,11 +184,18 @@ class Judge:
         """The defense's answers for the clean images."""
         return self.verdicts(self.images, Stream.CLEAN)
 
+    @property
+    def uncompressed_labels(self) -> np.ndarray | None:
+        """With `survive`, the defense's labels for the clean images before they are compressed."""
+        return np.asarray(self.uncompressed.clean.label) if self.settings.survive else None
+
     @cached_property
     def is_random(self) -> bool:
         """Whether other keys change any label, score or margin."""
         if self.random_on is not None:
             return True
+        if self.settings.survive:  # Compression would keep the bisection below off the boundary.
+            return self.uncompressed.is_random
         clean = self.clean
         labels = np.asarray(clean.label)
         numbers = np.arange(_REPEATS) % len(labels)

@@ -68,6 +68,8 @@ class Outcome(Pytree, saved_as="outcome"):
         precision: `bfloat16` if gradient attacks searched in it, before float32 took up their near
             misses, and else `float32`.
         side_work: from `Auto`, a sentence on the further figures that it left out, if any.
+        uncompressed_prediction: with `survive`, the answers for the clean images as they were
+            given. `clean_prediction` and `prediction` are then the answers after compression.
 
     Example:
         >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
@@ -109,6 +111,7 @@ class Outcome(Pytree, saved_as="outcome"):
     attack_test: AttackTest | None = static(default=None)
     precision: str = static(default="float32")
     side_work: str = static(default="")
+    uncompressed_prediction: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if not self.threat_model:
@@ -222,6 +225,9 @@ def _summary_lines(outcome: Outcome) -> Iterator[str]:
     """The lines of an outcome's `repr`."""
     heading = f"Outcome of {len(outcome.label):,} images, {outcome.threat_model}"
     yield f"{heading}, inconclusive" if outcome.inconclusive else heading
+    if outcome.uncompressed_prediction is not None:
+        share = (outcome.uncompressed_prediction == outcome.label).mean()
+        yield f"before compression: {share:.1%} correct"
     for name, answers in ("clean", outcome.clean_prediction), ("attacked", outcome.prediction):
         correct, wrong, abstained = (x.mean() for x in worst_case(answers[None], outcome.label))
         yield f"{name}: {correct:.1%} correct, {wrong:.1%} wrong, {abstained:.1%} abstained"

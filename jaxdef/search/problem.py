@@ -186,6 +186,7 @@ class Problem:
             curve_queries=self.curve_queries,
             num_classes=self.num_classes,
             eight_bit=self.settings.eight_bit,
+            codec=self.settings.codec,
             mesh=mesh_for((defense, self.attack)),
             rewrite=self.search_copy.rewrite,
             memory=memory_for(self.attack, defense, self.images.shape[1:]),

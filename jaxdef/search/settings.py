@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from jaxdef.core.diagnostic import allowed_kinds
 from jaxdef.core.errors import InputError
+from jaxdef.core.jpeg import Jpeg, parse_codec
 from jaxdef.core.precision import Precision, check_precision
 
 
@@ -24,7 +25,9 @@ class Settings:
     precision: Precision
     """Of a gradient attack's search; `search.bfloat16` explains `auto`. Verdicts are in float32."""
     eight_bit: bool
-    """Search and judge on multiples of 1/255."""
+    """Search and judge on multiples of 1/255. `survive` implies it."""
+    survive: str | None
+    """The compression that images pass through before the model sees them, such as `jpeg:75`."""
     stop_early: bool
     """Leave an image at its first success within a finite radius."""
     allow: frozenset[str]
@@ -37,6 +40,7 @@ class Settings:
         batch_size: int | None = None,
         precision: Precision = "auto",
         eight_bit: bool = False,
+        survive: str | None = None,
         stop_early: bool = True,
         allow: str | Iterable[str] = (),
     ) -> None:
@@ -46,7 +50,13 @@ class Settings:
             seed=seed,
             batch_size=batch_size,
             precision=precision,
-            eight_bit=eight_bit,
+            eight_bit=eight_bit or survive is not None,
+            survive=None if survive is None else f"jpeg:{parse_codec(survive).quality}",
             stop_early=stop_early,
             allow=allowed_kinds(allow),
         )
+
+    @property
+    def codec(self) -> Jpeg | None:
+        """The codec that `survive` names."""
+        return None if self.survive is None else parse_codec(self.survive)

@@ -58,7 +58,7 @@ class Starts:
             images = np.asarray(self._pool[rows[start : start + _KEPT_IN_MEMORY]])
             found = map_images(
                 judge.defense,
-                images,
+                judge.compressed(images),
                 key,
                 judge.settings.batch_size,
                 like=judge.images,

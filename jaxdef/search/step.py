@@ -18,6 +18,7 @@ from jaxdef.core.attack import Answer, Attack, GradientAttack, Objective, QueryA
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.eight_bit import reaches_grid, rounds_each_value
 from jaxdef.core.goals import Goal
+from jaxdef.core.jpeg import Jpeg
 from jaxdef.core.pytree import Pytree, select, static
 from jaxdef.core.runtime.policy import policy
 from jaxdef.core.stateful import Memory, with_memory
@@ -50,6 +51,8 @@ class Search(Pytree):
     """The defense's state for a new attacker; empty if it keeps none, or is not queried."""
     bfloat16: bool = static(default=False)
     """Whether the compiler uses its bfloat16 kernels."""
+    codec: Jpeg | None = None
+    """The compression between each point and the defense."""
 
     def split(self) -> tuple["Search", "Search"]:
         """Its models, whose weights the compiler prepares, and all the rest.
@@ -73,7 +76,8 @@ class Search(Pytree):
         return jax.tree.map(either, self, rest, is_leaf=lambda x: x is None or _is_model(x))
 
     def task(self, job: "Job") -> Task:
-        return Task(job.image, job.goal, self.threat, job.starts, self.num_classes, self.eight_bit)
+        shared = self.num_classes, self.eight_bit, self.codec
+        return Task(job.image, job.goal, self.threat, job.starts, *shared)
 
 
 def _is_model(node: Any) -> bool:
@@ -175,6 +179,7 @@ def _answer(
 ) -> tuple[Memory, Answer]:
     """Ask the defense about one point, and pass on only what the attack has declared it needs."""
     task, defense, key = objective.task, objective._defense, objective._defense_key
+    point = task._compressed(point)
     if not (memory or attack.needs_scores):
         label = defense._label_of(key, point)
         return memory, Answer(task.goal.achieved(label), None, label == ABSTAIN)

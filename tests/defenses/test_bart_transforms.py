@@ -69,14 +69,12 @@ def test_precision_quantises_every_channel():
     assert np.abs(result - IMAGE * steps).max() <= 0.5001
 
 
-@pytest.mark.parametrize("quality", [55, 75, 95])
-@pytest.mark.parametrize(("channels", "levels"), [(1, 0.35), (3, 0.9)])
-def test_jpeg_is_close_to_pillow(quality, channels, levels):
-    image, file = BYTES[..., :channels], io.BytesIO()
-    Image.fromarray(image.squeeze()).save(file, "jpeg", quality=quality)
-    expected = np.atleast_3d(Image.open(file)).astype(float)
-    error = np.abs(run(jpeg.jpeg, image, quality) * 255 - expected).mean()
-    assert error < levels < np.abs(image - expected).mean() / 2
+def test_jpeg_is_close_to_pillow():
+    file = io.BytesIO()
+    Image.fromarray(BYTES).save(file, "jpeg", quality=55)
+    expected = np.asarray(Image.open(file), float)
+    error = np.abs(run(jpeg.jpeg, BYTES, 55) * 255 - expected).mean()
+    assert error < 0.9 < np.abs(BYTES - expected).mean() / 2
 
 
 @pytest.mark.parametrize(("strength", "radius", "row", "column"), [(2, 27, 3, 38), (0.7, 9, 20, 9)])

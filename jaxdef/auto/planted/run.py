@@ -71,9 +71,9 @@ def _draw_points(problem: Problem, images: np.ndarray, count: int) -> np.ndarray
     return np.stack(points)
 
 
-def _read(layers: LastLayers, points: np.ndarray) -> list[LayerValues]:
+def _read(layers: LastLayers, points: np.ndarray, judge: Judge) -> list[LayerValues]:
     """Each last layer's values, with the two leading axes of `points`."""
-    found = layers.read(points.reshape(-1, *points.shape[2:]))
+    found = layers.read(judge.compressed(points.reshape(-1, *points.shape[2:])))
     return [
         LayerValues(*(np.asarray(x, float).reshape(*points.shape[:2], -1) for x in values))
         for values in found
@@ -95,10 +95,10 @@ def _read_last_layers(
         from jaxdef.auto.planted.in_pytorch import PyTorchLayers
 
         layers = PyTorchLayers(defense, module_in(parts[0]), problem.num_classes, problem.settings)
-        if values := _read(layers, points):
+        if values := _read(layers, points, problem.judge):
             return layers, values
     layers = JaxLayers(search_copy, problem.settings)
-    return layers, _read(layers, points)
+    return layers, _read(layers, points, problem.judge)
 
 
 def _outermost_corners(values: Sequence[LayerValues]) -> np.ndarray:
@@ -110,7 +110,7 @@ def _outermost_corners(values: Sequence[LayerValues]) -> np.ndarray:
 
 
 def _fit(
-    layers: LastLayers, values: Sequence[LayerValues], points: np.ndarray, random: bool
+    layers: LastLayers, values: Sequence[LayerValues], points: np.ndarray, judge: Judge
 ) -> tuple[list[Readout], np.ndarray, np.ndarray]:
     """Choose a corner for each image, and fit the new layers.
 
@@ -120,14 +120,14 @@ def _fit(
     corners, is_inner = points[rows, chosen], np.arange(points.shape[1]) != chosen[:, None]
     inner = [x.features[is_inner].reshape(len(rows), -1, x.features.shape[-1]) for x in values]
     planted = [x.features[rows, chosen] for x in values]
-    if random:  # The corner may have stood out only by a chance draw.
-        repeated = _read(layers, np.repeat(corners[:, None], _DRAWS, 1))
+    if judge.is_random:  # The corner may have stood out only by a chance draw.
+        repeated = _read(layers, np.repeat(corners[:, None], _DRAWS, 1), judge)
         planted = [x.features.mean(1) for x in repeated]
     rows = rows[np.all(list(map(can_separate, inner, planted)), 0)]
     if not len(rows):
         return [], rows, corners[rows]
     readouts = [
-        fit_readout(others[rows], own[rows], layer.logits[rows, 0], random)
+        fit_readout(others[rows], own[rows], layer.logits[rows, 0], judge.is_random)
         for others, own, layer in zip(inner, planted, values, strict=True)
     ]
     return readouts, rows, corners[rows]
@@ -165,7 +165,7 @@ def _plant_and_attack(
     too_few = AttackTest(skipped=f"a break could be planted in fewer than {FEWEST_PLANTED} images")
     images = points[:, 0]
     layers, values = _read_last_layers(problem, points, has_cut)
-    readouts, rows, corners = _fit(layers, values, points, problem.judge.is_random)
+    readouts, rows, corners = _fit(layers, values, points, problem.judge)
     if len(rows) < FEWEST_PLANTED:
         return too_few
 

@@ -27,7 +27,13 @@ def condition_sentences(settings: dict[str, Any]) -> list[str]:
     sentences = []
     if settings.get("targeted"):
         sentences.append("The attacks aimed at a randomly drawn wrong class.")
-    if settings.get("eight_bit"):
+    if survive := settings.get("survive"):
+        quality = survive.removeprefix("jpeg:")
+        sentences.append(
+            f"Clean and attacked images were judged after JPEG at quality {quality}. "
+            "The bound applies to the 8-bit image before compression."
+        )
+    elif settings.get("eight_bit"):
         sentences.append("Examples are 8-bit images.")
     if sources := settings.get("sources"):
         sentences.append(f"The attacker's own networks are {listed(sources)}.")

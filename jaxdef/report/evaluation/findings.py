@@ -34,7 +34,10 @@ def findings(run: Run) -> list[str]:
 
 def _clean_sentence(run: Run, model: str, clean: Row) -> str:
     share = percent_with_interval(clean)
-    return f"{model} classifies {share} of {clean.n:,} images from {run.data} correctly."
+    text = f"{model} classifies {share} of {clean.n:,} images from {run.data} correctly"
+    if before := run.where(subject=clean.subject, metric="uncompressed_accuracy"):
+        text += f" after compression, and {percent(before[0].value)} before it"
+    return f"{text}."
 
 
 def _attack_list(run: Run, attacks: Iterable[str]) -> str:

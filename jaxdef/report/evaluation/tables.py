@@ -19,7 +19,15 @@ from jaxdef.report.evaluation.evidence import (
 from jaxdef.report.layouts import pivot
 from jaxdef.report.shown import Shown, headings, shown
 from jaxdef.report.table import Table
-from jaxdef.report.text import MISSING, cell_title, figure_text, image_counts, listed, threat_of
+from jaxdef.report.text import (
+    MISSING,
+    cell_title,
+    figure_text,
+    image_counts,
+    listed,
+    percent,
+    threat_of,
+)
 from jaxdef.storage.runs.budgets import query_budgets
 from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.rows import Row
@@ -56,6 +64,10 @@ def _attacks_table(cell: LabelledCell) -> Table:
         "image by image.",
         bound_sentence(run.settings),
         *condition_sentences(run.settings),
+        *(
+            f"Before compression, {percent(row.value)} of the clean images are correct."
+            for row in run.where(metric="uncompressed_accuracy")
+        ),
     ]
     for column in COLUMNS:
         texts = [column.text(run, attack) for attack in attacks]
