@@ -56,6 +56,10 @@ class Hosted(Defense):
         """The `Normalisation` that `normalised` has put inside it, if any."""
         return None
 
+    def _weights(self) -> list[np.ndarray]:
+        """The weights that it reads from a file, by which a checkpoint can recognise it."""
+        return []
+
     def _is_published(self) -> bool:
         """Whether it was opened by name, and so normalises as its publisher says."""
         return False

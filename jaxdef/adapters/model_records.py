@@ -27,6 +27,7 @@ import numpy as np
 
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.conversion import as_defense
+from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.probing import answers, call_model
 from jaxdef.core.defense import Defense
 from jaxdef.core.pytree import Pytree, nodes_of
@@ -129,6 +130,7 @@ def weight_arrays(model: Any, captured: bool) -> list[Any]:
     found: list[Any] = [*nodes_of(model), *jax.tree.leaves(model)]
     for module in _torch_modules(model):
         found += module.state_dict().values()
+    found += (x for part in hosted_parts(model) for x in part._weights())
     if captured and not any(map(_is_weight, found)):
         identity = Identity()
         identity.of(model)

@@ -156,6 +156,9 @@ class OnnxModel(Hosted):
     def _host(self) -> Host:
         return self._session.host
 
+    def _weights(self) -> list[np.ndarray]:
+        return [*map(onnx.numpy_helper.to_array, self._session.model.graph.initializer)]
+
     def _diagnostics(self) -> list[Diagnostic]:
         if self._session.scores.answer == self._session.scores.logits:
             return []
