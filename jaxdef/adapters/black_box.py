@@ -11,12 +11,22 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters.hosted import Host, Hosted, NoGradientError, on_host
+from jaxdef.adapters.retries import with_retries
 from jaxdef.core.defense import ABSTAIN, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, static
 from jaxdef.storage.fingerprints.contents import ChoosesFingerprint, UnidentifiedError
 
 T = TypeVar("T")
+
+_HOW_TO_RESUME = (
+    "Once it answers again, repeat the command, or the call of jaxdef.evaluate with `out`. The "
+    "run's folder keeps every finished step, and the attack goes on from there"
+)
+_CANNOT_RESUME = (
+    "Nothing was kept, since the BlackBox has no version. Give it one, as in version=\"1\", and "
+    "repeating the command, or jaxdef.evaluate with `out`, will resume a run that stops like this"
+)
 
 
 class BlackBox(Hosted, ChoosesFingerprint):
@@ -33,6 +43,10 @@ class BlackBox(Hosted, ChoosesFingerprint):
     times to see whether it mixes its batch, and 16 times about each example that `auto` or the
     worst case chooses among.
 
+    If the function raises an error that may pass, it is called again with the same images, and they
+    count as queries once. Those errors are timeouts, dropped connections, and the HTTP statuses 408,
+    429 and 5xx from requests, urllib or httpx. Any other error ends the run at once.
+
     On a single core with JAX 0.10, a function that itself calls JAX can hang. Set `PJRT_NPROC=2`,
     which gives JAX a second thread.
 
@@ -43,7 +57,10 @@ class BlackBox(Hosted, ChoosesFingerprint):
         returns: what the function gives for each image: a label, logits or probabilities. A label
             of −1, or a row of NaN scores, is an abstention.
         version: a name that you change whenever the model changes. jaxdef cannot see inside the
-            function, so without a version `evaluate` reuses nothing from earlier runs.
+            function, so without a version `evaluate` reuses nothing from earlier runs, and
+            cannot resume.
+        retries: how many times a failed call is repeated before the run stops. The wait doubles
+            from a quarter of a second up to a minute, or is as long as `Retry-After` asks.
 
     Example:
         >>> def service(batch):
@@ -57,12 +74,14 @@ class BlackBox(Hosted, ChoosesFingerprint):
     num_classes: int = static()
     returns: Literal["labels", "logits", "probabilities"] = static(default="labels")
     version: str | None = static(default=None)
+    retries: int = static(default=8)
     _host: Host = dataclasses.field(
         default_factory=Host, init=False, repr=False, metadata={"static": True}
     )
 
     def __post_init__(self) -> None:
         require_range(self, "num_classes", low=2)
+        require_range(self, "retries", low=0)
         if self.returns not in ("labels", "logits", "probabilities"):
             raise InputError(f"returns is {self.returns!r}; use labels, logits or probabilities")
 
@@ -70,11 +89,17 @@ class BlackBox(Hosted, ChoosesFingerprint):
         """The function may call a service, so its declared version stands for its code."""
         if not self.version:
             raise UnidentifiedError("a BlackBox with no version")
-        return vars(self) | {"function": getattr(self.function, "__name__", "")}
+        name = getattr(self.function, "__name__", "")
+        return vars(self) | {"function": name, "retries": None}  # Retries change no answer.
+
+    def _ask(self, images: np.ndarray) -> np.ndarray:
+        """Call the function. Each attempt gets a copy, since the function may change its input."""
+        advice = _HOW_TO_RESUME if self.version else _CANNOT_RESUME
+        return np.asarray(with_retries(lambda: self.function(images.copy()), self.retries, advice))
 
     def _scores(self, images: np.ndarray) -> np.ndarray:
         """Call the function, and turn its answers into scores. An abstention is a row of NaN."""
-        answer, count = np.asarray(self.function(images)), len(images)
+        answer, count = self._ask(images), len(images)
         wanted = (count,) if self.returns == "labels" else (count, self.num_classes)
         if answer.shape != wanted:
             raise InputError(

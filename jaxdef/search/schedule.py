@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import Program, key_of
 from jaxdef.core.output.progress import progress
@@ -65,8 +66,8 @@ def run_lanes(
     `width` is the number of lanes. Unless it is `fixed`, the device's memory may lower it.
     While no search has taken `brief_steps`, a program runs that is slower, but compiles sooner.
     """
-    journal, total = Journal((search, numbers)), len(numbers)
-    saved = journal.state()
+    journal = Journal((search, numbers), holds_latest=counts_queries(search))
+    saved, total = journal.state(), len(numbers)
     for done, *columns in journal.records():
         numbers = numbers[~np.isin(numbers, done)]
         yield done, Found(*columns)

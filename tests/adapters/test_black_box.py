@@ -77,11 +77,11 @@ def test_its_own_error_comes_through_and_the_next_run_works():
     def flaky(images):
         calls.append(None)
         if len(calls) == 20:
-            raise ConnectionError("the service is down")
+            raise LookupError("the service is down")
         return logits(images).argmax(1)
 
     arguments = attacks.RayS(queries=20), BlackBox(flaky, 4), IMAGES, LABELS, Linf(0.001)
-    with pytest.raises(ConnectionError, match="is down"):
+    with pytest.raises(LookupError, match="is down"):
         jaxdef.run(*arguments)
     assert len(calls) == 20 and (jaxdef.run(*arguments).queries == 20).all()
 

@@ -28,7 +28,7 @@ def counting(seen):
 
 
 def fail(images):
-    raise ConnectionError("the service is down")
+    raise LookupError("the service is down")
 
 
 class ToBytes(jaxdef.Transform):
@@ -66,7 +66,7 @@ def test_an_error_that_nothing_watches_is_raised_and_not_kept():
     for call in (partial(jax.jit(lambda x: box(KEY, x)), IMAGES), partial(jax.jit(attack), Linf())):
         with pytest.raises((RuntimeError, ValueError), match="the service is down"):
             jax.block_until_ready(call())
-    with pytest.raises(ConnectionError):
+    with pytest.raises(LookupError):
         attack(Linf())
     down[0] = False
     assert (jaxdef.predict(box, IMAGES).label == LABELS).all()
@@ -75,7 +75,7 @@ def test_an_error_that_nothing_watches_is_raised_and_not_kept():
 def test_one_model_s_error_does_not_reach_another_s_thread():
     broken, answers = BlackBox(fail, 4), []
     other = threading.Thread(target=lambda: answers.append(jaxdef.predict(counting([]), IMAGES)))
-    with pytest.raises(ConnectionError), raising_host_errors(broken):
+    with pytest.raises(LookupError), raising_host_errors(broken):
         jax.block_until_ready(broken(KEY, IMAGES))
         other.start()
         other.join()

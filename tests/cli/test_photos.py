@@ -39,7 +39,7 @@ def service():
 
 def late():
     def ask(x):
-        raise TimeoutError
+        raise PermissionError
     return jaxdef.BlackBox(ask, 12)
 """
 
@@ -229,7 +229,7 @@ def test_attacks_that_cannot_run_are_left_out_and_an_error_with_no_text_is_named
         "pgd was left out",
         "square was left out",
     ]
-    with pytest.raises(SystemExit, match=r"TimeoutError \(in ask, m.py"):
+    with pytest.raises(SystemExit, match=r"PermissionError \(in ask, m.py"):
         evaluate(model="late", attacks="rays")
 
 
