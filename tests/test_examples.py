@@ -46,10 +46,19 @@ def trained_once(monkeypatch, network):
     monkeypatch.setattr(jaxdef, "train", lambda images, labels, recipe: network)
 
 
-@pytest.mark.parametrize("name", ["flax_linen", "flax_nnx", "pytorch_module"])
+LIBRARIES = {
+    "flax_linen": "flax",
+    "flax_nnx": "flax",
+    "equinox_module": "equinox",
+    "haiku_function": "haiku",
+    "keras_model": "keras",
+    "pytorch_module": "torch",
+}
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
 def test_one_classifier_written_in_each_library_gets_the_same_examples(attack_example, name):
-    if name == "pytorch_module":
-        pytest.importorskip("torch")
+    pytest.importorskip(LIBRARIES[name])
     expected, found = attack_example("jax_function"), attack_example(name)
     assert 0 < expected.success.sum() < 16 and (found.prediction == expected.prediction).all()
     np.testing.assert_allclose(found.x_adv, expected.x_adv, atol=1e-3)

@@ -24,7 +24,7 @@ _HOW_TO_RESUME = (
     "run's folder keeps every finished step, and the attack goes on from there"
 )
 _CANNOT_RESUME = (
-    "Nothing was kept, since the BlackBox has no version. Give it one, as in version=\"1\", and "
+    'Nothing was kept, since the BlackBox has no version. Give it one, as in version="1", and '
     "repeating the command, or jaxdef.evaluate with `out`, will resume a run that stops like this"
 )
 
@@ -44,8 +44,8 @@ class BlackBox(Hosted, ChoosesFingerprint):
     worst case chooses among.
 
     If the function raises an error that may pass, it is called again with the same images, and they
-    count as queries once. Those errors are timeouts, dropped connections, and the HTTP statuses 408,
-    429 and 5xx from requests, urllib or httpx. Any other error ends the run at once.
+    count as queries once. Those errors are timeouts, dropped connections, and the HTTP statuses
+    408, 429 and 5xx from requests, urllib or httpx. Any other error ends the run at once.
 
     On a single core with JAX 0.10, a function that itself calls JAX can hang. Set `PJRT_NPROC=2`,
     which gives JAX a second thread.

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxdef.adapters.conversion import is_model_with_weights
 from jaxdef.adapters.model_matching import ModelMatcher
 from jaxdef.adapters.model_records import ModelRecorder
 from jaxdef.core.errors import InputError
@@ -26,7 +27,8 @@ def models_in(model: Any) -> Sequence[Any]:
         return []
     if isinstance(model, Mapping):
         return list(model.values())
-    return model if isinstance(model, list | tuple) else [model]
+    are_several = isinstance(model, list | tuple) and not is_model_with_weights(model)
+    return model if are_several else [model]
 
 
 def write_checkpoint(folder: str | os.PathLike[str], tree: Any, notes: dict[str, Any]) -> None:

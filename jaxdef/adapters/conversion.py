@@ -1,14 +1,18 @@
-"""Wraps a JAX function, a Flax module or a PyTorch module as a `Defense`."""
+"""Wraps a JAX function, or a model of PyTorch or of a JAX library, as a `Defense`."""
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
-from jaxdef.adapters.outputs import logits_in
+from jaxdef.adapters.jax_models.from_equinox import from_equinox, without_transforms
+from jaxdef.adapters.jax_models.from_flax import from_linen, from_nnx
+from jaxdef.adapters.jax_models.from_haiku import from_haiku, is_haiku_apply, is_transformed
+from jaxdef.adapters.jax_models.from_keras import from_keras, is_keras_model
+from jaxdef.adapters.jax_models.input_forms import ANY_FORMS, logits_of
 from jaxdef.adapters.pytorch import wrap_module
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
@@ -21,27 +25,16 @@ Model = Defense | Callable[[Array], Array]
 
 
 class Function(Defense):
-    """A plain JAX function from images to logits. Any weights are captured inside it."""
+    """A plain JAX function from a batch, or from one image, to logits. It captures its weights."""
 
     logits: Callable[[Array], Array] = static()
 
     def __call__(self, key: Array, images: Array) -> Verdict:
-        return Verdict.from_logits(logits_in(self.logits(images)))
+        return Verdict.from_logits(logits_of(self.logits, (), images, ANY_FORMS))
 
 
 def _is_torch_module(item: object) -> bool:
     return is_from("torch.nn", "Module", item)
-
-
-def _from_nnx(module: Any) -> Defense:
-    """A copy of an NNX module in evaluation mode, with its state as the classifier's weights."""
-    from flax import nnx
-
-    frozen = nnx.clone(module)
-    frozen.eval()
-    structure, state = nnx.split(frozen)
-    # Copy the state at each call, since a random layer updates a counter in it.
-    return Classifier(lambda state, x: nnx.merge(structure, state, copy=True)(x), state)
 
 
 def adopt_modules(tree: T) -> T:
@@ -68,23 +61,63 @@ def misplaced_module(error: BaseException) -> InputError | None:
     return None
 
 
-def as_defense(model: Model) -> Defense:
-    """Accept a JAX function, or a Flax or PyTorch module, wherever a defense is wanted."""
+def is_model_with_weights(item: object) -> bool:
+    """Whether it is a tuple that stands for one model, such as (module, variables).
+
+    A transformed Haiku function is a tuple too, though it lacks its weights.
+    """
+    if is_transformed(item):
+        return True
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        return False
+    model, weights, *_ = item
+    if is_transformed(model):
+        return not is_transformed(weights)
+    is_state = is_from("equinox.nn", "State", weights)
+    return callable(model) and (is_state or isinstance(weights, Mapping))
+
+
+def _with_weights(model: Any, *weights: Any) -> Defense:
+    """The defense for a tuple of a model and its weights."""
+    if is_transformed(model):
+        return from_haiku(model.apply, *weights)
+    if is_haiku_apply(model):
+        return from_haiku(model, *weights)
+    if len(weights) > 1:
+        raise InputError(f"the model is a tuple of {len(weights) + 1}; pass (model, weights)")
+    if is_from("equinox", "Module", model):
+        return from_equinox(model, *weights)
+    if is_from("flax.linen", "Module", model):
+        return from_linen(model, *weights)
+    return Classifier(model, *weights)
+
+
+def as_defense(model: Any) -> Defense:
+    """Accept a JAX function, or any known library's model, wherever a defense is wanted."""
     check_not_forked()
+    if type(model) is Classifier and is_haiku_apply(model.apply):
+        return from_haiku(model.apply, model.params)
     if isinstance(model, Defense):
         return adopt_modules(model)
+    if is_keras_model(model):  # Before PyTorch, since on that backend it is a module too.
+        return from_keras(model)
     if _is_torch_module(model):
         return wrap_module(model)
     if is_from("flax.nnx", "Module", model):
-        return _from_nnx(model)
-    if is_from("flax.linen", "Module", model) and model.scope is None:  # type: ignore[attr-defined]
-        raise InputError(
-            "a linen module holds no weights; pass jaxdef.Classifier(module.apply, variables)"
-        )
+        return from_nnx(model)
+    if is_from("flax.linen", "Module", model) and model.scope is None:
+        return from_linen(model)
+    if is_from("equinox", "Module", without_transforms(model)):
+        return from_equinox(model)
+    if is_transformed(model) or is_haiku_apply(model):
+        return _with_weights(model)
+    if is_model_with_weights(model):
+        return _with_weights(*model)
     if not callable(model):
         raise InputError(
-            f"the model is a {type(model).__name__}; pass a Defense, a Flax or PyTorch module, or "
-            "a JAX function from a batch of images to logits"
+            f"the model is a {type(model).__name__}; pass a Defense, a JAX function from images to "
+            "logits, a PyTorch, NNX, Equinox or Keras model, or a tuple (model, weights) for "
+            "linen, Haiku or an Equinox model with a state"
         )
     # Wrap it in a new lambda, so that JAX traces it again. A cached program would still hold the
     # weights that the function had captured when it was last used.

@@ -7,7 +7,7 @@ A model is compared with the record from `model_records` in each of these ways t
 - the same under a fixed seed, if it is random and its draws come from the same versions and
   hardware as before;
 - the norm of each array of weights, and a random projection of each array that it holds or reads;
-- its variables' names and shapes, if it is a Flax module that jaxdef has trained;
+- its variables' names and shapes, if it is a Flax module whose weights are saved;
 - its `version`, `num_classes` and `returns`, if it is a `BlackBox`, which is never queried.
 
 If none applies, as for a `BlackBox` with no version, the model is accepted with a warning.
@@ -146,6 +146,12 @@ class ModelMatcher:
         if fitting:
             return min(fitting, key=lambda entry: entry[:3])[-1]
         wanted = f"it leaves out {record['name']}, since checkpoints hold no code"
+        if "trained" in record and not causes:
+            raise InputError(
+                f"it holds the weights of {record['name']}, and none of its code. Pass the module, "
+                "with any weights or none, as in jaxdef.load(folder, model=Net()). On the command "
+                "line, name a file.py:function that makes this call, or use predict --victim"
+            )
         if not causes:
             raise InputError(
                 f"{wanted}; pass that, as in jaxdef.load(folder, model=...) or predict --victim"

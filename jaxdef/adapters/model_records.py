@@ -9,8 +9,8 @@ Released checkpoints hold records with these keys, so their meanings must not ch
     number        tells the tree's distinct models apart
     name          for error messages
     probe         an image shape, and the scores of two fixed images; None for a random model
-    trained       for a Flax module that jaxdef trained: its weights and image shape. The keys
-                  below are then absent
+    trained       for a Flax module that jaxdef trained, or that was saved by itself: its weights
+                  and an image shape. The keys below are then absent
     weights       the norm of each array of weights
     versions      the version, number of classes and `returns` of each `BlackBox` inside
     reads         a random projection of each array that it holds or reads. The oldest lack this
@@ -38,7 +38,7 @@ from jaxdef.storage.fingerprints.traces import fresh_trace, uncached
 
 Shape = tuple[int, ...]
 
-# The saved name of the class that holds a Flax module which jaxdef has trained.
+# The saved name of the class that holds a Flax module whose weights are saved.
 TRAINED_MODULE = "jaxdef.trained-module"
 _USUAL_SHAPES = (32, 32, 3), (28, 28, 1), (64, 64, 3), (224, 224, 3)
 _PROBED_SCORES = 32
@@ -78,7 +78,7 @@ def _display_name(model: Any) -> str:
         return f"the PyTorch module {type(module).__name__}"
     if model._saved_name == TRAINED_MODULE:
         return f"the Flax module {model.apply.name}"
-    return f"a {type(model).__name__}".replace("a Function", "a function")
+    return f"a {type(model).__name__}".replace("a Function", "a function").replace("Keyed", "")
 
 
 def probe_scores(model: Any, shape: Sequence[int], seeds: Sequence[int] = (0,)) -> list[np.ndarray]:

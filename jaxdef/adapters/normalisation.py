@@ -13,18 +13,21 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters.conversion import Function, Model, as_defense
 from jaxdef.adapters.hosted import Hosted
+from jaxdef.adapters.jax_models.keyed import KeyedClassifier
 from jaxdef.adapters.pytorch import is_wrapped_module, prepend_normalisation
 from jaxdef.core.defense import Classifier, Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 
-Layout = Literal["bgr", "inverted", "transposed", "channels-first"]
+Layout = Literal["bgr", "inverted", "transposed", "channels-first", "channels-last"]
 LAYOUTS = get_args(Layout)
 # Each name's mean, deviation and layout. Caffe's means are in its own order of channels.
 NAMED: dict[str, tuple[Any, Any, Layout | None]] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225), None),
     "caffe": ((103.939 / 255, 116.779 / 255, 123.68 / 255), 1 / 255, "bgr"),
 }
+# A normalisation whose deviations are below this already makes pixels as large as bytes.
+_DEVIATION_OF_BYTES = 0.02
 
 
 def _per_channel(values: Any, name: str) -> np.ndarray:
@@ -93,16 +96,19 @@ class Normalisation(Pytree):
         elif self.layout == "transposed":
             images = images.swapaxes(1, 2)
         images = (images - self.mean) / self.deviation
-        if self.layout == "channels-first":  # For a model that flattens its input.
+        # The last two are for a model that flattens its input, and are each other's inverse.
+        if self.layout == "channels-first":
             return images.transpose(0, 3, 1, 2).reshape(images.shape)
+        if self.layout == "channels-last":
+            count, height, width, channels = images.shape
+            return images.reshape(count, channels, height, width).transpose(0, 2, 3, 1)
         return images
 
     def undo(self, inputs: np.ndarray) -> np.ndarray:
         """The images that this turns into `inputs`."""
-        if self.layout == "channels-first":
-            count, height, width, channels = inputs.shape
-            inputs = inputs.reshape(count, channels, height, width).transpose(0, 2, 3, 1)
-            return inputs * self.deviation + self.mean
+        if self.layout in ("channels-first", "channels-last"):
+            other: Layout = "channels-last" if self.layout == "channels-first" else "channels-first"
+            return Normalisation.of(0, 1, other)(inputs) * self.deviation + self.mean
         # Each other layout is its own inverse.
         return Normalisation.of(0, 1, self.layout)(inputs * self.deviation + self.mean)
 
@@ -117,9 +123,9 @@ class _Normalised(Defense):
         return self.defense(key, self.normalisation(images))
 
 
-def _logits(model: _Normalised, images: Array) -> Array:
-    """The `apply` of a `Classifier` whose weights are a whole normalised classifier."""
-    return model(jax.random.key(0), images).scores
+def _logits(model: _Normalised, key: Array, images: Array) -> Array:
+    """The `apply` of a classifier whose weights are a whole normalised classifier."""
+    return model(key, images).scores
 
 
 def with_normalisation(model: Model, normalisation: Normalisation) -> Defense:
@@ -130,8 +136,10 @@ def with_normalisation(model: Model, normalisation: Normalisation) -> Defense:
     defense = as_defense(model)
     if is_wrapped_module(defense):
         return prepend_normalisation(defense, normalisation)
+    if isinstance(defense, KeyedClassifier) and normalisation.deviation.max() < _DEVIATION_OF_BYTES:
+        defense = defense.replace(white=1)  # Do not multiply by 255 twice.
     if isinstance(defense, Classifier | Function):
-        return Classifier(_logits, _Normalised(normalisation, defense))
+        return KeyedClassifier(_logits, _Normalised(normalisation, defense))
     return _Normalised(normalisation, defense)
 
 
@@ -162,7 +170,8 @@ def normalised(
         deviation: a number, or one for each channel. A model that takes 0 to 255 needs 1 / 255.
         layout: a change that comes first: `bgr` reverses the channels, `inverted` swaps black and
             white, and `transposed` swaps rows and columns. `channels-first` is for a model that
-            flattens its input, and learnt it in that order.
+            flattens its input, and learnt it in that order. `channels-last` is for an Equinox or
+            PyTorch model that flattens its input, and learnt it in NHWC order.
 
     Returns:
         A `Defense`. If `model` was a plain classifier, detectors can still read its hidden layers.

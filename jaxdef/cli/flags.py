@@ -64,7 +64,7 @@ class NormaliseFlag:
 
     # For a model that does not normalise its own input: imagenet, caffe, or a mean and a deviation
     # of pixels in [0, 1], or all the channels' means and then their deviations. bgr, inverted,
-    # transposed or channels-first may come before those, or alone.
+    # transposed, channels-first or channels-last may come before those, or alone.
     normalise: Annotated[tuple[str, ...], arg(metavar="imagenet|MEAN STD")] = ()
 
     def normalisation(self) -> "Normalisation | None":

@@ -138,7 +138,8 @@ _REFUSED = {
         "The model's answer for an image depends on the rest of its batch, as with BatchNorm in "
         "training mode, or a mean, minimum or maximum over the whole batch.",
         "Take such statistics for each image alone, and call .eval() before tracing a module, or "
-        "set use_running_average=True in Flax.",
+        "set use_running_average=True in Flax. If the model is a function of one image that also "
+        "accepts batches, pass jax.vmap(function).",
     ),
     "frozen-draw": _refused(
         "The model computes something else each time that it is traced, as when it draws from "

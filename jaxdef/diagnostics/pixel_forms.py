@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.adapters.jax_models.keyed import KeyedClassifier
 from jaxdef.adapters.normalisation import NAMED, Layout, Normalisation
+from jaxdef.core.defense import Defense
+from jaxdef.core.pytree import nodes_of
 
 
 class Form(NamedTuple):
@@ -75,4 +78,15 @@ def forms_for(sample: np.ndarray) -> list[Form]:
         forms += [_rearranged("inverted", "inverted"), _undoing(mean, deviation)]
     if height == width:
         forms.append(_rearranged("with rows and columns swapped", "transposed"))
+    return forms
+
+
+def forms_against_custom(defense: Defense, channels: int) -> list[Form]:
+    """The forms that undo what jaxdef gives a library's model, in case its author did otherwise."""
+    parts = [x for x in nodes_of(defense) if isinstance(x, KeyedClassifier)]
+    forms = []
+    if channels > 1 and any(x.forms and x.forms[0].axes == "CHW" for x in parts):
+        forms.append(_rearranged("with their channels last", "channels-last"))
+    if any(x.white == 255 for x in parts):
+        forms.append(_scaled("in [0, 1], though it scales them down as if they were bytes", 0, 255))
     return forms

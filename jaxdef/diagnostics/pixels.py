@@ -29,7 +29,7 @@ from jaxdef.core.images import looks_channels_first, to_float
 from jaxdef.core.output.progress import say
 from jaxdef.diagnostics.evidence import Change
 from jaxdef.diagnostics.labels import is_near_chance
-from jaxdef.diagnostics.pixel_forms import UNCHANGED, Form, forms_for
+from jaxdef.diagnostics.pixel_forms import UNCHANGED, Form, forms_against_custom, forms_for
 from jaxdef.search.judge import Judge
 from jaxdef.search.predict import Stream
 
@@ -87,6 +87,7 @@ class _Trial:
         answered = np.flatnonzero(self.answers != ABSTAIN)
         self.rows = np.random.default_rng(0).permutation(answered)[: _SAMPLE_SIZES[-1]]
         self.forms = forms_for(to_float(judge.images[self.rows[:_IMAGES_AT_ONCE]]))
+        self.forms += forms_against_custom(judge.defense, judge.images.shape[-1])
         # Another form must take the place of the user's --normalise, so that one is undone.
         given = normalisations_in(judge.defense)
         self.given = given[0] if len(given) == 1 else None

@@ -13,6 +13,7 @@ import numpy as np
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.access import count_classes, counts_queries
 from jaxdef.adapters.behaviour import Behaviour
+from jaxdef.adapters.conversion import is_model_with_weights
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card, describe_shape
 from jaxdef.adapters.normalisation import Normalisation, with_normalisation
@@ -47,7 +48,8 @@ def load_model(spec: Any, normalisation: Normalisation | None = None) -> Evaluat
         return with_normalisation(model, normalisation) if normalisation else as_defense(model)
 
     if not isinstance(spec, str):
-        name = getattr(spec, "__name__", None) or type(spec).__name__
+        own = spec[0] if is_model_with_weights(spec) else spec
+        name = getattr(own, "__name__", None) or type(own).__name__
         return EvaluatedModel("model" if name == "<lambda>" else name, adapted(spec))
     if is_named(spec):
         named = open_named(spec)
@@ -56,7 +58,7 @@ def load_model(spec: Any, normalisation: Normalisation | None = None) -> Evaluat
     if names_a_function(spec):
         return EvaluatedModel(name_of_function(spec), adapted(model), file=spec.rpartition(":")[0])
     name = name_of_onnx_file(spec) if names_onnx_file(spec) else Path(spec).resolve().name
-    return EvaluatedModel(name, adapted(model), class_names)
+    return EvaluatedModel(name.removesuffix(".keras"), adapted(model), class_names)
 
 
 def _check_size(model: EvaluatedModel, card: Card, shape: tuple[int, ...]) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ from jaxdef.data.rows import Rows, in_threads
 from jaxdef.data.safe_reading import naming
 from jaxdef.defenses import Guard
 from jaxdef.loading.saved import load_with_class_names
-from jaxdef.loading.specs import names_a_function, open_defense
+from jaxdef.loading.specs import names_a_users_model, open_defense, open_own_model
 from jaxdef.search.predict import Stream, batch_width, map_images, mesh_for, stream_key
 
 # Files are screened in chunks, so that memory does not grow with their number. A chunk has as many
@@ -73,9 +73,9 @@ def open_for_screening(
     `own_models` are those of `--victim`. A checkpoint holds no code, so a guard around a user's own
     model needs that model again. A card comes from a timm or Hugging Face model among either.
     """
-    if own_models and (is_named(spec) or names_a_function(spec)):
+    if own_models and (is_named(spec) or names_a_users_model(spec)):
         raise InputError(f"{spec} is a whole model by itself; leave out --victim")
-    if normalisation and names_a_function(spec):
+    if normalisation and names_a_users_model(spec):
         return with_normalisation(open_defense(spec)[0], normalisation), (), None
     if normalisation and not own_models:
         raise InputError(f"{spec} normalises its pixels itself; leave out --normalise")
@@ -85,7 +85,7 @@ def open_for_screening(
     if not own_models:
         return *open_defense(spec), None
     by_name = {x: open_named(x, needs_head=False) for x in own_models if is_named(x)}
-    models = [by_name[x].module if x in by_name else open_defense(x)[0] for x in own_models]
+    models = [by_name[x].module if x in by_name else open_own_model(x) for x in own_models]
     if normalisation:  # The first is the victim, and any other an extractor.
         models[0] = with_normalisation(models[0], normalisation)
     defense, class_names = load_with_class_names(spec, models)

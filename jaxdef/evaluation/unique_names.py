@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxdef.adapters.conversion import is_model_with_weights
 from jaxdef.core.errors import InputError
 from jaxdef.core.output.text import printable
 from jaxdef.loading.naming import split_name
@@ -43,6 +44,8 @@ def entries(given: Any, kind: str, required: bool = True) -> list[Entry]:
         found = [Entry(_checked(name, kind), item) for name, item in given.items()]
     elif isinstance(given, str) or callable(given) or not isinstance(given, Iterable):
         found = [_listed(given, kind)]  # A torch.nn.Sequential is one model, though it iterates.
+    elif is_model_with_weights(given):
+        found = [Entry(None, given)]
     else:
         found = [_listed(item, kind) for item in given]
     if required and not found:

@@ -9,7 +9,6 @@ from pathlib import Path
 from jaxdef.adapters.channels import with_models_channels
 from jaxdef.adapters.named import is_named, open_named
 from jaxdef.adapters.named.card import Card
-from jaxdef.adapters.onnx import names_onnx_file, open_onnx
 from jaxdef.core.errors import EvaluationWarning
 from jaxdef.data.classes import Classes, match_classes
 from jaxdef.data.dataset import Dataset, in_memory
@@ -107,8 +106,6 @@ def load_data(
     elif is_named(model):
         card = open_named(model).card
         data, known = options.read(source, card, lazy), card.class_names
-    elif names_onnx_file(model):
-        data = with_models_channels(options.read(source, None, lazy), open_onnx(model))
     else:
         defense, known = load_with_class_names(model)
         data = with_models_channels(options.read(source, None, lazy), defense)

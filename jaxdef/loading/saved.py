@@ -13,15 +13,18 @@ from jaxdef import defenses, detectors  # noqa: F401
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.checkpoints import MODEL_FOLDER, models_in, read_checkpoint, write_checkpoint
 from jaxdef.adapters.named import is_named, open_named
-from jaxdef.adapters.onnx import names_onnx_file, open_onnx
-from jaxdef.core.defense import Defense, Detector
+from jaxdef.core.defense import Classifier, Defense, Detector
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets
+from jaxdef.loading.model_files import names_a_model_file, open_model_file
+from jaxdef.models.trained_elsewhere import as_trained_module
 from jaxdef.storage.checkpoints.folder import MANIFEST
 
 
-def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
-    """Write a defense or a detector, secrets and all, to a new folder.
+def save(
+    folder: str | os.PathLike[str], defense: Any, *, image_shape: Sequence[int] | None = None
+) -> None:
+    """Write a defense, a detector or a trained Flax model, secrets and all, to a new folder.
 
     The folder appears whole or not at all. It holds no code, so opening it runs none:
 
@@ -31,7 +34,8 @@ def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
       `guard`, or start with `jaxdef.`.
     - Your model inside a guard, a detector or another defense is left out, apart from some numbers
       that will recognise it. `load` must be given it again.
-    - Of a Flax module that jaxdef has trained, the weights are saved.
+    - Of a Flax model that is saved by itself, or that jaxdef has trained, the weights are saved.
+      `load` must be given the module, with any weights or none.
 
     If the checkpoint may hold secrets, only you can read the folder. Secrets are BUZZ's transforms,
     Blacklight's salt, random keys, and the fields of your own classes. A study's defense is refused
@@ -40,6 +44,10 @@ def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
     Args:
         folder: A path that does not exist yet, or an empty folder.
         defense: Made of built-in classes, of your own that declare `saved_as`, and of models.
+            Or a Flax model: an NNX module, or a linen module that is bound, in a pair
+            `(module, variables)`, or in `Classifier(module.apply, variables)`.
+        image_shape: (height, width, channels) of an image that a Flax model takes. It is needed
+            only if the model takes no square image of a usual size.
 
     Raises:
         InputError: The folder is in use or cannot be written, or a part cannot be saved.
@@ -49,16 +57,31 @@ def save(folder: str | os.PathLike[str], defense: Defense | Detector) -> None:
         >>> type(jaxdef.load("cautious")).__name__
         'Threshold'
     """
+    defense = as_trained_module(defense, image_shape) or defense
+    if type(defense) is Classifier:
+        raise InputError(
+            "a Classifier's function cannot be saved, since checkpoints hold no code; for a linen "
+            "model, save the pair (module, variables)"
+        )
     if not isinstance(defense, Defense | Detector):
         raise InputError(
-            f"only a Defense or a Detector can be saved, and this is a {type(defense).__name__}"
+            "only a Defense or a Detector can be saved, or a Flax model with its weights, and this "
+            f"is a {type(defense).__name__}; save that with its own library"
         )
     refuse_public_secrets(defense)
     write_checkpoint(folder, defense, {})
 
 
+def _refuse_needless_model(source: str | os.PathLike[str], model: Any) -> None:
+    if models_in(model):
+        raise InputError(f"{source} is a whole model by itself; leave out `model`")
+
+
 def _read(folder: str | os.PathLike[str], model: Any, *kinds: type) -> tuple[Any, dict[str, Any]]:
-    """Read a checkpoint, or the one in a run's folder. Its tree must be of one of `kinds`."""
+    """Read a model's file, a checkpoint, or that of a run. It must hold one of `kinds`."""
+    if names_a_model_file(folder):
+        _refuse_needless_model(folder, model)
+        return open_model_file(folder), {}
     if (Path(folder, MODEL_FOLDER) / MANIFEST).is_file():
         folder = Path(folder, MODEL_FOLDER)
     found, notes = read_checkpoint(folder, models_in(model))
@@ -77,7 +100,7 @@ def load_with_class_names(
 
 
 def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any = None) -> Any:
-    """Open a saved defense or detector, an ONNX file, or a timm or Hugging Face classifier.
+    """Open a saved defense or detector, an ONNX or Keras file, or a timm or Hugging Face model.
 
     A checkpoint's files are checked against their digests. If it holds a class of your own, import
     that class first. A model by name is downloaded by the Hub's own client, so `HF_HOME`,
@@ -86,11 +109,12 @@ def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any =
     Args:
         folder: A checkpoint, or the folder of `jaxdef train` or `detection`; or `timm:NAME`,
             `hf:NAME`, or such a model's folder. These are read from safetensors alone. Or
-            `FILE.onnx`, with `:OUTPUT` after it if its scores' output must be named.
+            `FILE.onnx`, with `:OUTPUT` after it if its scores' output must be named. Or
+            `FILE.keras`, which may hold only Keras's own layers.
         features: Also accept a timm or Hugging Face model that has no trained head. Its features
             then stand for logits, which suits a detector's extractor and nothing else.
         model: Your own model, if the checkpoint was made with one; or a list or mapping of them,
-            in any order. For a Flax module that jaxdef has trained, pass what you passed as `arch`.
+            in any order. For a Flax model whose weights were saved, pass the module untrained.
             A detector suits only the model that it was fitted on, so each model is checked: its
             scores on two fixed images to within 2% of their range, its weights to within 10⁻⁵, or
             a `BlackBox`'s version. If no check applies, `load` warns.
@@ -110,10 +134,7 @@ def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any =
         >>> jaxdef.predict(jaxdef.load("guard", model=mine), images).margins.shape
         (16, 1)
     """
-    if not (is_named(folder) or names_onnx_file(folder)):
+    if not is_named(folder):
         return _read(folder, model, Defense, Detector)[0]
-    if model is not None:
-        raise InputError(f"{folder} is a whole model by itself; leave out `model`")
-    if names_onnx_file(folder):
-        return open_onnx(folder)
+    _refuse_needless_model(folder, model)
     return as_defense(open_named(folder, needs_head=not features).module)

@@ -1,17 +1,18 @@
 """Opens the models, attacks and threats that the command line names.
 
-Such a spec is a built-in's name, a checkpoint's folder, `FILE.onnx` or `file.py:function`.
+Such a spec is a built-in's name, a checkpoint's folder, a model's file or `file.py:function`.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxdef.adapters import as_defense
-from jaxdef.adapters.onnx import names_onnx_file, open_onnx
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
+from jaxdef.loading.model_files import names_a_model_file
 from jaxdef.loading.saved import load_with_class_names
 from jaxdef.loading.user_files import call_factory
 
@@ -19,6 +20,11 @@ from jaxdef.loading.user_files import call_factory
 def names_a_function(spec: str) -> bool:
     """Whether the spec has the form `file.py:function`."""
     return spec.rpartition(":")[0].endswith(".py")
+
+
+def names_a_users_model(spec: str) -> bool:
+    """Whether the spec is a `file.py:function`, or a model's file from another library."""
+    return names_a_function(spec) or names_a_model_file(spec)
 
 
 def name_of_function(spec: str) -> str:
@@ -30,11 +36,11 @@ def name_of_function(spec: str) -> str:
 def is_meant_for(spec: str, specs: Sequence[str]) -> bool:
     """Whether --normalise applies to `spec`, given all the models that a command names.
 
-    It applies to each `file.py:function` and ONNX file, since checkpoints and models by name
-    normalise themselves. If there are none of those, it applies to every model.
+    It applies to each of the user's own models, since checkpoints and models by name normalise
+    themselves. If there is none, it applies to every model.
     """
-    bare = [x for x in specs if names_a_function(x) or names_onnx_file(x)]
-    return spec in bare or not bare
+    own = [x for x in specs if names_a_users_model(x)]
+    return spec in own or not own
 
 
 def open_attack(spec: str) -> tuple[str, Attack]:
@@ -60,16 +66,19 @@ def open_threat(spec: str) -> Threat:
 
 
 def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
-    """The defense from `file.py:function`, an ONNX file or a checkpoint, with any class names."""
+    """The defense from `file.py:function`, a model's file or a checkpoint, with class names."""
     if names_a_function(spec):
         return as_defense(call_factory(spec)), ()
-    if names_onnx_file(spec):
-        return open_onnx(spec), ()
     if spec.endswith(".py"):
         raise InputError(f"name the function that returns the model, as in {spec}:build")
-    if not Path(spec).is_dir():
+    if not (Path(spec).is_dir() or names_a_users_model(spec)):
         raise InputError(
-            f"{spec} is not a folder; pass a jaxdef checkpoint, FILE.onnx, timm:NAME, hf:NAME, "
-            "or a file.py:function that loads your model"
+            f"{spec} is not a folder; pass a jaxdef checkpoint, FILE.onnx, FILE.keras, timm:NAME, "
+            "hf:NAME, or a file.py:function that loads your model"
         )
     return load_with_class_names(spec)
+
+
+def open_own_model(spec: str) -> Any:
+    """A model to pass to `jaxdef.load`. A function's result is not wrapped: it may lack weights."""
+    return call_factory(spec) if names_a_function(spec) else open_defense(spec)[0]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxdef.adapters.jax_models.keras_files import keras_defaulting_to_jax
 from jaxdef.core.errors import InputError
 from jaxdef.storage.fingerprints.bytecode import read_code
 from jaxdef.storage.fingerprints.digests import is_library_file
@@ -97,7 +98,7 @@ def call_factory(spec: str) -> Any:
         raise InputError(f"there is no file {file}")
     folder = file.resolve().parent
     _put_on_path(folder)
-    with _importing_edited_modules(folder):
+    with _importing_edited_modules(folder), keras_defaulting_to_jax():
         return _function_in(file, function)()
 
 

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.adapters.jax_models.flax_modules import FlaxModule, Nnx, as_flax_module
+from jaxdef.adapters.jax_models.input_forms import ANY_FORMS, NHWC_BATCH, form_taken
 from jaxdef.adapters.refresh import refresh_function
 from jaxdef.core.defense import Classifier, Verdict
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.pytree import static
-from jaxdef.models.flax_modules import FlaxModule, Nnx, as_flax_module
 from jaxdef.models.layers import Variables
 from jaxdef.models.network import Blueprint
 from jaxdef.models.pretrained import Pretrained
@@ -37,15 +38,22 @@ class TrainedModule(Classifier, saved_as="jaxdef.trained-module"):
     def _of(cls, arch: Any, variables: Variables, image_shape: tuple[int, ...]) -> Self:
         """Put a checkpoint's variables into the user's module, after checking that they fit."""
         module = arch.apply if isinstance(arch, cls) else as_flax_module(arch)
-        _count_outputs(module, image_shape)
-        images = jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
-        needed = jax.eval_shape(module.variables, jax.random.key(0), images)
-        if jax.tree.map(jnp.shape, needed) != jax.tree.map(jnp.shape, variables):
+        try:
+            fits = module.has_room_for(variables)
+        except TypeError as error:
+            raise InputError(
+                f"{module.name} needs more arguments than `rngs` ({error}); pass an instance of it"
+            ) from error
+        if not (fits and form_taken(module, [variables], image_shape, ANY_FORMS)):
             raise InputError("its variables have other names or shapes")
         return cls(module, variables, image_shape)
 
     def __call__(self, key: Array, images: Array) -> Verdict:
-        return Verdict.from_logits(self.apply.run(self.params, key, images, train=False)[0])
+        def logits(inputs: Array) -> Array:
+            return self.apply.run(self.params, key, inputs, train=False)[0]
+
+        form = form_taken(self.apply, [self.params], images.shape[1:], ANY_FORMS) or NHWC_BATCH
+        return Verdict.from_logits(form.logits(logits, images))
 
 
 def _module_variables(variables: Variables) -> Variables:

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxdef import attacks
 from jaxdef.adapters.checkpoints import MODEL_FOLDER, read_checkpoint
+from jaxdef.adapters.jax_models.flax_modules import is_untrained_module
 from jaxdef.adapters.named import is_named
 from jaxdef.attacks.cascade import map_members, members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
@@ -27,9 +28,8 @@ from jaxdef.core.threats import Linf, Threat
 from jaxdef.evaluation.attacks_and_threats import known_attacks
 from jaxdef.loading.naming import split_name
 from jaxdef.loading.saved import load
-from jaxdef.loading.specs import name_of_function, names_a_function
+from jaxdef.loading.specs import name_of_function, names_a_function, names_a_users_model
 from jaxdef.loading.user_files import call_factory
-from jaxdef.models.flax_modules import is_untrained_module
 from jaxdef.search.compatibility import check_pairing
 from jaxdef.storage.checkpoints.folder import MANIFEST
 from jaxdef.storage.fingerprints.contents import is_module
@@ -112,7 +112,7 @@ def opened(entry: Any, class_names: Sequence[str], models: Sequence[Any], featur
     spec = str(entry)
     if names_a_function(spec):
         return call_factory(spec)
-    if is_named(spec):
+    if is_named(spec) or names_a_users_model(spec):
         return load(spec, features=features)
     folders = [x for x in (Path(spec, MODEL_FOLDER), Path(spec)) if (x / MANIFEST).is_file()]
     if not folders:
@@ -170,7 +170,7 @@ def choose(
     def find(entry: Any) -> Any:
         if isinstance(entry, str) and (known := built_in.get(entry) or other(entry)):
             return known
-        if isinstance(entry, str) and not (":" in entry or Path(entry).is_dir()):
+        if isinstance(entry, str) and not (":" in entry or Path(entry).exists()):
             raise InputError(
                 f"the study has no {kind} named {entry!r}; pass file.py:function or a checkpoint, "
                 f"or choose from {', '.join(built_in)}"

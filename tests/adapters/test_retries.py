@@ -187,5 +187,4 @@ def test_the_same_command_resumes_and_repeats_no_step_of_the_attack(server, tmp_
     # Only the clean images, and the examples of the passes that had ended, are asked about again.
     clean = {x.tobytes() for x in IMAGES}
     first, second, once = (sum(x not in clean for x in y) for y in (before, server.answered, whole))
-    print(first, second, once, len(before), len(server.answered), len(whole))
     assert first > 100 and first + second - once <= (0 if attack == "square" else 4 * len(IMAGES))

@@ -94,7 +94,9 @@ def test_larger_pixels_that_only_defeat_a_defense_are_no_ground_for_a_refusal():
         assert "refused" not in kinds(judge(defense)).values()
 
 
-@pytest.mark.parametrize("layout", [None, "bgr", "inverted", "transposed", "channels-first"])
+@pytest.mark.parametrize(
+    "layout", [None, "bgr", "inverted", "transposed", "channels-first", "channels-last"]
+)
 def test_pytorch_and_jax_normalise_alike(layout):
     step = Normalisation.of(MEAN, DEVIATION, layout)
     np.testing.assert_allclose(step.undo(step(IMAGES[:2])), IMAGES[:2], atol=1e-6)

@@ -1,8 +1,10 @@
 """A checkpoint leaves a user's models out, and opens only with the same ones."""
 
 import json
+from functools import partial
 from pathlib import Path
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -199,6 +201,74 @@ def test_a_trained_modules_weights_are_saved_and_go_back_into_it(tmp_path, arch,
         jaxdef.load(tmp_path, model=Linen(width=5))
     with pytest.raises(InputError, match="is another"):
         jaxdef.load(tmp_path, model=Linen("tanh"))
+
+
+class Normed(nn.Module):
+    @nn.compact
+    def __call__(self, images, train=True):
+        self.sow("intermediates", "brightness", images.mean())
+        x = nn.BatchNorm(not train, axis_name="devices")(nn.Conv(4, (3, 3), 2)(images))
+        return nn.Dense(3)(nn.Dropout(0.5, deterministic=not train)(x).reshape(len(x), -1))
+
+
+@pytest.fixture(scope="module")
+def variables():
+    found = jax.jit(partial(Normed().init, train=False))(jax.random.key(0), IMAGES)
+    return jax.tree.map(lambda x: x + GENERATOR.random(x.shape, np.float32) / 4, found)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda x: (Normed(), x),
+        lambda x: Normed().bind(x),
+        lambda x: jaxdef.Classifier(partial(Normed().apply, train=False), flax.core.freeze(x)),
+    ],
+)
+def test_a_linen_model_that_a_user_trained_is_saved_and_opened(tmp_path, variables, held):
+    jaxdef.save(tmp_path, held(variables))
+    loaded = jaxdef.load(tmp_path, model=Normed())
+    expected = Normed().apply(variables, IMAGES, train=False)
+    np.testing.assert_allclose(loaded(jax.random.key(0), IMAGES).scores, expected, atol=1e-5)
+    with pytest.raises(InputError, match=r"weights of the Flax module Normed.*model=Net\(\)"):
+        jaxdef.load(tmp_path)
+    with pytest.raises(InputError, match="other names or shapes"):
+        jaxdef.load(tmp_path, model=Linen())
+
+
+class Perceptron(nnx.Module):
+    def __init__(self, inputs, rngs, activation=nnx.relu):
+        self.norm, self.drop = nnx.BatchNorm(inputs, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        self.head, self.activation = nnx.Linear(inputs, 3, rngs=rngs), activation
+
+    def __call__(self, vectors):
+        return self.head(self.activation(self.drop(self.norm(vectors))))
+
+
+def test_an_nnx_model_that_a_user_trained_opens_with_any_instance_of_its_class(tmp_path):
+    model, images = Perceptron(120, nnx.Rngs(0)), IMAGES[:, :5]
+    model(images.reshape(-1, 120))  # This moves BatchNorm's statistics.
+    with pytest.raises(InputError, match=r"shape \(8, 8, 3\); pass the shape"):
+        jaxdef.save(tmp_path, model, image_shape=(8, 8, 3))
+    jaxdef.save(tmp_path, model, image_shape=(5, 8, 3))
+    model.eval()
+    loaded = jaxdef.load(tmp_path, model=nnx.eval_shape(lambda: Perceptron(120, nnx.Rngs(1))))
+    expected = model(images.reshape(-1, 120))
+    np.testing.assert_allclose(jaxdef.predict(loaded, images).scores, expected, atol=1e-5)
+    np.testing.assert_array_equal(loaded.module.norm.mean[...], model.norm.mean[...])
+    for other, message in (
+        (Perceptron, "pass an instance"),
+        (Perceptron(60, nnx.Rngs(0)), "other names or shapes"),
+        (Perceptron(120, nnx.Rngs(0), nnx.sigmoid), "scores on a test image differ"),
+    ):
+        with pytest.raises(InputError, match=message):
+            jaxdef.load(tmp_path, model=other)
+
+
+def test_a_function_around_a_module_is_not_saved_as_the_module_alone(tmp_path, variables):
+    for apply in (lambda x, y: Normed().apply(x, 2 * y), partial(Normed().apply, method="other")):
+        with pytest.raises(InputError, match=r"save the pair \(module, variables\)"):
+            jaxdef.save(tmp_path, jaxdef.Classifier(apply, variables))
 
 
 def test_a_checkpoint_of_built_in_parts_stays_in_format_1_and_takes_no_model(tmp_path, network):

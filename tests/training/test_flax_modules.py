@@ -9,8 +9,8 @@ from flax import nnx
 
 import jaxdef
 from jaxdef import InputError, Linf, Recipe, attacks, defenses, detectors
+from jaxdef.adapters.jax_models.flax_modules import is_untrained_module
 from jaxdef.models.custom import blueprint_of
-from jaxdef.models.flax_modules import is_untrained_module
 from jaxdef.storage.cache.stages import Stages
 
 GENERATOR = np.random.default_rng(0)

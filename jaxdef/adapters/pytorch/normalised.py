@@ -44,6 +44,8 @@ class NormalisedModule(nn.Module):
         if step.layout == "channels-first":
             count, channels, height, width = pixels.shape
             pixels = pixels.reshape(count, height, width, channels).permute(0, 3, 1, 2)
+        elif step.layout == "channels-last":
+            pixels = pixels.permute(0, 2, 3, 1).reshape(pixels.shape)
         return self.model(pixels.contiguous() if step.layout else pixels)
 
     def _get_name(self) -> str:

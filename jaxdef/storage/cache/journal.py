@@ -36,7 +36,7 @@ class _Stage(NamedTuple):
     numbers: Iterator[int]
     """Counts the journals that the stage has made."""
     held: dict["Journal", tuple[Arrays, int]]
-    """For each journal that holds an unsaved state: its leaves, and the queued rows that it covers."""
+    """Each journal's unsaved state, with the length of its queue of rows at that time."""
 
 
 _stage: ContextVar[_Stage | None] = ContextVar("stage", default=None)

@@ -1,15 +1,13 @@
 """One functional interface to a user's Flax module, whether it is written in linen or in NNX.
 
-The module is told its mode through an argument of `__call__`, or a linen field, named `train`,
-`training`, `is_training`, `deterministic` or `use_running_average`. An NNX module's `train()` or
-`eval()` is called too. Every stream of random numbers gets a new key at each call.
+The module is told its mode through an argument of `__call__`, or a linen field, that has one of the
+names in `arguments`, such as `train`. An NNX module's `train()` or `eval()` is called too. Every
+stream of random numbers gets a new key at each call.
 
 NNX is imported only where it is used, so that linen users do not pay for it.
 """
 
 import dataclasses
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import flax
@@ -18,30 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.adapters.jax_models.arguments import mode_flags, parameters_of
 from jaxdef.adapters.outputs import logits_in
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.runtime.backend import compiled
-from jaxdef.models.layers import Variables
 from jaxdef.storage.fingerprints.contents import is_from
 
-# The usual names of the argument that selects training mode, each with its value in that mode.
-_MODE_FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
-
-
-def _mode_flags(names: Any, train: bool) -> dict[str, bool]:
-    """The values for those of `names` that select the mode."""
-    return {name: value == train for name, value in _MODE_FLAGS.items() if name in names}
-
-
-def _parameters(function: Callable[..., Any]) -> Any:
-    return inspect.signature(function).parameters
+Variables = dict[str, Any]
 
 
 class FlaxModule(Pytree):
@@ -78,6 +60,10 @@ class FlaxModule(Pytree):
         """The user's own kind of module, holding these variables, in evaluation mode."""
         raise NotImplementedError
 
+    def has_room_for(self, variables: Variables) -> bool:
+        """False if the variables have other names or shapes. linen finds that out as it runs."""
+        return True
+
     def init(self, seed: int, images: Array) -> Variables:
         return self.variables(jax.random.key(seed), images)
 
@@ -93,15 +79,13 @@ class Linen(FlaxModule, saved_as="jaxdef.linen-module"):
 
         A flag that is both is passed only as an argument, since `nn.merge_param` refuses two.
         """
-        options = _mode_flags(_parameters(self.module.__call__), train)
+        options = mode_flags(parameters_of(self.module.__call__), train)
         fields = {field.name for field in dataclasses.fields(self.module)} - options.keys()
-        return self.module.clone(**_mode_flags(fields, train)), options
+        return self.module.clone(**mode_flags(fields, train)), options
 
     def variables(self, key: Array, images: Array) -> Variables:
         module, options = self._in_mode(train=True)
-        found = nn.unbox(flax.core.unfreeze(module.init(key, images, **options)))
-        # Drop the collections that `sow` fills: they grow at each call, and are not state.
-        return {name: x for name, x in found.items() if name == "params" or not _is_sown(x)}
+        return plain_variables(module.init(key, images, **options))
 
     def init(self, seed: int, images: Array) -> Variables:
         return _initialise(self, jax.random.key(seed), images)
@@ -127,6 +111,13 @@ def _is_sown(collection: Any) -> bool:
     return any(isinstance(leaf, tuple) for leaf in leaves)
 
 
+def plain_variables(variables: Any) -> Variables:
+    """A linen module's variables as nested dicts of arrays."""
+    found = nn.unbox(flax.core.unfreeze(variables))
+    # Drop the collections that `sow` fills: they grow at each call, and are not state.
+    return {name: x for name, x in found.items() if name == "params" or not _is_sown(x)}
+
+
 _initialise = compiled(Linen.variables)
 
 
@@ -142,7 +133,7 @@ class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
 
         if self.has_weights:
             return self.module
-        by_name = "rngs" in _parameters(self.module) or isinstance(self.module, type)
+        by_name = "rngs" in parameters_of(self.module) or isinstance(self.module, type)
         made = self.module(rngs=nnx.Rngs(key)) if by_name else self.module(nnx.Rngs(key))
         if not isinstance(made, nnx.Module):
             raise InputError(
@@ -158,15 +149,29 @@ class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
         return nnx.split(module, nnx.Param, nnx.RngState, ...)
 
     def variables(self, key: Array, images: Array) -> Variables:
-        _, params, _, state = self._split(self._instance(key))
+        return self.variables_of(self._instance(key))
+
+    def variables_of(self, instance: Any) -> Variables:
+        _, params, _, state = self._split(instance)
         return {"params": _by_path(params), "state": _by_path(state)}
+
+    def _template(self) -> Any:
+        """An instance, whose arrays may be shapes alone."""
+        from flax import nnx
+
+        if self.has_weights:
+            return self.module
+        return nnx.eval_shape(lambda: self._instance(jax.random.key(0)))
+
+    def has_room_for(self, variables: Variables) -> bool:
+        needed = self.variables_of(self._template())
+        return jax.tree.map(jnp.shape, needed) == jax.tree.map(jnp.shape, variables)
 
     def _build(self, variables: Variables, key: Array, train: bool) -> Any:
         """A new instance in the given mode, with these variables and freshly seeded streams."""
         from flax import nnx
 
-        template = self.module if self.has_weights else nnx.eval_shape(lambda: self._instance(key))
-        structure, params, streams, state = self._split(template)
+        structure, params, streams, state = self._split(self._template())
         keys = iter(jax.random.split(key, len(jax.tree.leaves(streams))))
 
         def reseeded(leaf: Any) -> Array:
@@ -189,8 +194,8 @@ class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
 
         own_key, call_key = jax.random.split(key)
         module = self._build(variables, own_key, train)
-        names = _parameters(module.__call__)
-        options: dict[str, Any] = _mode_flags(names, train)
+        names = parameters_of(module.__call__)
+        options: dict[str, Any] = mode_flags(names, train)
         if "rngs" in names:
             options["rngs"] = nnx.Rngs(call_key)
         logits = logits_in(module(images, **options))
