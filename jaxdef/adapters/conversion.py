@@ -21,7 +21,7 @@ from jaxdef.core.runtime.forks import check_not_forked
 from jaxdef.storage.fingerprints.contents import is_from
 
 T = TypeVar("T")
-Model = Defense | Callable[[Array], Array]
+Model = Defense | Callable[[Array], Array] | tuple[Any, ...]
 
 
 class Function(Defense):

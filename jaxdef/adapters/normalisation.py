@@ -164,7 +164,7 @@ def normalised(
     jaxdef's, or a timm or Hugging Face model that was opened by name, already normalises itself.
 
     Args:
-        model: a `Defense`, a JAX function from images to logits, or a Flax or PyTorch module.
+        model: a `Defense`, a JAX function, or a PyTorch, Flax, Equinox, Haiku or Keras model.
         mean: a number, or one for each channel. Or, alone, `imagenet` for torchvision's mean and
             deviation, or `caffe` for BGR pixels from 0 to 255 less Caffe's mean.
         deviation: a number, or one for each channel. A model that takes 0 to 255 needs 1 / 255.

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class ModelFlags(NormaliseFlag):
     """The models to attack."""
 
-    # One or more of: a checkpoint folder; timm:NAME, hf:NAME, or such a model's folder; or
-    # file.py:function that returns a Defense, a Flax or PyTorch module, a BlackBox, or a JAX
-    # function from images to logits.
+    # One or more of: a checkpoint folder; timm:NAME, hf:NAME, or such a model's folder; FILE.onnx
+    # or FILE.keras; or file.py:function that returns a Defense, a BlackBox, a JAX function, or a
+    # PyTorch, Flax, Equinox, Haiku or Keras model.
     # To name one in the tables, write NAME=MODEL.
     model: tuple[str, ...]
     # Let the model choose only among the classes that the data have.

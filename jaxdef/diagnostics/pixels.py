@@ -86,8 +86,8 @@ class _Trial:
         self.right = self.answers == self.labels
         answered = np.flatnonzero(self.answers != ABSTAIN)
         self.rows = np.random.default_rng(0).permutation(answered)[: _SAMPLE_SIZES[-1]]
-        self.forms = forms_for(to_float(judge.images[self.rows[:_IMAGES_AT_ONCE]]))
-        self.forms += forms_against_custom(judge.defense, judge.images.shape[-1])
+        self.forms = forms_against_custom(judge.defense, judge.images.shape[-1])
+        self.forms += forms_for(to_float(judge.images[self.rows[:_IMAGES_AT_ONCE]]))
         # Another form must take the place of the user's --normalise, so that one is undone.
         given = normalisations_in(judge.defense)
         self.given = given[0] if len(given) == 1 else None

@@ -40,7 +40,7 @@ def judge(
     """Show a model one example for each image. Examples outside the threat are refused.
 
     Args:
-        model: a `Defense`, a JAX function from images to logits, or a Flax or PyTorch module.
+        model: a `Defense`, a JAX function, or a PyTorch, Flax, Equinox, Haiku or Keras model.
         images: the clean images, (count, height, width, channels), as floats in [0, 1] or as uint8.
         labels: each image's class.
         examples: one for each image, as from `craft` on another model.

@@ -84,7 +84,7 @@ def run(
 
     Args:
         attack: one of `jaxdef.attacks`, or your own.
-        model: a `Defense`, a JAX function from images to logits, or a Flax or PyTorch module.
+        model: a `Defense`, a JAX function, or a PyTorch, Flax, Equinox, Haiku or Keras model.
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         labels: each image's class.
         threat: how far an image may move, with one radius for all.
@@ -160,7 +160,7 @@ def craft(
 
     Args:
         attack: one of `jaxdef.attacks`, or your own.
-        model: a `Defense`, a JAX function from images to logits, or a Flax or PyTorch module.
+        model: a `Defense`, a JAX function, or a PyTorch, Flax, Equinox, Haiku or Keras model.
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         labels: each image's class.
         threat: how far an image may move, with one radius for all.

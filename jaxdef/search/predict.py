@@ -240,7 +240,7 @@ def predict(
     """Ask a model about any number of images, a batch at a time.
 
     Args:
-        model: a `Defense`, a JAX function from images to logits, or a Flax or PyTorch module.
+        model: a `Defense`, a JAX function, or a PyTorch, Flax, Equinox, Haiku or Keras model.
         images: (count, height, width, channels), as floats in [0, 1] or as uint8.
         seed: of a random defense's draws.
         batch_size: images at once; by default, sized to the device. It changes no random draw.
