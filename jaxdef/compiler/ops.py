@@ -198,6 +198,8 @@ class Convolution(Op):
     window: Window
     groups: int = 1
     precision: Any = None
+    is_gradient: bool = False
+    """Whether it belongs to a backward pass, where rounding does less harm."""
 
     def run(self, *inputs: Array) -> Array:
         x, weights = inputs

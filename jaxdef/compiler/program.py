@@ -20,6 +20,7 @@ from jaxdef.compiler.passes.flatten_images import flatten_images
 from jaxdef.compiler.passes.fold_normalisation import fold_normalisation
 from jaxdef.compiler.passes.fusion import fuse
 from jaxdef.compiler.passes.gathers import find_gathers
+from jaxdef.compiler.passes.heads import spare_heads
 from jaxdef.compiler.passes.in_place import reuse_buffers
 from jaxdef.compiler.passes.pixel_sums import group_pixel_sums
 from jaxdef.compiler.passes.simplify import simplify
@@ -53,7 +54,7 @@ def _run_passes(
         outputs = find_gathers(outputs, host.width)
         outputs = group_pixel_sums(outputs, host.width, training)
         outputs = widen_narrow_outputs(outputs, host.width)
-        outputs = fuse(outputs, host)
+        outputs = fuse(spare_heads(outputs) if host.bfloat16 else outputs, host)
         if host.bfloat16:
             outputs = store_in_bfloat16(outputs)
         outputs = flatten_images(outputs)

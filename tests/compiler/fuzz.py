@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxdef.compiler import limits, optimised, run_training_step
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.kernels import machine, quantised
 from jaxdef.compiler.passes import lowering
 from jaxdef.compiler.windows import Axis
 from tests.compiler.guard_pages import guarding_kernels
@@ -261,6 +261,7 @@ def check(seed, bfloat16=False):
         # With no small tables allowed, these small layers also take the code paths of wide ones.
         mock.patch.object(limits, "_SMALL_TABLE", draw.among(200, 1 << 22, 1 << 22, 1 << 22)),
         mock.patch.object(lowering, "_follows_a_layer", lambda _: True),
+        mock.patch.object(quantised, "_LEAST_CHANNELS", 8 if turn % 4 < 2 else 48),
         guarding_kernels() as drivers,
     ):
         run = optimised(ours, bfloat16=bfloat16)

@@ -20,7 +20,8 @@ The kernels are:
 
 - `direct`: any convolution or dense layer, as a matrix product with packed weights. `narrow_groups`
   lets its tiles span several groups.
-- `winograd`: 3×3 convolutions at stride 1. `autotune` chooses between it and `direct`.
+- `quantised`: their input gradients, in 8-bit integers, where a search uses bfloat16.
+- `winograd`: 3×3 convolutions at stride 1. `autotune` chooses among these three.
 - `depthwise`: depthwise convolutions and their gradients.
 - `pooling`: pools and their gradients.
 - `batched_matmul`: the products of attention, with no transposes.

@@ -1,4 +1,4 @@
-"""Chooses between the direct and the Winograd kernel for a convolution.
+"""Chooses between the Winograd kernel and the direct or the quantised one for a convolution.
 
 An estimate of the arithmetic and of the weights to load usually decides. If the estimates are close
 and the layer is costly, both kernels are timed. The winner is saved under `jaxdef/layers` in the
@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import platformdirs
 
-from jaxdef.compiler.kernels import direct, winograd
+from jaxdef.compiler.kernels import direct, quantised, winograd
 from jaxdef.compiler.kernels.epilogue import Epilogue
 from jaxdef.compiler.kernels.machine import Machine, processor_name
 from jaxdef.compiler.kernels.plan import Plan
@@ -88,15 +88,17 @@ def plan_convolution(
 
     Winograd's method makes bfloat16's error four times as large. That does no harm to a gradient,
     but in the forward pass it would switch more ReLUs, so there its products stay in float32.
+    Likewise, only a gradient is multiplied in bytes.
     """
-    direct_plan = direct.plan(machine, window, inputs, outputs)
+    in_bytes = machine.bfloat16 and is_gradient and quantised.applies(inputs, outputs)
+    direct_plan = (quantised if in_bytes else direct).plan(machine, window, inputs, outputs)
     if not winograd.applies(window):
         return direct_plan
     direct_pairs = bool(direct_plan.must_round)
-    pairs = direct_pairs and is_gradient
+    pairs = direct_pairs and is_gradient and inputs % 2 == 0
     plans = direct_plan, winograd.plan(machine, window, inputs, outputs, pairs)
     # For each pair of channels, the direct kernel loads 9 weights and Winograd's loads 36.
-    words = 9 / 2 if direct_pairs else 9, 36 / 2 if pairs else 36
+    words = 9 / 4 if in_bytes else 9 / 2 if direct_pairs else 9, 36 / 2 if pairs else 36
     costs = [
         plan.work + _WEIGHT_LOAD_COST * weights * inputs * outputs
         for plan, weights in zip(plans, words, strict=True)

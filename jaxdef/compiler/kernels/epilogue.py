@@ -213,15 +213,6 @@ def _sweeps(epilogue: Epilogue) -> tuple[list[int], set[int]]:
     return sweeps, statistics
 
 
-def _across_vector(name: str, vector: Value) -> Value:
-    """Combine a vector's elements by an operation, and put the result in all of them."""
-    width = vector.code.width
-    for level in range(width.bit_length() - 1):
-        swapped = vector.shuffled(vector, [i ^ (1 << level) for i in range(width)])
-        vector = OPERATIONS[name](vector, swapped)
-    return vector
-
-
 def _by_rows(emitter: _Emitter) -> None:
     """Sweep along the rows once for each level of reductions, and once more to write the outputs.
 
@@ -254,7 +245,7 @@ def _by_rows(emitter: _Emitter) -> None:
                     if position not in epilogue.statistics:
                         emitter.store(position, values[number], place)
             for i, (name, _) in current.items():
-                results[i][row] = _across_vector(REDUCTIONS[name][0], totals[i][0])
+                results[i][row] = totals[i][0].combined(OPERATIONS[REDUCTIONS[name][0]])
             for position in epilogue.statistics if written else ():
                 emitter.store(position, known[written[position]], start)
 

@@ -104,6 +104,20 @@ class Value:
             addend = left.fma(right, addend)
         return addend
 
+    def fma_of_quads(self, factor: "Value", addend: "Value") -> "Value":
+        """As `fma_of_pairs`, for four unsigned bytes here and four signed ones in `factor`.
+
+        The sums are 32-bit integers. All three are given as the bits of floats, as is the result.
+        """
+        left, right, total = (x.cast("bitcast", "i32") for x in (self, factor, addend))
+        if self.code.has_bfloat16_instructions:
+            total = self.code.call("llvm.x86.avx512.vpdpbusd.512", total.kind, total, left, right)
+        else:
+            for shift in (0, 8, 16, 24):
+                unsigned = left.apply("shl", "", shift).apply("lshr", "", 24)
+                total += unsigned * right.apply("shl", "", shift).apply("ashr", "", 24)
+        return total.cast("bitcast", FLOAT)
+
     def rounded(self) -> "Value":
         """A vector of floats as the bits of the nearest bfloat16s, with ties going to even."""
         code = self.code
@@ -124,6 +138,18 @@ class Value:
         numbers = f"<{len(places)} x i32> <{', '.join(f'i32 {x}' for x in places)}>"
         kind = f"<{len(places)} x {_element(self.kind)}>"
         return self.code.emit(kind, f"shufflevector {self}, {other}, {numbers}")
+
+    def combined(self, operation: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combine a vector's elements by an operation, and put the result in all of them."""
+        vector, width = self, self.code.width
+        for level in range(width.bit_length() - 1):
+            swapped = vector.shuffled(vector, [i ^ (1 << level) for i in range(width)])
+            vector = operation(vector, swapped)
+        return vector
+
+    def first(self) -> "Value":
+        """A vector's first element."""
+        return self.code.emit(_element(self.kind), f"extractelement {self}, i32 0")
 
     def where(self, if_true: Any, if_false: Any) -> Any:
         """Select between two values or two pointers, with this value as the condition."""

@@ -72,8 +72,12 @@ def has_cpu_kernels() -> bool:
 
 @functools.cache
 def has_bfloat16_instructions() -> bool:
-    """Whether the processor has AVX-512 BF16, which doubles the rate of products."""
-    return bool(llvm.get_host_cpu_features().get("avx512bf16"))
+    """Whether the processor has AVX-512 BF16, which doubles the rate of products.
+
+    Each such processor also has VNNI, for products of bytes, unless a virtual machine hides it.
+    """
+    features = llvm.get_host_cpu_features()
+    return bool(features.get("avx512bf16") and features.get("avx512vnni"))
 
 
 def has_bfloat16_kernels() -> bool:

@@ -43,6 +43,8 @@ class Tile(NamedTuple):
     """If not 0, each run of this many columns has inputs of its own; see `narrow_groups`."""
     group_words: int = 0
     """The words from one such group's inputs to the next's."""
+    quads: bool = False
+    """Whether a word of its factors is four bytes, and its sums integers; see `quantised`."""
 
     @classmethod
     def for_channels(
@@ -113,12 +115,13 @@ def prefetch_step(floats: float, steps: int) -> int:
 
 
 class Accumulators:
-    """The registers that hold one tile's sums, starting at zero."""
+    """The registers that hold one tile's sums, starting at zero or each row at `start`."""
 
-    def __init__(self, code: Code, tile: Tile) -> None:
+    def __init__(self, code: Code, tile: Tile, start: Pointer | None = None) -> None:
         self._code, self._tile = code, tile
         zero = code.constant(0, code.vector())
-        self._sums = [[code.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+        first = [(start + i * tile.width).load() if start else zero for i in range(tile.vectors)]
+        self._sums = [[*map(code.variable, first)] for _ in range(tile.rows)]
 
     def add(
         self,
@@ -133,7 +136,8 @@ class Accumulators:
         A row's words lie `stride` apart. Each step also advances the `prefetchers`.
         """
         tile = self._tile
-        multiply_add = Value.fma_of_pairs if tile.pairs else Value.fma
+        of_floats = Value.fma_of_pairs if tile.pairs else Value.fma
+        multiply_add = Value.fma_of_quads if tile.quads else of_floats
         with self._code.loop(0, depth) as k:
             for prefetcher in prefetchers:
                 prefetcher.fetch()
@@ -162,6 +166,10 @@ class Accumulators:
                 words = (word + first).load(mask)
                 factors.append(words.shuffled(words, [x - first for x in places]))
         return factors
+
+    def row(self, number: int) -> list[Value]:
+        """The vectors of one row's sums."""
+        return [total[0] for total in self._sums[number]]
 
     def store(self, target: Pointer, stride: Any) -> None:
         """Write the tile to `target`, with `stride` floats between its rows."""

@@ -70,15 +70,10 @@ def _suits_bfloat16(node: Node, window: Window) -> bool:
     return x.shape[-1] > FEW_CHANNELS and not is_narrow and _follows_a_layer(x)
 
 
-def _is_flipped(weights: Node) -> bool:
-    """Whether the weights are reversed, as they are in a convolution's gradient."""
-    return sum(isinstance(x.op, ops.Reverse) for x in graph.in_order([weights])) % 2 == 1
-
-
 def _plan_convolution(
-    machine: Machine, node: Node, window: Window, groups: int
+    machine: Machine, node: Node, op: ops.Convolution
 ) -> tuple[Plan, list[Input]]:
-    x, weights = node.inputs
+    (x, weights), window, groups = node.inputs, op.window, op.groups
     inputs, outputs = x.shape[-1], node.shape[-1]
     source = as_input(x, inputs)
     machine = machine._replace(bfloat16=machine.bfloat16 and _suits_bfloat16(node, window))
@@ -92,7 +87,7 @@ def _plan_convolution(
         weights = graph.reshape(weights, (height, 1, width * inputs, outputs))
         plan = direct.plan(machine, window, width * inputs, outputs)
     else:
-        plan = plan_convolution(machine, window, inputs, outputs, _is_flipped(weights))
+        plan = plan_convolution(machine, window, inputs, outputs, op.is_gradient)
     assert plan.pack
     return plan, [source, Input(graph.precomputed(plan.pack, weights), Access(stride=0))]
 
@@ -101,8 +96,8 @@ def _plan_layer(machine: Machine, node: Node) -> tuple[Plan, list[Input]]:
     """The plan of the kernel that computes the node, and the inputs that the kernel reads."""
     pixels, channels = math.prod(node.shape[:-1]), node.shape[-1]
     match node.op:
-        case ops.Convolution(window, groups):
-            return _plan_convolution(machine, node, window, groups)
+        case ops.Convolution() as op:
+            return _plan_convolution(machine, node, op)
         case ops.Pool(reduction, window):
             return pooling.plan(machine, window, channels, reduction), _inputs_of(node)
         case ops.BatchedMatmul(layout, offsets):  # The layout already holds the strides.

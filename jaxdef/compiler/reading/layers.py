@@ -2,6 +2,7 @@
 
 Each rule brings its layer into one standard form, with NHWC maps and a `Window`, whatever order of
 axes the model used. It returns None for a layer that does not fit, which is then left to XLA.
+`backward` says that the equation belongs to a backward pass.
 """
 
 import math
@@ -62,7 +63,9 @@ def _absorb_padding(x: Node, window: Window) -> tuple[Node, Window]:
     return graph.reshape(source, (window.images, *sizes, x.shape[-1])), Window(window.images, *axes)
 
 
-def read_convolution(equation: JaxprEqn, x: View, weights: View) -> View | None:
+def read_convolution(
+    equation: JaxprEqn, x: View, weights: View, backward: bool = False
+) -> View | None:
     """A two-dimensional convolution with fixed weights."""
     params = equation.params
     if len(x.shape) != 4 or params["batch_group_count"] != 1 or not weights.node.fixed:
@@ -74,7 +77,7 @@ def read_convolution(equation: JaxprEqn, x: View, weights: View) -> View | None:
     )
     window = Window(x.shape[n], *map(_axis, nhwc.shape[1:3], hwio.shape[:2], *options))
     nhwc, window = _absorb_padding(nhwc, window)
-    op = ops.Convolution(window, params["feature_group_count"], params["precision"])
+    op = ops.Convolution(window, params["feature_group_count"], params["precision"], backward)
     return View.of(graph.convolution(op, nhwc, hwio), [out_n, *out_sides, out_c])
 
 
@@ -111,7 +114,7 @@ def read_weight_gradient(equation: JaxprEqn, x: View, gradient: View) -> View | 
     return View.of(node, order) if supports_layer(node) else None
 
 
-def read_dense(equation: JaxprEqn, left: View, right: View) -> View | None:
+def read_dense(equation: JaxprEqn, left: View, right: View, backward: bool = False) -> View | None:
     """An unbatched product with one fixed operand, as a 1×1 convolution."""
     (left_summed, right_summed), (batch, _) = equation.params["dimension_numbers"]
     if len(batch) or not len(left_summed) or left.node.fixed == right.node.fixed:
@@ -129,7 +132,7 @@ def read_dense(equation: JaxprEqn, left: View, right: View) -> View | None:
     row_sizes, column_sizes = [x.shape[i] for i in rows], [weights.shape[i] for i in columns]
     count, depth = math.prod(row_sizes), math.prod(x.shape[i] for i in x_summed)
     product = graph.convolution(
-        ops.Convolution(Window(count, Axis(1), Axis(1)), 1, equation.params["precision"]),
+        ops.Convolution(Window(count, Axis(1), Axis(1)), 1, equation.params["precision"], backward),
         graph.reshape(x.as_node(rows + x_summed), (count, 1, 1, depth)),
         graph.reshape(
             weights.as_node(weights_summed + columns), (1, 1, depth, math.prod(column_sizes))
@@ -173,11 +176,11 @@ def _fitness_for_columns(x: View, axes: dict[int, int]) -> tuple[bool, bool, boo
     return _has_split_heads(axes), size != depth, size % 8 == 0, -size
 
 
-def read_matmul(equation: JaxprEqn, left: View, right: View) -> View | None:
+def read_matmul(equation: JaxprEqn, left: View, right: View, backward: bool = False) -> View | None:
     """Any matrix product where there are kernels: a batched one, or else a dense layer."""
     (left_summed, right_summed), (left_batch, right_batch) = equation.params["dimension_numbers"]
     if not len(left_batch):
-        return read_dense(equation, left, right)
+        return read_dense(equation, left, right, backward)
     shape = _result_shape(equation)
     right_free = len(right.shape) - len(right_summed) - len(right_batch)
     left_axes = _label_axes(left, left_summed, left_batch, len(left_batch))

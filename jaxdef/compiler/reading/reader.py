@@ -166,17 +166,25 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def _layer_rules(has_kernels: bool, training: bool) -> dict[str, _Rule]:
+def _layer_rules(has_kernels: bool, training: bool, backward: bool) -> dict[str, _Rule]:
     """The rules for float32 layers. Without kernels, only those whose nodes XLA can run."""
     if not has_kernels:
         return {"conv_general_dilated": layers.read_convolution, "dot_general": layers.read_dense}
+    convolution = partial(layers.read_convolution, backward=backward)
     return {
-        "conv_general_dilated": layers.read_weight_gradient
-        if training
-        else layers.read_convolution,
-        "dot_general": layers.read_matmul,
+        "conv_general_dilated": layers.read_weight_gradient if training else convolution,
+        "dot_general": partial(layers.read_matmul, backward=backward),
         **dict.fromkeys(layers.POOLS, layers.read_pool),
     }
+
+
+def _is_backward(calls: Sequence[JaxprEqn]) -> bool:
+    """Whether JAX made the last equation by transposing. The others are the calls around it.
+
+    A checkpoint repeats part of the forward pass during the backward one, which does not count.
+    """
+    scopes = "/".join(str(x.source_info.name_stack) for x in calls)
+    return "transpose(" in scopes and "rematted_computation" not in scopes
 
 
 def _plain_body(equation: JaxprEqn) -> Any:
@@ -213,7 +221,9 @@ class Reader:
     def __init__(self, rewrite: bool, machine: Machine | None, training: bool = False) -> None:
         self._rewrite, self._machine = rewrite, machine
         self._rules = _RULES if rewrite else {}
-        self._layer_rules = _layer_rules(machine is not None, training) if rewrite else {}
+        self._forward_rules, self._backward_rules = (
+            _layer_rules(machine is not None, training, x) if rewrite else {} for x in (False, True)
+        )
         self.effects: list[Node] = []
         """Operations that must run even if nothing uses their results."""
         self.constants: list[Any] = []
@@ -221,8 +231,16 @@ class Reader:
 
     def read(self, traced: ClosedJaxpr, inputs: Sequence[Node]) -> list[Node]:
         """The nodes of the jaxpr's results, given those of its inputs."""
-        views = interpret(traced, [*map(View.of, inputs)], self._read_equation, self._read_constant)
-        return [view.as_node() for view in views]
+        return [view.as_node() for view in self._read_body(traced, [*map(View.of, inputs)], ())]
+
+    def _read_body(self, body: Any, inputs: list[View], calls: tuple[JaxprEqn, ...]) -> list[View]:
+        """Read a jaxpr that lies inside these calls."""
+
+        def inside(step: Any, call: JaxprEqn) -> Any:
+            return partial(self._read_equation, (*step.args[0], call))
+
+        step = partial(self._read_equation, calls)
+        return interpret(body, inputs, step, self._read_constant, inside)
 
     def _read_constant(self, value: Any) -> View:
         aval = jax.typeof(value)
@@ -234,21 +252,25 @@ class Reader:
         self.constants.append(value)
         return View.of(Node(op, (), aval.shape, aval.dtype, fixed=True))
 
-    def _read_equation(self, equation: JaxprEqn, inputs: list[View]) -> list[View]:
+    def _read_equation(
+        self, calls: tuple[JaxprEqn, ...], equation: JaxprEqn, inputs: list[View]
+    ) -> list[View]:
         name = equation.primitive.name
         if name in _CUSTOM_DERIVATIVES:
             body = _plain_body(equation) if self._machine else equation.params["call_jaxpr"]
-            return interpret(body, inputs, self._read_equation, self._read_constant)
+            return self._read_body(body, inputs, (*calls, equation))
         avals: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         is_plain = all(map(_is_plain_array, avals))
         found = None
         if is_plain and name in self._rules:
             found = self._rules[name](equation, *inputs)
-        elif is_plain and name in self._layer_rules:
+        elif is_plain and name in self._forward_rules:
             # A product of weights alone is precomputed, and needs no kernel.
             is_fixed = all(x.node.fixed for x in inputs)
             if all(x.dtype == np.float32 for x in avals) and not is_fixed:
-                found = self._layer_rules[name](equation, *inputs)
+                is_backward = _is_backward((*calls, equation))
+                rules = self._backward_rules if is_backward else self._forward_rules
+                found = rules[name](equation, *inputs)
         if found is None:
             return self._read_opaque(equation, inputs, is_plain)
         return [found] if isinstance(found, View) else found
