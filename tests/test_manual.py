@@ -67,6 +67,11 @@ def test_the_grid_is_tabulated_saved_and_loaded():
 
 
 @pytest.mark.slow
+def test_a_model_passes_against_itself():
+    assert [x["status"] for x in run_page("docs/gate.md")["new"].gate.checks] == ["passed"] * 2
+
+
+@pytest.mark.slow
 def test_accuracy_falls_as_the_radius_grows():
     near, far = run_page("docs/attacks.md")["outcome"].accuracy_at([0, 16 / 255])
     assert near > far

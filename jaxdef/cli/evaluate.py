@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from tyro.conf import arg
 
 from jaxdef.cli.cluster import join_cluster
 from jaxdef.cli.flags import DataFlags, DeviceFlags, NormaliseFlag
@@ -92,10 +94,10 @@ class GateFlags:
 
     # The least robust accuracy that passes, as 0.4 or 40%. Give one for all the radii, or one for
     # each.
-    min_accuracy: tuple[str, ...] | None = None
+    min_accuracy: Annotated[tuple[str, ...] | None, arg(metavar="X [X ...]")] = None
     # An earlier run's folder, with the same images, threats and attacks. The gate fails if an exact
     # paired test finds robust accuracy lower than there.
-    baseline: Path | None = None
+    baseline: Annotated[Path | None, arg(metavar="RUN")] = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

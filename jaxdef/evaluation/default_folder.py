@@ -32,6 +32,13 @@ def _inputs(cell: Cell) -> list[Any]:
     return [models, inputs.data.name, images, np.asarray(test.labels), files]
 
 
+def _methods(cells: Sequence[Cell]) -> str | None:
+    """A digest of the attacks and threats, which may hold code and arrays that settings omit."""
+    walk = Identity()
+    digest = walk.of([(pair.attack, pair.threat) for cell in cells for pair in cell.pairs])
+    return None if walk.unidentified else digest
+
+
 def default_folder(cells: Sequence[Cell], settings: str, is_taken: Callable[[Path], bool]) -> Path:
     """A folder such as `runs/net-linf-8-255-3fa9c1d2`.
 
@@ -46,7 +53,7 @@ def default_folder(cells: Sequence[Cell], settings: str, is_taken: Callable[[Pat
     stem = "-".join(folder_name(word)[:_LONGEST_STEM].strip("-.") for word in words)
 
     walk = Identity()
-    digest = walk.of([settings, *map(_inputs, by_model.values())])
+    digest = walk.of([settings, _methods(cells), *map(_inputs, by_model.values())])
     if walk.unidentified:  # Nothing tells two such runs apart, and neither can resume.
         name, is_taken = stem, Path.exists
     else:

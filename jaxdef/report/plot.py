@@ -17,8 +17,6 @@ GREEN, GRAY, RED = "#1b9e77", "#b8b8b8", "#d95f02"
 
 _COLOURS = "#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
 _MARKERS = "osD^v"
-# Journals refuse matplotlib's default Type 3 fonts. The salt makes an SVG's ids repeat.
-_VECTOR_SETTINGS = {"pdf.fonttype": 42, "svg.hashsalt": "jaxdef"}
 # With no dates in them, the same run gives the same files.
 _METADATA = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -69,11 +67,18 @@ class Plot:
     def files(self) -> dict[str, bytes]:
         """The picture as PNG, PDF and SVG, by suffix."""
         import matplotlib
+        from matplotlib.patheffects import Normal
+        from matplotlib.text import Text
 
         files = {"png": self.png}
         self.figure.set_layout_engine(None)  # Keep the PNG's layout, which is slow to find.
-        with matplotlib.rc_context(_VECTOR_SETTINGS):  # type: ignore[arg-type]
-            return files | {suffix: self._drawn(suffix) for suffix in ("pdf", "svg")}
+        with matplotlib.rc_context({"svg.hashsalt": "jaxdef"}):  # So that its ids repeat.
+            files["svg"] = self._drawn("svg")
+        # Draw the PDF's text as outlines. Journals refuse matplotlib's Type 3 fonts, and
+        # embedding a TrueType one takes longer than all the drawing.
+        for text in self.figure.findobj(Text):
+            text.set_path_effects([Normal()])
+        return files | {"pdf": self._drawn("pdf")}
 
 
 def new_panels(

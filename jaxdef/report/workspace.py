@@ -25,11 +25,13 @@ from jaxdef.core.output.text import printable
 from jaxdef.core.output.warnings import show
 from jaxdef.core.runtime import hosts
 from jaxdef.core.runtime.compilation_cache import cache_compilations
+from jaxdef.report.evaluation.evidence import side_work_sentences
 from jaxdef.report.gate import gate_in
 from jaxdef.report.page import report_files
 from jaxdef.report.results import Results
 from jaxdef.report.terminal import print_paragraphs, print_table
 from jaxdef.storage.cache.stages import Stages
+from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.folder import REPORT_PAGE
 from jaxdef.storage.runs.publish import Publisher, WriteProducts
 from jaxdef.storage.runs.run import Run, current_origin
@@ -69,7 +71,8 @@ def _print_results(results: Results, folder: Path) -> None:
     show(results.warnings)  # This skips those that were shown when they were found.
     for table in results._tables():
         print_table(table)
-    for sentence in results.details.get("modules", ()):
+    side_work = (x for cell in cells_of(results._run()) for x in side_work_sentences(cell))
+    for sentence in (*dict.fromkeys(side_work), *results.details.get("modules", ())):
         say(sentence)
     if results.warnings:
         count = len(results.warnings)

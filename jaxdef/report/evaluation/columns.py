@@ -77,10 +77,7 @@ def _median_queries(run: Run, attack: str) -> str:
 def _query_budget(run: Run, attack: str) -> str:
     weaker = weaker_attacker_budgets(run)
     if attack in weaker:
-        # The attacker with scores may start from what the label-only attacker found.
-        parent, _, threat_model = attack.rpartition("/")
-        follows_labels = threat_model == "score-based" and f"{parent}/boundary" in weaker
-        return f"{weaker[attack]:,} of its own" if follows_labels else f"{weaker[attack]:,}"
+        return f"{weaker[attack]:,}"
     budgets = query_budgets(run)
     queries = sum(budgets.values()) if attack == "all" else budgets.get(attack)
     return f"{queries:,}" if queries else MISSING

@@ -46,7 +46,7 @@ def _test_sentence(attack: str, test: dict[str, Any]) -> str:
 
 
 def strength_sentences(run: Run, *, with_skipped: bool = False) -> list[str]:
-    """The evidence on whether each attack was strong enough, and which of it was left out."""
+    """The evidence on whether each attack was strong enough."""
     sentences = [
         _test_sentence(attack, test)
         for attack, test in run.details.get("attack_tests", {}).items()
@@ -57,7 +57,12 @@ def strength_sentences(run: Run, *, with_skipped: bool = False) -> list[str]:
             f"{attack} broke {counts['late']:,} images in the last three quarters of its "
             f"{counts['budget']:,} queries, so its figure holds only for that budget."
         )
-    return sentences + list(run.details.get("side_work", {}).values())
+    return sentences
+
+
+def side_work_sentences(run: Run) -> list[str]:
+    """What `auto` left out, and how to ask for it. That is for the user, and not for a caption."""
+    return list(run.details.get("side_work", {}).values())
 
 
 def _comparisons(run: Run) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ from jaxdef.report.evaluation.conditions import bound_sentence, shared_condition
 from jaxdef.report.evaluation.evidence import (
     explanation,
     inconclusive_sentences,
+    side_work_sentences,
     strength_sentences,
 )
 from jaxdef.report.glossary import THREAT_MODELS
@@ -27,6 +28,7 @@ def findings(run: Run) -> list[str]:
     paragraphs = _grid_findings(run) if run.is_grid else _single_findings(run)
     for cell, title, _ in labelled_cells(run):
         strength = inconclusive_sentences(cell) + strength_sentences(cell, with_skipped=True)
+        strength += side_work_sentences(cell)
         for sentences in filter(None, [explanation(cell), strength]):
             paragraphs.append(" ".join([f"{title}.", *sentences] if title else sentences))
     return paragraphs
