@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import textwrap
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ GREEN, GRAY, RED = "#1b9e77", "#b8b8b8", "#d95f02"
 
 _COLOURS = "#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
 _MARKERS = "osD^v"
+# For the width of a legend: that of its text, and of the line or patch before each label.
+_CHARACTERS_PER_INCH, _HANDLE_CHARACTERS = 13, 8
 # With no dates in them, the same run gives the same files.
 _METADATA = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -45,7 +48,7 @@ class Plot:
         """All the text in the picture, so that the page can define its terms."""
         from matplotlib.text import Text
 
-        return " ".join(text.get_text() for text in self.figure.findobj(Text))
+        return " ".join(text.get_text() for text in self.figure.findobj(Text)).replace("\n", " ")
 
     def reword(self, change: Callable[[str], str]) -> None:
         """Change each label's text, and show it as it is, even if it holds `$...$`."""
@@ -99,9 +102,16 @@ def series_style(number: int) -> tuple[str, str]:
 
 
 def legend_below(figure: "Figure", handles: Mapping[str, "Artist"], columns: int) -> None:
-    """Add one legend for all the panels, from each label's line or patch."""
+    """Add one legend for all the panels, from each label's line or patch.
+
+    Long labels get fewer `columns`, and wrap, so that the legend stays within the figure.
+    """
+    room = int(_CHARACTERS_PER_INCH * figure.get_figwidth())
+    longest = max(map(len, handles), default=0) + _HANDLE_CHARACTERS
+    columns = max(min(columns, room // longest), 1)
+    labels = [textwrap.fill(x, room - _HANDLE_CHARACTERS, break_on_hyphens=False) for x in handles]
     figure.legend(
-        handles.values(), handles, loc="outside lower center", ncols=columns, frameon=False
+        handles.values(), labels, loc="outside lower center", ncols=columns, frameon=False
     )
 
 

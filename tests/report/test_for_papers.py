@@ -18,7 +18,7 @@ from jaxdef.report import kinds
 from jaxdef.report.comparison import comparison_tables
 from jaxdef.report.formats import as_csv, as_html, as_markdown
 from jaxdef.report.latex import as_latex
-from jaxdef.report.plot import as_plot, new_panels
+from jaxdef.report.plot import as_plot, legend_below, new_panels
 from jaxdef.report.terminal import print_table
 from jaxdef.storage.runs.folder import read_run
 from jaxdef.storage.runs.rows import Row
@@ -150,6 +150,13 @@ def test_a_plot_comes_as_vectors_that_repeat_and_that_journals_take():
     first = files()
     assert first == files() and OURS.encode() in first["svg"]
     assert first["pdf"].startswith(b"%PDF") and b"/Type3" not in first["pdf"]
+
+
+def test_long_names_stay_within_a_plot():
+    figure, (axes,) = new_panels(1, 5.5, 3.4)
+    legend_below(figure, {name: axes.plot([0])[0] for name in (OURS, "a long name " * 9)}, 2)
+    figure.draw_without_rendering()
+    assert figure.legends[0].get_window_extent().width <= figure.bbox.width
 
 
 def test_a_comparisons_files_replace_none_of_the_users(tmp_path, monkeypatch):
