@@ -227,9 +227,10 @@ def _name_in_errors(entry: Entry, number: int) -> str:
     return entry.name or (entry.item if isinstance(entry.item, str) else f"model {number + 1}")
 
 
-def _is_spelled(entry: Entry) -> bool:
-    """Whether a person chose the model's name. One made from a class or a function is tidied."""
-    return bool(entry.name) or (isinstance(entry.item, str) and not names_a_function(entry.item))
+def _tidied(name: str, entry: Entry) -> str:
+    """A name as a person chose it, or with hyphens if it was made from a class or a function."""
+    is_path = isinstance(entry.item, str) and not names_a_function(entry.item)
+    return name if entry.name or is_path else subject_name(name)
 
 
 def open_models_and_data(request: Request) -> tuple[list[ModelWithData], list[str]]:
@@ -240,12 +241,10 @@ def open_models_and_data(request: Request) -> tuple[list[ModelWithData], list[st
         like = opened[0].data.test if opened else None
         with errors_naming(_name_in_errors(entry, number) if len(listed) > 1 else None):
             opened.append(_choose_images(_open(entry.item, request, opener), request.limit, like))
-    defaults = [inputs.model.name for inputs in opened]
-    names = unique_names(listed, defaults, "models", differences=_parent_folders)
+    defaults = [_tidied(x.model.name, entry) for x, entry in zip(opened, listed, strict=True)]
+    names = unique_names(listed, defaults, "models", str, _parent_folders)
     for inputs, entry, name in zip(opened, listed, names, strict=True):
-        inputs.model = inputs.model._replace(
-            name=name if _is_spelled(entry) else subject_name(name)
-        )
+        inputs.model = inputs.model._replace(name=_tidied(name, entry))
     refuse_repeats((inputs.model.name for inputs in opened), "models")
     sizes = dict.fromkeys(describe_shape(inputs.data.image_shape) for inputs in opened)
     if len(sizes) == 1:

@@ -108,20 +108,20 @@ def unique_names(
     listed: Sequence[Entry],
     defaults: Sequence[str],
     kind: str,
-    on_disk: Callable[[str], str] = subject_name,
+    form: Callable[[str], str] = subject_name,
     differences: Callable[[Sequence[Any]], list[str]] = _differing_settings,
 ) -> list[str]:
     """A name for each entry: the user's, or else its default.
 
-    Defaults that would be the same `on_disk` get a suffix: what `differences` says of their items,
+    Defaults that would have the same `form` get a suffix: what `differences` says of their items,
     or else a number. It is an error if two names are still the same.
     """
     names = [entry.name or default for entry, default in zip(listed, defaults, strict=True)]
-    for name in dict.fromkeys(map(on_disk, names)):
-        clashing = [i for i, x in enumerate(names) if on_disk(x) == name and not listed[i].name]
+    for name in dict.fromkeys(map(form, names)):
+        clashing = [i for i, x in enumerate(names) if form(x) == name and not listed[i].name]
         if len(clashing) > 1:
             suffixes = differences([listed[i].item for i in clashing])
-            if len(set(map(on_disk, suffixes))) < len(suffixes):
+            if len(set(map(subject_name, suffixes))) < len(suffixes):
                 suffixes = [str(number + 1) for number in range(len(suffixes))]
             for i, suffix in zip(clashing, suffixes, strict=True):
                 names[i] = f"{names[i]} {suffix}".strip()

@@ -23,11 +23,16 @@ def status_of(run: Run) -> str:
     return "inconclusive" if has_gaps else "measured"
 
 
+def _share(value: float) -> float:
+    """Rounded as in `results.csv`, so that a run gives the same text once it is read back."""
+    return round(value, 8)
+
+
 def _accuracy(row: Row) -> dict[str, Any]:
     """An attack's figure. An inconclusive one is null, so that no script takes it for a result."""
     return {
-        "robust_accuracy": None if row.is_inconclusive else row.value,
-        "interval": None if row.is_inconclusive else [row.low, row.high],
+        "robust_accuracy": None if row.is_inconclusive else _share(row.value),
+        "interval": None if row.is_inconclusive else [_share(row.low), _share(row.high)],
         "inconclusive": row.is_inconclusive,
         "left_correct": round(row.value * row.n),
         "images": row.n,
@@ -44,7 +49,7 @@ def _cell(cell: Run) -> dict[str, Any]:
         "threat": worst.threat,
         "norm": worst.norm,
         "eps": worst.eps if math.isfinite(worst.eps or 0) else None,
-        "clean_accuracy": clean.value,
+        "clean_accuracy": _share(clean.value),
         **_accuracy(worst),
         "attacks": {row.attack: _accuracy(row) for row in attacks},
         "settings": cell.settings,

@@ -71,7 +71,15 @@ def _widths(view: View, cells: list[list["Text"]], naming: int, room: int) -> li
         return excess, choice[0] < _NARROWEST_TEXT, len(blocks)
 
     choices = [(most, wraps) for most in range(max(room, 5), 3, -1) for wraps in (False, True)]
-    return limited(*min(choices, key=cost))
+    widths = limited(*min(choices, key=cost))
+
+    # Give the room that is left to headings that would wrap, the shortest first.
+    blocks = _blocks(widths, naming, room)
+    for length, number in sorted((cell_len(x.heading), i) for i, x in enumerate(view.columns)):
+        wider = [max(x, length) if i == number else x for i, x in enumerate(widths)]
+        if all(_width_of(block, wider) <= room for block in blocks):
+            widths = wider
+    return widths
 
 
 def _lines(table: TableText, console: "Console", has_bold: bool) -> Iterator["Text"]:

@@ -9,6 +9,7 @@ from jaxdef.report.text import image_counts
 from jaxdef.storage.runs.run import Run
 from jaxdef.studies.buzz.findings import radii_note
 from jaxdef.studies.detection.findings import radius_note
+from jaxdef.studies.detection.terms import TERMS
 from jaxdef.studies.findings import is_users
 
 _HEADINGS = {"of": "Subject", "n": "Images", "p_d": "p_d", "min β": "min β"}
@@ -19,8 +20,6 @@ def _heading(run: Run, names: set[str], text: str) -> str:
     first_word = text.replace(",", " ").split()[0]
     if first_word in names or is_users(run, first_word) or not first_word.isascii():
         return text
-    if first_word.startswith(("sm-", "em-")):
-        return Shown(text, text.replace(first_word, first_word.upper(), 1))
     return Shown(text, _HEADINGS[text]) if text in _HEADINGS else headings(text)[0]
 
 
@@ -40,6 +39,7 @@ def for_a_paper(tables: Callable[[Run], list[Table]]) -> Callable[[Run], list[Ta
 
     def finished_tables(run: Run) -> list[Table]:
         names = {name for row in run.rows for name in (row.subject, row.attack)}
+        names |= TERMS.threat_models.keys()  # Abbreviations, such as sm-nt.
         return [_finished(run, names, table) for table in tables(run)]
 
     return finished_tables

@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 
 import jaxdef
 from jaxdef import L2, InputError, Linf, Results
-from jaxdef.attacks import PGD
+from jaxdef.attacks import PGD, Auto
 from jaxdef.cli import main
 from jaxdef.evaluation.attacker import Attacker
 from jaxdef.evaluation.gate import paired_p_value
@@ -165,6 +165,7 @@ def test_only_a_significant_drop_fails_against_the_baseline(baseline):
         ({"attacks": "pgd"}, "used fgsm there and pgd here"),
         ({"targeted": True}, "targeted is false there and true here"),
         ({"eight_bit": True}, "eight_bit"),
+        ({"survive": "jpeg:75"}, 'survive is null there and "jpeg:75" here'),
         ({"allow": "zero-gradient"}, "allow"),
         ({"baseline": "gone"}, "does not exist"),
         ({"baseline": "."}, "not a run folder"),
@@ -215,6 +216,14 @@ def test_an_inconclusive_figure_never_passes_but_may_fail(baseline, too_weak):
     too_weak.clear()
     assert command("--baseline weak --out new") == 4
     assert "baseline is itself inconclusive" in repr(Results.load("new"))
+
+
+@pytest.mark.slow
+def test_an_attacker_with_less_access_than_the_baselines_gives_no_pass():
+    evaluate(auto := Auto(effort="quick", steps=5, queries=25), out="open", allow="late-breaks")
+    service = jaxdef.BlackBox(lambda x: logits(0, x), 2, returns="logits")
+    gate = evaluate(auto, service, baseline="open", allow="late-breaks").gate
+    assert gate.status == "inconclusive" and "the baseline's was white-box" in repr(gate)
 
 
 def test_a_withheld_figure_never_passes():

@@ -321,6 +321,9 @@ def test_named_models_get_the_same_photos_each_in_its_own_size_and_class_order()
     assert (small["x_adv"].shape, large["x_adv"].shape) == ((2, 16, 16, 3), (2, 32, 32, 3))
     assert [*small["file"]] == [*large["file"]] and [*small["label"]] == [*2 - large["label"]]
     assert "different sizes" in results.warnings[0]
+    jaxdef.evaluate(attack, models[0], "photos", None, SMALL, out="small-run")
+    gate = jaxdef.evaluate(attack, models[1], "photos", None, SMALL, baseline="small-run").gate
+    assert "paired by their files' names" in gate.caveats[0]
     resized = jaxdef.evaluate(attack, models[0], IMAGES[:2], LABELS[:2], SMALL)
     assert "brought from" in resized.warnings[0]
 

@@ -104,4 +104,5 @@ def test_a_grid_has_a_curve_for_each_cell_that_ends_at_its_worst_case(tmp_path):
     worst = results.select(metric="correct_rate", attack="all").rows[0].value
     assert np.isinf(results.arrays["cells/0/least/all"]).mean() == worst
     names = {x.name for x in tmp_path.glob("report/accuracy-by-radius*")}
-    assert names == {f"accuracy-by-radius-{x}.{y}" for x in (1, 2) for y in ("csv", "png")}
+    suffixes = "csv", "png", "pdf", "svg"
+    assert names == {f"accuracy-by-radius-{x}.{y}" for x in (1, 2) for y in suffixes}

@@ -105,9 +105,10 @@ def test_names_keep_their_spelling_and_files_stay_safe_and_distinct(tmp_path):
 def test_the_command_line_takes_names(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "runs-v1", tmp_path / "runs"))
     shutil.copytree("train", "lr=0.1/My Net")
+    shutil.copytree("train", "My Net+")
     assert split_name("lr=0.1/gone") == (None, "lr=0.1/gone")
     assert split_name("β=6=timm:x") == ("β=6", "timm:x")
-    models = "lr=0.1/My Net", "TRADES (β=6)=lr=0.1/My Net"
+    models = "lr=0.1/My Net", "My Net+", "TRADES (β=6)=lr=0.1/My Net"
     attack = "--attacks", "PGD (α=0.5)=pgd", "--set", "PGD (α=0.5).steps=2"
     main(
         [
@@ -124,7 +125,7 @@ def test_the_command_line_takes_names(tmp_path, monkeypatch):
         ]
     )
     run = read_run(Path("r"))
-    assert run.distinct("subject") == ["My Net", "TRADES (β=6)"]
+    assert run.distinct("subject") == ["My Net", "My Net+", "TRADES (β=6)"]
     assert run.settings["cells"][0]["attacks"]["PGD (α=0.5)"]["steps"] == 2
 
 
