@@ -31,7 +31,7 @@ def _cells(column: ViewColumn) -> list["Text"]:
     cells = []
     for text, interval, is_bold in column.entries:
         is_aligned = widest and not text.startswith("inconclusive")
-        rest = f" {interval:>{widest}}" if is_aligned else ""
+        rest = f" {interval:<{widest}}" if is_aligned else ""
         cells.append(Text.assemble((text, "bold" if is_bold else ""), rest))
     return cells
 
