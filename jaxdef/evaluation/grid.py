@@ -30,18 +30,16 @@ from jaxdef.evaluation.models_and_data import (
     open_models_and_data,
 )
 from jaxdef.evaluation.per_image import example_columns, predictions_table
+from jaxdef.evaluation.recorded_settings import recorded_settings
 from jaxdef.evaluation.summary import Cell, CellSummary
 from jaxdef.evaluation.unique_names import file_names
 from jaxdef.evaluation.warning_log import Announce, WarningLog
-from jaxdef.report.attack_settings import attack_settings
 from jaxdef.report.grids import join_cells
 from jaxdef.report.results import Results
-from jaxdef.report.text import radius_text
 from jaxdef.report.workspace import Workspace, quiet_workspace
 from jaxdef.search.settings import Settings
 from jaxdef.storage.fingerprints.objects import Identity
 from jaxdef.storage.runs.folder import EXAMPLES, PREDICTIONS, as_json
-from jaxdef.storage.runs.settings import recorded
 from jaxdef.storage.runs.spreadsheet import write_users_csv
 
 _Files = dict[ModelEvaluation, dict[Pair, ExampleFiles]]
@@ -78,7 +76,7 @@ class Grid:
             raise InputError(f"the seed is {seed!r}; it must be from 0 to {2**30 - 1}")
         if not isinstance(targeted, bool | np.bool_):
             raise InputError("targeted is true or false; for targets of your own, use jaxdef.run")
-        self._request, self._settings, self._targeted = request, settings, targeted
+        self._request, self._settings = request, settings
         self._requirements, self._radii_as_written = requirements, radii_as_written or {}
         pairs, left_out = pair_up(attacks, threats)
         models, notes = open_models_and_data(request)
@@ -258,46 +256,4 @@ class Grid:
         return results
 
     def _recorded_settings(self, cell: Cell) -> dict[str, Any]:
-        """A cell's settings, as `run.json` records them."""
-        inputs, threat, settings = cell.evaluation.inputs, cell.threat, self._settings
-        record: dict[str, Any] = {
-            "model": inputs.model.name,
-            "sources": [source.name for source in inputs.sources],
-            "threat": cell.threat_name,
-            "norm": threat.name,
-            "eps": self._radii_as_written.get(cell.threat_name) or radius_text(cell.radius),
-        }
-        threat_settings = {name: x for name, x in recorded(threat).items() if name != "eps"}
-        if threat_settings:
-            record["threat_settings"] = threat_settings
-        record |= {
-            "images": len(inputs.data.test),
-            "image_shape": inputs.data.image_shape,
-            "attacks": {name: recorded(attack) for name, attack in cell.attacks.items()},
-            **attack_settings(cell.attacks),
-            "example_files": {
-                pair.name: published_name(self._layout.place(cell.subject, pair)).as_posix()
-                for pair in cell.pairs
-            },
-            "targeted": self._targeted,
-            "eight_bit": settings.eight_bit,
-            "all_steps": not settings.stop_early,
-            "batch_size": settings.batch_size,
-            "precision": settings.precision,
-        }
-        # The rest are recorded only if they were given.
-        if settings.survive:
-            record["survive"] = settings.survive
-        if settings.allow:
-            record["allow"] = sorted(settings.allow)
-        if card := inputs.model.card:
-            fitting = "shape", "crop_fraction", "keeps_aspect", "interpolation"
-            record["own_preprocessing"] = {name: getattr(card, name) for name in fitting}
-        if inputs.normalisation:
-            record["normalise"] = str(inputs.normalisation)
-        for name, value in vars(self._request.data_options).items():
-            if value:
-                record[name] = str(value) if isinstance(value, Path) else value
-        if self._request.hide_other_classes:
-            record["visible_classes"] = len(inputs.class_names)
-        return record
+        return recorded_settings(cell, self._request, self._radii_as_written.get(cell.threat_name))

@@ -26,7 +26,7 @@ from jaxdef.report.text import (
     threat_of,
 )
 from jaxdef.storage.runs.budgets import query_budgets
-from jaxdef.storage.runs.cells import cells_of
+from jaxdef.storage.runs.cells import PAIRED, cells_of
 from jaxdef.storage.runs.rows import PLAIN, Row
 from jaxdef.storage.runs.run import Run
 
@@ -73,7 +73,10 @@ def _measurement(run: Run) -> str:
     if run.command != "evaluate":
         return str([run.command, run.data, *map(settings.get, ("buzz", "detection", "attacks"))])
     threat = settings.get("threat_settings")
-    return str([run.data, threat, attacks_of(settings), conditions_of(settings, run.seed)])
+    # Published models each crop the same photos in their own way, so their pixels may differ.
+    pixels = None if "own_preprocessing" in settings else run.arrays_in(PAIRED).get("pixels")
+    images = run.data if pixels is None else hash(pixels.tobytes())
+    return str([images, threat, attacks_of(settings), conditions_of(settings, run.seed)])
 
 
 def _as_rival(row: Row, run: Run) -> Row:

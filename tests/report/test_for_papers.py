@@ -69,6 +69,8 @@ def test_a_comparison_ranks_only_runs_that_were_attacked_alike():
         run.rows = [x._replace(value=value) if x.attack == "all" else x for x in run.rows]
     runs["c"].settings["attacks"]["pgd"]["steps"] = 1
     assert bold(comparison_tables(runs)[1]) == ["50.0"]
+    runs["a"].arrays["paired/pixels"], runs["b"].arrays["paired/pixels"] = np.eye(2)
+    assert bold(comparison_tables(runs)[1]) == []
 
 
 @pytest.mark.parametrize("columns", [80, 50])

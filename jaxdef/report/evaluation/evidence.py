@@ -6,7 +6,7 @@ Each function takes a single evaluation. Older run folders hold none of this, an
 from typing import Any
 
 from jaxdef.report.evaluation.cell_labels import LabelledCell
-from jaxdef.report.shown import Shown
+from jaxdef.report.shown import Shown, headings
 from jaxdef.report.table import Table
 from jaxdef.report.text import listed, percent
 from jaxdef.storage.runs.rows import Row
@@ -103,5 +103,5 @@ def explanation_table(cell: LabelledCell) -> Table | None:
     note = "A naive attack follows the model's gradient as it is, from one random draw."
     if not cell.run.figures("naive_correct_rate"):
         note = ""
-    header = [Shown("what", "Step"), Shown("result", "Result")]
+    header: list[str] = [Shown("what", "Step"), *headings("result")]
     return Table(f"defense{cell.suffix}", title, note, header, list(map(list, lines)))
