@@ -125,7 +125,7 @@ def _refuse_other_form(defense: Defense, image_shape: tuple[int, ...]) -> None:
     if form is not None and form != NHWC_BATCH:
         raise InputError(
             "a Classifier's function must take a batch of NHWC images, and this one takes "
-            f"{'a batch of' if form.count == 'batch' else 'single'} "
+            f"{'a batch of' if form.unit == 'batch' else 'single'} "
             f"{'flattened' if form.flat else form.axes} images; pass "
             "functools.partial(apply, params), and jaxdef will call it in its own way"
         )

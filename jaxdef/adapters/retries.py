@@ -99,7 +99,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _error_of(state: "RetryCallState") -> BaseException:
-    error = state.outcome and state.outcome.exception()
+    error = state.outcome.exception() if state.outcome else None
     assert error is not None
     return error
 

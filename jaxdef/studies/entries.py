@@ -32,7 +32,7 @@ from jaxdef.loading.specs import name_of_function, names_a_function, names_a_use
 from jaxdef.loading.user_files import call_factory
 from jaxdef.search.compatibility import check_pairing
 from jaxdef.storage.checkpoints.folder import MANIFEST
-from jaxdef.storage.fingerprints.contents import is_module
+from jaxdef.storage.fingerprints.contents import is_from, is_module
 from jaxdef.storage.runs.rows import subject_name
 
 T = TypeVar("T")
@@ -70,6 +70,8 @@ def required_by(function: Callable[..., Any]) -> list[str]:
 def is_trainer(entry: Any) -> bool:
     """Whether an entry is a function of images and labels. A model takes only images."""
     if not callable(entry) or isinstance(entry, type | Pytree) or is_module(entry):
+        return False
+    if is_from("equinox", "Module", entry):  # Its call may need a state too.
         return False
     needed = [name for name in required_by(entry) if name != "key"]
     return len(needed) > 1 and needed[0] != "params"

@@ -16,6 +16,7 @@ from jax import Array
 
 from jaxdef.adapters.outputs import logits_in
 from jaxdef.core.errors import InputError
+from jaxdef.core.images import looks_channels_first
 
 Shape = tuple[int, ...]
 
@@ -23,7 +24,7 @@ Shape = tuple[int, ...]
 class InputForm(NamedTuple):
     """How images are given to a model."""
 
-    count: Literal["batch", "one image", "batch of one"]
+    unit: Literal["batch", "one image", "batch of one"]
     axes: Literal["HWC", "CHW", "HW"] = "HWC"
     flat: bool = False
     """Whether each image is then flattened to a vector."""
@@ -39,18 +40,19 @@ class InputForm(NamedTuple):
     def logits(self, model: Callable[[Array], Any], images: Array) -> Any:
         """What a model of this form gives for an NHWC batch."""
         inputs = self.arranged(images)
-        if self.count == "batch":
+        if self.unit == "batch":
             return logits_in(model(inputs))
 
         def of_one(image: Array) -> Array:
-            return logits_in(model(image if self.count == "one image" else image[None]))
+            return logits_in(model(image if self.unit == "one image" else image[None]))
 
         logits = jax.vmap(of_one)(inputs)
         has_own_batch_axis = getattr(logits, "ndim", 0) == 3 and logits.shape[1] == 1
         return logits[:, 0] if has_own_batch_axis else logits
 
 
-NHWC_BATCH, _ONE_IMAGE, _BATCH_OF_ONE = map(InputForm, ("batch", "one image", "batch of one"))
+NHWC_BATCH = InputForm("batch")
+_ONE_IMAGE, _BATCH_OF_ONE = InputForm("one image"), InputForm("batch of one")
 BATCH_FORMS = (
     NHWC_BATCH,
     InputForm("batch", "CHW"),
@@ -62,7 +64,7 @@ ANY_FORMS = (
     NHWC_BATCH,
     _ONE_IMAGE,
     _BATCH_OF_ONE,
-    *(x._replace(count=count) for x in BATCH_FORMS[1:] for count in ("batch", "one image")),
+    *(x._replace(unit=unit) for x in BATCH_FORMS[1:] for unit in ("batch", "one image")),
 )
 """For plain functions, Flax and Haiku."""
 _USUAL_IN_EQUINOX = (
@@ -81,14 +83,14 @@ def _fits(form: InputForm, model: Callable[..., Any], fixed: Sequence[Any], shap
     one = form.arranged(np.empty((1, *shape), bool)).shape[1:]
     # A batch's size is unlike any of the image's, so that its axis is not mistaken for another.
     size = next(x for x in itertools.count(2) if x not in shape)
-    batch = {"batch": (size,), "batch of one": (1,), "one image": ()}[form.count]
+    batch = {"batch": (size,), "batch of one": (1,), "one image": ()}[form.unit]
     try:
         inputs = jax.ShapeDtypeStruct((*batch, *one), np.float32)
         output = logits_in(jax.eval_shape(model, *fixed, inputs))
     except Exception:  # A user's model may object in any way.
         return False
     found = getattr(output, "shape", ())
-    if form.count == "batch":  # If the rest of the output is wrong, `Verdict` says how.
+    if form.unit == "batch":  # If the rest of the output is wrong, `Verdict` says how.
         return any(x.shape[:1] == batch for x in jax.tree.leaves(output))
     return len(found) > 0 and found[:-1] in (batch, (1,))
 
@@ -125,5 +127,7 @@ def logits_of(
     model: Callable[..., Any], fixed: Sequence[Any], images: Array, forms: Sequence[InputForm]
 ) -> Any:
     """`model(*fixed, images)` for an NHWC batch. If no form fits, the first one raises."""
-    form = form_taken(model, fixed, images.shape[1:], forms) if images.ndim == 4 else None
+    # Images that were given as NCHW could fit another form by accident, and hide that mistake.
+    is_nhwc = images.ndim == 4 and not looks_channels_first(images.shape)
+    form = form_taken(model, fixed, images.shape[1:], forms) if is_nhwc else None
     return (form or forms[0]).logits(partial(model, *fixed), images)
