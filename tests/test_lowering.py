@@ -18,6 +18,7 @@ from jaxdef import L1, L2, Linf, Recipe, attacks, defenses, detectors
 from jaxdef.auto.plan import plan
 from jaxdef.auto.probe import Findings
 from jaxdef.compiler.kernels import machine
+from jaxdef.core.jpeg import Jpeg
 from jaxdef.core.precision import InBfloat16
 from jaxdef.core.pytree import as_arrays, is_built_in
 from jaxdef.core.runtime.policy import ACCELERATOR, using
@@ -195,6 +196,10 @@ def test_attacks(name):
     for attack in ATTACKS[name]():
         for norm in attack.norms if name in IN_EVERY_NORM else attack.norms[:1]:
             assert_search_lowers(attack, TOY, threats[norm], eight_bit=norm == "linf")
+
+
+def test_jpeg_and_its_gradient():
+    assert_lowers(lambda codec, x: jax.vjp(codec, x)[1](codec(x)), Jpeg(75), IMAGES[0])
 
 
 def test_a_search_in_bfloat16():

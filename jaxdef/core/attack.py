@@ -91,6 +91,13 @@ class Task(Pytree):
         """What reaches the defense of a point that has been snapped."""
         return point if self.codec is None else self.codec(point)
 
+    def _shown(self, point: Array) -> Array:
+        """The point snapped and compressed. Gradients pass through the snapping unchanged."""
+        if self.eight_bit:
+            fixed = jax.lax.stop_gradient(point)
+            point = self.snap(fixed) + (point - fixed)
+        return self._compressed(point)
+
     @property
     def _rival_classes(self) -> int:
         """How many classes an attack could aim at: the target, or else every wrong class."""
@@ -155,10 +162,7 @@ class Objective(Pytree):
         Returns:
             Its verdict, without a batch axis.
         """
-        if self.task.eight_bit:  # Gradients pass through the rounding unchanged.
-            fixed = jax.lax.stop_gradient(point)
-            point = self.task.snap(fixed) + (point - fixed)
-        shown = self.task._compressed(point)[None]
+        shown = self.task._shown(point)[None]
         return jax.tree.map(lambda leaf: leaf[0], self._defense(self._defense_key, shown))
 
     def probe(self, point: Array, loss: Callable[[Array], Array] | None = None) -> Probe:

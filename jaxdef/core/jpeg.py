@@ -209,7 +209,7 @@ class Jpeg(Pytree):
             file, pixels = io.BytesIO(), to_bytes(image)
             pixels = pixels[..., 0] if pixels.shape[-1] == 1 else pixels
             Image.fromarray(pixels).save(file, "JPEG", quality=self.quality)
-            decoded[row] = np.atleast_3d(Image.open(file, formats=["JPEG"]))
+            decoded[row] = np.asarray(Image.open(file, formats=["JPEG"])).reshape(image.shape)
         return decoded
 
 

@@ -3,11 +3,14 @@
 import csv
 import json
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxdef
 from jaxdef import L2, InputError, Linf, attacks
+from jaxdef.attacks.transfer.base import WarpWrapper
 from jaxdef.cli import main
 from jaxdef.core.jpeg import Jpeg
 from jaxdef.testing.toy import toy_problem
@@ -74,6 +77,21 @@ def test_craft_goes_on_past_the_first_success_and_judge_agrees():
     judged = jaxdef.judge(MODEL, IMAGES, LABELS, examples, THREAT, survive=SURVIVE)
     np.testing.assert_array_equal(judged.prediction, answers(examples))
     np.testing.assert_array_equal(judged.clean_prediction, answers(IMAGES))
+
+
+def test_a_transfer_attack_warps_the_compressed_image():
+    class Shifted(WarpWrapper):
+        def _warp(self, key, image):
+            return jnp.roll(image, 3, 1)
+
+    def loss(image, label):
+        shown = jnp.roll(Jpeg(QUALITY)(image), 3, 1)
+        return jaxdef.Untargeted(label).loss(scores(shown[None])[0])
+
+    attack = Shifted(base=attacks.FGSM())
+    examples = jaxdef.craft(attack, MODEL, IMAGES, LABELS, THREAT, survive=SURVIVE)
+    gradients = jax.jit(jax.vmap(jax.grad(loss)))(IMAGES, LABELS)
+    assert (np.sign(examples - IMAGES) == np.sign(gradients)).mean() > 0.99
 
 
 def test_judge_holds_the_rounded_example_to_the_radius():

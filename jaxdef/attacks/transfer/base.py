@@ -70,13 +70,19 @@ class ModifiedObjective(Objective):
                 x = warp(jax.random.fold_in(key, number), x)
             return x
 
+        def copied(x: Array) -> tuple[Array, Array]:
+            # Round and compress before warping, since a codec's slopes hold only for its own input.
+            shown = self.task._shown(x)
+            return jax.vmap(warped, (0, None))(keys, shown), shown
+
         keys = jax.random.split(jax.random.fold_in(self.key, _COPIES_STREAM), self.copies)
-        copies, pull_back = jax.vjp(lambda x: jax.vmap(warped, (0, None))(keys, x), point)
+        copies, pull_back, shown = jax.vjp(copied, point, has_aux=True)
+        direct = self.task.replace(eight_bit=False, codec=None)
         # The point itself is row 0, since only its own verdict may count as a success. Putting it
         # in the copies' batch means that the model is compiled once.
-        probes = jax.vmap(lambda key, x: self._plain(key).probe(x, loss))(
+        probes = jax.vmap(lambda key, x: self._plain(key).replace(task=direct).probe(x, loss))(
             jax.random.split(self._defense_key, self.copies + 1),
-            jnp.concatenate([point[None], copies]),
+            jnp.concatenate([shown[None], copies]),
         )
         gradient = _each_entry(lambda rows: pull_back(rows)[0], probes.gradient[1:], first=1)
         own = jax.tree.map(lambda leaf: leaf[0], probes)

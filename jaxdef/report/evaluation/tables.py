@@ -54,6 +54,13 @@ def _cell_tables(run: Run) -> list[Table]:
     return tables
 
 
+def _before_compression(run: Run) -> list[str]:
+    """With `survive`, a sentence on what the clean accuracy would be without it."""
+    rows = run.where(metric="uncompressed_accuracy")
+    shares = dict.fromkeys(f"{percent(row.value)} for {row.subject}" for row in rows)
+    return [f"Before compression, the clean accuracy is {listed(shares)}."] if rows else []
+
+
 def _attacks_table(cell: LabelledCell) -> Table:
     """The main table, with a line for each attack and the columns in `COLUMNS`."""
     run, first_row = cell.run, cell.run.rows[0]
@@ -64,10 +71,7 @@ def _attacks_table(cell: LabelledCell) -> Table:
         "image by image.",
         bound_sentence(run.settings),
         *condition_sentences(run.settings),
-        *(
-            f"Before compression, {percent(row.value)} of the clean images are correct."
-            for row in run.where(metric="uncompressed_accuracy")
-        ),
+        *_before_compression(run),
     ]
     for column in COLUMNS:
         texts = [column.text(run, attack) for attack in attacks]
@@ -182,7 +186,7 @@ def _worst_cases_table(grid: Run, cells: list[Run]) -> Table:
         [model, figure_text(clean[model], interval=True, digits=3), *figures]
         for model, figures in by_model.items()
     ]
-    notes = _grid_note(grid, worst)
+    notes = _grid_note(grid, worst) + _before_compression(grid)
     notes.append("An image counts as correct only if it stays so under every attack.")
     if any(MISSING in row for row in rows):
         notes.append("A dash marks a figure that was withheld; the warnings say why.")
