@@ -33,16 +33,18 @@ class LaneCounts:
         if policy().idle_share is not None:  # There, the scheduler keeps the idle lanes few.
             return 0
         usual = problem.settings.batch_size or default_width(problem.images, None)
-        needed = min(narrowest(max(count, 1)), usual)
+        is_few = is_small(problem) and len(problem.images) <= _FEW_IMAGES
+        is_few = is_few and not problem.settings.batch_size
+        # Leave half of the images to a second group of lanes. One core gets the same number of
+        # lanes, so that it rounds alike.
+        at_once = -(-count // 2) if is_few and count > 2 * _ENOUGH_LANES else count
+        needed = min(narrowest(max(at_once, 1)), usual)
         is_first = not self._compiled
         known = self._compiled.setdefault(jax.tree.structure(attack), [])
         most_idle = compile_flops(problem) / search_flops(problem, attack)
         if fitting := [x for x in known if min(needed, _ENOUGH_LANES) <= x <= needed + most_idle]:
             return min(fitting, key=lambda lanes: abs(lanes - needed))
         if is_first:  # The usual number lets the chunks of a run share this program.
-            is_few = is_small(problem) and len(problem.images) <= _FEW_IMAGES
-            needed = (
-                min(_ENOUGH_LANES, usual) if is_few and not problem.settings.batch_size else usual
-            )
+            needed = min(_ENOUGH_LANES, usual) if is_few else usual
         known.append(needed)
         return needed

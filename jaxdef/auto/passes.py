@@ -7,7 +7,7 @@
 4. The planned query passes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -74,6 +74,8 @@ class Passes:
         """The images that were unbroken before the first pass."""
         self.lanes = LaneCounts()
         self.began_on_surrogate = False
+        self.before_first_pass: Callable[[Pass], None] = lambda _: None
+        """Is called with the first planned gradient pass, once the model has been probed."""
         self._queries_follow = False
         self._unbuilt: list[str] = []
         """A clause for each surrogate that could not be built."""
@@ -211,6 +213,7 @@ class Passes:
     def _run_planned_gradients(self) -> None:
         auto, problem = self._affordable(), self.problem
         first, *others = gradient_passes(auto, self.findings, problem.threat)
+        self.before_first_pass(first)
         self._run_planned(0, first, others)
         self._compile_query_pass()
         if self.findings.random and auto.effort != "quick" and len(self._unbroken()):

@@ -8,7 +8,8 @@ from jaxdef.attacks.gradient.pgd import BIM
 from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.naive import naive_figure
 from jaxdef.auto.passes import Passes
-from jaxdef.auto.planted import run_attack_test
+from jaxdef.auto.plan import Pass
+from jaxdef.auto.planted import rehearse_attack_test, run_attack_test
 from jaxdef.auto.side_budget import NAIVE, SWEEP, WEAKER, SidePlan, plan_side_work
 from jaxdef.auto.sweep import accuracy_by_radius, sweep
 from jaxdef.auto.weaker_attackers import attacks_with_less, with_weaker_attackers
@@ -26,6 +27,7 @@ OnVerdict = Callable[[Outcome], None]
 def run_plan(auto: Auto, cascade: CascadeRun, prefix: str = "", turn: int = 0) -> Passes:
     """Add all of `Auto`'s passes to `cascade`. The arguments are those of `Passes`."""
     passes = Passes(auto, cascade, prefix, turn)
+    passes.before_first_pass = partial(_rehearse_test, passes)
     passes.run_gradients(queries_follow=True)
     passes.run_queries()
     return passes
@@ -69,6 +71,14 @@ def _tested(passes: Passes, outcome: Outcome) -> Outcome:
     with aside("the attack test"):
         test = run_attack_test(passes.problem, outcome, attack, has_cut=has_cut, steps=steps)
     return outcome.replace(attack_test=test)
+
+
+def _rehearse_test(passes: Passes, first: Pass) -> None:
+    """A small model's test is mostly compiling, which can be done while the passes run."""
+    is_plain = not (passes.findings.hindered or passes.is_gradient_cut())
+    if passes.findings.small and is_plain and passes.problem.judge.first == 0:
+        steps = len(passes.breakable) * first.attack.estimate_steps()
+        rehearse_attack_test(passes.problem, partial(run_gradient_passes, passes.auto), steps)
 
 
 def run_users_cascade(problem: Problem) -> Outcome:

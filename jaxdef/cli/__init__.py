@@ -10,7 +10,6 @@ The commands import JAX only inside their functions. That keeps `--help` quick, 
 import _thread
 import atexit
 import contextlib
-import gc
 import sys
 import threading
 import traceback
@@ -29,7 +28,7 @@ from jaxdef.cli.report import report
 from jaxdef.cli.train import train
 from jaxdef.core.errors import InputError
 from jaxdef.core.output.text import printable_lines
-from jaxdef.core.runtime.garbage import collecting_less_often
+from jaxdef.core.runtime.garbage import collecting_less_often, skip_last_collections
 
 COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
 
@@ -68,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = {command.__name__: command for command in COMMANDS}
     if arguments is None:
         arguments = sys.argv[1:]
-        atexit.register(gc.freeze)  # Python's last collections would walk every module's objects.
+        atexit.register(skip_last_collections)
     if arguments and arguments[0] in commands:
         arguments = join_repeated_lists(commands[arguments[0]], arguments)
     try:

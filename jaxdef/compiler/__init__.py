@@ -16,7 +16,7 @@ The rest of jaxdef imports only these names, and only from here.
 - `until_finished` is a `while_loop` whose body is compiled, even inside a user's `jit` or `vmap`.
 - `run_training_step` compiles a step that takes gradients for the weights.
 - `saved` is a `jit` whose executables are kept on disk, and `remembered` keeps what a function has
-  learnt from a trace. `key_of` names such an entry (`saving`).
+  learnt from a trace. `key_of` names such an entry, if `is_own_code` holds (`saving`).
 - `estimate_flops`, `operations` and `has_hard_steps_between_layers` inspect a jaxpr (`analysis`).
 - `type_of` gives the abstract value to trace with, and `has_cpu_kernels` says if kernels are used.
   `has_bfloat16_kernels` says if a program is quicker with the option `bfloat16`.
@@ -64,7 +64,7 @@ from jaxdef.compiler.kernels.machine import has_bfloat16_kernels, has_cpu_kernel
 from jaxdef.compiler.lookup import optimised, program_for
 from jaxdef.compiler.program import Program, run_training_step, type_of
 from jaxdef.compiler.saving.executables import saved
-from jaxdef.compiler.saving.keys import key_of, remembered
+from jaxdef.compiler.saving.keys import is_own_code, key_of, remembered
 from jaxdef.compiler.while_loop import until_finished
 
 __all__ = [
@@ -73,6 +73,7 @@ __all__ = [
     "has_bfloat16_kernels",
     "has_cpu_kernels",
     "has_hard_steps_between_layers",
+    "is_own_code",
     "key_of",
     "operations",
     "optimised",

@@ -104,11 +104,14 @@ def optimised(
 ) -> Callable[..., Any]:
     """Like `jit`, for a `function(weights, *arguments)` that is called with concrete arrays.
 
-    `options` are as for `program_for`.
+    `options` are as for `program_for`. The result's `program(weights, *arguments)` only traces.
     """
 
+    find = functools.partial(program_for, function, **options)
+
     def call(weights: Any, *arguments: Any) -> Any:
-        program = program_for(function, weights, *arguments, **options)
+        program = find(weights, *arguments)
         return _runner(effort)(program, program.prepare(weights), arguments)
 
+    call.program = find  # type: ignore[attr-defined]
     return call

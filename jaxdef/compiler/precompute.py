@@ -67,13 +67,14 @@ _cache: dict[Any, _Entry] = {}
 _using_cache = threading.Lock()
 
 
-def _numpy_equation(equation: JaxprEqn) -> Callable[..., list[Any]] | None:
+def _numpy_equation(equation: JaxprEqn, dtypes: list[Any]) -> Callable[..., list[Any]] | None:
     """As `_numpy_function`, for a reshape or a plain matrix product that the reader has left."""
     match equation.primitive.name, equation.params:
         case "reshape", {"new_sizes": shape, "dimensions": None}:
             return lambda x: [x.reshape(shape)]
         case "dot_general", {"dimension_numbers": (summed, ((), ()))}:
-            if equation.params["preferred_element_type"] == np.float32:
+            preferred = equation.params["preferred_element_type"]
+            if all(x == np.float32 for x in (dtypes if preferred is None else [preferred])):
                 return lambda x, y: [
                     np.tensordot(x.astype(np.float32), y.astype(np.float32), summed)
                 ]
@@ -106,7 +107,7 @@ def _numpy_function(node: Node) -> Callable[..., Any] | None:
         case ops.Elementwise("convert_element_type") if node.dtype == np.float32:
             return lambda x: x.astype(np.float32)
         case ops.Opaque(equation):
-            return _numpy_equation(equation)
+            return _numpy_equation(equation, [x.dtype for x in node.inputs])
         case ops.Elementwise(name) if node.dtype == np.float32:
             return _NUMPY_ARITHMETIC.get(name)
         case ops.Precomputed(function):

@@ -1,6 +1,7 @@
 """Runs the compiler's passes on a traced function, and holds the result as a `Program`."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +29,9 @@ from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
 from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.interpreter import bodies
 from jaxdef.core.runtime.threads import run_in_threads
+
+# Two programs that are prepared side by side would otherwise both generate the kernels they share.
+_generating = threading.Lock()
 
 
 def _run_passes(
@@ -105,6 +109,7 @@ class Program:
         rewrite: if false, no pass runs, and only closed-over arrays are turned into arguments.
         training: whether the function takes gradients for the weights.
         bfloat16: whether the kernels multiply in bfloat16, and keep their maps in it.
+        winograd: whether convolutions may use Winograd's method, whose weights take longer to pack.
 
     Attributes:
         flops: the estimated cost of one call.
@@ -124,6 +129,7 @@ class Program:
         rewrite: bool,
         training: bool = False,
         bfloat16: bool = False,
+        winograd: bool = True,
     ) -> None:
         inputs = [
             Node(
@@ -132,7 +138,7 @@ class Program:
             for i, x in enumerate(traced.in_avals)
         ]
         host = machine.host_with_room() if rewrite else None
-        host = host and host._replace(bfloat16=bfloat16)
+        host = host and host._replace(bfloat16=bfloat16, winograd=winograd)
         try:
             reader, outputs = _run_passes(traced, inputs, rewrite, host, training)
         except OverflowError:  # Planning a kernel met an offset beyond 32 bits, so use no kernels.
@@ -160,7 +166,8 @@ class Program:
     def _generate_kernels(self) -> Any:
         for node in self._steps:
             if isinstance(node.op, ops.KernelCall):
-                node.op.plan.register(node.op.machine, node.op.epilogue)
+                with _generating:
+                    node.op.plan.register(node.op.machine, node.op.epilogue)
         self._has_kernels = True
 
     def prepare_in_trace(self, weights: Any) -> list[jax.Array]:
@@ -194,20 +201,23 @@ def traced_program(
     *arguments: Any,
     rewrite: bool = True,
     bfloat16: bool = False,
+    winograd: bool = True,
 ) -> Program:
     """The `Program` of `function(weights, *arguments)`, traced in full float32.
 
     Only the shapes and types of `weights` and `arguments` are read. If `rewrite` is false, the
     operations stay as they are, and only closed-over arrays are turned into arguments. With
-    `bfloat16`, the same trace is given to the bfloat16 kernels.
+    `bfloat16`, the same trace is given to the bfloat16 kernels. `winograd` is as for `Program`.
     """
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(function).trace(*jax.tree.map(type_of, (weights, *arguments)))
     known = _programs.setdefault(traced.jaxpr.jaxpr, {})
-    options = rewrite, bfloat16
+    options = rewrite, bfloat16, winograd
     if options not in known:
         count = len(jax.tree.leaves(weights))
-        known[options] = Program(traced.jaxpr, count, traced.out_info, rewrite, bfloat16=bfloat16)
+        known[options] = Program(
+            traced.jaxpr, count, traced.out_info, rewrite, bfloat16=bfloat16, winograd=winograd
+        )
     return known[options]
 
 

@@ -103,8 +103,11 @@ class Pytree:
         leaves = [field.name for field in fields if field.name not in statics]
 
         def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
-            return children, tuple(getattr(node, name) for name in statics)
+            return [getattr(node, x) for x in leaves], tuple([getattr(node, x) for x in statics])
+
+        def flatten_with_keys(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(node)
+            return [*zip(map(jax.tree_util.GetAttrKey, leaves), children, strict=True)], structure
 
         def unflatten(structure: Any, children: Any) -> Pytree:
             # Bypasses __init__, so that __post_init__ checks users' values and never tracers.
@@ -112,7 +115,7 @@ class Pytree:
             vars(node).update(zip(statics + leaves, (*structure, *children), strict=True))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
         # A subclass that only changes how its base is built may set the base's name in its body.
         cls._saved_name = saved_as or vars(cls).get("_saved_name")
         if saved_as:
@@ -175,7 +178,7 @@ def as_arrays(tree: T) -> T:
     """Make each leaf an array with no weak type, so `0.1` and `float32(0.1)` share a trace."""
 
     def as_array(leaf: Any) -> Any:
-        is_ready = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
+        is_ready = isinstance(leaf, jax.Array) and not leaf.aval.weak_type  # type: ignore[attr-defined]
         return leaf if is_ready else jnp.asarray(leaf, jnp.result_type(leaf))
 
     return jax.tree.map(as_array, tree)

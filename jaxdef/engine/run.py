@@ -22,6 +22,7 @@ from jaxdef.diagnostics.setup import check_model_and_data
 from jaxdef.engine.solve import check_can_craft, craft_examples, solve
 from jaxdef.search.accuracy_curve import minimal_within
 from jaxdef.search.arguments import check_not_traced
+from jaxdef.search.head_start import prepare_with_head_start
 from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.problem import Problem, make_goals
@@ -48,7 +49,7 @@ def _problem(
     goals = make_goals(labels, targets, len(images), classes)
     pool, pool_labels = starts or (images, goals.label)
     judge = Judge(defense, images, goals, settings)
-    return Problem.prepare(judge, attack, threat, Starts(pool, pool_labels, shape, classes))
+    return prepare_with_head_start(judge, attack, threat, Starts(pool, pool_labels, shape, classes))
 
 
 @collecting_less_often()

@@ -23,7 +23,6 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Targeted
 from jaxdef.data.rows import Rows
 from jaxdef.data.sampling import unsorted
-from jaxdef.defenses import Ensemble
 from jaxdef.diagnostics.blind_attack import check_gradient_is_usable
 from jaxdef.diagnostics.corrections import NAIVE_SEARCHES
 from jaxdef.engine.judge import judge_examples
@@ -38,7 +37,6 @@ from jaxdef.search.outcome import Outcome
 from jaxdef.search.problem import Problem
 from jaxdef.search.starts import Starts
 from jaxdef.storage.cache.stages import Stages
-from jaxdef.training.flow import train_flow
 
 # CG-Attack's flow is trained on at most this many training images.
 _FLOW_IMAGES = 15_000
@@ -50,6 +48,12 @@ def _needs_flow(attack: Attack) -> bool:
 
 def _needs_surrogate(attack: Attack) -> bool:
     return isinstance(attack, PriorGuided) and attack.surrogate is None
+
+
+def _ensemble_of(models: list[Defense]) -> Defense:
+    from jaxdef.defenses import Ensemble  # Here, so that other runs start without Flax.
+
+    return Ensemble(models)
 
 
 def _attributed_to_sources(diagnostics: list[Diagnostic]) -> list[Diagnostic]:
@@ -70,7 +74,7 @@ class Attacker:
             theirs = count_classes(source.defense, self._image_shape)
             if theirs != classes:
                 raise InputError(f"{source.name} has {theirs} classes and the model has {classes}")
-        self._ensemble = Ensemble([x.defense for x in self._sources]) if self._sources else None
+        self._ensemble = _ensemble_of([x.defense for x in self._sources]) if self._sources else None
         if any(map(_needs_flow, attacks)):
             self._flow_images = unsorted(inputs.data.train)[:_FLOW_IMAGES]
         self._pool = pool = inputs.starts
@@ -112,6 +116,8 @@ class Attacker:
         """Give a `CGAttack` that has no flow one, trained as a stage. Other pairs are unchanged."""
         if not _needs_flow(pair.attack):
             return pair
+        from jaxdef.training.flow import train_flow
+
         data: Any = np.asarray(self._flow_images.pixels), self._flow_images.labels, pair.threat
         train = partial(train_flow, [x.defense for x in self._sources], *data, seed=seed)
         key = [source.identity for source in self._sources], data, seed

@@ -24,7 +24,6 @@ from jaxdef.data.resizing import Fitted
 from jaxdef.data.rows import Rows
 from jaxdef.data.safe_reading import MAX_CLASSES
 from jaxdef.data.sampling import limited
-from jaxdef.defenses import Subset
 from jaxdef.evaluation.models import EvaluatedModel, load_model, open_model
 from jaxdef.evaluation.unique_names import (
     Entry,
@@ -168,6 +167,8 @@ def _among_classes(split: Split, kept: np.ndarray) -> Split:
 
 def _hide_other_classes(inputs: ModelWithData) -> ModelWithData:
     """Let the model and its sources choose only among the classes that the test images have."""
+    from jaxdef.defenses import Subset  # Here, so that other runs start without Flax.
+
     data, count = inputs.data, len(inputs.outputs)
     if data._by_name and data.num_classes != count:
         raise InputError(

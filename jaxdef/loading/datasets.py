@@ -16,7 +16,6 @@ from jaxdef.data.load import read_data
 from jaxdef.data.photos import PixelOptions
 from jaxdef.data.resizing import Interpolation, ResizeAndCrop
 from jaxdef.data.sampling import limited
-from jaxdef.loading.saved import load_with_class_names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +106,8 @@ def load_data(
         card = open_named(model).card
         data, known = options.read(source, card, lazy), card.class_names
     else:
+        from jaxdef.loading.saved import load_with_class_names  # It imports every defense.
+
         defense, known = load_with_class_names(model)
         data = with_models_channels(options.read(source, None, lazy), defense)
     data = limited(match_classes(data, classes, known, len(known) or None), limit)

@@ -13,7 +13,6 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import THREATS, Threat
 from jaxdef.loading.model_files import names_a_model_file
-from jaxdef.loading.saved import load_with_class_names
 from jaxdef.loading.user_files import call_factory
 
 
@@ -76,6 +75,8 @@ def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
             f"{spec} is not a folder; pass a jaxdef checkpoint, FILE.onnx, FILE.keras, timm:NAME, "
             "hf:NAME, or a file.py:function that loads your model"
         )
+    from jaxdef.loading.saved import load_with_class_names  # It imports every defense.
+
     return load_with_class_names(spec)
 
 

@@ -7,6 +7,7 @@ From the outside in:
   for several attacks in turn.
 - `schedule` keeps a fixed number of *lanes* full. A lane holds one image's search; when that ends,
   a waiting image takes its place. `queue`, `memory` and `narrowing` serve it.
+- `head_start` compiles the search on a PyTorch module while the module is being verified.
 - `lane` compiles `step` for all lanes at once. `step` is one image's start, step and result.
 
 The search runs on the model's *search copy*, which is optimised and may round differently.

@@ -113,11 +113,12 @@ class _Results:
             self.closest_distance[done] = found.closest_distance
             self.curve[done] = found.curve
             self.had_gradient[done] = found.had_gradient
-            if has_fallbacks and not is_retry:
-                add_breaks(int(self._saw_success()[done].sum()))
+            succeeded = has_fallbacks & self._saw_success()[done]
+            if not is_retry:
+                add_breaks(int(succeeded.sum()))
             if seen:
                 seen.add(done, found)
-            for row in np.flatnonzero(has_fallbacks & self._saw_success()[done]):
+            for row in np.flatnonzero(succeeded):
                 if not np.array_equal(found.point[row], found.fallback[row]):
                     fallbacks[done[row]] = found.fallback[row]
         self._ask_judge(numbers)

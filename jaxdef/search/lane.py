@@ -17,8 +17,11 @@ from jax.sharding import Mesh
 from jaxdef.compiler import Program, program_for, remembered, saved, type_of
 from jaxdef.core.pytree import select
 from jaxdef.core.runtime.devices import WHOLE, per_device, place
+from jaxdef.core.runtime.policy import policy
 from jaxdef.search.memory import program_bytes
 from jaxdef.search.step import Found, Job, Lane, Search, harvest_one, start_one, step_one
+
+_MOST_BRIEF_VALUES = 1 << 16
 
 
 def _start(search: Search, job: Job) -> Lane:
@@ -72,12 +75,20 @@ def _restart(_: None, search: Search, jobs: Job, lanes: Lane, fresh: Array) -> L
     return jax.vmap(select)(fresh, _start_all(search, jobs), lanes)
 
 
-@partial(saved, static=1, donate_argnums=3)
-def _refill(
+def _restart_lanes(
     restart: Program, shared: tuple[Any, Search], jobs: Job, lanes: Lane, fresh: Array
 ) -> Lane:
     run = per_device(lambda shared, *rows: restart(*shared, *rows), shared[1].mesh)
     return run(shared, jobs, lanes, fresh)
+
+
+_refill = saved(_restart_lanes, static=1, donate_argnums=3)
+_refill_briefly = saved(_restart_lanes, effort="brief", static=1, donate_argnums=3)
+
+
+def _are_small(jobs: Job) -> bool:
+    """Whether the lanes start and end in less time than the host takes, however compiled."""
+    return not policy().queues_on_device and jobs.image.size <= _MOST_BRIEF_VALUES
 
 
 def refiller(search: Search, jobs: Job, lanes: Lane) -> Callable[[Job, Lane, np.ndarray], Lane]:
@@ -85,7 +96,8 @@ def refiller(search: Search, jobs: Job, lanes: Lane) -> Callable[[Job, Lane, np.
     restart = program_for(
         _restart, None, search, *_own_rows(search.mesh, (jobs, lanes, lanes.finished))
     )
-    return partial(_refill, restart, (place(restart.prepare(None), search.mesh, WHOLE), search))
+    refill = _refill_briefly if _are_small(jobs) else _refill
+    return partial(refill, restart, (place(restart.prepare(None), search.mesh, WHOLE), search))
 
 
 def _step_all(models: Search, rest: Search, jobs: Job, lanes: Lane) -> Lane:
@@ -153,7 +165,13 @@ advance_briefly = saved(_advance, effort="brief", static=2, donate_argnums=4)
 advance_bytes = partial(program_bytes, advance)
 
 
-@saved
+def _harvest_lanes(search: Search, jobs: Job, lanes: Lane) -> Found:
+    return per_device(partial(_over_lanes, harvest_one), search.mesh)(search, jobs, lanes)
+
+
+_harvest, _harvest_briefly = saved(_harvest_lanes), saved(_harvest_lanes, effort="brief")
+
+
 def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:
     """Every lane's result so far. The scheduler reads those of the finished lanes."""
-    return per_device(partial(_over_lanes, harvest_one), search.mesh)(search, jobs, lanes)
+    return (_harvest_briefly if _are_small(jobs) else _harvest)(search, jobs, lanes)

@@ -24,7 +24,13 @@ from jaxdef.search.gradients import explaining_missing_gradient
 from jaxdef.search.judge import Judge
 from jaxdef.search.narrowing import limits_idle_share, narrowest
 from jaxdef.search.predict import Stream, batch_width, default_width, mesh_for, stream_key
-from jaxdef.search.schedule import compile_ahead, fewer_if_costly, run_lanes, search_bytes
+from jaxdef.search.schedule import (
+    compile_ahead,
+    count_groups,
+    fewer_if_costly,
+    run_lanes,
+    search_bytes,
+)
 from jaxdef.search.search_copy import (
     SearchCopy,
     in_search_precision,
@@ -150,8 +156,15 @@ class Problem:
         is_shared = hosts.share_work((search, self.images, self.goals, numbers))
         own = hosts.own_share(numbers) if is_shared else numbers
         width, fixed = self._width(max(len(own), 1)), bool(self.settings.batch_size)
+        groups = 1 if fixed else count_groups(search, len(own), width, self.search_copy.flops)
         results = run_lanes(
-            search, self._jobs_for, own, width, fixed=fixed, brief_steps=self.brief_steps
+            search,
+            self._jobs_for,
+            own,
+            width,
+            fixed=fixed,
+            brief_steps=self.brief_steps,
+            groups=groups,
         )
         defense, shape = self.search_copy.defense, self.images.shape[1:]
         with explaining_missing_gradient([self.attack], defense, shape):

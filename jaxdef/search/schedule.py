@@ -4,10 +4,11 @@ It runs on the host, and calls the compiled programs of `lane`. Each call takes 
 returns early when lanes finish. Between calls it hands over results, refills the lanes, drops idle
 ones, and offers its state to the journal, so that a killed run can resume. What depends on the
 hardware comes from `core.runtime.policy`.
+
+A small model's step is too short to be shared among cores. Its images are then dealt out to
+several groups of lanes, which run side by side and never exchange an image.
 """
 
-import contextlib
-import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,12 +18,12 @@ import numpy as np
 
 from jaxdef.adapters.access import counts_queries
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
-from jaxdef.compiler import Program, key_of
+from jaxdef.compiler import Program, is_own_code, key_of
 from jaxdef.core.output.progress import progress
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime.devices import ROWS, WHOLE, explaining_oom, place
 from jaxdef.core.runtime.policy import policy
-from jaxdef.core.runtime.threads import run_in_threads, usable_cores
+from jaxdef.core.runtime.threads import rehearse, run_in_threads, side_by_side, usable_cores
 from jaxdef.search import lane, memory
 from jaxdef.search.narrowing import IdleBudget, narrowest
 from jaxdef.search.predict import BATCH_SETTING
@@ -35,6 +36,8 @@ _HOSTED_FLOPS = 1e9
 _MOST_STEPS = 64
 # Lanes that hold no more pixel values than this would leave the kernels too little work if halved.
 _LEAST_VALUES = 1 << 19
+# A step gains little from more cores if its lanes' forward passes take fewer operations than this.
+_SMALL_STEP_FLOPS = 1e8
 
 
 class _Assignment(NamedTuple):
@@ -52,6 +55,26 @@ class _Assignment(NamedTuple):
     """The lane-steps that were spent in idle lanes since the width last changed."""
 
 
+class _Report(NamedTuple):
+    """What a group of lanes has done in one call."""
+
+    group: int
+    images_done: float
+    """So far, for the progress bar."""
+    results: tuple[np.ndarray, Found] | None
+    """The numbers and results of the images that have just finished, if any have."""
+
+
+def count_groups(search: Search, images: int, width: int, forward_flops: float) -> int:
+    """How many groups of `width` lanes are to share these images."""
+    most = min(policy().lane_groups, usable_cores(), -(-images // width))
+    is_small = width * forward_flops < _SMALL_STEP_FLOPS
+    # Finding a boundary attack's starts asks the model as given, which may be a user's code.
+    if most < 2 or not is_small or search.mesh or search.attack.num_starts:
+        return 1
+    return most if is_own_code(search) else 1
+
+
 def run_lanes(
     search: Search,
     jobs_for: JobsFor,
@@ -60,63 +83,74 @@ def run_lanes(
     *,
     fixed: bool,
     brief_steps: int = 0,
+    groups: int = 1,
 ) -> Iterator[tuple[np.ndarray, Found]]:
     """Search for each image in `numbers`. As some finish, yield their numbers and results.
 
-    `width` is the number of lanes. Unless it is `fixed`, the device's memory may lower it.
-    While no search has taken `brief_steps`, a program runs that is slower, but compiles sooner.
+    `width` is the number of lanes in each of the `groups`. Unless it is `fixed`, the device's
+    memory may lower it. While no search has taken `brief_steps`, a program runs that is slower, but
+    compiles sooner.
     """
-    journal = Journal((search, numbers), holds_latest=counts_queries(search))
-    saved, total = journal.state(), len(numbers)
-    for done, *columns in journal.records():
-        numbers = numbers[~np.isin(numbers, done)]
-        yield done, Found(*columns)
+
+    def run_group(group: int, numbers: np.ndarray, journal: Journal) -> Iterator[_Report]:
+        total, saved = len(numbers), journal.state()
+        for done, *columns in journal.records():
+            numbers = numbers[~np.isin(numbers, done)]
+            yield _Report(group, total - len(numbers), (done, Found(*columns)))
+        if not len(numbers):
+            return
+        job, fitted = jobs_for(numbers[:1]), width
+        if not fixed:
+            fitted = memory.fitted(width, search.mesh, partial(search_bytes, search, job))
+        assignment, saved_lanes = _resumed(saved, search, job, fitted)
+        assignment = assignment or _assigned(numbers, fitted, fitted)
+
+        while len(numbers):
+            with explaining_oom(len(assignment.busy), BATCH_SETTING):
+                try:
+                    lanes = _Lanes(search, jobs_for, assignment, saved_lanes, brief_steps)
+                    while lanes.busy.any():
+                        results = None
+                        if len(finished := lanes.advance()):
+                            results = done, found = lanes.release(finished)
+                            journal.add((done, *found))
+                            numbers = numbers[~np.isin(numbers, done)]
+                        yield _Report(group, total - lanes.images_left(), results)
+                        lanes.narrow()
+                        journal.offer(lanes.state(), at_end=not lanes.busy.any())
+                except (RuntimeError, ValueError) as error:
+                    if fixed:
+                        raise
+                    # Out of memory, go on with half as many lanes. The failed call has consumed
+                    # their buffers, so the images that were in flight start again.
+                    lanes = None  # Free what is left of them.
+                    half = memory.halved(len(assignment.busy), search.mesh, error)
+                    assignment, saved_lanes = _assigned(numbers, fitted, half), []
+
+    shares = [numbers[group::groups] for group in range(groups)]
+    journal_for = partial(Journal, holds_latest=counts_queries(search))
+    runs = [run_group(group, x, journal_for((search, x))) for group, x in enumerate(shares)]
     if not len(numbers):
         return
-    job = jobs_for(numbers[:1])
-    if not fixed:
-        width = memory.fitted(width, search.mesh, partial(search_bytes, search, job))
-    assignment, saved_lanes = _resumed(saved, search, job, width)
-    assignment = assignment or _assigned(numbers, width, width)
+    images_done = np.zeros(groups)
+    with progress(type(search.attack).__name__, len(numbers)) as show:
+        for report in side_by_side(runs):
+            if report.results:
+                yield report.results
+            images_done[report.group] = report.images_done
+            show(images_done.sum())
 
-    while len(numbers):
-        with (
-            explaining_oom(len(assignment.busy), BATCH_SETTING),
-            progress(type(search.attack).__name__, total) as report,
-        ):
-            try:
-                lanes = _Lanes(search, jobs_for, assignment, saved_lanes, brief_steps)
-                while lanes.busy.any():
-                    if len(finished := lanes.advance()):
-                        done, found = lanes.release(finished)
-                        journal.add((done, *found))
-                        numbers = numbers[~np.isin(numbers, done)]
-                        yield done, found
-                    lanes.narrow()
-                    journal.offer(lanes.state(), at_end=not lanes.busy.any())
-                    report(total - lanes.images_left())
-            except (RuntimeError, ValueError) as error:
-                if fixed:
-                    raise
-                # Out of memory, go on with half as many lanes. The failed call has consumed their
-                # buffers, so the images that were in flight start again.
-                lanes = None  # Free what is left of them.
-                half = memory.halved(len(assignment.busy), search.mesh, error)
-                assignment, saved_lanes = _assigned(numbers, width, half), []
+
+def can_rehearse(*parts: Any) -> bool:
+    """Whether there is a core to compile these parts' programs ahead, and a place to keep them."""
+    return usable_cores() > 1 and key_of(*parts) is not None
 
 
 def compile_ahead(search: Search, jobs_for: JobsFor, width: int) -> None:
-    """Begin to compile a later search's programs on another thread, if there is a core for it.
-
-    Only jaxdef's own code is traced there, since a user's may not be safe on two threads.
-    """
-
-    def compile_all() -> None:
-        with contextlib.suppress(Exception):  # The search itself will meet the same error.
-            _Lanes(search, jobs_for, _assigned(np.arange(1), width, width), []).compile_step()
-
-    if usable_cores() > 1 and key_of(search):
-        threading.Thread(target=compile_all, name="jaxdef-compiler").start()
+    """Begin to compile a later search's programs on another thread, if that can be done."""
+    if can_rehearse(search):
+        assignment = _assigned(np.arange(1), width, width)
+        rehearse(lambda: _Lanes(search, jobs_for, assignment, []).compile_step())
 
 
 def _assigned(numbers: np.ndarray, first_width: int, width: int) -> _Assignment:

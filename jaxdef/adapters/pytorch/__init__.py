@@ -36,7 +36,7 @@ import numpy as np
 from jaxdef.adapters.hosted import Hosted
 from jaxdef.adapters.pytorch.inspection import inspect_modules, with_cuts_mended, with_shared_draws
 from jaxdef.adapters.pytorch.mending.results import COSTLY, Finding, Inspection, Surrogate
-from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules
+from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules, showing_drafts
 
 __all__ = [
     "COSTLY",
@@ -53,6 +53,7 @@ __all__ = [
     "module_in",
     "prepend_normalisation",
     "refresh_module",
+    "showing_drafts",
     "with_cuts_mended",
     "with_shared_draws",
     "wrap_module",

@@ -6,7 +6,7 @@ same operators, weights and answers, the module is neither probed nor verified a
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
 from jaxdef.adapters.pytorch.graph import Graph, Shape, UntraceableError
 from jaxdef.adapters.pytorch.per_module import PerModule
 from jaxdef.adapters.pytorch.recording.tracing import Trace, are_equal, trace
+from jaxdef.adapters.pytorch.search_copies import draft_listener
 from jaxdef.adapters.pytorch.verification import (
     agree_within_rounding,
     find_mismatch,
@@ -133,7 +134,11 @@ def recognise(module: torch.nn.Module, shape: Shape) -> None:
 
 
 def _record_and_verify(
-    bridge: Bridge, shape: Shape, images: np.ndarray | None, once_a_run: bool
+    bridge: Bridge,
+    shape: Shape,
+    images: np.ndarray | None,
+    once_a_run: bool,
+    on_traced: Callable[[CompiledModule], None] | None,
 ) -> _Verified:
     """The earlier outcome if the graph, the weights and the answers are unchanged, or a new one."""
     cached, traits = _cache[bridge.module].get(shape), bridge.traits(shape)
@@ -143,7 +148,7 @@ def _record_and_verify(
     graph, weights = _recording(bridge, inputs[:2])
     verified = _as_before(bridge, graph, weights)
     if verified is None:
-        mismatch = find_mismatch(CompiledModule((graph,), (weights,)), bridge, inputs)
+        mismatch = find_mismatch(CompiledModule((graph,), (weights,)), bridge, inputs, on_traced)
         verified = _Verified(graph, weights, _answers(bridge, shape, seed=0), traits, mismatch)
         keys = _key_of_recording(graph, weights), _key_of_kind(bridge.module, shape)
         for key, entry in zip(keys, ((verified.answers, traits), traits), strict=True):
@@ -169,7 +174,8 @@ def compile_module(
     # Work on another thread, which is outside any JAX trace that the caller is in.
     with ThreadPoolExecutor(1) as thread:
         for shape in sorted(shapes):
-            entry = thread.submit(_record_and_verify, bridge, shape, images, once_a_run).result()
+            arguments = bridge, shape, images, once_a_run, draft_listener.get()
+            entry = thread.submit(_record_and_verify, *arguments).result()
             if entry.mismatch:
                 raise UntraceableError(entry.mismatch)
             entries.append(entry)

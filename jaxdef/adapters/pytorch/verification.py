@@ -1,9 +1,11 @@
 """Compares a compiled module's outputs and input gradients with the module's own.
 
-The compiled form is run through `jaxdef.compiler`, just as the search will run it.
+The compiled form is run through `jaxdef.compiler`, as in the search, but always in float32 and
+without Winograd's method, which a few images would not repay.
 """
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -53,7 +55,7 @@ def _outputs_and_gradient(compiled: CompiledModule, inputs: Array, cotangent: Ar
         return [outputs, *pull_back(cotangent)]
 
 
-_run_on_one = optimised(_outputs_and_gradient, effort="brief")
+_run_on_one = optimised(_outputs_and_gradient, effort="brief", winograd=False)
 
 
 def _run_compiled(compiled: CompiledModule, inputs: np.ndarray, cotangent: np.ndarray) -> list[Any]:
@@ -92,14 +94,25 @@ def _run_module(
     return outputs, gradient, bridge.outputs(shape, key_data, pixels)
 
 
-def find_mismatch(compiled: CompiledModule, bridge: Bridge, inputs: np.ndarray) -> str | None:
-    """How the compiled form differs from the module on `inputs`, or None if it does not."""
+def find_mismatch(
+    compiled: CompiledModule,
+    bridge: Bridge,
+    inputs: np.ndarray,
+    on_traced: Callable[[CompiledModule], None] | None = None,
+) -> str | None:
+    """How the compiled form differs from the module on `inputs`, or None if it does not.
+
+    `on_traced` gets the compiled form as soon as JAX has traced it, which is early in the work.
+    """
     shape = len(inputs), *bridge.traits(inputs.shape[1:]).output
     cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
     pixels, failure = _in_eight_bits(inputs), None
     with ThreadPoolExecutor(1) as thread:  # PyTorch runs while JAX traces.
         expected = thread.submit(_run_module, bridge, inputs, cotangent, pixels)
         try:
+            if on_traced:
+                _run_on_one.program(compiled, inputs[:1], cotangent[:1])  # type: ignore[attr-defined]
+                on_traced(compiled)
             found = _run_compiled(compiled, inputs, cotangent)
         except UntraceableError as error:
             failure = str(error)

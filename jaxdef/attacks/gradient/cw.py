@@ -3,13 +3,16 @@
 from typing import Any
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from jaxdef.attacks.gradient.penalty import PenaltyAttack
 from jaxdef.core.attack import Task
 
-_ADAM = optax.scale_by_adam()
+
+def _adam() -> Any:
+    import optax  # Here, so that other attacks start without it.
+
+    return optax.scale_by_adam()
 
 
 class CW(PenaltyAttack, saved_as="cw"):
@@ -44,7 +47,7 @@ class CW(PenaltyAttack, saved_as="cw"):
     def _new_solver(self, task: Task) -> Any:
         # The solver's state is w and Adam's moments. The factor keeps w finite at 0 and 1.
         w = jnp.arctanh((2 * task.image - 1) * 0.999999)
-        return w, _ADAM.init(w)
+        return w, _adam().init(w)
 
     def _point(self, solver: Any) -> Array:
         return (jnp.tanh(solver[0]) + 1) / 2
@@ -52,5 +55,5 @@ class CW(PenaltyAttack, saved_as="cw"):
     def _descend(self, task: Task, solver: Any, gradient: Array, step: Array) -> Any:
         w, moments = solver
         # The chain rule, from the gradient for x′ to that for w.
-        update, moments = _ADAM.update(gradient * (1 - jnp.tanh(w) ** 2) / 2, moments)
+        update, moments = _adam().update(gradient * (1 - jnp.tanh(w) ** 2) / 2, moments)
         return w - self.step_size * update, moments

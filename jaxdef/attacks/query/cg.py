@@ -1,6 +1,6 @@
 """CG-Attack (Feng et al., 2022): a search in the latent space of a flow trained on surrogates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +13,12 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree, require_range, select, static
 from jaxdef.core.threats import clip_pixels
 from jaxdef.core.traits import Traits
-from jaxdef.models.glow import Glow, latent_shapes
-from jaxdef.models.layers import Variables
+
+
+def _latent_shapes(task: Task) -> Any:
+    from jaxdef.models.glow import latent_shapes  # Here, so that other attacks start without Flax.
+
+    return latent_shapes(task.image.shape)
 
 
 class Flow(Pytree, saved_as="flow"):
@@ -23,12 +27,14 @@ class Flow(Pytree, saved_as="flow"):
     A call returns the changes and the log-determinants of the map.
     """
 
-    params: Variables
+    params: dict[str, Any]
     image_shape: tuple[int, ...] = static()
     steps: int = static()
     width: int = static()
 
     def __call__(self, latents: list[Array], images: Array) -> tuple[Array, Array]:
+        from jaxdef.models.glow import Glow
+
         if images.shape[1:] != self.image_shape:
             raise InputError(
                 f"the flow takes images of shape {self.image_shape}, but these have shape "
@@ -96,13 +102,13 @@ class CGAttack(QueryAttack, saved_as="cg"):
     def init(self, key: Array, task: Task) -> _State:
         if self.flow is None:
             raise InputError("CGAttack has no flow; pass flow=jaxdef.train_flow(...)")
-        size = int(np.prod(latent_shapes(task.image.shape)[0]))
+        size = int(np.prod(_latent_shapes(task)[0]))
         strategy = cmaes.start(key, size, self.sigma, self.population)
         return _State(strategy, jnp.array(False), task.image, jnp.array(jnp.inf), jnp.array(False))
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
         assert self.flow is not None
-        top, *others = latent_shapes(task.image.shape)
+        top, *others = _latent_shapes(task)
         latent = jnp.where(state.started, cmaes.ask(state.strategy), 0).reshape(1, *top)
         change, _ = self.flow([latent, *(jnp.zeros((1, *x)) for x in others)], task.image[None])
         return clip_pixels(task.image + task.threat.eps * jnp.where(change[0] < 0, -1, 1))

@@ -13,6 +13,6 @@ attack also hides this one.
 `jaxdef.search.conclusive` draws the conclusion. docs/checks.md lists our changes to the method.
 """
 
-from jaxdef.auto.planted.run import run_attack_test
+from jaxdef.auto.planted.run import rehearse_attack_test, run_attack_test
 
-__all__ = ["run_attack_test"]
+__all__ = ["rehearse_attack_test", "run_attack_test"]

@@ -24,6 +24,7 @@ from jaxdef.core.images import to_float
 from jaxdef.core.output.progress import say
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime.backend import on_cpu
+from jaxdef.core.runtime.threads import rehearse
 from jaxdef.core.threats import Threat
 from jaxdef.diagnostics.corrections import correct_search
 from jaxdef.search.conclusive import FEWEST_PLANTED, AttackTest
@@ -32,6 +33,7 @@ from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
+from jaxdef.search.schedule import can_rehearse
 
 # The images, and the points for each. A model that runs in PyTorch gets fewer, since one forward
 # pass of a purifier may cost as much as hundreds of its network's.
@@ -149,11 +151,11 @@ def _share_in_class(judge: Judge, points: np.ndarray, label: int) -> np.ndarray:
     return (np.array(answers) == label).mean(0)
 
 
-def _choose_images(outcome: Outcome, count: int) -> np.ndarray:
+def _choose_images(labels: np.ndarray, broken: np.ndarray, count: int) -> np.ndarray:
     """Images of as many classes as possible, so their features lie apart; unbroken ones first."""
-    order, seen = np.argsort(outcome.success, kind="stable"), Counter[int]()
+    order, seen = np.argsort(broken, kind="stable"), Counter[int]()
     repeats = []
-    for label in outcome.label[order].tolist():
+    for label in labels[order].tolist():
         repeats.append(seen[label])
         seen[label] += 1
     return order[np.argsort(repeats, kind="stable")[:count]]
@@ -213,7 +215,7 @@ def run_attack_test(
         return AttackTest(skipped="the run was short, and nothing cuts the model's gradient")
 
     count, points = _HOSTED_SIZE if hosted_parts(problem.search_copy.defense) else _SIZE
-    images = to_float(problem.images[_choose_images(outcome, count)])
+    images = to_float(problem.images[_choose_images(outcome.label, outcome.success, count)])
     say(f"  Testing the attack on {len(images)} images, in a copy of the model with planted breaks")
     try:
         result = _plant_and_attack(problem, _draw_points(problem, images, points), attack, has_cut)
@@ -221,3 +223,18 @@ def run_attack_test(
         result = AttackTest(skipped=f"the model fails with another last layer ({cause_of(error)})")
     say(f"  attack test: {result}")
     return result
+
+
+def rehearse_attack_test(
+    problem: Problem, attack: Callable[[Problem], Outcome], steps: int
+) -> None:
+    """Compile the test's programs on a spare core, by running it before the attack has ended.
+
+    It is for a model with no cut in its gradient, and an attack that is expected to take `steps`.
+    """
+    (count, points), labels = _SIZE, np.asarray(problem.goals.label)
+    parts = problem.search_copy.defense, problem.attack, problem.threat
+    if steps >= _FEWEST_STEPS and can_rehearse(*parts):
+        images = to_float(problem.images[_choose_images(labels, np.zeros(len(labels)), count)])
+        draw = partial(_draw_points, problem, images, points)
+        rehearse(lambda: _plant_and_attack(problem, draw(), attack, has_cut=False))

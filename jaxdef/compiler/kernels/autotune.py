@@ -92,7 +92,7 @@ def plan_convolution(
     """
     in_bytes = machine.bfloat16 and is_gradient and quantised.applies(inputs, outputs)
     direct_plan = (quantised if in_bytes else direct).plan(machine, window, inputs, outputs)
-    if not winograd.applies(window):
+    if not (machine.winograd and winograd.applies(window)):
         return direct_plan
     direct_pairs = bool(direct_plan.must_round)
     pairs = direct_pairs and is_gradient and inputs % 2 == 0

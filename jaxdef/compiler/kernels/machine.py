@@ -46,6 +46,8 @@ class Machine(NamedTuple):
     threads: int
     bfloat16: bool = False
     """Whether this program's products, and the maps between its kernels, may be in bfloat16."""
+    winograd: bool = True
+    """Whether this program runs often enough to repay Winograd's larger weights."""
 
     def tiles(self) -> dict[int, int]:
         """The tile shapes that fit in the registers, as {vectors in a row: rows}."""

@@ -134,7 +134,8 @@ def saved(
             return functools.partial(plain.jitted(), *constants)
         jitted = savable.jitted()
         find = functools.partial(_find, jitted, (function, effort, jit_options), constants, rest)
-        return slot(jitted, constants, structure, *map(jax.typeof, leaves)).get(find)
+        types = (getattr(x, "aval", None) or jax.typeof(x) for x in leaves)  # The first is quicker.
+        return slot(jitted, constants, structure, *types).get(find)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

@@ -89,6 +89,15 @@ def _describe(value: Any, is_static: bool = False) -> Any:
     raise _UnknownCodeError
 
 
+def is_own_code(*values: Any) -> bool:
+    """Whether the values hold no user's code, which may not be safe on two threads."""
+    try:
+        _describe(values)
+    except _UnknownCodeError:
+        return False
+    return True
+
+
 def _circumstances() -> list[Any]:
     """All else that decides what is traced and compiled."""
     settings = {

@@ -40,13 +40,19 @@ def jax_setting(name: str) -> Any:
     return getattr(jax.config, f"jax_{name}")
 
 
+@functools.cache
+def _default_folder(*_environment: str | None) -> Path:
+    """Cached by the variables that decide it, since each call of a program asks."""
+    return platformdirs.user_cache_path("jaxdef") / "programs"
+
+
 def folder() -> Path | None:
     """Where the entries lie, or None if they are turned off."""
     if not jax_setting("enable_compilation_cache"):
         return None
     if chosen := jax_setting("compilation_cache_dir"):
         return None if "://" in str(chosen) else Path(chosen, "jaxdef-programs")
-    return platformdirs.user_cache_path("jaxdef") / "programs"
+    return _default_folder(os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
 
 
 @functools.cache

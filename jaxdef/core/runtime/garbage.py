@@ -1,10 +1,13 @@
-"""Runs Python's garbage collector less often while jaxdef imports, traces and compiles."""
+"""Runs Python's garbage collector less often while jaxdef imports, traces, compiles and exits."""
 
 import contextlib
 import gc
+import io
+import sys
 from collections.abc import Iterator
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_BUFFERED_FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
 
 
 @contextlib.contextmanager
@@ -23,3 +26,14 @@ def collecting_less_often() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def skip_last_collections() -> None:
+    """Call this at exit. Freeing all of PyTorch's and JAX's objects would take most of a second."""
+    if "triton" in sys.modules:  # It would print a list of its objects that were not freed.
+        return
+    # A file that a user's code has left open would otherwise lose its last writes.
+    for file in [x for x in gc.get_objects() if issubclass(type(x), _BUFFERED_FILES)]:
+        with contextlib.suppress(OSError, ValueError):  # It is closed, or its disk is full.
+            file.flush()
+    gc.freeze()

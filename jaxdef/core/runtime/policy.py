@@ -25,6 +25,8 @@ class Policy:
     """The most points that a query attack may ask about in one step, for one image."""
     most_lanes: int
     """The most lanes on each device."""
+    lane_groups: int
+    """The most groups of a small model's lanes that step side by side, each on its own core."""
     most_values: int
     """The most pixel values in a device's lanes: what fits a CPU's cache, or fills a GPU."""
     sizes_by_memory: bool
@@ -53,6 +55,7 @@ CPU = Policy(
     stacks_members=False,
     probes_at_once=1,
     most_lanes=32,
+    lane_groups=4,
     most_values=1 << 21,
     sizes_by_memory=False,
     flops_per_call=2e12,
@@ -69,6 +72,7 @@ ACCELERATOR = Policy(
     stacks_members=True,
     probes_at_once=64,
     most_lanes=1024,
+    lane_groups=1,
     most_values=1 << 25,
     sizes_by_memory=True,
     flops_per_call=1e14,

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxdef.adapters.pytorch.bridge.calling import default_generators, seeded
 from jaxdef.adapters.pytorch.bridge.memory import is_out_of_memory
+from jaxdef.adapters.pytorch.dispatch import DispatchMode
 from jaxdef.adapters.pytorch.python_state import generator_state
 
 _PRODUCTS = {"convolution", "conv2d", "addmm", "mm", "linear"}
@@ -39,7 +39,7 @@ def draws_numbers(operator: Any, arguments: Sequence[Any]) -> bool:
     return all(switches) and (bool(switches) or "attention" not in operator.__name__)
 
 
-class _DrawsByImage(TorchDispatchMode):
+class _DrawsByImage(DispatchMode):
     """Splits each draw among the images.
 
     Args:
@@ -62,10 +62,6 @@ class _DrawsByImage(TorchDispatchMode):
         """The number of values in each draw, for one image."""
         self.checksum = 0.0
         """Of the layers' outputs. It shows noise on the wrong image, which a vote may hide."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise PyTorch imports `torch._dynamo`, which takes seconds.
 
     def _rows(self, length: int, image: int) -> slice:
         count = len(self._states)

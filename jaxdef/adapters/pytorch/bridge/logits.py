@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxdef.adapters.pytorch.bridge.calling import on_worker_thread, to_numpy
 from jaxdef.adapters.pytorch.bridge.probing import ModuleTraits
 from jaxdef.adapters.pytorch.bridge.runner import Bridge
+from jaxdef.adapters.pytorch.dispatch import DispatchMode
 from jaxdef.adapters.pytorch.graph import Shape
 
 _aten = torch.ops.aten
@@ -30,7 +30,7 @@ _CHOICES = (None, None), (0, 1), (-1, None)
 Choice = tuple[int | None, int | None]
 
 
-class _SaturationWatcher(TorchDispatchMode):
+class _SaturationWatcher(DispatchMode):
     """Lists the calls of saturating operators that give a value for each image and class.
 
     `replacements` holds results to return in place of the true ones, by the call's position in that
@@ -41,10 +41,6 @@ class _SaturationWatcher(TorchDispatchMode):
         super().__init__()
         self.shape, self.replacements = (images, classes), replacements
         self.calls: list[tuple[Any, Any]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise PyTorch imports `torch._dynamo`, which takes seconds.
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None

@@ -10,20 +10,17 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from jaxdef.adapters.pytorch.dispatch import DispatchMode
 
 Handler = Callable[[Any, Any, dict[str, Any]], Any]
 """Takes the operator or function, its arguments and its options, and must make the call."""
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(DispatchMode):
     def __init__(self, handle: Handler) -> None:
         super().__init__()
         self._handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise PyTorch imports `torch._dynamo`, which takes seconds.
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, arguments: Any = (), options: Any = None

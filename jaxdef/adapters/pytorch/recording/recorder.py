@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from jaxdef.adapters.pytorch.dispatch import DispatchMode
 from jaxdef.adapters.pytorch.graph import INPUT, Layout, Node, Result, UntraceableError, Value
 from jaxdef.adapters.pytorch.recording.aten import decomposition_of, refusal_reason, restate
 
@@ -113,7 +113,7 @@ def _written_tensors(operator: Any, arguments: Any, options: dict[str, Any]) -> 
     return written
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(DispatchMode):
     """Records the operators that run inside its `with` block.
 
     Args:
@@ -132,10 +132,6 @@ class Recorder(TorchDispatchMode):
         self._values = map(Value, itertools.count(1))
         self._memories = {inputs.untyped_storage(): _Memory(made_here=True, live=True)}
         self._tracked = {id(inputs): _Tracked(inputs, INPUT, 0, False)}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise PyTorch imports `torch._dynamo`, which takes seconds.
 
     def refuse(self, reason: str) -> NoReturn:
         """Stop with `UntraceableError`. The reason is also kept, as the module may catch it."""
