@@ -22,10 +22,10 @@ from jaxdef.compiler.kernels.tiles import (
     Accumulators,
     Tile,
     ceil_div,
-    prefetch_step,
 )
 
 _TASKS_PER_THREAD = 3
+_PREFETCH_DISTANCE = 2048
 
 
 class MatmulAxis(NamedTuple):
@@ -62,8 +62,6 @@ class _Task(NamedTuple):
     right_stride: Any
     """The right operand's stride along the depth."""
     column_stride: Any
-    result_step: Any
-    """The bytes of the next product's result to prefetch at each step."""
 
 
 def _order(line_stride: int, depth_stride: int) -> Order:
@@ -109,11 +107,15 @@ def _whole(count: Value) -> Value:
 def _compile(
     tile: Tile, left_order: Order, right_order: Order, rounded: tuple[int, ...] = ()
 ) -> int:
-    """Compile the driver. Its scratch memory holds a tile of results, the panels, and the rows."""
+    """Compile the driver. Its scratch memory holds a row of tiles, the panels, and the rows.
+
+    The epilogue gets whole rows of the result, so that it can include a softmax.
+    """
     driver = Driver(tile.width, rounded)
     code, task, channels = driver.code, load_record(_Task, driver.task), driver.header.channels
     words = words_in(task.depth, tile.pairs)
-    results, panels = driver.scratch, driver.scratch + tile.rows * tile.columns
+    padded = (channels + (tile.columns - 1)) / tile.columns * tile.columns
+    results, panels = driver.scratch, driver.scratch + padded * tile.rows
     packed_left = panels + (channels + tile.columns) * _whole(words)
 
     def each_panel() -> Iterator[tuple[Value, Value, Pointer]]:
@@ -133,7 +135,6 @@ def _compile(
         entry = driver.table + number * (task.rows + 2)
         following = driver.table + (number + 1).intrinsic("smin", task.stop - 1) * (task.rows + 2)
         (left, right), (next_left, next_right) = operands(entry), operands(following)
-        prefetchers = driver.output_prefetchers(following[2], task.result_step)[-1:]
         for first, columns, panel in each_panel():
             part = right._replace(start=right.start + first * right.line_stride, lines=columns)
             pack_across(part, right_order, panel, tile.columns, tile.pairs)
@@ -144,11 +145,11 @@ def _compile(
             _prefetch(next_left, left_order, row, tile.rows)
             _prefetch(next_right, right_order, row, tile.rows)
             rows, stride = _tile_rows(tile, left, left_order, packed_left, row)
-            for first, columns, panel in each_panel():
+            for first, _, panel in each_panel():
                 sums = Accumulators(code, tile)
-                sums.add(rows, panel, words, prefetchers, stride)
-                sums.store(results, tile.columns)
-                driver.run_epilogue(results, tile.columns, entry + row + 2, count, first, columns)
+                sums.add(rows, panel, words, (), stride)
+                sums.store(results + first, padded)
+            driver.run_epilogue(results, padded, entry + row + 2, count, 0, channels)
     return code.compile()
 
 
@@ -169,7 +170,7 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
     tile = Tile.for_channels(machine, columns.size, MOST_GATHERED_ROWS, pairs)
     words = ceil_div(depth.size, 2 if pairs else 1)
     count = math.prod(axis.size for axis in batch)
-    steps = ceil_div(rows.size, tile.rows) * tile.panels(columns.size) * words
+    padded = tile.panels(columns.size) * tile.columns
     tasks = [
         _Task(
             first=first,
@@ -180,7 +181,6 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
             left_stride=depth.left,
             right_stride=depth.right,
             column_stride=columns.right,
-            result_step=prefetch_step(rows.size * columns.size, steps) if rows.result == 1 else 0,
         )
         for first, length in split(count, machine.threads * _TASKS_PER_THREAD)
     ]
@@ -190,8 +190,9 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
         table=Partial(_table, (layout,)),
         pack=None,
         tasks=np.array(tasks),
-        scratch=tile.rows * tile.columns + lines * ceil_div(words, tile.width) * tile.width,
+        scratch=tile.rows * padded + lines * ceil_div(words, tile.width) * tile.width,
         zeros=0,
         work=count * rows.size * words * ceil_div(columns.size, machine.width),
+        prefetch_distance=_PREFETCH_DISTANCE,
         may_round=(0, 1) if pairs else (),
     )

@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxdef.compiler.kernels.functions import OPERATIONS, ROUGH_OPERATIONS
-from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Value
+from jaxdef.compiler.kernels.functions import BOOLEAN_OPERATIONS, OPERATIONS, ROUGH_OPERATIONS
+from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Header, access_of, load_record
 
 # The reductions over a pixel's channels, each with its operation and its starting value.
@@ -83,6 +83,10 @@ class Epilogue(NamedTuple):
         steps = self.numbered_steps().items()
         return {i: x for i, x in steps if isinstance(x, Apply) and x.name in REDUCTIONS}
 
+    def is_boolean(self, step: int) -> bool:
+        found = self.numbered_steps().get(step)
+        return isinstance(found, Apply) and found.name in BOOLEAN_OPERATIONS
+
     def needed_for(self, targets: Iterable[int], known: Iterable[int]) -> list[int]:
         """In order, the values to compute for `targets`, beyond those that are `known`."""
         needed, known = set(targets), set(known)
@@ -120,7 +124,7 @@ class _Emitter:
         if prefetch_distance:  # At least a tile ahead, since a tile is not walked in order.
             self._ahead = (self.rows * header.channels).intrinsic("smax", prefetch_distance)
         is_rough = epilogue.rough and self.code.has_bfloat16_instructions
-        self._operations = ROUGH_OPERATIONS if is_rough else OPERATIONS
+        self.operations = ROUGH_OPERATIONS if is_rough else OPERATIONS
 
     def each_row(self) -> Iterator[tuple[Value, Value]]:
         """Emit a loop that yields each row and its pixel. It skips rows whose pixel is −1."""
@@ -128,6 +132,9 @@ class _Emitter:
             pixel = self._pixels[row]
             with self.code.when(pixel >= 0):
                 yield row, pixel
+
+    def in_tile(self, place: _Place) -> Pointer:
+        return self.tile + place.row * self.stride + place.column
 
     def _first_only(self) -> Value:
         return self.code.prefix_mask(self.code.constant(1))
@@ -158,9 +165,9 @@ class _Emitter:
                     kind = self.code.vector("i1" if boolean else FLOAT)
                     values[number] = self.code.constant(float.fromhex(hexadecimal), kind)
                 case Apply(name, inputs):
-                    values[number] = self._operations[name](*(values[x] for x in inputs))
+                    values[number] = self.operations[name](*(values[x] for x in inputs))
                 case _ if number == 0:
-                    values[number] = (self.tile + place.row * self.stride + place.column).load()
+                    values[number] = self.in_tile(place).load()
                 case _:
                     values[number] = self._load(number - 1, place)
         return values
@@ -213,23 +220,49 @@ def _sweeps(epilogue: Epilogue) -> tuple[list[int], set[int]]:
     return sweeps, statistics
 
 
+def _value_to_hold(epilogue: Epilogue, held: int, sweep: int) -> int:
+    """The value that the tile should hold after a sweep, given the one that it holds before.
+
+    If the later sweeps need only one of this sweep's values, such as a softmax's exponentials, that
+    replaces the tile's. A kernel with no layer has no tile.
+    """
+    (sweeps, statistics), reductions = _sweeps(epilogue), epilogue.reductions()
+    if 0 not in epilogue.needed_for(epilogue.outputs, ()):
+        return held
+    inputs = {i: x.inputs[0] for i, x in reductions.items()}
+    now = [x for i, x in inputs.items() if sweeps[i] == sweep + 1]
+    later = [*(x for i, x in inputs.items() if sweeps[i] > sweep + 1), *epilogue.outputs]
+    steps = epilogue.numbered_steps()
+    at_hand = {held, *(x for x in epilogue.needed_for(now, {held, *reductions}) if x in steps)}
+    at_hand -= statistics
+    for number in epilogue.needed_for(later, {*at_hand, *reductions}):
+        later += step.inputs if isinstance(step := steps.get(number), Apply) else ()
+    match [*at_hand.intersection(later)]:
+        case [number] if not epilogue.is_boolean(number):
+            return number
+    return held
+
+
 def _by_rows(emitter: _Emitter) -> None:
     """Sweep along the rows once for each level of reductions, and once more to write the outputs.
 
     A sweep covers all rows before the next begins, so that none waits for a reduction's result. It
-    computes again what it needs of the earlier sweeps' elementwise values.
+    computes again what it needs of the earlier sweeps' elementwise values, unless the tile holds it.
     """
     code, epilogue, reductions = emitter.code, emitter.epilogue, emitter.epilogue.reductions()
     sweeps, statistics = _sweeps(epilogue)
     results = {number: code.array(code.vector(), MOST_REDUCED_ROWS) for number in reductions}
+    combine = {i: emitter.operations[REDUCTIONS[x.name][0]] for i, x in reductions.items()}
+    to_hold = 0
     for sweep in range(max(sweeps) + 1):
         current = {i: x for i, x in reductions.items() if sweeps[i] == sweep + 1}
         written = {} if current else dict(enumerate(epilogue.outputs))
         targets = [*(x.inputs[0] for x in current.values()), *written.values()]
+        held, to_hold = to_hold, _value_to_hold(epilogue, to_hold, sweep) if current else to_hold
         for row, pixel in emitter.each_row():
             start = _Place(row, pixel, code.constant(0), None)
             known = {i: results[i][row] for i in reductions if sweeps[i] <= sweep}
-            per_pixel = statistics.intersection(epilogue.needed_for(targets, known))
+            per_pixel = statistics.intersection(epilogue.needed_for(targets, {*known, held}))
             known = emitter.evaluate(per_pixel, known, start)
             empty = {
                 i: code.constant(REDUCTIONS[x.name][1], code.vector()) for i, x in current.items()
@@ -237,15 +270,18 @@ def _by_rows(emitter: _Emitter) -> None:
             totals = {i: code.variable(x) for i, x in empty.items()}
             for column, mask in code.vectors(emitter.columns):
                 place = _Place(row, pixel, column, mask)
-                values = emitter.evaluate(targets, known, place)
-                for i, (name, (source,)) in current.items():
+                in_tile = emitter.in_tile(place)
+                values = emitter.evaluate(targets, known | {held: in_tile.load()}, place)
+                if to_hold != held:
+                    in_tile.store(values[to_hold])
+                for i, (_, (source,)) in current.items():
                     term = mask.where(values[source], empty[i]) if mask else values[source]
-                    totals[i][0] = OPERATIONS[REDUCTIONS[name][0]](totals[i][0], term)
+                    totals[i][0] = combine[i](totals[i][0], term)
                 for position, number in written.items():
                     if position not in epilogue.statistics:
                         emitter.store(position, values[number], place)
-            for i, (name, _) in current.items():
-                results[i][row] = totals[i][0].combined(OPERATIONS[REDUCTIONS[name][0]])
+            for i in current:
+                results[i][row] = totals[i][0].combined(combine[i])
             for position in epilogue.statistics if written else ():
                 emitter.store(position, known[written[position]], start)
 

@@ -102,6 +102,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "select_n": lambda which, if_false, if_true: which.where(if_true, if_false),
     "bool_to_float": lambda x: x.where(x.code.constant(1, x.code.vector()), 0),
 }
+BOOLEAN_OPERATIONS = "gt", "ge", "lt", "le", "eq", "and", "or", "not"
 
 
 def _avx512(name: str, x: Value, *others: Value, rounds: bool = True) -> Value:
@@ -113,6 +114,13 @@ def _avx512(name: str, x: Value, *others: Value, rounds: bool = True) -> Value:
 
 def _rough_reciprocal(x: Value) -> Value:
     return _avx512("rcp14", x, rounds=False)
+
+
+def _rough_maximum(a: Value, b: Value) -> Value:
+    """As the exact maximum, in three instructions where LLVM's own takes six."""
+    if a.is_constant or b.is_constant:
+        return OPERATIONS["max"](a, b)
+    return a.compare("", "uno", a).where(a, (a > b).where(a, b))
 
 
 def _rough_power_of_two(x: Value) -> Value:
@@ -136,6 +144,7 @@ def _rough_erfc_of_abs(x: Value) -> Value:
 # They need AVX-512.
 ROUGH_OPERATIONS: dict[str, Callable[..., Value]] = OPERATIONS | {
     "div": lambda a, b: a * (1 / b if b.is_constant else _rough_reciprocal(b)),
+    "max": _rough_maximum,
     "exp": _rough_exp,
     "logistic": lambda x: _rough_reciprocal(_rough_power_of_two(x * -math.log2(math.e)) + 1),
     "erf": partial(_erf, _rough_erfc_of_abs),

@@ -17,6 +17,8 @@ from jaxdef.compiler.passes.operands import as_input, as_operand
 
 # Each level of reductions computes again what came before it.
 _MOST_REDUCTIONS = 4
+# The layers whose tiles hold all of each pixel's channels.
+_WHOLE_ROWS = ops.NoLayer | ops.Gather | ops.BatchedMatmul
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,7 +43,7 @@ class Group:
     def can_reduce(self, node: Node) -> bool:
         """Whether the node reduces over the channels, and the kernel's tiles hold all of them."""
         layer = self.layer
-        has_rows = isinstance(layer.op, ops.NoLayer | ops.Gather) or limits.is_depthwise(layer)
+        has_rows = isinstance(layer.op, _WHOLE_ROWS) or limits.is_depthwise(layer)
         count = sum(isinstance(x.op, ops.Reduce) for x in self.members)
         matches = _reduced_channels(node) == layer.shape[-1] and node.inputs[0].size == layer.size
         return has_rows and matches and count < _MOST_REDUCTIONS
