@@ -32,7 +32,8 @@ only where there are kernels: Linux on x86-64 with AVX2 or AVX-512.
 2. `passes.simplify` drops operations that change nothing, and `passes.factor_gradients` lets an
    activation save one array for its derivative, not three.
 3. `passes.fold_normalisation` folds BatchNorm and other per-channel scales into the weights.
-4. `passes.attention_operands` lets attention read its queries, keys and values in place.
+4. `passes.unused_tokens` runs a transformer's last layers only on the tokens that its head reads.
+   `passes.attention_operands` lets attention read its queries, keys and values in place.
    `passes.gathers` turns each run of rolls, transposes and pads into one copy, and
    `passes.pixel_sums` computes all the sums over one map's pixels in a single pass.
 5. `passes.few_channels` reshapes layers that produce an image's few channels, to fill the vectors.

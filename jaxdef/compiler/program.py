@@ -25,6 +25,7 @@ from jaxdef.compiler.passes.heads import spare_heads
 from jaxdef.compiler.passes.in_place import reuse_buffers
 from jaxdef.compiler.passes.pixel_sums import group_pixel_sums
 from jaxdef.compiler.passes.simplify import simplify
+from jaxdef.compiler.passes.unused_tokens import drop_unused_tokens
 from jaxdef.compiler.precompute import Arrays, prepare, prepare_in_trace
 from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.interpreter import bodies
@@ -54,6 +55,7 @@ def _run_passes(
         outputs = factor_gradients(outputs)
         outputs = fold_normalisation(outputs)
     if host:
+        outputs = drop_unused_tokens(outputs)
         outputs = read_operands_in_place(outputs)
         outputs = find_gathers(outputs, host.width)
         outputs = group_pixel_sums(outputs, host.width, training)

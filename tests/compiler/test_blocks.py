@@ -81,6 +81,31 @@ def test_a_block_leaves_no_map_to_xla_and_keeps_its_values(any_machine, bfloat16
     assert large <= {ops.Result, ops.Reshape}
 
 
+@pytest.mark.parametrize(
+    ("read", "small_layers"),
+    [
+        (lambda x: x[:, 0], 4),
+        (lambda x: x[:, 3:5], 4),
+        (lambda x: x[:, 0] + x.mean(1), 0),
+        (lambda x: x[:, 0] * x[:, 1], 0),
+        (lambda x: (x - x.mean(1, keepdims=True))[:, 0], 0),
+        (lambda x: jnp.cos(x * x[:, :1])[:, 0], 4),
+    ],
+)
+def test_the_last_layers_run_only_on_the_tokens_that_the_head_reads(read, small_layers):
+    def block(weights, x):
+        x = x + jax.nn.softmax(x @ x.swapaxes(1, 2) / 8) @ x
+        hidden = jax.nn.gelu(dense(weights, layer_norm(weights, x), 50) + weights[2, :50])
+        x = x + dense(weights, jax.nn.relu(hidden + weights[:21, :50]), 32)
+        return read(layer_norm(weights, x))
+
+    arguments = between_dense_layers(block), WEIGHTS, normal(3, 21, 6)
+    assert_same(*arguments)
+    calls = [x.op for x in program_for(*arguments)._steps if isinstance(x.op, ops.KernelCall)]
+    rows = [np.prod(call.results[0][0][:-1]) for call in calls if call.plan.pack]
+    assert len(rows) == 8 and sum(x < 3 * 21 for x in rows) == 2 + small_layers
+
+
 def test_hard_swish_saves_one_array_for_its_gradient():
     def hard_swish(_, x):
         return x * jnp.where(x >= 3, 6, jnp.where(x <= -3, 0, x + 3)) / 6
@@ -151,6 +176,7 @@ def random_step(random, weights, x, earlier):
             x[..., : channels // 2] * jnp.tanh(x[..., -(channels // 2) :]) if channels > 8 else x
         ),
         lambda: x + alike,
+        lambda: jnp.tanh(dense(weights, x, 16))[..., :1, :],
         lambda: x - lax.stop_gradient(x.max(-1, keepdims=True)),
         lambda: x * jnp.tanh(alike.mean(some, keepdims=True)),
         lambda: x + jnp.where(x.sum(some, keepdims=True) > 1e6, 1, alike),

@@ -247,7 +247,7 @@ def _by_rows(emitter: _Emitter) -> None:
     """Sweep along the rows once for each level of reductions, and once more to write the outputs.
 
     A sweep covers all rows before the next begins, so that none waits for a reduction's result. It
-    computes again what it needs of the earlier sweeps' elementwise values, unless the tile holds it.
+    computes again what it needs of the earlier sweeps' values, unless the tile holds that.
     """
     code, epilogue, reductions = emitter.code, emitter.epilogue, emitter.epilogue.reductions()
     sweeps, statistics = _sweeps(epilogue)
