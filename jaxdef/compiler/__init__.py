@@ -54,8 +54,8 @@ Limits
   in one or three dimensions, types other than float32, and all that `limits.py` rejects. So a
   model that casts to bfloat16 itself is slower than one in float32.
 - A rewritten layer differs from XLA's by up to about 1e-5 of its largest output, or 1e-2 in
-  bfloat16. The batch size may change which kernel runs, and so the last digits of a gradient. It
-  changes no random draw.
+  bfloat16, or a few times that for a gradient in bytes. The batch size may change which kernel
+  runs, and so the last digits of a gradient. It changes no random draw.
 - Packed weights take up to eight times the model's own memory: 1.2 GB for WideResNet-28-10.
 """
 

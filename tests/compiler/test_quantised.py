@@ -43,6 +43,13 @@ def test_values_that_bytes_can_hold_are_multiplied_exactly(
     assert error(in_bytes(kernel, y, stride), gradient_of(stride)(kernel, y)) < 1e-6
 
 
+def test_weights_are_packed_alike_inside_a_trace():
+    kernel, y = normal(3, 3, 49, 390), normal(1, 2, 2, 390)
+    program = program_for(gradient_of(2), kernel, y, bfloat16=True)
+    found = jax.jit(lambda kernel: program(program.prepare_in_trace(kernel), y))(kernel)
+    assert error(found, in_bytes(kernel, y, 2)) < 2e-3
+
+
 @with_kernels
 def test_no_scale_of_a_channel_or_a_pixel_costs_precision(any_machine):
     draw = np.random.default_rng(0)

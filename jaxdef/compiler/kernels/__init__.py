@@ -24,7 +24,7 @@ The kernels are:
 - `winograd`: 3×3 convolutions at stride 1. `autotune` chooses among these three.
 - `depthwise`: depthwise convolutions and their gradients.
 - `pooling`: pools and their gradients.
-- `batched_matmul`: the products of attention, with no transposes.
+- `batched_matmul`: the products of attention and its softmax, with no transposes.
 - `concatenation`: joining channels, as in a DenseNet.
 - `gather`: rolls, shuffles into windows, and other moves of whole rows of channels.
 - `elementwise`: an epilogue alone, for LayerNorm, softmax, gates, global pools and BatchNorm.

@@ -105,8 +105,8 @@ def _compile_rounding(width: int, rows: int) -> int:
             bits = x.intrinsic("fabs").cast("bitcast", "i32")
             largest[i][0] = largest[i][0].intrinsic("smax", bits)
     factors = []
-    for i, bits in enumerate(largest):
-        top = bits[0].combined(lambda a, b: a.intrinsic("smax", b)).cast("bitcast", FLOAT).first()
+    for i, cell in enumerate(largest):
+        top = cell[0].combined(lambda a, b: a.intrinsic("smax", b)).cast("bitcast", FLOAT).first()
         target.at(FLOAT)[rows * _BLOCK_WORDS + i] = top * (1 / _LEVELS)
         factors.append((_LEVELS / top).splat())
     with code.loop(0, count, width) as channel:
