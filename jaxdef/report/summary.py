@@ -52,6 +52,7 @@ def _cell(cell: Run) -> dict[str, Any]:
         "clean_accuracy": _share(clean.value),
         **_accuracy(worst),
         "attacks": {row.attack: _accuracy(row) for row in attacks},
+        "protocols": cell.details.get("protocols", {}),
         "settings": cell.settings,
     }
 

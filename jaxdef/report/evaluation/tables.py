@@ -151,6 +151,9 @@ def _grid_note(grid: Run, rows: list[Row]) -> list[str]:
         f"The attacker is {' or '.join(threat_models)}, and uses {listed(attacks)} at "
         f"{listed(threats)}, on pixels in [0, 1].",
         *shared_conditions(grid),
+        *dict.fromkeys(
+            x for cell in cells_of(grid) for x in cell.details.get("protocols", {}).values()
+        ),
     ]
 
 
