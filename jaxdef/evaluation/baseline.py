@@ -133,8 +133,8 @@ class Baseline:
             raise self._refusal(f"has another threat: its {'; '.join(differences)}")
         others = f", only at {listed(x.settings['threat'] for x in cells)}" if cells else ""
         raise self._refusal(
-            f"has no figure for {cell.subject} at {cell.threat_name}{others}; use its --norm and "
-            "--eps, or make a new baseline"
+            f"has no figure for {cell.subject} at {cell.threat_name}{others}; use its --norm, "
+            "--eps and --mask, or make a new baseline"
         )
 
     def _check_images(self, theirs: Run, cell: Cell, settings: dict[str, Any]) -> list[str]:

@@ -33,6 +33,8 @@ from jaxdef.storage.runs.cells import cells_of
 from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.run import Run
 
+_USUAL_NORMS = "linf", "l2", "l1"
+
 
 def headline_tables(run: Run) -> list[Table]:
     """A grid's summary or a single run's tables, and then what was found in each defense."""
@@ -145,15 +147,18 @@ def _grid_note(grid: Run, rows: list[Row]) -> list[str]:
     """Sentences on the sample and on the threats of a table of these rows."""
     threats = dict.fromkeys(shown(threat_of(row)) for row in rows)
     threat_models = dict.fromkeys(row.threat_model for row in rows)
-    attacks = dict.fromkeys(name for cell in grid.settings["cells"] for name in cell["attacks"])
+    cells = cells_of(grid)
+    attacks = dict.fromkeys(name for cell in cells for name in cell.settings["attacks"])
+    # The usual norms need no more words than their names.
+    bounds = [bound_sentence(x.settings) for x in cells if x.settings["norm"] not in _USUAL_NORMS]
+    protocols = [text for cell in cells for text in cell.details.get("protocols", {}).values()]
     return [
         f"On {image_counts(rows)} images from {grid.data}, with 95% intervals.",
         f"The attacker is {' or '.join(threat_models)}, and uses {listed(attacks)} at "
         f"{listed(threats)}, on pixels in [0, 1].",
+        *dict.fromkeys(bounds),
         *shared_conditions(grid),
-        *dict.fromkeys(
-            x for cell in cells_of(grid) for x in cell.details.get("protocols", {}).values()
-        ),
+        *dict.fromkeys(protocols),
     ]
 
 
