@@ -107,7 +107,8 @@ def optimised(
     `options` are as for `program_for`. The result's `program(weights, *arguments)` only traces.
     """
 
-    find = functools.partial(program_for, function, **options)
+    def find(weights: Any, *arguments: Any) -> Program:
+        return program_for(function, weights, *arguments, **options)
 
     def call(weights: Any, *arguments: Any) -> Any:
         program = find(weights, *arguments)

@@ -178,7 +178,7 @@ def as_arrays(tree: T) -> T:
     """Make each leaf an array with no weak type, so `0.1` and `float32(0.1)` share a trace."""
 
     def as_array(leaf: Any) -> Any:
-        is_ready = isinstance(leaf, jax.Array) and not leaf.aval.weak_type  # type: ignore[attr-defined]
+        is_ready = isinstance(leaf, jax.Array) and not leaf.aval.weak_type
         return leaf if is_ready else jnp.asarray(leaf, jnp.result_type(leaf))
 
     return jax.tree.map(as_array, tree)

@@ -34,9 +34,10 @@ from typing import Any
 import numpy as np
 
 from jaxdef.adapters.hosted import Hosted
+from jaxdef.adapters.pytorch.drafts import showing_drafts
 from jaxdef.adapters.pytorch.inspection import inspect_modules, with_cuts_mended, with_shared_draws
 from jaxdef.adapters.pytorch.mending.results import COSTLY, Finding, Inspection, Surrogate
-from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules, showing_drafts
+from jaxdef.adapters.pytorch.search_copies import ModulePath, compile_modules
 
 __all__ = [
     "COSTLY",

@@ -19,10 +19,10 @@ from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.bridge.probing import ModuleTraits
 from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
+from jaxdef.adapters.pytorch.drafts import draft_listener
 from jaxdef.adapters.pytorch.graph import Graph, Shape, UntraceableError
 from jaxdef.adapters.pytorch.per_module import PerModule
 from jaxdef.adapters.pytorch.recording.tracing import Trace, are_equal, trace
-from jaxdef.adapters.pytorch.search_copies import draft_listener
 from jaxdef.adapters.pytorch.verification import (
     agree_within_rounding,
     find_mismatch,

@@ -4,10 +4,8 @@ This file is imported whether or not PyTorch is installed, so it imports the res
 """
 
 import collections
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -16,8 +14,6 @@ import numpy as np
 from jax import Array
 
 T = TypeVar("T")
-
-draft_listener: ContextVar[Callable[[Any], None] | None] = ContextVar("drafts", default=None)
 
 
 class ModulePath(NamedTuple):
@@ -29,19 +25,6 @@ class ModulePath(NamedTuple):
     """Why it could not be compiled, or an empty string."""
     runtime: str = "PyTorch"
     """What runs the model as it was given. An ONNX model has a path too."""
-
-
-@contextlib.contextmanager
-def showing_drafts(listener: Callable[[Any], None]) -> Iterator[None]:
-    """In the block, `listener` gets each compiled module while it is still being verified.
-
-    It may use such a draft only to compile programs ahead, since the draft may prove to be wrong.
-    """
-    token = draft_listener.set(listener)
-    try:
-        yield
-    finally:
-        draft_listener.reset(token)
 
 
 def _is_model(node: Any) -> bool:
