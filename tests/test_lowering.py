@@ -15,6 +15,7 @@ import pytest
 
 import jaxdef
 from jaxdef import L1, L2, Linf, Recipe, attacks, defenses, detectors
+from jaxdef.attacks.autoattack import attacks_of
 from jaxdef.auto.plan import plan
 from jaxdef.auto.probe import Findings
 from jaxdef.compiler.kernels import machine
@@ -88,20 +89,21 @@ def chosen_by_auto():
     return [x.attack for x in {jax.tree.structure(x.attack): x for x in passes}.values()]
 
 
-PLAIN = """ADBA APGDCE APGDT Anneal BIM BSR Bidirectional Blinded CW DeepFool Drift EAD FGSM FMN
+PLAIN = """ADBA APGDCE APGDT Anneal BIM BSR Bidirectional Blinded CW DeepFool Drift EAD FAB FGSM FMN
 HopSkipJump InputDiversity MIM OARS PGD RayS Repeated ScoreDrift Square TAIG TranslationSmoothing
 TtBA VarianceTuning"""
 ATTACKS = {
     **{name: lambda name=name: [getattr(attacks, name)()] for name in PLAIN.split()},
     "Adaptive": lambda: [attacks.Adaptive(base=attacks.PGD(), surrogate=TOY)],
     "Auto": chosen_by_auto,
+    "AutoAttack": lambda: attacks_of("rand", THREAT).attacks[1:],  # The others are listed above.
     "CGAttack": lambda: [attacks.CGAttack(flow=untrained_flow(SHAPE, 1, 4, 0))],
     "PriorGuided": lambda: [attacks.PriorGuided(surrogate=TOY)],
 }
 # These branch on the norm, or between them call every method of every threat. The other attacks
 # trace the same code of their own in each norm.
 IN_EVERY_NORM = {
-    *("Anneal", "Blinded", "Drift", "EAD", "FMN"),
+    *("APGDT", "Anneal", "Blinded", "Drift", "EAD", "FAB", "FMN"),
     *("HopSkipJump", "PGD", "Square", "VarianceTuning"),
 }
 FUNCTIONS = {

@@ -1,51 +1,51 @@
-"""AutoAttack's standard suite in L∞, on one thread: the rows that it breaks, and its CPU seconds.
+"""The authors' AutoAttack on one thread: the rows that it leaves correct, and its CPU seconds.
 
-    python experiments/attacks/autoattack_peer.py MODEL DATA --peer AUTO_ATTACK --eps 0.3
+    PYTHONPATH=AUTO_ATTACK python experiments/attacks/autoattack_peer.py MODEL DATA --eps 0.3
 
 MODEL is `file.py:function`, which returns a PyTorch module. DATA is an .npz file with `x_test` and
-`y_test`. AUTO_ATTACK is the folder of fra31/auto-attack. It prints a line for each 100 images.
+`y_test`. AUTO_ATTACK is the folder of fra31/auto-attack. The last line printed is JSON.
 """
 
 import argparse
 import importlib
 import json
 import runpy
-import sys
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
 import torch
-
-BATCH = 100
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data", type=Path)
-    parser.add_argument("--peer", required=True)
-    parser.add_argument("--eps", type=float, required=True)
+    parser.add_argument("--eps", type=Fraction, required=True)
+    parser.add_argument("--norm", choices=["linf", "l2", "l1"], default="linf")
     parser.add_argument("--rows", default="0:1000", help="FIRST:END, or a JSON file with a list")
+    parser.add_argument("--only", nargs="+", help="a part of the suite, such as apgd-ce apgd-t")
+    parser.add_argument("--batch", type=int, default=250)
     options = parser.parse_args()
-    sys.path.append(options.peer)
-    suite = importlib.import_module("autoattack").AutoAttack
     torch.set_num_threads(1)
     file, _, name = options.model.rpartition(":")
-    model = runpy.run_path(file)[name]().eval()
+    model = runpy.run_path(file)[name]().eval().requires_grad_(False)
     if options.rows.endswith(".json"):
         rows = np.array(json.loads(Path(options.rows).read_text()))
     else:
         rows = np.arange(*map(int, options.rows.split(":")))
     with np.load(options.data) as data:
-        images, labels = data["x_test"], torch.tensor(data["y_test"]).long()
+        images, labels = data["x_test"][rows], torch.tensor(data["y_test"][rows]).long()
     images = torch.tensor(images.reshape(*images.shape[:3], -1)).permute(0, 3, 1, 2) / 255
-    for part in np.split(rows, range(BATCH, len(rows), BATCH)):
-        start = time.process_time()
-        attack = suite(model, eps=options.eps, seed=0, verbose=False, device="cpu")
-        found = attack.run_standard_evaluation(images[part], labels[part], BATCH)
-        broken = part[(model(found).argmax(1) != labels[part]).numpy()]
-        print(f"broken: {broken.tolist()}; {time.process_time() - start:.0f} s", flush=True)
+
+    suite = importlib.import_module("autoattack").AutoAttack(
+        model, options.norm.capitalize(), float(options.eps), seed=0, device="cpu"
+    )
+    suite.attacks_to_run = options.only or suite.attacks_to_run
+    found = suite.run_standard_evaluation(images.contiguous(), labels, options.batch)
+    left = rows[(model(found).argmax(1) == labels).numpy()]
+    print(json.dumps({"correct": left.tolist(), "seconds": round(time.process_time(), 1)}))
 
 
 if __name__ == "__main__":

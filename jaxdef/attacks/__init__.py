@@ -11,6 +11,7 @@ points the same way, and does not round to zero on a confident model.
 """
 
 from jaxdef.attacks.auto import Auto
+from jaxdef.attacks.autoattack import AutoAttack
 from jaxdef.attacks.cascade import Cascade
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.gradient.anneal import Anneal
@@ -18,6 +19,7 @@ from jaxdef.attacks.gradient.apgd import APGDCE, APGDT
 from jaxdef.attacks.gradient.cw import CW
 from jaxdef.attacks.gradient.deepfool import DeepFool
 from jaxdef.attacks.gradient.ead import EAD
+from jaxdef.attacks.gradient.fab import FAB
 from jaxdef.attacks.gradient.fgsm import FGSM
 from jaxdef.attacks.gradient.fmn import FMN
 from jaxdef.attacks.gradient.mim import MIM
@@ -48,6 +50,7 @@ __all__ = [
     "BSR",
     "CW",
     "EAD",
+    "FAB",
     "FGSM",
     "FMN",
     "MIM",
@@ -57,6 +60,7 @@ __all__ = [
     "Adaptive",
     "Anneal",
     "Auto",
+    "AutoAttack",
     "Bidirectional",
     "Blinded",
     "CGAttack",

@@ -49,8 +49,8 @@ class ThreatFlags:
     # How distance is measured: linf, l2, l1, or file.py:function that returns a Threat. Give one
     # for all the radii, or one for each.
     norm: tuple[str, ...] = ("linf",)
-    # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. With inf, fmn, cw, ead, deepfool,
-    # adba, ttba, hsja and rays seek the closest example.
+    # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. With inf, fmn, fab, cw, ead,
+    # deepfool, adba, ttba, hsja and rays seek the closest example.
     eps: tuple[str, ...]
     # Aim at a randomly drawn wrong class.
     targeted: bool = False
@@ -65,10 +65,10 @@ class ThreatFlags:
 class AttackFlags:
     """The attacks, and their settings."""
 
-    # auto, which fits itself to the model; file.py:function; or any of these. With gradients, fgsm
-    # bim pgd mim cw ead deepfool fmn apgd-ce apgd-t anneal adaptive; to transfer, bsr di ti vmi
-    # taig; with scores, square prior cg score-drift bidirectional oars; with labels, adba ttba hsja
-    # rays drift repeated blinded.
+    # auto, which fits itself to the model; autoattack, the standard suite; file.py:function; or any
+    # of these. With gradients, fgsm bim pgd mim cw ead deepfool fmn fab apgd-ce apgd-t anneal
+    # adaptive; to transfer, bsr di ti vmi taig; with scores, square prior cg score-drift
+    # bidirectional oars; with labels, adba ttba hsja rays drift repeated blinded.
     # To name one in the tables and in --set, write NAME=ATTACK.
     attacks: tuple[str, ...] = ("auto",)
     # Attack settings, such as pgd.steps=100 pgd.step_size=2/255.
@@ -140,10 +140,15 @@ def _threats(flags: ThreatFlags) -> dict["Threat", str]:
 
 def _with_queries(name: str, attack: "Attack", queries: int) -> "Attack":
     """Apply --queries to an attack that has such a setting."""
-    from jaxdef.attacks import Auto
+    from jaxdef.attacks import Auto, AutoAttack
     from jaxdef.attacks.cascade import members
     from jaxdef.core.attack import QueryAttack
 
+    if any(isinstance(member, AutoAttack) for member in members(attack)):
+        raise InputError(
+            f"--queries would change {name}, whose budgets are the standard ones; leave it out, or "
+            "for other budgets use --attacks apgd-ce apgd-t fab square"
+        )
     if isinstance(attack, QueryAttack | Auto):
         return attack.replace(queries=queries)
     if any(isinstance(member, QueryAttack | Auto) for member in members(attack)):

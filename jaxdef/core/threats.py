@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import Pytree
+from jaxdef.core.thresholds import cut_to_budget
 
 # A floor for denominators that may be 0.
 TINY = 1e-30
@@ -303,14 +304,12 @@ class L1(Threat, saved_as="l1"):
         return jnp.linalg.norm((point - image).ravel(), 1)
 
     def project(self, image: Array, point: Array) -> Array:
-        # Soft-threshold the change, at the level that brings its sum down to the radius.
-        change = point - image
-        sizes = jnp.sort(jnp.abs(change).ravel(), descending=True)
-        cut = jnp.max((jnp.cumsum(sizes) - self.eps) / jnp.arange(1, sizes.size + 1), initial=0)
-        change = jnp.sign(change) * jnp.maximum(jnp.abs(change) - cut, 0)
-        # The running sum loses digits on large images; rescaling removes what is left over.
-        shrink = jnp.minimum(1, self.eps / jnp.maximum(jnp.abs(change).sum(), TINY))
-        return clip_pixels(image + shrink * change)
+        # Soft-threshold the change, and cap each value at its room within the pixel range. This is
+        # the nearest allowed image. Clipping afterwards would leave a part of the radius unused.
+        change, values = (point - image).ravel(), image.ravel()
+        sizes, room = jnp.abs(change), jnp.where(change > 0, 1 - values, values)
+        kept = cut_to_budget(lambda cut: jnp.clip(sizes - cut, 0, room), sizes.max(), self.eps)
+        return clip_pixels(image + (jnp.sign(change) * kept).reshape(image.shape))
 
     def sample(self, key: Array, image: Array) -> Array:
         # A point on the L1 sphere in d + 1 dimensions, less one coordinate, is uniform in the ball.

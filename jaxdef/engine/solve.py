@@ -30,6 +30,7 @@ from jaxdef.diagnostics.blind_attack import (
 )
 from jaxdef.diagnostics.corrections import correct_search, note_search_on_logits
 from jaxdef.diagnostics.purity import check_answers_repeat
+from jaxdef.engine.suite import protocol, suites_in, with_suites_listed
 from jaxdef.search.attempt import attempt
 from jaxdef.search.bfloat16 import CHECKED_IMAGES, SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.cascade import check_later_gradients, craft_in_turn
@@ -49,13 +50,14 @@ def solve(problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
     work follows the attack, `on_verdict` first gets the outcome without it, unless that is refused.
     """
     judge, allow = problem.judge, problem.settings.allow
+    as_given, problem = problem, with_suites_listed(problem)
     before = [
         *check_gradient_is_usable(problem),
         *check_scores_are_usable(problem),
         *problem.threat_diagnostics,
     ]
     enforce(before, allow)
-    as_given, (problem, corrections) = problem, correct_search(problem)
+    problem, corrections = correct_search(problem)
     before += corrections + check_trust_in_single_answers(problem.attack, judge.is_random)
     announce(allowing(before, allow))
 
@@ -69,7 +71,8 @@ def solve(problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
         outcome = outcome.replace(
             modules=problem.search_copy.describe(), precision=problem.rounding.precision
         )
-        return outcome._diagnosed(before + after)._concluded()
+        outcome = outcome._diagnosed(before + after)._concluded()
+        return outcome.replace(protocol=protocol(as_given, outcome))
 
     def is_refused(outcome: Outcome) -> bool:
         return any(x.handling == "refused" for x in allowing(outcome.diagnostics, allow))
@@ -88,7 +91,8 @@ def solve(problem: Problem, on_verdict: OnVerdict | None = None) -> Outcome:
         outcome = concluded(outcome)
         # A figure that will be refused needs no test. `Auto` runs the test by itself.
         is_by_gradients = all(isinstance(x, GradientAttack) for x in members(problem.attack))
-        if is_by_gradients and not is_refused(outcome):
+        is_suite = bool(suites_in(as_given.attack)) and outcome.attack_test is None
+        if (is_by_gradients or is_suite) and not is_refused(outcome):
             with aside("the attack test"):
                 outcome = _with_attack_test(problem, outcome)._concluded()
     return outcome
@@ -139,7 +143,9 @@ def _check_outcome(problem: Problem, outcome: Outcome) -> list[Diagnostic]:
 def check_can_craft(attack: Attack) -> None:
     # An attack of the wrong type is refused later, with a better message.
     if any(isinstance(x, Attack) and x._chooses_attacks for x in members(attack)):
-        raise InputError("auto needs the verdicts of its target; to transfer, use mim or taig")
+        raise InputError(
+            "auto, like autoattack, needs the verdicts of its target; to transfer, use mim or taig"
+        )
 
 
 def _checked_search(problem: Problem, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Found]]:

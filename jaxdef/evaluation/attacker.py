@@ -84,7 +84,7 @@ class Attacker:
 
     def _check_has_what_it_needs(self, attack: Attack) -> None:
         if self.transfers(attack) and any(x._chooses_attacks for x in members(attack)):
-            raise InputError("auto cannot transfer inside a cascade; list it by itself")
+            raise InputError("auto and autoattack cannot transfer; list them outside the cascade")
         if _needs_flow(attack) and not self._sources:
             raise InputError("cg trains its flow on surrogates; name them with --sources")
         if _needs_surrogate(attack) and not self._sources:

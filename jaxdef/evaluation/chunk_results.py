@@ -134,6 +134,7 @@ def join_outcomes(outcomes: Sequence[Outcome]) -> Outcome:
         remedies=tuple(dict.fromkeys(x for outcome in outcomes for x in outcome.remedies)),
         naive=tuple(map(sum, zip(*naive, strict=True))),
         side_work=" ".join(dict.fromkeys(x.side_work for x in outcomes if x.side_work)),
+        protocol=tuple(dict.fromkeys(x for outcome in outcomes for x in outcome.protocol)),
         attack_test=sum(tests, AttackTest()) if tests else None,
         threat_model=strongest(outcome.threat_model for outcome in outcomes),
     )

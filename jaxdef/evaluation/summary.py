@@ -63,11 +63,11 @@ class CellSummary(Cell):
         return max(weak, default=-1) > max(strong, default=-1)
 
     def is_strong(self, name: str) -> bool:
-        """Whether an attack is conclusive, and is `Auto`, passed its test, or broke every image."""
+        """Whether an attack is conclusive, and is a suite, passed its test or broke every image."""
         outcome = self.outcomes[name]
         passed = outcome.attack_test is not None and outcome.attack_test.result == "passed"
-        is_auto = self.attacks[name]._chooses_attacks
-        return not outcome.inconclusive and bool(is_auto or passed or outcome.success.all())
+        is_suite = self.attacks[name]._chooses_attacks
+        return not outcome.inconclusive and bool(is_suite or passed or outcome.success.all())
 
     def results(self) -> Results:
         """The cell's figures. Their warnings are the attacks', without those about the set-up."""
@@ -220,6 +220,8 @@ class CellSummary(Cell):
             details.setdefault("remedies", {})[self._prefix_of_passes(name) + member] = remedy
         if outcome.side_work:
             details.setdefault("side_work", {})[name] = outcome.side_work
+        if outcome.protocol:
+            details.setdefault("protocols", {})[name] = " ".join(outcome.protocol)
         if outcome.naive:
             correct, images = outcome.naive
             share = proportion(np.arange(images) < correct)

@@ -51,6 +51,8 @@ _ATTACKS = {
     "ti": "a transfer attack on blurred gradients",
     "vmi": "a transfer attack on gradients corrected by their neighbours'",
     "fmn": "a search for the least change, within a radius that shrinks and grows",
+    "fab": "a search for the least change, by projections onto the linearised boundary",
+    "autoattack": "Croce and Hein's standard suite of attacks, with its fixed budgets",
     "anneal": "gradient steps on a softened model, from many starts",
     "auto": "a cascade of attacks that fits itself to the model",
     "adaptive": "a gradient attack that allows for random draws, hard steps or abstention",

@@ -70,6 +70,8 @@ class Outcome(Pytree, saved_as="outcome"):
         side_work: from `Auto`, a sentence on the further figures that it left out, if any.
         uncompressed_prediction: with `survive`, the answers for the clean images as they were
             given. `clean_prediction` and `prediction` are then the answers after compression.
+        protocol: from `AutoAttack`, sentences on the version that ran, and on any way in which it
+            differed from its authors'.
 
     Example:
         >>> outcome = jaxdef.run(jaxdef.attacks.FGSM(), model, images, labels, jaxdef.Linf(0.1))
@@ -112,6 +114,7 @@ class Outcome(Pytree, saved_as="outcome"):
     precision: str = static(default="float32")
     side_work: str = static(default="")
     uncompressed_prediction: np.ndarray | None = None
+    protocol: tuple[str, ...] = static(default=())
 
     def __post_init__(self) -> None:
         if not self.threat_model:
@@ -241,6 +244,7 @@ def _summary_lines(outcome: Outcome) -> Iterator[str]:
 
     if (late := outcome._late_breaks()).still_arriving:
         yield f"still breaking: {late.late:,} fell in the last 3/4 of {late.budget:,} queries"
+    yield from outcome.protocol
     yield from (f"found: {finding}" for finding in outcome.findings)
     if outcome.passes:
         line = f"passes: {len(outcome.passes)} ran"

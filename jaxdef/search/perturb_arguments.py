@@ -68,8 +68,8 @@ def check_attack(attack: Attack, threat: Threat) -> None:
     """Refuse `Auto`, and an attack that does not fit the threat at its largest known radius."""
     if any(isinstance(x, Attack) and x._chooses_attacks for x in members(attack)):
         raise InputError(
-            "auto chooses its attacks on the host, and so needs jaxdef.run; here, pass one attack "
-            "or a Cascade of them"
+            "auto, like autoattack, chooses its attacks on the host, and so needs jaxdef.run; "
+            "here, pass one attack or a Cascade of them"
         )
     if isinstance(threat, Threat) and (_traced(threat.eps) or np.ndim(threat.eps)):
         largest = 1.0 if _traced(threat.eps) else float(np.max(np.asarray(threat.eps), initial=0))

@@ -30,6 +30,7 @@ COSTLIER = {
     "adba": attacks.ADBA(queries=1500),
     "ttba": attacks.TtBA(queries=2000),
     "fmn": attacks.FMN(),
+    "fab": attacks.FAB(steps=30),
     "bsr": attacks.BSR(copies=2, blocks=1),
     "di": attacks.InputDiversity(),
     "ti": attacks.TranslationSmoothing(),
@@ -55,6 +56,7 @@ def test_every_attack_is_under_contract():
     # The others have tests of their own.
     assert {type(x).__name__ for x in (ATTACKS | COSTLIER).values()} == set(attacks.__all__) - {
         "Auto",
+        "AutoAttack",
         "Cascade",
         "CGAttack",
         "PriorGuided",
@@ -78,7 +80,7 @@ def test_contract_of_square_in_l2():
     check_attack(ATTACKS["square"], *ATTACK_CHECKS, norm="l2")
 
 
-@pytest.mark.parametrize("name", [n for n, a in ATTACKS.items() if a.norms == ("linf", "l2")])
+@pytest.mark.parametrize("name", [n for n, a in ATTACKS.items() if a.norms[:2] == ("linf", "l2")])
 def test_optimum_in_l2(name):
     # RayS visits only corners, which for Gaussian weights lie √(π/2) times too far in L2.
     check_attack(ATTACKS[name], "exact_optimum", norm="l2", slack=0.35 if name == "rays" else 0.1)

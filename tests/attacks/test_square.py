@@ -1,4 +1,4 @@
-"""Square's moves in L2, and its restarts."""
+"""Square's moves in L2 and L1, and its restarts."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxdef
-from jaxdef import L2, Linf
+from jaxdef import L1, L2, Linf
 from jaxdef.attacks import Square
-from jaxdef.attacks.query.square_l2 import next_candidate, tiled_start, two_peaks
+from jaxdef.attacks.query.square_bumps import next_candidate, tiled_start, two_peaks
 from jaxdef.testing.toy import toy_problem
 
 
@@ -16,20 +16,34 @@ def task_for(image, threat):
     return jaxdef.Task(image, jaxdef.Untargeted(jnp.array(0)), threat, image[None][:0], 2)
 
 
-def peak(height, width):
+def peak(height, width, order):
     rows, columns = np.indices((height, width))
     ring = np.maximum(abs(rows - height // 2), abs(columns - width // 2))
-    total = sum((ring <= k) / (k + 1) ** 2 for k in range(max(height, width) // 2 + 1))
-    return total / np.linalg.norm(total)
+    total = sum((ring <= k) / (k + 1) ** (4 / order) for k in range(max(height, width) // 2 + 1))
+    return total / np.linalg.norm(total.ravel(), order)
 
 
+@pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("side", [2, 3, 6, 9])
-def test_eta_is_the_papers_sum_of_rectangles(side):
+def test_eta_is_the_papers_sum_of_rectangles(side, order):
     expected = np.zeros((12, 14))
-    halves = peak(side // 2, side), -peak(side - side // 2, side)
-    expected[2 : 2 + side, 4 : 4 + side] = np.vstack(halves) / np.sqrt(2)
-    found = jax.jit(two_peaks)(np.arange(12) - 2, np.arange(14) - 4, side)
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+    halves = peak(side // 2, side, order), -peak(side - side // 2, side, order)
+    expected[2 : 2 + side, 4 : 4 + side] = np.vstack(halves) / 2 ** (1 / order)
+    eta, rows, columns = jax.jit(two_peaks, static_argnums=4), np.arange(12) - 2, np.arange(14) - 4
+    np.testing.assert_allclose(eta(rows, columns, side, True, order), expected, atol=1e-6)
+    np.testing.assert_allclose(eta(columns, rows, side, False, order), expected.T, atol=1e-6)
+
+
+def test_a_move_in_l1_spends_the_radius_within_the_pixel_range_and_grows_sparse():
+    image = np.random.default_rng(0).normal(0.5, 0.4, (11, 16, 3)).clip(0, 1).astype(np.float32)
+    task, move = task_for(image, L1(3.0)), jax.jit(next_candidate)
+    points = [np.asarray(jax.jit(tiled_start)(jax.random.key(0), task))]
+    for key in jax.random.split(jax.random.key(1), 20):
+        points.append(np.asarray(move(key, task, points[-1], 0.2, 100, 0.0)))
+    changes = np.abs(np.stack(points) - image).reshape(len(points), -1)
+    assert np.min(points) >= 0 and np.max(points) <= 1
+    assert changes.sum(1).max() < 3.0001 and np.median(changes.sum(1)) > 2.999
+    assert np.count_nonzero(changes[-1]) < np.count_nonzero(changes[0]) / 2
 
 
 def test_a_move_stays_on_the_sphere_and_touches_two_windows_anywhere():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from scipy.optimize import brentq
+from scipy.optimize import minimize
 
 from jaxdef import L1, L2, InputError, Linf
 
@@ -28,12 +28,23 @@ def test_projection_lands_inside_and_then_stays(kind, image, point, eps):
     np.testing.assert_allclose(project(kind(eps), image, once), once, atol=2e-6)
 
 
-def test_l1_projection_is_the_soft_threshold_that_meets_the_radius():
-    change = np.random.default_rng(0).normal(0, 0.1, SHAPE).astype(np.float32)
-    cut = brentq(lambda t: np.maximum(np.abs(change) - t, 0).sum() - 0.5, 0, 1)
-    expected = np.sign(change) * np.maximum(np.abs(change) - cut, 0)
-    found = project(L1(0.5), jnp.full(SHAPE, 0.5), 0.5 + change) - 0.5
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+@pytest.mark.parametrize("eps", [0.5, 3.0])
+def test_l1_projection_is_the_nearest_point_within_the_radius_and_the_pixel_range(eps):
+    generator = np.random.default_rng(0)
+    image = generator.normal(0.5, 0.5, SHAPE).clip(0, 1).astype(np.float32)
+    point = image + generator.normal(0, 0.5, SHAPE).astype(np.float32)
+    found = np.asarray(project(L1(eps), image, point))
+    # A quadratic program in the rises and the falls of the pixels.
+    wanted, ends = (point - image).ravel(), np.append(1 - image, image)
+    moves = minimize(
+        lambda x: np.sum((x[: image.size] - x[image.size :] - wanted) ** 2),
+        np.zeros(len(ends)),
+        bounds=[(0, end) for end in ends],
+        constraints={"type": "ineq", "fun": lambda x: eps - x.sum()},
+        tol=1e-12,
+    ).x.reshape(2, *SHAPE)
+    np.testing.assert_allclose(found, image + moves[0] - moves[1], atol=1e-4)
+    assert np.abs(found - image).sum() == pytest.approx(eps, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ORDERS)

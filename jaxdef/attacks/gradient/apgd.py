@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.attacks.gradient.ranking import strength
+from jaxdef.attacks.gradient import apgd_l1
+from jaxdef.attacks.gradient.ranking import next_class, strength
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
+from jaxdef.core.threats import L1
 from jaxdef.core.traits import Traits
 
 
@@ -37,7 +39,7 @@ class _Run(NamedTuple):
 
 
 class _State(NamedTuple):
-    run: _Run
+    run: _Run | apgd_l1.RunInL1
     runs_done: Array
     strongest: Array
     """The best point of all runs, which is the result."""
@@ -55,9 +57,14 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
     and returns to its best point, if the loss has stopped rising. It climbs the log-odds of
     success, whose gradient points the way of cross-entropy's and does not vanish.
 
+    In L1 it is the authors' l1-APGD. A step has no momentum, and moves only the values with the
+    largest gradients. Their number and the step size follow the sparsity of the best point.
+
     Args:
         steps: gradient steps in each run.
         restarts: runs in all.
+        shrinks: in L1, take 30% of a run's steps within three times the radius and 30% within
+            twice the radius, before the rest. Only a success within the radius itself counts.
 
     Example:
         >>> attack = jaxdef.attacks.APGDCE(steps=10)
@@ -67,11 +74,15 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
 
     Reference:
         Croce and Hein, "Reliable Evaluation of Adversarial Robustness with an Ensemble of Diverse
-        Parameter-free Attacks", 2020.
+        Parameter-free Attacks", 2020, and "Mind the Box: l1-APGD for Sparse Adversarial Attacks on
+        Image Classifiers", 2021.
     """
+
+    norms = ("linf", "l2", "l1")
 
     steps: int = 100
     restarts: int = 1
+    shrinks: bool = True
 
     def __post_init__(self) -> None:
         require_range(self, "steps", "restarts", low=1)
@@ -152,19 +163,25 @@ class APGDCE(GradientAttack, saved_as="apgd-ce"):
 
     def init(self, key: Array, task: Task) -> _State:
         zero, lowest = jnp.array(0), jnp.array(-jnp.inf)
-        return _State(self._new_run(key, task), zero, task.image, lowest, jnp.zeros(0), zero)
+        in_l1 = isinstance(task.threat, L1)
+        run = apgd_l1.new_run(key, task, self.shrinks) if in_l1 else self._new_run(key, task)
+        return _State(run, zero, task.image, lowest, jnp.zeros(0), zero)
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
-        task = objective.task
-        probe = objective.probe(state.run.point, self._loss(task, state))
+        task, key, run = objective.task, objective.key, state.run
+        probe = objective.probe(run.point, self._loss(task, state))
         rank = strength(task.goal.loss(probe.scores), probe.achieved)
+        if isinstance(run, _Run):
+            ended = run.step >= self.steps
+            run = select(ended, self._new_run(key, task), self._climb(task, run, probe))
+        else:
+            rank = jnp.where(run.scale == 1, rank, -jnp.inf)  # The others lie beyond the radius.
+            run, ended = apgd_l1.advance(key, task, run, probe, self.steps, self.shrinks)
         strongest, rank = select(
             rank > state.strongest_rank,
             (probe.point, rank),
             (state.strongest, state.strongest_rank),
         )
-        ended = state.run.step >= self.steps
-        run = select(ended, self._new_run(objective.key, task), self._climb(task, state.run, probe))
         runs_done = state.runs_done + ended
         return _State(run, runs_done, strongest, rank, state.clean_scores, state.target), probe
 
@@ -185,6 +202,7 @@ class APGDT(APGDCE, saved_as="apgd-t"):
     Args:
         steps: gradient steps in each run.
         restarts: runs at each class.
+        shrinks: in L1, begin each run within larger radii, as `APGDCE` does.
         classes: how many wrong classes to aim at.
 
     Example:
@@ -230,20 +248,33 @@ class APGDT(APGDCE, saved_as="apgd-t"):
         # Run −1 starts at its last step, so it probes the clean image once, to rank the classes.
         state = super().init(key, task)
         look = state.run._replace(point=task.image, step=jnp.asarray(self.steps))
+        if isinstance(look, apgd_l1.RunInL1):
+            look = look._replace(scale=jnp.array(1))
         return state._replace(
             run=look, runs_done=jnp.array(-1), clean_scores=jnp.zeros(task.num_classes)
         )
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
         stepped, probe = super().step(objective, state)
-        task, classes = objective.task, jnp.arange(len(probe.scores))
+        task = objective.task
         scores = jnp.where(state.runs_done < 0, probe.scores, state.clean_scores)
-        # The next target is the best class that ranks behind the present one, or the best of all
-        # when a round of classes begins. An argmax is much quicker than sorting thousands.
-        last = scores[state.target]
-        behind = (scores < last) | ((scores == last) & (classes > state.target))
         new_round = stepped.runs_done % self._classes(task) == 0
-        left = (behind | new_round) & (classes != task.goal.label)
-        following = jnp.where(left, jnp.nan_to_num(scores), -jnp.inf).argmax()
+        following = next_class(task, scores, state.target, new_round)
         target = jnp.where(stepped.runs_done > state.runs_done, following, state.target)
         return stepped._replace(clean_scores=scores, target=target), probe
+
+
+class APGDDLR(APGDCE):
+    """Auto-PGD on the untargeted DLR loss, which AutoAttack runs on random models.
+
+    The loss is minus the margin, divided by Z₍₁₎ − Z₍₃₎. With two classes it is not divided.
+    """
+
+    def _loss(self, task: Task, state: _State) -> Callable[[Array], Array]:
+        def dlr(scores: Array) -> Array:
+            if len(scores) < 3:
+                return -task.goal.margin(scores)
+            top = jax.lax.top_k(scores, 3)[0]
+            return -task.goal.margin(scores) / (top[0] - top[2] + 1e-12)
+
+        return dlr

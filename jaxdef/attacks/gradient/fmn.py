@@ -47,7 +47,7 @@ class _State(NamedTuple):
     """The distance of `best` before any rounding to eight bits."""
 
 
-def _ball(threat: Threat) -> Threat:
+def searched_norm(threat: Threat) -> Threat:
     """The norm to search in. A threat of the user's own gets that of its base class, or L2."""
     return next((kind for kind in THREATS.values() if isinstance(threat, kind)), L2)()
 
@@ -148,7 +148,7 @@ class FMN(GradientAttack, saved_as="fmn"):
         return jnp.where(state.runs_done == 0, task.goal.margin(scores), lead)
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
-        task, run, ball = objective.task, state.run, _ball(objective.task.threat)
+        task, run, ball = objective.task, state.run, searched_norm(objective.task.threat)
         probe = objective.probe(run.point, lambda scores: self._margin(task, state, scores))
 
         # Keep the closest success.

@@ -1,30 +1,16 @@
 """FMN's projection: onto the part of a norm's ball that lies within the pixel range.
 
-A threat's own `project` shrinks the change and then clips it, which wastes radius on pixels that
-are already at 0 or 1. Below, `sizes` are the absolute changes, and `room` is how far each pixel can
+`L2.project` shrinks the change and then clips it, which wastes radius on pixels that are
+already at 0 or 1. Below, `sizes` are the absolute changes, and `room` is how far each pixel can
 move in its direction.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdef.core.threats import TINY, clip_pixels
+from jaxdef.core.threats import L1, TINY, clip_pixels
 
-_HALVINGS, _NEWTON_STEPS = 24, 4
-
-
-def _in_l1(sizes: Array, room: Array, radius: Array) -> Array:
-    """Soft-threshold the sizes. The threshold is bisected, which on a CPU beats sorting."""
-
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high) / 2
-        fits = jnp.clip(sizes - middle, 0, room).sum() <= radius
-        return jnp.where(fits, low, middle), jnp.where(fits, middle, high)
-
-    _, cut = jax.lax.fori_loop(0, _HALVINGS, halve, (jnp.zeros_like(radius), sizes.max()))
-    return jnp.clip(sizes - cut, 0, room)
+_NEWTON_STEPS = 4
 
 
 def _in_l2(sizes: Array, room: Array, radius: Array) -> Array:
@@ -45,6 +31,8 @@ def onto_ball(norm: str, image: Array, change: Array, radius: Array) -> Array:
     """Project `image + change` onto the images within `radius`, in `linf`, `l2` or `l1`."""
     if norm == "linf":
         return clip_pixels(image + jnp.clip(change, -radius, radius))
+    if norm == "l1":
+        return L1(radius).project(image, image + change)
     room = jnp.where(change > 0, 1 - image, image)
-    sizes = (_in_l1 if norm == "l1" else _in_l2)(jnp.abs(change), room, radius)
+    sizes = _in_l2(jnp.abs(change), room, radius)
     return clip_pixels(image + jnp.sign(change) * sizes)

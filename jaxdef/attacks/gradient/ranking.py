@@ -27,3 +27,14 @@ def linear_nearness(task: Task, probe: Probe) -> Array:
     """
     gain = jnp.vdot(probe.gradient, task.threat.ascent(probe.gradient))
     return jnp.nan_to_num(probe.loss / (gain + TINY), nan=jnp.finfo(jnp.float32).min)
+
+
+def next_class(task: Task, scores: Array, last: Array, is_first: Array) -> Array:
+    """The best wrong class that ranks behind `last`, or the best of all if this one `is_first`.
+
+    An argmax is much quicker than sorting thousands of classes.
+    """
+    classes = jnp.arange(len(scores))
+    behind = (scores < scores[last]) | ((scores == scores[last]) & (classes > last))
+    left = (behind | is_first) & (classes != task.goal.label)
+    return jnp.where(left, jnp.nan_to_num(scores), -jnp.inf).argmax()

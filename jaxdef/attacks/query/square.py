@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdef.attacks.query.scores import is_better, score_loss
-from jaxdef.attacks.query.square_l2 import next_candidate, tiled_start
+from jaxdef.attacks.query.square_bumps import next_candidate, tiled_start
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.pytree import require_range, select, static
-from jaxdef.core.threats import L2, clip_pixels
+from jaxdef.core.threats import L1, L2, clip_pixels
 from jaxdef.core.traits import Traits
 
 # The paper's schedule: the squares' area halves after each of these numbers of queries.
@@ -26,9 +27,9 @@ class _State(NamedTuple):
     """With restarts, the best of all runs."""
 
 
-def _in_l2(task: Task) -> bool:
-    """Whether the L2 moves apply. A subclass of `L2` with its own methods gets the L∞ ones."""
-    return isinstance(task.threat, L2) and task.threat._is_norm_ball
+def _adds_bumps(task: Task) -> bool:
+    """Whether the moves of L2 and L1 apply. A subclass with its own methods gets the L∞ ones."""
+    return isinstance(task.threat, L2 | L1) and task.threat._is_norm_ball
 
 
 def _better(state: _State, found: _State) -> _State:
@@ -37,14 +38,15 @@ def _better(state: _State, found: _State) -> _State:
 
 
 class Square(QueryAttack, saved_as="square"):
-    """The Square attack: a random search in L∞ or L2 that needs the model's scores.
+    """The Square attack: a random search in L∞, L2 or L1 that needs the model's scores.
 
     In L∞ it starts from vertical stripes of ±ε, and repaints a random square if that cuts the
     margin. Unlike the paper's, a square that would change nothing gets the opposite signs.
 
     In L2 it starts from a grid of bumps. The paper's move empties one square and spends its length
     on a bump in another, which discards part of what was found. So most queries here only add a
-    small bump, and scale the change back to the radius.
+    small bump, and scale the change back to the radius. In L1 the bumps are steeper, and each
+    candidate is projected, as in AutoAttack.
 
     Within a threat of your own, it repaints squares and projects each candidate.
 
@@ -53,7 +55,8 @@ class Square(QueryAttack, saved_as="square"):
         initial_area: the first squares' share of the image. It halves on a fixed schedule.
         restarts: the number of runs in all, each from a new start. They share the queries equally,
             and the best point of all is kept.
-        nudges: in L2, the share of queries that only add a small bump. 0 gives the paper's search.
+        nudges: in L2 and L1, the share of queries that only add a small bump. 0 gives the paper's
+            search.
         fit_schedule: fit the schedule, made for 10,000 queries, to the queries of a run, as the
             authors' code does and AutoAttack does not. Without it the squares stay too large on a
             small budget.
@@ -69,7 +72,7 @@ class Square(QueryAttack, saved_as="square"):
         Adversarial Attack via Random Search", 2020.
     """
 
-    norms = ("linf", "l2")
+    norms = ("linf", "l2", "l1")
     needs_scores = True
 
     queries: int = 5000
@@ -87,7 +90,7 @@ class Square(QueryAttack, saved_as="square"):
         return super().traits().replace(geometry="over squares of one colour")
 
     def _start(self, key: Array, task: Task) -> Array:
-        if _in_l2(task):
+        if _adds_bumps(task):
             return tiled_start(key, task)
         signs = jax.random.rademacher(key, task.image.shape[1:], jnp.float32)
         stripes = clip_pixels(task.image + task.threat.eps * signs)
@@ -110,7 +113,7 @@ class Square(QueryAttack, saved_as="square"):
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
         made = self._queries_in_run(state)
-        if _in_l2(task):
+        if _adds_bumps(task):
             candidate = next_candidate(key, task, state.point, self._area(made), made, self.nudges)
         else:
             candidate = self._repainted(key, task, state.point, self._area(made))
@@ -133,19 +136,22 @@ class Square(QueryAttack, saved_as="square"):
         side = jnp.clip(jnp.round(side).astype(jnp.int32), 1, max(1, min(height, width) - 1))
         place_key, sign_key = jax.random.split(key)
         top, left = jax.random.randint(place_key, (2,), 0, jnp.array([height, width]) - side + 1)
-        rows, columns = jnp.arange(height)[:, None, None] - top, jnp.arange(width)[:, None] - left
-        inside = (rows >= 0) & (rows < side) & (columns >= 0) & (columns < side)
+        # Whole arrays of indices, since XLA is slow to broadcast beside a short last axis.
+        row, column, channel = np.indices(point.shape, np.int32)
+        inside = (row >= top) & (row < top + side) & (column >= left) & (column < left + side)
 
         def repaint(signs: Array) -> Array:
-            painted = task.image + size * signs
+            words = signs[0] if channels <= 32 else signs[channel // 32]
+            painted = task.image + jnp.where(words >> channel % 32 & 1, size, -size)
             if projects:
                 return task.project(jnp.where(inside, painted, point))
             painted = task.snap(clip_pixels(painted))
             return jnp.where(inside, painted, point)
 
-        signs = jax.random.rademacher(sign_key, (channels,), jnp.float32)
+        # Each channel's sign is one bit.
+        signs = jax.random.bits(sign_key, (-(-channels // 32),), jnp.uint32).view(jnp.int32)
         unchanged = jnp.abs(repaint(signs) - point).max() < 1e-7  # That would waste a query.
-        return repaint(jnp.where(unchanged, -signs, signs))
+        return repaint(jnp.where(unchanged, ~signs, signs))
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
         assert answer.scores is not None

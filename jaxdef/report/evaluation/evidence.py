@@ -46,8 +46,9 @@ def _test_sentence(attack: str, test: dict[str, Any]) -> str:
 
 
 def strength_sentences(run: Run, *, with_skipped: bool = False) -> list[str]:
-    """The evidence on whether each attack was strong enough."""
-    sentences = [
+    """Which standard suite ran, if any, and the evidence on whether each attack was strong."""
+    sentences = list(run.details.get("protocols", {}).values())
+    sentences += [
         _test_sentence(attack, test)
         for attack, test in run.details.get("attack_tests", {}).items()
         if with_skipped or test["result"] != "skipped"
