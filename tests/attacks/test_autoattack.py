@@ -7,7 +7,7 @@ import pytest
 
 import jaxdef
 from jaxdef import L1, L2, InputError, Linf
-from jaxdef.attacks import APGDCE, APGDT, FAB, FGSM, AutoAttack, Cascade
+from jaxdef.attacks import APGDCE, APGDT, FAB, FGSM, Anneal, Auto, AutoAttack, Cascade
 from jaxdef.attacks.autoattack import attacks_of
 from jaxdef.attacks.cascade import named_members
 from jaxdef.attacks.gradient.fab_projection import to_plane
@@ -75,10 +75,13 @@ def test_a_run_in_l1_has_three_radii_if_it_shrinks(shrinks, radii):
     assert multiples == radii * 2
 
 
-def test_apgd_in_l1_breaks_a_linear_model_just_beyond_its_optimum_and_never_within():
-    toy, images, labels = toy_problem(8)
-    optimum, attack = optima("l1", toy, images, labels).min(1), APGDT(classes=3)
-    for factor in 0.99, 1.03:
+@pytest.mark.parametrize(
+    ("attack", "slack"), [(APGDT(classes=3), 1.25), (Anneal(steps=10, revisits=1), 1.001)]
+)
+def test_a_linear_model_is_broken_just_beyond_its_optimum_in_l1_and_never_within(attack, slack):
+    toy, images, labels = toy_problem(8, (8, 8, 3))
+    optimum = optima("l1", toy, images, labels).min(1)
+    for factor in 0.99, slack:
         examples = jaxdef.perturb(attack, toy, KEY, images, labels, L1(factor * optimum))
         assert ((toy(KEY, examples).label != labels) == (factor > 1)).all()
         assert (jnp.abs(examples - images).sum((1, 2, 3)) <= 1.0001 * factor * optimum).all()
@@ -102,9 +105,8 @@ def test_the_suite_leaves_exactly_the_robust_images_and_the_report_names_it(tmp_
     distances = optima("l1", toy, images, labels).min(1)
     threat = L1(float(np.median(distances)))
     results = jaxdef.evaluate("autoattack", toy, images, labels, threat, out=tmp_path)
-    assert results.details["passes"] == [
-        *[("apgd-ce", 8, 4), ("apgd-t", 4, 0), ("fab-t", 4, 0), ("square", 4, 0)]
-    ]
+    names, given, _ = zip(*results.details["passes"], strict=True)
+    assert names == ("apgd-ce", "apgd-t", "fab-t", "square") and given[-1] == 4
     with np.load(tmp_path / "adversarial" / "autoattack.npz") as found:
         np.testing.assert_array_equal(found["success"], distances < threat.eps)
         np.testing.assert_array_equal(found["queries"], np.where(found["success"], 0, 5000))

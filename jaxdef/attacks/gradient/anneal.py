@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.gradient import anneal_l1
 from jaxdef.attacks.gradient.ranking import linear_nearness, strength
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
 from jaxdef.core.goals import Targeted
 from jaxdef.core.pytree import require_range, select
-from jaxdef.core.threats import TINY, Linf, unit
+from jaxdef.core.threats import L1, TINY, Linf, unit
 from jaxdef.core.traits import Traits
 
 _KEPT_CLASSES = 3
@@ -86,6 +87,10 @@ def _inside(rectangle: Array, image: Array) -> Array:
     return (rows[:, None] & columns)[..., None]
 
 
+def _in_l1(task: Task) -> bool:
+    return isinstance(task.threat, L1) and task.threat._is_norm_ball
+
+
 class Anneal(GradientAttack, saved_as="anneal"):
     """A gradient search for the images that APGD leaves unbroken. It is this library's own.
 
@@ -106,6 +111,8 @@ class Anneal(GradientAttack, saved_as="anneal"):
     With over 20 wrong classes, those that came nearest are often not the easiest to reach. Ten
     times `classes` of them then get one gradient each at the clean image. The runs go to the one
     that came nearest, and to those with the least margin for the norm of its gradient, as in MALT.
+
+    In L1 a run begins within a larger radius, and a revisit erases its window.
 
     It softens `relu`, `relu6`, `maximum(z, 0)` and leaky ReLUs, in JAX and in compiled PyTorch
     modules. Other activations, and ReLUs inside loops or an uncompiled module, keep their gradient.
@@ -129,6 +136,8 @@ class Anneal(GradientAttack, saved_as="anneal"):
         The ranking of many classes is from Melamed et al., "MALT Powers Up Adversarial Attacks",
         2024.
     """
+
+    norms = ("linf", "l2", "l1")
 
     steps: int = 40
     classes: int = 9
@@ -182,12 +191,13 @@ class Anneal(GradientAttack, saved_as="anneal"):
         paint = jnp.where(kind < 0.75, image - point, fresh.point - image)
         paint = jnp.where(kind < 0.5, colour - 0.5, paint)
         painted = image + threat.eps * threat.ascent(jnp.where(window, paint, 0))
+        painted = jnp.where(window, image if _in_l1(task) else painted, point)
         least, most = jnp.array(_LEAST), jnp.array(_MOST)
         first_step, soft, hindering = least * (most / least) ** scales
         # Only in L∞ can the other pixels stay still. Elsewhere all pixels share the radius.
         frozen = isinstance(threat, Linf) & (turn != _UNFROZEN)
         repainted = fresh._replace(
-            point=task.project(jnp.where(window, painted, point)),
+            point=painted if _in_l1(task) else task.project(painted),
             first_step=first_step,
             softness=Softness(self.softness * soft, self.softness * soft * hindering),
             moving=jnp.where(frozen, jnp.stack([centre, half + border * _BORDER]), fresh.moving),
@@ -229,15 +239,22 @@ class Anneal(GradientAttack, saved_as="anneal"):
     def _climb(self, task: Task, run: _Run, gradient: Array) -> _Run:
         """One step with momentum, whose size falls on a cubed cosine over the run."""
         momentum = _MOMENTUM * run.momentum + unit(gradient)
-        # Drop pixels that push against an end of the range. In L2 they would use up the step.
-        blocked = jnp.where(momentum > 0, run.point >= 1, run.point <= 0)
-        direction = task.threat.ascent(jnp.where(blocked, 0, momentum))
-        left = jnp.cos(jnp.pi / 2 * run.step / self.steps) ** 3
-        size = task.threat.eps * (_LAST_STEP + left * run.first_step)
-        move = jnp.where(_inside(run.moving, task.image), size * direction, 0)
-        return run._replace(
-            point=task.project(run.point + move), momentum=momentum, step=run.step + 1
-        )
+        size = _LAST_STEP + jnp.cos(jnp.pi / 2 * run.step / self.steps) ** 3 * run.first_step
+        if _in_l1(task):
+            point = run.point + size * anneal_l1.ascent(task, momentum)
+        else:
+            # Drop pixels that push against an end of the range. In L2 they would use up the step.
+            blocked = jnp.where(momentum > 0, run.point >= 1, run.point <= 0)
+            move = task.threat.eps * size * task.threat.ascent(jnp.where(blocked, 0, momentum))
+            point = task.project(run.point + jnp.where(_inside(run.moving, task.image), move, 0))
+        return run._replace(point=point, momentum=momentum, step=run.step + 1)
+
+    def _projected(self, task: Task, run: _Run) -> _Run:
+        """The run, ready for its next probe. Only in L1 is its point not projected already."""
+        if not _in_l1(task):
+            return run
+        progress = run.step / self.steps
+        return run._replace(point=anneal_l1.projected(task, run.point, run.first_step, progress))
 
     def _with_leads(self, task: Task, state: _State, probe: Probe) -> _State:
         """Update the order in which the classes get their runs."""
@@ -255,7 +272,7 @@ class Anneal(GradientAttack, saved_as="anneal"):
 
     def init(self, key: Array, task: Task) -> _State:
         zero, least = jnp.array(0), jnp.finfo(jnp.float32).min
-        run = self._fresh(key, task, zero, zero)
+        run = self._projected(task, self._fresh(key, task, zero, zero))
         return _State(
             run=run,
             runs_done=zero,
@@ -283,18 +300,19 @@ class Anneal(GradientAttack, saved_as="anneal"):
         probe = objective.replace(_defense=soft).probe(run.point, loss)
 
         here = _Best(run.point, probe.loss, gap(probe.scores), run.best.target)
-        run = run._replace(best=select(here.loss > run.best.loss, here, run.best))
+        counts = task.threat.allows(task.distance(run.point)) if _in_l1(task) else True
+        run = run._replace(best=select(counts & (here.loss > run.best.loss), here, run.best))
         rank = strength(-goal.margin(probe.scores), probe.achieved)
         strongest, rank = select(
-            rank > state.strongest_rank,
+            counts & (rank > state.strongest_rank),
             (probe.point, rank),
             (state.strongest, state.strongest_rank),
         )
         state = self._with_leads(task, state, probe)._replace(
             run=self._climb(task, run, probe.gradient), strongest=strongest, strongest_rank=rank
         )
-        ended = run.step >= self.steps
-        return select(ended, self._next_run(objective.key, task, state), state), probe
+        state = select(run.step >= self.steps, self._next_run(objective.key, task, state), state)
+        return state._replace(run=self._projected(task, state.run)), probe
 
     def done(self, task: Task, state: _State) -> Array:
         return state.runs_done >= self._first_runs(task) + self.revisits
