@@ -68,6 +68,10 @@ class Auto(Cascade, saved_as="auto"):
     over a twentieth, or broke any behind an obstacle. `thorough` has every image in place of these
     samples.
 
+    In L1, `brief-anneal` comes first and there is no short APGD. `short-anneal` follows, on the
+    nearer half of the images or 64, and then `apgd-ce` and the searches on near misses. A random
+    defense gets the query attacks under `Repeated`.
+
     Against a random defense, it keeps the example that succeeds most often in 16 trial draws, and
     judges it on one fresh draw. So running many attacks adds no chance successes.
 
@@ -112,7 +116,7 @@ class Auto(Cascade, saved_as="auto"):
     _chooses_attacks = True
     attacks: ClassVar[tuple[Attack, ...]] = ()  # type: ignore[misc]
     names: ClassVar[tuple[str, ...]] = ()  # type: ignore[misc]
-    norms = ("linf", "l2")
+    norms = ("linf", "l2", "l1")
     minimal = False
     threat_model = "adaptive"  # At most. An outcome names what the model called for.
 

@@ -10,10 +10,11 @@ from jaxdef.attacks.auto import Auto
 from jaxdef.attacks.gradient.adaptive import Adaptive
 from jaxdef.attacks.wrapper import innermost
 from jaxdef.auto.allowance import EVERY_IMAGE, Allowance
+from jaxdef.auto.l1 import L1Repertoire
 from jaxdef.auto.probe import Findings
 from jaxdef.auto.repertoire import BY_YIELD, Repertoire, Search
 from jaxdef.core.attack import Attack, QueryAttack
-from jaxdef.core.threats import Threat
+from jaxdef.core.threats import L1, Threat
 
 # A short query attack checks sound gradients on a sample. Hidden breaks may lie among the farthest
 # images, since a gradient that is masked gains nothing.
@@ -43,6 +44,8 @@ class Pass(NamedTuple):
 
 def repertoire_for(threat: Threat) -> Repertoire:
     """The attacks for this threat. Nothing else in a plan depends on the threat."""
+    if isinstance(threat, L1) and threat._is_norm_ball:
+        return L1Repertoire(threat)
     return Repertoire(threat)
 
 

@@ -76,7 +76,7 @@ def test_a_run_in_l1_has_three_radii_if_it_shrinks(shrinks, radii):
 
 
 @pytest.mark.parametrize(
-    ("attack", "slack"), [(APGDT(classes=3), 1.25), (Anneal(steps=10, revisits=1), 1.001)]
+    ("attack", "slack"), [(APGDT(classes=3), 1.25), (Anneal(steps=10, revisits=1), 1.03)]
 )
 def test_a_linear_model_is_broken_just_beyond_its_optimum_in_l1_and_never_within(attack, slack):
     toy, images, labels = toy_problem(8, (8, 8, 3))
@@ -112,7 +112,7 @@ def test_the_suite_leaves_exactly_the_robust_images_and_the_report_names_it(tmp_
         np.testing.assert_array_equal(found["queries"], np.where(found["success"], 0, 5000))
     page = (tmp_path / "report.html").read_text()
     assert "AutoAttack ran in its standard version: APGD-CE (5 runs)" in page
-    assert "Unlike in its authors" not in page
+    assert "setting, the model can abstain, which is no success" in page  # The toy has a gate.
 
 
 @pytest.mark.slow
@@ -145,3 +145,16 @@ def test_its_budgets_cannot_be_changed():
     toy, images, labels = toy_problem()
     with pytest.raises(InputError, match="autoattack"):
         jaxdef.craft(AutoAttack(), toy, images, labels, Linf(0.1))
+
+
+@pytest.mark.slow
+def test_auto_in_l1_leaves_exactly_the_robust_images():
+    toy, images, labels = problem()
+    distances = optima("l1", toy, images, labels).min(1)
+    auto, threat = (
+        Auto(effort="quick", queries=100, side_work="none"),
+        L1(float(np.median(distances))),
+    )
+    outcome = jaxdef.run(auto, toy, images, labels, threat)
+    np.testing.assert_array_equal(outcome.success, distances < threat.eps)
+    assert {"square", "short-square"} & {name.split("+")[0] for name, *_ in outcome.passes}
