@@ -182,9 +182,10 @@ class SearchCopy(NamedTuple):
         compiled, paths = _compiled(defense, images)
         facts = _inspect(compiled, images.shape[1:])
         on_logits = _on_logits(compiled, facts, images)
+        is_tolerant = not facts.has_hard_steps or any(x.is_approximate for x in paths)
         return cls(
             on_logits or compiled,
-            not facts.has_hard_steps or _survives_rewriting(compiled, images),
+            is_tolerant or _survives_rewriting(compiled, images),
             tuple(paths),
             facts.flops,
             on_logits=on_logits is not None,
@@ -198,10 +199,10 @@ class SearchCopy(NamedTuple):
     @classmethod
     def as_given(cls, defense: Defense, images: np.ndarray) -> Self:
         """Neither compiled nor rewritten, so that its labels are exactly the judge's."""
-        # ONNX Runtime gives no gradients, so those come from the converted graph.
-        defense = convert_graphs(defense, call_defense, images.shape[1:], exact=True)[0]
+        # An ONNX model takes its gradients from its converted graph. Rewrites change only those.
+        defense, paths = convert_graphs(defense, call_defense, images.shape[1:], exact=True)
         on_logits = _on_logits(defense, _inspect(defense, images.shape[1:]), images)
-        return cls(on_logits or defense, rewrite=False)
+        return cls(on_logits or defense, rewrite=any(x.is_approximate for x in paths))
 
     @classmethod
     def of_surrogate(cls, surrogate: Defense, images: np.ndarray) -> Self:
@@ -214,7 +215,7 @@ class SearchCopy(NamedTuple):
         return tuple(
             f"{x.name} was compiled to JAX for the search, and judged in {x.runtime}."
             if x.compiled
-            else f"{x.name} ran in {x.runtime}, which is slower. It was not compiled because "
+            else f"{x.name} ran in {x.runtime}, which {x.drawback}. It was not compiled because "
             f"{x.reason.rstrip('.')}."
             for x in self.paths
         )

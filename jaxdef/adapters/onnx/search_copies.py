@@ -85,6 +85,11 @@ def _has_any(graph: Graph, operators: set[str]) -> bool:
     return any(node.operator in operators for node in graph.nodes)
 
 
+def _is_quantised(graph: Graph) -> bool:
+    """Whether its hard steps are roundings. A sign is worse: its input is often exactly zero."""
+    return _has_any(graph, {"round"}) and not _has_any(graph, {"sign"})
+
+
 def _error_of(copy: CompiledModule, session: Session) -> float:
     """How far the copy's logits are from ONNX Runtime's, relative to their spread."""
     (graph,) = copy.graphs
@@ -92,8 +97,9 @@ def _error_of(copy: CompiledModule, session: Session) -> float:
     if key and (known := disk_cache.read(key)) is not None:
         return known
     images = _trial_images(graph.input_shape)
-    # The compiler's rewrites round differently, which a hard step would magnify.
-    run = optimised(_logits, effort="brief", rewrite=not _has_any(graph, _HARD_STEPS))
+    # The compiler's rewrites round differently, which a sign or a comparison would magnify.
+    rewrite = _is_quantised(graph) or not _has_any(graph, _HARD_STEPS)
+    run = optimised(_logits, effort="brief", rewrite=rewrite)
     ours = np.concatenate([run(copy, image[None]) for image in images]).astype(float)
     theirs = session.answer(images)[1].astype(float)
     is_finite = np.isfinite(theirs)  # A class may be ruled out by a logit of −∞.
@@ -167,13 +173,14 @@ def _is_model(node: Any) -> bool:
 
 def _search_copy(model: OnnxModel, shapes: set[Shape], exact: bool) -> tuple[Defense, ModulePath]:
     session = model._session
-    path = ModulePath(session.name, True, "", "ONNX Runtime")
+    path = ModulePath(session.name, True, "", "ONNX Runtime", "gives no gradients")
     conversions = [conversion_of(session, shape) for shape in sorted(shapes)]
     copies = [x.copy for x in conversions if x.copy]
     if not shapes or len(copies) < len(shapes):
         reasons = (x.failure for x in conversions if x.failure)
         return model, path._replace(compiled=False, reason=next(reasons, "it is never called"))
     copy = CompiledModule(tuple(x.graphs[0] for x in copies), tuple(x.weights[0] for x in copies))
+    path = path._replace(is_approximate=_is_quantised(copy.graphs[0]))
     if exact or any(x.only_guides for x in conversions):
         return GuidedModel(model, copy), path
     return ConvertedModel(copy), path

@@ -25,6 +25,10 @@ class ModulePath(NamedTuple):
     """Why it could not be compiled, or an empty string."""
     runtime: str = "PyTorch"
     """What runs the model as it was given. An ONNX model has a path too."""
+    drawback: str = "is slower"
+    """Of a search in that runtime."""
+    is_approximate: bool = False
+    """Whether the copy rounds unlike the model anyway, so that no rewrite can spoil it."""
 
 
 def _is_model(node: Any) -> bool:
