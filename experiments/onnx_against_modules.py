@@ -3,7 +3,7 @@
     python -m experiments.onnx_against_modules PHOTOS FOLDER [MODEL ...]
 
 PHOTOS are of 224×224 pixels. Each model is exported to FOLDER, unless it is there already. A model
-whose name has no tag gets random weights, and its own answers serve as the labels.
+whose name has no tag gets random weights. Each module's own answers serve as the labels.
 """
 
 import argparse
