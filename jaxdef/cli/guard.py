@@ -14,7 +14,8 @@ from jaxdef.core.errors import InputError
 class ModelFlags(NormaliseFlag):
     """The model to guard. The run's folder is afterwards a --model for predict."""
 
-    # A checkpoint folder, file.py:function, FILE.onnx, timm:NAME, hf:NAME, or such a model's folder.
+    # A checkpoint folder, file.py:function, timm:NAME, hf:NAME, such a model's folder, or
+    # FILE.onnx.
     model: str
 
 

@@ -19,11 +19,11 @@ class InputForm(NamedTuple):
     """The images' axes are put in this order."""
     shape: Shape
     """They are then reshaped to this, which is the shape of the graph's input."""
-    count: int
+    batch_size: int
     """The number of images in that input."""
 
     def arranged(self, images: Any) -> Any:
-        """The graph's input, from `count` images."""
+        """The graph's input, from `batch_size` images."""
         return images.transpose(self.order).reshape(self.shape)
 
 

@@ -67,24 +67,24 @@ class Session(ChoosesFingerprint):
         outputs = self._session.run([*dict.fromkeys(self.scores)], feed)
         for x in outputs:
             shape = [size for size in np.shape(x) if size > 1]
-            rows = [form.count] if form.count > 1 else []
+            rows = [form.batch_size] if form.batch_size > 1 else []
             if not isinstance(x, np.ndarray) or rows not in (shape, shape[:-1]):
                 raise InputError(
                     f"{self.name} gives an output of shape {np.shape(x)} for an input of shape "
                     f"{form.shape}; it must be a classifier, with one score for each class"
                 )
-        return [x.reshape(form.count, -1) for x in (outputs[0], outputs[-1])]
+        return [x.reshape(form.batch_size, -1) for x in (outputs[0], outputs[-1])]
 
     def _try(self, form: InputForm, image_shape: Shape) -> Calling:
-        images = np.random.default_rng(0).random((form.count, *image_shape), np.float32)
+        images = np.random.default_rng(0).random((form.batch_size, *image_shape), np.float32)
         logits, mixes_batch = self._run(form, images)[1], False
         if logits.shape[1] == 1 and logits.dtype.kind != "f":
             raise InputError(f"{self.name} gives only a label; wrap it in jaxdef.BlackBox")
-        if form.count > 1:
+        if form.batch_size > 1:
             images[1:] = 0.5 * images[1:] ** 4
             images[0] *= 0.75
             beside_others, alone = (
-                self._run(form, x)[1][0] for x in (images, images[:1].repeat(form.count, 0))
+                self._run(form, x)[1][0] for x in (images, images[:1].repeat(form.batch_size, 0))
             )
             mixes_batch = not np.array_equal(beside_others, alone, equal_nan=True)
         return Calling(form, max(logits.shape[1], 2), mixes_batch)
@@ -112,10 +112,14 @@ class Session(ChoosesFingerprint):
     def answer(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each image's label and logits. A lone output z is read as the logits 0 and z."""
         form, _, mixes_batch = self.calling(images.shape[1:])
-        step, rows = 1 if mixes_batch else form.count, []
+        step, rows = 1 if mixes_batch else form.batch_size, []
         for start in range(0, len(images), step):
             part = images[start : start + step]
-            filled = part if len(part) == form.count else part[np.arange(form.count) % len(part)]
+            filled = (
+                part
+                if len(part) == form.batch_size
+                else part[np.arange(form.batch_size) % len(part)]
+            )
             rows.append([x[: len(part)] for x in self._run(form, filled)])
         answers, logits = (np.concatenate(x).astype(np.float32) for x in zip(*rows, strict=True))
         if logits.shape[1] == 1:

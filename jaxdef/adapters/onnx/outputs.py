@@ -103,7 +103,7 @@ def expose_scores(graph: onnx.GraphProto, output: str | None) -> Scores:
     """Find the graph's scores, or take the named `output`, and make its logits an output too."""
     wiring, listed = Wiring(graph), [x.name for x in graph.output]
     answer = output or _choose_output(graph, wiring)
-    if answer not in listed:
+    if answer is None or answer not in listed:
         found = f"it has no output {output!r}" if output else "several outputs could be its scores"
         raise InputError(
             f"{found}; name one of {', '.join(listed)} after the file, as in FILE.onnx:{listed[0]}"

@@ -98,7 +98,7 @@ def _result_type(operator: str, arguments: tuple[Any, ...], text: str) -> Any:
     def run(*arrays: Any) -> Any:
         given = iter(arrays)
         filled = (next(given) if wanted else x for x, wanted in zip(leaves, is_array, strict=True))
-        return OPERATORS[operator](*structure.unflatten(filled))
+        return OPERATORS[operator](*jax.tree.unflatten(structure, filled))
 
     return jax.tree.leaves(jax.eval_shape(run, *itertools.compress(leaves, is_array)))[0]
 

@@ -201,15 +201,15 @@ def translations(session: Session, image_shape: Shape) -> Iterator[Tensor]:
     if (black := session.input.black) is not None:
         image = rounded(pointwise("clamp", image, 0.0, 1.0, 1) * 255.0) + float(black)
         image = image.astype(session.input.dtype)
-    one = form._replace(shape=(form.shape[0] // form.count, *form.shape[1:]), count=1)
+    one = form._replace(shape=(form.shape[0] // form.batch_size, *form.shape[1:]), batch_size=1)
     batch = image = one.arranged(image.transpose((0, 2, 3, 1)))
-    if form.count > 1:
+    if form.batch_size > 1:
         batch = call("expand", image, form.shape)
     given, wanted = {session.input.name: batch}, [session.scores.logits]
     (logits,) = Translator(model).run(model.graph, given, wanted, versions_in(model))
     if not isinstance(logits, Tensor):
         raise UntraceableError("its scores do not depend on the image")
-    if form.count > 1:
+    if form.batch_size > 1:
         with contextlib.suppress(Exception):  # The shapes may not work out.
             yield _as_row(for_one_image(logits, batch, image), 1)
-    yield _as_row(logits, form.count)
+    yield _as_row(logits, form.batch_size)

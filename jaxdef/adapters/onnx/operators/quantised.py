@@ -102,8 +102,13 @@ def _product(*inputs: Any) -> Tensor:
     )
 
 
+def _padded(inputs: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """All of an operator's inputs, with None for the last ones if they are left out."""
+    return inputs + (None,) * (count - len(inputs))
+
+
 def _general_product(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = _padded(inputs, 9)
     a, b = _centred(a, a_zero), _centred(b, b_zero, 0 if transB else 1)
     y = layers.general_product(a, b, bias, transA=transA, transB=transB)
     y = y * (alpha * a_scale * b_scale)
@@ -111,7 +116,7 @@ def _general_product(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: 
 
 
 def _product_to_float(*inputs: Any) -> Tensor:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = (*inputs, None, None, None)[:7]
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = _padded(inputs, 7)
     y = _integer_product(a, b, a_zero, b_zero) * (a_scale * b_scale)
     return y if bias is None else y + bias
 
