@@ -7,9 +7,11 @@ from jaxdef.core.defense import ABSTAIN, Classifier, Defense, Detector, Transfor
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import EvaluationWarning, InputError
 from jaxdef.core.goals import Targeted, Untargeted
+from jaxdef.core.masked import Masked
 from jaxdef.core.metrics import Estimate, auc, delta, detection_rate, proportion
 from jaxdef.core.output.progress import show_progress
 from jaxdef.core.pytree import static
+from jaxdef.core.sparse_threats import L0, Patch
 from jaxdef.core.stateful import StatefulDefense
 from jaxdef.core.threats import L1, L2, Linf, Threat
 from jaxdef.core.traits import Traits
@@ -32,6 +34,7 @@ from jaxdef.training.supervised import train
 
 __all__ = [
     "ABSTAIN",
+    "L0",
     "L1",
     "L2",
     "Answer",
@@ -46,9 +49,11 @@ __all__ = [
     "GradientAttack",
     "InputError",
     "Linf",
+    "Masked",
     "Network",
     "Objective",
     "Outcome",
+    "Patch",
     "Probe",
     "QueryAttack",
     "Recipe",

@@ -91,7 +91,7 @@ def chosen_by_auto():
 
 PLAIN = """ADBA APGDCE APGDT Anneal BIM BSR Bidirectional Blinded CW DeepFool Drift EAD FAB FGSM FMN
 HopSkipJump InputDiversity MIM OARS PGD RayS Repeated ScoreDrift Square TAIG TranslationSmoothing
-TtBA VarianceTuning"""
+TtBA VarianceTuning PatchPGD PatchRS Prune SparsePGD SparseRS"""
 ATTACKS = {
     **{name: lambda name=name: [getattr(attacks, name)()] for name in PLAIN.split()},
     "Adaptive": lambda: [attacks.Adaptive(base=attacks.PGD(), surrogate=TOY)],
@@ -195,6 +195,7 @@ def assert_search_lowers(attack, model, threat, eight_bit=False):
 @pytest.mark.parametrize("name", ATTACKS)
 def test_attacks(name):
     threats = {"linf": THREAT, "l2": L2(0.5), "l1": L1(1.0)}
+    threats |= {"l0": jaxdef.L0(3), "patch": jaxdef.Patch(3)}
     for attack in ATTACKS[name]():
         for norm in attack.norms if name in IN_EVERY_NORM else attack.norms[:1]:
             assert_search_lowers(attack, TOY, threats[norm], eight_bit=norm == "linf")

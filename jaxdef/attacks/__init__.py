@@ -23,7 +23,9 @@ from jaxdef.attacks.gradient.fab import FAB
 from jaxdef.attacks.gradient.fgsm import FGSM
 from jaxdef.attacks.gradient.fmn import FMN
 from jaxdef.attacks.gradient.mim import MIM
+from jaxdef.attacks.gradient.patch_pgd import PatchPGD
 from jaxdef.attacks.gradient.pgd import BIM, PGD
+from jaxdef.attacks.gradient.sparse_pgd import SparsePGD
 from jaxdef.attacks.gradient.taig import TAIG
 from jaxdef.attacks.query.adba import ADBA
 from jaxdef.attacks.query.bidirectional import Bidirectional
@@ -32,9 +34,12 @@ from jaxdef.attacks.query.cg import CGAttack
 from jaxdef.attacks.query.drift import Drift, ScoreDrift
 from jaxdef.attacks.query.hsja import HopSkipJump
 from jaxdef.attacks.query.oars import OARS
+from jaxdef.attacks.query.patch_rs import PatchRS
 from jaxdef.attacks.query.prior import PriorGuided
+from jaxdef.attacks.query.prune import Prune
 from jaxdef.attacks.query.rays import RayS
 from jaxdef.attacks.query.repeated import Repeated
+from jaxdef.attacks.query.sparse_rs import SparseRS
 from jaxdef.attacks.query.square import Square
 from jaxdef.attacks.query.ttba import TtBA
 from jaxdef.attacks.transfer.bsr import BSR
@@ -69,10 +74,15 @@ __all__ = [
     "Drift",
     "HopSkipJump",
     "InputDiversity",
+    "PatchPGD",
+    "PatchRS",
     "PriorGuided",
+    "Prune",
     "RayS",
     "Repeated",
     "ScoreDrift",
+    "SparsePGD",
+    "SparseRS",
     "Square",
     "TranslationSmoothing",
     "TtBA",

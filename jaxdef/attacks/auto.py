@@ -17,10 +17,10 @@ class Auto(Cascade, saved_as="auto"):
 
     It looks at a few clean images to learn whether the model has gradients, hard steps, scores,
     randomness, gates or state. It then runs gradient attacks that are adapted to those, then query
-    attacks, and warns of signs that the evaluation has failed. It works in L∞, L2 and threats of
-    your own, with `run` and `evaluate` only. It is not AutoAttack: `Anneal` stands in for FAB and
-    most of APGD-T. Its figure is an upper bound, and an attack written for your defense may do
-    better.
+    attacks, and warns of signs that the evaluation has failed. It works in every built-in threat
+    and in those of your own, with `run` and `evaluate` only. It is not AutoAttack: `Anneal` stands
+    in for FAB and most of APGD-T. Its figure is an upper bound, and an attack written for your
+    defense may do better.
 
     Each pass begins with a share of the unbroken images, and each break earns it more, so it ends
     once it stops paying. These are the gradient attacks, with the gradients that each takes for an
@@ -72,6 +72,12 @@ class Auto(Cascade, saved_as="auto"):
     nearer half of the images or 64, and then `apgd-ce` and the searches on near misses. A random
     defense gets the query attacks under `Repeated`.
 
+    In `L0` the gradient attack is `SparsePGD`, and for a `Patch` it is `PatchPGD`. Every image gets
+    100 steps, and those that are left 400 (the nearer half, if there are over 256). The nearest 40%
+    then get 1,200 if under 60% of the margin is left, and the nearest 15% get 3,000 if under 20%
+    is. The attack by scores is `SparseRS` or `PatchRS`, whose full run has 60% of `queries`, and
+    that by labels `Prune`, with 10%. A random defense gets them under `Repeated`.
+
     Against a random defense, it keeps the example that succeeds most often in 16 trial draws, and
     judges it on one fresh draw. So running many attacks adds no chance successes.
 
@@ -116,7 +122,7 @@ class Auto(Cascade, saved_as="auto"):
     _chooses_attacks = True
     attacks: ClassVar[tuple[Attack, ...]] = ()  # type: ignore[misc]
     names: ClassVar[tuple[str, ...]] = ()  # type: ignore[misc]
-    norms = ("linf", "l2", "l1")
+    norms = ("linf", "l2", "l1", "l0", "patch")
     minimal = False
     threat_model = "adaptive"  # At most. An outcome names what the model called for.
 

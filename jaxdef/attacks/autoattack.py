@@ -9,6 +9,7 @@ from jaxdef.attacks.gradient.fab import FAB
 from jaxdef.attacks.query.square import Square
 from jaxdef.core.attack import Attack
 from jaxdef.core.errors import InputError
+from jaxdef.core.masked import unmasked
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import L1, Threat
 from jaxdef.core.traits import Traits
@@ -73,7 +74,7 @@ def attacks_of(version: Version, threat: Threat) -> Cascade:
         return Cascade(
             {name: over_draws(x(steps=STEPS, shrinks=False), DRAWS) for name, x in runs.items()}
         )
-    in_l1 = isinstance(threat, L1)
+    in_l1 = isinstance(unmasked(threat), L1)
     return Cascade(
         {
             "apgd-ce": APGDCE(steps=STEPS, restarts=RUNS_IN_L1 if in_l1 else 1),

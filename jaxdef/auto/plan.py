@@ -13,7 +13,10 @@ from jaxdef.auto.allowance import EVERY_IMAGE, Allowance
 from jaxdef.auto.l1 import L1Repertoire
 from jaxdef.auto.probe import Findings
 from jaxdef.auto.repertoire import BY_YIELD, Repertoire, Search
+from jaxdef.auto.sparse import SparseRepertoire
 from jaxdef.core.attack import Attack, QueryAttack
+from jaxdef.core.masked import unmasked
+from jaxdef.core.sparse_threats import is_sparse
 from jaxdef.core.threats import L1, Threat
 
 # A short query attack checks sound gradients on a sample. Hidden breaks may lie among the farthest
@@ -44,8 +47,11 @@ class Pass(NamedTuple):
 
 def repertoire_for(threat: Threat) -> Repertoire:
     """The attacks for this threat. Nothing else in a plan depends on the threat."""
+    threat = unmasked(threat)
     if isinstance(threat, L1) and threat._is_norm_ball:
         return L1Repertoire(threat)
+    if is_sparse(threat):
+        return SparseRepertoire(threat)
     return Repertoire(threat)
 
 
@@ -108,7 +114,8 @@ def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     by_labels, last = repertoire.by_labels(findings), repertoire.last_by_queries(findings)
     if findings.scores:
         by_scores = repertoire.by_scores(findings)
-        short, full = [(by_scores, 4)], [(by_scores, 34), (by_labels, 30)]
+        short = [(by_scores, 4)]
+        full = list(zip((by_scores, by_labels), repertoire.full_queries, strict=True))
         if findings.differentiable and (auto.effort == "thorough" or not findings.honest_scores):
             # Misleading scores spoil the gradients too, and only labels show that.
             short.append((by_labels, 2))

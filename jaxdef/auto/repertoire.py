@@ -108,6 +108,9 @@ class _LongStepMIM(MIM):
 class Repertoire:
     """`Auto`'s attacks within `threat`."""
 
+    full_queries = 34, 30
+    """The percentages of `Auto.queries` for the full runs by scores and by labels, if both run."""
+
     def __init__(self, threat: Threat) -> None:
         self.threat = threat
 

@@ -13,6 +13,7 @@ from jaxdef.auto.passes import Passes
 from jaxdef.auto.surrogate_passes import SurrogatePass
 from jaxdef.auto.work import call_flops, search_flops, unit_flops
 from jaxdef.core.diagnostic import Diagnostic
+from jaxdef.core.masked import Masked
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.geometry import widest_radius
 from jaxdef.search.outcome import Outcome, worst_case
@@ -51,8 +52,10 @@ def cost_of_sweep(passes: Passes) -> tuple[float, int]:
 
 def _other_radii(cascade: CascadeRun) -> list[float]:
     problem, radius = cascade.problem, cascade.best.radius
-    widest = widest_radius(problem.threat, problem.images.shape[1:])
-    return sorted({min(radius * factor, widest) for factor in _RADIUS_FACTORS})
+    threat, shape = problem.threat, problem.images.shape[1:]
+    widest = widest_radius(threat, shape)
+    radii = {threat._nearest_radius(min(radius * x, widest), shape) for x in _RADIUS_FACTORS}
+    return sorted(radii - {radius})
 
 
 def _record_breaks(cascade: CascadeRun, given: int, unbroken_before: int) -> None:
@@ -91,7 +94,10 @@ def _sweep_search_copy(
     diagnostics = check_radii(successes, len(numbers), random)
 
     hardest = best.unbroken()[:_UNBOUNDED_IMAGES]
-    if np.isfinite(widest) and len(hardest):
+    # Only a change that may cover the whole image is certain to have an example.
+    covers_image = problem.threat._nearest_radius(widest, problem.images.shape[1:]) == widest
+    covers_image &= np.isfinite(widest) and not isinstance(problem.threat, Masked)
+    if covers_image and len(hardest):
         unbounded = attack(hardest, widest)
         diagnostics += check_unbounded(unbounded.success[hardest], random)
     _record_breaks(cascade, len(numbers), unbroken_before)

@@ -46,12 +46,16 @@ class TestDataFlags(DataFlags):
 class ThreatFlags:
     """What the attacker wants, and how far an image may move."""
 
-    # How distance is measured: linf, l2, l1, or file.py:function that returns a Threat. Give one
-    # for all the radii, or one for each.
+    # How distance is measured: linf, l2, l1, l0, patch, or file.py:function that returns a Threat.
+    # Give one for all the radii, or one for each.
     norm: tuple[str, ...] = ("linf",)
-    # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. With inf, fmn, fab, cw, ead,
-    # deepfool, adba, ttba, hsja and rays seek the closest example.
+    # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. In l0 it is a number of pixels, and
+    # for a patch a square's side. With inf, fmn, fab, cw, ead, deepfool, adba, ttba, hsja and rays
+    # seek the closest example.
     eps: tuple[str, ...]
+    # Only the pixels that are white in this picture, or 1 in this .npy file, may change. It has the
+    # size of the images that the model is given, after any resizing.
+    mask: Path | None = None
     # Aim at a randomly drawn wrong class.
     targeted: bool = False
     # Search and judge on 8-bit images, so that saved examples still succeed.
@@ -68,7 +72,8 @@ class AttackFlags:
     # auto, which fits itself to the model; autoattack, the standard suite; file.py:function; or any
     # of these. With gradients, fgsm bim pgd mim cw ead deepfool fmn fab apgd-ce apgd-t anneal
     # adaptive; to transfer, bsr di ti vmi taig; with scores, square prior cg score-drift
-    # bidirectional oars; with labels, adba ttba hsja rays drift repeated blinded.
+    # bidirectional oars; with labels, adba ttba hsja rays drift repeated blinded; in l0, sparse-pgd
+    # sparse-rs prune; for a patch, patch-pgd patch-rs prune.
     # To name one in the tables and in --set, write NAME=ATTACK.
     attacks: tuple[str, ...] = ("auto",)
     # Attack settings, such as pgd.steps=100 pgd.step_size=2/255.
@@ -121,6 +126,8 @@ class EvaluationRunFlags:
 
 def _threats(flags: ThreatFlags) -> dict["Threat", str]:
     """The threats of --norm and --eps, each with its radius as the user wrote it."""
+    from jaxdef.core.masked import Masked
+    from jaxdef.loading.masks import read_mask
     from jaxdef.loading.specs import open_threat
 
     norms, radii = flags.norm, flags.eps
@@ -134,6 +141,9 @@ def _threats(flags: ThreatFlags) -> dict["Threat", str]:
             "all the radii, or one for each, as in --norm linf linf l2 --eps 4/255 8/255 0.5"
         )
     kinds = {norm: open_threat(norm) for norm in flags.norm}
+    if flags.mask:
+        mask = read_mask(flags.mask)
+        kinds = {norm: Masked(kind, mask) for norm, kind in kinds.items()}
     distinct = dict.fromkeys(zip(norms, radii, strict=True))
     return {kinds[norm].replace(eps=parse_number(eps, "--eps")): eps for norm, eps in distinct}
 

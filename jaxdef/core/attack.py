@@ -36,6 +36,8 @@ class Task(Pytree):
         eight_bit: whether the defense is shown only multiples of 1/255.
         codec: with `survive`, the compression that each point passes through on its way to the
             defense. It is a differentiable function of one image, which the engine applies.
+        region: under a `Masked` threat, the pixels that may change, as (height, width, 1). The
+            `threat` is then the one inside it. `Objective` and the methods below keep to it.
 
     Example:
         >>> goal = jaxdef.Untargeted(labels[0])
@@ -51,6 +53,11 @@ class Task(Pytree):
     num_classes: int = static()
     eight_bit: bool = static(default=False)
     codec: Jpeg | None = None
+    region: Array | None = None
+
+    def _confine(self, point: Array) -> Array:
+        """The point, with the image's own pixels outside any region."""
+        return point if self.region is None else jnp.where(self.region, point, self.image)
 
     def distance(self, point: Array) -> Array:
         """How far a point lies from the image.
@@ -61,7 +68,7 @@ class Task(Pytree):
         Returns:
             The threat's distance.
         """
-        return self.threat.distance(self.image, point)
+        return self.threat.distance(self.image, self._confine(point))
 
     def project(self, point: Array) -> Array:
         """Bring a point within the threat.
@@ -72,7 +79,7 @@ class Task(Pytree):
         Returns:
             A point that the attacker may show.
         """
-        return self.threat.project(self.image, point)
+        return self._confine(self.threat.project(self.image, self._confine(point)))
 
     def snap(self, point: Array) -> Array:
         """What the defense is shown for a point, before any compression.
@@ -85,6 +92,7 @@ class Task(Pytree):
             L∞ each value is rounded. In other threats that could erase a small change, so its
             length is kept and spent on its largest values.
         """
+        point = self._confine(point)
         return onto_grid(self.threat, self.image, point) if self.eight_bit else point
 
     def _compressed(self, point: Array) -> Array:
@@ -93,6 +101,7 @@ class Task(Pytree):
 
     def _shown(self, point: Array) -> Array:
         """The point snapped and compressed. Gradients pass through the snapping unchanged."""
+        point = self._confine(point)
         if self.eight_bit:
             fixed = jax.lax.stop_gradient(point)
             point = self.snap(fixed) + (point - fixed)

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdef.core.sparse_threats import is_sparse
 from jaxdef.core.threats import Linf, Threat
 
 # In grey levels: a value this near a whole level is on it, and a smaller change is float32 noise.
@@ -129,7 +130,7 @@ def _in_own_threat(threat: Threat, image: Array, point: Array) -> Array:
 
 def rounds_each_value(threat: Threat) -> bool:
     """Whether `onto_grid` rounds each value by itself, so that a second call changes nothing."""
-    return threat._is_norm_ball and isinstance(threat, Linf)
+    return is_sparse(threat) or (threat._is_norm_ball and isinstance(threat, Linf))
 
 
 def reaches_grid(threat: Threat, image: Array) -> Array:
@@ -142,6 +143,8 @@ def onto_grid(threat: Threat, image: Array, point: Array) -> Array:
 
     `image` need not be 8-bit, as long as the threat `reaches_grid` from it.
     """
+    if is_sparse(threat):  # Its pixels may change by any amount, so rounding them costs nothing.
+        return _pixels(image, jnp.round(point * 255))
     if rounds_each_value(threat):
         return _in_linf(threat, image, point)
     if threat._is_norm_ball:

@@ -1,7 +1,7 @@
 """How far an attacker may move an image: `Threat`, and the balls of L∞, L2 and L1.
 
-Every method works on one image. A built-in ball is trusted, and any other threat is checked and
-handled more cautiously; see `Threat._is_norm_ball`.
+Every method works on one image. A built-in threat is trusted, and any other is checked and handled
+more cautiously; see `Threat._is_built_in`. `sparse_threats` and `masked` have the other built-ins.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxdef.core.errors import InputError
-from jaxdef.core.pytree import Pytree
+from jaxdef.core.pytree import Pytree, is_built_in
 from jaxdef.core.thresholds import cut_to_budget
 
 # A floor for denominators that may be 0.
@@ -71,6 +71,8 @@ def _require_by_keyword(kind: type) -> None:
 
     A dataclass would otherwise refuse them, since they follow `eps`, which has a default.
     """
+    if getattr(vars(kind).get("eps"), "kw_only", None) is True:  # Then they do not follow it.
+        return
     for name, hint in inspect.get_annotations(kind).items():
         if not hasattr(kind, name) and "ClassVar" not in str(hint):
             setattr(kind, name, dataclasses.field())
@@ -142,19 +144,33 @@ class Threat(Pytree):
     def _undefined(self, method: str) -> InputError:
         return InputError(f"{type(self).__name__} must define {method}(self, image, point)")
 
+    def _acts_as(self, kind: type) -> bool:
+        """Whether all its methods are those of this class, as in a subclass that changes none."""
+        methods = "distance", "allows", "project", "sample", "ascent"
+        return all(getattr(type(self), name) is getattr(kind, name) for name in methods)
+
     @property
     def _is_norm_ball(self) -> bool:
-        """Whether all its methods are those of one built-in threat, so that they are trusted."""
-        methods = "distance", "allows", "project", "sample", "ascent"
-        return any(
-            all(getattr(type(self), name) is getattr(kind, name) for name in methods)
-            for kind in THREATS.values()
-        )
+        """Whether it acts as `Linf`, `L2` or `L1`."""
+        return any(map(self._acts_as, THREATS.values()))
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether it acts as a built-in threat, so that its methods are trusted."""
+        named = (x for x in type(self).__mro__ if vars(x).get("_saved_name"))
+        return any(map(self._acts_as, filter(is_built_in, named)))
+
+    def _check_fits(self, image_shape: tuple[int, ...]) -> None:
+        """Raise an `InputError` if the threat makes no sense for images of this shape."""
+
+    def _nearest_radius(self, radius: float, image_shape: tuple[int, ...]) -> float:
+        """The radius to use in place of this one, since some threats take only whole numbers."""
+        return radius
 
     def _contains(self, image: Array, point: Array) -> Array:
         """Whether a point is allowed. In a user's threat, `distance` and `project` must agree."""
         allowed = self.allows(self.distance(image, point))
-        if self._is_norm_ball:
+        if self._is_built_in:
             return allowed
         return allowed & (jnp.abs(self.project(image, point) - point).max() <= _SETTLED)
 

@@ -35,6 +35,8 @@ class Traits:
         geometry: for an attack that moves in a way of its own and only then projects onto the
             threat, a phrase that follows "searches", such as "over squares of one colour". A run
             within a threat of your own quotes it in a warning.
+        reads_region: whether a query attack keeps to `Task.region` by itself. If not, a `Masked`
+            threat shows it only the region's pixels, packed into a smaller image.
 
     Example:
         >>> class Crops(jaxdef.attacks.FGSM):
@@ -53,6 +55,7 @@ class Traits:
     trusts_single_answers: bool = False
     pushes_to_radius: bool = False
     geometry: str | None = None
+    reads_region: bool = False
 
     @property
     def needs_gradient(self) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
+from jaxdef.core.masked import Masked, unmasked
 from jaxdef.core.threats import Threat
 from jaxdef.search.geometry import distances, widest_radius
 from jaxdef.search.judge import spread
@@ -50,10 +51,15 @@ def check_radius(threat: Threat, images: np.ndarray, labels: np.ndarray) -> list
 
     The usual cause is a radius in levels of 255, where one on pixels in [0, 1] is wanted.
     """
-    radius = float(np.asarray(threat.eps))
+    threat._check_fits(images.shape[1:])
+    # A mask hardly changes what a user would mean by a radius, so it is checked without one.
+    is_masked = isinstance(threat, Masked)
+    threat, radius = unmasked(threat), float(np.asarray(threat.eps))
     if not threat._is_norm_ball or np.isinf(radius):
         return []
     widest = diameter = widest_radius(threat, images.shape[1:])
+    if is_masked and radius <= widest:  # Leaving a region wholly free is a threat of its own.
+        return []
     if len(images) >= _FEWEST_FOR_A_DIAMETER and (labels != labels[0]).any():
         diameter = min(widest, _diameter_bound(threat, images, radius))
     if radius > diameter * (1 + 1e-5):

@@ -18,6 +18,7 @@ from jaxdef.attacks.cascade import map_members, members
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.goals import Targeted
+from jaxdef.core.masked import unmasked
 from jaxdef.core.threats import L1, L2, Linf
 from jaxdef.search.bfloat16 import in_precision
 from jaxdef.search.outcome import Outcome
@@ -59,7 +60,7 @@ def _budgets(version: Version, problem: Problem) -> str:
     if version == "rand":
         return f"APGD-CE and APGD-DLR, with {STEPS} steps each and {DRAWS} draws for each gradient"
     apgd = f"APGD-CE, APGD-T and FAB-T ({CLASSES} classes each)"
-    if isinstance(problem.threat, L1):
+    if isinstance(unmasked(problem.threat), L1):
         apgd = f"APGD-CE ({RUNS_IN_L1} runs), APGD-T ({RUNS_IN_L1} classes) and FAB-T ({CLASSES})"
     return f"{apgd}, with {STEPS} steps a run, and Square with {QUERIES:,} queries"
 

@@ -70,8 +70,8 @@ def choose_attacks(given: Any) -> dict[str, Attack]:
 
 
 def _value_or_id(threat: Threat) -> object:
-    """Built-in norm balls have no setting but the radius, so they can be compared by value."""
-    return repr(threat) if threat._is_norm_ball and threat._saved_name else id(threat)
+    """Built-in threats without a mask have only a radius, so they can be compared by value."""
+    return repr(threat) if threat._is_built_in and threat._saved_name else id(threat)
 
 
 def choose_threats(given: Any) -> dict[str, Threat]:

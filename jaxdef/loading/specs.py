@@ -11,6 +11,7 @@ from jaxdef.adapters import as_defense
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
+from jaxdef.core.sparse_threats import L0, Patch
 from jaxdef.core.threats import THREATS, Threat
 from jaxdef.loading.model_files import names_a_model_file
 from jaxdef.loading.user_files import call_factory
@@ -52,11 +53,12 @@ def open_attack(spec: str) -> tuple[str, Attack]:
 
 def open_threat(spec: str) -> Threat:
     """The threat for a norm's name or for `file.py:function`. The caller sets its radius."""
-    if spec in THREATS:
-        return THREATS[spec]()
+    known = THREATS | {kind.name: kind for kind in (L0, Patch)}
+    if spec in known:
+        return known[spec]()
     if not names_a_function(spec):
         raise InputError(
-            f"no norm is named {spec!r}; pass file.py:function, or choose from {', '.join(THREATS)}"
+            f"no norm is named {spec!r}; pass file.py:function, or choose from {', '.join(known)}"
         )
     threat = call_factory(spec)
     if not isinstance(threat, Threat):

@@ -13,6 +13,7 @@ _MEASURES = {
     "inconclusive": "the attack proved too weak, so what it left is not robust accuracy",
     "L∞": "the largest change to any pixel value, on pixels in [0, 1]",
     "L2": "the Euclidean length of the change",
+    "L0": "the number of pixels that change",
     "L1": "the sum of the absolute changes",
 }
 THREAT_MODELS = {
@@ -54,6 +55,11 @@ _ATTACKS = {
     "fab": "a search for the least change, by projections onto the linearised boundary",
     "autoattack": "Croce and Hein's standard suite of attacks, with its fixed budgets",
     "anneal": "gradient steps on a softened model, from many starts",
+    "sparse-pgd": "gradient steps on a few pixels, and then swaps that the gradient guides",
+    "sparse-rs": "Sparse-RS, a random search over a few pixels that needs scores",
+    "patch-pgd": "gradient steps on a patch, at many places",
+    "patch-rs": "Sparse-RS for patches, a random search that needs scores",
+    "prune": "a search that restores the pixels of an example, and needs only labels",
     "auto": "a cascade of attacks that fits itself to the model",
     "adaptive": "a gradient attack that allows for random draws, hard steps or abstention",
     "cascade": "several attacks in turn, each on the images that are still unbroken",

@@ -12,6 +12,8 @@ MISSING = "–"
 """What a table shows where it has no figure."""
 
 _MOST_PERCENT_DIGITS = 5
+# How the name of a threat with a mask begins.
+MASKED = "masked-"
 
 
 def radius_text(eps: float) -> str:
@@ -24,6 +26,8 @@ def radius_text(eps: float) -> str:
 
 def norm_text(norm: str) -> str:
     """A norm as papers write it, such as "L∞". Any other threat keeps its name."""
+    if norm.startswith(MASKED):
+        return f"masked {norm_text(norm.removeprefix(MASKED))}"
     return "L∞" if norm == "linf" else re.sub(r"^l(\d)$", r"L\1", norm)
 
 
@@ -35,6 +39,8 @@ def radius_label(norm: str) -> str:
 
 def threat_text(norm: str, radius: str) -> str:
     """A threat in a few words, such as "L∞ 8/255" or "20×20 patch"."""
+    if norm.startswith(MASKED):
+        return f"masked {threat_text(norm.removeprefix(MASKED), radius)}"
     if radius.lower() == "inf":
         return f"unbounded {norm_text(norm)}"
     return f"{radius}×{radius} patch" if norm == "patch" else f"{norm_text(norm)} {radius}"

@@ -15,6 +15,7 @@ import numpy as np
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.attack import GradientAttack
+from jaxdef.core.masked import unmasked
 from jaxdef.core.precision import Precision
 from jaxdef.core.runtime.policy import policy
 from jaxdef.search.judge import Judge, margins_of
@@ -64,7 +65,7 @@ def _change_per_pixel(problem: Problem) -> float:
     """How far the threat lets all of an image's values move at once."""
     values = problem.images[0].size
     radius = float(np.asarray(problem.threat.eps))
-    return radius / {"l2": values**0.5, "l1": values}.get(problem.threat.name, 1)
+    return radius / {"l2": values**0.5, "l1": values}.get(unmasked(problem.threat).name, 1)
 
 
 def _is_brief(problem: Problem, count: int) -> bool:

@@ -11,6 +11,8 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic, RefusalError
 from jaxdef.core.errors import InputError
+from jaxdef.core.masked import unmasked
+from jaxdef.core.sparse_threats import is_sparse
 from jaxdef.core.threats import Threat
 from jaxdef.search.arguments import check_one_radius
 
@@ -21,7 +23,7 @@ def _supports(attack: Attack, threat: Threat) -> bool:
     if threat_names & set(attack.norms):
         return True
     # An attack that works in both norms knows a threat only by its methods, so a user's will do.
-    return {"linf", "l2"} <= set(attack.norms) and not threat._is_norm_ball
+    return {"linf", "l2"} <= set(attack.norms) and not threat._is_built_in
 
 
 def check_pairing(attack: Attack, threat: Threat) -> None:
@@ -30,11 +32,14 @@ def check_pairing(attack: Attack, threat: Threat) -> None:
         name = type(attack).__name__
         raise InputError(f"the attack is a {name}; pass an instance such as attacks.PGD()")
     check_one_radius(threat)
+    threat = unmasked(threat)
     for member in members(attack):
         name = type(member).__name__
         if not _supports(member, threat):
             remedy = f"use {' or '.join(member.norms)}"
-            if not threat._is_norm_ball:
+            if is_sparse(threat):
+                remedy += f", or for {threat.name} the attack auto"
+            elif not threat._is_built_in:
                 remedy += ", or an attack such as PGD that takes any threat"
             raise InputError(f"{name} does not work in {threat.name}; {remedy}")
         if not member.minimal and np.isinf(threat.eps):
@@ -54,7 +59,7 @@ def check_geometry(attacks: Sequence[Attack], threat: Threat) -> list[Diagnostic
     Some attacks move in a way of their own, and are only projected onto the threat afterwards.
     """
     geometries = [attack.traits().geometry for attack in attacks]
-    if threat._is_norm_ball or None in geometries:
+    if threat._is_built_in or None in geometries:
         return []
     name = type(innermost(attacks[0])).__name__
     facts = {"attack": name, "threat": threat.name, "geometry": str(geometries[0])}

@@ -13,6 +13,7 @@ from jaxdef.compiler import saved
 from jaxdef.core.eight_bit import onto_grid, reaches_grid
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import to_float
+from jaxdef.core.masked import region_of
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.threats import Threat
 
@@ -100,15 +101,14 @@ _CONFINE = {x: partial(confine, eight_bit=x) for x in (False, True)}
 
 
 def confined(threat: Threat, images: np.ndarray, points: np.ndarray, eight_bit: bool) -> np.ndarray:
-    """`confine` for every row. Only a user's threat needs it: a norm ball's projection is exact."""
-    if threat._is_norm_ball or not len(points):
+    """`confine` for every row. Only a user's threat needs it: a built-in projection is exact."""
+    if threat._is_built_in or not len(points):
         return points
     return _each(_CONFINE[bool(eight_bit)], threat, images, points)
 
 
 def widest_radius(threat: Threat, image_shape: tuple[int, ...]) -> float:
-    """The distance from black to white. It is infinite if no radius allows that."""
-    black = np.zeros((1, *image_shape), np.float32)
-    return float(
-        max(distances(threat, black, black + 1)[0], distances(threat, black + 1, black)[0])
-    )
+    """The distance from black to white, within any mask; infinite if no radius allows that."""
+    black, region = np.zeros((1, *image_shape), np.float32), region_of(threat)
+    white = black + (1 if region is None else region)
+    return float(max(distances(threat, black, white)[0], distances(threat, white, black)[0]))

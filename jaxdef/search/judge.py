@@ -142,6 +142,7 @@ class Judge:
     ) -> Verdict:
         """The answers for examples that were made elsewhere. Any outside the threat is refused."""
         examples = to_float(examples)
+        threat._check_fits(self.images.shape[1:])
         distance = distances(threat, self.images, examples)
         if not threat.allows(distance.max()):
             note = "; with survive, it is rounded to 8 bits first" if self.settings.survive else ""
@@ -149,7 +150,7 @@ class Judge:
                 f"example {distance.argmax()} is {distance.max():.4g} from its image, beyond the "
                 f"radius of {threat.eps:.4g}{note}"
             )
-        if not threat._is_norm_ball:
+        if not threat._is_built_in:
             inside = contained(threat, self.images, examples)
             if not inside.all():
                 raise InputError(

@@ -20,6 +20,7 @@ from jaxdef.adapters.black_box import mask_black_boxes
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.adapters.search_copies import compile_hosted
 from jaxdef.attacks.cascade import members
+from jaxdef.attacks.query.packed import kept_to_region
 from jaxdef.compiler import has_hard_steps_between_layers, until_finished
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
@@ -120,7 +121,7 @@ def _search(
 
 def _example(search: Search, job: Job, lane: Lane) -> Array:
     point, threat = harvest_one(search, job, lane).point, search.threat
-    return point if threat._is_norm_ball else confine(threat, job.image, point, search.eight_bit)
+    return point if threat._is_built_in else confine(threat, job.image, point, search.eight_bit)
 
 
 def _fools(defense: Defense, key: Array, point: Array, goal: Goal, settled: Array) -> Array:
@@ -288,6 +289,7 @@ def perturb(
     defense, images = as_defense(model), batch.checked_images(images)
     batch.check_attack(attack, threat)
     shape = images.shape[1:]
+    threat._check_fits(shape)
     classes = count_classes(defense, shape)
     check_scores(attack, defense)
     given = Batch.of(key, images, labels, threat, targets, starts, classes, soft=loss is not None)
@@ -298,6 +300,7 @@ def perturb(
         x.map_surrogate(partial(with_search_copies, image_shape=shape)) for x in members(attack)
     ]
     warn(check_geometry(attacks, threat))
+    attacks = [kept_to_region(x, threat) for x in attacks]
     if loss is not None:
         loss = partial(loss)  # A new object is traced anew: the loss may have changed since.
     run = partial(_perturb, classes, loss, eight_bit, precision)

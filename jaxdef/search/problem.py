@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.refresh import refresh_attack
+from jaxdef.attacks.query.packed import kept_to_region
 from jaxdef.core.attack import Attack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
@@ -189,7 +190,7 @@ class Problem:
             self.attack, defense, self.settings.precision, self.search_copy.rewrite
         )
         return Search(
-            attack=self.attack,
+            attack=kept_to_region(self.attack, self.threat),
             defense=searched,
             bfloat16=bfloat16,
             threat=self.threat,

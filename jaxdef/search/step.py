@@ -19,6 +19,7 @@ from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.eight_bit import reaches_grid, rounds_each_value
 from jaxdef.core.goals import Goal
 from jaxdef.core.jpeg import Jpeg
+from jaxdef.core.masked import region_of, unmasked
 from jaxdef.core.pytree import Pytree, select, static
 from jaxdef.core.runtime.policy import policy
 from jaxdef.core.stateful import Memory, with_memory
@@ -76,8 +77,9 @@ class Search(Pytree):
         return jax.tree.map(either, self, rest, is_leaf=lambda x: x is None or _is_model(x))
 
     def task(self, job: "Job") -> Task:
-        shared = self.num_classes, self.eight_bit, self.codec
-        return Task(job.image, job.goal, self.threat, job.starts, *shared)
+        threat, region = unmasked(self.threat), region_of(self.threat)
+        shared = self.num_classes, self.eight_bit, self.codec, region
+        return Task(job.image, job.goal, threat, job.starts, *shared)
 
 
 def _is_model(node: Any) -> bool:

@@ -16,6 +16,7 @@ from jaxdef.core.attack import Task
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError, cause_of
 from jaxdef.core.images import to_float
+from jaxdef.core.masked import Masked, unmasked
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime.backend import compiled
 from jaxdef.core.threats import Threat, clip_pixels
@@ -169,10 +170,13 @@ def _survives_rounding(threat: Threat, image: Array) -> Array:
 
 def check_threat(threat: Threat, images: np.ndarray, eight_bit: bool) -> list[Diagnostic]:
     """Raise for a user's threat that is certainly wrong, and return warnings for lesser faults."""
-    if threat._is_norm_ball:
+    threat._check_fits(images.shape[1:])
+    if threat._is_built_in:
         return []
     chosen = to_float(images[np.arange(_CHECKED_IMAGES) % len(images)])
-    faults, name = faults_of(threat, chosen), type(threat).__name__
+    faults, name = faults_of(threat, chosen), type(unmasked(threat)).__name__
+    if isinstance(threat, Masked):
+        name = f"the masked {name}"
     if certain := [fault for fault in faults if fault.certain]:
         raise InputError(f"{name}'s {certain[0].text}; see jaxdef.testing.check_threat")
     if eight_bit and not np.all(_survives_rounding(as_arrays(threat), chosen)):

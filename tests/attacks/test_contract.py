@@ -60,6 +60,7 @@ def test_every_attack_is_under_contract():
         "Cascade",
         "CGAttack",
         "PriorGuided",
+        *("PatchPGD", "PatchRS", "Prune", "SparsePGD", "SparseRS"),
     }
 
 

@@ -97,7 +97,8 @@ class CGAttack(QueryAttack, saved_as="cg"):
         require_range(self, "population", low=4)
 
     def traits(self) -> Traits:
-        return super().traits().replace(geometry="the corners of an L∞ ball")
+        # Its flow needs the whole image, and each query changes all of any region.
+        return super().traits().replace(geometry="the corners of an L∞ ball", reads_region=True)
 
     def init(self, key: Array, task: Task) -> _State:
         if self.flow is None:

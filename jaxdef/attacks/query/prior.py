@@ -81,7 +81,7 @@ class PriorGuided(QueryAttack, saved_as="prior"):
             object.__setattr__(self, "surrogate", as_defense(self.surrogate))
 
     def traits(self) -> Traits:
-        return super().traits().replace(gradient="surrogate")
+        return super().traits().replace(gradient="surrogate", reads_region=True)
 
     def map_surrogate(self, change: Callable[[Defense], Defense]) -> Self:
         if self.surrogate is None:
@@ -105,9 +105,11 @@ class PriorGuided(QueryAttack, saved_as="prior"):
         draws = jax.random.uniform(class_key, (task.num_classes + 1,), minval=-1)
         toward = finite(jax.grad(lambda z: -score_loss(task.goal, z))(best.scores))
         weights = jnp.where(stuck & (draws[0] < 0), draws[1:], toward)
-        gradient = finite(pull_back(weights.astype(scores.dtype))[0])
+        free = 1 if task.region is None else task.region
+        gradient = free * finite(pull_back(weights.astype(scores.dtype))[0])
         # Where the surrogate is flat, any direction beats asking the same again.
-        return jnp.where(gradient.any(), gradient, jax.random.normal(noise_key, gradient.shape))
+        noise = free * jax.random.normal(noise_key, gradient.shape)
+        return jnp.where(gradient.any(), gradient, noise)
 
     def init(self, key: Array, task: Task) -> _State:
         if self.surrogate is None:

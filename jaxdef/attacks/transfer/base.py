@@ -71,13 +71,13 @@ class ModifiedObjective(Objective):
             return x
 
         def copied(x: Array) -> tuple[Array, Array]:
-            # Round and compress before warping, since a codec's slopes hold only for its own input.
+            # Mask, round and compress before warping: each holds only for the picture as it lies.
             shown = self.task._shown(x)
             return jax.vmap(warped, (0, None))(keys, shown), shown
 
         keys = jax.random.split(jax.random.fold_in(self.key, _COPIES_STREAM), self.copies)
         copies, pull_back, shown = jax.vjp(copied, point, has_aux=True)
-        direct = self.task.replace(eight_bit=False, codec=None)
+        direct = self.task.replace(eight_bit=False, codec=None, region=None)
         # The point itself is row 0, since only its own verdict may count as a success. Putting it
         # in the copies' batch means that the model is compiled once.
         probes = jax.vmap(lambda key, x: self._plain(key).replace(task=direct).probe(x, loss))(
@@ -96,6 +96,8 @@ class ModifiedObjective(Objective):
         gradient = probe.gradient
         for change in self.filters:
             gradient = _each_entry(change, gradient, first=0)
+        if self.task.region is not None:  # A filter may have spread the gradient beyond it.
+            gradient = jnp.where(self.task.region, gradient, 0)
         return probe._replace(gradient=finite(gradient + self.correction))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxdef.report.text import listed, norm_text
+from jaxdef.report.text import MASKED, listed, norm_text
 from jaxdef.storage.runs.run import Run
 
 # What the radius limits in each built-in threat.
@@ -17,9 +17,12 @@ _NO_BOUND = "The change has no bound, so the distances ({norm}) are the main res
 
 def bound_sentence(settings: dict[str, Any]) -> str:
     """How far an image may move in one cell."""
-    eps, norm = str(settings["eps"]), settings["norm"]
+    eps, norm = str(settings["eps"]), settings["norm"].removeprefix(MASKED)
     text = _NO_BOUND if eps.lower() == "inf" else _BOUNDS.get(norm, _OTHER_BOUND)
-    return text.format(eps=eps, norm=norm_text(norm))
+    text = text.format(eps=eps, norm=norm_text(norm))
+    if mask := settings.get("threat_settings", {}).get("masked_to"):
+        text += f" A mask confines the change to {mask['extent']}."
+    return text
 
 
 def condition_sentences(settings: dict[str, Any]) -> list[str]:

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from jaxdef.core.attack import Attack
+from jaxdef.core.masked import Masked, unmasked
+from jaxdef.core.pytree import digest_of_leaves
 
 
 def recorded(node: Any) -> Any:
@@ -15,6 +17,9 @@ def recorded(node: Any) -> Any:
     Anything that is not a plain setting, such as an array of weights, is replaced by the name of
     its type.
     """
+    if isinstance(node, Masked):
+        digest = digest_of_leaves((np.array(node.mask.shape), node.mask))[:16]
+        return recorded(unmasked(node)) | {"masked_to": {"extent": node._extent, "digest": digest}}
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {x.name: recorded(getattr(node, x.name)) for x in dataclasses.fields(node)}
     if isinstance(node, tuple | list) and all(
