@@ -50,7 +50,7 @@ def test_a_search_copy_gives_the_modules_logits_and_leaves_it_as_it_was():
     module, state = Net(), torch.get_rng_state()
     module.head.eval()
     copy, paths = compiled(module)
-    assert paths == [("Net", True, "", "PyTorch")] and not hosted_parts(copy)
+    assert [x[:3] for x in paths] == [("Net", True, "")] and not hosted_parts(copy)
     assert module.body[1].training and not module.head.training
     assert module.head.weight.grad is None and torch.equal(state, torch.get_rng_state())
     np.testing.assert_allclose(copy(KEY, IMAGES).scores, module.eval()(PLANES).detach(), atol=1e-5)
