@@ -69,7 +69,7 @@ def _differences(version: Version, problem: Problem, outcome: Outcome) -> Iterat
     """A clause for each way in which the model or the settings depart from the authors' case."""
     classes, threat, settings = problem.num_classes, problem.threat, problem.settings
     if not (threat._is_norm_ball and isinstance(threat, Linf | L2 | L1)):
-        yield f"the threat is {threat.name}, for which the suite is not defined"
+        yield f"the threat is {threat!r}, for which the suite is not defined"
     if isinstance(problem.goals, Targeted):
         yield "every attack aimed at the given target"
     elif version == "standard" and classes <= CLASSES:

@@ -31,7 +31,7 @@ def _at_speeds(speeds: Array | float, slopes: Array, room: Array, gap: Array) ->
 
     start = gap / jnp.maximum(jnp.sum(slopes * speeds), TINY)
     time, _, _ = jax.lax.while_loop(
-        lambda carry: carry[1] & (carry[2] < _MOST_STEPS), improve, (start, gap > 0, 0)
+        lambda carry: carry[1] & (carry[2] < _MOST_STEPS), improve, (start, gap > 0, jnp.array(0))
     )
     return jnp.minimum(time * speeds, room)
 

@@ -124,7 +124,7 @@ class Square(QueryAttack, saved_as="square"):
     def _repainted(self, key: Array, task: Task, point: Array, area: Array) -> Array:
         """`point` with a random square set to the image ± ε, with one sign for each channel."""
         height, width, channels = task.image.shape
-        side, size = jnp.sqrt(area * height * width), task.threat.eps
+        side, size = jnp.sqrt(area * height * width), jnp.asarray(task.threat.eps)
         projects = not task.threat._is_norm_ball
         if projects:
             # A user's threat may be sparse, and its radius need not be in pixel values. So draw a
