@@ -72,7 +72,7 @@ class _OnPacked(Threat):
         return self.packing.pack(self.threat.ascent(self.packing.unpack(gradient, 0)))
 
 
-class Packed(QueryWrapper):
+class Packed(QueryWrapper):  # type: ignore[misc]
     """Runs `base` on the small image, and puts each of its points back into the whole."""
 
     packing: Packing  # type: ignore[misc]
