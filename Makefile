@@ -11,7 +11,8 @@ QUICK := -m 'not slow and not hub and not paper'
 JAX_DEPENDENT := core compiler models search/test_run.py search/test_perturb.py \
 	attacks/test_adaptive.py attacks/test_bpda.py storage/test_behaviour.py \
 	storage/test_checkpoint.py adapters/test_host_calls.py adapters/test_black_box.py \
-	adapters/test_flax.py adapters/test_pytorch.py detectors/test_layers.py test_compatibility.py
+	adapters/test_flax.py adapters/test_input_forms.py adapters/test_pytorch.py \
+	detectors/test_layers.py test_compatibility.py
 
 .PHONY: demo benchmark test test-slow test-hub test-paper test-jax lint
 
