@@ -24,6 +24,8 @@ def _adapted(attack: QueryAttack, findings: Findings) -> QueryAttack:
 class L1Repertoire(Repertoire):
     """`Auto`'s attacks within an L1 ball."""
 
+    is_weak_by_labels = True
+
     def gradient_searches(self, auto: Auto, findings: Findings) -> list[Search]:
         """`Anneal` leads, since APGD needs a full run to find how sparse its steps should be."""
         brief = super().gradient_searches(auto.replace(effort="quick"), findings)[0]

@@ -110,6 +110,8 @@ class Repertoire:
 
     full_queries = 34, 30
     """The percentages of `Auto.queries` for the full runs by scores and by labels, if both run."""
+    is_weak_by_labels = False
+    """Whether a figure that rests on `by_labels` alone is inconclusive."""
 
     def __init__(self, threat: Threat) -> None:
         self.threat = threat

@@ -8,11 +8,12 @@ from jaxdef.attacks.gradient.pgd import BIM
 from jaxdef.auto.hidden_randomness import with_hidden_randomness
 from jaxdef.auto.naive import naive_figure
 from jaxdef.auto.passes import Passes
-from jaxdef.auto.plan import Pass
+from jaxdef.auto.plan import Pass, repertoire_for
 from jaxdef.auto.planted import rehearse_attack_test, run_attack_test
 from jaxdef.auto.side_budget import NAIVE, SWEEP, WEAKER, SidePlan, plan_side_work
 from jaxdef.auto.sweep import accuracy_by_radius, sweep
 from jaxdef.auto.weaker_attackers import attacks_with_less, with_weaker_attackers
+from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.output.progress import say
 from jaxdef.core.output.run_progress import aside
 from jaxdef.search.attempt import attempt
@@ -51,10 +52,20 @@ def _clauses(passes: Passes) -> tuple[str, ...]:
     return (*(x.sentence for x in in_modules), *findings.clauses())
 
 
+def _check_labels_suffice(problem: Problem, outcome: Outcome) -> list[Diagnostic]:
+    """A diagnostic if images are left by label-only attacks, in a threat where those are weak."""
+    threat, left = problem.threat, (~outcome.success).sum()
+    if left and outcome.threat_model == "boundary" and repertoire_for(threat).is_weak_by_labels:
+        return [Diagnostic("labels-only", {"left": left}, {"threat": threat.name})]
+    return []
+
+
 def _explained(passes: Passes, outcome: Outcome) -> Outcome:
     """The outcome, with what the passes found in the model and did about it."""
     findings = (*outcome.findings, *_clauses(passes), *passes.shortfalls())
     remedies = (*outcome.remedies, *passes.remedies.items())
+    doubts = _check_labels_suffice(passes.problem, outcome)
+    outcome = outcome._diagnosed([*outcome.diagnostics, *doubts])
     return outcome.replace(findings=tuple(dict.fromkeys(findings)), remedies=remedies)
 
 

@@ -119,8 +119,8 @@ class EvaluationRunFlags:
     # With none, adversarial/ holds each image's results but not its example.
     examples: Literal["all", "none"] = "all"
     # Kinds of diagnostic that are only to be warned of, and not refused or corrected. A refusal
-    # names its kind. one-draw and zero-gradient give a naive attacker's figure. weak-attack and
-    # late-breaks accept a figure that would be inconclusive.
+    # names its kind. one-draw and zero-gradient give a naive attacker's figure. weak-attack,
+    # late-breaks and labels-only accept a figure that would be inconclusive.
     allow: tuple[str, ...] = ()
 
 

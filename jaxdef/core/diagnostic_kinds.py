@@ -169,6 +169,13 @@ _INCONCLUSIVE = {
         "Raise --queries.",
         allowable=True,
     ),
+    "labels-only": Kind(
+        "inconclusive",
+        "The attack had only labels, with which it misses many breaks in {threat}, so some of the "
+        "{left} images that it left may be breakable.",
+        "Give it the model's scores or gradients.",
+        allowable=True,
+    ),
 }
 
 # It cannot be known whether the figure is wrong.

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 
 from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.diagnostic import Diagnostic
-from jaxdef.core.diagnostic_kinds import INCONCLUSIVE_KINDS
 from jaxdef.core.output.warnings import warn
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.search.accuracy_curve import checked_radii, correct_at
@@ -127,7 +126,7 @@ class Outcome(Pytree, saved_as="outcome"):
 
     def _concluded(self) -> "Outcome":
         """A copy whose diagnostics say whether the figure for these images is inconclusive."""
-        diagnostics = [x for x in self.diagnostics if x.kind not in INCONCLUSIVE_KINDS]
+        diagnostics = [x for x in self.diagnostics if x.kind not in ("weak-attack", "late-breaks")]
         if self.attack_test is not None:
             diagnostics += self.attack_test.check()
         if self.broken_at is not None:

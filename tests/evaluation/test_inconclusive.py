@@ -108,6 +108,16 @@ def test_the_explanation_survives_chunks_the_cache_and_the_folder(scripted, tmp_
 
 
 @pytest.mark.slow
+def test_labels_alone_give_no_robust_accuracy_in_l1(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_evaluation, "chunk_size", lambda *_: 8)
+    auto = jaxdef.attacks.Auto(access="labels", effort="quick", queries=400, side_work="none")
+    arguments = auto, linear, IMAGES, LABELS, jaxdef.L1(0.01)
+    results = jaxdef.evaluate(*arguments, out=tmp_path)
+    assert results.details["inconclusive"] == {"auto": ["labels-only"]}
+    assert not jaxdef.evaluate(*arguments, out=tmp_path, allow="labels-only").inconclusive
+
+
+@pytest.mark.slow
 def test_too_few_queries_give_no_robust_accuracy(tmp_path, capsys, with_report):
     # A linear model's break is known in closed form, and at this radius every image has one.
     margins = np.abs(np.diff(linear(IMAGES)))

@@ -15,6 +15,7 @@ from jaxdef.storage.runs.run import Run
 _REASONS = {
     "weak-attack": "it missed breaks that were planted in the model",
     "late-breaks": "its queries ran out too soon",
+    "labels-only": "it had only labels, which say too little in this threat",
 }
 
 
