@@ -14,7 +14,7 @@ from jaxdef.adapters.hosted import Host, Hosted, NoGradientError, on_host
 from jaxdef.adapters.onnx import runtime
 from jaxdef.adapters.onnx.files import read_model
 from jaxdef.adapters.onnx.inputs import Input, InputForm, Shape
-from jaxdef.adapters.onnx.outputs import expose_scores
+from jaxdef.adapters.onnx.outputs import expose_scores, is_picked_probability
 from jaxdef.core.defense import ABSTAIN, Verdict
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
@@ -80,6 +80,10 @@ class Session(ChoosesFingerprint):
         logits, mixes_batch = self._run(form, images)[1], False
         if logits.shape[1] == 1 and logits.dtype.kind != "f":
             raise InputError(f"{self.name} gives only a label; wrap it in jaxdef.BlackBox")
+        if logits.shape[1] == 1 and is_picked_probability(self.model.graph, self.scores.logits):
+            raise InputError(
+                f"{self.name} gives only one of its probabilities; export it with all of them"
+            )
         if form.batch_size > 1:
             images[1:] = 0.5 * images[1:] ** 4
             images[0] *= 0.75

@@ -13,8 +13,10 @@ _KEEPING_ORDER = {
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
     *("QuantizeLinear", "DequantizeLinear"),
 }
-# These turn scores into a label, or into a table by class.
-_SUMMARISING = {"ArgMax", "ZipMap"}
+# These turn scores into a label, into the leading classes, or into a table by class.
+_SUMMARISING = {"ArgMax", "TopK", "ZipMap"}
+# These may pick one of the scores, such as the confidence in the label.
+_PICKING = {"ReduceMax", "Gather", "GatherElements", "GatherND", "Slice", "Split"}
 # What the scores' name is likely to hold, the likeliest first.
 _USUAL_NAMES = "logit", "prob|score|softmax", "pred|class"
 
@@ -81,8 +83,10 @@ def _could_be_scores(output: onnx.ValueInfoProto) -> bool:
 def _choose_output(graph: onnx.GraphProto, wiring: Wiring) -> str | None:
     """The output that holds the classes' scores or the label, or None if several might."""
     outputs = [x for x in graph.output if _could_be_scores(x)]
-    outputs = outputs or [x for x in graph.output if wiring.last_node(x.name, _SUMMARISING)]
-    names = [x.name for x in outputs or graph.output]
+    labels = [x for x in graph.output if wiring.last_node(x.name, _SUMMARISING)]
+    if labels:  # A confidence often comes with them.
+        outputs = [x for x in outputs if not wiring.last_node(x.name, _PICKING)]
+    names = [x.name for x in outputs or labels or graph.output]
     for pattern in _USUAL_NAMES:
         names = [x for x in names if re.search(pattern, x, re.IGNORECASE)] or names
     names = [x for x in names if not re.search("aux|embed|feat", x, re.IGNORECASE)] or names
@@ -90,6 +94,13 @@ def _choose_output(graph: onnx.GraphProto, wiring: Wiring) -> str | None:
     earlier = {source for name in names for source in wiring.leading_to(name)[:-1]}
     names = [x for x in names if x not in earlier]
     return names[0] if len(names) == 1 else None
+
+
+def is_picked_probability(graph: onnx.GraphProto, name: str) -> bool:
+    """Whether a value is picked from among a softmax's or a sigmoid's results."""
+    wiring = Wiring(graph)
+    picking = wiring.last_node(name, _PICKING)
+    return bool(picking and wiring.last_node(picking.input[0], _SOFTMAXES))
 
 
 def _dequantised_input(graph: onnx.GraphProto, node: onnx.NodeProto) -> str:
