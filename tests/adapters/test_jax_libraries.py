@@ -171,6 +171,24 @@ def test_keras_gets_bytes_only_if_it_scales_them_down():
     assert_is_the_network(in_keras(shrink, dtype="uint8"), np.round(IMAGES * 255) / 255)
 
 
+def test_keras_gets_bytes_if_it_subtracts_their_mean():
+    model = in_keras(keras.applications.resnet50.preprocess_input)
+    expected = reference(255 * IMAGES[..., ::-1] - [103.939, 116.779, 123.68])
+    np.testing.assert_allclose(scores(model), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", None])
+def test_a_keras_model_with_one_output_has_two_classes(activation):
+    head = layers.Dense(1, activation)
+    model = keras.Sequential([keras.Input((6, 9, 3)), layers.Flatten(), head])
+    # These weights saturate the sigmoid, so the gradient must come from the logit behind it.
+    head.set_weights([np.full((162, 1), 1000.0), np.array([-81_000.0])])
+    labels = (IMAGES.mean((1, 2, 3)) > 0.5).astype(int)
+    assert jaxdef.predict(model, IMAGES).label.tolist() == labels.tolist()
+    examples = jaxdef.craft(attacks.FGSM(), model, IMAGES, labels, Linf(0.2))
+    assert ((examples.mean((1, 2, 3)) > 0.5) != labels).all()
+
+
 def test_a_keras_model_that_was_trained_on_small_pixels_despite_its_rescaling_is_found():
     toy, images, labels = toy_problem(64)
     head = layers.Dense(4)

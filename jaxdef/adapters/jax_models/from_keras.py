@@ -24,6 +24,8 @@ from jaxdef.storage.fingerprints.contents import is_from
 # A model takes bytes if it multiplies its input by a factor in this range before its first layer.
 # That covers 1/255 and 1/127.5, with or without a division by a deviation.
 _GAINS_FOR_BYTES = 1e-3, 0.1
+# So does one that scales nothing, and subtracts a mean above this, as Caffe's models do.
+_LEAST_MEAN_OF_BYTES = 50
 _SIDE_IF_FREE = 224
 
 
@@ -61,6 +63,27 @@ def _is_seed(variable: Any) -> bool:
     return variable.name == "seed_generator_state"
 
 
+def _last_activation(model: Any) -> str | None:
+    """The name of the activation that a model ends in, if its last step is a layer with one."""
+    steps = getattr(model, "layers" if is_from("keras", "Sequential", model) else "operations", ())
+    if steps:
+        return _last_activation(steps[-1])
+    name = getattr(getattr(model, "activation", None), "__name__", None)
+    # `Activation("linear")` is only a cast, and may well follow a sigmoid.
+    return None if name == "linear" and not model.weights else name
+
+
+def _for_two_classes(model: Any, score: Array) -> Array:
+    """A binary classifier's single score, with that of class 0 before it.
+
+    If its meaning is unknown it stays as it is, and `Verdict` says what to return.
+    """
+    activation = _last_activation(model)
+    if activation not in ("sigmoid", "linear"):
+        return score
+    return jnp.hstack([1 - score if activation == "sigmoid" else jnp.zeros_like(score), score])
+
+
 @dataclasses.dataclass(frozen=True)
 class _KerasCall:
     model: Any
@@ -90,7 +113,10 @@ class _KerasCall:
                 shape = jax.tree.leaves(declared)[0].shape
                 raise ValueError(f"its input is declared with the shape {shape}") from error
         outputs = jax.tree.leaves(output)
-        return outputs[0] if len(outputs) == 1 else output
+        if len(outputs) != 1:
+            return output
+        (scores,) = outputs
+        return _for_two_classes(self.model, scores) if scores.shape[1:] == (1,) else scores
 
 
 class _Value(NamedTuple):
@@ -122,7 +148,7 @@ def _first_layers_input(traced: Any, values: list[Any], images: np.ndarray) -> n
 
 
 def _takes_bytes(call: _KerasCall, values: list[Any]) -> bool:
-    """Whether the model declares integer pixels, or scales them down about 255 times."""
+    """Whether the model declares integer pixels, or scales or centres them as bytes."""
     if _takes_integers(call.model):
         return True
     declared = jax.tree.leaves(_declared_input(call.model))
@@ -138,7 +164,9 @@ def _takes_bytes(call: _KerasCall, values: list[Any]) -> bool:
         return False
     if lit is None or dark is None:
         return False
-    return bool(_GAINS_FOR_BYTES[0] < np.abs(lit - dark).max() < _GAINS_FOR_BYTES[1])
+    gain = np.abs(lit - dark).max()
+    centres_bytes = np.isclose(gain, 1, 0.1) and -dark.min() > _LEAST_MEAN_OF_BYTES
+    return bool(_GAINS_FOR_BYTES[0] < gain < _GAINS_FOR_BYTES[1] or centres_bytes)
 
 
 def from_keras(model: Any) -> KeyedClassifier:
