@@ -105,8 +105,8 @@ def as_defense(model: Any) -> Defense:
         return wrap_module(model)
     if is_from("flax.nnx", "Module", model):
         return from_nnx(model)
-    if is_from("flax.linen", "Module", model) and model.scope is None:
-        return from_linen(model)
+    if is_from("flax.linen", "Module", model):
+        return from_linen(model) if model.scope is None else from_linen(*model.unbind())
     if is_from("equinox", "Module", without_transforms(model)):
         return from_equinox(model)
     if is_transformed(model) or is_haiku_apply(model):

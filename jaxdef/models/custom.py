@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.adapters.conversion import is_model_with_weights
 from jaxdef.adapters.jax_models.flax_modules import FlaxModule, Nnx, as_flax_module
 from jaxdef.adapters.jax_models.input_forms import ANY_FORMS, NHWC_BATCH, form_taken
 from jaxdef.adapters.refresh import refresh_function
@@ -37,6 +38,10 @@ class TrainedModule(Classifier, saved_as="jaxdef.trained-module"):
     @classmethod
     def _of(cls, arch: Any, variables: Variables, image_shape: tuple[int, ...]) -> Self:
         """Put a checkpoint's variables into the user's module, after checking that they fit."""
+        if is_model_with_weights(arch):
+            arch = arch[0]
+        if isinstance(arch, nn.Module) and arch.scope is not None:
+            arch = arch.unbind()[0]
         module = arch.apply if isinstance(arch, cls) else as_flax_module(arch)
         try:
             fits = module.has_room_for(variables)

@@ -5,9 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxdef
 from jaxdef import InputError
+from jaxdef.adapters import as_defense
 
 GENERATOR = np.random.default_rng(0)
 IMAGES = GENERATOR.random((3, 2, 5, 3), np.float32)
@@ -25,6 +27,7 @@ def scores(model, images=IMAGES):
     [
         lambda image: image.ravel() @ MATRIX,
         lambda image: image.reshape(1, -1) @ MATRIX,
+        lambda image: (image.reshape(-1, 30) @ MATRIX).squeeze(),
         # On a batch this runs too, and gives a row of scores for each row of pixels.
         lambda image: (image[..., None] * WEIGHTS).sum((0, 1, 2)),
         lambda image: jnp.einsum("chw,chwk->k", image, FIRST),
@@ -59,7 +62,7 @@ def test_what_could_be_misread_is_refused(model, message):
 
 class Noisy(nn.Module):
     @nn.compact
-    def __call__(self, images, train):
+    def __call__(self, images, train=True):
         x = nn.Dropout(0.5, deterministic=not train)(images.reshape(len(images), -1))
         return nn.Dense(4, use_bias=False)(x) + jax.random.normal(self.make_rng("noise"), [4]) / 1e3
 
@@ -72,3 +75,23 @@ def test_a_linen_pair_is_evaluated_and_stays_random_behind_a_normalisation():
     assert (one != other).all()
     with pytest.raises(InputError, match=r"pair \(module, variables\)"):
         scores(jaxdef.Classifier(Noisy().apply, {"params": params}))
+
+
+def test_a_bound_linen_module_is_evaluated_too():
+    bound = Noisy().bind({"params": {"Dense_0": {"kernel": MATRIX}}})
+    np.testing.assert_allclose(scores(bound), LOGITS, atol=0.01)
+
+
+class NoisyNnx(nnx.Module):
+    def __init__(self):
+        self.rngs = nnx.Rngs(5)
+
+    def __call__(self, images):
+        return images.reshape(-1, 30) @ MATRIX + jax.random.normal(self.rngs.noise(), [4])
+
+
+def test_an_nnx_module_that_always_draws_is_random_and_checkpoints_still_know_it():
+    one, other = (jaxdef.predict(NoisyNnx(), IMAGES, seed=x).scores for x in (0, 1))
+    assert (one != other).all()
+    under_zero = as_defense(NoisyNnx())(jax.random.key(0), IMAGES).scores
+    np.testing.assert_allclose(under_zero, NoisyNnx()(IMAGES), atol=1e-5)

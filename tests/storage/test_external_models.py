@@ -265,6 +265,21 @@ def test_an_nnx_model_that_a_user_trained_opens_with_any_instance_of_its_class(t
             jaxdef.load(tmp_path, model=other)
 
 
+def test_a_linen_module_may_be_passed_back_in_the_form_that_was_saved(tmp_path, variables):
+    jaxdef.save(tmp_path, (Normed(), variables))
+    zeros = jax.tree.map(np.zeros_like, variables)
+    for model in (Normed(), zeros), Normed().bind(zeros):
+        np.testing.assert_equal(jaxdef.load(tmp_path, model=model).params, variables)
+
+
+def test_what_an_nnx_module_has_sown_is_not_saved(tmp_path):
+    trained, fresh = (nnx.Linear(12, 3, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    trained.features = nnx.Intermediate((np.ones(3),))
+    jaxdef.save(tmp_path, trained)
+    opened = jaxdef.load(tmp_path, model=fresh).module
+    np.testing.assert_array_equal(opened.kernel[...], trained.kernel[...])
+
+
 def test_a_function_around_a_module_is_not_saved_as_the_module_alone(tmp_path, variables):
     for apply in (lambda x, y: Normed().apply(x, 2 * y), partial(Normed().apply, method="other")):
         with pytest.raises(InputError, match=r"save the pair \(module, variables\)"):

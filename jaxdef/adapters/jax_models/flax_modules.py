@@ -124,6 +124,15 @@ _initialise = compiled(Linen.variables)
 class Nnx(FlaxModule, saved_as="jaxdef.nnx-module"):
     """An NNX module: an instance, or a class or function that makes one from an `nnx.Rngs`."""
 
+    @classmethod
+    def of_copy(cls, instance: Any) -> "Nnx":
+        """Wrap a copy, since compiled programs would not notice if the user changed it later."""
+        from flax import nnx
+
+        copy = nnx.clone(instance)
+        nnx.pop(copy, nnx.Intermediate)  # What `sow` has stored is no part of its state.
+        return cls(copy)
+
     @property
     def has_weights(self) -> bool:
         return is_from("flax.nnx", "Module", self.module)
@@ -245,8 +254,5 @@ def as_flax_module(arch: Any) -> FlaxModule:
             "from an nnx.Rngs to an NNX module"
         )
     if is_from("flax.nnx", "Module", arch):
-        from flax import nnx
-
-        # Copy it, since compiled programs would not notice if the user changed it later.
-        return Nnx(nnx.clone(arch))
+        return Nnx.of_copy(arch)
     return Nnx(arch)

@@ -4,12 +4,26 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxdef.adapters.jax_models.arguments import call_in_evaluation_mode
 from jaxdef.adapters.jax_models.input_forms import ANY_FORMS
 from jaxdef.adapters.jax_models.keyed import KeyedClassifier
 from jaxdef.core.errors import InputError
+
+
+def _mixed_with(key: Array, leaf: Any) -> Any:
+    """Mix `key` into a leaf that is a stream's key, so that the module draws anew for each call.
+
+    The zero key changes nothing, and checkpoints recognise a module by its scores under that key.
+    """
+    if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
+        return leaf
+    own = jax.random.key_data(leaf)
+    mixed = own ^ jnp.resize(jax.random.key_data(key), own.shape[-1])
+    return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(leaf))
 
 
 def from_nnx(module: Any) -> KeyedClassifier:
@@ -21,6 +35,7 @@ def from_nnx(module: Any) -> KeyedClassifier:
     structure, state = nnx.split(frozen)
 
     def apply(state: Any, key: Array, images: Array) -> Any:
+        state = jax.tree.map(lambda leaf: _mixed_with(key, leaf), state)
         # Copy the state at each call, since a random layer updates a counter in it.
         return call_in_evaluation_mode(nnx.merge(structure, state, copy=True), images)
 

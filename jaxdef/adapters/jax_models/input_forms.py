@@ -41,7 +41,11 @@ class InputForm(NamedTuple):
         """What a model of this form gives for an NHWC batch."""
         inputs = self.arranged(images)
         if self.unit == "batch":
-            return logits_in(model(inputs))
+            logits = logits_in(model(inputs))
+            shape = getattr(logits, "shape", ())
+            # A `squeeze` in the model takes away the axis of a batch of one.
+            is_squeezed = len(images) == len(shape) == 1 and shape[0] > 1
+            return logits[None] if is_squeezed else logits
 
         def of_one(image: Array) -> Array:
             return logits_in(model(image if self.unit == "one image" else image[None]))
