@@ -1,4 +1,4 @@
-"""A model behind HTTP, whose address is in the environment variable MODEL_URL."""
+"""A model behind HTTP, whose address and version are in MODEL_URL and MODEL_VERSION."""
 
 import os
 
@@ -16,4 +16,6 @@ def build():
         reply.raise_for_status()  # jaxdef needs this error to tell a busy service from a bug.
         return reply.json()["predictions"]
 
-    return jaxdef.BlackBox(ask, num_classes=10, returns="probabilities", version="1")
+    # Earlier results are reused while the version stays the same. With none, nothing is reused.
+    version = os.environ.get("MODEL_VERSION")
+    return jaxdef.BlackBox(ask, num_classes=10, returns="probabilities", version=version)

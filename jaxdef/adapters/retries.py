@@ -5,6 +5,7 @@ Errors are recognised by their attributes and class names, so no HTTP library is
 
 import errno
 import logging
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -93,9 +94,10 @@ def _asked_wait(error: BaseException) -> float:
 
 
 def _describe(error: BaseException) -> str:
-    """An HTTP error's own text is left out, since it quotes the address, which may hold a key."""
-    response = _response(error)
-    return f"HTTP {response[0]}" if response else cause_of(error).removesuffix(": ")
+    """The error in a few words, without the query of any address, which may hold a key."""
+    if response := _response(error):
+        return f"HTTP {response[0]}"
+    return re.sub(r"\?\S+", "", cause_of(error)).removesuffix(": ")
 
 
 def _error_of(state: "RetryCallState") -> BaseException:

@@ -31,6 +31,7 @@ _SIGNIFICANCE = 0.05
 _FEWEST_LOST = 5
 # What the attacker has in each threat model, from labels alone to gradients.
 _ACCESS = {"boundary": 1, "score-based": 2, "white-box": 3, "adaptive": 3}
+_WITHOUT_GRADIENTS = "boundary", "score-based", "pure", "mixed"
 
 
 def _read_share(given: Any) -> Fraction:
@@ -131,7 +132,7 @@ def _check_baseline(cell: CellSummary, figure: Row, before: Counterpart) -> dict
     return check | {"baseline_accuracy": before.figure.value, **counts}
 
 
-def _caveats(cell: CellSummary) -> list[str]:
+def _caveats(cell: CellSummary, figure: Row) -> list[str]:
     """Why the images that a cell leaves correct may not be robust."""
     if not cell.robust().any() or _doubt(cell):
         return []
@@ -140,6 +141,11 @@ def _caveats(cell: CellSummary) -> list[str]:
         caveats.append(
             f"The gate rests on {listed(cell.attacks)} alone, which may leave many breakable "
             "images correct. For a gate to rely on, use auto or autoattack."
+        )
+    if figure.threat_model in _WITHOUT_GRADIENTS:
+        caveats.append(
+            f"No attack had the gradient of {cell.subject}, and one that has it may break far more "
+            "images."
         )
     if cell.evaluation.targets is not None:
         caveats.append("The attacks aimed at a target. Untargeted ones would leave fewer correct.")
@@ -210,7 +216,7 @@ class Requirements:
             if self._baseline:
                 check = _check_baseline(cell, figures[key], self._counterparts[key])
                 checks.append(check | {"baseline": str(self._baseline.folder)})
-            caveats += _caveats(cell)
+            caveats += _caveats(cell, figures[key])
         withheld = [(x.subject, pair.threat_name) for x in evaluations for pair in x.withheld]
         for model, threat in dict.fromkeys(key for key in withheld if key not in figures):
             reason = f"{model} at {threat} has no figure, because it was withheld."

@@ -11,7 +11,8 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxdef.adapters.access import gives_scores, known_faults
+from jaxdef.adapters.access import counts_queries, gives_scores, known_faults
+from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.diagnostic import Diagnostic, RefusalError, enforce
 from jaxdef.core.diagnostic_kinds import INCONCLUSIVE_KINDS
 from jaxdef.core.images import check_labels
@@ -45,6 +46,18 @@ _CHECKED_IMAGES = 128
 
 OnStanding = Callable[["ModelEvaluation", Pair, bool], None]
 """Is told that a pair's figure stands, and whether all the model's do, before side work begins."""
+
+
+def _service_has_changed(judge: Judge, earlier: Outcome) -> bool:
+    """Whether a `BlackBox` now labels the clean images otherwise, though its version is the same.
+
+    An abstention is no sign of that, since a spent quota may cause it.
+    """
+    if not counts_queries(judge.defense):
+        return False
+    labels = np.asarray(judge.clean.label)
+    differs = ((labels != earlier.clean_prediction) & (labels != ABSTAIN)).any()
+    return bool(hosts.from_first(lambda: [differs])[0]) and not judge.is_random
 
 
 class ModelEvaluation:
@@ -240,12 +253,15 @@ class ModelEvaluation:
             tells = rows.stop == len(self.test) and jax.process_count() == 1
             return keep(self.attacker.attack(pair, judge, on_verdict if tells else None))
 
-        def has_its_examples(_: ChunkResult) -> bool:
+        def can_reuse(stored: ChunkResult) -> bool:
+            if _service_has_changed(judge, stored.outcome):
+                say(f"{pair.name}: the BlackBox's answers have changed, so it is attacked again")
+                return False
             return files is None or not hosts.from_first(lambda: [files.lacks(name)])[0]
 
         if stages.folder is not None:
             hosts.on_first(lambda: place.adopt_stage(stages.folder, name))
-        result = stages.named(on_disk, compute, has_its_examples, on_verdict=tell_early)
+        result = stages.named(on_disk, compute, can_reuse, on_verdict=tell_early)
         return FinishedStage(name, rows, result)
 
     def _tell_early(self, pair: Pair, last: FinishedStage, on_standing: OnStanding) -> None:

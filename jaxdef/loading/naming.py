@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from jaxdef.adapters.named import is_named
+from jaxdef.adapters.onnx import names_onnx_file
 from jaxdef.loading.specs import names_a_function
 
 
 def _is_on_disk(spec: str) -> bool:
-    path = spec.rpartition(":")[0] if names_a_function(spec) else spec
+    file = spec.rpartition(":")[0]  # A function's or an ONNX output's name may follow it.
+    path = file if names_a_function(spec) or names_onnx_file(file) else spec
     try:
         return bool(path) and Path(path).exists()
     except (OSError, ValueError):  # It is too long for a path, or holds a null byte.

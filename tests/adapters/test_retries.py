@@ -63,6 +63,7 @@ def server(monkeypatch):
         server.fault, server.answered = lambda: None, []
         server.url = f"http://127.0.0.1:{server.server_port}/predict?key=secret"
         monkeypatch.setenv("MODEL_URL", server.url)
+        monkeypatch.setenv("MODEL_VERSION", "1")
         monkeypatch.setenv("no_proxy", "*")
         threading.Thread(target=server.serve_forever, args=[0.005]).start()
         yield server
@@ -155,6 +156,15 @@ def test_a_retry_gets_the_same_images_and_giving_up_says_why_nothing_was_kept(wa
     with pytest.raises(ConnectionError, match=r"3 times in a row \(TimeoutError\).* no version"):
         jaxdef.predict(BlackBox(careless, 10, retries=2), IMAGES)
     assert seen == [IMAGES.max()] * 3 and waits == [0.25, 0.5]
+
+
+def test_a_key_in_the_address_is_left_out_of_the_log_and_the_error(caplog):
+    def refused(images):
+        raise requests.ConnectionError("Max retries exceeded with url: /p?key=secret (refused)")
+
+    with pytest.raises(ConnectionError, match=r"url: /p \(refused\)"):
+        jaxdef.predict(BlackBox(refused, 10, retries=1), IMAGES)
+    assert "asking again" in caplog.text and "secret" not in caplog.text
 
 
 def test_failures_change_no_result_and_no_count_of_queries(server, waits):

@@ -16,6 +16,7 @@ from jaxdef.attacks import PGD, Auto
 from jaxdef.cli import main
 from jaxdef.evaluation.attacker import Attacker
 from jaxdef.evaluation.gate import paired_p_value
+from jaxdef.loading.naming import split_name
 from jaxdef.search.conclusive import AttackTest
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -275,3 +276,25 @@ def test_json_has_no_infinity_and_no_inconclusive_accuracy():
     (cell,) = result["results"]
     assert (result["exit_status"], cell["eps"], cell["robust_accuracy"]) == (4, None, None)
     assert cell["left_correct"] / cell["images"] == 0.625
+
+
+def service(function, weight):
+    return jaxdef.BlackBox(lambda images: function(weight, images), 2, "logits", version="1")
+
+
+def test_a_service_that_changed_without_a_new_version_is_attacked_again():
+    attack, options = jaxdef.attacks.Square(queries=10), {"min_accuracy": 0.5, "out": "run"}
+    assert evaluate(attack, service(logits, 0), **options).gate
+    assert not evaluate(attack, service(wrong_above, 0.1), **options).gate
+
+
+def test_a_pass_that_rests_on_queries_says_so():
+    gate = evaluate(
+        Auto(queries=100), service(logits, 0), min_accuracy=0.5, allow="late-breaks"
+    ).gate
+    assert gate and "No attack had the gradient" in gate.caveats[0]
+
+
+def test_a_name_may_be_given_to_one_output_of_an_onnx_file():
+    Path("net.onnx").touch()
+    assert split_name("Ours=./net.onnx:head") == ("Ours", "./net.onnx:head")
