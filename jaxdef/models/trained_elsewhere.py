@@ -38,8 +38,8 @@ def _linen_module_of(apply: Any) -> FlaxModule | None:
 
 def _module_and_variables(model: Any) -> tuple[FlaxModule, Variables] | None:
     if is_from("flax.nnx", "Module", model):
-        module = Nnx.of_copy(model)
-        return module, module.variables_of(module.module)
+        copy = Nnx.of_copy(model)
+        return copy, copy.variables_of(copy.module)
     if isinstance(model, nn.Module) or is_model_with_weights(model):
         model = as_defense(model)
     if isinstance(model, Classifier) and (module := _linen_module_of(model.apply)):

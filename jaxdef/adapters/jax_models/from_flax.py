@@ -22,7 +22,7 @@ def _mixed_with(key: Array, leaf: Any) -> Any:
     if not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key):
         return leaf
     own = jax.random.key_data(leaf)
-    mixed = own ^ jnp.resize(jax.random.key_data(key), own.shape[-1])
+    mixed = own ^ jnp.resize(jax.random.key_data(key), own.shape[-1:])
     return jax.random.wrap_key_data(mixed, impl=jax.random.key_impl(leaf))
 
 

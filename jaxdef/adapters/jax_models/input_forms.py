@@ -42,7 +42,7 @@ class InputForm(NamedTuple):
         inputs = self.arranged(images)
         if self.unit == "batch":
             logits = logits_in(model(inputs))
-            shape = getattr(logits, "shape", ())
+            shape: Shape = getattr(logits, "shape", ())
             # A `squeeze` in the model takes away the axis of a batch of one.
             is_squeezed = len(images) == len(shape) == 1 and shape[0] > 1
             return logits[None] if is_squeezed else logits
