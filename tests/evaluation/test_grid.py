@@ -176,7 +176,7 @@ def test_what_does_not_fit_is_left_out_with_a_warning():
         ({"attacks": {"all": "pgd"}}, "need the name 'all'"),
         ({"attacks": ["pgd", "cw"], "threats": [SMALL, LARGE]}, "use l2"),
         ({"attacks": "taig", "threats": [SMALL, L2(1)]}, "no attack fits l2 1"),
-        ({"attacks": Cascade([PGD(), Auto()]), "sources": PLAIN}, "inside a cascade"),
+        ({"attacks": Cascade([PGD(), Auto()]), "sources": PLAIN}, "outside the cascade"),
         ({"attacks": "cg", "sources": PLAIN}, "training"),
         ({"threats": [SMALL, 0.1]}, "the threat is a float"),
         ({"threats": {0.1: SMALL}}, "named by 0.1"),

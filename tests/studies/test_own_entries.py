@@ -60,7 +60,7 @@ def test_a_row_has_the_figures_that_the_engine_gives_by_hand(study, network):
     assert 0 < beta < 1
     assert value(results, subject="my-row", threat_model="other", attack="short-step") == beta
     assert value(results, metric="delta") == pytest.approx(plain.mean() - right.mean() * beta)
-    assert "short-step is FGSM, within 0.25 in linf" in " ".join(repr(results).split())
+    assert "Short step is FGSM, within 0.25 in linf" in " ".join(repr(results).split())
 
 
 def test_a_transferred_example_outside_the_radius_does_not_count(study, network, monkeypatch):
