@@ -29,8 +29,8 @@ class Auto(Cascade, saved_as="auto"):
     - `standard` gives every image `short-apgd-ce` (21) and `brief-anneal` (44). `apgd-ce` (101) and
       `short-anneal` (294) get the 15% that have the least share of their clean margin left, or 32.
       `anneal` (630) gets the nearest 8% if under half of the margin is left, and `long-anneal`
-      (3,690) the nearest 2.5% if under 3% is. A network of under 10 MFLOP skips APGD, which would
-      take longer to compile than to run.
+      (3,690) the nearest 2.5% if under 3% is; with `survive`, the nearest 8% if under 20% is. A
+      network of under 10 MFLOP skips APGD, which would take longer to compile than to run.
     - If the model has randomness, gates, hard steps or a cut gradient, margins are a poor guide.
       `apgd-ce` and `short-anneal` then follow `short-apgd-ce` on at least 256 images, and go on
       while 1 in 200 falls. With gates, `apgd-ce` also runs as orthogonal PGD and with the gates

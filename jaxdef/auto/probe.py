@@ -52,6 +52,8 @@ class Findings(NamedTuple):
     """A query attack has done better than its gradients, on more images than chance explains."""
     small: bool = False
     """It is so cheap to call that compiling another attack would outlast running it."""
+    compressed: bool = False
+    """Its examples must survive a codec, whose rounding gives the loss many local optima."""
     draws: int = 0
     """The draws that its gradient's variance calls for; 0 if that was not measured."""
 
@@ -145,6 +147,7 @@ def probe_answers(problem: Problem, access: str) -> Findings:
         random=judge.is_random,
         gates=judge.clean.margins.shape[1] > 0,
         small=is_small(problem),
+        compressed=problem.settings.survive is not None,
         stateful=bool(initial_memory(problem.search_copy.defense, problem.images.shape[1:])),
     )
 

@@ -63,7 +63,7 @@ def _brief_anneal(auto: Auto) -> Anneal:
     return Anneal(steps=divide_up(auto.steps, 10), classes=divide_up(auto.classes, 3), revisits=0)
 
 
-def _near_miss_searches(auto: Auto) -> list[Search]:
+def _near_miss_searches(auto: Auto, findings: Findings) -> list[Search]:
     """Ever longer searches on ever fewer images. Each starts afresh."""
 
     def anneal(revisits: int) -> Anneal:
@@ -76,9 +76,12 @@ def _near_miss_searches(auto: Auto) -> list[Search]:
         return [Search("short-anneal", _short_anneal(auto), Allowance(0.1, 2, margin=0.1))]
     if auto.effort == "standard":
         revisiting = _short_anneal(auto).replace(revisits=divide_up(5 * auto.restarts, 4))
+        nearest = Allowance(0.025, 2, per_break=2, margin=0.03)
+        if findings.compressed:  # Restarts then break images that shorter runs left far away.
+            nearest = Allowance(0.08, 4, per_break=8, margin=0.2)
         return [
             Search("anneal", revisiting, Allowance(0.08, 4, per_break=40, margin=0.5)),
-            Search("long-anneal", anneal(5), Allowance(0.025, 2, per_break=2, margin=0.03)),
+            Search("long-anneal", anneal(5), nearest),
         ]
 
     def near(share: float, fewest: int, margin: float, spare: float = 1) -> Allowance:
@@ -132,7 +135,7 @@ class Repertoire:
         else:
             images = EVERY_IMAGE if auto.effort == "thorough" else BY_YIELD
             searches = [short_apgd, apgd._replace(images=images), short._replace(images=images)]
-        return searches + _near_miss_searches(auto)
+        return searches + _near_miss_searches(auto, findings)
 
     def short_on_surrogate(self, steps: int, is_exact: bool) -> Search:
         """A surrogate's first attack. Its gradient `is_exact` if it is the defense's loss's own."""

@@ -125,3 +125,12 @@ def test_the_sweep_and_the_label_only_attacker_fit_within_the_queries():
 def test_bad_settings_are_named(bad):
     with pytest.raises(jaxdef.InputError, match=next(iter(bad))):
         attacks.Auto(**bad)
+
+
+def test_under_compression_the_longest_pass_also_gets_images_with_a_tenth_of_their_margin():
+    def taken(findings):
+        (longest,) = (x for x in plan(attacks.Auto(), findings, THREAT) if x.name == "long-anneal")
+        return ranked(longest.images, unbroken(3), np.array([5, 1, 0.1])).tolist()
+
+    assert taken(PLAIN) == [2]
+    assert taken(PLAIN._replace(compressed=True)) == [2, 1]
