@@ -61,6 +61,9 @@ def glossary_for(runs: Sequence[Run], labels: Iterable[str] = ()) -> Glossary:
     terms = [] if general_only else [kind.terms for kind in all_kinds().values()]
     names = [UserName(label) for label in labels]
     for run in runs:
-        names += [UserName(run.data), *kind_of(run).user_names(run)]
-        names += map(UserName, run.settings.get("spellings", {}).values())
+        own = [UserName(run.data), *kind_of(run).user_names(run)]
+        # A built-in entry has a spelling too if its name holds a point, and stays jaxdef's term.
+        chosen = {name for name, _ in own} | set(run.distinct("threat_model"))
+        spellings = run.settings.get("spellings", {})
+        names += own + [UserName(spellings[name]) for name in spellings if name in chosen]
     return Glossary(terms, names, [name for run in runs for name in run.distinct("threat_model")])

@@ -23,10 +23,11 @@ MARGIN = 0.75 * EPS * np.abs(NORMAL).sum()
 MODEL = Toy(np.stack([0 * NORMAL, NORMAL], 1), np.float32([MARGIN, 0]))
 
 
-def run(attack, sigma=SIGMA, **options):
+def run(attack, sigma=SIGMA, copies=1, **options):
     """With a sigma of 0 the defense is deterministic, and shares the program."""
     defense = defenses.Preprocess(defenses.RandomNoise(sigma), MODEL)
-    return jaxdef.run(attack, defense, IMAGES, LABELS, Linf(EPS), **options)
+    images, labels = IMAGES.repeat(copies, 0), LABELS.repeat(copies)
+    return jaxdef.run(attack, defense, images, labels, Linf(EPS), **options)
 
 
 def chance(examples, sigma=SIGMA):
@@ -54,7 +55,8 @@ def test_drift_ends_early_with_an_example_that_holds(kind):
 def test_repeating_helps_under_noise_and_costs_little_without(base):
     naive, repeated = base(queries=4000), Repeated(base=base(), queries=4000)
     assert chance(run(repeated).x_adv) > chance(run(naive).x_adv) + 0.2
-    alone, wrapped = run(naive, sigma=0.0), run(repeated, sigma=0.0)
+    # The two take different random walks, so their mean lengths need a large sample.
+    alone, wrapped = (run(attack, sigma=0.0, copies=16) for attack in (naive, repeated))
     assert alone.success.all() and wrapped.success.all()
     assert wrapped.queries.mean() <= 1.1 * alone.queries.mean() + 15
 
