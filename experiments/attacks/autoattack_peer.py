@@ -26,7 +26,8 @@ def main() -> None:
     parser.add_argument("--norm", choices=["linf", "l2", "l1"], default="linf")
     parser.add_argument("--rows", default="0:1000", help="FIRST:END, or a JSON file with a list")
     parser.add_argument("--only", nargs="+", help="a part of the suite, such as apgd-ce apgd-t")
-    parser.add_argument("--batch", type=int, default=250)
+    parser.add_argument("--batch", type=int, default=125)
+    parser.add_argument("--out", type=Path, help="a file in which to keep the JSON")
     options = parser.parse_args()
     torch.set_num_threads(1)
     file, _, name = options.model.rpartition(":")
@@ -45,7 +46,10 @@ def main() -> None:
     suite.attacks_to_run = options.only or suite.attacks_to_run
     found = suite.run_standard_evaluation(images.contiguous(), labels, options.batch)
     left = rows[(model(found).argmax(1) == labels).numpy()]
-    print(json.dumps({"correct": left.tolist(), "seconds": round(time.process_time(), 1)}))
+    result = json.dumps({"correct": left.tolist(), "seconds": round(time.process_time(), 1)})
+    print(result)
+    if options.out:
+        options.out.write_text(result)
 
 
 if __name__ == "__main__":
