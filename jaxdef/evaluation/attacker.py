@@ -51,7 +51,7 @@ def _needs_surrogate(attack: Attack) -> bool:
 
 
 def _ensemble_of(models: list[Defense]) -> Defense:
-    from jaxdef.defenses import Ensemble  # Here, so that other runs start without Flax.
+    from jaxdef.defenses.ensemble import Ensemble  # Here, so that other runs start without Flax.
 
     return Ensemble(models)
 

@@ -296,7 +296,8 @@ class Identity:
                 else:
                     found.append(self.of(value))
             for name, dots in summary.imports:
-                found += self._describe_import("." * dots + name, scope.get("__package__"), summary)
+                name = importlib.util.resolve_name("." * dots + name, scope.get("__package__"))
+                found += self._describe_import(name, owner, summary)
         if owner == "user":
             found += self._external_inputs(code, summary, scope)
         return found
@@ -324,11 +325,14 @@ class Identity:
         seeds = [[call, *(self.of(scope.get(x)) for x in used)] for call, used in seed_calls(code)]
         return [*filter(None, files), *map(repr, variables), *map(repr, seeds)]
 
-    def _describe_import(self, name: str, package: str | None, summary: Code) -> list[str]:
+    def _describe_import(self, name: str, importer: Owner, summary: Code) -> list[str]:
         """What an import statement inside a function brings in."""
-        name = importlib.util.resolve_name(name, package)
         if self._owner(name) == "library":
             return [self._module_digest(name)]
+        if (importer, self._owner(name)) == ("protocol", "jaxdef"):
+            # Note the module without running it: the import was put off because it is slow.
+            self.modules.update([name, *(f"{name}.{part}" for part in summary.names)])
+            return [name]
         try:
             module = importlib.import_module(name)
         except ModuleNotFoundError:
