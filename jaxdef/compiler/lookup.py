@@ -104,15 +104,20 @@ def optimised(
 ) -> Callable[..., Any]:
     """Like `jit`, for a `function(weights, *arguments)` that is called with concrete arrays.
 
-    `options` are as for `program_for`. The result's `program(weights, *arguments)` only traces.
+    `options` are as for `program_for`. The result's `program(weights, *arguments)` only traces, and
+    its `each(weights, calls)` takes several tuples of arguments, all of the same types.
     """
 
     def find(weights: Any, *arguments: Any) -> Program:
         return program_for(function, weights, *arguments, **options)
 
-    def call(weights: Any, *arguments: Any) -> Any:
-        program = find(weights, *arguments)
-        return _runner(effort)(program, program.prepare(weights), arguments)
+    def each(weights: Any, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        program = find(weights, *calls[0])
+        prepared = program.prepare(weights)
+        return [_runner(effort)(program, prepared, arguments) for arguments in calls]
 
-    call.program = find  # type: ignore[attr-defined]
+    def call(weights: Any, *arguments: Any) -> Any:
+        return each(weights, [arguments])[0]
+
+    call.program, call.each = find, each  # type: ignore[attr-defined]
     return call

@@ -168,6 +168,11 @@ def _evaluate_cached(nodes: Sequence[Node], arrays: Arrays) -> dict[Node, jax.Ar
     return {node: kept[key].value for node, (key, _) in keys.items()}
 
 
+def _on_device(array: Any) -> jax.Array:
+    """As `jnp.asarray`, which would compile a program for a NumPy scalar."""
+    return jax.device_put(array) if isinstance(array, np.generic) else jnp.asarray(array)
+
+
 def prepare(nodes: Sequence[Node], arrays: Arrays) -> list[jax.Array]:
     """The values of fixed nodes, computed on the host."""
     computed = [node for node in nodes if arrays.lookup(node) is None]
@@ -176,7 +181,7 @@ def prepare(nodes: Sequence[Node], arrays: Arrays) -> list[jax.Array]:
             values = _evaluate_cached(computed, arrays)
     else:  # Bypass the cache, so that a program with no weights does not evict the latest model.
         values = {node: _evaluate(node, arrays) for node in computed}
-    return [values[x] if x in values else jnp.asarray(arrays.lookup(x)) for x in nodes]
+    return [values[x] if x in values else _on_device(arrays.lookup(x)) for x in nodes]
 
 
 def prepare_in_trace(nodes: Sequence[Node], arrays: Arrays) -> list[jax.Array]:

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 from jaxdef.compiler import graph, ops
 from jaxdef.compiler.analysis.cost import estimate_flops, operations
 from jaxdef.compiler.graph import Node
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.kernels import machine, runtime
 from jaxdef.compiler.passes.attention_operands import read_operands_in_place
 from jaxdef.compiler.passes.bfloat16_maps import store_in_bfloat16
 from jaxdef.compiler.passes.factor_gradients import factor_gradients
@@ -41,6 +41,7 @@ def _run_passes(
     rewrite: bool,
     host: machine.Machine | None,
     training: bool,
+    exact_forward: bool,
 ) -> tuple[Reader, list[Node]]:
     """The whole pipeline. Without a `host`, no kernels are used.
 
@@ -60,7 +61,7 @@ def _run_passes(
         outputs = find_gathers(outputs, host.width)
         outputs = group_pixel_sums(outputs, host.width, training)
         outputs = widen_narrow_outputs(outputs, host.width)
-        outputs = fuse(spare_heads(outputs) if host.bfloat16 else outputs, host)
+        outputs = fuse(spare_heads(outputs) if host.bfloat16 else outputs, host, exact_forward)
         if host.bfloat16:
             outputs = store_in_bfloat16(outputs)
         outputs = flatten_images(outputs)
@@ -111,6 +112,7 @@ class Program:
         rewrite: if false, no pass runs, and only closed-over arrays are turned into arguments.
         training: whether the function takes gradients for the weights.
         bfloat16: whether the kernels multiply in bfloat16, and keep their maps in it.
+        exact_forward: whether `bfloat16` applies only to the backward pass.
         winograd: whether convolutions may use Winograd's method, whose weights take longer to pack.
 
     Attributes:
@@ -131,6 +133,7 @@ class Program:
         rewrite: bool,
         training: bool = False,
         bfloat16: bool = False,
+        exact_forward: bool = False,
         winograd: bool = True,
     ) -> None:
         inputs = [
@@ -142,9 +145,9 @@ class Program:
         host = machine.host_with_room() if rewrite else None
         host = host and host._replace(bfloat16=bfloat16, winograd=winograd)
         try:
-            reader, outputs = _run_passes(traced, inputs, rewrite, host, training)
+            reader, outputs = _run_passes(traced, inputs, rewrite, host, training, exact_forward)
         except OverflowError:  # Planning a kernel met an offset beyond 32 bits, so use no kernels.
-            reader, outputs = _run_passes(traced, inputs, rewrite, None, training)
+            reader, outputs = _run_passes(traced, inputs, rewrite, None, training, exact_forward)
         precomputed = _nodes_to_precompute(outputs)
         nodes = graph.in_order(outputs, stop=lambda node: node in precomputed)
         self._prepared = [x for x in nodes if x in precomputed]
@@ -165,11 +168,11 @@ class Program:
             tasks.append(self._generate_kernels)
         return run_in_threads(tasks)[0]
 
-    def _generate_kernels(self) -> Any:
-        for node in self._steps:
-            if isinstance(node.op, ops.KernelCall):
-                with _generating:
-                    node.op.plan.register(node.op.machine, node.op.epilogue)
+    def _generate_kernels(self) -> None:
+        calls = [x.op for x in self._steps if isinstance(x.op, ops.KernelCall)]
+        with _generating:
+            handlers = [x.plan.handler(x.machine, x.epilogue) for x in calls]
+        runtime.register(handlers)
         self._has_kernels = True
 
     def prepare_in_trace(self, weights: Any) -> list[jax.Array]:
@@ -178,6 +181,8 @@ class Program:
 
     def __call__(self, prepared: Sequence[jax.Array], *arguments: Any) -> Any:
         """The function's results. Call it inside `jit`. It cannot be differentiated or vmapped."""
+        if not self._has_kernels:
+            self._generate_kernels()
         values = dict(zip(self._prepared, prepared, strict=True))
         values |= zip(self._arguments, jax.tree.leaves(arguments), strict=True)
         for node in self._steps:
@@ -202,25 +207,22 @@ def traced_program(
     weights: Any,
     *arguments: Any,
     rewrite: bool = True,
-    bfloat16: bool = False,
-    winograd: bool = True,
+    **options: bool,
 ) -> Program:
     """The `Program` of `function(weights, *arguments)`, traced in full float32.
 
     Only the shapes and types of `weights` and `arguments` are read. If `rewrite` is false, the
-    operations stay as they are, and only closed-over arrays are turned into arguments. With
-    `bfloat16`, the same trace is given to the bfloat16 kernels. `winograd` is as for `Program`.
+    operations stay as they are, and only closed-over arrays are turned into arguments. The other
+    `options` are those of `Program`, and all share one trace.
     """
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(function).trace(*jax.tree.map(type_of, (weights, *arguments)))
     known = _programs.setdefault(traced.jaxpr.jaxpr, {})
-    options = rewrite, bfloat16, winograd
-    if options not in known:
+    key = rewrite, *sorted(options.items())
+    if key not in known:
         count = len(jax.tree.leaves(weights))
-        known[options] = Program(
-            traced.jaxpr, count, traced.out_info, rewrite, bfloat16=bfloat16, winograd=winograd
-        )
-    return known[options]
+        known[key] = Program(traced.jaxpr, count, traced.out_info, rewrite, **options)
+    return known[key]
 
 
 def run_training_step(function: Callable[..., Any], weights: Any, *arguments: Any) -> Any:

@@ -11,13 +11,19 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxdef.compiler.kernels.epilogue import compile_epilogue
+from jaxdef.compiler.kernels import libraries
+from jaxdef.compiler.kernels.epilogue import generate_epilogue
 from jaxdef.compiler.kernels.plan import Plan
 from jaxdef.compiler.kernels.runtime import Header
 
 _GUARD = 256 * mmap.PAGESIZE
 _NO_ACCESS = 0
 _Driver = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * 4)
+
+
+def address_of(function):
+    libraries.compile_functions([function])
+    return libraries.address_of(function.name)
 
 
 def guarded(array, at_end, writable):
@@ -63,7 +69,8 @@ def guarding_kernels():
     drivers = set()
 
     def run(plan, machine, epilogue, results, *buffers, overwrites=None):
-        functions = plan.driver(), compile_epilogue(machine.width, epilogue, plan.prefetch_distance)
+        last = generate_epilogue(machine.width, epilogue, plan.prefetch_distance)
+        functions = [*map(address_of, (plan.driver(), last))]
         results = [jax.ShapeDtypeStruct(*x) for x in results]
         function = plan.driver.function
         drivers.add(f"{function.__module__.rpartition('.')[2]}.{function.__name__}")

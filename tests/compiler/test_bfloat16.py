@@ -15,7 +15,7 @@ from jaxdef.compiler import ops, optimised, program_for
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, POINTER, Code
 from jaxdef.compiler.passes import lowering
 from tests.compiler import fuzz
-from tests.compiler.guard_pages import guarding_kernels
+from tests.compiler.guard_pages import address_of, guarding_kernels
 from tests.compiler.support import needs_kernels, normal, with_gradient, with_kernels
 
 pytestmark = needs_kernels
@@ -53,7 +53,7 @@ def first_layers_round(monkeypatch):
 def test_a_store_rounds_to_the_nearest_and_ties_go_to_even(width):
     code = Code(width, POINTER, POINTER)
     code.arguments[1].at(BFLOAT).store(code.arguments[0].at(FLOAT).load())
-    store = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.compile())
+    store = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(address_of(code.finish()))
     step = 2.0**-7
     given = [1 + step / 2, 1 + 1.5 * step, -1 - 0.51 * step, 2 - step / 4, 3.4e38, -np.inf, 0, 0]
     expected = [1, 1 + 2 * step, -1 - step, 2, np.inf, -np.inf, 0, np.nan]

@@ -110,7 +110,8 @@ def test_winograd_equals_the_direct_convolution(any_machine, shape, outputs, pad
     if host := machine.host():
         window = Window(shape[0], *(Axis(x, 3, 1, (padding,) * 2) for x in shape[1:3]))
         assert (
-            "winograd" in autotune.plan_convolution(host, window, shape[3], outputs).driver.name()
+            "winograd"
+            in autotune.plan_convolution(host, window, shape[3], outputs).driver.function.__module__
         )
     assert_same(with_gradient(convolve), normal(3, 3, shape[3], outputs), normal(*shape))
 
@@ -126,12 +127,14 @@ def test_a_close_choice_is_timed_once_and_kept(tmp_path, monkeypatch):
     )
 
     def slow_winograd(machine, layer, *rest):
-        return seconds(machine, layer, *rest) + 1000 * ("winograd" in layer.driver.name())
+        return seconds(machine, layer, *rest) + 1000 * (
+            "winograd" in layer.driver.function.__module__
+        )
 
     for timer in (slow_winograd, None):
         monkeypatch.setattr(autotune, "_seconds", timer)
         monkeypatch.setattr(autotune, "_timed", {})
-        assert "direct" in autotune.plan_convolution(*shape).driver.name()
+        assert "direct" in autotune.plan_convolution(*shape).driver.function.__module__
 
 
 @with_kernels

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from jaxdef.compiler import limits, ops, program_for
-from jaxdef.compiler.kernels import machine, plan
+from jaxdef.compiler.kernels import libraries, plan
 from tests.compiler import fuzz
 from tests.compiler.support import assert_same, needs_kernels, normal, steps_of, with_gradient
 
@@ -22,8 +22,8 @@ def test_every_kernel_equals_xla_between_guard_pages():
     kinds = (
         "batched_matmul concatenation depthwise direct pooling threefry weight_gradient winograd"
     )
-    others = "elementwise._compile_sums", "elementwise._compile_map", "winograd._compile_weights"
-    assert drivers == {*(f"{kind}._compile" for kind in kinds.split()), *others}
+    others = "elementwise._generate_sums", "elementwise._generate_map", "winograd._generate_weights"
+    assert drivers == {*(f"{kind}._generate" for kind in kinds.split()), *others}
 
 
 def test_a_product_may_have_another_type_than_its_operands():
@@ -92,7 +92,7 @@ def test_an_offset_that_only_a_plan_shows_is_left_to_xla(monkeypatch):
 
 
 def test_a_process_with_no_room_for_more_kernels_goes_on_in_xla(monkeypatch):
-    monkeypatch.setattr(machine, "_MOST_FUNCTIONS", 0)
+    monkeypatch.setattr(libraries, "_MOST_LIBRARIES", 0)
     arguments = lambda weights, x: jnp.tanh(x @ weights), normal(8, 16), normal(4, 8)
     assert ops.KernelCall not in steps_of(*arguments)
     assert_same(*arguments)

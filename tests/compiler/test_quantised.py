@@ -7,7 +7,7 @@ import pytest
 
 from jaxdef.compiler import ops, optimised, program_for
 from tests.compiler.guard_pages import guarding_kernels
-from tests.compiler.support import needs_kernels, normal, with_kernels
+from tests.compiler.support import needs_kernels, normal, with_gradient, with_kernels
 from tests.compiler.test_bfloat16 import convolve, error, first_layers_round  # noqa: F401
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("first_layers_round")]
@@ -24,7 +24,7 @@ def gradient_of(stride):
 def in_bytes(kernel, y, stride=1):
     with guarding_kernels() as drivers:
         found = np.asarray(optimised(gradient_of(stride), bfloat16=True)(kernel, y))
-    assert drivers == {"quantised._compile"}
+    assert drivers == {"quantised._generate"}
     return found
 
 
@@ -81,5 +81,16 @@ def test_only_the_backward_pass_behind_the_head_gets_bytes(wrap, repeated):
     step = jax.vmap(jax.value_and_grad(loss, 1), (None, 0))
     program = program_for(step, list(normal(2, 64, 64)), normal(50, 64), bfloat16=True)
     calls = [x.op.plan for x in program._steps if isinstance(x.op, ops.KernelCall)]
-    is_quantised = ["quantised" in x.driver.name() for x in calls if x.pack]
+    is_quantised = ["quantised" in x.driver.function.__module__ for x in calls if x.pack]
     assert is_quantised == [False] * (4 + repeated) + [True] * 2
+
+
+def test_an_exact_forward_pass_leaves_only_the_gradient_rounded():
+    def network(weights, x):
+        return jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1]) @ weights[2]
+
+    arguments = list(normal(3, 64, 64) / 8), normal(50, 64)
+    both = with_gradient(network)
+    found = optimised(both, bfloat16=True, exact_forward=True)(*arguments)
+    of_outputs, of_gradient = map(error, found, jax.jit(both)(*arguments))
+    assert of_outputs < 1e-5 and 1e-3 < of_gradient < 0.03

@@ -227,10 +227,10 @@ def test_jaxs_switch_turns_the_cache_off():
 SCRIPT = """
 import sys, jax, numpy as np, torch, jaxdef
 from jaxdef.compiler import lookup
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.kernels import libraries
 
 if sys.argv[1] == "cached":
-    lookup.traced_program = machine._translate = lambda *_, **__: sys.exit("a miss")
+    lookup.traced_program = libraries._translate = lambda *_, **__: sys.exit("a miss")
 settings = dict(jax.config.values)
 torch.manual_seed(0)
 nn = torch.nn

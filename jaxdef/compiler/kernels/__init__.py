@@ -1,7 +1,7 @@
 """Kernels for x86-64 CPUs, generated at run time and called from XLA's programs.
 
 They are written in LLVM's intermediate representation (IR) through a small Python builder, and
-llvmlite compiles them for the host's vector unit. That takes some tens of milliseconds for each
+llvmlite compiles them for the host's vector unit. That takes about ten milliseconds for each
 kind, and needs no C compiler. They run on XLA's own threads. Their sums are float32, and with
 `Machine.bfloat16` their factors and maps may be bfloat16. The package knows nothing of the
 compiler's graph: `passes.lowering` connects the two.
@@ -31,9 +31,10 @@ The kernels are:
 - `weight_gradient`: training's weight gradients.
 - `threefry`: JAX's random draws, bit for bit.
 
-They are built from `llvm_builder`, `machine` and `tiles`. When reading one, remember that its
-Python runs once, to emit IR: `with code.loop(...)` emits a loop, while a Python `for` or `if`
-unrolls or specialises the code. Sizes and strides count elements unless they are said to be bytes.
+They are built from `llvm_builder`, `machine` and `tiles`, and compiled by `libraries`. When reading
+one, remember that its Python runs once, to emit IR: `with code.loop(...)` emits a loop, while a
+Python `for` or `if` unrolls or specialises the code. Sizes and strides count elements unless they
+are said to be bytes.
 
 The tests run each kernel on random layers, with unreadable pages around each buffer, and compare it
 with XLA. To try more seeds, run `python -m tests.compiler.fuzz 0 1000`.

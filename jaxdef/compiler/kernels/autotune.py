@@ -19,7 +19,8 @@ import platformdirs
 
 from jaxdef.compiler.kernels import direct, quantised, winograd
 from jaxdef.compiler.kernels.epilogue import Epilogue
-from jaxdef.compiler.kernels.machine import Machine, processor_name
+from jaxdef.compiler.kernels.libraries import processor
+from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Plan
 from jaxdef.compiler.kernels.runtime import Access
 from jaxdef.compiler.windows import Window
@@ -66,7 +67,7 @@ def _faster_by_timing(
 ) -> Plan:
     """The faster plan, as timed now or in an earlier process."""
     shape = window, inputs, outputs
-    name = hashlib.sha256(f"{processor_name()}{machine}{shape}".encode()).hexdigest()[:24]
+    name = hashlib.sha256(f"{processor()[0]}{machine}{shape}".encode()).hexdigest()[:24]
     with contextlib.suppress(OSError):
         saved = _cache_file(name).read_bytes()
         if saved in (b"0", b"1"):  # A damaged file is ignored, and written again.

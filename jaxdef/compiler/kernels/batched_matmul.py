@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.packing import Matrix, Order, pack_across, pack_along, words_in
@@ -104,10 +105,10 @@ def _whole(count: Value) -> Value:
 
 
 @functools.cache
-def _compile(
+def _generate(
     tile: Tile, left_order: Order, right_order: Order, rounded: tuple[int, ...] = ()
-) -> int:
-    """Compile the driver. Its scratch memory holds a row of tiles, the panels, and the rows.
+) -> Function:
+    """Generate the driver. Its scratch memory holds a row of tiles, the panels, and the rows.
 
     The epilogue gets whole rows of the result, so that it can include a softmax.
     """
@@ -150,7 +151,7 @@ def _compile(
                 sums.add(rows, panel, words, (), stride)
                 sums.store(results + first, padded)
             driver.run_epilogue(results, padded, entry + row + 2, count, 0, channels)
-    return code.compile()
+    return code.finish()
 
 
 def _table(layout: MatmulLayout) -> np.ndarray:
@@ -186,7 +187,7 @@ def plan(machine: Machine, layout: MatmulLayout) -> Plan:
     ]
     lines = columns.size + tile.columns + (rows.size + tile.rows + tile.width if pairs else 0)
     return Plan(
-        driver=Partial(_compile, (tile, *orders)),
+        driver=Partial(_generate, (tile, *orders)),
         table=Partial(_table, (layout,)),
         pack=None,
         tasks=np.array(tasks),

@@ -8,14 +8,15 @@ import functools
 import numpy as np
 
 from jaxdef.compiler.kernels import elementwise
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan
 from jaxdef.compiler.kernels.runtime import Driver
 
 
 @functools.cache
-def _compile(width: int, sources: int, rounded: tuple[int, ...] = ()) -> int:
-    """Compile the driver. Its index table holds each source's number of channels."""
+def _generate(width: int, sources: int, rounded: tuple[int, ...] = ()) -> Function:
+    """Generate the driver. Its index table holds each source's number of channels."""
     driver = Driver(width, rounded)
     code, channels = driver.code, driver.header.channels
     # The scratch rows have room to spare, since a source's last vector is stored whole.
@@ -31,14 +32,14 @@ def _compile(width: int, sources: int, rounded: tuple[int, ...] = ()) -> int:
                     (target + column).store((own + column).load(mask))
             start += count
         driver.run_epilogue(driver.scratch, stride, pixels, rows, 0, channels)
-    return code.compile()
+    return code.finish()
 
 
 def plan(machine: Machine, pixels: int, channels: tuple[int, ...]) -> Plan:
     """Plan the concatenation of sources with these numbers of channels."""
     one_pass = elementwise.plan(machine, pixels, sum(channels))
     return one_pass._replace(
-        driver=Partial(_compile, (machine.width, len(channels))),
+        driver=Partial(_generate, (machine.width, len(channels))),
         table=Partial(np.array, (channels, np.int32)),
         scratch=(one_pass.scratch + 2 * machine.width) * elementwise.TILE_PIXELS,
         work=2 * one_pass.work,

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxdef.compiler.kernels.elementwise import PREFETCH_DISTANCE
 from jaxdef.compiler.kernels.epilogue import MOST_REDUCED_ROWS
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, INT, POINTER, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan, split
@@ -98,8 +99,8 @@ def _convolve(
 
 
 @functools.cache
-def _compile(width: int, block: _Block, rounded: tuple[int, ...] = ()) -> int:
-    """Compile the driver. Its scratch memory holds a block's results, and then its addresses."""
+def _generate(width: int, block: _Block, rounded: tuple[int, ...] = ()) -> Function:
+    """Generate the driver. Its scratch memory holds a block's results, and then its addresses."""
     driver, axis = Driver(width, rounded), block.axis
     code, task, channels = driver.code, load_record(_Task, driver.task), driver.header.channels
     (inputs, input_stride), stride = driver.source(0), (channels + (width - 1)) / width * width
@@ -129,7 +130,7 @@ def _compile(width: int, block: _Block, rounded: tuple[int, ...] = ()) -> int:
                 (pixels + i).store(code.iota() + pixel.cast("trunc", "i32").splat())
             count = (task.outputs_across - first).intrinsic("smin", block.pixels)
             driver.run_epilogue(driver.scratch, stride, pixels, count, 0, channels)
-    return code.compile()
+    return code.finish()
 
 
 def _table(width: int, block: _Block, window: Window) -> np.ndarray:
@@ -171,7 +172,7 @@ def plan(machine: Machine, window: Window, channels: int) -> Plan:
     parts = split(images * down.outputs, machine.threads * _TASKS_PER_THREAD)
     vectors = ceil_div(channels, width)
     return Plan(
-        driver=Partial(_compile, (width, block)),
+        driver=Partial(_generate, (width, block)),
         table=Partial(_table, (width, block, window)),
         pack=Partial(_pack, (width,)),
         tasks=np.array([_Task(first, first + count, *sizes) for first, count in parts]),

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdef.compiler.kernels import narrow_groups
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan, divide_work
 from jaxdef.compiler.kernels.runtime import Driver, load_record
@@ -24,6 +25,7 @@ from jaxdef.compiler.kernels.tiles import (
     Tile,
     aligned_empty,
     ceil_div,
+    in_phases,
     into_pairs,
     prefetch_step,
 )
@@ -81,8 +83,8 @@ def _pixel_prefetchers(
 
 
 @functools.cache
-def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
-    """Compile the driver. `prefetched` names any of "input", "output" and "weights"."""
+def _generate(tile: Tile, prefetched: tuple[str, ...]) -> Function:
+    """Generate the driver. `prefetched` names any of "input", "output" and "weights"."""
     driver = Driver(tile.width, rounded=(0,) if tile.pairs else ())
     code, task = driver.code, load_record(_Task, driver.task)
     (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
@@ -110,7 +112,7 @@ def _compile(tile: Tile, prefetched: tuple[str, ...]) -> int:
                 sums.add(rows, tap_weights, task.depth, prefetchers)
             sums.store(driver.scratch, tile.columns)
             driver.run_epilogue(results, tile.columns, table, tile.rows, first, columns)
-    return code.compile()
+    return code.finish()
 
 
 def _groups_of_panels(tile: Tile, outputs: int, groups: int) -> list[range]:
@@ -135,6 +137,9 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
     spans = _groups_of_panels(tile, outputs, groups)
     panels = tile.into_panels(kernel.reshape(-1, inputs, outputs))
 
+    if all(len(span) == 1 for span in spans):
+        return in_phases(panels, phases)
+
     def blocks(taps: np.ndarray) -> Iterator[Any]:
         for number, span in enumerate(spans):
             block = panels[taps, number]
@@ -143,17 +148,14 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], groups: int, kernel: 
                 block = xp.concatenate([xp.where(group == x, block, 0) for x in span], 1)
             yield block
 
-    each_phase = [np.array(taps, np.int32) for taps in phases]
-    # In a trace, pack a whole phase at once where possible, to leave XLA less to compile.
-    if xp is not np and all(len(span) == 1 for span in spans):
-        return xp.concatenate([panels[taps].swapaxes(0, 1).ravel() for taps in each_phase])
-    parts = (block.ravel() for taps in each_phase for block in blocks(taps))
+    parts = (block.ravel() for taps in phases for block in blocks(np.array(taps, np.int32)))
     if xp is not np:
         return xp.concatenate([*parts])
     size = sum(map(len, phases)) * sum(map(len, spans)) * inputs * tile.columns
     return np.concatenate([*parts], out=aligned_empty(size, kernel.dtype))
 
 
+@functools.lru_cache(256)
 def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: int = 1) -> Plan:
     """Plan a convolution. The sources are the NHWC maps and the packed weights.
 
@@ -216,7 +218,7 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
     if any(task.weights_step for _, task in tasks):
         prefetched.append("weights")
     return Plan(
-        driver=Partial(_compile, (tile, tuple(prefetched))),
+        driver=Partial(_generate, (tile, tuple(prefetched))),
         table=Partial(Window.tiled_reads, (window, tile.rows)),
         pack=Partial(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
         tasks=np.array([task for _, task in tasks]),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import FLOAT, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, split
@@ -43,24 +44,24 @@ def each_tile(driver: Driver) -> Iterator[tuple[Value, Pointer, Value]]:
 
 
 @functools.cache
-def _compile_map(width: int) -> int:
-    """Compile a driver that only calls the epilogue, which ignores the tile that it is given."""
+def _generate_map(width: int) -> Function:
+    """Generate a driver that only calls the epilogue, which ignores the tile that it is given."""
     driver = Driver(width)
     for _, pixels, rows in each_tile(driver):
         driver.run_epilogue(driver.scratch, 0, pixels, rows, 0, driver.header.channels)
-    return driver.code.compile()
+    return driver.code.finish()
 
 
 @functools.cache
-def _compile_sums(width: int) -> int:
-    """Compile a driver for a `summed` epilogue, whose tile is the task's part of the output."""
+def _generate_sums(width: int) -> Function:
+    """Generate a driver for a `summed` epilogue, whose tile is the task's part of the output."""
     driver = Driver(width)
     code, task, channels = driver.code, load_record(_Task, driver.task), driver.header.channels
     sums = driver.buffers[driver.header.first_output].at(FLOAT) + task.sums
     code.call("memset", "ptr", sums, code.constant(0, "i32"), task.size * 4)
     for _, pixels, rows in each_tile(driver):
         driver.run_epilogue(sums, channels, pixels, rows, 0, channels)
-    return code.compile()
+    return code.finish()
 
 
 def plan(machine: Machine, pixels: int, channels: int) -> Plan:
@@ -68,7 +69,7 @@ def plan(machine: Machine, pixels: int, channels: int) -> Plan:
     parts = split(ceil_div(pixels, TILE_PIXELS), max(_LEAST_TASKS, machine.threads))
     tasks = [_Task(x * TILE_PIXELS, min((x + n) * TILE_PIXELS, pixels)) for x, n in parts]
     return Plan(
-        driver=Partial(_compile_map, (machine.width,)),
+        driver=Partial(_generate_map, (machine.width,)),
         table=NO_TABLE,
         pack=None,
         tasks=np.array(tasks),
@@ -90,5 +91,5 @@ def plan_sums(machine: Machine, images: int, pixels: int, channels: int, terms: 
     runs = [(image * pixels + first, count) for image in range(images) for first, count in parts]
     size = terms * channels
     tasks = [_Task(first, first + count, i * size, size) for i, (first, count) in enumerate(runs)]
-    driver = Partial(_compile_sums, (machine.width,))
+    driver = Partial(_generate_sums, (machine.width,))
     return plan(machine, images * pixels, channels)._replace(driver=driver, tasks=np.array(tasks))

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxdef.compiler.kernels.functions import BOOLEAN_OPERATIONS, OPERATIONS, ROUGH_OPERATIONS
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.runtime import FIRST_INPUT, Header, access_of, load_record
 
@@ -71,6 +72,8 @@ class Epilogue(NamedTuple):
     """Whether it may use `ROUGH_OPERATIONS`."""
     summed: bool = False
     """If true it only adds each output's sum over the pixels to a row of the tile."""
+    whole_vectors: bool = False
+    """Whether the channels fill their vectors, so that it needs no code for a remainder."""
 
     def element(self, position: int) -> str:
         """The type in memory of one of the outputs, unless that is a boolean."""
@@ -191,7 +194,7 @@ def _by_columns(emitter: _Emitter) -> None:
     code, epilogue, zero = emitter.code, emitter.epilogue, emitter.code.constant(0)
     used = epilogue.needed_for(epilogue.outputs, ())
     vectors = [i for i, x in enumerate(epilogue.operands, 1) if i in used and not x.per_pixel]
-    for column, mask in code.vectors(emitter.columns):
+    for column, mask in code.vectors(emitter.columns, whole=epilogue.whole_vectors):
         shared = emitter.evaluate(vectors, {}, _Place(zero, zero, column, mask))
         summed = epilogue.outputs if epilogue.summed else ()
         totals = [code.variable(code.constant(0, code.vector())) for _ in summed]
@@ -268,7 +271,7 @@ def _by_rows(emitter: _Emitter) -> None:
                 i: code.constant(REDUCTIONS[x.name][1], code.vector()) for i, x in current.items()
             }
             totals = {i: code.variable(x) for i, x in empty.items()}
-            for column, mask in code.vectors(emitter.columns):
+            for column, mask in code.vectors(emitter.columns, whole=epilogue.whole_vectors):
                 place = _Place(row, pixel, column, mask)
                 in_tile = emitter.in_tile(place)
                 values = emitter.evaluate(targets, known | {held: in_tile.load()}, place)
@@ -287,8 +290,8 @@ def _by_rows(emitter: _Emitter) -> None:
 
 
 @functools.cache
-def compile_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0) -> int:
-    """Compile the function that `Driver.run_epilogue` calls.
+def generate_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0) -> Function:
+    """Generate the function that `Driver.run_epilogue` calls.
 
     With a `prefetch_distance`, each load and store prefetches at least that many elements ahead.
     The rows are then walked in the order of memory.
@@ -296,4 +299,4 @@ def compile_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0)
     emitter = _Emitter(width, epilogue, prefetch_distance)
     streams = prefetch_distance > 0 and not epilogue.summed
     (_by_rows if streams or epilogue.reductions() else _by_columns)(emitter)
-    return emitter.code.compile()
+    return emitter.code.finish()

@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 from jaxdef.compiler.kernels import elementwise
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan
 from jaxdef.compiler.kernels.runtime import Driver
@@ -18,7 +19,7 @@ ZEROS = -1
 
 
 @functools.cache
-def _compile(width: int, sources: int, rounded: tuple[int, ...] = ()) -> int:
+def _generate(width: int, sources: int, rounded: tuple[int, ...] = ()) -> Function:
     driver = Driver(width, rounded)
     code, channels = driver.code, driver.header.channels
     stride = (channels + (width - 1)) / width * width
@@ -33,14 +34,14 @@ def _compile(width: int, sources: int, rounded: tuple[int, ...] = ()) -> int:
                     (place + elementwise.PREFETCH_DISTANCE).prefetch()
                     (target + column).store(place.load(code.prefix_mask(channels - column)))
         driver.run_epilogue(driver.scratch, stride, pixels, rows, 0, channels)
-    return code.compile()
+    return code.finish()
 
 
 def plan(machine: Machine, places: np.ndarray, channels: int, sources: int) -> Plan:
     """Plan the copy. For each row of the result, `places` holds a source and an offset in it."""
     one_pass = elementwise.plan(machine, len(places), channels)
     return one_pass._replace(
-        driver=Partial(_compile, (machine.width, sources)),
+        driver=Partial(_generate, (machine.width, sources)),
         table=Partial(np.frombuffer, (places.astype(np.int32).tobytes(), np.int32)),
         scratch=one_pass.scratch * elementwise.TILE_PIXELS,
         zeros=channels,

@@ -7,7 +7,7 @@ instruction, and returns the value that names its result. For example, this doub
     data, count = code.arguments[0].at(FLOAT), code.arguments[1]
     for offset, mask in code.vectors(count):
         (data + offset).store((data + offset).load(mask) * 2, mask)
-    address = code.compile()
+    function = code.finish()
 
 A `kind` is an LLVM type, as text: `i64`, `float`, `ptr`, or a vector such as `<8 x float>`.
 """
@@ -22,7 +22,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdef.compiler.kernels.machine import compile_function, has_bfloat16_instructions, name_at
+from jaxdef.compiler.kernels.libraries import Function
+from jaxdef.compiler.kernels.machine import has_bfloat16_instructions
 
 INT, FLOAT, POINTER = "i64", "float", "ptr"
 # An element in memory that is the upper half of a float. Vectors of it are loaded as floats, and
@@ -276,6 +277,7 @@ class Code:
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._declared: dict[str, None] = {}
+        self._calls: dict[Function, None] = {}
         self.has_bfloat16_instructions = width == 16 and has_bfloat16_instructions()
 
     def vector(self, element: str = FLOAT) -> str:
@@ -286,10 +288,9 @@ class Code:
         element = _element(kind)
         if element == FLOAT:
             text = "0x" + struct.pack(">d", np.float32(number)).hex()
-        elif element == POINTER and (name := name_at(number)):
-            # Refer to a generated function by name, since its address differs between processes.
-            self._declared[f"declare ptr @{name}(...)"] = None
-            text = f"@{name}"
+        elif isinstance(number, Function):
+            self._calls[number] = None
+            text = f"@{number.name}"
         else:
             text = f"inttoptr (i64 {number} to ptr)" if element == POINTER else str(int(number))
         return Value(self, kind, text if element == kind else f"splat ({element} {text})")
@@ -303,8 +304,8 @@ class Code:
         self.write(instruction if kind == "void" else f"{value.text} = {instruction}")
         return value
 
-    def call(self, function: str | int | Value, returns: str, *arguments: Any) -> Value:
-        """Call a function of LLVM or libc by name, or any other by its address."""
+    def call(self, function: str | Function | Value, returns: str, *arguments: Any) -> Value:
+        """Call a function of LLVM or libc by name, a generated one, or one at an address."""
         values = [
             x.address if isinstance(x, Pointer) else self.constant(0).coerce(x) for x in arguments
         ]
@@ -365,23 +366,24 @@ class Code:
         """A mask that is true for a vector's first `count` elements."""
         return self.iota() < count.cast("trunc", "i32").splat()
 
-    def vectors(self, count: Value, start: Any = 0) -> Iterator[tuple[Value, Value | None]]:
+    def vectors(
+        self, count: Value, start: Any = 0, whole: bool = False
+    ) -> Iterator[tuple[Value, Value | None]]:
         """Emit a loop over `count` floats, a vector at a time, and yield the offset and the mask.
 
-        The caller's `for` body runs twice. It first emits the loop over whole vectors, with no
-        mask, and then the code for the remainder.
+        The caller's `for` body first emits the loop over whole vectors, with no mask. Unless all
+        are known to be `whole`, it then runs again to emit the code for the remainder.
         """
-        whole = count.apply("and", "", -self.width)
-        with self.loop(start, whole, self.width) as offset:
+        stop = count.apply("and", "", -self.width)
+        with self.loop(start, stop, self.width) as offset:
             yield offset, None
-        with self.when(whole < count):
-            yield whole, self.prefix_mask(count - whole)
+        if not whole:
+            with self.when(stop < count):
+                yield stop, self.prefix_mask(count - stop)
 
-    def _source(self, name: str) -> str:
-        head = f"define ptr @{name}({', '.join(map(str, self.arguments))}) nounwind {{"
-        return "\n".join([*self._declared, head, *self._variables, *self._lines, "ret ptr null\n}"])
-
-    def compile(self) -> int:
-        """Compile the function and return its address. It returns null, which is XLA's success."""
-        name = "jaxdef_" + hashlib.sha256(self._source("").encode()).hexdigest()[:24]
-        return compile_function(name, self._source(name))
+    def finish(self) -> Function:
+        """The whole function. It returns null, which is XLA's success."""
+        head = f"({', '.join(map(str, self.arguments))}) nounwind {{"
+        body = "\n".join([head, *self._variables, *self._lines, "ret ptr null\n}"])
+        name = "jaxdef_" + hashlib.sha256(body.encode()).hexdigest()[:24]
+        return Function(name, f"define ptr @{name}{body}", (*self._declared,), (*self._calls,))

@@ -1,7 +1,6 @@
 """A `Plan` describes how one kernel runs one layer, and makes the call to it."""
 
 import dataclasses
-import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdef.compiler.kernels.epilogue import Epilogue, compile_epilogue
+from jaxdef.compiler.kernels.epilogue import Epilogue, generate_epilogue
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.machine import Machine
-from jaxdef.compiler.kernels.runtime import Access, Header, register
+from jaxdef.compiler.kernels.runtime import Access, Header, generate_handler, register
 from jaxdef.compiler.kernels.tiles import ceil_div
 
 # Waking a thread costs about as much as this many vector operations.
@@ -30,9 +30,6 @@ class Partial:
     def __call__(self, *more: Any) -> Any:
         return self.function(*self.arguments, *more)
 
-    def name(self) -> str:
-        return f"{self.function.__module__}{self.arguments}"
-
 
 # For kernels that need no index table.
 NO_TABLE = Partial(np.zeros, (1, np.int32))
@@ -42,7 +39,7 @@ class Plan(NamedTuple):
     """What a kernel's `plan` function returns for one layer's shape."""
 
     driver: Partial
-    """Compiles the function that does one task, and returns its address."""
+    """Generates the function that does one task."""
     table: Partial
     """Builds the index table, of int32."""
     pack: Partial | None
@@ -112,14 +109,10 @@ class Plan(NamedTuple):
             raise OverflowError(f"a kernel's offset of {largest:,.0f} does not fit in 32 bits")
         return numbers.astype(np.int32)
 
-    def register(self, machine: Machine, epilogue: Epilogue) -> str:
-        """Generate the kernel, unless that has been done, and return its custom call's name."""
-        # The name depends only on the code, so a program cached on disk finds it in a new process.
-        code = f"{self.driver.name()}{epilogue}{self.prefetch_distance}"
-        name = f"jaxdef_{hashlib.sha256(code.encode()).hexdigest()[:24]}"
-        epilogue_address = compile_epilogue(machine.width, epilogue, self.prefetch_distance)
-        register(name, self.driver(), epilogue_address)
-        return name
+    def handler(self, machine: Machine, epilogue: Epilogue) -> Function:
+        """The function that XLA calls. Its name depends only on the kernel's code."""
+        last = generate_epilogue(machine.width, epilogue, self.prefetch_distance)
+        return generate_handler(self.driver(), last)
 
     def run(
         self,
@@ -135,10 +128,11 @@ class Plan(NamedTuple):
         the sources and the operands. `overwrites` maps a buffer's index to that of an output which
         takes over its memory. The scratch memory is returned after the outputs.
         """
-        name = self.register(machine, epilogue)
+        handler = self.handler(machine, epilogue)
+        register([handler])
         scratch = (self.threads(machine) * self._scratch(),), np.float32
         shapes = [jax.ShapeDtypeStruct(*x) for x in (*results, scratch)]
-        return jax.ffi.ffi_call(name, shapes, input_output_aliases=overwrites)(*buffers)
+        return jax.ffi.ffi_call(handler.name, shapes, input_output_aliases=overwrites)(*buffers)
 
 
 def split(count: int, parts: int) -> list[tuple[int, int]]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan, split
@@ -90,8 +91,8 @@ def _reduce(
 
 
 @functools.cache
-def _compile(width: int, reduction: Reduction, rounded: tuple[int, ...] = ()) -> int:
-    """Compile the driver. It does several vectors of channels at once, and then the rest singly."""
+def _generate(width: int, reduction: Reduction, rounded: tuple[int, ...] = ()) -> Function:
+    """Generate the driver. It takes several vectors of channels at once, then the rest singly."""
     driver = Driver(width, rounded)
     code, task, channels = driver.code, load_record(_Task, driver.task), driver.header.channels
     stride, run = (channels + (width - 1)) / width * width, width * _VECTORS_AT_ONCE
@@ -104,7 +105,7 @@ def _compile(width: int, reduction: Reduction, rounded: tuple[int, ...] = ()) ->
             for column, mask in code.vectors(channels, start=channels / run * run):
                 _reduce(driver, reduction, *place, [column], mask)
         driver.run_epilogue(driver.scratch, stride, table, _TILE_PIXELS, 0, channels)
-    return code.compile()
+    return code.finish()
 
 
 def _table(window: Window) -> np.ndarray:
@@ -133,7 +134,7 @@ def plan(machine: Machine, window: Window, channels: int, reduction: Reduction) 
     # run one after another.
     tasks.sort()
     return Plan(
-        driver=Partial(_compile, (machine.width, reduction)),
+        driver=Partial(_generate, (machine.width, reduction)),
         table=Partial(_table, (window,)),
         pack=None,
         tasks=np.array([task for _, task in tasks]),

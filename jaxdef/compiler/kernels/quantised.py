@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan, divide_work
@@ -29,8 +30,8 @@ from jaxdef.compiler.kernels.tiles import (
     Accumulators,
     Prefetcher,
     Tile,
-    aligned_empty,
     ceil_div,
+    in_phases,
     prefetch_step,
 )
 from jaxdef.compiler.windows import Window
@@ -88,8 +89,8 @@ def _rounded_size(tile: Tile) -> int:
 
 
 @functools.cache
-def _compile_rounding(width: int, rows: int) -> int:
-    """Compile a function that rounds one block of a tile's rows. A NaN makes its row's step NaN."""
+def _generate_rounding(width: int, rows: int) -> Function:
+    """Generate the rounding of one block of a tile's rows. A NaN makes its row's step NaN."""
     code = Code(width, POINTER, INT, POINTER, INT, POINTER)
     addresses, first, sizes, count, target = code.arguments
     sources = [addresses.at(POINTER)[i].at(BFLOAT) + first for i in range(rows)]
@@ -115,14 +116,14 @@ def _compile_rounding(width: int, rows: int) -> int:
             (target.at("i8") + channel + i * _BLOCK).store(
                 x.cast("bitcast", "i32").cast("trunc", "i8")
             )
-    return code.compile()
+    return code.finish()
 
 
 def _round_inputs(driver: Driver, task: _Task, tile: Tile, target: Pointer) -> None:
     """Emit the rounding of all that the task reads, in the order of tile, tap and block."""
     code, (inputs, stride), (sizes, _) = driver.code, driver.source(0), driver.source(1)
     rows, place = code.array(POINTER, tile.rows), code.variable(target.address)
-    rounding = _compile_rounding(tile.width, tile.rows)
+    rounding = _generate_rounding(tile.width, tile.rows)
     with code.loop(0, task.tiles) as number, code.loop(0, task.taps) as tap:
         pixels = driver.table + task.table + (number * (task.taps + 1) + tap + 1) * tile.rows
         with code.loop(0, tile.rows) as row:
@@ -156,8 +157,8 @@ def _add_block(
 
 
 @functools.cache
-def _compile(tile: Tile) -> int:
-    """Compile the driver. Its scratch memory holds a tile of results, and the rounded inputs."""
+def _generate(tile: Tile) -> Function:
+    """Generate the driver. Its scratch memory holds a tile of results, and the rounded inputs."""
     driver = Driver(tile.width, rounded=(0,))
     code, task = driver.code, load_record(_Task, driver.task)
     (inputs, stride), (weights, _) = driver.source(0), driver.source(1)
@@ -182,7 +183,7 @@ def _compile(tile: Tile) -> int:
             driver.run_epilogue(
                 so_far[0].at(FLOAT), tile.columns, pixels, tile.rows, first, columns
             )
-    return code.compile()
+    return code.finish()
 
 
 def _blocks(inputs: int) -> tuple[int, int]:
@@ -215,11 +216,8 @@ def _pack(tile: Tile, phases: tuple[tuple[int, ...], ...], kernel: Any) -> Any:
         divisors = xp.where(sizes[-1] > 0, sizes[-1], 1)[:, None]
         blocks.append(xp.stack([_packed_block(x / divisors, words) for x in part]))
     panels = tile.into_panels(xp.concatenate(blocks, 1))
-    parts = [xp.pad(xp.concatenate(sizes), (0, _sizes_length(inputs) - inputs)).view(np.int32)]
-    parts += [panels[np.array(x, np.int32)].swapaxes(0, 1).ravel() for x in phases]
-    if xp is not np:
-        return xp.concatenate(parts)
-    return np.concatenate(parts, out=aligned_empty(sum(map(len, parts)), np.int32))
+    head = xp.pad(xp.concatenate(sizes), (0, _sizes_length(inputs) - inputs)).view(np.int32)
+    return in_phases(panels, phases, head)
 
 
 def _sizes_length(inputs: int) -> int:
@@ -227,6 +225,7 @@ def _sizes_length(inputs: int) -> int:
     return (ceil_div(inputs, 16) + 1) * 16
 
 
+@functools.lru_cache(256)
 def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
     """Plan an ungrouped convolution. The sources are the NHWC maps and the packed weights."""
     tile = Tile.for_channels(machine, outputs, MOST_GATHERED_ROWS)._replace(quads=True)
@@ -260,7 +259,7 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int) -> Plan:
         weights += panels * panel_size
     tasks.sort(key=lambda entry: entry[0])
     return Plan(
-        driver=Partial(_compile, (tile,)),
+        driver=Partial(_generate, (tile,)),
         table=Partial(Window.tiled_reads, (window, tile.rows)),
         pack=Partial(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases))),
         tasks=np.array([task for _, task in tasks]),

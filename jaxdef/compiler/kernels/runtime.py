@@ -14,13 +14,14 @@ import functools
 import mmap
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.kernels import libraries
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Pointer, Value
 from jaxdef.compiler.kernels.tiles import Prefetcher
 
@@ -43,12 +44,17 @@ _REFERENCES, _DONE, _JOINED, _THREADS, _TASKS, _DRIVER, _EPILOGUE, _BUFFER_COUNT
 _CURSORS = 8
 _LINE = 8
 
-Kernels = dict[str, list[machine.Function]]
-"""For each custom call's name, the functions that it needs. The last is its handler."""
-
 _registering = threading.Lock()
-# The address of each custom call's handler.
-_handlers: dict[str, int] = {}
+# The custom calls that XLA knows. Each has the name of its handler.
+_registered: set[str] = set()
+
+
+class Kernels(NamedTuple):
+    """The machine code that a program needs."""
+
+    names: tuple[str, ...]
+    """Of its custom calls."""
+    code: list[libraries.Library]
 
 
 class Header(NamedTuple):
@@ -189,13 +195,13 @@ def _release(job: Pointer) -> None:
 
 
 @functools.cache
-def _worker_thread() -> int:
+def _worker_thread() -> Function:
     """The function that each thread of XLA's pool runs on a job."""
     code = Code(1, POINTER)
     job = code.arguments[0].at(INT)
     _run_tasks(job, (job + _JOINED).add_atomically(1) + 1)
     _release(job)
-    return code.compile()
+    return code.finish()
 
 
 def _call_xla(frame: Pointer, name: str, *fields: Value) -> Value:
@@ -251,7 +257,7 @@ def _new_job(frame: Pointer, driver: Value, epilogue: Value) -> Pointer:
 
 
 @functools.cache
-def _dispatcher() -> int:
+def _dispatcher() -> Function:
     """The FFI handler that all kernels share. It takes a call frame, a driver and an epilogue."""
     code = Code(1, POINTER, POINTER, POINTER)
     frame, (_, major, minor) = code.arguments[0].at(POINTER), _interface()
@@ -272,38 +278,44 @@ def _dispatcher() -> int:
         with code.while_(lambda: (job + _DONE).add_atomically(0) < job[_TASKS]):
             code.call("sched_yield", "i32")
         _release(job)
-    return code.compile()
+    return code.finish()
 
 
-def _register_handler(name: str, handler: int) -> None:
+@functools.cache
+def generate_handler(driver: Function, epilogue: Function) -> Function:
+    """Generate a kernel's handler, which passes the call frame and the pair to the dispatcher."""
+    code = Code(1, POINTER)
+    addresses = (code.constant(x, POINTER) for x in (driver, epilogue))
+    code.call(_dispatcher(), POINTER, code.arguments[0], *addresses)
+    return code.finish()
+
+
+def _register_loaded(names: Iterable[str]) -> None:
     with _registering:  # Two threads may trace one kernel, and XLA rejects a repeated name.
-        if name not in _handlers:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(handler)), "cpu")
-            _handlers[name] = handler
+        for name in set(names) - _registered:
+            address = ctypes.c_void_p(libraries.address_of(name))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), "cpu")
+            _registered.add(name)
 
 
-def register(name: str, driver: int, epilogue: int) -> None:
-    """Register a driver and an epilogue, given by address, as XLA's custom call `name`.
-
-    Its handler is a small function that passes XLA's call frame and the pair to the dispatcher.
-    """
-    if name not in _handlers:
-        code = Code(1, POINTER)
-        addresses = (code.constant(x, POINTER) for x in (driver, epilogue))
-        code.call(_dispatcher(), POINTER, code.arguments[0], *addresses)
-        _register_handler(name, code.compile())
+def register(handlers: Sequence[Function]) -> None:
+    """Compile whichever of these handlers are new, and make each a custom call of its own name."""
+    if new := [x for x in handlers if x.name not in _registered]:
+        libraries.compile_functions(new)
+        _register_loaded(x.name for x in new)
 
 
 def export_kernels(names: Iterable[str]) -> Kernels | None:
     """The machine code of these custom calls, or None if one of them is not a kernel."""
-    distinct = dict.fromkeys(names)
-    if not distinct.keys() <= _handlers.keys():
+    distinct = tuple(dict.fromkeys(names))
+    if not _registered.issuperset(distinct):
         return None
-    return {x: machine.with_callees([machine.name_at(_handlers[x]) or ""]) for x in distinct}
+    return Kernels(distinct, libraries.needed_for(distinct))
 
 
 def load_kernels(kernels: Kernels) -> None:
     """Register the custom calls that `export_kernels` gave, in this process or another."""
-    for name, functions in kernels.items():
-        *_, handler = map(machine.load_function, functions)
-        _register_handler(name, handler)
+    if not _registered.issuperset(kernels.names):
+        for library in kernels.code:
+            libraries.load(library)
+        _register_loaded(kernels.names)

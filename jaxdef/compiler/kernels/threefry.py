@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, split
@@ -37,8 +38,8 @@ def _hash(first: Value, second: Value, counter: Value) -> tuple[Value, Value]:
 
 
 @functools.cache
-def _compile(width: int, new_keys: bool) -> int:
-    """Compile the driver. Its sources are the keys, and the first counter for each key.
+def _generate(width: int, new_keys: bool) -> Function:
+    """Generate the driver. Its sources are the keys, and the first counter for each key.
 
     The header's `channels` is the number of draws for each key. With `new_keys` a draw is both
     words of the hash, as in `split` and `fold_in`. Otherwise it is their XOR, as in `bits`.
@@ -59,13 +60,13 @@ def _compile(width: int, new_keys: bool) -> int:
                 counters = start + draw.cast("trunc", "i32").splat() + code.iota()
                 a, b = _hash(first, second, counters)
                 (output + key * count + draw).store(a.apply("xor", "", b), mask)
-    return code.compile()
+    return code.finish()
 
 
 def plan(machine: Machine, keys: int, count: int, new_keys: bool) -> Plan:
     """Plan `count` draws from each of `keys` keys."""
     return Plan(
-        driver=Partial(_compile, (machine.width, new_keys)),
+        driver=Partial(_generate, (machine.width, new_keys)),
         table=NO_TABLE,
         pack=None,
         tasks=np.array(split(keys, machine.threads)),

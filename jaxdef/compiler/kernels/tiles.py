@@ -80,6 +80,8 @@ def into_pairs(weights: Any) -> Any:
     bits: Any
     if isinstance(weights, np.ndarray):
         bits = weights.astype(jnp.bfloat16).view(np.uint16)
+        if bits.strides[-2] == bits.itemsize:  # The pairs are neighbours, as in PyTorch's layout.
+            return bits.swapaxes(-1, -2).view(np.uint32).swapaxes(-1, -2)
     else:
         bits = jax.lax.bitcast_convert_type(weights.astype(jnp.bfloat16), np.uint16)
     words = bits[..., 1::2, :].astype(np.uint32)
@@ -93,6 +95,28 @@ def aligned_empty(size: int, dtype: Any = np.float32) -> np.ndarray:
     memory = np.empty(size + _LINE_FLOATS, dtype)
     start = -memory.ctypes.data // 4 % _LINE_FLOATS
     return memory[start : start + size]
+
+
+def in_phases(panels: Any, phases: Sequence[Sequence[int]], head: Any = None) -> Any:
+    """Flatten what `into_panels` gives by phase, panel and tap, after an optional flat `head`.
+
+    `phases` lists each phase's taps. NumPy's weights are copied once, straight to their places.
+    """
+    parts = [] if head is None else [head]
+    if not isinstance(panels, np.ndarray):
+        parts += [panels[np.array(x, np.int32)].swapaxes(0, 1).ravel() for x in phases]
+        return jnp.concatenate(parts)
+    start, (_, count, *block) = sum(map(len, parts)), panels.shape
+    packed = aligned_empty(start + sum(map(len, phases)) * panels[0].size, panels.dtype)
+    if start:
+        packed[:start] = head
+    for taps in phases:
+        size = len(taps) * panels[0].size
+        places = packed[start : start + size].reshape(count, len(taps), *block)
+        for place, tap in enumerate(taps):
+            places[:, place] = panels[tap]
+        start += size
+    return packed
 
 
 class Prefetcher:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdef.compiler.kernels import winograd
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import FLOAT, POINTER, Pointer, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import Partial, Plan, divide_work
@@ -89,10 +90,10 @@ class _TaskEmitter:
             table = driver.table + number * winograd.TABLE_ROW
             layout = task.spacing, task.slot
             source = inputs, stride, driver.zeros, table, task.inputs
-            transform = winograd.compile_input_transform(width, whole_vectors)
+            transform = winograd.generate_input_transform(width, whole_vectors)
             self.code.call(transform, POINTER, *source, left, *layout)
             source = gradients, gradient_stride, driver.zeros, table + winograd.INPUTS, self.outputs
-            transform = winograd.compile_input_transform(width, whole_vectors, of_gradients=True)
+            transform = winograd.generate_input_transform(width, whole_vectors, of_gradients=True)
             self.code.call(transform, POINTER, *source, right, *layout)
             return
         table = driver.table + number * (task.positions + 1)
@@ -178,8 +179,8 @@ class _TaskEmitter:
 
 
 @functools.cache
-def _compile(tile: Tile, use_winograd: bool, whole_vectors: bool) -> int:
-    """Compile the driver. With `whole_vectors`, the channels fill their vectors exactly."""
+def _generate(tile: Tile, use_winograd: bool, whole_vectors: bool) -> Function:
+    """Generate the driver. With `whole_vectors`, the channels fill their vectors exactly."""
     emitter = _TaskEmitter(tile, use_winograd)
     code, task = emitter.code, emitter.task
     # Zero the slots as well as the sums: the last panel's unused columns are multiplied too, and
@@ -192,7 +193,7 @@ def _compile(tile: Tile, use_winograd: bool, whole_vectors: bool) -> int:
             emitter.gather(task.first + done + row, row, whole_vectors)
         emitter.multiply(count, emitter.prefetchers(task.first + done + count - 1))
     emitter.write_out()
-    return code.compile()
+    return code.finish()
 
 
 def _tile(machine: Machine, inputs: int, outputs: int) -> Tile:
@@ -249,7 +250,7 @@ def _plan(
     else:
         moves = _COPY_COST * positions * ceil_div(inputs, tile.width)
     chosen = Plan(
-        driver=Partial(_compile, (tile, use_winograd, whole_vectors)),
+        driver=Partial(_generate, (tile, use_winograd, whole_vectors)),
         table=Partial(winograd.index_table if use_winograd else Window.reads, (window,)),
         pack=None,
         tasks=np.array(tasks),

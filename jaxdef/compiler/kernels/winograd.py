@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdef.compiler.kernels.epilogue import Epilogue
+from jaxdef.compiler.kernels.libraries import Function
 from jaxdef.compiler.kernels.llvm_builder import BFLOAT, FLOAT, INT, POINTER, Code, Value
 from jaxdef.compiler.kernels.machine import Machine
 from jaxdef.compiler.kernels.plan import NO_TABLE, Partial, Plan, divide_work
@@ -124,14 +125,14 @@ def transform_2d(
 
 
 @functools.cache
-def compile_input_transform(
+def generate_input_transform(
     width: int,
     whole_vectors: bool,
     of_gradients: bool = False,
     element: str = FLOAT,
     pairs: bool = False,
-) -> int:
-    """Compile a function that transforms one patch of inputs, or of the outputs' gradient.
+) -> Function:
+    """Generate a function that transforms one patch of inputs, or of the outputs' gradient.
 
     Each of the 36 results goes to its own slot, with its vectors of channels `spacing` floats
     apart. With `whole_vectors`, the channels fill their vectors exactly, and loads need no mask.
@@ -160,12 +161,12 @@ def compile_input_transform(
             lambda i, x: (place + slot * (2 * i if pairs else i)).store(x),
             side,
         )
-    return code.compile()
+    return code.finish()
 
 
 @functools.cache
-def _compile_output(width: int) -> int:
-    """Compile a function that turns one patch's 36 products into its 16 output pixels."""
+def _generate_output(width: int) -> Function:
+    """Generate a function that turns one patch's 36 products into its 16 output pixels."""
     code = Code(width, POINTER, INT, POINTER, INT)
     products, slot, target, columns = code.arguments
     with code.loop(0, columns, width) as column:
@@ -175,7 +176,7 @@ def _compile_output(width: int) -> int:
             lambda i: (source + slot * i).load(),
             lambda i, x: (place + columns * i).store(x),
         )
-    return code.compile()
+    return code.finish()
 
 
 class _Task(NamedTuple):
@@ -242,10 +243,10 @@ def _multiply(
 
 
 @functools.cache
-def _compile(
+def _generate(
     tile: Tile, whole_vectors: bool, prefetch_weights: bool, rounded: tuple[int, ...] = ()
-) -> int:
-    """Compile the driver: transform the patches, multiply, and transform each one back."""
+) -> Function:
+    """Generate the driver: transform the patches, multiply, and transform each one back."""
     driver, width = Driver(tile.width, rounded), tile.width
     code, task, (inputs, stride) = driver.code, load_record(_Task, driver.task), driver.source(0)
     table = driver.table + task.first_patch * TABLE_ROW
@@ -255,7 +256,9 @@ def _compile(
         depth = task.depth * 2 if tile.pairs else task.depth
         source = inputs, stride, driver.zeros, table + patch * TABLE_ROW, depth
         target = driver.scratch + task.slot + place, width * tile.rows, task.slot
-        transform = compile_input_transform(width, whole_vectors, False, inputs.element, tile.pairs)
+        transform = generate_input_transform(
+            width, whole_vectors, False, inputs.element, tile.pairs
+        )
         code.call(transform, POINTER, *source, *target)
     # While multiplying, prefetch this task's outputs and the inputs beyond its last patch.
     beyond = inputs + table[(task.patches - 1) * TABLE_ROW + LOWER_LEFT] * stride
@@ -269,10 +272,10 @@ def _compile(
     channels = (driver.header.channels - first).intrinsic("smin", columns)
     with code.loop(0, task.patches) as patch:
         products = driver.scratch + patch * columns
-        code.call(_compile_output(width), POINTER, products, task.slot, results, columns)
+        code.call(_generate_output(width), POINTER, products, task.slot, results, columns)
         pixels = table + patch * TABLE_ROW + INPUTS
         driver.run_epilogue(results, columns, pixels, _OUTPUTS, first, channels)
-    return code.compile()
+    return code.finish()
 
 
 def index_table(window: Window) -> np.ndarray:
@@ -290,8 +293,8 @@ def index_table(window: Window) -> np.ndarray:
 
 
 @functools.cache
-def _compile_weights(width: int) -> int:
-    """Compile a driver that computes G g Gᵀ for weights of shape (9, size)."""
+def _generate_weights(width: int) -> Function:
+    """Generate a driver that computes G g Gᵀ for weights of shape (9, size)."""
     driver = Driver(width)
     taps, size = driver.source(0)
     packed = driver.buffers[driver.header.first_output].at(FLOAT)
@@ -302,7 +305,7 @@ def _compile_weights(width: int) -> int:
             lambda i, x: (packed + size * i + column).store(x),
             side=3,
         )
-    return driver.code.compile()
+    return driver.code.finish()
 
 
 def _transform_in_trace(width: int, taps: Any) -> Any:
@@ -311,7 +314,7 @@ def _transform_in_trace(width: int, taps: Any) -> Any:
     Training does this at every step, and XLA's matrix product is slow with only nine terms.
     """
     machine, size = Machine(width, registers=0, threads=1), taps.shape[1]
-    driver = Partial(_compile_weights, (width,))
+    driver = Partial(_generate_weights, (width,))
     one_task = Plan(driver, NO_TABLE, None, tasks=np.zeros((1, 1)), scratch=width, zeros=0, work=0)
     output = FIRST_INPUT + 1
     settings = one_task.settings(machine, [Access(size)], 1, size, output, output)
@@ -338,6 +341,7 @@ def _pack(tile: Tile, kernel: Any) -> Any:
     return words.ravel()
 
 
+@functools.lru_cache(256)
 def plan(machine: Machine, window: Window, inputs: int, outputs: int, pairs: bool = False) -> Plan:
     """Plan a convolution. The sources are the NHWC maps and the packed weights.
 
@@ -377,7 +381,7 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, pairs: boo
     ]
     products = tiles * tile.rows * INPUTS * inputs * padded // tile.width
     return Plan(
-        driver=Partial(_compile, (tile, channels % tile.width == 0, not has_small_weights)),
+        driver=Partial(_generate, (tile, channels % tile.width == 0, not has_small_weights)),
         table=Partial(index_table, (window,)),
         pack=Partial(_pack, (tile,)),
         tasks=np.array(tasks),

@@ -50,6 +50,8 @@ def _allowed(call: Node) -> set[int]:
     """The indices of the buffers that the call can read in bfloat16."""
     op = call.op
     assert isinstance(op, ops.KernelCall)
+    if not op.machine.bfloat16:
+        return set()
     # The gradient of a maximum tests two values for equality, which rounding one would undo.
     tests = (x for x in op.epilogue.steps if isinstance(x, Apply) and x.name == "eq")
     compared = {number - 1 for test in tests for number in test.inputs}

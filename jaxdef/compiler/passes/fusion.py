@@ -36,8 +36,22 @@ def _lower_group(
     return {x: graph.reshape(results[i], x.shape) for x, i in zip(written, indices, strict=True)}
 
 
-def fuse(outputs: Sequence[Node], machine: Machine) -> list[Node]:
-    """Group the nodes, and lower each group. Nodes outside all groups are left for XLA."""
+def _backward_pass(outputs: Sequence[Node]) -> set[Node]:
+    """The layers' gradients, and all that is computed from them."""
+    found: set[Node] = set()
+    for node in graph.per_call_nodes(outputs):
+        is_gradient = isinstance(node.op, ops.Convolution) and node.op.is_gradient
+        if is_gradient or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def fuse(outputs: Sequence[Node], machine: Machine, exact_forward: bool = False) -> list[Node]:
+    """Group the nodes, and lower each group. Nodes outside all groups are left for XLA.
+
+    With `exact_forward`, only the backward pass may use bfloat16.
+    """
+    backward = _backward_pass(outputs)
     groups, features = find_groups(outputs, machine.width), graph.between_layers(outputs)
     users = graph.users_of(graph.per_call_nodes(outputs), outputs)
     replaced: dict[Node, Node] = {}
@@ -59,8 +73,9 @@ def fuse(outputs: Sequence[Node], machine: Machine) -> list[Node]:
                 copy_up_to(source)
         written = [x for x in group.members if any(is_outside(user, group) for user in users[x])]
         is_hidden = is_map(group.layer.shape, machine.width) and group.members[-1] in features
-        rough = machine.bfloat16 and is_hidden
-        replaced.update(_lower_group(group, written, replaced, machine, rough))
+        is_exact = exact_forward and backward.isdisjoint(group.members)
+        own = machine._replace(bfloat16=False) if is_exact else machine
+        replaced.update(_lower_group(group, written, replaced, own, own.bfloat16 and is_hidden))
     for output in outputs:
         copy_up_to(output)
     return [replaced[output] for output in outputs]

@@ -135,6 +135,7 @@ def lower_layer(
     """
     plan, sources = _plan_layer(machine, node)
     channels, inputs = node.shape[-1], [*sources, *operands]
+    epilogue = epilogue._replace(whole_vectors=channels % machine.width == 0)
     results = [
         ((node.size // channels, 1) if i in epilogue.statistics else node.shape, dtype)
         for i, dtype in enumerate(dtypes)

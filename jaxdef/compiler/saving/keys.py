@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxdef.compiler.kernels import machine
+from jaxdef.compiler.kernels import libraries, machine
 from jaxdef.core.runtime import disk_cache
 from jaxdef.core.runtime.backend import on_cpu
 from jaxdef.core.runtime.policy import policy
@@ -105,7 +105,7 @@ def _circumstances() -> list[Any]:
         for name, value in jax.config.values.items()
         if "cache" not in name and "_log" not in name
     }
-    processor = machine.processor(), machine.host_with_room(), usable_cores()
+    processor = libraries.processor(), machine.host_with_room(), usable_cores()
     return [sorted(settings.items()), os.environ.get("XLA_FLAGS"), policy(), processor]
 
 
