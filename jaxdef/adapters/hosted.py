@@ -52,6 +52,10 @@ class Hosted(Defense):
         """The same model with the logits behind its final softmax as output, if it has one."""
         return None
 
+    def _batch_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
+        """What gives its logits for a batch's key data and images without JAX, if anything can."""
+        return None
+
     def _normalisation(self) -> Any:
         """The `Normalisation` that `normalised` has put inside it, if any."""
         return None

@@ -21,6 +21,10 @@ T = TypeVar("T")
 Precision = Literal["auto", "float32", "bfloat16"]
 TrainingPrecision = Literal["float32", "tensorfloat32", "bfloat16"]
 
+# By default, a model with a cheaper forward pass is searched in float32. Its layers are thin, so
+# bfloat16 gains only a fifth or so, which the near misses and their program would take back.
+LEAST_BFLOAT16_FLOPS = 3e8
+
 
 def check_precision(name: str, among: Any = Precision) -> None:
     """Refuse a name that the `Literal` type `among` does not list."""

@@ -16,16 +16,13 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.masked import unmasked
-from jaxdef.core.precision import Precision
+from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, Precision
 from jaxdef.core.runtime.policy import policy
 from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
 from jaxdef.search.step import Found
 
-# A model with a cheaper forward pass has thin layers, which bfloat16 speeds up by only a fifth or
-# so. The near misses, and compiling their program, would take that back.
-_LEAST_FLOPS = 3e8
 # A later pass of a cascade must have the work of this many compilations, as the policy counts them.
 _LEAST_COMPILATIONS = 3
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
@@ -81,8 +78,10 @@ def starts_in_bfloat16(problem: Problem, count: int) -> bool:
     attack, copy, asked = problem.attack, problem.search_copy, problem.settings.precision
     if asked != "auto" or not isinstance(attack, GradientAttack):
         return asked == "bfloat16" and isinstance(attack, GradientAttack)
-    pays = has_bfloat16_kernels() and copy.flops >= _LEAST_FLOPS and not hosted_parts(copy.defense)
-    tolerates = copy.rewrite and not (copy.quantises or problem.rounding.is_too_coarse)
+    is_large = copy.flops >= LEAST_BFLOAT16_FLOPS
+    pays = has_bfloat16_kernels() and is_large and not hosted_parts(copy.defense)
+    is_fragile = copy.quantises or any(x.has_fragile_gradient for x in copy.paths)
+    tolerates = copy.rewrite and not (is_fragile or problem.rounding.is_too_coarse)
     needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE
     # Only the classes' scores are compared, so a gate that rounding blurs would go unnoticed.
     is_safe = tolerates and not (needs_detail or copy.has_gates) and _can_be_checked(problem)

@@ -135,6 +135,16 @@ def _batch_types(rows: int, key: Array, shape: tuple[int, ...]) -> list[Any]:
     return [jax.ShapeDtypeStruct((rows, *own_shape), dtype) for own_shape, dtype in each]
 
 
+@partial(saved, effort="brief")
+def _verdicts_of(logits: Array) -> Verdict:
+    return Verdict.from_logits(logits)
+
+
+def _directly(logits_of: Callable[..., np.ndarray], keys: Array, _: Any, images: Any) -> Verdict:
+    """A lone module's verdicts. A program that called it back could not be saved between runs."""
+    return _verdicts_of(logits_of(np.asarray(jax.random.key_data(keys)), images))
+
+
 def _map_here(
     function: Any,
     images: np.ndarray,
@@ -150,14 +160,18 @@ def _map_here(
     mesh, hosted = mesh_for(function), hosted_parts(function)
     prepare = partial(_prepared, as_arrays(function), key, images.shape[1:], rewrite)
     apply = _APPLY[effort]
+    prepared: tuple[Any, ...]
 
     def batch_bytes(width: int) -> int:
         batch = _batch_types(width, key, images.shape[1:])
         return memory.program_bytes(apply, *prepare(width), *batch)
 
-    if not fixed:
-        width = memory.fitted(width, mesh, batch_bytes)
-    prepared = prepare(width)
+    if logits_of := isinstance(function, Hosted) and function._batch_function():
+        # The bridge itself splits a batch that does not fit.
+        apply, prepared, fixed = _directly, (logits_of,), True
+    else:
+        width = width if fixed else memory.fitted(width, mesh, batch_bytes)
+        prepared = prepare(width)
     outputs, start = None, 0
     with progress("predicting", len(indices), minor=True) as report:
         while start < len(indices):

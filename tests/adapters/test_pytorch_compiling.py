@@ -423,3 +423,17 @@ def test_a_known_module_is_probed_again_only_after_an_edit(monkeypatch, edit, tr
     module.step = lambda _, x: edit(x)
     refresh_model(defense, shape)
     assert getattr(defense._bridge.traits(shape), trait)
+
+
+def test_recognising_a_module_computes_no_layer_in_its_recording():
+    from jaxdef.adapters.refresh import refresh_model
+
+    module, seen = Net(), []
+    first = compiled(module)[0]
+    with nn.modules.module.register_module_forward_hook(
+        lambda part, _, y: seen.append(y.detach().clone()) if part is module.head else None
+    ):
+        refresh_model(as_defense(module), IMAGES.shape[1:])
+    recorded, answers = seen
+    assert not recorded.any() and answers.all()
+    assert compiled(module)[0].weights[0] is first.weights[0]

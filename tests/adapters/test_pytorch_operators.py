@@ -32,7 +32,7 @@ def assert_compiles_correctly(steps, exact_pixels=False):
     module, generator = Each(steps), np.random.default_rng(0)
     images = generator.random((2, 6, 8, 3), np.float32)
     images = np.round(images * 4) / 4 if exact_pixels else images
-    graph, weights = trace(as_defense(module)._bridge, images, OPERATORS, lambda found: found)
+    graph, weights = trace(as_defense(module)._bridge, images, OPERATORS, {}, lambda found: found)
     inputs = torch.tensor(images, requires_grad=True)
     parts = module.parts(inputs.permute(0, 3, 1, 2).contiguous())
     ends = np.cumsum([part.shape[1] for part in parts])

@@ -44,7 +44,7 @@ def near_the_limit():
 @pytest.fixture(autouse=True)
 def bfloat16_pays(monkeypatch):
     monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", lambda: True)
-    monkeypatch.setattr(bfloat16, "_LEAST_FLOPS", 0)
+    monkeypatch.setattr(bfloat16, "LEAST_BFLOAT16_FLOPS", 0)
 
 
 @pytest.fixture
@@ -179,7 +179,7 @@ def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
     assert not starts_in_bfloat16(defense=model(apply=quantised))
     assert not starts_in_bfloat16(defense=model(apply=probabilities))
     assert not starts_in_bfloat16(defense=defenses.Preprocess(Noisy(), model()))
-    monkeypatch.setattr(bfloat16, "_LEAST_FLOPS", 1e6)
+    monkeypatch.setattr(bfloat16, "LEAST_BFLOAT16_FLOPS", 1e6)
     assert not starts_in_bfloat16()
 
 
@@ -197,3 +197,34 @@ def test_perturb_rounds_only_if_asked():
         return jaxdef.perturb(attacks.FGSM(), *arguments, **options)
 
     assert 1e-6 < np.abs(examples(precision="bfloat16") - examples()).max() < 1e-3
+
+
+@pytest.mark.parametrize("gain", [1, 1e4])
+def test_a_module_whose_gradient_bytes_would_ruin_is_searched_in_float32(
+    monkeypatch, searches, gain
+):
+    """One channel has a huge gradient, which leads only to a dead unit and so is lost."""
+    torch = pytest.importorskip("torch")
+    from jaxdef.adapters.pytorch import verification
+
+    monkeypatch.setattr(verification, "has_bfloat16_kernels", lambda: True)
+    monkeypatch.setattr(verification, "LEAST_BFLOAT16_FLOPS", 0)
+    torch.manual_seed(0)
+    nn = torch.nn
+    first, second, head = nn.Linear(48, 64), nn.Linear(64, 64), nn.Linear(64, 2)
+    module = nn.Sequential(nn.Flatten(), first, nn.ReLU(), second, nn.Tanh(), head)
+    with torch.no_grad():
+        first.bias[0], second.bias[0], second.weight[0, 1:] = -100, 0, 0
+        second.weight[0, 0] = 4
+        head.weight[:, 0] *= gain
+    planes = torch.tensor(IMAGES).permute(0, 3, 1, 2).requires_grad_()
+    (gradient,) = torch.autograd.grad((module(planes) @ torch.tensor([-1.0, 1])).sum(), planes)
+
+    def right_signs(**options):
+        labels = np.zeros(len(IMAGES), int)
+        examples = jaxdef.craft(attacks.FGSM(), module, IMAGES, labels, THREAT, **options)
+        return (np.sign(examples - IMAGES) == gradient.permute(0, 2, 3, 1).sign().numpy()).mean()
+
+    assert right_signs() > 0.95 and searches == [(gain == 1, len(IMAGES))]
+    if gain > 1:
+        assert right_signs(precision="bfloat16") < 0.7

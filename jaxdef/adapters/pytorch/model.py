@@ -1,9 +1,11 @@
 """`TorchModel`, the defense that calls a user's PyTorch module as it was given."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdef.adapters.hosted import Host, Hosted
@@ -62,6 +64,9 @@ class TorchModel(Hosted):
             if bridge := behind_softmax(self._bridge, trial_inputs(shape), traits.output[0]):
                 return TorchModel(bridge)
         return None
+
+    def _batch_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        return lambda key_data, images: self._bridge.outputs(images.shape[1:], key_data, images)
 
     def _normalisation(self) -> Any:
         return getattr(self._bridge.module, "normalisation", None)

@@ -22,10 +22,12 @@ from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
 from jaxdef.adapters.pytorch.drafts import draft_listener
 from jaxdef.adapters.pytorch.graph import Graph, Shape, UntraceableError
 from jaxdef.adapters.pytorch.per_module import PerModule
+from jaxdef.adapters.pytorch.recording.hollow import Layouts
 from jaxdef.adapters.pytorch.recording.tracing import Trace, are_equal, trace
 from jaxdef.adapters.pytorch.verification import (
+    Comparison,
     agree_within_rounding,
-    find_mismatch,
+    compare,
     is_judged_as_recorded,
     trial_inputs,
 )
@@ -44,11 +46,11 @@ class _Verified(NamedTuple):
     """The module's output for fixed noise, which reveals changes that a recording cannot see."""
     traits: ModuleTraits
     """While the bridge holds this very object, the module has been recorded in the current run."""
-    mismatch: str | None
-    """How the compiled form differs from the module, or None if it does not."""
+    comparison: Comparison
 
 
 _cache: PerModule[dict[Shape, _Verified]] = PerModule(dict)
+_layouts: PerModule[Layouts] = PerModule(dict)
 
 
 def _aligned_copy(array: np.ndarray) -> np.ndarray:
@@ -70,7 +72,7 @@ def _recording(bridge: Bridge, images: np.ndarray) -> tuple[Graph, tuple[Array, 
         # Copy the weights: on a CPU, JAX would share the module's memory and follow its changes.
         return Trace(found.graph, [*map(_aligned_copy, found.weights)])
 
-    if changed := trace(bridge, images, OPERATORS, copy_if_changed):
+    if changed := trace(bridge, images, OPERATORS, _layouts[bridge.module], copy_if_changed):
         return changed.graph, tuple(jax.device_put(changed.weights))
     assert cached
     return cached.graph, cached.weights
@@ -84,14 +86,19 @@ def _answers(bridge: Bridge, shape: Shape, seed: int) -> np.ndarray:
 
 
 def _key_of_kind(module: torch.nn.Module, shape: Shape) -> str | None:
-    """Names the saved traits of the latest such module, which are a guess at this one's."""
+    """Names the saved traits and layouts of the latest such module, a guess at this one's."""
     sizes = [tuple(x.shape) for x in module.parameters()]
     return key_of(recognise, type(module).__qualname__, sizes, shape, str(torch.__version__))
 
 
+def _saved_kind(module: torch.nn.Module, shape: Shape) -> tuple[ModuleTraits, Layouts] | None:
+    key = _key_of_kind(module, shape)
+    return disk_cache.read(key) if key else None
+
+
 def _key_of_recording(graph: Graph, weights: tuple[Array, ...]) -> str | None:
     """Names the saved answers and traits of a module that passed verification."""
-    key = key_of(find_mismatch, graph, str(torch.__version__))
+    key = key_of(compare, graph, str(torch.__version__))
     return key and key + digest_of_leaves(weights)
 
 
@@ -100,12 +107,12 @@ def _as_before(bridge: Bridge, graph: Graph, weights: tuple[Array, ...]) -> _Ver
     shape = graph.input_shape
     known, traits = _cache[bridge.module].get(shape), bridge.traits(shape)
     if not (known and known.weights is weights):
-        key = _key_of_recording(graph, weights)
+        # With no module of this kind on disk, spare the digest of the weights.
+        key = _key_of_recording(graph, weights) if _saved_kind(bridge.module, shape) else None
         entry = disk_cache.read(key) if key else None
         if entry is None:
             return None
-        answers, saved_traits = entry
-        known = _Verified(graph, weights, answers, saved_traits, mismatch=None)
+        known = _Verified(graph, weights, *entry)
     if known.traits != traits:
         return None
     # Ask under another seed than at first, so that any new randomness shows too.
@@ -119,15 +126,15 @@ def recognise(module: torch.nn.Module, shape: Shape) -> None:
     bridge, cached = Bridge(module), _cache[module].get(shape)
     with contextlib.suppress(Exception):  # The module may have changed in any way.
         if cached:
-            traits = None if cached.mismatch else cached.traits
+            traits = None if cached.comparison.mismatch else cached.traits
         else:
-            key = _key_of_kind(module, shape)
-            traits = disk_cache.read(key) if key else None
+            traits, layouts = _saved_kind(module, shape) or (None, {})
+            _layouts[module].update(layouts)
         if traits is None or traits.one_at_a_time:
             return
         bridge.assume(shape, traits._replace())  # A copy, which no cached entry holds yet.
         known = _as_before(bridge, *_recording(bridge, trial_inputs(shape)[:1]))
-        if known and not known.mismatch:
+        if known and not known.comparison.mismatch:
             _cache[module][shape] = known
             return
     bridge.forget()
@@ -148,11 +155,12 @@ def _record_and_verify(
     graph, weights = _recording(bridge, inputs[:2])
     verified = _as_before(bridge, graph, weights)
     if verified is None:
-        mismatch = find_mismatch(CompiledModule((graph,), (weights,)), bridge, inputs, on_traced)
-        verified = _Verified(graph, weights, _answers(bridge, shape, seed=0), traits, mismatch)
+        comparison = compare(CompiledModule((graph,), (weights,)), bridge, inputs, on_traced)
+        findings = _answers(bridge, shape, seed=0), traits, comparison
+        verified = _Verified(graph, weights, *findings)
         keys = _key_of_recording(graph, weights), _key_of_kind(bridge.module, shape)
-        for key, entry in zip(keys, ((verified.answers, traits), traits), strict=True):
-            if key and not mismatch:
+        for key, entry in zip(keys, (findings, (traits, _layouts[bridge.module])), strict=True):
+            if key and not comparison.mismatch:
                 disk_cache.write(key, entry)
     _cache[bridge.module][shape] = verified
     return verified
@@ -176,10 +184,15 @@ def compile_module(
         for shape in sorted(shapes):
             arguments = bridge, shape, images, once_a_run, draft_listener.get()
             entry = thread.submit(_record_and_verify, *arguments).result()
-            if entry.mismatch:
-                raise UntraceableError(entry.mismatch)
+            if entry.comparison.mismatch:
+                raise UntraceableError(entry.comparison.mismatch)
             entries.append(entry)
     return CompiledModule(tuple(x.graph for x in entries), tuple(x.weights for x in entries))
+
+
+def has_fragile_gradient(bridge: Bridge, shapes: Iterable[Shape]) -> bool:
+    """After `compile_module`: whether a search in bfloat16 would get a poor gradient from it."""
+    return any(_cache[bridge.module][x].comparison.has_fragile_gradient for x in shapes)
 
 
 def compile_unverified(bridge: Bridge, inputs: np.ndarray) -> CompiledModule:

@@ -29,6 +29,8 @@ class ModulePath(NamedTuple):
     """Of a search in that runtime."""
     is_approximate: bool = False
     """Whether the copy rounds unlike the model anyway, so that no rewrite can spoil it."""
+    has_fragile_gradient: bool = False
+    """Whether the rounding in a bfloat16 search's backward pass would turn its gradient."""
 
 
 def _is_model(node: Any) -> bool:
@@ -72,7 +74,7 @@ def compile_modules(
     if "jaxdef.adapters.pytorch.model" not in sys.modules:
         return tree, []
     from jaxdef.adapters.pytorch.graph import UntraceableError
-    from jaxdef.adapters.pytorch.pipeline import compile_module
+    from jaxdef.adapters.pytorch.pipeline import compile_module, has_fragile_gradient
 
     models = {x._bridge: x for x in jax.tree.leaves(tree, is_leaf=_is_model) if _is_model(x)}
     if not models:
@@ -86,7 +88,8 @@ def compile_modules(
             compiled[bridge] = compile_module(
                 bridge, shapes[bridge], np.asarray(images), once_a_run
             )
-            paths.append(ModulePath(model.name, True, ""))
+            is_fragile = has_fragile_gradient(bridge, shapes[bridge])
+            paths.append(ModulePath(model.name, True, "", has_fragile_gradient=is_fragile))
         except UntraceableError as error:
             paths.append(ModulePath(model.name, False, str(error)))
     return _replaced(tree, lambda model: compiled.get(model._bridge, model)), paths

@@ -1,13 +1,18 @@
 """Compares a compiled module's outputs and input gradients with the module's own.
 
-The compiled form is run through `jaxdef.compiler`, as in the search, but always in float32 and
-without Winograd's method, which a few images would not repay.
+The compiled form is run through `jaxdef.compiler`, as in the search, but with its forward pass in
+float32, and without Winograd's method, which a few images would not repay.
+
+Where a search may use bfloat16, the backward pass is first tried as that search would run it,
+mostly in 8-bit integers. If that agrees with the module, one program has shown both that the
+conversion is right and that this rounding does no harm. If not, float32 tells which is at fault.
 """
 
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,8 +22,9 @@ from jaxdef.adapters.hosted import ModelMemoryError
 from jaxdef.adapters.pytorch.bridge import Bridge
 from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
-from jaxdef.compiler import optimised
+from jaxdef.compiler import estimate_flops, has_bfloat16_kernels, optimised, remembered
 from jaxdef.core.errors import cause_of
+from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS
 
 # The relative errors that are allowed on the closest image, and on the farthest. A wrong operator
 # shows on every image. Rounding flips a ReLU or a pooling tie on only some, and that moves the
@@ -29,6 +35,25 @@ _TOLERANCES = {"outputs": (2e-3, 2e-2), "input gradients": (5e-2, 0.3)}
 _EIGHT_BIT_TOLERANCE = 2e-2
 # The share of noise in a trial input.
 _NOISE = 0.02
+# A rounded gradient that is farther than this from the exact one has a cosine below about 0.96.
+_MOST_ROUNDING_ERROR = 0.3
+
+
+class Comparison(NamedTuple):
+    """What comparing a compiled form with its module has shown."""
+
+    mismatch: str | None = None
+    """How the two differ, or None if they do not."""
+    has_fragile_gradient: bool = False
+    """Whether the rounding in a bfloat16 search's backward pass would turn the gradient."""
+
+
+class _Results(NamedTuple):
+    """What a module or its compiled form gives for the trial inputs."""
+
+    outputs: np.ndarray
+    gradients: np.ndarray
+    eight_bit_outputs: np.ndarray
 
 
 def trial_inputs(shape: tuple[int, ...], images: np.ndarray | None = None) -> np.ndarray:
@@ -55,16 +80,28 @@ def _outputs_and_gradient(compiled: CompiledModule, inputs: Array, cotangent: Ar
         return [outputs, *pull_back(cotangent)]
 
 
-_run_on_one = optimised(_outputs_and_gradient, effort="brief", winograd=False)
+_brief = partial(optimised, _outputs_and_gradient, effort="brief", winograd=False)
+_EXACT, _ROUNDED = _brief(), _brief(bfloat16=True, exact_forward=True)
 
 
-def _run_compiled(compiled: CompiledModule, inputs: np.ndarray, cotangent: np.ndarray) -> list[Any]:
-    """The outputs and the input gradients.
+@remembered
+def _flops(compiled: CompiledModule, one_input: np.ndarray) -> float:
+    with jax.default_matmul_precision("highest"):  # So that the programs reuse this trace.
+        return estimate_flops(jax.make_jaxpr(lambda f, x: f(x))(compiled, one_input).jaxpr)
 
-    The images go one at a time, as a search's lanes see them, so that the search reuses the traces.
-    """
-    rows = [_run_on_one(compiled, x[None], y[None]) for x, y in zip(inputs, cotangent, strict=True)]
-    return [np.concatenate(column) for column in zip(*jax.device_get(rows), strict=True)]
+
+def _run_compiled(
+    run: Any, compiled: CompiledModule, inputs: np.ndarray, cotangent: np.ndarray
+) -> _Results:
+    """The images go one at a time, as in a search's lanes, so that it reuses the traces."""
+    calls = [
+        (x[None], y[None])
+        for images in (inputs, _in_eight_bits(inputs))
+        for x, y in zip(images, cotangent, strict=True)
+    ]
+    rows = jax.device_get(run.each(compiled, calls))
+    outputs, gradients = (np.split(np.concatenate(x), 2) for x in zip(*rows, strict=True))
+    return _Results(outputs[0], gradients[0], outputs[1])
 
 
 def _relative_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -78,10 +115,7 @@ def _relative_errors(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.nan_to_num(gaps / (size + 1e-30), nan=np.inf, posinf=np.inf)
 
 
-def _run_module(
-    bridge: Bridge, inputs: np.ndarray, cotangent: np.ndarray, pixels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The module's own outputs and input gradients, and its outputs for `pixels`."""
+def _run_module(bridge: Bridge, inputs: np.ndarray, cotangent: np.ndarray) -> _Results:
     shape, key_data = inputs.shape[1:], np.zeros(2, np.uint32)
     outputs = bridge.outputs(shape, key_data, inputs, keep_graph=True)
     try:
@@ -91,50 +125,62 @@ def _run_module(
     except Exception as error:
         first_line, _, _ = str(error).partition("\n")
         raise UntraceableError(f"its backward pass fails ({first_line})") from error
-    return outputs, gradient, bridge.outputs(shape, key_data, pixels)
+    return _Results(outputs, gradient, bridge.outputs(shape, key_data, _in_eight_bits(inputs)))
 
 
-def find_mismatch(
-    compiled: CompiledModule,
-    bridge: Bridge,
-    inputs: np.ndarray,
-    on_traced: Callable[[CompiledModule], None] | None = None,
-) -> str | None:
-    """How the compiled form differs from the module on `inputs`, or None if it does not.
-
-    `on_traced` gets the compiled form as soon as JAX has traced it, which is early in the work.
-    """
-    shape = len(inputs), *bridge.traits(inputs.shape[1:]).output
-    cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
-    pixels, failure = _in_eight_bits(inputs), None
-    with ThreadPoolExecutor(1) as thread:  # PyTorch runs while JAX traces.
-        expected = thread.submit(_run_module, bridge, inputs, cotangent, pixels)
-        try:
-            if on_traced:
-                _run_on_one.program(compiled, inputs[:1], cotangent[:1])  # type: ignore[attr-defined]
-                on_traced(compiled)
-            found = _run_compiled(compiled, inputs, cotangent)
-        except UntraceableError as error:
-            failure = str(error)
-        except Exception as error:  # Whatever failed, the bridge still gives the right answer.
-            failure = f"its compiled form fails ({cause_of(error)})"
-    try:
-        outputs, gradient, outputs_for_pixels = expected.result()
-    except UntraceableError as error:
-        return str(error)
-    if failure:
-        return failure
-    for name, ours, theirs in zip(_TOLERANCES, found, (outputs, gradient), strict=True):
+def _mismatch(found: _Results, expected: _Results) -> str | None:
+    for name, ours, theirs in zip(_TOLERANCES, found, expected, strict=False):
         errors = _relative_errors(ours, theirs)
         closest, farthest = _TOLERANCES[name]
         if errors.min() > closest or errors.max() > farthest:
             return f"its compiled {name} differ from its own by {errors.max():.1%}"
     # On 8-bit images compare only the outputs: a tie may send a gradient to either of two pixels.
-    ours = _run_compiled(compiled, pixels, cotangent)[0]
-    farthest = _relative_errors(ours, outputs_for_pixels).max()
+    farthest = _relative_errors(found.eight_bit_outputs, expected.eight_bit_outputs).max()
     if farthest > _EIGHT_BIT_TOLERANCE:
         return f"its compiled outputs on 8-bit images differ from its own by {farthest:.1%}"
     return None
+
+
+def compare(
+    compiled: CompiledModule,
+    bridge: Bridge,
+    inputs: np.ndarray,
+    on_traced: Callable[[CompiledModule], None] | None = None,
+) -> Comparison:
+    """Compare the compiled form with the module on `inputs`.
+
+    `on_traced` gets the compiled form as soon as JAX has traced it, which is early in the work.
+    """
+    shape = len(inputs), *bridge.traits(inputs.shape[1:]).output
+    cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
+
+    def against(expected: Callable[[], _Results]) -> Comparison:
+        rounds = has_bfloat16_kernels() and _flops(compiled, inputs[:1]) >= LEAST_BFLOAT16_FLOPS
+        run: Any = _ROUNDED if rounds else _EXACT
+        if on_traced:
+            run.program(compiled, inputs[:1], cotangent[:1])
+            on_traced(compiled)
+        found = _run_compiled(run, compiled, inputs, cotangent)
+        mismatch = _mismatch(found, expected())
+        if not (mismatch and rounds):
+            return Comparison(mismatch)
+        exact = _run_compiled(_EXACT, compiled, inputs, cotangent)
+        error = _relative_errors(found.gradients, exact.gradients).max()
+        return Comparison(_mismatch(exact, expected()), bool(error > _MOST_ROUNDING_ERROR))
+
+    with ThreadPoolExecutor(1) as thread:  # PyTorch runs while JAX traces.
+        of_module = thread.submit(_run_module, bridge, inputs, cotangent)
+        try:
+            return against(of_module.result)
+        except UntraceableError as error:
+            failure = str(error)
+        except Exception as error:  # Whatever failed, the bridge still gives the right answer.
+            failure = f"its compiled form fails ({cause_of(error)})"
+    try:
+        of_module.result()  # The module's own failure comes first.
+    except UntraceableError as error:
+        failure = str(error)
+    return Comparison(failure)
 
 
 def agree_within_rounding(one: np.ndarray, other: np.ndarray) -> bool:

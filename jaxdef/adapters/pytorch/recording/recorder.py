@@ -10,7 +10,7 @@ same memory catches up with it, through an `overwritten` node, when it is next r
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -119,11 +119,12 @@ class Recorder(DispatchMode):
     Args:
         inputs: the tensor that the module will be given.
         supported: the names of the operators that may be recorded. Any other is decomposed.
+        run: `run(operator, arguments, options)` gives the results of a recorded operator.
     """
 
-    def __init__(self, inputs: Tensor, supported: Container[str]) -> None:
+    def __init__(self, inputs: Tensor, supported: Container[str], run: Callable[..., Any]) -> None:
         super().__init__()
-        self._supported = supported
+        self._supported, self._run = supported, run
         self.nodes: list[Node] = []
         self.weights: dict[Value, Tensor] = {}
         self.refusal: str | None = None
@@ -260,7 +261,7 @@ class Recorder(DispatchMode):
         detached = name == "detach" or bool(tracked and tracked.detached)
         if target is not None:
             self._prepare_write(target, live=True)
-        outputs = operator(*arguments, **options)
+        outputs = self._run(operator, arguments, options)
         tensors = list(tensors_in(outputs))
         for tensor, value in zip(tensors, self._emit(rule, given, tensors, **named), strict=True):
             memory = self._memory(tensor)

@@ -1,0 +1,47 @@
+"""Lets a recording skip the arithmetic of a module's layers.
+
+A module that can be recorded runs the same operators whatever its tensors hold. So a second
+recording, which only has to show whether the operators have changed, needs no true values. A costly
+operator is given zeros as its results, laid out as they were when it last had such arguments.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Layouts = dict[str, Any]
+"""For each call of a costly operator, by a description of the call, the form of its results."""
+
+_COSTLY = {
+    *("convolution", "addmm", "mm", "bmm", "native_batch_norm", "native_layer_norm", "gelu"),
+    *("max_pool2d_with_indices", "_softmax", "_scaled_dot_product_flash_attention_for_cpu"),
+}
+
+
+def _form(item: Any) -> Any:
+    """A tensor's shape, strides and type. Anything else is kept."""
+    if isinstance(item, Tensor):
+        return tuple(item.shape), item.stride(), item.dtype
+    return item
+
+
+def run_hollow(
+    layouts: Layouts, skip: bool, operator: Any, arguments: Any, options: dict[str, Any]
+) -> Any:
+    """Run an operator and note its results in `layouts`. With `skip`, use such a note instead."""
+    if operator.overloadpacket.__name__ not in _COSTLY or operator._overloadname != "default":
+        return operator(*arguments, **options)
+    device = arguments[0].device
+    call = repr((str(operator), device, *map(_form, (*arguments, *options, *options.values()))))
+    if skip and call in layouts:
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+            for shape, strides, dtype in layouts[call]
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+    outputs = operator(*arguments, **options)
+    each = outputs if isinstance(outputs, tuple) else (outputs,)
+    if all(isinstance(x, Tensor) for x in each):
+        layouts[call] = [*map(_form, each)]
+    return outputs
