@@ -13,10 +13,12 @@ from jaxdef.cli.flags import DataFlags, DeviceFlags, NormaliseFlag
 from jaxdef.cli.settings import check_seed, override, parse_number
 from jaxdef.cli.standard_output import reserving_standard_output
 from jaxdef.core.errors import InputError
+from jaxdef.core.runtime.garbage import starting_up
 
 if TYPE_CHECKING:
     from jaxdef.core.attack import Attack
     from jaxdef.core.threats import Threat
+    from jaxdef.evaluation.grid import Grid
     from jaxdef.report.results import Results
 
 
@@ -186,7 +188,8 @@ def _attacks(flags: AttackFlags) -> dict[str, "Attack"]:
     return override(attacks, flags.set)
 
 
-def _run(
+@starting_up()
+def _grid(
     model: ModelFlags,
     data: TestDataFlags,
     threat: ThreatFlags,
@@ -194,16 +197,13 @@ def _run(
     gate: GateFlags,
     run: EvaluationRunFlags,
     device: DeviceFlags,
-) -> "Results":
-    """Make the grid that the flags describe, and run it."""
-    from jaxdef.core.output.text import printable
-    from jaxdef.core.output.warnings import show
+) -> "Grid":
+    """The grid that the flags describe, with its models and data opened."""
     from jaxdef.core.runtime.compilation_cache import cache_compilations
     from jaxdef.evaluation.attacks_and_threats import choose_threats
     from jaxdef.evaluation.gate import Requirements
     from jaxdef.evaluation.grid import Grid
     from jaxdef.evaluation.models_and_data import Request
-    from jaxdef.report.workspace import workspace
     from jaxdef.search.settings import Settings
 
     check_seed(run.seed)
@@ -234,7 +234,14 @@ def _run(
         allow=run.allow,
     )
     radii = {name: radius_as_written[x] for name, x in threats.items()}
-    grid = Grid(request, attacks, threats, settings, threat.targeted, requirements, radii)
+    return Grid(request, attacks, threats, settings, threat.targeted, requirements, radii)
+
+
+def _run(grid: "Grid", run: EvaluationRunFlags) -> "Results":
+    from jaxdef.core.output.text import printable
+    from jaxdef.core.output.warnings import show
+    from jaxdef.report.workspace import workspace
+
     out, keep_examples = run.out, run.examples == "all"
     if out is None:
         out = grid.default_folder(keep_examples)
@@ -275,10 +282,10 @@ def evaluate(
             if run.out is None:
                 raise InputError("--distributed needs an --out, the same in every process")
             join_cluster()
+        results = _run(_grid(model, data, threat, attack, gate, run, device), run)
 
         from jaxdef.core.runtime import hosts
 
-        results = _run(model, data, threat, attack, gate, run, device)
         if print_result and hosts.is_first():
             print_result(results.to_json())
     if status := _exit_status(results):

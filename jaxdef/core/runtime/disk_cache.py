@@ -61,8 +61,21 @@ def _source_files() -> list[Path]:
 
 
 def has_edited_source() -> bool:
-    """Whether a file of jaxdef has changed since the import, so that other code may be running."""
-    imported_at, now = sys.modules["jaxdef"]._imported_at, time.time_ns()
+    """Whether a file of jaxdef has changed since the import, so that other code may be running.
+
+    Every program's lookup asks, and looking at the files takes milliseconds. So an answer stands
+    for up to a second, unless one of jaxdef's modules is imported or reloaded.
+    """
+    modules = (x for name, x in list(sys.modules.items()) if name.startswith("jaxdef."))
+    # Each import and each reload gives a module a new spec.
+    specs = (id(getattr(x, "__spec__", None)) for x in modules)
+    return _is_edited_since(sys.modules["jaxdef"]._imported_at, int(time.monotonic()), *specs)
+
+
+@functools.lru_cache(1)
+def _is_edited_since(imported_at: int, *_moment: int) -> bool:
+    """`_moment` serves only as the cache's key."""
+    now = time.time_ns()
     try:
         return any(imported_at < x.stat().st_mtime_ns <= now for x in _source_files())
     except OSError:
