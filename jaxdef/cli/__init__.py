@@ -10,6 +10,7 @@ The commands import JAX only inside their functions. That keeps `--help` quick, 
 import _thread
 import atexit
 import contextlib
+import os
 import sys
 import threading
 import traceback
@@ -60,11 +61,22 @@ def _describe(error: OSError) -> str:
     return f"{type(error).__name__}{text} (in {last.name}, {last.filename}, line {last.lineno})"
 
 
+def _exit_past_compiling(status: int) -> None:
+    """End the process now if a program is being compiled ahead, since Python would wait for it."""
+    threads = sys.modules.get("jaxdef.core.runtime.threads")  # Importing it would import JAX.
+    if threads and threads.is_rehearsing():
+        atexit._run_exitfuncs()
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(status)
+
+
 @collecting_less_often()
 @_repeating_lost_interrupts()
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command that `arguments` name; by default, those of the command line."""
     commands = {command.__name__: command for command in COMMANDS}
+    owns_process = arguments is None
     if arguments is None:
         arguments = sys.argv[1:]
         atexit.register(skip_last_collections)
@@ -87,4 +99,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit("jaxdef: out of memory; lower --batch-size, or use fewer or smaller images")
     except KeyboardInterrupt:
         print("jaxdef: interrupted; the same command resumes the run", file=sys.stderr)
+        if owns_process:
+            _exit_past_compiling(130)
         sys.exit(130)

@@ -12,6 +12,7 @@ import jax
 T = TypeVar("T")
 
 _MOST_THREADS = 8
+_REHEARSING_THREAD = "jaxdef-compiler"
 
 
 def usable_cores() -> int:
@@ -71,4 +72,9 @@ def rehearse(work: Callable[[], object]) -> None:
             work()
 
     if _shares_settings():
-        threading.Thread(target=quietly, name="jaxdef-compiler").start()
+        threading.Thread(target=quietly, name=_REHEARSING_THREAD).start()
+
+
+def is_rehearsing() -> bool:
+    """Whether any work that was given to `rehearse` is still under way."""
+    return any(x.name == _REHEARSING_THREAD for x in threading.enumerate())
