@@ -4,11 +4,11 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.wrapper import innermost
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.runtime.policy import policy
+from jaxdef.search.lane_group import ATTACK_FLOPS
 from jaxdef.search.problem import Problem
 
-# For each pixel value: a ResNet's forward pass, for a model that runs outside JAX and cannot be
-# counted, and what an attack's own arithmetic and memory traffic add to any pass.
-_HOSTED_FLOPS, _ATTACK_FLOPS = 25_000, 1_000
+# A model outside JAX cannot be counted, and is taken for a ResNet: this much for each pixel value.
+_HOSTED_FLOPS = 25_000
 # A network is small if thousands of images' short attacks take less time than compiling one.
 _SMALL_FLOPS = 1e7
 # Beyond this size a network takes longer to compile, up to this many times as long.
@@ -19,7 +19,7 @@ def forward_flops(problem: Problem) -> float:
     """Of one query to the search copy."""
     search_copy, values = problem.search_copy, problem.images[0].size
     outside = _HOSTED_FLOPS * values if hosted_parts(search_copy.defense) else 0
-    return search_copy.flops + outside + _ATTACK_FLOPS * values
+    return search_copy.flops + outside + ATTACK_FLOPS * values
 
 
 def step_flops(problem: Problem, attack: Attack) -> float:

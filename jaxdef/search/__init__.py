@@ -6,7 +6,7 @@ From the outside in:
 - `attempt` runs one attack, has its examples judged, and returns an `Outcome`. `cascade` does so
   for several attacks in turn.
 - `schedule` keeps a fixed number of *lanes* full. A lane holds one image's search; when that ends,
-  a waiting image takes its place. `queue`, `memory` and `narrowing` serve it.
+  a waiting image takes its place. `lane_group`, `queue`, `memory` and `narrowing` serve it.
 - `head_start` compiles the search on a PyTorch module while the module is being verified.
 - `lane` compiles `step` for all lanes at once. `step` is one image's start, step and result.
 

@@ -1,7 +1,7 @@
 """The compiled programs that start, step and end the searches in all lanes at once.
 
 Each is a function of `step` under `vmap`, and under `shard_map` if there are several devices.
-Images need no communication, so each device loops by itself. `schedule` decides when to call them.
+Images need no communication, so each device loops by itself. A `LaneGroup` calls them.
 """
 
 from collections.abc import Callable
@@ -119,6 +119,8 @@ class Until(NamedTuple):
     """After this many steps."""
     finished_share: Any
     """Or when this share of its busy lanes has finished, and at least one."""
+    least_steps: Any = 0
+    """Before this many steps, it takes all of them."""
 
 
 class Work(NamedTuple):
@@ -142,7 +144,8 @@ def _steps_here(
 
     def goes_on(carry: tuple[Lane, Work]) -> Array:
         lanes, work = carry
-        return ((work.steps < until.steps) & ((~lanes.finished).sum() > stay_busy))[0]
+        too_few = jnp.where(work.steps < until.least_steps, 0, stay_busy)
+        return ((work.steps < until.steps) & ((~lanes.finished).sum() > too_few))[0]
 
     def take_step(carry: tuple[Lane, Work]) -> tuple[Lane, Work]:
         lanes, work = carry

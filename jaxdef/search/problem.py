@@ -23,15 +23,10 @@ from jaxdef.search.compatibility import check_pairing, check_scores
 from jaxdef.search.geometry import check_eight_bit, confined
 from jaxdef.search.gradients import explaining_missing_gradient
 from jaxdef.search.judge import Judge
+from jaxdef.search.lane_group import search_bytes
 from jaxdef.search.narrowing import limits_idle_share, narrowest
 from jaxdef.search.predict import Stream, batch_width, default_width, mesh_for, stream_key
-from jaxdef.search.schedule import (
-    compile_ahead,
-    count_groups,
-    fewer_if_costly,
-    run_lanes,
-    search_bytes,
-)
+from jaxdef.search.schedule import compile_ahead, count_groups, fewer_if_costly, run_lanes
 from jaxdef.search.search_copy import (
     SearchCopy,
     in_search_precision,

@@ -1,9 +1,7 @@
 """The scheduler, which keeps the lanes full: a finished image leaves, and a waiting one enters.
 
-It runs on the host, and calls the compiled programs of `lane`. Each call takes up to 64 steps, and
-returns early when lanes finish. Between calls it hands over results, refills the lanes, drops idle
-ones, and offers its state to the journal, so that a killed run can resume. What depends on the
-hardware comes from `core.runtime.policy`.
+It runs on the host, and steps a `LaneGroup` until every image is done. Between the calls it shows
+progress, and offers its state to the journal, so that a killed run can resume.
 
 A small model's step is too short to be shared among cores. Its images are then dealt out to
 several groups of lanes, which run side by side and never exchange an image.
@@ -17,42 +15,22 @@ import jax
 import numpy as np
 
 from jaxdef.adapters.access import counts_queries
-from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
-from jaxdef.compiler import Program, is_own_code, key_of
+from jaxdef.compiler import is_own_code, key_of
 from jaxdef.core.output.progress import progress
-from jaxdef.core.pytree import as_arrays
-from jaxdef.core.runtime.devices import ROWS, WHOLE, explaining_oom, place
+from jaxdef.core.runtime.devices import explaining_oom
 from jaxdef.core.runtime.policy import policy
-from jaxdef.core.runtime.threads import rehearse, run_in_threads, side_by_side, usable_cores
+from jaxdef.core.runtime.threads import rehearse, side_by_side, usable_cores
 from jaxdef.search import lane, memory
-from jaxdef.search.narrowing import IdleBudget, narrowest
+from jaxdef.search.lane_group import Assignment, LaneGroup, assigned, search_bytes
 from jaxdef.search.predict import BATCH_SETTING
-from jaxdef.search.queue import JobsFor, queue_for
-from jaxdef.search.step import Found, Job, Lane, Search
+from jaxdef.search.queue import JobsFor
+from jaxdef.search.step import Found, Job, Search
 from jaxdef.storage.cache.journal import Journal
 
-# A step outside JAX cannot be counted, and is taken for a typical one.
-_HOSTED_FLOPS = 1e9
-_MOST_STEPS = 64
 # Lanes that hold no more pixel values than this would leave the kernels too little work if halved.
 _LEAST_VALUES = 1 << 19
 # A step gains little from more cores if its lanes' forward passes take fewer operations than this.
 _SMALL_STEP_FLOPS = 1e8
-
-
-class _Assignment(NamedTuple):
-    """Which image is in which lane. The journal saves this before the lanes themselves."""
-
-    first_width: Any
-    """The lanes that the search began with. A saved search resumes only if these are the same."""
-    occupants: np.ndarray
-    """The number of each lane's image."""
-    busy: np.ndarray
-    """Whether each lane's image is still being searched."""
-    waiting: np.ndarray
-    """The numbers of the images that have no lane yet."""
-    idle_steps: Any
-    """The lane-steps that were spent in idle lanes since the width last changed."""
 
 
 class _Report(NamedTuple):
@@ -103,12 +81,12 @@ def run_lanes(
         if not fixed:
             fitted = memory.fitted(width, search.mesh, partial(search_bytes, search, job))
         assignment, saved_lanes = _resumed(saved, search, job, fitted)
-        assignment = assignment or _assigned(numbers, fitted, fitted)
+        assignment = assignment or assigned(numbers, fitted, fitted)
 
         while len(numbers):
             with explaining_oom(len(assignment.busy), BATCH_SETTING):
                 try:
-                    lanes = _Lanes(search, jobs_for, assignment, saved_lanes, brief_steps)
+                    lanes = LaneGroup(search, jobs_for, assignment, saved_lanes, brief_steps)
                     while lanes.busy.any():
                         results = None
                         if len(finished := lanes.advance()):
@@ -125,7 +103,7 @@ def run_lanes(
                     # their buffers, so the images that were in flight start again.
                     lanes = None  # Free what is left of them.
                     half = memory.halved(len(assignment.busy), search.mesh, error)
-                    assignment, saved_lanes = _assigned(numbers, fitted, half), []
+                    assignment, saved_lanes = assigned(numbers, fitted, half), []
 
     shares = [numbers[group::groups] for group in range(groups)]
     journal_for = partial(Journal, holds_latest=counts_queries(search))
@@ -149,178 +127,27 @@ def can_rehearse(*parts: Any) -> bool:
 def compile_ahead(search: Search, jobs_for: JobsFor, width: int) -> None:
     """Begin to compile a later search's programs on another thread, if that can be done."""
     if can_rehearse(search):
-        assignment = _assigned(np.arange(1), width, width)
-        rehearse(lambda: _Lanes(search, jobs_for, assignment, []).compile_step())
-
-
-def _assigned(numbers: np.ndarray, first_width: int, width: int) -> _Assignment:
-    """Give the first images a lane each. Spare lanes repeat them, and are not busy."""
-    busy = np.arange(width) < len(numbers)
-    return _Assignment(first_width, np.resize(numbers, width), busy, numbers[width:], 0)
+        assignment = assigned(np.arange(1), width, width)
+        rehearse(lambda: LaneGroup(search, jobs_for, assignment, []).compile_step())
 
 
 def _resumed(
     saved: list[np.ndarray], search: Search, job: Job, width: int
-) -> tuple[_Assignment | None, list[np.ndarray]]:
+) -> tuple[Assignment | None, list[np.ndarray]]:
     """The assignment and the lanes' leaves from the journal, if this search can go on from them.
 
     It cannot if they were saved with another width, attack state or number of devices.
     """
     if not saved or saved[0] != width:
         return None, []
-    count = len(_Assignment._fields)
-    assignment, leaves = _Assignment(*saved[:count]), saved[count:]
+    count = len(Assignment._fields)
+    assignment, leaves = Assignment(*saved[:count]), saved[count:]
     expected = jax.tree.leaves(lane.empty(search.replace(defense=None), job))
     if [(x.shape[1:], x.dtype) for x in leaves] != [(x.shape[1:], x.dtype) for x in expected]:
         return None, []
     if search.mesh and len(assignment.busy) % search.mesh.size:
         return None, []
     return assignment, leaves
-
-
-class _Lanes:
-    """The lanes on the devices, and the host's account of which image is in each."""
-
-    def __init__(
-        self,
-        search: Search,
-        jobs_for: JobsFor,
-        assignment: _Assignment,
-        saved: list[np.ndarray],
-        brief_steps: int = 0,
-    ) -> None:
-        self.brief_steps = brief_steps
-        self.first_width, self.occupants, self.busy, self.waiting, self.idle_steps = assignment
-        self.queue = queue_for(jobs_for, search.mesh)
-        self.hosted = hosted_parts(search)
-        self.idle_budget = IdleBudget(search.attack)
-        self.query_budget = int(search.attack.traits().queries)
-        self.queries_a_step: float = 1
-        self.devices = search.mesh.size if search.mesh else 1
-        self.with_model = as_arrays(search)
-        # Starting and ending need no model, so all models and precisions share those programs.
-        self.search = place(
-            self.with_model.replace(defense=None, bfloat16=False), search.mesh, WHOLE
-        )
-        self.jobs = self.queue.fill(None, self.occupants, self.busy, self.waiting)
-
-        empty = lane.empty(self.search, self.jobs)
-        while empty is not None:  # Again if a step changes the types of the attack's state.
-            self.refill = lane.refiller(self.search, self.jobs, empty)
-            # XLA compiles the start and the end while the step is traced.
-            tasks = partial(self._prepare_step, empty), partial(self._start, empty, saved)
-            _, self.lanes = run_in_threads(tasks)
-            empty = lane.promoted(empty, self.step)
-        self.steps: np.ndarray = np.array(self.lanes.steps)
-
-    def _start(self, empty: Lane, saved: list[np.ndarray]) -> Lane:
-        """The first lanes: those that were `saved`, or else a fresh search in each busy one."""
-        if saved:
-            leaves, form = jax.tree.flatten(empty)
-            saved = [x.astype(like.dtype) for x, like in zip(saved, leaves, strict=True)]
-            lanes = place(jax.tree.unflatten(form, saved), self.search.mesh, ROWS)
-        else:
-            lanes = self.refill(self.jobs, self.queue.place_empty(empty), self.busy.copy())
-        lane.harvest(self.search, self.jobs, lanes)  # Only to compile it now.
-        return lanes
-
-    def _prepare_step(self, lanes: Lane) -> None:
-        """Trace the step for lanes of this width, and put the model's weights on the devices."""
-        self.step = lane.step_program(self.with_model, self.jobs, lanes)
-        self.shared = _prepared(self.with_model, self.step)
-        self.most_steps = steps_per_call(self.with_model, self.step)
-        self.lane_flops = self.step.flops * self.devices / len(self.busy)
-        if self.hosted:
-            self.lane_flops += _HOSTED_FLOPS
-
-    def compile_step(self) -> None:
-        shared, looped = (*self.shared, _until(1)), self.most_steps > 1
-        lane.advance.ahead(self.step, looped, shared, self.jobs, self.lanes)  # type: ignore[attr-defined]
-
-    def state(self) -> tuple[_Assignment, Lane]:
-        """All that the journal needs to resume the search."""
-        assignment = _Assignment(
-            self.first_width, self.occupants, self.busy, self.waiting, self.idle_steps
-        )
-        return assignment, self.lanes
-
-    def _spare(self) -> int:
-        """How many lanes a narrower program would do without."""
-        if self.search.mesh and not policy().narrows_a_mesh:
-            return 0
-        return len(self.busy) - narrowest(int(self.busy.sum()), self.devices)
-
-    def advance(self) -> np.ndarray:
-        """Make one call of the compiled step, and return the lanes that have just finished."""
-        most = self.most_steps
-        if self._spare() > 0:  # Come back in time to narrow.
-            most = int(np.clip(self.idle_budget.steps_allowed(self.busy), 1, most))
-        shared, looped = (*self.shared, _until(most)), self.most_steps > 1
-        advance = lane.advance_briefly if self.steps.max() < self.brief_steps else lane.advance
-        with raising_host_errors(self.hosted):
-            self.lanes, work = advance(self.step, looped, shared, self.jobs, self.lanes)
-            work, steps, finished = jax.device_get((work, self.lanes.steps, self.lanes.finished))
-        self.queries_a_step = max((steps - self.steps).max() / max(work.steps.max(), 1), 1)
-        self.steps = np.array(steps)
-        self.idle_steps += int(work.steps.max()) * (~self.busy).sum()
-        self.idle_budget.add(work, len(self.busy), self.steps)
-        return np.flatnonzero(self.busy & finished)
-
-    def release(self, finished: np.ndarray) -> tuple[np.ndarray, Found]:
-        """Return these lanes' image numbers and results, and give the lanes to waiting images."""
-        numbers = self.occupants[finished]
-        found = self.queue.fetch(lane.harvest(self.search, self.jobs, self.lanes), finished)
-        self.busy[finished] = False
-        refilled = finished[: len(self.waiting)]
-        if len(refilled):
-            self.occupants[refilled], self.waiting = np.split(self.waiting, [len(refilled)])
-            self.busy[refilled] = True
-            self.steps[refilled] = 0
-            fresh = np.isin(np.arange(len(self.busy)), refilled)
-            self.jobs = self.queue.fill(self.jobs, self.occupants, fresh, self.waiting)
-            self.lanes = self.refill(self.jobs, self.lanes, fresh)
-        return numbers, found
-
-    def _steps_ahead(self) -> float:
-        """A guess at how long a query attack will last: as long again, within its budget."""
-        if not self.query_budget:
-            return 0
-        asked = self.steps[self.busy]
-        return int(np.minimum(asked, self.query_budget - asked).max()) / self.queries_a_step
-
-    def narrow(self) -> None:
-        """Drop idle lanes, once they waste more than compiling a narrower program would cost."""
-        spare = self._spare() if self.busy.any() else 0
-        if spare <= 0:
-            return
-        wasted_flops = (self.idle_steps + spare * self._steps_ahead()) * self.lane_flops
-        if wasted_flops <= policy().idle_flops and self.idle_budget.steps_allowed(self.busy) >= 1:
-            return
-        busy_first = np.argsort(~self.busy, kind="stable")[:-spare]
-        kept = busy_first.reshape(-1, self.devices).T.ravel()  # Dealt out to the devices in turn.
-        self.jobs, self.lanes = self.queue.keep((self.jobs, self.lanes), kept)
-        self.occupants, self.busy = self.occupants[kept], self.busy[kept]
-        self.steps, self.idle_steps = self.steps[kept], 0
-        self.idle_budget.narrowed()
-        self._prepare_step(self.lanes)
-
-    def images_left(self) -> float:
-        """For the progress bar. An image under a query attack counts by its remaining budget."""
-        left = len(self.waiting) + self.busy.sum()
-        if self.query_budget:
-            return left - self.steps[self.busy].sum() / self.query_budget
-        return left
-
-
-def steps_per_call(search: Search, step: Program) -> int:
-    """The most steps for one call, which should last a few seconds at most."""
-    if hosted_parts(search):  # The host sees every step, and can stop on an error.
-        return 1
-    # On a CPU, XLA's gradient of a convolution misses the fast kernels inside a compiled loop.
-    differentiates = search.attack.traits().gradient != "none"
-    if differentiates and step.leaves_convolutions_to_xla and not policy().loops_over_convolutions:
-        return 1
-    return int(np.clip(policy().flops_per_call // max(step.flops, 1), 1, _MOST_STEPS))
 
 
 def fewer_if_costly(lanes: int, forward_flops: float, image_size: int) -> int:
@@ -333,25 +160,3 @@ def fewer_if_costly(lanes: int, forward_flops: float, image_size: int) -> int:
             break
         lanes //= 2
     return max(lanes, 1)
-
-
-def _prepared(search: Search, step: Program) -> tuple[Any, Search]:
-    """On every device: the weights in the form that `step` takes, and the rest of the search."""
-    models, rest = search.split()
-    return place((step.prepare(models), rest), rest.mesh, WHOLE)
-
-
-def _until(steps: int) -> lane.Until:
-    return lane.Until(np.int32(steps), np.float32(policy().finished_share))
-
-
-def search_bytes(search: Search, job: Job, width: int) -> int:
-    """What each device holds while `width` lanes of jobs like this one take their steps."""
-    search, jobs = as_arrays(search), memory.row_types(job, width, search.mesh)
-    empty = lane.empty(search.replace(defense=None), jobs)
-    while empty is not None:
-        lanes, step = empty, lane.step_program(search, jobs, empty)
-        empty = lane.promoted(lanes, step)
-    shared, looped = (*_prepared(search, step), _until(1)), steps_per_call(search, step) > 1
-    lanes = memory.row_types(lanes, width, search.mesh)
-    return lane.advance_bytes(step, looped, shared, jobs, lanes)

@@ -1,5 +1,6 @@
 """Programs that are kept between runs give the same results, and never stale ones."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from jaxdef.compiler.kernels import autotune
 from jaxdef.compiler.saving import executables
 from jaxdef.core.runtime import disk_cache, policy
 from jaxdef.core.runtime.disk_cache import folder as real_folder
-from jaxdef.search import lane, problem, schedule, search_copy
+from jaxdef.search import lane, lane_group, problem, schedule, search_copy
 
 ONES = np.ones(3, np.float32)
 
@@ -107,7 +108,7 @@ def test_a_search_leaves_its_brief_program_for_the_hot_one(monkeypatch, network,
         monkeypatch.setattr(lane, name, lambda *x: calls.append(name) or advance(*x))
 
     calls, run_lanes = [], problem.run_lanes
-    monkeypatch.setattr(schedule, "_MOST_STEPS", 1)
+    monkeypatch.setattr(lane_group, "_MOST_STEPS", 1)
     expected = craft()
     monkeypatch.setattr(
         problem, "run_lanes", lambda *x, **y: run_lanes(*x, **y | {"brief_steps": 2})
@@ -186,6 +187,17 @@ def test_an_edit_during_the_run_is_noticed(monkeypatch):
     monkeypatch.setattr(jaxdef, "_imported_at", newest)
     assert not disk_cache.has_edited_source()
     monkeypatch.setattr(jaxdef, "_imported_at", newest - 1)
+    assert disk_cache.has_edited_source()
+
+
+def test_an_edit_is_noticed_as_soon_as_a_module_is_reloaded(monkeypatch, tmp_path):
+    (source := tmp_path / "source.py").touch()
+    os.utime(source, (1, 1))
+    monkeypatch.setattr(disk_cache, "_source_files", lambda: [source])
+    monkeypatch.setattr(jaxdef, "_imported_at", 2 * 10**9)
+    assert not disk_cache.has_edited_source()
+    os.utime(source, (3, 3))
+    monkeypatch.setattr(lane, "__spec__", copy.copy(lane.__spec__))
     assert disk_cache.has_edited_source()
 
 

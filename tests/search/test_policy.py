@@ -88,6 +88,16 @@ def test_a_long_tail_pays_at_most_half_again(monkeypatch, attack):
     assert calls.widths[0] == 256 and len(set(calls.widths)) <= 8
 
 
+def test_cheap_lanes_are_refilled_together_and_find_the_same(monkeypatch):
+    arguments = attacks.PGD(steps=9, step_size=0.003), *toy_problem(16), Linf(0.02)
+    calls = Calls(monkeypatch)
+    found = jaxdef.run(*arguments, batch_size=4)
+    assert len(calls.widths) == 16 / 4
+    with under(dataclasses.replace(CPU, flops_between_refills=0)):
+        assert_same(jaxdef.run(*arguments, batch_size=4), found)
+    assert len(calls.widths) > 2 * 16 / 4
+
+
 @pytest.mark.slow
 def test_a_long_tail_on_four_devices():
     test = f"{__file__}::test_a_long_tail_pays_at_most_half_again[rays]"

@@ -85,7 +85,8 @@ def test_stopping_early_changes_no_verdict(network, right):
 
 
 @pytest.mark.parametrize(
-    "change", [{"finished_share": 0.5}, {"flops_per_call": 0}, {"idle_flops": 0}]
+    "change",
+    [{"finished_share": 0.5, "flops_between_refills": 0}, {"flops_per_call": 0}, {"idle_flops": 0}],
 )
 def test_compiled_loops_and_narrowed_lanes_change_nothing(monkeypatch, change):
     toy, images, labels = toy_problem(20)

@@ -113,9 +113,45 @@ def test_a_draft_is_compiled_ahead_but_never_searched_if_it_is_wrong(monkeypatch
 
 
 @pytest.mark.slow
-def test_an_evaluation_starts_without_flax_and_optax():
+def test_the_command_evaluates_without_flax_and_optax(tmp_path):
+    (tmp_path / "model.py").write_text("def build(): return lambda x: 9 * x.mean((1, 2))")
+    images = np.eye(3, dtype=np.float32)[:, None, None] * np.ones((8, 8, 1), np.float32)
+    np.savez(tmp_path / "data.npz", x_test=images, y_test=np.arange(3))
     code = (
-        "import sys, jaxdef.evaluation.grid, jaxdef.evaluation.attacks_and_threats;"
-        "print({'flax', 'optax', 'orbax', 'matplotlib'} & {*sys.modules})"
+        "import sys, jaxdef.cli; jaxdef.cli.main(sys.argv[1:]);"
+        "print({'flax', 'optax', 'matplotlib'} & {*sys.modules})"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    flags = [
+        "evaluate",
+        "--model",
+        "model.py:build",
+        "--data",
+        "data.npz",
+        "--attacks",
+        "fgsm",
+        "--eps",
+        "0.1",
+    ]
+    printed = subprocess.check_output([sys.executable, "-c", code, *flags], cwd=tmp_path, text=True)
+    assert printed.splitlines()[-1] == "set()"
+
+
+INTERRUPTED = """
+import atexit, sys, threading
+from jaxdef import cli
+from jaxdef.core.runtime.threads import rehearse
+
+def train():
+    rehearse(threading.Event().wait)
+    raise KeyboardInterrupt
+
+atexit.register(print, "tidied")
+cli.COMMANDS, sys.argv = (train,), ["jaxdef", "train"]
+cli.main()
+"""
+
+
+def test_ctrl_c_does_not_wait_for_a_program_that_is_compiled_ahead():
+    command = sys.executable, "-c", INTERRUPTED
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout.strip()) == (130, "tidied")

@@ -11,7 +11,7 @@ import jaxdef
 from jaxdef import ABSTAIN, InputError, Linf, attacks, defenses
 from jaxdef.core.runtime.policy import ACCELERATOR
 from jaxdef.core.stateful import fresh_memory, with_memory
-from jaxdef.search import schedule
+from jaxdef.search import lane_group
 from jaxdef.search.problem import estimated_bytes
 from jaxdef.storage.cache import journal
 from jaxdef.testing import check_defense
@@ -80,7 +80,7 @@ def test_each_image_is_a_new_attacker_and_so_is_the_judge():
 @pytest.mark.filterwarnings("ignore::jaxdef.EvaluationWarning")
 def test_a_resumed_search_keeps_its_state(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "BETWEEN_SAVES", 0)
-    advance, calls = schedule._Lanes.advance, []
+    advance, calls = lane_group.LaneGroup.advance, []
 
     def failing(lanes):
         calls.append(int(lanes.steps.max()))
@@ -88,7 +88,7 @@ def test_a_resumed_search_keeps_its_state(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return advance(lanes)
 
-    monkeypatch.setattr(schedule._Lanes, "advance", failing)
+    monkeypatch.setattr(lane_group.LaneGroup, "advance", failing)
     with pytest.raises(KeyboardInterrupt), journal.journals_in(tmp_path):
         run()
     with journal.journals_in(tmp_path):

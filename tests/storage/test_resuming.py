@@ -5,7 +5,7 @@ import pytest
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.search import lane, schedule
+from jaxdef.search import lane, lane_group
 from jaxdef.storage.cache import journal
 from jaxdef.storage.cache.stages import Stages
 from jaxdef.storage.fingerprints.objects import Identity
@@ -54,7 +54,7 @@ def test_an_attack_goes_on_from_the_step_where_it_stopped(tmp_path, monkeypatch,
 
 
 def test_a_smaller_batch_keeps_the_images_that_had_finished(tmp_path, monkeypatch):
-    monkeypatch.setattr(schedule, "_MOST_STEPS", 1)
+    monkeypatch.setattr(lane_group, "_MOST_STEPS", 1)
     steps = Steps(monkeypatch, lane, "advance")
     expected, total = attack(2), steps.count
     # As in `evaluate`, the batch size is no part of the stage's key.
@@ -86,7 +86,7 @@ def test_training_repeats_only_the_epoch_that_was_cut(tmp_path, monkeypatch, sam
 
 
 def test_damaged_progress_is_named(tmp_path, monkeypatch):
-    Steps(monkeypatch, lane, "advance").broken_run(tmp_path, attack, 5)
+    Steps(monkeypatch, lane, "advance").broken_run(tmp_path, attack, 3)
     (state,) = tmp_path.rglob("state.npz")
     state.write_bytes(state.read_bytes()[:100])
     with pytest.raises(jaxdef.InputError, match=r"state\.npz is damaged"):

@@ -39,6 +39,8 @@ class Policy:
     """Whether XLA's gradient of a convolution is fast inside a loop. On a CPU it is not."""
     finished_share: float
     """A call returns once this share of a device's busy lanes has finished, and at least one."""
+    flops_between_refills: float
+    """Until a call has done this much work, finished lanes wait, since a refill would cost more."""
     queues_on_device: bool
     """Keep the waiting images on the device, and fetch only finished rows."""
     idle_flops: float
@@ -62,6 +64,7 @@ CPU = Policy(
     min_steps_per_call=10,
     loops_over_convolutions=False,
     finished_share=0,
+    flops_between_refills=1e9,
     queues_on_device=False,
     idle_flops=7e11,
     idle_share=None,
@@ -79,6 +82,7 @@ ACCELERATOR = Policy(
     min_steps_per_call=0,
     loops_over_convolutions=True,
     finished_share=1 / 8,
+    flops_between_refills=0,
     queues_on_device=True,
     idle_flops=2e14,
     idle_share=0.5,
