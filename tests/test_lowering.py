@@ -98,6 +98,7 @@ ATTACKS = {
     "Auto": chosen_by_auto,
     "AutoAttack": lambda: attacks_of("rand", THREAT).attacks[1:],  # The others are listed above.
     "CGAttack": lambda: [attacks.CGAttack(flow=untrained_flow(SHAPE, 1, 4, 0))],
+    "FarSide": lambda: [attacks.FarSide(surrogate=TOY)],
     "PriorGuided": lambda: [attacks.PriorGuided(surrogate=TOY)],
 }
 # These branch on the norm, or between them call every method of every threat. The other attacks

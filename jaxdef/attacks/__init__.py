@@ -32,6 +32,7 @@ from jaxdef.attacks.query.bidirectional import Bidirectional
 from jaxdef.attacks.query.blinded import Blinded
 from jaxdef.attacks.query.cg import CGAttack
 from jaxdef.attacks.query.drift import Drift, ScoreDrift
+from jaxdef.attacks.query.far_side import FarSide
 from jaxdef.attacks.query.hsja import HopSkipJump
 from jaxdef.attacks.query.oars import OARS
 from jaxdef.attacks.query.patch_rs import PatchRS
@@ -72,6 +73,7 @@ __all__ = [
     "Cascade",
     "DeepFool",
     "Drift",
+    "FarSide",
     "HopSkipJump",
     "InputDiversity",
     "PatchPGD",

@@ -272,6 +272,9 @@ class Passes:
                 margins = margins_left(judge, outcome.x_adv, numbers)
                 self._nearer |= clearly_nearer(margins, self._least_margins, clean_margins(judge))
                 self._checked[numbers] = True
+        # A `BlackBox` may abstain only under attack, so its clean answers cannot show this.
+        if not planned.follows_up and best.abstained_queries.any():
+            self.findings = self.findings._replace(refuses=True)
 
     def _weigh_queries_against_gradients(self) -> None:
         """Note whether the short query attacks have done better than the gradient attacks."""

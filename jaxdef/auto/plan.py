@@ -112,19 +112,22 @@ def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     """
     repertoire = repertoire_for(threat)
     by_labels, last = repertoire.by_labels(findings), repertoire.last_by_queries(findings)
+    # The short runs are what finds refusals, so that finding must not add another.
+    short_by_labels = repertoire.by_labels(findings._replace(refuses=False))
     if findings.scores:
         by_scores = repertoire.by_scores(findings)
         short = [(by_scores, 4)]
         full = list(zip((by_scores, by_labels), repertoire.full_queries, strict=True))
         if findings.differentiable and (auto.effort == "thorough" or not findings.honest_scores):
             # Misleading scores spoil the gradients too, and only labels show that.
-            short.append((by_labels, 2))
+            short.append((short_by_labels, 2))
         if last:
             # Without gradients, the sweep repeats the short attack four times.
             full.append((last, 10 if findings.differentiable else 6))
     else:
-        short = [(by_labels, 4)]
-        full = [(by_labels, 46), (last, 30)] if last else [(by_labels, 76)]
+        short = [(short_by_labels, 4)]
+        share = 66 if repertoire.crosses_refusals(findings) else 46
+        full = [(by_labels, share), (last, 76 - share)] if last else [(by_labels, 76)]
     if auto.effort == "quick":  # Each attack is another program to compile.
         short, full = short[:1], [(attack, percent // 4) for attack, percent in full[:2]]
 

@@ -54,6 +54,8 @@ class Findings(NamedTuple):
     """It is so cheap to call that compiling another attack would outlast running it."""
     compressed: bool = False
     """Its examples must survive a codec, whose rounding gives the loss many local optima."""
+    refuses: bool = False
+    """It has abstained on a query of the short query attacks."""
     draws: int = 0
     """The draws that its gradient's variance calls for; 0 if that was not measured."""
 

@@ -17,6 +17,7 @@ from jaxdef.attacks.query.adba import ADBA
 from jaxdef.attacks.query.bidirectional import Bidirectional
 from jaxdef.attacks.query.blinded import Blinded
 from jaxdef.attacks.query.drift import Drift, ScoreDrift
+from jaxdef.attacks.query.far_side import FarSide
 from jaxdef.attacks.query.hsja import HopSkipJump
 from jaxdef.attacks.query.oars import OARS
 from jaxdef.attacks.query.prior import PriorGuided
@@ -160,8 +161,15 @@ class Repertoire:
             return OARS() if self._is_ball(Linf) else Blinded(base=Square())
         return ScoreDrift() if findings.random else Square(fit_schedule=True)
 
+    def crosses_refusals(self, findings: Findings) -> bool:
+        """Whether the attack by labels is `FarSide`, which relies on answers that never change."""
+        is_steady = not (findings.random or findings.stateful)
+        return findings.refuses and is_steady and self._is_ball(Linf)
+
     def by_labels(self, findings: Findings) -> QueryAttack:
         """The attack that needs only its labels."""
+        if self.crosses_refusals(findings):
+            return FarSide()
         attack: QueryAttack = RayS()
         if self._is_ball(Linf):
             attack = ADBA()
@@ -175,7 +183,9 @@ class Repertoire:
         """An attack of another kind, to follow those two, if there is one."""
         if findings.random or findings.stateful:  # These would spoil its bisections.
             return None
-        return Bidirectional() if findings.scores else HopSkipJump()
+        if findings.scores:
+            return Bidirectional()
+        return ADBA() if self.crosses_refusals(findings) else HopSkipJump()
 
     def by_transfer(self, auto: Auto, image_shape: tuple[int, ...]) -> GradientAttack:
         """The attack that makes its examples on other models."""

@@ -52,8 +52,8 @@ class ThreatFlags:
     # Give one for all the radii, or one for each.
     norm: tuple[str, ...] = ("linf",)
     # One or more radii, on pixels in [0, 1], as 8/255 or 0.031. In l0 it is a number of pixels, and
-    # for a patch a square's side. With inf, fmn, fab, cw, ead, deepfool, adba, ttba, hsja and rays
-    # seek the closest example.
+    # for a patch a square's side. With inf, fmn, fab, cw, ead, deepfool, adba, far-side, ttba, hsja
+    # and rays seek the closest example.
     eps: tuple[str, ...]
     # Only the pixels that are white in this picture, or 1 in this .npy file, may change. It has the
     # size of the images that the model is given, after any resizing.
@@ -74,8 +74,8 @@ class AttackFlags:
     # auto, which fits itself to the model; autoattack, the standard suite; file.py:function; or any
     # of these. With gradients, fgsm bim pgd mim cw ead deepfool fmn fab apgd-ce apgd-t anneal
     # adaptive; to transfer, bsr di ti vmi taig; with scores, square prior cg score-drift
-    # bidirectional oars; with labels, adba ttba hsja rays drift repeated blinded; in l0, sparse-pgd
-    # sparse-rs prune; for a patch, patch-pgd patch-rs prune.
+    # bidirectional oars; with labels, adba far-side ttba hsja rays drift repeated blinded; in l0,
+    # sparse-pgd sparse-rs prune; for a patch, patch-pgd patch-rs prune.
     # To name one in the tables and in --set, write NAME=ATTACK.
     attacks: tuple[str, ...] = ("auto",)
     # Attack settings, such as pgd.steps=100 pgd.step_size=2/255.

@@ -1,9 +1,9 @@
 """Runs one attack on one chunk of images. This is where an evaluation calls the engine.
 
 With no source models, every attack searches on the model itself. With sources, an attack makes its
-examples on their ensemble, and the model only judges them. Three attacks are exceptions, and still
-query the model: `PriorGuided` follows the sources' gradient, `CGAttack` trains its flow on them,
-and `Auto` ignores them.
+examples on their ensemble, and the model only judges them. Four attacks are exceptions, and still
+query the model: `PriorGuided` and `FarSide` follow the sources' gradient, `CGAttack` trains its
+flow on them, and `Auto` ignores them.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxdef.adapters.access import count_classes, counts_queries
-from jaxdef.attacks import CGAttack, PriorGuided
+from jaxdef.attacks import CGAttack, FarSide, PriorGuided
 from jaxdef.attacks.cascade import members
 from jaxdef.auto.run import OnVerdict
 from jaxdef.core.attack import Attack
@@ -46,8 +46,8 @@ def _needs_flow(attack: Attack) -> bool:
     return isinstance(attack, CGAttack) and attack.flow is None
 
 
-def _needs_surrogate(attack: Attack) -> bool:
-    return isinstance(attack, PriorGuided) and attack.surrogate is None
+def _takes_surrogate(attack: Attack) -> bool:
+    return isinstance(attack, FarSide | PriorGuided) and attack.surrogate is None
 
 
 def _ensemble_of(models: list[Defense]) -> Defense:
@@ -87,13 +87,13 @@ class Attacker:
             raise InputError("auto and autoattack cannot transfer; list them outside the cascade")
         if _needs_flow(attack) and not self._sources:
             raise InputError("cg trains its flow on surrogates; name them with --sources")
-        if _needs_surrogate(attack) and not self._sources:
+        if isinstance(attack, PriorGuided) and _takes_surrogate(attack) and not self._sources:
             raise InputError("prior follows surrogates; name them with --sources")
 
     def transfers(self, attack: Attack) -> bool:
         """Whether the attack makes its examples on the sources, and never sees the model."""
-        queries_the_model = isinstance(attack, CGAttack | PriorGuided) or attack._chooses_attacks
-        return bool(self._sources) and not queries_the_model
+        is_guided = isinstance(attack, CGAttack | FarSide | PriorGuided)
+        return bool(self._sources) and not (is_guided or attack._chooses_attacks)
 
     def _searched_model(self, attack: Attack) -> Defense:
         if self._ensemble is not None and self.transfers(attack):
@@ -133,7 +133,7 @@ class Attacker:
         if self.transfers(attack):
             return self._transfer(pair, judge)
         # The surrogate is added only here, since the cache key identifies the sources already.
-        if _needs_surrogate(attack):
+        if _takes_surrogate(attack):
             attack = attack.replace(surrogate=self._ensemble)
         return solve(Problem.prepare(judge, attack, pair.threat, self._starts), on_verdict)
 

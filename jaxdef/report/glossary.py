@@ -40,6 +40,7 @@ _ATTACKS = {
     "hsja": "HopSkipJump, which needs only labels",
     "rays": "RayS, which needs only labels",
     "adba": "ADBA, a search over signs that needs only labels",
+    "far-side": "a walk along the far side of a zone of abstentions, which needs only labels",
     "ttba": "TtBA, a walk along the boundary in L2 that needs only labels",
     "drift": "a search for random models, by labels or by scores (score-drift)",
     "repeated": "a query attack that repeats the queries whose answers may be due to chance",

@@ -28,6 +28,7 @@ ATTACKS = {
 # Shuffled blocks mean nothing on the checks' linear model, so BSR has one.
 COSTLIER = {
     "adba": attacks.ADBA(queries=1500),
+    "far-side": attacks.FarSide(queries=1500),
     "ttba": attacks.TtBA(queries=2000),
     "fmn": attacks.FMN(),
     "fab": attacks.FAB(steps=30),

@@ -11,8 +11,8 @@ from scipy import fft, integrate, optimize
 import jaxdef
 from jaxdef import L2, Linf
 from jaxdef.attacks import ADBA, TtBA
-from jaxdef.attacks.query.adba import _along, _median_gain
-from jaxdef.attacks.query.corners import block_paths
+from jaxdef.attacks.query.adba import _median_gain
+from jaxdef.attacks.query.corners import block_paths, point_on_ray
 from jaxdef.attacks.query.ttba_probes import band_noise, probe_direction
 from jaxdef.core.runtime.policy import ACCELERATOR, using
 from jaxdef.testing.toy import toy_problem
@@ -119,7 +119,7 @@ def test_adba_starts_from_the_closest_image_when_no_corner_succeeds():
 def test_in_eight_bits_a_ray_grows_evenly_between_grey_levels():
     image, _, _ = half_space((10, 10, 3))
     task = task_for(image, Linf(), eight_bit=True)
-    levels = 255 * (np.asarray(_along(task, np.ones_like(image), 3.3 / 255)) - image)
+    levels = 255 * (np.asarray(point_on_ray(task, np.ones_like(image), 3.3 / 255)) - image)
     assert set(levels.round(3).ravel()) == {3, 4} and levels.mean() == pytest.approx(3.3, abs=0.01)
 
 

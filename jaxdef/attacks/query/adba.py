@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdef.attacks.query.corners import along_ray, block_paths, flip_block
+from jaxdef.attacks.query.corners import block_paths, flip_block, point_on_ray
 from jaxdef.core.attack import Answer, QueryAttack, Task
-from jaxdef.core.eight_bit import scattered
 from jaxdef.core.errors import InputError
 from jaxdef.core.pytree import require_range, select, static
 from jaxdef.core.traits import Traits
@@ -43,15 +42,6 @@ class _State(NamedTuple):
     misses: Array
     """The pairs that failed before any ray succeeded."""
     starts_tried: Array
-
-
-def _along(task: Task, corner: Array, radius: Array) -> Array:
-    """The point at `radius` on the ray toward `corner`."""
-    if task.eight_bit:
-        # Plain rounding would make all radii between two grey levels one query. Here the values
-        # pass to the next level one by one, in an order that the golden ratio scatters.
-        radius = jnp.floor(255 * radius + scattered(task.image.shape)) / 255
-    return along_ray(task.image, corner, radius)
 
 
 def _median_gain(least: Array, most: Array) -> Array:
@@ -155,7 +145,7 @@ class ADBA(QueryAttack, saved_as="adba"):
         return jnp.where(self._tries_start(state), start, flipped)
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
-        return _along(task, self._candidate(task, state, state.second), state.trial)
+        return point_on_ray(task, self._candidate(task, state, state.second), state.trial)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
         # `first` and `second` say which of the pair's rays succeeded at the trial radius. A start
@@ -196,5 +186,5 @@ class ADBA(QueryAttack, saved_as="adba"):
         return state._replace(low=jnp.array(0.0), high=best, trial=best, round=jnp.array(0))
 
     def result(self, task: Task, state: _State) -> Array:
-        point = _along(task, state.corner, jnp.minimum(state.radius, 1))
+        point = point_on_ray(task, state.corner, jnp.minimum(state.radius, 1))
         return jnp.where(jnp.isinf(state.radius), task.image, point)

@@ -8,10 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxdef.core.attack import Task
+from jaxdef.core.eight_bit import scattered
+
 
 def along_ray(image: Array, corner: Array, radius: Array) -> Array:
     """The point at L∞ distance `radius` from the image, toward `corner`."""
     return image + jnp.clip(corner - image, -radius, radius)
+
+
+def point_on_ray(task: Task, corner: Array, radius: Array) -> Array:
+    """The point at `radius` on the ray toward `corner`, as an 8-bit image if the task asks."""
+    if task.eight_bit:
+        # Plain rounding would make all radii between two grey levels one query. Here the values
+        # pass to the next level one by one, in an order that the golden ratio scatters.
+        radius = jnp.floor(255 * radius + scattered(task.image.shape)) / 255
+    return along_ray(task.image, corner, radius)
 
 
 def flip_block(image: Array, corner: Array, in_block: Array) -> Array:
