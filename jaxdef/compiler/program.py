@@ -1,6 +1,7 @@
 """Runs the compiler's passes on a traced function, and holds the result as a `Program`."""
 
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxdef.compiler import graph, ops
-from jaxdef.compiler.analysis.cost import estimate_flops, operations
+from jaxdef.compiler.analysis.cost import PRODUCTS, estimate_flops, operations
 from jaxdef.compiler.graph import Node
 from jaxdef.compiler.kernels import machine, runtime
 from jaxdef.compiler.passes.attention_operands import read_operands_in_place
@@ -31,6 +32,8 @@ from jaxdef.compiler.reading.reader import Reader
 from jaxdef.core.interpreter import bodies
 from jaxdef.core.runtime.threads import run_in_threads
 
+# An element of XLA's arithmetic takes as long as about 100 of the kernels' flops.
+_FLOPS_PER_ELEMENT_LEFT = 2000
 # Two programs that are prepared side by side would otherwise both generate the kernels they share.
 _generating = threading.Lock()
 
@@ -99,6 +102,20 @@ def _is_xla_convolution(node: Node) -> bool:
     return False
 
 
+def _elements_left_to_xla(node: Node) -> float:
+    """How many elements XLA computes for this node. A product or a loop counts as infinite."""
+    match node.op:
+        case ops.Convolution():
+            return math.inf
+        case ops.Opaque(equation):
+            if bodies(equation) or equation.primitive.name in PRODUCTS:
+                return math.inf
+            return sum(getattr(x.aval, "size", 0) for x in equation.outvars)
+        case ops.Result() | ops.Reshape() | ops.Broadcast():
+            return 0
+    return node.size
+
+
 class Program:
     """A compiled `function(weights, *arguments)`, split into work done once and at each call.
 
@@ -120,6 +137,7 @@ class Program:
         result_types: `results`, as given.
         leaves_convolutions_to_xla: whether XLA runs some convolution, which on a CPU is slow
             inside a loop.
+        is_bound_by_kernels: whether XLA's own share of the time is no more than a few per cent.
     """
 
     _has_kernels = False
@@ -159,6 +177,8 @@ class Program:
         self.flops = estimate_flops(traced.jaxpr)
         self.result_types = results
         self.leaves_convolutions_to_xla = any(map(_is_xla_convolution, self._steps))
+        left = sum(map(_elements_left_to_xla, self._steps))
+        self.is_bound_by_kernels = left * _FLOPS_PER_ELEMENT_LEFT < self.flops
 
     def prepare(self, weights: Any) -> list[jax.Array]:
         """Compute all that depends only on the weights. Call it outside `jit`."""

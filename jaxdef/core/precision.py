@@ -24,6 +24,9 @@ TrainingPrecision = Literal["float32", "tensorfloat32", "bfloat16"]
 # By default, a model with a cheaper forward pass is searched in float32. Its layers are thin, so
 # bfloat16 gains only a fifth or so, which the near misses and their program would take back.
 LEAST_BFLOAT16_FLOPS = 3e8
+# So is a model whose gradient the backward pass changes by more than this share of its length. The
+# cosine with the true gradient is then below about 0.96.
+MOST_GRADIENT_ERROR = 0.3
 
 
 def check_precision(name: str, among: Any = Precision) -> None:

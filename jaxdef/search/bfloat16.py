@@ -3,7 +3,8 @@
 bfloat16 doubles the rate of a recent CPU's products, but it keeps only eight bits of each number.
 That must never cost a break. So by default it is used only where its scores can be compared with
 the judge's, and that comparison decides what is searched again: the near misses if the scores are
-close, and everything if they are not.
+close, and everything if they are not. Scores say nothing of the backward pass, so that is tested
+beforehand.
 """
 
 import dataclasses
@@ -13,11 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.adapters.pytorch import is_compiled_module
 from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.masked import unmasked
 from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, Precision
 from jaxdef.core.runtime.policy import policy
+from jaxdef.search.fragile_gradient import has_fragile_gradient
 from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
@@ -25,6 +28,8 @@ from jaxdef.search.step import Found
 
 # A later pass of a cascade must have the work of this many compilations, as the policy counts them.
 _LEAST_COMPILATIONS = 3
+# A search with the work of this many repays the two programs that test its gradient.
+_WORTH_TESTING = 30
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
 # compares its losses.
 _LEAST_CHANGE = 0.25 / 255
@@ -65,12 +70,31 @@ def _change_per_pixel(problem: Problem) -> float:
     return radius / {"l2": values**0.5, "l1": values}.get(unmasked(problem.threat).name, 1)
 
 
-def _is_brief(problem: Problem, count: int) -> bool:
-    """Whether a pass that compiles a program of its own would not repay compiling a second."""
+def _compilations(problem: Problem, count: int) -> float:
+    """The work of searching `count` images, in units of what it costs to compile a program."""
     attack = problem.attack
     passes = 2 * count * attack.estimate_steps() * attack.traits().images_per_lane
-    is_little = passes * problem.search_copy.flops < _LEAST_COMPILATIONS * policy().idle_flops
+    return passes * problem.search_copy.flops / policy().idle_flops
+
+
+def _is_brief(problem: Problem, count: int) -> bool:
+    """Whether a pass that compiles a program of its own would not repay compiling a second."""
+    is_little = _compilations(problem, count) < _LEAST_COMPILATIONS
     return is_little and bool(problem.narrow or problem.lanes)
+
+
+def _proves_fragile(problem: Problem) -> bool:
+    """Whether a test shows that rounding turns the gradient. A short search does not repay one.
+
+    A lone PyTorch module has had that test as a part of its verification.
+    """
+    defense, rounding = problem.search_copy.defense, problem.rounding
+    count = problem.judge.total or len(problem.images)
+    is_long = _compilations(problem, count) >= _WORTH_TESTING
+    if is_long and not (rounding.was_tested or is_compiled_module(defense)):
+        rounding.was_tested = True
+        rounding.is_fragile = has_fragile_gradient(defense, problem.images, problem.num_classes)
+    return rounding.is_fragile
 
 
 def starts_in_bfloat16(problem: Problem, count: int) -> bool:
@@ -85,7 +109,9 @@ def starts_in_bfloat16(problem: Problem, count: int) -> bool:
     needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE
     # Only the classes' scores are compared, so a gate that rounding blurs would go unnoticed.
     is_safe = tolerates and not (needs_detail or copy.has_gates) and _can_be_checked(problem)
-    return pays and is_safe and not _is_brief(problem, count)
+    if not (pays and is_safe) or _is_brief(problem, count):
+        return False
+    return not _proves_fragile(problem)
 
 
 def in_precision(problem: Problem, precision: Precision) -> Problem:

@@ -82,7 +82,7 @@ def _restart_lanes(
     return run(shared, jobs, lanes, fresh)
 
 
-_refill = saved(_restart_lanes, static=1, donate_argnums=3)
+_refill = saved(_restart_lanes, effort="light", static=1, donate_argnums=3)
 _refill_briefly = saved(_restart_lanes, effort="brief", static=1, donate_argnums=3)
 
 
@@ -172,7 +172,8 @@ def _harvest_lanes(search: Search, jobs: Job, lanes: Lane) -> Found:
     return per_device(partial(_over_lanes, harvest_one), search.mesh)(search, jobs, lanes)
 
 
-_harvest, _harvest_briefly = saved(_harvest_lanes), saved(_harvest_lanes, effort="brief")
+_harvest = saved(_harvest_lanes, effort="light")
+_harvest_briefly = saved(_harvest_lanes, effort="brief")
 
 
 def harvest(search: Search, jobs: Job, lanes: Lane) -> Found:

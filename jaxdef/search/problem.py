@@ -69,6 +69,9 @@ class Rounding:
     was_used: bool = False
     is_too_coarse: bool = False
     """Whether its scores were far from the judge's, so that float32 had to repeat the search."""
+    was_tested: bool = False
+    is_fragile: bool = False
+    """Whether a test before the search showed that its backward pass would turn the gradient."""
 
     @property
     def precision(self) -> str:

@@ -228,3 +228,19 @@ def test_a_module_whose_gradient_bytes_would_ruin_is_searched_in_float32(
     assert right_signs() > 0.95 and searches == [(gain == 1, len(IMAGES))]
     if gain > 1:
         assert right_signs(precision="bfloat16") < 0.7
+
+
+@pytest.mark.parametrize("gain", [1, 1e4])
+def test_a_long_search_tests_a_jax_models_gradient_too(monkeypatch, searches, gain):
+    def network(weights, x):
+        first, second, head = weights
+        features = (x.reshape(len(x), -1) @ first).at[:, 0].multiply(0)
+        return jnp.tanh(features @ second) @ head
+
+    first, second, head = map(np.copy, LAYERS)
+    second[:, 0], second[0, 0] = 0, 4
+    head[0] *= gain
+    monkeypatch.setattr(bfloat16, "_WORTH_TESTING", 0)
+    classifier = jaxdef.Classifier(network, (first, second, head))
+    jaxdef.craft(attacks.FGSM(), classifier, IMAGES, np.zeros(len(IMAGES), int), THREAT)
+    assert searches == [(gain == 1, len(IMAGES))]

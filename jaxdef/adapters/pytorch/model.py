@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxdef.adapters.hosted import Host, Hosted
 from jaxdef.adapters.pytorch.bridge import Bridge
-from jaxdef.adapters.pytorch.bridge.callback import call_module
+from jaxdef.adapters.pytorch.bridge.callback import call_module, exchange_for
 from jaxdef.adapters.pytorch.bridge.logits import behind_softmax
 from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
@@ -65,7 +65,9 @@ class TorchModel(Hosted):
                 return TorchModel(bridge)
         return None
 
-    def _batch_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    def _batch_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
+        if exchange_for(self._bridge):  # On a GPU, JAX and PyTorch share the batch.
+            return None
         return lambda key_data, images: self._bridge.outputs(images.shape[1:], key_data, images)
 
     def _normalisation(self) -> Any:

@@ -78,13 +78,6 @@ def _recording(bridge: Bridge, images: np.ndarray) -> tuple[Graph, tuple[Array, 
     return cached.graph, cached.weights
 
 
-def _answers(bridge: Bridge, shape: Shape, seed: int) -> np.ndarray:
-    """The outputs for a batch of two unlike images, as the judge would get them."""
-    images = trial_inputs(shape)[:2]
-    images[1] = 0.3 + 0.1 * images[1]
-    return bridge.outputs(shape, np.full(2, seed, np.uint32), images)
-
-
 def _key_of_kind(module: torch.nn.Module, shape: Shape) -> str | None:
     """Names the saved traits and layouts of the latest such module, a guess at this one's."""
     sizes = [tuple(x.shape) for x in module.parameters()]
@@ -116,7 +109,7 @@ def _as_before(bridge: Bridge, graph: Graph, weights: tuple[Array, ...]) -> _Ver
     if known.traits != traits:
         return None
     # Ask under another seed than at first, so that any new randomness shows too.
-    if not agree_within_rounding(_answers(bridge, shape, seed=1), known.answers):
+    if not agree_within_rounding(bridge.ask_known_batch(shape, seed=1), known.answers):
         return None
     return known._replace(traits=traits)
 
@@ -155,8 +148,9 @@ def _record_and_verify(
     graph, weights = _recording(bridge, inputs[:2])
     verified = _as_before(bridge, graph, weights)
     if verified is None:
+        answers = bridge.first_answers(shape)
         comparison = compare(CompiledModule((graph,), (weights,)), bridge, inputs, on_traced)
-        findings = _answers(bridge, shape, seed=0), traits, comparison
+        findings = answers, traits, comparison
         verified = _Verified(graph, weights, *findings)
         keys = _key_of_recording(graph, weights), _key_of_kind(bridge.module, shape)
         for key, entry in zip(keys, (findings, (traits, _layouts[bridge.module])), strict=True):

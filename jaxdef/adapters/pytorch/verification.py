@@ -10,7 +10,6 @@ conversion is right and that this rounding does no harm. If not, float32 tells w
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.compiler import estimate_flops, has_bfloat16_kernels, optimised, remembered
 from jaxdef.core.errors import cause_of
-from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS
+from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, MOST_GRADIENT_ERROR
 
 # The relative errors that are allowed on the closest image, and on the farthest. A wrong operator
 # shows on every image. Rounding flips a ReLU or a pooling tie on only some, and that moves the
@@ -35,8 +34,6 @@ _TOLERANCES = {"outputs": (2e-3, 2e-2), "input gradients": (5e-2, 0.3)}
 _EIGHT_BIT_TOLERANCE = 2e-2
 # The share of noise in a trial input.
 _NOISE = 0.02
-# A rounded gradient that is farther than this from the exact one has a cosine below about 0.96.
-_MOST_ROUNDING_ERROR = 0.3
 
 
 class Comparison(NamedTuple):
@@ -153,34 +150,28 @@ def compare(
     """
     shape = len(inputs), *bridge.traits(inputs.shape[1:]).output
     cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
-
-    def against(expected: Callable[[], _Results]) -> Comparison:
+    try:
+        # Not beside the tracing: PyTorch's threads would spin while each operator waits for Python.
+        expected = _run_module(bridge, inputs, cotangent)
+    except UntraceableError as error:
+        return Comparison(str(error))
+    try:
         rounds = has_bfloat16_kernels() and _flops(compiled, inputs[:1]) >= LEAST_BFLOAT16_FLOPS
         run: Any = _ROUNDED if rounds else _EXACT
         if on_traced:
             run.program(compiled, inputs[:1], cotangent[:1])
             on_traced(compiled)
         found = _run_compiled(run, compiled, inputs, cotangent)
-        mismatch = _mismatch(found, expected())
+        mismatch = _mismatch(found, expected)
         if not (mismatch and rounds):
             return Comparison(mismatch)
         exact = _run_compiled(_EXACT, compiled, inputs, cotangent)
-        error = _relative_errors(found.gradients, exact.gradients).max()
-        return Comparison(_mismatch(exact, expected()), bool(error > _MOST_ROUNDING_ERROR))
-
-    with ThreadPoolExecutor(1) as thread:  # PyTorch runs while JAX traces.
-        of_module = thread.submit(_run_module, bridge, inputs, cotangent)
-        try:
-            return against(of_module.result)
-        except UntraceableError as error:
-            failure = str(error)
-        except Exception as error:  # Whatever failed, the bridge still gives the right answer.
-            failure = f"its compiled form fails ({cause_of(error)})"
-    try:
-        of_module.result()  # The module's own failure comes first.
     except UntraceableError as error:
-        failure = str(error)
-    return Comparison(failure)
+        return Comparison(str(error))
+    except Exception as error:  # Whatever failed, the bridge still gives the right answer.
+        return Comparison(f"its compiled form fails ({cause_of(error)})")
+    rounding = _relative_errors(found.gradients, exact.gradients).max()
+    return Comparison(_mismatch(exact, expected), bool(rounding > MOST_GRADIENT_ERROR))
 
 
 def agree_within_rounding(one: np.ndarray, other: np.ndarray) -> bool:

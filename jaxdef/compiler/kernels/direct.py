@@ -218,7 +218,7 @@ def plan(machine: Machine, window: Window, inputs: int, outputs: int, groups: in
     if any(task.weights_step for _, task in tasks):
         prefetched.append("weights")
     return Plan(
-        driver=Partial(_generate, (tile, tuple(prefetched))),
+        driver=Partial(_generate, (tile, () if machine.brief else tuple(prefetched))),
         table=Partial(Window.tiled_reads, (window, tile.rows)),
         pack=Partial(_pack, (tile, tuple(tuple(x.taps.tolist()) for x in phases), groups)),
         tasks=np.array([task for _, task in tasks]),

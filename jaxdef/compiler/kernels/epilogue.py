@@ -290,13 +290,15 @@ def _by_rows(emitter: _Emitter) -> None:
 
 
 @functools.cache
-def generate_epilogue(width: int, epilogue: Epilogue, prefetch_distance: int = 0) -> Function:
+def generate_epilogue(
+    width: int, epilogue: Epilogue, prefetch_distance: int = 0, brief: bool = False
+) -> Function:
     """Generate the function that `Driver.run_epilogue` calls.
 
     With a `prefetch_distance`, each load and store prefetches at least that many elements ahead.
-    The rows are then walked in the order of memory.
+    The rows are then walked in the order of memory. A `brief` one is left unoptimised.
     """
-    emitter = _Emitter(width, epilogue, prefetch_distance)
+    emitter = _Emitter(width, epilogue, 0 if brief else prefetch_distance)
     streams = prefetch_distance > 0 and not epilogue.summed
     (_by_rows if streams or epilogue.reductions() else _by_columns)(emitter)
-    return emitter.code.finish()
+    return emitter.code.finish(optimised=not brief)

@@ -381,9 +381,10 @@ class Code:
             with self.when(stop < count):
                 yield stop, self.prefix_mask(count - stop)
 
-    def finish(self) -> Function:
+    def finish(self, optimised: bool = True) -> Function:
         """The whole function. It returns null, which is XLA's success."""
-        head = f"({', '.join(map(str, self.arguments))}) nounwind {{"
+        attributes = "nounwind" if optimised else "nounwind noinline optnone"
+        head = f"({', '.join(map(str, self.arguments))}) {attributes} {{"
         body = "\n".join([head, *self._variables, *self._lines, "ret ptr null\n}"])
         name = "jaxdef_" + hashlib.sha256(body.encode()).hexdigest()[:24]
         return Function(name, f"define ptr @{name}{body}", (*self._declared,), (*self._calls,))

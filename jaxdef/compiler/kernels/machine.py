@@ -25,6 +25,8 @@ class Machine(NamedTuple):
     """Whether this program's products, and the maps between its kernels, may be in bfloat16."""
     winograd: bool = True
     """Whether this program runs often enough to repay Winograd's larger weights."""
+    brief: bool = False
+    """Whether this kernel runs so seldom that it should be quick to compile, rather than to run."""
 
     def tiles(self) -> dict[int, int]:
         """The tile shapes that fit in the registers, as {vectors in a row: rows}."""

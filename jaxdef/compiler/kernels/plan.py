@@ -111,7 +111,7 @@ class Plan(NamedTuple):
 
     def handler(self, machine: Machine, epilogue: Epilogue) -> Function:
         """The function that XLA calls. Its name depends only on the kernel's code."""
-        last = generate_epilogue(machine.width, epilogue, self.prefetch_distance)
+        last = generate_epilogue(machine.width, epilogue, self.prefetch_distance, machine.brief)
         return generate_handler(self.driver(), last)
 
     def run(

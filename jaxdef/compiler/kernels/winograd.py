@@ -9,6 +9,7 @@ never leave the cache. Its scratch memory has a slot for each position, and one 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,8 +42,8 @@ TABLE_ROW = INPUTS + _OUTPUTS
 LOWER_LEFT = 25
 # Weights of up to this many floats stay in the cache between tasks, and need no prefetching.
 _SMALL_WEIGHTS = 1 << 16
-# How many rows of a panel are transformed and rounded at once. It must be even.
-_PACKED_ROWS = 64
+# How many rows of a panel are transformed and rounded at once, and how many in one product.
+_PACKED_ROWS, _PIECE_ROWS = 64, 8
 _MOST_PATCHES = 96
 
 
@@ -328,15 +329,22 @@ def _pack(tile: Tile, kernel: Any) -> Any:
     if not isinstance(taps, np.ndarray):
         packed = _transform_in_trace(tile.width, taps)
         return into_pairs(packed.reshape(-1, tile.columns)).ravel() if tile.pairs else packed
-    matrix = _weights_matrix_2d()
+    # Multiply in pieces that BLAS leaves on this thread. Its own would go on spinning afterwards.
+    matrix, piece = _weights_matrix_2d(), tile.columns * math.gcd(kernel.shape[2], _PIECE_ROWS)
+
+    def transformed(part: np.ndarray) -> np.ndarray:
+        result = aligned_empty(INPUTS * part.shape[1])
+        pieces = part.reshape(9, -1, piece).swapaxes(0, 1)
+        np.matmul(matrix, pieces, out=result.reshape(INPUTS, -1, piece).swapaxes(0, 1))
+        return result
+
     if not tile.pairs:
-        packed = aligned_empty(INPUTS * taps.shape[1])
-        return np.matmul(matrix, taps, out=packed.reshape(INPUTS, -1)).ravel()
+        return transformed(taps)
     # Round a part at a time, so that the float32 values never leave the cache.
     words = aligned_empty(INPUTS * taps.shape[1] // 2, np.uint32).reshape(INPUTS, -1)
     size = _PACKED_ROWS * tile.columns
     for start in range(0, taps.shape[1], size):
-        part = (matrix @ taps[:, start : start + size]).reshape(INPUTS, -1, tile.columns)
+        part = transformed(taps[:, start : start + size]).reshape(INPUTS, -1, tile.columns)
         words[:, start // 2 : (start + size) // 2] = into_pairs(part).reshape(INPUTS, -1)
     return words.ravel()
 

@@ -49,7 +49,8 @@ def _backward_pass(outputs: Sequence[Node]) -> set[Node]:
 def fuse(outputs: Sequence[Node], machine: Machine, exact_forward: bool = False) -> list[Node]:
     """Group the nodes, and lower each group. Nodes outside all groups are left for XLA.
 
-    With `exact_forward`, only the backward pass may use bfloat16.
+    With `exact_forward`, only the backward pass may use bfloat16. Such a program only tests that
+    pass, so its other kernels are brief.
     """
     backward = _backward_pass(outputs)
     groups, features = find_groups(outputs, machine.width), graph.between_layers(outputs)
@@ -74,7 +75,7 @@ def fuse(outputs: Sequence[Node], machine: Machine, exact_forward: bool = False)
         written = [x for x in group.members if any(is_outside(user, group) for user in users[x])]
         is_hidden = is_map(group.layer.shape, machine.width) and group.members[-1] in features
         is_exact = exact_forward and backward.isdisjoint(group.members)
-        own = machine._replace(bfloat16=False) if is_exact else machine
+        own = machine._replace(bfloat16=False, brief=True) if is_exact else machine
         replaced.update(_lower_group(group, written, replaced, own, own.bfloat16 and is_hidden))
     for output in outputs:
         copy_up_to(output)

@@ -17,13 +17,15 @@ from jaxdef.compiler.kernels.gather import ZEROS
 
 # The kernel has a loop for each source.
 _MOST_SOURCES = 8
+# A row's (source, offset) is handled as one 64-bit number, which NumPy moves far faster than pairs.
+_NO_ROW, _ONE_ELEMENT = np.array([ZEROS, 0, 0, 1], np.int32).view(np.int64)
 
 
 class _Tables(NamedTuple):
     """Where the rows of some nodes come from."""
 
     arrays: list[np.ndarray]
-    """For each node, its shape counted in rows, and then an axis for (source, offset)."""
+    """For each node, the (source, offset) of each row, in its shape counted in rows."""
     sources: list[Node]
     length: int
     """The elements in a row."""
@@ -40,10 +42,14 @@ def _tables(nodes: Sequence[Node], length: int, width: int) -> _Tables:
     tables = []
     for node, x in zip(nodes, arrays, strict=True):
         own, places = (x.inputs, gathers[x]) if x in gathers else ([x], np.zeros((1, 2), np.int32))
-        numbers = np.array([*map(sources.index, own), ZEROS])[places[:, :1]]
-        offsets = places[:, 1:] + np.arange(0, x.size // len(places), length)
-        table = np.stack(np.broadcast_arrays(numbers, offsets * (numbers != ZEROS)), -1)
-        tables.append(table.astype(np.int32).reshape(*node.shape[:-1], -1, 2))
+        if (numbers := [*map(sources.index, own)]) != [*range(len(own))]:
+            places = places.copy()
+            places[:, 0] = np.array([*numbers, ZEROS])[places[:, 0]]
+        rows = places.view(np.int64)
+        if (size := x.size // len(rows)) > length:
+            parts = rows + np.arange(0, size, length) * _ONE_ELEMENT
+            rows = np.where(rows == _NO_ROW, rows, parts)
+        tables.append(rows.reshape(*node.shape[:-1], -1))
     return _Tables(tables, sources, length)
 
 
@@ -70,19 +76,18 @@ def _moved(node: Node, tables: _Tables) -> np.ndarray | None:
     first = tables.arrays[0]
     match node.op:
         case ops.Transpose(order):
-            return first.transpose(*order, len(order))
+            return first.transpose(order)
         case ops.Slice(starts, stops, steps):
             return first[tuple(map(slice, starts[:-1], stops, steps))]
         case ops.Concatenate(axis):
             return np.concatenate(tables.arrays, axis)
         case ops.Pad([*edges, (before, _, _)]):
-            padded = np.empty((*node.shape[:-1], node.shape[-1] // tables.length, 2), np.int32)
-            padded[...] = ZEROS, 0
-            spans = zip([*edges, (before // tables.length, 0, 0)], first.shape[:-1], strict=True)
+            padded = np.full((*node.shape[:-1], node.shape[-1] // tables.length), _NO_ROW)
+            spans = zip([*edges, (before // tables.length, 0, 0)], first.shape, strict=True)
             inside = (slice(low, low + n * (gap + 1) - gap, gap + 1) for (low, _, gap), n in spans)
             padded[tuple(inside)] = first
             return padded
-    first_is_zero, second_is_zero = (x[..., :1] == ZEROS for x in tables.arrays)
+    first_is_zero, second_is_zero = (x == _NO_ROW for x in tables.arrays)
     is_disjoint = (first_is_zero | second_is_zero).all()
     return np.where(first_is_zero, tables.arrays[1], first) if is_disjoint else None
 
@@ -98,7 +103,7 @@ def _as_gather(node: Node, width: int) -> Node:
     moved = _moved(node, tables)
     if moved is None or len(tables.sources) > _MOST_SOURCES:
         return node
-    places = moved.reshape(-1, 2)
+    places = np.ascontiguousarray(moved).reshape(-1, 1).view(np.int32)
     gather = Node(ops.Gather(places), (*tables.sources,), (len(places), tables.length), node.dtype)
     return graph.reshape(gather, node.shape)
 

@@ -113,10 +113,8 @@ def saved(
     """As `compiled`, but a later process finds the executable on disk.
 
     The first `static` arguments are static. The result's `ahead(*arguments)` compiles without
-    running.
+    running. A hot function gets a light effort for a `Program` that leaves XLA little to do.
     """
-    options: dict[str, Any] = {"effort": effort, "static_argnums": range(static), **jit_options}
-    plain: Any = compiled(function, **options)
 
     # An executable that JAX has read from its own cache would be saved without its code. A name of
     # its own keeps this one from being found there.
@@ -124,16 +122,23 @@ def saved(
         return function(*arguments)
 
     to_be_saved.__name__ = f"saved_{function.__name__}"
-    # Keep unused arguments, so that the program's text shows which of them it reads.
-    savable: Any = compiled(to_be_saved, keep_unused=True, **options)
+
+    @functools.cache
+    def plain_and_savable(effort: Effort) -> tuple[Any, Any]:
+        options: dict[str, Any] = {"effort": effort, "static_argnums": range(static), **jit_options}
+        # Keep unused arguments, so that the program's text shows which of them it reads.
+        return compiled(function, **options), compiled(to_be_saved, keep_unused=True, **options)
 
     def runner(*arguments: Any) -> Callable[..., Any]:
         constants, rest = arguments[:static], arguments[static:]
+        is_light = any(getattr(x, "is_bound_by_kernels", False) for x in constants)
+        chosen = "light" if effort == "hot" and is_light else effort
+        plain, savable = plain_and_savable(chosen)
         leaves, structure = jax.tree.flatten(rest) if can_save() else ([], None)
         if structure is None or any(isinstance(x, jax.core.Tracer) for x in leaves):
             return functools.partial(plain.jitted(), *constants)
         jitted = savable.jitted()
-        find = functools.partial(_find, jitted, (function, effort, jit_options), constants, rest)
+        find = functools.partial(_find, jitted, (function, chosen, jit_options), constants, rest)
         types = (getattr(x, "aval", None) or jax.typeof(x) for x in leaves)  # The first is quicker.
         return slot(jitted, constants, structure, *types).get(find)
 
@@ -146,5 +151,5 @@ def saved(
         if isinstance(run, functools.partial):
             run.func.lower(*arguments).compile()  # type: ignore[attr-defined]
 
-    call.jitted, call.ahead = plain.jitted, ahead  # type: ignore[attr-defined]
+    call.jitted, call.ahead = plain_and_savable(effort)[0].jitted, ahead  # type: ignore[attr-defined]
     return call

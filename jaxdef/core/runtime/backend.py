@@ -10,10 +10,12 @@ import jax
 
 from jaxdef.core.errors import InputError
 from jaxdef.core.runtime.forks import check_not_forked
+from jaxdef.core.runtime.threads import usable_cores
 
-Effort = Literal["brief", "usual", "hot"]
+Effort = Literal["brief", "light", "usual", "hot"]
 """How much compilation a program is worth. On a CPU, a `brief` one compiles in a fifth of the usual
-time, and XLA's own arithmetic in it runs about five times slower. A `hot` one is an inner loop."""
+time, and XLA's own arithmetic in it runs about five times slower. A `hot` one is an inner loop. A
+`light` one compiles in half the time of that, and may run a little slower."""
 
 # One entry for each open `deterministic()` block. A context variable would not do, since models
 # outside JAX are called on other threads.
@@ -57,10 +59,15 @@ def _compiler_options(effort: Effort) -> dict[str, Any]:
     if on_cpu() and jax.__version_info__ < (0, 13):
         # Allow YNN to fuse reductions at most, since its other fusions slow small convolutions.
         options["xla_cpu_experimental_ynn_fusion_type"] = (
-            "LIBRARY_FUSION_TYPE_REDUCE" if effort == "hot" else ""
+            "LIBRARY_FUSION_TYPE_REDUCE" if effort in ("light", "hot") else ""
         )
     if on_cpu() and jax.__version_info__ < (0, 11) and effort != "hot":
         options["xla_cpu_use_fusion_emitters"] = False  # Halves the time to compile.
+    if on_cpu() and jax.__version_info__ < (0, 11):
+        # Each part sets LLVM up anew, so make no more than can be compiled at once.
+        options["xla_cpu_parallel_codegen_split_count"] = usable_cores()
+        if effort == "light":
+            options["xla_backend_optimization_level"] = 1
     # Do not enable JAX 0.12's oneDNN calls: they give wrong gradients with folded normalisation.
     return options
 

@@ -13,7 +13,7 @@ from jaxdef.adapters.pytorch.bridge.dlpack import dlpack_callback, shares_memory
 from jaxdef.adapters.pytorch.bridge.runner import Bridge
 
 
-def _exchange(bridge: Bridge) -> Callable[..., Array] | None:
+def exchange_for(bridge: Bridge) -> Callable[..., Array] | None:
     """DLPack if the module is on JAX's GPU, or None to pass arrays through host memory."""
     return dlpack_callback if shares_memory(first_weight(bridge.module).device) else None
 
@@ -21,7 +21,7 @@ def _exchange(bridge: Bridge) -> Callable[..., Array] | None:
 def _outputs(bridge: Bridge, key_data: Array, images: Array, keep_graph: bool) -> Array:
     shape = len(images), *bridge.traits(images.shape[1:]).output
     run = partial(bridge.outputs, images.shape[1:], keep_graph=keep_graph)
-    return on_host(bridge.host, run, shape, key_data, images, exchange=_exchange(bridge))
+    return on_host(bridge.host, run, shape, key_data, images, exchange=exchange_for(bridge))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -50,7 +50,7 @@ def _backward(bridge: Bridge, saved: tuple[Array, Array], cotangent: Array) -> t
         images,
         rows,
         vmap_method="expand_dims",
-        exchange=_exchange(bridge),
+        exchange=exchange_for(bridge),
     )
 
 

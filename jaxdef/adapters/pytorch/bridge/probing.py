@@ -63,6 +63,11 @@ def _trial_images(shape: Shape) -> np.ndarray:
     return np.stack([0.25 + 0.5 * image, wide, 0.3 + 0.1 * narrow])
 
 
+def known_batch(shape: Shape) -> np.ndarray:
+    """Two unlike images, by whose outputs a module is known again. `probe` mostly asks for them."""
+    return _trial_images(shape)[[2, 0]]
+
+
 def _call_with_gradient(
     call: Callable[..., tuple[Tensor, Tensor]], batch: np.ndarray, watcher: RandomnessWatcher
 ) -> Tensor:
@@ -83,11 +88,12 @@ def _together(outer: Any, inner: Any) -> Iterator[None]:
 
 def probe(
     module: torch.nn.Module, call: Callable[..., tuple[Tensor, Tensor]], shape: Shape
-) -> ModuleTraits:
+) -> tuple[ModuleTraits, np.ndarray | None]:
     """The module's traits for inputs of this shape. `call` is its bridge's `Bridge.call`.
 
     Most modules need only two forward passes. The second has another companion in the batch and is
-    in channels-last memory, so if it agrees with the first, neither of those matters.
+    in channels-last memory, so if it agrees with the first, neither of those matters. Its
+    outputs come with the traits if they are those of `known_batch`, as the judge would get them.
     """
     images = _trial_images(shape)
     batch, no_gradient = images[:2], None
@@ -127,7 +133,7 @@ def probe(
         _, others = call(other_batch)
         batch_gap = relative_gap(others, outputs, row)
         centred_gap = relative_gap(_centred(others), _centred(outputs), row)
-    return ModuleTraits(
+    traits = ModuleTraits(
         output=to_numpy(outputs).shape[1:],
         channels_last=channels_last,
         no_gradient=no_gradient,
@@ -136,3 +142,4 @@ def probe(
         batch_gap=batch_gap,
         mixes_batch=min(batch_gap, centred_gap) > _CLEAR_GAP,
     )
+    return traits, to_numpy(others).copy() if row and not traits.one_at_a_time else None

@@ -26,7 +26,13 @@ from jaxdef.adapters.pytorch.bridge.calling import (
     to_torch,
 )
 from jaxdef.adapters.pytorch.bridge.memory import BatchLimit, is_out_of_memory, out_of_memory_error
-from jaxdef.adapters.pytorch.bridge.probing import REPEAT_GAP, ModuleTraits, probe, relative_gap
+from jaxdef.adapters.pytorch.bridge.probing import (
+    REPEAT_GAP,
+    ModuleTraits,
+    known_batch,
+    probe,
+    relative_gap,
+)
 from jaxdef.adapters.pytorch.graph import Shape
 from jaxdef.adapters.pytorch.per_module import PerModule
 from jaxdef.core.errors import InputError, cause_of
@@ -88,6 +94,7 @@ class Bridge(ChoosesFingerprint):
         self._backward_errors = shared.backward_errors
         self._batchings = shared.batchings
         self._shapes_seen: set[Shape] = set()
+        self._answers: dict[Shape, np.ndarray | None] = {}
         self.mended: dict[tuple[Shape, bool], Any] = {}
         """The variants that `mending` has made of this bridge."""
         self._latest: _ForwardPass | None = None
@@ -118,7 +125,7 @@ class Bridge(ChoosesFingerprint):
     def forget(self) -> None:
         """Probe the module again before its next use, since it may have changed."""
         shared = self._traits, self._is_random, self._backward_errors, self._batchings
-        for findings in (self._shapes_seen, self.mended, *shared):
+        for findings in (self._shapes_seen, self.mended, self._answers, *shared):
             findings.clear()
 
     @on_worker_thread
@@ -126,13 +133,22 @@ class Bridge(ChoosesFingerprint):
         """How the module behaves on such inputs. It is probed on first use."""
         if shape not in self._traits:
             try:
-                self._traits[shape] = probe(self.module, self.call, shape)
+                self._traits[shape], self._answers[shape] = probe(self.module, self.call, shape)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise out_of_memory_error(first_weight(self.module).device, 2) from error
                 raise
         self._shapes_seen.add(shape)
         return self._traits[shape]
+
+    def ask_known_batch(self, shape: Shape, seed: int) -> np.ndarray:
+        """The outputs for `known_batch`, as the judge would get them."""
+        return self.outputs(shape, np.full(2, seed, np.uint32), known_batch(shape))
+
+    def first_answers(self, shape: Shape) -> np.ndarray:
+        """The same under the probe's seed, and from the probe if that has just asked for them."""
+        answers = self._answers.pop(shape, None)
+        return self.ask_known_batch(shape, seed=0) if answers is None else answers
 
     def assume(self, shape: Shape, traits: ModuleTraits) -> None:
         """Skip the probe and the trial backward pass, for a module that is known to pass both."""

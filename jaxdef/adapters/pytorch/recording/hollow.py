@@ -1,8 +1,9 @@
 """Lets a recording skip the arithmetic of a module's layers.
 
-A module that can be recorded runs the same operators whatever its tensors hold. So a second
-recording, which only has to show whether the operators have changed, needs no true values. A costly
-operator is given zeros as its results, laid out as they were when it last had such arguments.
+A module that can be recorded runs the same operators whatever its tensors hold, so a recording
+needs no true values. Verification, which uses them, catches a module that only seems to be such. A
+costly operator is therefore run once for each form of its arguments, and after that gives zeros
+that are laid out as its results were.
 """
 
 from typing import Any
@@ -26,15 +27,13 @@ def _form(item: Any) -> Any:
     return item
 
 
-def run_hollow(
-    layouts: Layouts, skip: bool, operator: Any, arguments: Any, options: dict[str, Any]
-) -> Any:
-    """Run an operator and note its results in `layouts`. With `skip`, use such a note instead."""
+def run_hollow(layouts: Layouts, operator: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    """Zeros for a call that is in `layouts`. Any other is run, and noted there if it is costly."""
     if operator.overloadpacket.__name__ not in _COSTLY or operator._overloadname != "default":
         return operator(*arguments, **options)
     device = arguments[0].device
     call = repr((str(operator), device, *map(_form, (*arguments, *options, *options.values()))))
-    if skip and call in layouts:
+    if call in layouts:
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
             for shape, strides, dtype in layouts[call]

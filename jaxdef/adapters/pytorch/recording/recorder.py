@@ -10,7 +10,7 @@ same memory catches up with it, through an `overwritten` node, when it is next r
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import Tensor
 from jaxdef.adapters.pytorch.dispatch import DispatchMode
 from jaxdef.adapters.pytorch.graph import INPUT, Layout, Node, Result, UntraceableError, Value
 from jaxdef.adapters.pytorch.recording.aten import decomposition_of, refusal_reason, restate
+from jaxdef.adapters.pytorch.recording.hollow import Layouts, run_hollow
 
 # The supported types. JAX has no 64-bit integers by default, so those are narrowed.
 DTYPES = {
@@ -119,12 +120,12 @@ class Recorder(DispatchMode):
     Args:
         inputs: the tensor that the module will be given.
         supported: the names of the operators that may be recorded. Any other is decomposed.
-        run: `run(operator, arguments, options)` gives the results of a recorded operator.
+        layouts: the known forms of costly operators' results, which spare their arithmetic.
     """
 
-    def __init__(self, inputs: Tensor, supported: Container[str], run: Callable[..., Any]) -> None:
+    def __init__(self, inputs: Tensor, supported: Container[str], layouts: Layouts) -> None:
         super().__init__()
-        self._supported, self._run = supported, run
+        self._supported, self._layouts = supported, layouts
         self.nodes: list[Node] = []
         self.weights: dict[Value, Tensor] = {}
         self.refusal: str | None = None
@@ -261,7 +262,7 @@ class Recorder(DispatchMode):
         detached = name == "detach" or bool(tracked and tracked.detached)
         if target is not None:
             self._prepare_write(target, live=True)
-        outputs = self._run(operator, arguments, options)
+        outputs = run_hollow(self._layouts, operator, arguments, options)
         tensors = list(tensors_in(outputs))
         for tensor, value in zip(tensors, self._emit(rule, given, tensors, **named), strict=True):
             memory = self._memory(tensor)

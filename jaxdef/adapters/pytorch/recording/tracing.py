@@ -10,7 +10,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -28,7 +27,7 @@ from jaxdef.adapters.pytorch.bridge.calling import (
 )
 from jaxdef.adapters.pytorch.graph import Graph, UntraceableError, Value, needed_for
 from jaxdef.adapters.pytorch.python_state import python_state
-from jaxdef.adapters.pytorch.recording.hollow import Layouts, run_hollow
+from jaxdef.adapters.pytorch.recording.hollow import Layouts
 from jaxdef.adapters.pytorch.recording.recorder import DTYPES, Recorder, tensors_in
 from jaxdef.core.errors import cause_of
 
@@ -179,13 +178,13 @@ def _record(
     image: np.ndarray,
     like: Tensor,
     supported: Container[str],
-    run: Callable[..., Any],
+    layouts: Layouts,
 ) -> Trace:
     """Record one forward pass, and prune the nodes that lead to no output."""
     module, output_shape = bridge.module, bridge.traits(image.shape).output
     inputs = to_torch(image[None], like).requires_grad_()
     inputs = inputs.clone(memory_format=torch.contiguous_format)
-    recorder, first_step = Recorder(inputs, supported, run), inputs.grad_fn
+    recorder, first_step = Recorder(inputs, supported, layouts), inputs.grad_fn
     try:
         with _recording_layer_outputs(module, recorder) as layers, _EscapeGuard(recorder), recorder:
             output = logits_in(module(inputs))
@@ -231,17 +230,16 @@ def trace(
     Two recordings must be equal. One is enough to recognise a module that has passed that test.
     `supported` names the operators that they may contain. The trace's weights share the module's
     memory, which may change when the module leaves evaluation mode. So `use` is called before that,
-    and must copy whatever it keeps. The last recording is `hollow`, as far as `layouts` allows.
+    and must copy whatever it keeps. `layouts` is read and extended, as `hollow` explains.
     """
     module = bridge.module
     with evaluating(module, 0) as like, eager_execution():
         _check_submodules(module, like)
         # The first call may fill caches, so state is compared around the last.
-        whole, hollow = (partial(run_hollow, layouts, skip) for skip in (False, True))
-        earlier = [_record(bridge, image, like, supported, whole) for image in images[:-1]]
+        earlier = [_record(bridge, image, like, supported, layouts) for image in images[:-1]]
         before = python_state(module)
         with _refusing_entropy():
-            last = _record(bridge, images[-1], like, supported, hollow)
+            last = _record(bridge, images[-1], like, supported, layouts)
         after = python_state(module)
         changed = [name for name in before | after if before.get(name) != after.get(name)]
         if changed:
