@@ -22,7 +22,7 @@ NEAR, REFUSED, FAR = 0, 1, 2
 _GROWTH_NEAR, _GROWTH_REFUSED, _TRANSFER_STEP = 1.12, 1.05, 0.3
 # A rectangle's typical share of the image: on the way out, and at first on the way back. The
 # latter has halved after `_HALVING` queries, and falls as 1/t.
-_OUTWARD_AREA, _FIRST_AREA, _HALVING = 0.25, 0.08, 100
+_OUTWARD_AREA, _FIRST_AREA, _HALVING = 0.25, 0.06, 100
 # Its area varies by a factor of up to e to the first of these, and its sides by e to the second.
 _AREA_SPREAD, _SIDE_SPREAD = 1.0, 2.0
 # This share of the queries follows a surrogate's gradient, in rectangles this many times as large.
@@ -30,7 +30,7 @@ _GUIDED_SHARE, _GUIDED_AREA = 0.5, 6.0
 # Each query is the most promising of this many moves.
 _CANDIDATES = 6
 # What the evidence loses with each query, and the weight of a surrogate's gradient beside it.
-_FORGETTING, _TRUST = 0.002, 0.1
+_FORGETTING, _TRUST = 0.0005, 0.1
 # The pace is steered, at this speed, so that this share of the queries succeeds.
 _SUCCESS_RATE, _STEERING = 0.2, 0.3
 _FIRST_PACE, _MOST_PACE, _LEAST_SHRINK = 0.02, 0.15, 1e-4
