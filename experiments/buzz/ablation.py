@@ -16,8 +16,8 @@ PAPERS_SUBSTITUTE = {
     "substitute_arch": "substitute",
     "round_recipe": Recipe(2, 128, "adam", 1e-4, "constant"),
 }
-# A quicker attacker than the preset's, from which each row differs.
-BASE = {"seed_images": 6000, "rounds": 4}
+# The paper's Algorithm 1 at a small size, from which each row differs.
+BASE = {"refine": False, "seed_images": 6000, "rounds": 4, "jacobian_step": -0.1}
 ROWS: dict[str, dict[str, Any]] = {
     "base": {},
     "step-added": {"jacobian_step": 0.1},

@@ -105,7 +105,7 @@ def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) ->
     threat_models = {x: x for x in ("pure", "mixed", "boundary")} | sources
     chosen = {name: studies.FromStudy(ROWS[name]) for name in rows}
     results = studies.rank_defenses(study, chosen, ["fgsm", "mim", "ead", "adba"], threat_models)
-    figures = results.select(metric=["clean_accuracy", "delta", "worst_delta"])
+    figures = results.select(metric=["clean_accuracy", "delta"])
     table = figures.pivot("subject", ("metric", "threat_model"), title="Candidates")
     table.save(out / "tables" / "candidates")
     print(table, *results.warnings, sep="\n")

@@ -15,7 +15,7 @@ def main(data: str, preset: str, out: Path, members: int = 8) -> None:
         f"buzz-{members}": buzz,
         "buzz-random": buzz.replace(voters=members // 2),  # Drawn afresh for each query.
     }
-    results = studies.rank_defenses(study, rows, None, ["pure", "mixed", "boundary", "own-buzz"])
+    results = studies.rank_defenses(study, rows, None, ["pure", "mixed", "boundary", "own-copy"])
 
     figures = results.select(metric=["clean_accuracy", "delta"])
     table = figures.pivot("subject", ("metric", "threat_model"), title="Randomised BUZZ")

@@ -49,19 +49,29 @@ def curve(data: str, preset: str, out: Path) -> None:
 
 
 def seeds(
-    data: str, preset: str, out: Path, count: int = 3, defenses: tuple[str, ...] = HEADLINE
+    data: str,
+    preset: str,
+    out: Path,
+    count: int = 3,
+    defenses: tuple[str, ...] = HEADLINE,
+    attacks: tuple[str, ...] = (),
+    threat_models: tuple[str, ...] = (),
 ) -> None:
-    """Repeat the headline rows under several seeds, each with its own secrets and networks."""
+    """Repeat some rows under several seeds, each with its own secrets, networks and attackers.
+
+    By default every attacker runs. The table is saved after each seed.
+    """
     found = jaxdef.Results()
     for seed in range(count):
         study = studies.BuzzStudy(data, preset, cache=out, seed=seed, zone_points=1)
-        results = studies.rank_defenses(study, defenses, ATTACKS, THREAT_MODELS)
-        figures = results.select(metric=["clean_accuracy", "delta", "lead"])
-        found.rows += [x._replace(subject=f"{x.subject}, seed {seed}") for x in figures.rows]
-    found.rows.sort(key=lambda row: row.subject)
-    table = found.pivot("subject", ("metric", "threat_model"), title="Seeds")
-    table.save(out / "tables" / "seeds")
-    print(table)
+        results = studies.rank_defenses(study, defenses, attacks or None, threat_models or None)
+        figures = [x for x in results.rows if x.metric in ("clean_accuracy", "delta", "lead")]
+        found.rows += [x._replace(subject=f"{x.subject}, seed {seed}") for x in figures]
+        found.rows.sort(key=lambda row: row.subject)
+        found.warnings += results.warnings
+        table = found.pivot("subject", ("metric", "threat_model"), title="Seeds")
+        table.save(out / "tables" / "seeds")
+    print(table, *found.warnings, sep="\n")
 
 
 if __name__ == "__main__":

@@ -16,12 +16,12 @@ class RankingFlags:
     # trained member as in anchored-buzz-2. Your own is a checkpoint, or file.py:function that
     # returns a model, a detector, a transform, or something to train.
     defenses: tuple[str, ...] = ()
-    # By default all: fgsm bim pgd mim cw ead hsja rays, which paper also names. Or newer for bsr
-    # adba drift, any other attack's name, or file.py:function that returns an attack, a threat, or
-    # both.
+    # By default paper, which is fgsm bim pgd mim cw ead hsja rays, and newer, which is bsr, adba,
+    # and drift, far-side and blinded where they suit the defense. Or any attack's name, or
+    # file.py:function that returns an attack, a threat, or both.
     attacks: tuple[str, ...] = ()
-    # By default all: pure mixed boundary score-based own-buzz own-anchored. Or white-box, or a
-    # model to transfer examples from.
+    # By default all: pure mixed boundary score-based own-copy. Or white-box, or a model to transfer
+    # examples from.
     threat_models: tuple[str, ...] = ()
 
 
@@ -33,7 +33,7 @@ def buzz(
     run: RunFlags,
     device: DeviceFlags,
 ) -> None:
-    """Rank the BUZZ paper's defenses by δ under pure, mixed and boundary attacks."""
+    """Rank the BUZZ paper's defenses by δ under transfer and query attacks."""
     if device.distributed:
         join_cluster()
 

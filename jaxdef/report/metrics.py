@@ -12,12 +12,13 @@ _HEADINGS = {
     "naive_correct_rate": "Accuracy under a naive attack",
     "auc": "AUC",
     "delta": "δ",
+    "paper_delta": "δ under the paper's attacks",
     "gamma": "γ",
 }
 # Shares of the images, beside those whose names end in "rate" or "accuracy".
 _SHARES = {
-    *("delta", "gamma", "no_start", "stalled", "refused_queries", "detection_rate_in_noise"),
-    *("label_consistency", "predictions_kept", "triples_kept"),
+    *("delta", "paper_delta", "gamma", "no_start", "stalled", "refused_queries"),
+    *("detection_rate_in_noise", "label_consistency", "predictions_kept", "triples_kept"),
 }
 _HIGHEST_IS_BEST = "correct_rate", "accuracy", "auc", "auc_on_attack", "detection_rate"
 _LOWEST_IS_BEST = "wrong_rate", "success_rate", "evasion_rate", "delta", "gamma"

@@ -37,6 +37,7 @@ SIZES: dict[str, Any] = {
     "train_images": None,
     "held_out": 2000,
     "test_images": None,
+    "refine": False,
     "seed_images": 800,
     "recipe": _RECIPE,
     "member_recipe": _RECIPE.replace(epochs=2),

@@ -51,4 +51,7 @@ class Stage(Generic[T]):
 
 def passes_of(attack: Attack) -> float:
     """The forward passes that an attack spends on one image, if it does not stop early."""
-    return sum(x.traits().queries or x.estimate_steps() * GRADIENT for x in members(attack))
+    return sum(
+        x.traits().queries or x.estimate_steps() * x.traits().images_per_lane * GRADIENT
+        for x in members(attack)
+    )

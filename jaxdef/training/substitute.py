@@ -1,8 +1,11 @@
 """Training a substitute on a defense's own labels, for the BUZZ paper's mixed attack.
 
-This is Algorithm 1 of that paper's supplement. Examples that are made on the substitute are then
-transferred to the defense.
+`train_substitute` is Algorithm 1 of that paper's supplement. `refine_substitute` is a quicker and
+stronger form, for an attacker who has a trained network already. Examples that are made on the
+substitute are then transferred to the defense.
 """
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +16,32 @@ from numpy.typing import ArrayLike
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.adapters.refresh import refresh_model
-from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
+from jaxdef.core.attack import Attack, GradientAttack, Objective, Probe, Task
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.pytree import Pytree
-from jaxdef.core.threats import Linf, clip_pixels
+from jaxdef.core.threats import Linf, Threat, clip_pixels
 from jaxdef.engine.run import craft
 from jaxdef.models.custom import Architecture, blueprint_of
 from jaxdef.models.network import Network
+from jaxdef.models.pretrained import Pretrained
 from jaxdef.search.predict import map_images
 from jaxdef.search.search_copy import SearchCopy
 from jaxdef.training.loop import finish, fit_variables
 from jaxdef.training.recipe import Recipe
 from jaxdef.training.supervised import Supervised
 
+# Refining ends after this many rounds in a row that transfer no better than the best so far. One
+# such round may be chance.
+_PATIENCE = 2
+
 
 class NoLabelsError(InputError):
     """The defense abstained on every query."""
+
+    def __init__(self) -> None:
+        super().__init__("the defense abstains on every image, so there are no labels")
 
 
 class Substitute(Pytree, saved_as="substitute"):
@@ -68,6 +79,11 @@ class LabelOracle:
             self._search_copy = SearchCopy.optimised(self._defense, images)
         labels, rewrite = _Labels(self._search_copy.defense), self._search_copy.rewrite
         return map_images(labels, images, key, rewrite=rewrite)
+
+    def answered(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The images on which the defense does not abstain, and its labels for them."""
+        labels = self(images)
+        return images[labels != ABSTAIN], labels[labels != ABSTAIN]
 
 
 class _JacobianStep(GradientAttack):
@@ -142,13 +158,74 @@ def train_substitute(
     variables = trainer.init(seed)
     known, labels = new[:0], np.zeros(0, np.int32)
     for number in range(rounds):
-        answers = oracle(new)
-        known = np.concatenate([known, new[answers != ABSTAIN]])
-        labels = np.concatenate([labels, answers[answers != ABSTAIN]])
+        new, answers = oracle.answered(new)
+        known, labels = np.concatenate([known, new]), np.concatenate([labels, answers])
         if not len(known):
-            raise NoLabelsError("the defense abstains on every image, so there are no labels")
+            raise NoLabelsError
         variables = fit_variables(trainer, variables, known, labels, recipe, seed + number)
         network = finish(trainer, variables)
         if number < rounds - 1:
             new = jacobian_points(network, known, labels, step)
     return Substitute(network, oracle.queries)
+
+
+def _count_transfers(
+    oracle: LabelOracle,
+    network: Network,
+    images: np.ndarray,
+    labels: np.ndarray,
+    attacks: Sequence[tuple[Attack, Threat]],
+) -> int:
+    """How many of the network's examples get a class from the defense other than their label."""
+    total = 0
+    for attack, threat in attacks:
+        answers = oracle(craft(attack, network, images, labels, threat, precision="float32"))
+        total += int(((answers != labels) & (answers != ABSTAIN)).sum())
+    return total
+
+
+def refine_substitute(
+    defense: Defense,
+    start: Pretrained,
+    images: np.ndarray,
+    held_out: np.ndarray,
+    attacks: Sequence[tuple[Attack, Threat]],
+    recipe: Recipe,
+    *,
+    round_images: int,
+    most_rounds: int,
+    step: float,
+    seed: int,
+) -> Substitute:
+    """Train the attacker's network on a defense's labels, until its transfer stops improving.
+
+    Each round takes the next `round_images` of the images, makes a new point from each by Algorithm
+    1's step, and trains on the defense's labels for both. The points are used only once, so they
+    always lie where the present copy has its boundary. The round is then tested: `attacks` run on
+    the copy, and their examples of the `held_out` images are shown to the defense.
+
+    Returns:
+        The copy of the round that broke the most. Its queries include those of the tests.
+    """
+    refresh_model(defense, images.shape[1:], gradient=False)
+    oracle, trainer = LabelOracle(defense, seed), Supervised(start)
+    tested = oracle.answered(to_float(held_out))
+    assert start.variables is not None
+    variables, network = start.variables, finish(trainer, start.variables)
+    size = min(round_images, len(images))
+    best, most_broken, best_round = network, -1, 0
+    for number in range(most_rounds):
+        chosen = np.arange(number * size, (number + 1) * size) % len(images)
+        seeds, labels = oracle.answered(to_float(images[chosen]))
+        if not (len(seeds) and len(tested[0])):
+            raise NoLabelsError
+        points, answers = oracle.answered(jacobian_points(network, seeds, labels, step))
+        inputs = np.concatenate([seeds, points]), np.concatenate([labels, answers])
+        variables = fit_variables(trainer, variables, *inputs, recipe, seed + number)
+        network = finish(trainer, variables)
+        broken = _count_transfers(oracle, network, *tested, attacks)
+        if broken > most_broken:
+            best, most_broken, best_round = network, broken, number
+        elif number - best_round >= _PATIENCE:
+            break
+    return Substitute(best, oracle.queries)

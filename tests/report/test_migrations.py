@@ -65,6 +65,25 @@ def test_an_analysis_is_read_under_its_present_name(tmp_path):
     assert read_run(tmp_path).settings["analyses"] == ["published-inputs", "probe"]
 
 
+def test_an_older_studys_overall_figures_cover_every_black_box_attacker(tmp_path, capsys):
+    from experiments.buzz import for_the_manual
+
+    as_released(tmp_path, "buzz", {"buzz": {}}, [])
+    figures = {"pure": 0.1, "mixed": 0.3, "boundary": 0.2, "own-buzz": 0.4, "white-box": 0.9}
+    lines = [f"{name},all,delta,{x}" for name, x in (figures | {"all": 0.3}).items()]
+    lines += ["all,all,worst_delta,0.4", "all,all,lead,0.1", "all,all,worst_lead,-0.2"]
+    lines += ["clean,none,gamma,0", "own-buzz,mim,defense_accuracy,0.5"]
+    with (tmp_path / "results.csv").open("a") as file:
+        file.writelines(f"net,{line},2,-0.5,1,\n" for line in lines)
+    overall = Results.load(tmp_path).select(threat_model="all").rows
+    expected = [("delta", 0.4), ("paper_delta", 0.3), ("lead", -0.2)]
+    assert [(row.metric, row.value) for row in overall] == expected
+
+    for_the_manual.main(tmp_path)
+    last = "| 0.40 [−0.50, 1.00] | own-buzz `mim` | 0.30 | −0.20 [−0.50, 1.00] |\n"
+    assert capsys.readouterr().out.endswith(last)
+
+
 def test_a_version_2_grid_opens_whole(tmp_path):
     results = Results.load(FIXTURES / "grid-v2")
     assert results.to_csv() == (FIXTURES / "grid-v2/results.csv").read_text()

@@ -6,17 +6,21 @@ import numpy as np
 import pytest
 
 import jaxdef
+from jaxdef import defenses
 from jaxdef.cli import main
 from jaxdef.core.metrics import proportion
 from jaxdef.models.network import Blueprint
 from jaxdef.report.results import Results
 from jaxdef.storage.runs.rows import Row
 from jaxdef.studies import BuzzStudy
+from jaxdef.studies.buzz.own_copy import copy_of_built_in, copy_of_users
 from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.buzz.ranking import Ranking
 from jaxdef.studies.buzz.scoring import Attacked, add_leads, score, worst_case
+from jaxdef.studies.buzz.suitability import obstacles_in
 from jaxdef.studies.paper_figures import beside, buzz_figures, printed_rows
 
+FAR = set()
 TINY = {
     "train_images": 256,
     "held_out": 64,
@@ -68,7 +72,7 @@ def test_scoring_by_hand():
         "pure": {"fgsm": broken(0), "pgd": broken(1, 2)},
         "mixed": {"fgsm": broken(0, 1, 2, 3)},
         "boundary": {"rays": broken(9)},
-        "own-buzz": {"fgsm": broken(*range(10))},
+        "white-box": {"fgsm": broken(*range(10))},
     }
     results = Results()
     score(results, "x", attacks, proportion(~broken(0)), proportion(~broken(0, 1)))
@@ -89,7 +93,7 @@ def test_an_attack_does_not_fail_on_images_that_it_never_saw(few, expected):
     assert (found.value, found.n) == expected
 
 
-def test_the_papers_delta_leaves_out_added_attacks_and_the_worst_leaves_out_insiders():
+def test_the_papers_delta_leaves_out_added_attacks_and_the_full_one_leaves_out_insiders():
     def broken(count):
         return np.arange(10) < count
 
@@ -97,15 +101,15 @@ def test_the_papers_delta_leaves_out_added_attacks_and_the_worst_leaves_out_insi
         "pure": {"fgsm": broken(1), "bsr-targeted": broken(4)},
         "mixed": {"fgsm": broken(2)},
         "boundary": {"adba": broken(5)},
-        "own-buzz": {"fgsm": broken(7)},
+        "own-copy": {"fgsm": broken(7)},
         "white-box": {"pgd": broken(10)},
     }
     results, perfect = Results(), proportion(broken(10))
     score(results, "x", attacks, perfect, perfect, ["bsr", "adba"])
     found = {(row.threat_model, row.metric): round(row.value, 6) for row in results.rows}
     assert (found["pure", "paper_delta"], found["pure", "delta"]) == (0.1, 0.4)
-    assert [found["all", x] for x in ("paper_delta", "delta", "worst_delta")] == [0.2, 0.5, 0.7]
-    assert ("boundary", "paper_delta") not in found
+    assert [found["all", x] for x in ("paper_delta", "delta")] == [0.2, 0.7]
+    assert not {("boundary", "paper_delta"), ("own-copy", "paper_delta")} & found.keys()
 
 
 def test_a_lead_is_paired_by_test_image():
@@ -182,6 +186,11 @@ def test_a_study_runs_the_stages_that_its_plan_lists_and_resumes(tmp_path, folde
         "all",
         "none",
     }
+    deltas = {(x["subject"], x["threat_model"]): x["value"] for x in rows if x["metric"] == "delta"}
+    for name in chosen:
+        each = [float(deltas[name, x]) for x in ("pure", "mixed", "boundary", "own-copy")]
+        assert float(deltas[name, "all"]) == max(each)
+    assert "δ paper's attacks" in (tmp_path / "run/report/delta.csv").read_text(encoding="utf-8")
     assert r"min $\beta$" in (tmp_path / "run/report/mixed.tex").read_text()
 
     next((tmp_path / "run/stages").glob("substitute-xie-*")).rename(tmp_path / "lost")
@@ -201,26 +210,74 @@ def test_the_paper_presets_networks_build_at_every_size(channels):
         assert seen["logits"].shape == (2, 10)
 
 
-def test_attacks_are_chosen_by_any_name_or_by_group(sample):
-    ranking = Ranking(BuzzStudy(sample), ["vanilla"], ["paper", "newer", "vmi"], None)
-    assert ranking.added == ["bsr", "adba", "drift", "vmi"] and len(ranking.attacks) == 12
+def test_a_row_faces_the_attacks_that_suit_it_and_any_that_are_named(sample, network):
+    study = BuzzStudy(sample)
+
+    def asked(defense, attacks=None):
+        obstacles = obstacles_in(defense, sample.test.pixels)
+        (_, _, chosen), *_ = Ranking(study, ["vanilla"], attacks, ["boundary"])._facing(obstacles)
+        return chosen.keys() - {"hsja", "rays", "adba"}
+
+    pair = [network, network]
+    assert not asked(network) and not asked(defenses.Ensemble(pair))
+    assert asked(defenses.RandomMember(pair)) == {"drift"}
+    assert asked(defenses.Vote(pair)) == FAR
+    assert asked(defenses.Vote(pair, voters=1)) == {"drift"} | FAR
+    assert asked(defenses.Blacklight(network, history=8)) == {"blinded"} | FAR
+    assert asked(network, ["paper", "newer", "drift"]) == {"drift"}
+
+    ranking = Ranking(study, ["vanilla"], ["paper", "newer", "vmi"], None)
+    assert ranking.added == [*study.newer_attacks, "vmi"] and ranking.users_attacks == ["vmi"]
+
+
+def test_a_service_shows_its_obstacles_by_its_answers(sample):
+    images, generator = sample.test.pixels, np.random.default_rng(0)
+    steady = jaxdef.BlackBox(lambda x: np.zeros(len(x), int), 10)
+    noisy = jaxdef.BlackBox(lambda x: generator.integers(10, size=len(x)), 10)
+    assert "random" in obstacles_in(noisy, images) - obstacles_in(steady, images)
+    assert "abstains" in obstacles_in(steady, images, [0, jaxdef.ABSTAIN])
+
+
+def test_the_attacker_copies_every_row_with_a_few_networks(sample):
+    study = BuzzStudy(sample, own_members=2)
+    rows = [*study.defenses, "anchored-buzz-1", "buzz-8-needs-6"]
+    copies = {name: lambda x, name=name: copy_of_built_in(x, name) for name in rows}
+    built = {}
+    plan = study._dry_run(lambda x: built.update({name: y(x) for name, y in copies.items()}))
+    trained = {"vanilla", "substitute", "member-32", "member-104", "madry", "tramer", "muldef-2"}
+    assert {*plan.stages} >= {f"train-own-{x}" for x in (*trained, "bart", "anchor-0.15")}
+    assert all(x.startswith("train-own-") for x in plan.stages) and len(plan.stages) <= 11
+    assert isinstance(built["muldef-8"], defenses.Ensemble)
+    assert built["vanillat-0.95"].confidence == 0.95 and built["bart-4"].transform.count == 4
+
+
+def test_a_users_entry_is_trained_again_unless_that_gives_the_same_weights(sample, network):
+    study = BuzzStudy(sample, victim=network, **TINY)
+
+    def seeded(images, labels, seed):
+        return jaxdef.Classifier(lambda x, y: network(None, y).scores + x, np.float32(seed))
+
+    def copied(entry):
+        return copy_of_users(study, "mine", entry, study.defense(entry, "mine"))
+
+    assert copied(seeded).params != study.defense(seeded, "mine").params
+    assert copied(lambda images, labels: network) is None and copied(network) is None
+    assert "train-own-mine" in study._stages.times
 
 
 @pytest.mark.slow
-def test_anchored_buzz_faces_an_attacker_with_its_design_and_none_of_its_weights(sample):
+def test_the_attackers_copy_has_the_design_and_none_of_the_weights_or_secrets(sample):
     study = BuzzStudy(sample, **TINY, largest_member=41)
-    ranking = Ranking(study, ["anchored-buzz-1"], ["fgsm"], None)
     ours, plain = study.defense("anchored-buzz-1"), study.defense("buzz-1")
-    facing = [{name for name, *_ in ranking._facing(x)} for x in (ours, plain, study.victim)]
-    assert facing[0] - facing[1] == {"own-anchored"} and facing[1] - facing[2] == {"own-buzz"}
-
-    theirs = study.defense(ranking.threat_models["own-anchored"].source, "attacker")
     images = sample.test.pixels[:64]
     labels = [jaxdef.predict(x, images).label for x in (ours, ours.members[0], plain)]
     assert (labels[0] == np.where(labels[1] == labels[2], labels[1], jaxdef.ABSTAIN)).all()
-    for mine, guess in zip(ours.members, theirs.members, strict=False):
+
+    theirs = copy_of_built_in(study, "anchored-buzz-1")
+    for mine, guess in zip(ours.members, theirs.members, strict=True):
         scores = (jaxdef.predict(x, images).scores for x in (mine, guess))
         assert not np.allclose(*scores, atol=0.01)
+    assert not np.allclose(*(x.members[1].transform._offset for x in (ours, theirs)))
 
 
 @pytest.mark.slow
@@ -234,7 +291,7 @@ def test_fine_tuned_rows_share_a_start_that_no_attacker_has(sample, tmp_path):
 
     # The large member's first layer has another shape.
     ours = [study.victim, *(x.defense for x in study.defense("buzz-2").members)]
-    theirs = study.defense(ranking.threat_models["own-buzz"].source, "attacker").members[0].defense
+    theirs = copy_of_built_in(study, "buzz-2").members[0].defense
     kernels = np.stack([x.params["Conv_1"]["kernel"] for x in (*ours, theirs)])
     assert np.ptp(kernels[:-1], axis=0).max() == 0 and np.abs(kernels[0] - kernels[-1]).max() > 0.1
     assert not np.allclose(*(x.params["head"]["kernel"] for x in ours[:2]))

@@ -139,7 +139,7 @@ def test_a_cascade_gets_the_radius_and_budget_that_its_members_would(study):
         "linf",
         0.1,
     )
-    facing = {name: list(x) for name, _, x in ranking._facing(study.victim)}
+    facing = {name: list(x) for name, _, x in ranking._facing()}
     assert facing == {"pure": ["steps", "least"], "boundary": ["asks"], "white-box": ["steps"]}
 
 
@@ -210,10 +210,10 @@ def test_one_stage_name_with_other_arguments_is_computed_anew(study):
 
 def test_attacks_go_to_the_threat_models_that_they_declare(study):
     ranking = Ranking(study, ["vanilla"], ["square", "rays", "apgd-ce", "auto"], None)
-    facing = {name: list(chosen) for name, _, chosen in ranking._facing(study.victim)}
+    facing = {name: list(chosen) for name, _, chosen in ranking._facing()}
     assert facing == {
         **{"pure": ["apgd-ce"], "mixed": ["apgd-ce"], "boundary": ["rays"]},
-        **{"score-based": ["square"], "white-box": ["apgd-ce", "auto"]},
+        **{"score-based": ["square"], "own-copy": ["apgd-ce"], "white-box": ["apgd-ce", "auto"]},
     }
     assert ranking.attacks["square"][0].queries == 30
     own = Ranking(study, ["vanilla"], {"long": attacks.Square(queries=77)}, None)

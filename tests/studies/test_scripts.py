@@ -57,6 +57,7 @@ def use_only(monkeypatch, *names):
     """Make these the BUZZ study's default attacks."""
     attacks = property(lambda study: {name: study._attacks[name] for name in names})
     monkeypatch.setattr(BuzzStudy, "attacks", attacks)
+    monkeypatch.setattr(BuzzStudy, "newer_attacks", {})
 
 
 def run(script, folder, **options):
@@ -80,7 +81,7 @@ def test_each_script_saves_its_table_or_figure(paper, folder, monkeypatch):
     if paper == "buzz":
         use_only(monkeypatch, "fgsm", "rays")  # The scripts above have run the others.
         run("buzz.future_work", folder, members=2)
-        assert "own-buzz" in (folder / "buzz/tables/future-work.md").read_text()
+        assert "own-copy" in (folder / "buzz/tables/future-work.md").read_text()
 
 
 def read_table(folder, name):
@@ -98,7 +99,7 @@ def test_more_votes_cost_clean_accuracy_and_seeds_differ(folder, monkeypatch):
     for family in tradeoff.FAMILIES.values():
         clean = [float(curve[x]["clean_accuracy, clean"].split()[0]) for x in family]
         assert clean == sorted(clean, reverse=True) and clean[0] > clean[-1]
-    tradeoff.seeds(*given, count=2, defenses=("vanilla",))
+    tradeoff.seeds(*given, 2, ("vanilla",), ("fgsm",), ("pure",))
     first, second = read_table(folder, "seeds").values()
     assert first != second and first["delta, pure"] == curve["vanilla"]["delta, pure"]
 

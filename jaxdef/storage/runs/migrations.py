@@ -4,6 +4,8 @@
 |---|---|---|
 | The threat model of Square, CG-Attack, and `auto` where it ran Square | boundary | score-based |
 | The BUZZ study's attacker who trains a BUZZ of their own | adaptive | own-buzz |
+| Its δ and lead over all black-box attackers | worst_delta, worst_lead | delta, lead |
+| Its δ over the paper's three threat models | delta | paper_delta |
 | The detection study's analysis of other inputs | readings | published-inputs |
 | A grid's model, in its cell's settings | as the user wrote it | as its rows have it |
 """
@@ -52,6 +54,28 @@ def _migrate_evaluation(run: Run) -> None:
         _rename_threat_model(run, "boundary", "score-based", {*attacks, "all"})
 
 
+def _widen_overall_figures(run: Run) -> None:
+    """Make the BUZZ study's threat model `all` cover every black-box attacker, and not three."""
+    black_box = set(run.distinct("threat_model", metric="delta")) - {"all", "white-box", "adaptive"}
+    # A run with added attacks has its `paper_delta` already.
+    is_papers = not (run.settings.get("own_attacks") or run.where(metric="paper_delta"))
+    replaced = {"worst_delta", "lead"} if run.where(metric="worst_lead") else {"worst_delta"}
+    rows = []
+    for row in run.rows:
+        if row.threat_model != "all":
+            rows.append(row)
+        elif row.metric in ("delta", "defense_accuracy"):
+            parts = run.where(subject=row.subject, attack="all", metric=row.metric)
+            parts = [row, *(x for x in parts if x.threat_model in black_box)]
+            worst = (max if row.metric == "delta" else min)(parts, key=lambda x: x.value)
+            rows.append(worst._replace(threat_model="all", paper=None))
+            if row.metric == "delta" and is_papers and len(black_box) > 3:
+                rows.append(row._replace(metric="paper_delta"))
+        elif row.metric not in replaced:
+            rows.append(row._replace(metric="lead") if row.metric == "worst_lead" else row)
+    run.rows = rows
+
+
 def migrate(run: Run) -> None:
     """Replace old names by today's, in place. A run that has none is left as it is."""
     if run.command == "evaluate":
@@ -63,3 +87,6 @@ def migrate(run: Run) -> None:
     if "adaptive" in run.settings.get("threat_models", ()):
         _rename_threat_model(run, "adaptive", "own-buzz", run.distinct("attack"))
         _rename_in_setting(run, "threat_models", "adaptive", "own-buzz")
+    # That setting was added when `all` was widened.
+    if run.command == "buzz" and "own_draws" not in run.settings.get("buzz", ()):
+        _widen_overall_figures(run)

@@ -1,4 +1,8 @@
-"""The BUZZ paper's defenses, as `FromStudy` entries. Rows that use the same network share it."""
+"""The BUZZ paper's defenses, as `FromStudy` entries. Rows that use the same network share it.
+
+Each builder takes all of its seeds and secrets from `study.seed`. So on the attacker's study, which
+has another seed, it builds the attacker's own copy of the row.
+"""
 
 import contextlib
 from functools import cache, partial
@@ -12,38 +16,44 @@ from jaxdef.core.threats import Linf
 from jaxdef.defenses import Barrage, Guard, Preprocess, SecretTransform, Threshold, Vote
 from jaxdef.defenses.buzz import SIZES, train_member
 from jaxdef.defenses.muldef import train_next_member
+from jaxdef.models.pretrained import Pretrained
+from jaxdef.studies.buzz.attacker import TwoSidedStudy
 from jaxdef.studies.entries import FromStudy
+from jaxdef.studies.placeholders import PlaceholderNetwork
+from jaxdef.studies.stage import Passes, Stage
 from jaxdef.studies.study import Study
+from jaxdef.training.loop import finish
 from jaxdef.training.pretraining import pretrain
 from jaxdef.training.recipe import Recipe
+from jaxdef.training.supervised import Supervised
 
-# Added to the seed for the attacker, whose secrets and weights must differ from the defender's.
-ATTACKER_SEED = 1_000_003
-# Likewise for these networks. A member's offset is its size, which is below both.
+# Added to the seed for these networks. A member's offset is its size, which is below both.
 _ANCHOR_SEED, _MEMBER_START_SEED = 200, 500_009
 
 
-def _owner(attacker: bool) -> str:
-    """The prefix of a stage's name, which marks the attacker's own networks."""
-    return "own-" if attacker else ""
-
-
-def _seed(study: Study, attacker: bool) -> int:
-    return study.seed + ATTACKER_SEED if attacker else study.seed
-
-
-def design(study: Study, recipe: Recipe | None = None, attacker: bool = False) -> dict[str, Any]:
+def design(study: Study, recipe: Recipe | None = None) -> dict[str, Any]:
     """The `arch` and `recipe` that a row's network trains with.
 
-    If the preset fine-tunes, `arch` is a pretrained start that all rows share. The attacker
-    pretrains a start of their own.
+    If the preset fine-tunes, `arch` is a pretrained start that all rows share.
     """
     preset = study.preset
     if not preset.fine_tune:
         return {"arch": preset.arch, "recipe": recipe or preset.recipe}
-    seed = _seed(study, attacker)
-    start = study.fit(f"{_owner(attacker)}start", pretrain, seed=seed)
-    return {"arch": start, "recipe": recipe or preset.member_recipe}
+    return {"arch": study.fit("start", pretrain), "recipe": recipe or preset.member_recipe}
+
+
+def substitute_start(study: TwoSidedStudy) -> Pretrained:
+    """The weights of the pure attacker's substitute, which learns from the true labels."""
+    arch, recipe = study.preset.substitute_arch, study.preset.pure_recipe
+    return study._attacker().fit("substitute", pretrain, arch=arch, recipe=recipe)
+
+
+def pure_substitute(study: TwoSidedStudy) -> Defense:
+    """The pure attacker's model."""
+    start = substitute_start(study)
+    if isinstance(start, PlaceholderNetwork):
+        return start
+    return finish(Supervised(start), start.variables)
 
 
 def _secret(study: Study, size: int, seed: int) -> SecretTransform:
@@ -51,32 +61,30 @@ def _secret(study: Study, size: int, seed: int) -> SecretTransform:
     return SecretTransform.draw(study.data.image_shape, size, seed=seed).replace(_from_study=True)
 
 
-def _member_design(study: Study, attacker: bool) -> dict[str, Any]:
+def _member_design(study: Study) -> dict[str, Any]:
     """The `arch` and `recipe` of BUZZ's members.
 
     Learning to classify behind a secret takes more epochs than each member can have. So if the
     preset fine-tunes, the start first trains further, behind a secret that no member has.
     """
-    found = design(study, study.preset.member_recipe, attacker)
+    found = design(study, study.preset.member_recipe)
     if not study.preset.fine_tune:
         return found
-    seed = _seed(study, attacker) + _MEMBER_START_SEED
+    seed = study.seed + _MEMBER_START_SEED
     secret = _secret(study, SIZES[1][0], seed)
     options = {"transform": secret, "recipe": study.preset.member_start_recipe, "seed": seed}
-    name = f"{_owner(attacker)}member-start"
-    return found | {"arch": study.fit(name, pretrain, arch=found["arch"], **options)}
+    return found | {"arch": study.fit("member-start", pretrain, arch=found["arch"], **options)}
 
 
-def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
+def buzz(count: int, study: Study, **vote: int) -> Vote:
     """BUZZ with `count` members. `vote` holds options for `Vote`, such as `threshold`."""
-    seed = _seed(study, attacker)
-    options = _member_design(study, attacker)
+    options = _member_design(study)
     members = [
         study.fit(
-            f"{_owner(attacker)}member-{size}",
+            f"member-{size}",
             train_member,
-            secret=_secret(study, study.preset.side(size), seed),
-            seed=seed + size,
+            secret=_secret(study, study.preset.side(size), study.seed),
+            seed=study.seed + size,
             **options,
         )
         for size in SIZES[count]
@@ -84,21 +92,18 @@ def buzz(count: int, study: Study, attacker: bool = False, **vote: int) -> Vote:
     return Vote(members, **vote)
 
 
-def anchor(study: Study, radius: float, attacker: bool = False) -> Defense:
+def anchor(study: Study, radius: float) -> Defense:
     """A network trained on two steps of PGD within `radius`, for anchored BUZZ."""
-    seed = study.seed + (2 * _ANCHOR_SEED if attacker else _ANCHOR_SEED)
-    options = design(study, attacker=attacker)
-    name = f"{_owner(attacker)}anchor-{radius:g}"
-    return study.fit(name, defenses.train_madry, threat=Linf(radius), steps=2, seed=seed, **options)
+    options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + _ANCHOR_SEED}
+    return study.fit(f"anchor-{radius:g}", defenses.train_madry, **options, **design(study))
 
 
-def anchored_buzz(count: int, study: Study, attacker: bool = False) -> Vote:
+def anchored_buzz(count: int, study: Study) -> Vote:
     """BUZZ with an adversarially trained network in its unanimous vote; not in the paper.
 
     That network trains at the study's largest radius, which did best on held-out images.
     """
-    robust = anchor(study, study.preset.fgsm_radius, attacker)
-    return Vote([robust, *buzz(count, study, attacker).members])
+    return Vote([anchor(study, study.preset.fgsm_radius), *buzz(count, study).members])
 
 
 def _robust(study: Study) -> dict[str, Any]:
@@ -107,8 +112,10 @@ def _robust(study: Study) -> dict[str, Any]:
     return {"threat": Linf(preset.training_radius), **design(study, preset.robust_recipe)}
 
 
-def _two_networks(study: Study) -> tuple[Defense, Defense]:
+def _two_networks(study: TwoSidedStudy) -> tuple[Defense, Defense]:
     """The victim and a network of another architecture: Liu's voters, and Tramèr's sources."""
+    if study._is_attacker:  # The attacker has such a network already.
+        return study.victim, pure_substitute(study)
     preset = study.preset
     recipe = preset.recipe if preset.fine_tune else preset.robust_recipe
     return study.victim, study.fit(
@@ -127,7 +134,7 @@ def _madry(study: Study) -> Defense:
     return study.fit("madry", defenses.train_madry, steps=steps, **_robust(study))
 
 
-def _tramer(study: Study) -> Defense:
+def _tramer(study: TwoSidedStudy) -> Defense:
     options = {"sources": _two_networks(study), "seed": study.seed + 2, **_robust(study)}
     return study.fit("tramer", defenses.train_tramer, **options)
 
@@ -157,16 +164,16 @@ def _fit_odds(victim: Defense, images: np.ndarray, draws: int, alarms: float, se
 
 
 def _odds(study: Study) -> Defense:
-    preset, images = study.preset, study.held_out.pixels
-    return study.cached(
+    preset, victim, images = study.preset, study.victim, study.held_out.pixels
+    settings = preset.odds_draws, preset.odds_false_alarms, study.seed
+    untrained = PlaceholderNetwork(preset.arch, study.data.num_classes)
+    stage = Stage(
         "train-odds",
-        _fit_odds,
-        study.victim,
-        images,
-        preset.odds_draws,
-        preset.odds_false_alarms,
-        study.seed,
+        partial(_fit_odds, victim, images, *settings),
+        cost=[Passes(victim, len(images) * (preset.odds_draws + 1))],
+        placeholder=partial(_fit_odds, untrained, images[:8], *settings),
     )
+    return study._perform(stage, remember=True)
 
 
 # Rows named FAMILY-NUMBER, such as bart-4: the builder, the number's type, and its allowed range.
@@ -207,6 +214,7 @@ def paper_defenses(study: Study) -> dict[str, Any]:
         "tramer": FromStudy(_tramer),
         **{f"muldef-{count}": FromStudy(partial(_muldef, count)) for count in (4, 8)},
         **{f"bart-{count}": FromStudy(partial(_bart, count)) for count in bart},
-        "odds": FromStudy(_odds, study.preset.odds_draws + 2),
+        # The guard holds the victim twice, and an image passes once for each draw and twice more.
+        "odds": FromStudy(_odds, (study.preset.odds_draws + 2) / 2),
         "buzz-random": FromStudy(partial(buzz, 8, voters=4)),
     }

@@ -1,9 +1,10 @@
 """The paragraphs that open a BUZZ study's report: what was attacked, and which defense did best."""
 
-from jaxdef.report.text import image_counts, listed
+from jaxdef.report.text import image_counts, listed, percent
 from jaxdef.storage.runs.rows import Row
 from jaxdef.storage.runs.run import Run
-from jaxdef.studies.buzz.tables import PAPER_THREAT_MODELS, with_budgets_of
+from jaxdef.studies.buzz.scoring import NOT_BLACK_BOX, PAPERS_THREAT_MODELS
+from jaxdef.studies.buzz.tables import strongest_attack, with_budgets_of
 from jaxdef.studies.findings import (
     closing_paragraphs,
     is_users,
@@ -22,7 +23,7 @@ def findings(run: Run) -> list[str]:
 
 
 def radii_note(run: Run) -> str:
-    """Sentences to append, on the bounds of those of the paper's attacks that ran."""
+    """Sentences to append, on the bounds of the study's own attacks that ran."""
     preset = run.settings.get("buzz", {})
     attacks = [name for name in run.settings.get("attacks", ()) if not is_users(run, name)]
     iterative = [name for name in attacks if name not in ("fgsm", *_UNBOUNDED_ATTACKS)]
@@ -49,16 +50,17 @@ def _setup_paragraph(run: Run, deltas: list[Row]) -> str:
 
 
 def _ranking_paragraph(run: Run, deltas: list[Row]) -> str | None:
-    """Which defense has the lowest δ in its worst threat model, among the paper's if any ran."""
+    """Which defense has the lowest δ in its worst threat model, among the black-box ones."""
     threat_models = list(dict.fromkeys(row.threat_model for row in deltas))
-    ranked = [name for name in threat_models if name in PAPER_THREAT_MODELS] or threat_models
+    ranked = [name for name in threat_models if name not in NOT_BLACK_BOX] or threat_models
+    required = {name for name in ranked if name in PAPERS_THREAT_MODELS} or {*ranked}
 
-    # Rank only the defenses that met every one of them, since the others would look too good.
+    # Rank only the defenses that met each of the required ones, since others would look too good.
     worst: dict[str, Row] = {}
     incomplete = []
     for subject in dict.fromkeys(row.subject for row in deltas):
         rows = [row for row in deltas if row.subject == subject and row.threat_model in ranked]
-        if len(rows) == len(ranked):
+        if required <= {row.threat_model for row in rows}:
             worst[subject] = max(rows, key=lambda row: row.value)
         else:
             incomplete.append(subject)
@@ -73,6 +75,14 @@ def _ranking_paragraph(run: Run, deltas: list[Row]) -> str | None:
         f"{attackers} attacks, {listed(leaders)} {'share' if len(leaders) > 1 else 'has'} the "
         f"lowest: {value_with_interval(best)}."
     )
+    if len(leaders) == 1 and run.row(best.subject, "all", "all", "defense_accuracy"):
+        text += f" The strongest attack on it is {strongest_attack(run, best.subject)}."
+    papers = run.where(threat_model="all", metric="paper_delta")
+    if (first := min(papers, key=lambda row: row.value, default=None)) and first.value < best.value:
+        text += (
+            f" The paper's attacks alone would give {first.subject} the lowest, at "
+            f"{percent(first.value)}."
+        )
     if "vanilla" in worst and "vanilla" not in leaders and not is_users(run, "vanilla"):
         text += f" The undefended network has {value_with_interval(worst['vanilla'])}."
     if incomplete:

@@ -28,9 +28,9 @@ class Preset:
         madry_steps: The steps of PGD in Madry's training.
         odds_draws: The noisy copies of each image in the Odds are Odd test.
         pure_recipe: Trains the pure attacker's substitute.
-        seed_images: The training images that the mixed attacker starts from (Algorithm 1's X₀).
+        seed_images: The training images that the mixed attacker has (Algorithm 1's X₀).
         round_recipe: Trains the mixed attacker's substitute in each round.
-        own_members: The number of members in the `own-buzz` attacker's BUZZ.
+        own_members: The members of the `own-copy` attacker's BUZZ, and the most of their MulDef.
         sign_images: Correctly classified images that FGSM, BIM, PGD and MIM attack.
         penalty_images: Likewise for C&W, EAD and other attacks that minimise the distance.
         penalty_steps: The steps of C&W and EAD for each value of their constant.
@@ -44,7 +44,7 @@ class Preset:
         step_size: The step of BIM, PGD and MIM.
         radius: The L∞ radius of the iterative and the query attacks.
         training_radius: The L∞ radius that Madry, Tramèr and MulDef train at.
-        rounds: How many times the mixed attacker fits the substitute. The data double in between.
+        rounds: How many times the mixed attacker fits the substitute. With `refine`, the most.
         jacobian_step: Algorithm 1's λ. The paper adds 0.1. The authors' code subtracts it, which
             is the far stronger attack.
         odds_false_alarms: The share of clean images that Odds are Odd rejects. The default is the
@@ -59,6 +59,12 @@ class Preset:
             Vanilla, ADP and BaRT then take `member_recipe`, and Liu's second network `recipe`.
         member_start_recipe: With `fine_tune`, trains the members' start further, behind a secret
             that no member has.
+        refine: The mixed attacker starts from the pure one's substitute, takes new points in each
+            round, and stops once transfer to held-out images no longer improves. Without it, they
+            follow the paper's Algorithm 1, which starts from scratch and doubles the data.
+        round_images: With `refine`, the training images that give each round's points.
+        check_images: With `refine`, the held-out images that each round's transfer is tried on.
+        own_draws: The draws of a random copy that the `own-copy` attacker averages gradients over.
     """
 
     arch: str
@@ -77,6 +83,7 @@ class Preset:
     seed_images: int | None
     round_recipe: Recipe
     own_members: int
+    check_images: int
 
     sign_images: int
     penalty_images: int
@@ -102,6 +109,9 @@ class Preset:
     bsr_copies: int = 5
     fine_tune: bool = False
     member_start_recipe: Recipe = _MEMBER_START
+    refine: bool = True
+    round_images: int = 8000
+    own_draws: int = 4
 
     def side(self, papers_size: int) -> int:
         """The side of the member that has `papers_size` in the paper."""
@@ -141,6 +151,7 @@ def _quick(gray: bool) -> Preset:
         seed_images=200,
         round_recipe=recipe.replace(epochs=1),
         own_members=2,
+        check_images=64,
         sign_images=32,
         white_box_images=32,
         penalty_images=8,
@@ -182,6 +193,7 @@ def _cpu(gray: bool) -> Preset:
         rounds=2,
         round_recipe=plain.replace(epochs=1, weight_decay=0.5) if gray else Recipe.fast(1),
         own_members=4,
+        check_images=500,
         sign_images=500,
         white_box_images=200,
         penalty_images=50,
@@ -208,7 +220,9 @@ def _paper(gray: bool) -> Preset:
         odds_draws=256,
         pure_recipe=Recipe(100, 64, "adam", 1e-4, "constant"),
         seed_images=None,
+        refine=False,
         rounds=4,
+        jacobian_step=-0.1,
         round_recipe=Recipe(10, 128, "adam", 1e-4, "constant"),
         own_members=8,
         sign_images=1000,

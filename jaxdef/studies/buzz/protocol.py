@@ -1,7 +1,7 @@
 """What the BUZZ study's threat models share: the test images, and crafting and judging on them."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from jaxdef.search.predict import Stream, predict
 from jaxdef.search.problem import make_goals, random_targets
 from jaxdef.search.settings import Settings
 from jaxdef.search.warning_signs import check_nan_gates
+from jaxdef.studies.buzz.own_copy import copy_of_built_in, copy_of_users, stand_in
 from jaxdef.studies.buzz.study import BuzzStudy
 from jaxdef.studies.entries import Attacks
 from jaxdef.studies.stage import Passes, Stage
@@ -42,6 +43,8 @@ class Subject(NamedTuple):
     defense: Defense
     correct: np.ndarray
     labels: np.ndarray
+    users_entry: Any = None
+    """What the user gave for this row. None if the row is built in."""
 
 
 class ImageSet(Pytree):
@@ -100,6 +103,7 @@ class Protocol:
         self.pools: dict[str, np.ndarray] = {}
         """The examples that every defense is shown, by the name of their stage."""
         self._source_labels: dict[str, np.ndarray] = {}
+        self._copies: dict[str, Defense] = {}
 
     def _predict(self, stage: str, model: Defense, count: int | None, seed: int) -> np.ndarray:
         """A model's labels for the first `count` test images."""
@@ -113,10 +117,29 @@ class Protocol:
             )
         )
 
-    def subject(self, name: str, defense: Defense) -> Subject:
+    def subject(self, name: str, defense: Defense, users_entry: Any = None) -> Subject:
         """Ask a defense about the clean test images."""
         labels = self._predict(f"clean-{name}", defense, None, self.study.seed)
-        return Subject(name, defense, labels == self.test.labels, labels)
+        return Subject(name, defense, labels == self.test.labels, labels, users_entry)
+
+    def own_copy(self, subject: Subject) -> Defense:
+        """The model of an attacker who knows the subject's design."""
+        if subject.name not in self._copies:
+            self._copies[subject.name] = self._make_copy(subject)
+        return self._copies[subject.name]
+
+    def _make_copy(self, subject: Subject) -> Defense:
+        study, name = self.study, subject.name
+        if subject.users_entry is None:
+            return copy_of_built_in(study, name)
+        if (copy := copy_of_users(study, name, subject.users_entry, subject.defense)) is not None:
+            return copy
+        self.results.warnings.append(
+            f"The attacker cannot train a copy of {name}, and uses a plain and an adversarially "
+            "trained network in its place, which may flatter it. To face a copy, enter it as a "
+            "function of images, labels and seed."
+        )
+        return stand_in(study)
 
     def add_agreement(
         self, threat_model: str, source_name: str, source: Defense, subject: Subject
@@ -129,12 +152,13 @@ class Protocol:
         same = (self._source_labels[stage] == labels)[labels != ABSTAIN]
         self.results.add(subject.name, threat_model, "none", "agreement", proportion(same))
 
-    def transfers(self, attacks: Attacks) -> dict[str, Transfer]:
+    def transfers(self, attacks: Attacks, with_targets: bool = True) -> dict[str, Transfer]:
         """Each attack in its untargeted form, and then each in its targeted form."""
         preset = self.study.preset
         found = {}
-        for suffix, targeted in (("", False), ("-targeted", True)):
+        for targeted in (False, True) if with_targets else (False,):
             for name, (attack, threat) in attacks.items():
                 images = preset.penalty_images if attack.minimal else preset.sign_images
-                found[name + suffix] = Transfer(attack, threat, targeted, images)
+                label = f"{name}-targeted" if targeted else name
+                found[label] = Transfer(attack, threat, targeted, images)
         return found

@@ -1,5 +1,6 @@
 """The BUZZ study from start to finish: each chosen defense under each threat model that applies."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from jaxdef.report.attack_settings import count_queries
 from jaxdef.report.results import Results
 from jaxdef.studies.buzz.defenses import variant
 from jaxdef.studies.buzz.protocol import Protocol, Subject
-from jaxdef.studies.buzz.scoring import Attacked, Broken, add_leads, score
+from jaxdef.studies.buzz.scoring import PAPERS_THREAT_MODELS, Attacked, Broken, add_leads, score
 from jaxdef.studies.buzz.study import ADDITIONS, BuzzStudy
+from jaxdef.studies.buzz.suitability import MADE_FOR, obstacles_in
 from jaxdef.studies.buzz.threat_models import (
     THREAT_MODELS,
     WHITE_BOX,
@@ -69,17 +71,22 @@ def _map_zones(protocol: Protocol, subjects: list[Subject]) -> None:
         results.arrays[f"zones/{name}"] = study._perform(stage, remember=True)
 
 
-def _ungrouped(study: BuzzStudy, attacks: Entries) -> Entries:
-    """Expand the names `paper` and `newer` in a list of attacks into the attacks they stand for."""
+def _chosen_attacks(study: BuzzStudy, wanted: Entries) -> tuple[dict[str, Any], set[str]]:
+    """The attacks by name, and the names of those that came only as part of a group.
+
+    In a list, `paper` and `newer` stand for groups. By default both are chosen.
+    """
     groups = {"paper": study.attacks, "newer": study.newer_attacks}
-    names = [attacks] if isinstance(attacks, str) else attacks
-    if not isinstance(names, list | tuple) or not any(x in [*groups] for x in names):
-        return attacks
-    others = [x for x in names if x not in [*groups]]
-    chosen = {x: y for name, group in groups.items() if name in names for x, y in group.items()}
-    if others:
-        chosen |= choose("attack", others, study.attacks, study._open, attack_named)
-    return chosen
+    names = [*groups] if wanted is None else [wanted] if isinstance(wanted, str) else wanted
+    grouped: dict[str, Any] = {}
+    if isinstance(names, list | tuple) and any(x in [*groups] for x in names):
+        grouped = {x: y for name in groups if name in names for x, y in groups[name].items()}
+        names = [x for x in names if x not in [*groups]]
+        if not names:
+            return grouped, {*grouped}
+    built_in = study.attacks | study.newer_attacks
+    named = choose("attack", names, built_in, study._open, attack_named)
+    return grouped | named, grouped.keys() - named.keys()
 
 
 class Ranking:
@@ -100,15 +107,17 @@ class Ranking:
         ]
         self.defenses = {name: self._checked(name, entry) for name, entry in chosen.items()}
 
-        chosen = choose(
-            "attack", _ungrouped(study, attacks), study.attacks, study._open, attack_named
-        )
+        chosen, grouped = _chosen_attacks(study, attacks)
+        # These run only on defenses that have the obstacle. An attack that is named always runs.
+        self._needs = {name: obstacle for name, obstacle in MADE_FOR.items() if name in grouped}
         self.attacks = {
             name: paired(name, entry, preset.radius, L2(), preset.queries)
             for name, entry in chosen.items()
         }
         # The attacks that are not the paper's.
         self.added = [name for name, x in self.attacks.items() if x is not study.attacks.get(name)]
+        newer = study.newer_attacks
+        self.users_attacks = [x for x in self.added if self.attacks[x] is not newer.get(x)]
 
         chosen = choose("threat model", threat_models, THREAT_MODELS, study._open, WHITE_BOX.get)
         if "adaptive" in chosen:
@@ -141,12 +150,13 @@ class Ranking:
         takers = self.threat_models.values()
         return [name for name, x in self.attacks.items() if not any(y.takes(*x) for y in takers)]
 
-    def _facing(self, defense: Any) -> list[tuple[str, ThreatModel, Attacks]]:
-        """Each threat model that applies to a defense, with its name and the attacks it takes."""
+    def _facing(self, obstacles: Collection[str] = ()) -> list[tuple[str, ThreatModel, Attacks]]:
+        """Each threat model, with its name and its attacks on a defense with these obstacles."""
+        unsuited = {name for name, needed in self._needs.items() if needed not in obstacles}
+        suited = {name: pair for name, pair in self.attacks.items() if name not in unsuited}
         found = []
         for name, threat_model in self.threat_models.items():
-            attacks = {x: pair for x, pair in self.attacks.items() if threat_model.takes(*pair)}
-            if attacks and threat_model.applies_to(defense):
+            if attacks := {x: pair for x, pair in suited.items() if threat_model.takes(*pair)}:
                 found.append((name, threat_model, attacks))
         return found
 
@@ -155,17 +165,22 @@ class Ranking:
 
         `vanilla` marks the test images that the undefended network gets right.
         """
-        name, defense, correct, _ = subject
+        name, correct = subject.name, subject.correct
         results = protocol.results
         broken: Broken = {}
         results.add(name, "clean", "none", "clean_accuracy", proportion(correct))
         results.add(name, "clean", "none", "gamma", _accuracy_drop(vanilla, correct))
         if not correct.any():
             results.warnings.append(f"{name} gets no clean image right, so it was not attacked.")
-            for label, _, _ in self._facing(defense):  # p_d is 0, so δ is p.
+            labels = [label for label, _, _ in self._facing()]
+            labels += ["all"] if set(PAPERS_THREAT_MODELS) <= set(labels) else []
+            for label in labels:  # p_d is 0, so δ is p.
                 results.add(name, label, "all", "delta", proportion(vanilla))
             return broken
-        for label, threat_model, attacks in self._facing(defense):
+        obstacles: Collection[str] = ()
+        if self._needs:
+            obstacles = obstacles_in(subject.defense, protocol.test.pixels, subject.labels)
+        for label, threat_model, attacks in self._facing(obstacles):
             try:
                 broken |= threat_model.run(protocol, label, subject, attacks)
             except NoLabelsError as error:
@@ -184,7 +199,9 @@ class Ranking:
             # A user's entry that had to be trained or built could not be checked until now.
             if not (is_ready(entry) or entry is study.defenses.get(name) or variant(name)):
                 study._checked(name, defense, self.notes)
-            subject = protocol.subject(name, defense)
+            subject = protocol.subject(
+                name, defense, entry if name in self.users_defenses else None
+            )
             if name in _MAPPED or len(self.defenses) <= len(_MAPPED):
                 mapped.append(subject)
             attacked[name] = Attacked(subject.correct, self._rank(protocol, subject, vanilla))
@@ -215,13 +232,15 @@ class Ranking:
         self._beside_the_paper(results)
         usual = THREAT_MODELS | WHITE_BOX
         users_sources = [name for name, x in self.threat_models.items() if x is not usual.get(name)]
+        ran = {row.attack for row in results.rows}
+        attacks = [name for name in self.attacks if name in ran or name not in self._needs]
         return self.study._finish(
             "buzz",
             results,
             defenses=list(self.defenses),
-            attacks=list(self.attacks),
+            attacks=attacks,
             threat_models=list(self.threat_models),
-            own_attacks={name: describe_attack(*self.attacks[name]) for name in self.added},
+            own_attacks={name: describe_attack(*self.attacks[name]) for name in self.users_attacks},
             spellings=self._spellings,
             own_names=[*self.users_defenses, *users_sources],
             query_budgets={name: count_queries(self.attacks[name][0]) for name in self.added},
@@ -236,8 +255,8 @@ def rank_defenses(
 ) -> Results:
     """Rank defenses by δ, the accuracy lost to the defense and to the attack together.
 
-    Each choice is a mapping of names to entries, or a list of strings, or None for the paper's.
-    A string is a built-in name, `file.py:function` or a checkpoint.
+    Each choice is a mapping of names to entries, or a list of strings, or None for the
+    study's own. A string is a built-in name, `file.py:function` or a checkpoint.
 
     Args:
         study: The images, budgets and victim.
@@ -246,14 +265,16 @@ def rank_defenses(
             goes in front of the victim. A `FromStudy` builds any of these.
         attacks: An attack, a threat for PGD, or `(attack, threat)`. A gradient attack is
             transferred, untargeted and targeted; a query attack asks the defense itself. In a
-            list, `paper` is the paper's eight, and `newer` is `study.newer_attacks`.
-        threat_models: `pure`, `mixed`, `boundary`, `score-based`, `own-buzz`, `own-anchored`,
-            and on request `white-box`. Any model may stand here, as a source that examples are
-            transferred from.
+            list, `paper` is the paper's eight, and `newer` is `study.newer_attacks`, each on the
+            defenses that it suits. By default both run.
+        threat_models: `pure`, `mixed`, `boundary`, `score-based`, `own-copy`, and on request
+            `white-box`. The `own-copy` attacker builds or trains each entry again under another
+            seed. Any model may stand here, as a source that examples are transferred from.
 
     Returns:
-        Clean accuracy and γ for each defense, β for each attack, and δ for each threat model.
-        With `buzz-8` among the defenses, also each one's paired `lead` over it.
+        Clean accuracy and γ for each defense, β for each attack, and δ for each threat model. The
+        threat model `all` covers every black-box attacker. With `buzz-8` among the defenses, each
+        one also has its paired `lead` over that.
 
     Example:
         >>> study = jaxdef.studies.BuzzStudy("sample", victim=model, zone_points=3)

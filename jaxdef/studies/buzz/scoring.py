@@ -26,7 +26,7 @@ Each array covers the first of the test images that the defense gets right. Leng
 """
 
 PAPERS_THREAT_MODELS = "pure", "mixed", "boundary"
-_NOT_BLACK_BOX = "white-box", "adaptive"
+NOT_BLACK_BOX = "white-box", "adaptive"
 _REFERENCE = "buzz-8"
 
 
@@ -50,20 +50,28 @@ def worst_case(attacks: Sequence[np.ndarray]) -> Estimate:
 
 
 def _groups(broken: Broken) -> Broken:
-    """Add the threat model `all`, which joins the paper's three, if those are all present."""
+    """Add the threat model `all`, which joins every attacker who does not hold the defense.
+
+    Without one of the paper's three it would flatter the defense, and is left out.
+    """
     if not set(PAPERS_THREAT_MODELS) <= set(broken):
         return broken
     together = {
         f"{threat_model}/{attack}": images
-        for threat_model in PAPERS_THREAT_MODELS
-        for attack, images in broken[threat_model].items()
+        for threat_model, attacks in broken.items()
+        for attack, images in attacks.items()
+        if threat_model not in NOT_BLACK_BOX
     }
     return broken | {"all": together}
 
 
-def _black_box(broken: Broken) -> list[np.ndarray]:
-    """The results of every attack whose attacker does not hold the defense."""
-    return [y for name, x in broken.items() if name not in _NOT_BLACK_BOX for y in x.values()]
+def _papers_alone(broken: Broken, added: Collection[str]) -> Broken:
+    """The results of the paper's attacks in the paper's threat models."""
+    return {
+        name: {x: y for x, y in attacks.items() if x.removesuffix("-targeted") not in added}
+        for name, attacks in broken.items()
+        if name in PAPERS_THREAT_MODELS
+    }
 
 
 def score(
@@ -76,14 +84,15 @@ def score(
 ) -> None:
     """Add one defense's rows: β for each attack, and min β and δ for each threat model.
 
-    `vanilla` and `clean` are p and p_d. `added` names the attacks that are not the paper's; if
-    there are any, `paper_delta` gives δ without them.
+    `vanilla` and `clean` are p and p_d. `added` names the attacks that are not the paper's. Where
+    those or other attackers count in δ, `paper_delta` gives it without them.
     """
 
     def beta_and_delta(attacks: Collection[np.ndarray]) -> tuple[Estimate, Estimate]:
         beta = _lowest([proportion(~images) for images in attacks])
         return beta, delta_estimate(vanilla, clean, beta)
 
+    papers = _groups(_papers_alone(broken, added))
     for threat_model, attacks in _groups(broken).items():
         for attack, images in sorted(broken.get(threat_model, {}).items()):
             results.add(subject, threat_model, attack, "defense_accuracy", proportion(~images))
@@ -92,12 +101,9 @@ def score(
         results.add(subject, threat_model, "all", "defense_accuracy", beta)
         results.add(subject, threat_model, "all", "delta", delta)
         results.add(subject, threat_model, "all", "worst_case_accuracy", unbroken)
-        names = {x: x.rpartition("/")[2].removesuffix("-targeted") for x in attacks}
-        papers = [images for attack, images in attacks.items() if names[attack] not in added]
-        if added and papers:
-            results.add(subject, threat_model, "all", "paper_delta", beta_and_delta(papers)[1])
-    if "all" in _groups(broken):
-        results.add(subject, "all", "all", "worst_delta", beta_and_delta(_black_box(broken))[1])
+        if (fewer := papers.get(threat_model)) and (added or len(fewer) < len(attacks)):
+            _, papers_delta = beta_and_delta(fewer.values())
+            results.add(subject, threat_model, "all", "paper_delta", papers_delta)
 
 
 class Attacked(NamedTuple):
@@ -117,28 +123,21 @@ class Attacked(NamedTuple):
         return draws @ self.correct / len(self.correct) * np.min(betas, 0)
 
 
-def _compared(broken: Broken) -> dict[tuple[str, str], list[np.ndarray]]:
-    """The attacks behind each lead, by threat model and metric."""
-    found = {(name, "lead"): [*attacks.values()] for name, attacks in _groups(broken).items()}
-    if ("all", "lead") in found:
-        found["all", "worst_lead"] = _black_box(broken)
-    return found
-
-
 def add_leads(results: Results, subjects: dict[str, Attacked], seed: int) -> None:
     """Add how far each δ is below BUZZ-8's, resampling both over the same test images."""
     if _REFERENCE not in subjects:
         return
     reference = subjects[_REFERENCE]
     draws = resample(len(reference.correct), seed)
-    theirs = _compared(reference.broken)
+    references = _groups(reference.broken)
     for name, subject in subjects.items():
-        for key, ours in _compared(subject.broken).items():
-            if name == _REFERENCE or key not in theirs:
+        for threat_model, attacks in _groups(subject.broken).items():
+            if name == _REFERENCE or threat_model not in references:
                 continue
-            n = min(_lowest([proportion(~x) for x in each]).n for each in (ours, theirs[key]))
-            lead = from_draws(subject.kept(ours, draws) - reference.kept(theirs[key], draws), n)
+            ours, theirs = attacks.values(), references[threat_model].values()
+            n = min(_lowest([proportion(~x) for x in each]).n for each in (ours, theirs))
+            lead = from_draws(subject.kept(ours, draws) - reference.kept(theirs, draws), n)
             # Widen the interval, since a bootstrap gives none around a β of 0 or 1.
             low, high = lead.value - unseen_share(n), lead.value + unseen_share(n)
             lead = lead._replace(low=min(lead.low, low), high=max(lead.high, high))
-            results.add(name, key[0], "all", key[1], lead)
+            results.add(name, threat_model, "all", "lead", lead)

@@ -14,16 +14,16 @@ from jaxdef.core.secrecy import repeatable
 from jaxdef.core.threats import L2, Linf
 from jaxdef.defenses import Guard, Preprocess
 from jaxdef.search.predict import predict
+from jaxdef.studies.buzz.attacker import TwoSidedStudy
 from jaxdef.studies.buzz.defenses import design, paper_defenses, variant
 from jaxdef.studies.buzz.presets import preset_for
 from jaxdef.studies.entries import choose
-from jaxdef.studies.study import Study
 
 # Entries of these types are not defenses themselves, and go in front of the victim.
 ADDITIONS = Transform, Detector, detectors.Method
 
 
-class BuzzStudy(Study):
+class BuzzStudy(TwoSidedStudy):
     """The images, budgets and networks of the BUZZ paper, for `rank_defenses`.
 
     It takes the arguments of `Study`. `jaxdef.studies.buzz.presets.Preset` explains the settings.
@@ -70,6 +70,16 @@ class BuzzStudy(Study):
             "rays": (attacks.RayS(queries=preset.queries), ball),
         }
 
+    @cached_property
+    def _newer_attacks(self) -> dict[str, Any]:
+        (mim, ball), queries = self._attacks["mim"], self.preset.queries
+        return {
+            "bsr": (attacks.BSR(base=mim, copies=self.preset.bsr_copies), ball),
+            "adba": (attacks.ADBA(queries=queries), ball),
+            "drift": (attacks.Drift(queries=queries), ball),
+            "blinded": (attacks.Blinded(queries=queries), ball),
+        }
+
     @property
     def defenses(self) -> dict[str, Any]:
         """The paper's twenty rows and the randomised BUZZ, by name."""
@@ -82,13 +92,12 @@ class BuzzStudy(Study):
 
     @property
     def newer_attacks(self) -> dict[str, Any]:
-        """BSR for transfer, ADBA for labels, and `Drift` for random defenses, in the same form."""
-        (mim, ball), queries = self._attacks["mim"], self.preset.queries
-        return {
-            "bsr": (attacks.BSR(base=mim, copies=self.preset.bsr_copies), ball),
-            "adba": (attacks.ADBA(queries=queries), ball),
-            "drift": (attacks.Drift(queries=queries), ball),
-        }
+        """The attacks that came after the paper, in the same form.
+
+        BSR transfers, and ADBA asks for labels. So do `drift`, `far-side` and `blinded`, which are
+        made for defenses that are random, that abstain, and that remember queries.
+        """
+        return dict(self._newer_attacks)
 
     def defense(self, entry: Any, name: str = "defense") -> Defense:
         """Build one row, training whatever it needs.

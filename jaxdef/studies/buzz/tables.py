@@ -1,18 +1,21 @@
-"""The tables of a BUZZ study's report: a summary of δ, and the paper's table of each attacker."""
+"""The tables of a BUZZ study's report: the main table of δ, and a table for each attacker."""
+
+from collections.abc import Iterable
 
 from jaxdef.report.budgets import with_budget
 from jaxdef.report.table import Table
 from jaxdef.report.text import MISSING, figure_text, image_counts
 from jaxdef.storage.runs.budgets import query_budgets
 from jaxdef.storage.runs.run import Run
+from jaxdef.studies.buzz.scoring import NOT_BLACK_BOX, PAPERS_THREAT_MODELS
 from jaxdef.studies.findings import is_users, user_attacks_note
 
-PAPER_THREAT_MODELS = "pure", "mixed", "boundary"
 _PAPER_ATTACK_ORDER = "fgsm", "bim", "mim", "pgd", "cw", "ead", "hsja", "rays"
 _DELTA_NOTE = (
     "δ = p − p_d·min β is the accuracy lost to the defense and to the strongest attack together; "
     "lower is better. p is the undefended network's clean accuracy, and p_d the defense's."
 )
+_PAPERS_HEADING = "δ paper's attacks"
 # The names of headline tables, which a user's threat model must not take for its own table.
 _RESERVED_NAMES = "delta", "detection"
 
@@ -35,26 +38,43 @@ def with_budgets_of(run: Run, threat_model: str, label: str) -> str:
     return with_budget(label, *(budgets.get(attack) for attack in attacks))
 
 
-def _summary_table(run: Run) -> Table:
-    """Each defense's clean accuracy, and its δ in each threat model."""
-    present = run.distinct("threat_model", metric="delta")
-    first = [name for name in (*PAPER_THREAT_MODELS, "all") if name in present]
-    threat_models = first + [name for name in present if name not in first]
-    header = ["defense", "clean accuracy"]
-    header += [with_budgets_of(run, name, f"δ {name}") for name in threat_models]
-    rows = [
-        [
-            subject,
-            figure_text(run.row(subject, "clean", "none", "clean_accuracy")),
-            *(figure_text(run.row(subject, name, "all", "delta")) for name in threat_models),
-        ]
-        for subject in run.distinct("subject", metric="gamma")
+def strongest_attack(run: Run, subject: str) -> str:
+    """The black-box attack that sets a defense's δ, as its threat model and its name."""
+    betas = [
+        row
+        for row in run.where(subject=subject, metric="defense_accuracy")
+        if row.attack != "all" and row.threat_model not in NOT_BLACK_BOX and row.n
     ]
+    lowest = min(betas, key=lambda row: (row.value, -row.n), default=None)
+    return f"{lowest.threat_model} {lowest.attack}" if lowest else MISSING
+
+
+def _summary_table(run: Run) -> Table:
+    """Each defense's clean accuracy, and its δ in each threat model and over all of them."""
+    present = run.distinct("threat_model", metric="delta")
+    order = [*PAPERS_THREAT_MODELS, *(x for x in present if x not in ("all", *NOT_BLACK_BOX))]
+    subjects = run.distinct("subject", metric="gamma")
+
+    def column(threat_model: str, metric: str) -> list[str]:
+        return [figure_text(run.row(x, threat_model, "all", metric)) for x in subjects]
+
+    def deltas(names: Iterable[str]) -> dict[str, list[str]]:
+        chosen = [name for name in names if name in present]
+        return {with_budgets_of(run, x, f"δ {x}"): column(x, "delta") for x in chosen}
+
+    clean = [figure_text(run.row(x, "clean", "none", "clean_accuracy")) for x in subjects]
+    columns = {"defense": subjects, "clean accuracy": clean, **deltas([*order, "all"])}
     note = f"{_DELTA_NOTE} β is the share of correctly classified images on which an attack fails."
-    if "all" in threat_models:
-        note += " δ all is the worst of pure, mixed and boundary."
+    if "all" in present:
+        note += " δ all is the worst over every attacker who does not hold the defense."
+        columns["strongest attack"] = [strongest_attack(run, x) for x in subjects]
+    if run.where(threat_model="all", metric="paper_delta"):
+        note += " δ paper's attacks leaves out the attacks and attackers that the paper lacks."
+        columns[_PAPERS_HEADING] = column("all", "paper_delta")
+    columns |= deltas(NOT_BLACK_BOX)
     note += f" Clean accuracy is over {image_counts(run.where(metric='gamma'))} images."
-    return Table("delta", "Defenses", note + user_attacks_note(run), header, rows)
+    rows = [list(cells) for cells in zip(*columns.values(), strict=True)]
+    return Table("delta", "Defenses", note + user_attacks_note(run), [*columns], rows)
 
 
 def _attack_headings(run: Run, threat_model: str) -> dict[str, str]:
@@ -96,6 +116,10 @@ def _threat_model_table(run: Run, threat_model: str) -> Table:
     title = f"{threat_model if is_users(run, threat_model) else threat_model.capitalize()} attacks"
     table = Table(name, title, "", header, [line(subject) for subject in subjects])
 
+    if run.where(threat_model=threat_model, metric="paper_delta"):
+        deltas = [run.row(x, threat_model, "all", "paper_delta") for x in subjects]
+        table = table.with_column(_PAPERS_HEADING, [figure_text(x, paper=True) for x in deltas])
+
     betas = run.where(metric="defense_accuracy", threat_model=threat_model)
     note = (
         f"β is the share of {image_counts(betas)} correctly classified images on which the attack "
@@ -104,6 +128,9 @@ def _threat_model_table(run: Run, threat_model: str) -> Table:
     )
     if any(row.paper is not None for row in betas):
         note += " Round brackets hold the paper's figures, for its own networks and budgets."
+
+    if any(not run.row(x, threat_model, y, "defense_accuracy") for x in subjects for y in headings):
+        note += " A dash marks an attack that does not suit the defense, or that was refused."
 
     failures = [
         (attack, metric)
@@ -123,5 +150,5 @@ def _threat_model_table(run: Run, threat_model: str) -> Table:
     if queries and threat_model == "mixed" and not is_users(run, threat_model):
         texts = [f"{queries[x]:,}" if x in queries else MISSING for x in subjects]
         table = table.with_column("queries", texts)
-        note += " The queries are those that labelled the substitute's images, for all the attacks."
+        note += " The queries are those that trained and chose the substitute, for all the attacks."
     return table._replace(note=note)

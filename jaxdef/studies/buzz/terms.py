@@ -11,6 +11,9 @@ TERMS = Terms(
         "p_d": "the defense's clean accuracy",
     },
     threat_models={
+        "own-copy": "the attacker knows the design, and transfers examples from a copy with their "
+        "own weights and secrets",
+        # Older run folders have these two.
         "own-buzz": "examples come from the attacker's own BUZZ, which has other secrets",
         "own-anchored": "examples come from the attacker's own anchored BUZZ",
     },

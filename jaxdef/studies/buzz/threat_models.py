@@ -1,7 +1,7 @@
 """The BUZZ study's threat models. Each runs the attacks that suit it, and says which images broke.
 
-`Transferred` and `_Mixed` attack a model of the attacker's own, and show the examples to the
-defense. `_Direct` attacks the defense itself.
+`Transferred`, `_Mixed` and `_OwnCopy` attack a model of the attacker's own, and show the examples
+to the defense. `_Direct` attacks the defense itself.
 """
 
 import dataclasses
@@ -10,7 +10,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxdef.attacks.cascade import members
@@ -19,16 +18,16 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import RefusalError
 from jaxdef.core.metrics import proportion
 from jaxdef.core.threats import Threat
-from jaxdef.defenses import SecretTransform, Vote
 from jaxdef.engine.run import run
-from jaxdef.studies.buzz.defenses import ATTACKER_SEED, anchored_buzz, buzz
+from jaxdef.studies.buzz.defenses import pure_substitute
+from jaxdef.studies.buzz.mixed import substitute_for
+from jaxdef.studies.buzz.own_copy import adapted
 from jaxdef.studies.buzz.protocol import ImageSet, Protocol, Subject, Transfer
 from jaxdef.studies.buzz.scoring import Broken
-from jaxdef.studies.buzz.study import BuzzStudy
+from jaxdef.studies.buzz.suitability import RANDOM, obstacles_in
 from jaxdef.studies.entries import Attacks, FromStudy
-from jaxdef.studies.placeholders import PlaceholderNetwork, placeholder_images
-from jaxdef.studies.stage import GRADIENT, TRAINING_STEP, Passes, Stage, passes_of
-from jaxdef.training.substitute import Substitute, train_substitute
+from jaxdef.studies.placeholders import placeholder_images
+from jaxdef.studies.stage import Passes, Stage, passes_of
 
 # One pool of examples serves every defense, and each takes those of the first images that it gets
 # right. A pool this many times the number wanted is enough for a clean accuracy of 0.4, which is
@@ -45,10 +44,6 @@ class ThreatModel:
         """Whether this attacker can run an attack."""
         gradients = all(isinstance(x, GradientAttack) for x in members(attack))
         return gradients and attack.threat_model != "adaptive"
-
-    def applies_to(self, defense: Defense) -> bool:
-        """Whether this attacker is meaningful against a defense."""
-        return True
 
     def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
         """Attack the images that the subject gets right. `name` is this threat model's."""
@@ -116,30 +111,6 @@ class Transferred(ThreatModel):
         return {name: protocol.study._perform(stage)}
 
 
-def _has_secret(defense: object) -> bool:
-    parts = jax.tree.leaves(defense, is_leaf=lambda x: isinstance(x, SecretTransform))
-    return any(isinstance(x, SecretTransform) for x in parts)
-
-
-class _OwnBuzz(Transferred):
-    """The attacker knows the family of transforms, and attacks a BUZZ with other secrets."""
-
-    def takes(self, attack: Attack, threat: Threat) -> bool:
-        # An attack that stops at the first boundary never transfers.
-        return super().takes(attack, threat) and not attack.minimal
-
-    def applies_to(self, defense: Defense) -> bool:
-        return _has_secret(defense)
-
-
-class _OwnAnchored(_OwnBuzz):
-    """The attacker also knows that a member is adversarially trained, and trains their own."""
-
-    def applies_to(self, defense: Defense) -> bool:
-        """Only a vote that mixes members with and without secrets."""
-        return isinstance(defense, Vote) and {*map(_has_secret, defense.members)} == {True, False}
-
-
 def _craft_and_judge(
     test: ImageSet,
     defense: Defense,
@@ -155,49 +126,49 @@ def _craft_and_judge(
     return broken
 
 
-class _Mixed(ThreatModel):
-    """The attacker trains a substitute on this defense's labels (the paper's Algorithm 1)."""
+def _transfer_from(
+    protocol: Protocol, name: str, subject: Subject, source: Defense, transfers: dict[str, Transfer]
+) -> Broken:
+    """Transfer examples from a model that the attacker has made for this one defense."""
+    defense = subject.defense
+    protocol.add_agreement(name, f"{name}-{subject.name}", source, subject)
+    crafting = [Passes(source, x.images * passes_of(x.attack)) for x in transfers.values()]
+    judging = [Passes(defense, x.images) for x in transfers.values()]
+    stage = Stage(
+        f"{name}-{subject.name}",
+        partial(_craft_and_judge, protocol.test, defense, subject.correct, transfers, source),
+        cost=crafting + judging,
+        placeholder=partial(_nothing_broken, transfers),
+    )
+    return {name: protocol.study._perform(stage)}
 
-    def _substitute(self, study: BuzzStudy, subject: Subject) -> Substitute:
-        preset = study.preset
-        arch, images = preset.substitute_arch, study.train.pixels[: preset.seed_images]
-        # The data double between rounds, so all rounds together train on twice the last one's.
-        labelled = len(images) * 2 ** (preset.rounds - 1)
-        passes = GRADIENT + 2 * preset.round_recipe.epochs * TRAINING_STEP
-        untrained: Any = PlaceholderNetwork(arch, study.data.num_classes)
-        stage = Stage(
-            f"substitute-{subject.name}",
-            partial(
-                train_substitute,
-                subject.defense,
-                images,
-                arch,
-                preset.round_recipe,
-                rounds=preset.rounds,
-                step=preset.jacobian_step,
-                seed=study.seed + ATTACKER_SEED,
-            ),
-            cost=[Passes(subject.defense, labelled), Passes(arch, labelled * passes)],
-            placeholder=lambda: Substitute(untrained, labelled),
-        )
-        return study._perform(stage, remember=True)
+
+class _OwnCopy(ThreatModel):
+    """The attacker knows the design, and attacks a copy with their own weights and secrets."""
+
+    def takes(self, attack: Attack, threat: Threat) -> bool:
+        # An attack that stops at the first boundary never transfers.
+        return super().takes(attack, threat) and not any(x.minimal for x in members(attack))
 
     def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
-        substitute = self._substitute(protocol.study, subject)
+        copy, study = protocol.own_copy(subject), protocol.study
+        draws = study.preset.own_draws if RANDOM in obstacles_in(copy, study.train.pixels) else 1
+        # The built-in rows all have gradients.
+        hard_steps = subject.users_entry is not None
+        aimed = {x: (adapted(y, draws, hard_steps), threat) for x, (y, threat) in attacks.items()}
+        transfers = protocol.transfers(aimed, with_targets=False)
+        return _transfer_from(protocol, name, subject, copy, transfers)
+
+
+class _Mixed(ThreatModel):
+    """The attacker trains a substitute on this defense's labels."""
+
+    def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
+        substitute = substitute_for(protocol.study, subject.name, subject.defense)
         queries = protocol.results.details.setdefault("substitute_queries", {})
         queries[subject.name] = int(substitute.queries)
-        source, defense = substitute.network, subject.defense
-        protocol.add_agreement(name, f"{name}-{subject.name}", source, subject)
         transfers = protocol.transfers(attacks)
-        crafting = [Passes(source, x.images * passes_of(x.attack)) for x in transfers.values()]
-        judging = [Passes(defense, x.images) for x in transfers.values()]
-        stage = Stage(
-            f"{name}-{subject.name}",
-            partial(_craft_and_judge, protocol.test, defense, subject.correct, transfers, source),
-            cost=crafting + judging,
-            placeholder=partial(_nothing_broken, transfers),
-        )
-        return {name: protocol.study._perform(stage)}
+        return _transfer_from(protocol, name, subject, substitute.network, transfers)
 
 
 def _placeholder_outcome() -> SimpleNamespace:
@@ -262,16 +233,6 @@ class _Direct(ThreatModel):
         return broken
 
 
-def _pure_substitute(study: BuzzStudy) -> Defense:
-    """The pure attacker's model, which learns from the training set's true labels."""
-    arch, recipe = study.preset.substitute_arch, study.preset.pure_recipe
-    return study.fit("pure-substitute", arch=arch, recipe=recipe, seed=study.seed + ATTACKER_SEED)
-
-
-def _attackers_buzz(study: BuzzStudy) -> Defense:
-    return buzz(study.preset.own_members, study, attacker=True)
-
-
 def _only_queries(attack: Attack) -> bool:
     return isinstance(attack, QueryAttack) or attack.threat_model in ("boundary", "score-based")
 
@@ -280,14 +241,13 @@ def _needs_scores(attack: Attack) -> bool:
     return attack.threat_model == "score-based"
 
 
-PURE_SUBSTITUTE = FromStudy(_pure_substitute)
+PURE_SUBSTITUTE = FromStudy(pure_substitute)
 THREAT_MODELS: dict[str, ThreatModel] = {
     "pure": Transferred(PURE_SUBSTITUTE),
     "mixed": _Mixed(),
     "boundary": _Direct(lambda x: _only_queries(x) and not _needs_scores(x), "boundary_images"),
     "score-based": _Direct(_needs_scores, "boundary_images"),
-    "own-buzz": _OwnBuzz(FromStudy(_attackers_buzz)),
-    "own-anchored": _OwnAnchored(FromStudy(partial(anchored_buzz, 2, attacker=True))),
+    "own-copy": _OwnCopy(),
 }
 # The paper has no such attacker. It runs when asked for, or when a chosen attack suits no other.
 WHITE_BOX = {"white-box": _Direct(lambda x: not _only_queries(x), "white_box_images")}

@@ -1,0 +1,37 @@
+"""The attacker's side of a BUZZ study: the same images and preset, but networks of their own."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from jaxdef.studies.entries import is_ready
+from jaxdef.studies.study import Study
+
+T = TypeVar("T")
+
+# Added to the seed for the attacker, whose secrets and weights must differ from the defender's.
+_ATTACKER_SEED = 1_000_003
+
+
+class TwoSidedStudy(Study):
+    """A study that can also train for the attacker. Their stages have `own` in their names."""
+
+    _is_attacker = False
+
+    def _attacker(self) -> Self:
+        """The attacker's study, which has another seed and shares this one's cache."""
+        if self._is_attacker:
+            return self
+        theirs = copy.copy(self)
+        theirs._is_attacker, theirs.seed, theirs._built = True, self.seed + _ATTACKER_SEED, {}
+        if is_ready(self._victim):  # A user's trained victim gives way to one of the preset's.
+            theirs._victim = None
+        return theirs
+
+    def cached(
+        self, name: str, function: Callable[..., T], /, *arguments: Any, **options: Any
+    ) -> T:
+        if self._is_attacker:
+            rest = name.removeprefix("train-")
+            name = f"own-{name}" if rest == name else f"train-own-{rest}"
+        return super().cached(name, function, *arguments, **options)
