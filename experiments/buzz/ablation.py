@@ -17,7 +17,12 @@ PAPERS_SUBSTITUTE = {
     "round_recipe": Recipe(2, 128, "adam", 1e-4, "constant"),
 }
 # The paper's Algorithm 1 at a small size, from which each row differs.
-BASE = {"refine": False, "seed_images": 6000, "rounds": 4, "jacobian_step": -0.1}
+BASE = {
+    "refine": False,
+    "seed_images": 6000,
+    "rounds": 4,
+    "round_recipe": Recipe(1, 128, learning_rate=0.02, weight_decay=0.5),
+}
 ROWS: dict[str, dict[str, Any]] = {
     "base": {},
     "step-added": {"jacobian_step": 0.1},

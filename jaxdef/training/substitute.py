@@ -35,6 +35,8 @@ from jaxdef.training.supervised import Supervised
 # Refining ends after this many rounds in a row that transfer no better than the best so far. One
 # such round may be chance.
 _PATIENCE = 2
+# The first round's step, as a share of λ. A whole λ overshoots a plain network's boundary.
+_FIRST_REACH = 0.25
 
 
 class NoLabelsError(InputError):
@@ -200,9 +202,10 @@ def refine_substitute(
     """Train the attacker's network on a defense's labels, until its transfer stops improving.
 
     Each round takes the next `round_images` of the images, makes a new point from each by Algorithm
-    1's step, and trains on the defense's labels for both. The points are used only once, so they
-    always lie where the present copy has its boundary. The round is then tested: `attacks` run on
-    the copy, and their examples of the `held_out` images are shown to the defense.
+    1's step, and trains on the defense's labels for both. Points near the defense's boundary teach
+    the most. So the step starts short, and doubles up to `step` while most points keep their label.
+    Each round is then tested: `attacks` run on the copy, and their examples of the `held_out`
+    images are shown to the defense.
 
     Returns:
         The copy of the round that broke the most. Its queries include those of the tests.
@@ -212,16 +215,20 @@ def refine_substitute(
     tested = oracle.answered(to_float(held_out))
     assert start.variables is not None
     variables, network = start.variables, finish(trainer, start.variables)
-    size = min(round_images, len(images))
+    size, reach = min(round_images, len(images)), _FIRST_REACH
     best, most_broken, best_round = network, -1, 0
     for number in range(most_rounds):
         chosen = np.arange(number * size, (number + 1) * size) % len(images)
         seeds, labels = oracle.answered(to_float(images[chosen]))
         if not (len(seeds) and len(tested[0])):
             raise NoLabelsError
-        points, answers = oracle.answered(jacobian_points(network, seeds, labels, step))
-        inputs = np.concatenate([seeds, points]), np.concatenate([labels, answers])
-        variables = fit_variables(trainer, variables, *inputs, recipe, seed + number)
+        points = jacobian_points(network, seeds, labels, reach * step)
+        answers = oracle(points)
+        if (answers == labels).mean() > 0.5:
+            reach = min(2 * reach, 1)
+        known = np.concatenate([seeds, points[answers != ABSTAIN]])
+        labels = np.concatenate([labels, answers[answers != ABSTAIN]])
+        variables = fit_variables(trainer, variables, known, labels, recipe, seed + number)
         network = finish(trainer, variables)
         broken = _count_transfers(oracle, network, *tested, attacks)
         if broken > most_broken:

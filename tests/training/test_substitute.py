@@ -84,3 +84,16 @@ def test_an_abstention_is_no_transfer():
     answers = np.array([labels[0], jaxdef.ABSTAIN, labels[2] + 1, labels[3] + 1])
     attacks = [(jaxdef.attacks.FGSM(), jaxdef.Linf(0.1))] * 3
     assert _count_transfers(lambda _: answers, toy, images, labels, attacks) == 6
+
+
+def test_the_step_grows_against_a_defense_whose_label_it_does_not_change(sample, monkeypatch):
+    steps = []
+
+    def points(copy, images, labels, step):
+        steps.append(step)
+        return images
+
+    monkeypatch.setattr("jaxdef.training.substitute.jacobian_points", points)
+    monkeypatch.setattr("jaxdef.training.substitute._count_transfers", lambda *_: len(steps))
+    refined(as_defense(lambda x: x.mean((1, 3))[:, :10]), sample, most_rounds=4)
+    assert steps == [-0.025, -0.05, -0.1, -0.1]

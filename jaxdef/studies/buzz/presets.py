@@ -46,7 +46,7 @@ class Preset:
         training_radius: The L∞ radius that Madry, Tramèr and MulDef train at.
         rounds: How many times the mixed attacker fits the substitute. With `refine`, the most.
         jacobian_step: Algorithm 1's λ. The paper adds 0.1. The authors' code subtracts it, which
-            is the far stronger attack.
+            is the far stronger attack. With `refine`, it is the longest step.
         odds_false_alarms: The share of clean images that Odds are Odd rejects. The default is the
             rate that the paper's clean accuracies imply.
         zone_points: The points along each side of a buffer-zone map.
@@ -188,12 +188,16 @@ def _cpu(gray: bool) -> Preset:
         fine_tune=not gray,
         madry_steps=5,
         odds_draws=16 if gray else 8,
-        pure_recipe=plain if gray else Recipe.fast(5),
-        seed_images=None if gray else 24_000,
-        rounds=2,
-        round_recipe=plain.replace(epochs=1, weight_decay=0.5) if gray else Recipe.fast(1),
+        pure_recipe=plain if gray else Recipe.fast(10),
+        seed_images=None,
+        rounds=8,
+        round_recipe=(
+            plain.replace(epochs=1, learning_rate=0.01)
+            if gray
+            else Recipe.fast(1, learning_rate=0.03)
+        ),
         own_members=4,
-        check_images=500,
+        check_images=1000,
         sign_images=500,
         white_box_images=200,
         penalty_images=50,
@@ -219,10 +223,8 @@ def _paper(gray: bool) -> Preset:
         madry_steps=10,
         odds_draws=256,
         pure_recipe=Recipe(100, 64, "adam", 1e-4, "constant"),
-        seed_images=None,
         refine=False,
         rounds=4,
-        jacobian_step=-0.1,
         round_recipe=Recipe(10, 128, "adam", 1e-4, "constant"),
         own_members=8,
         sign_images=1000,
