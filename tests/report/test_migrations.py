@@ -68,7 +68,7 @@ def test_an_analysis_is_read_under_its_present_name(tmp_path):
 def test_an_older_studys_overall_figures_cover_every_black_box_attacker(tmp_path, capsys):
     from experiments.buzz import for_the_manual
 
-    as_released(tmp_path, "buzz", {"buzz": {}}, [])
+    as_released(tmp_path, "buzz", {"buzz": {}}, [("pure", "mim")])
     figures = {"pure": 0.1, "mixed": 0.3, "boundary": 0.2, "own-buzz": 0.4, "white-box": 0.9}
     lines = [f"{name},all,delta,{x}" for name, x in (figures | {"all": 0.3}).items()]
     lines += ["all,all,worst_delta,0.4", "all,all,lead,0.1", "all,all,worst_lead,-0.2"]
