@@ -20,7 +20,6 @@ from jaxdef.studies.buzz.scoring import Attacked, add_leads, score, worst_case
 from jaxdef.studies.buzz.suitability import obstacles_in
 from jaxdef.studies.paper_figures import beside, buzz_figures, printed_rows
 
-FAR = set()
 TINY = {
     "train_images": 256,
     "held_out": 64,
@@ -221,9 +220,9 @@ def test_a_row_faces_the_attacks_that_suit_it_and_any_that_are_named(sample, net
     pair = [network, network]
     assert not asked(network) and not asked(defenses.Ensemble(pair))
     assert asked(defenses.RandomMember(pair)) == {"drift"}
-    assert asked(defenses.Vote(pair)) == FAR
-    assert asked(defenses.Vote(pair, voters=1)) == {"drift"} | FAR
-    assert asked(defenses.Blacklight(network, history=8)) == {"blinded"} | FAR
+    assert asked(defenses.Vote(pair)) == {"far-side"}
+    assert asked(defenses.Vote(pair, voters=1)) == {"drift", "far-side"}
+    assert asked(defenses.Blacklight(network, history=8)) == {"blinded", "far-side"}
     assert asked(network, ["paper", "newer", "drift"]) == {"drift"}
 
     ranking = Ranking(study, ["vanilla"], ["paper", "newer", "vmi"], None)
@@ -295,3 +294,17 @@ def test_fine_tuned_rows_share_a_start_that_no_attacker_has(sample, tmp_path):
     kernels = np.stack([x.params["Conv_1"]["kernel"] for x in (*ours, theirs)])
     assert np.ptp(kernels[:-1], axis=0).max() == 0 and np.abs(kernels[0] - kernels[-1]).max() > 0.1
     assert not np.allclose(*(x.params["head"]["kernel"] for x in ours[:2]))
+
+
+@pytest.mark.slow
+def test_the_default_attackers_all_run_and_the_main_table_names_the_strongest(sample, network):
+    study = BuzzStudy(sample, victim=network, **TINY, boundary_images=4, bsr_copies=2)
+    rows = {"vanillat-0.7": "vanillat-0.7", "noisy": defenses.RandomNoise()}
+    results = jaxdef.studies.rank_defenses(study, rows, ["fgsm", "newer"])
+    (table,) = results._tables()
+    for name, extra, line in zip(rows, ("far-side", "drift"), table.rows, strict=True):
+        betas = results.select(subject=name, metric="defense_accuracy").rows
+        betas = {f"{x.threat_model} {x.attack}": x.value for x in betas if x.attack != "all"}
+        asked = {x for x in betas if x.startswith("boundary")}
+        assert asked == {"boundary adba", f"boundary {extra}"} and "own-copy bsr" in betas
+        assert betas[line[table.header.index("Strongest attack")]] == min(betas.values())

@@ -77,6 +77,7 @@ class BuzzStudy(TwoSidedStudy):
             "bsr": (attacks.BSR(base=mim, copies=self.preset.bsr_copies), ball),
             "adba": (attacks.ADBA(queries=queries), ball),
             "drift": (attacks.Drift(queries=queries), ball),
+            "far-side": (attacks.FarSide(queries=queries), ball),
             "blinded": (attacks.Blinded(queries=queries), ball),
         }
 
@@ -95,7 +96,8 @@ class BuzzStudy(TwoSidedStudy):
         """The attacks that came after the paper, in the same form.
 
         BSR transfers, and ADBA asks for labels. So do `drift`, `far-side` and `blinded`, which are
-        made for defenses that are random, that abstain, and that remember queries.
+        made for defenses that are random, that abstain, and that remember queries. A ranking
+        gives `far-side` the attacker's own copy of each defense as its surrogate.
         """
         return dict(self._newer_attacks)
 

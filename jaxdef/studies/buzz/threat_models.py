@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdef.attacks import FarSide
 from jaxdef.attacks.cascade import members
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense
@@ -27,7 +28,7 @@ from jaxdef.studies.buzz.scoring import Broken
 from jaxdef.studies.buzz.suitability import RANDOM, obstacles_in
 from jaxdef.studies.entries import Attacks, FromStudy
 from jaxdef.studies.placeholders import placeholder_images
-from jaxdef.studies.stage import Passes, Stage, passes_of
+from jaxdef.studies.stage import GRADIENT, Passes, Stage, passes_of
 
 # One pool of examples serves every defense, and each takes those of the first images that it gets
 # right. A pool this many times the number wanted is enough for a clean accuracy of 0.4, which is
@@ -198,6 +199,11 @@ class _Direct(ThreatModel):
         for label, (attack, threat) in attacks.items():
             kind = attack.threat_model
             prefix = "" if isinstance(attack, QueryAttack) else f"{kind}-"
+            passes = len(numbers) * passes_of(attack)
+            cost = [Passes(subject.defense, passes)]
+            if isinstance(attack, FarSide) and attack.surrogate is None:
+                attack = attack.replace(surrogate=protocol.own_copy(subject))
+                cost.append(Passes(attack.surrogate, passes * GRADIENT))
             stage = Stage(
                 f"{prefix}{label}-{subject.name}",
                 partial(
@@ -212,7 +218,7 @@ class _Direct(ThreatModel):
                     precision="float32",
                     allow="late-breaks",
                 ),
-                cost=[Passes(subject.defense, len(numbers) * passes_of(attack))],
+                cost=cost,
                 placeholder=_placeholder_outcome,
             )
             try:
