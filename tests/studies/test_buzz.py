@@ -307,4 +307,4 @@ def test_the_default_attackers_all_run_and_the_main_table_names_the_strongest(sa
         betas = {f"{x.threat_model} {x.attack}": x.value for x in betas if x.attack != "all"}
         asked = {x for x in betas if x.startswith("boundary")}
         assert asked == {"boundary adba", f"boundary {extra}"} and "own-copy bsr" in betas
-        assert betas[line[table.header.index("Strongest attack")]] == min(betas.values())
+        assert betas[line[table.header.index("strongest attack")]] == min(betas.values())
