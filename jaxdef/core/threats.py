@@ -27,6 +27,10 @@ _SETTLED = 1e-4
 # The step lengths that the default `ascent` tries. Short ones keep the gradient's order, which a
 # sparse set needs, and long ones reach a box's corner.
 _REACHES = 0.5, 8.0, 1e4
+# Reports and attacks know the built-in threats by these names.
+_BUILT_IN_NAME = re.compile(r"linf|l2|l1|l0|patch|masked-.*")
+OWN = "own-"
+"""Goes before the name of a user's threat that could be taken for a built-in one."""
 
 
 def clip_pixels(point: Array) -> Array:
@@ -88,9 +92,10 @@ class Threat(Pytree):
 
     A subclass defines `distance` and `project`, for one image of shape (height, width, channels).
     `sample` and `ascent` follow from `project` unless they are defined too. Its `name` is the
-    class's, in lower case with hyphens. Methods are traced, and so is `eps`, of which attacks also
-    use fractions. Other fields without a default are passed by keyword. An example counts only if
-    `distance` allows it and `project` leaves it where it is.
+    class's, in lower case with hyphens, and after `own-` if a built-in threat has it. Methods are
+    traced, and so is `eps`, of which attacks also use fractions. Other fields without a default are
+    passed by keyword. An example counts only if `distance` allows it and `project` leaves it where
+    it is.
 
     FGSM, BIM, PGD, MIM, APGD, `Anneal` and the wrappers around them follow these methods. An attack
     with a geometry of its own, such as `Square`, only has its results projected, and warns of that.
@@ -121,6 +126,12 @@ class Threat(Pytree):
         super().__init_subclass__(**options)
         if "name" not in vars(cls):
             cls.name = hyphenated(cls)
+        if not is_built_in(cls) and _BUILT_IN_NAME.fullmatch(str(cls.name)):
+            namesakes = (
+                x for x in cls.__mro__ if is_built_in(x) and vars(x).get("name") == cls.name
+            )
+            if not any(map(cls._acts_as, namesakes)):
+                cls.name = OWN + cls.name
 
     def __post_init__(self) -> None:
         if isinstance(self.eps, int):
@@ -144,10 +155,11 @@ class Threat(Pytree):
     def _undefined(self, method: str) -> InputError:
         return InputError(f"{type(self).__name__} must define {method}(self, image, point)")
 
-    def _acts_as(self, kind: type) -> bool:
+    @classmethod
+    def _acts_as(cls, kind: type) -> bool:
         """Whether all its methods are those of this class, as in a subclass that changes none."""
         methods = "distance", "allows", "project", "sample", "ascent"
-        return all(getattr(type(self), name) is getattr(kind, name) for name in methods)
+        return all(getattr(cls, name) is getattr(kind, name) for name in methods)
 
     @property
     def _is_norm_ball(self) -> bool:

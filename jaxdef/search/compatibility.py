@@ -12,14 +12,17 @@ from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import Diagnostic, RefusalError
 from jaxdef.core.errors import InputError
 from jaxdef.core.masked import unmasked
+from jaxdef.core.pytree import is_built_in
 from jaxdef.core.sparse_threats import is_sparse
-from jaxdef.core.threats import Threat
+from jaxdef.core.threats import OWN, Threat
 from jaxdef.search.arguments import check_one_radius
 
 
 def _supports(attack: Attack, threat: Threat) -> bool:
     """Whether the attack names the threat's class or one of its bases, or takes any threat."""
-    threat_names = {getattr(kind, "name", None) for kind in type(threat).__mro__}
+    threat_names = {getattr(kind, "name", "") for kind in type(threat).__mro__}
+    if not is_built_in(type(innermost(attack))):  # It may have been written for the user's threat.
+        threat_names |= {str(name).removeprefix(OWN) for name in threat_names}
     if threat_names & set(attack.norms):
         return True
     # An attack that works in both norms knows a threat only by its methods, so a user's will do.

@@ -271,7 +271,7 @@ def test_the_command_takes_a_users_threat_and_sees_it_change(files):
     Path("threat.py").write_text(source)
     flags = "--data data.npz --attacks pgd --norm threat.py:build --eps 1 3 --out out"
     main(arguments := f"evaluate --model m.py:plain {flags}".split())
-    changed = (np.load("out/adversarial/m-plain/l0-3/pgd.npz")["x_adv"] != IMAGES).any(-1)
+    changed = (np.load("out/adversarial/m-plain/own-l0-3/pgd.npz")["x_adv"] != IMAGES).any(-1)
     assert changed.sum((1, 2)).max() == 3 and Path("out/report/radii.png").exists()
     main(arguments)
     assert all(reused().values())

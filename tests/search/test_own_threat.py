@@ -8,6 +8,9 @@ import pytest
 
 import jaxdef
 from jaxdef import InputError, Linf, attacks
+from jaxdef.report.evaluation.conditions import bound_sentence
+from jaxdef.report.text import threat_text
+from jaxdef.search.compatibility import check_pairing
 
 L0 = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/my_threat.py"))["L0"]
 SHAPE, COUNT = (5, 5, 2), 32
@@ -90,10 +93,42 @@ def test_an_attack_with_a_geometry_of_its_own_stays_inside_and_warns(attack, lea
     assert outcome.success[possible].mean() >= least and not outcome.success[~possible].any()
 
 
-@pytest.mark.parametrize("attack", [attacks.CW(), attacks.TAIG(), attacks.Cascade([attacks.EAD()])])
+@pytest.mark.parametrize(
+    "attack", [attacks.CW(), attacks.TAIG(), attacks.Cascade([attacks.EAD()]), attacks.SparsePGD()]
+)
 def test_an_attack_for_one_norm_is_refused(attack):
-    with pytest.raises(InputError, match="does not work in l0"):
+    with pytest.raises(InputError, match="does not work in own-l0"):
         jaxdef.run(attack, jaxdef.Classifier(linear, 0.0), IMAGES, LABELS, L0(3))
+
+
+@pytest.mark.parametrize(
+    ("title", "base", "name"),
+    [
+        ("L0", L0, "own-l0"),
+        ("Patch", L0, "own-patch"),
+        ("Patch", jaxdef.L0, "own-patch"),
+        ("Linf", L0, "own-linf"),
+        ("MaskedLinf", Linf, "own-masked-linf"),
+        ("Patches", L0, "patches"),
+    ],
+)
+def test_a_report_does_not_take_it_for_the_built_in_threat_of_that_name(title, base, name):
+    threat = type(title, (base,), {"__module__": __name__})(1)
+    assert threat_text(threat.name, "1") == f"{name} 1"
+    assert bound_sentence({"norm": threat.name, "eps": 1}).endswith(f"at most 1 ({name}).")
+
+
+def test_a_true_namesake_keeps_its_name_and_a_users_attack_still_names_a_users_threat():
+    class Patch(jaxdef.Patch):
+        pass
+
+    class ForMine(attacks.FGSM):
+        norms = ("l0",)
+
+    assert Patch(2).name == "patch"
+    check_pairing(ForMine(), L0(3))
+    with pytest.raises(InputError, match="ForMine does not work in patch"):
+        check_pairing(ForMine(), Patch(2))
 
 
 class Region(jaxdef.Threat):
