@@ -78,7 +78,8 @@ class Auto(Cascade, saved_as="auto"):
     100 steps, and those that are left 400 (the nearer half, if there are over 256). The nearest 40%
     then get 1,200 if under 60% of the margin is left, and the nearest 15% get 3,000 if under 20%
     is. The attack by scores is `SparseRS` or `PatchRS`, whose full run has 60% of `queries`, and
-    that by labels `Prune`, with 10%. A random defense gets them under `Repeated`.
+    that by labels `Prune`, with 10%. A random defense gets them under `Repeated`. A sparse change
+    cannot be lengthened, so the scores are checked on examples with four times as many pixels.
 
     Against a random defense, it keeps the example that succeeds most often in 16 trial draws, and
     judges it on one fresh draw. So running many attacks adds no chance successes.

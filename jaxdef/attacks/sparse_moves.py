@@ -1,12 +1,12 @@
 """The random draws and linear estimates that the attacks in `L0` and `Patch` share."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdef.attacks.draws import Draws
 from jaxdef.core.attack import Task
-from jaxdef.core.sparse_threats import largest, place_of_largest, square_sums
+from jaxdef.core.sparse_threats import fitting_starts, largest, place_of_largest, square_sums
 from jaxdef.core.threats import TINY
 
 # A black value is drawn as white this much more often than half of the time, and the reverse.
@@ -20,6 +20,9 @@ def free_pixels(task: Task) -> Array:
 
 def free_places(task: Task, share: ArrayLike = 0) -> Array:
     """The corners at which a patch covers over this share of the most free pixels that it can."""
+    if task.region is None:  # The patch then covers as many wherever it fits.
+        rows, columns = (fitting_starts(size, task.threat.eps) for size in task.image.shape[:2])
+        return rows[:, None] & columns
     covered = square_sums(free_pixels(task), task.threat.eps)
     return covered > share * covered.max()
 
@@ -40,8 +43,8 @@ def scaled(values: Array) -> Array:
 
 
 def linear_gain(image: Array, gradient: Array) -> Array:
-    """For each pixel, the most that changing it would add to a linear loss."""
-    return jnp.maximum(gradient * (1 - image), -gradient * image).sum(-1)
+    """For each value, the most that changing it would add to a linear loss."""
+    return jnp.maximum(gradient * (1 - image), -gradient * image)
 
 
 def log_uniform(draw: Array, most: ArrayLike) -> Array:
@@ -49,27 +52,27 @@ def log_uniform(draw: Array, most: ArrayLike) -> Array:
     return jnp.floor((jnp.floor(jnp.maximum(most, 1)) + 1) ** draw)
 
 
-def pick(key: Array, among: Array, count: ArrayLike) -> Array:
+def pick(draws: Draws, among: Array, count: ArrayLike) -> Array:
     """Mark `count` of the pixels `among`, at random."""
-    return largest(among * jax.random.uniform(key, among.shape, minval=1e-6), count)
+    # The largest of these odds lie far apart, so `largest` soon tells them from the rest.
+    chances = draws.uniform(*among.shape)
+    return largest(among * chances / (1 - chances), count)
 
 
-def far_corners(key: Array, image: Array) -> Array:
+def any_place(draws: Draws, among: Array) -> Array:
+    """The row and column of one of the pixels `among`, at random."""
+    return place_of_largest(among * draws.uniform(*among.shape))
+
+
+def far_corners(draws: Draws, image: Array) -> Array:
     """A corner of the colour cube for each pixel. Those far from its own colour are likelier."""
     white = 0.5 + _TOWARD_FAR * (1 - 2 * image)
-    return (jax.random.uniform(key, image.shape) < white).astype(jnp.float32)
+    return (draws.uniform(*image.shape) < white).astype(jnp.float32)
 
 
-def coloured_blocks(key: Array, shape: tuple[int, ...], side: Array) -> Array:
+def coloured_blocks(draws: Draws, shape: tuple[int, ...], side: Array) -> Array:
     """An image of squares of this side, each in a random corner of the colour cube."""
-    colours = jax.random.bernoulli(key, shape=shape).astype(jnp.float32)
-    for axis in range(2):
-        colours = colours.take(jnp.arange(shape[axis]) // side.astype(int), axis, mode="clip")
-    return colours
-
-
-def shifted(image: Array, shift: Array) -> Array:
-    """Moved down and right by `shift`. What leaves one edge enters at the other."""
-    for axis, size in enumerate(image.shape[:2]):
-        image = image.take((jnp.arange(size) - shift[axis]) % size, axis, mode="clip")
-    return image
+    height, width, channels = shape
+    rows, columns = (jnp.floor((jnp.arange(x) + 0.5) / side).astype(int) for x in (height, width))
+    blocks = rows[:, None, None] * width + columns[:, None]
+    return (draws.uniform_at(blocks * channels + jnp.arange(channels)) < 0.5).astype(jnp.float32)

@@ -51,5 +51,6 @@ def labels_follow_scores(judge: Judge, examples: np.ndarray, numbers: np.ndarray
     factors = np.divide(
         _OVERSHOOT * margins[0], gained, out=np.zeros_like(gained), where=gained > 0
     )
-    onward = breaks(factors)
+    # An example from a wider radius may break as it is.
+    onward = breaks(np.where(margins[-1] < 0, 1, factors))
     return 2 * onward >= len(numbers) and 2 * breaks(-factors) <= onward

@@ -8,9 +8,12 @@ from typing import Any
 
 import jax
 
+from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.auto.work import compile_flops, is_small, search_flops
-from jaxdef.core.attack import Attack
+from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.masked import unmasked
 from jaxdef.core.runtime.policy import policy
+from jaxdef.core.sparse_threats import is_sparse
 from jaxdef.search.narrowing import narrowest
 from jaxdef.search.predict import default_width
 from jaxdef.search.problem import Problem
@@ -20,6 +23,20 @@ _ENOUGH_LANES = 4
 # A small network's first pass gets only those, up to this many images. Its long searches on the
 # last few images can then share that program, and leave few lanes idle.
 _FEW_IMAGES = 500
+# In a sparse threat, most gradient steps go to about one image in this many.
+_IMAGES_A_SPARSE_LANE = 16
+# A network whose forward pass takes this many operations runs about as fast in a single lane.
+_ONE_LANE_FLOPS = 1e9
+
+
+def _most_lanes(problem: Problem, attack: Attack) -> int:
+    """The usual number, or fewer where searches differ so much in length that most would idle."""
+    copy, usual = problem.search_copy, default_width(problem.images, None)
+    is_uneven = isinstance(attack, GradientAttack) and is_sparse(unmasked(problem.threat))
+    if not is_uneven or hosted_parts(copy.defense):
+        return usual
+    fewest = _ENOUGH_LANES if is_small(problem) else 2 if copy.flops < _ONE_LANE_FLOPS else 1
+    return min(narrowest(max(len(problem.images) // _IMAGES_A_SPARSE_LANE, fewest)), usual)
 
 
 class LaneCounts:
@@ -32,7 +49,7 @@ class LaneCounts:
         """`Problem.lanes` for an attack on `count` images. It is 0 where the engine decides."""
         if policy().idle_share is not None:  # There, the scheduler keeps the idle lanes few.
             return 0
-        usual = problem.settings.batch_size or default_width(problem.images, None)
+        usual = problem.settings.batch_size or _most_lanes(problem, attack)
         is_few = is_small(problem) and len(problem.images) <= _FEW_IMAGES
         is_few = is_few and not problem.settings.batch_size
         # Leave half of the images to a second group of lanes. One core gets the same number of

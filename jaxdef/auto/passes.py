@@ -28,7 +28,7 @@ from jaxdef.auto.candidates import INNER, is_compiled, module_surrogates, wrappe
 from jaxdef.auto.costs import within_budget
 from jaxdef.auto.draws import draws_needed
 from jaxdef.auto.lane_counts import LaneCounts
-from jaxdef.auto.plan import Pass, gradient_passes, query_passes
+from jaxdef.auto.plan import Pass, gradient_passes, query_passes, repertoire_for
 from jaxdef.auto.probe import Findings, check_query_only, probe_answers, probe_gradients
 from jaxdef.auto.surrogate_passes import SurrogatePass, attack_surrogates
 from jaxdef.auto.work import call_flops, search_flops, step_flops, unit_flops
@@ -257,6 +257,13 @@ class Passes:
             return
         nearest = ranked(EVERY_IMAGE, self.cascade.best, self._least_margins)
         examples, numbers = self._first_examples, nearest[: honest_scores.IMAGES]
+        problem = self.problem
+        if len(numbers) and (wider := repertoire_for(problem.threat).radius_to_check_scores()):
+            first = gradient_passes(self._affordable(), self.findings, problem.threat)[0].attack
+            radius = problem.threat._nearest_radius(wider, problem.images.shape[1:])
+            lanes = self.lanes.choose(problem, first, len(numbers))
+            changes = {"search_copy": problem.search_copy, "lanes": lanes}
+            examples = self.cascade.best.attack(first, np.sort(numbers), radius, **changes).x_adv
         is_honest = honest_scores.labels_follow_scores(self.problem.judge, examples, numbers)
         self.findings = self.findings._replace(honest_scores=is_honest)
 

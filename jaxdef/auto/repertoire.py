@@ -138,6 +138,10 @@ class Repertoire:
             searches = [short_apgd, apgd._replace(images=images), short._replace(images=images)]
         return searches + _near_miss_searches(auto, findings)
 
+    def radius_to_check_scores(self) -> float | None:
+        """If a failed example cannot be lengthened until it breaks, a radius at which most fall."""
+        return None
+
     def short_on_surrogate(self, steps: int, is_exact: bool) -> Search:
         """A surrogate's first attack. Its gradient `is_exact` if it is the defense's loss's own."""
         if is_exact:

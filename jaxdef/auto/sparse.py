@@ -76,6 +76,10 @@ class SparseRepertoire(Repertoire):
             searches.append(self._search(prefix, gradients, images))
         return searches
 
+    def radius_to_check_scores(self) -> float:
+        """Changed pixels are at the ends of their range already, so it takes four times as many."""
+        return float(np.asarray(self.threat.eps)) * (2 if isinstance(self.threat, Patch) else 4)
+
     def short_on_surrogate(self, steps: int, is_exact: bool) -> Search:
         return self._search("short-", steps)
 

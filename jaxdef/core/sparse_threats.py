@@ -16,6 +16,8 @@ from jaxdef.core.threats import TINY, Threat, clip_pixels
 _ROUNDING = 1e-6
 # `ascent` is this long at the steepest value, or no new pixel could displace a changed one.
 _LONG_STEP = 100
+# Taking this from a float32's bits halves it.
+_FIRST_STRIDE = 1 << 23
 
 
 def changed_pixels(image: Array, point: Array) -> Array:
@@ -24,18 +26,25 @@ def changed_pixels(image: Array, point: Array) -> Array:
 
 
 def _threshold(values: Array, count: ArrayLike) -> Array:
-    """The least number that at most `count` of these values exceed, or 0 if that is more.
+    """A number that `count` of these values exceed, or fewer if they tie. It is at least 0.
 
-    It bisects on the floats' bits, whose order is theirs. XLA's sort is far slower on a CPU.
+    It searches among the floats' bits, whose order is theirs. XLA's sort is far slower on a CPU.
+    The count is mostly small, so the search strides down from the top before it bisects.
     """
-    bits = jax.lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
+    bits = jax.lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32).ravel()
+    top = jnp.maximum(bits.max(), 0)
 
-    def decide_bit(place: Array, found: Array) -> Array:
-        higher = found | (1 << (30 - place))
-        return jnp.where((bits >= higher).sum() > count, higher, found)
+    def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Over `count` values exceed `low`, and no more than that exceed `high`."""
+        low, high = bounds
+        middle = high - jnp.minimum((high - low) // 2, jnp.maximum(top - high, _FIRST_STRIDE))
+        above = (bits > middle).sum()
+        return jnp.where(above >= count, middle, low), jnp.where(above > count, high, middle)
 
+    high = jnp.where((bits > 0).sum() <= count, 0, top)
     # Under `shard_map`, this zero varies over devices as the values do.
-    found = jax.lax.fori_loop(0, 31, decide_bit, 0 * bits.ravel()[0])
+    start = jnp.where(jnp.less(count, 1), high, 0 * high), high
+    _, found = jax.lax.while_loop(lambda bounds: bounds[1] - bounds[0] > 1, narrow, start)
     return jax.lax.bitcast_convert_type(found, jnp.float32)
 
 
@@ -53,12 +62,16 @@ def square_at(corner: Array, side: ArrayLike, shape: tuple[int, ...]) -> Array:
     return _span(corner[0], side, shape[0])[:, None] & _span(corner[1], side, shape[1])
 
 
+def fitting_starts(size: int, side: ArrayLike) -> Array:
+    """Along an axis of this size, mark where a square may begin and still lie within the image."""
+    return jnp.arange(size) <= jnp.maximum(size - jnp.asarray(side), 0)
+
+
 def square_sums(values: Array, side: ArrayLike) -> Array:
     """By top left corner, the sum of a square of `values`; 0 where it would leave the image."""
 
     def spans(size: int) -> Array:
-        starts = jnp.arange(size)[:, None]
-        fits = starts <= jnp.maximum(size - jnp.asarray(side), 0)
+        starts, fits = jnp.arange(size)[:, None], fitting_starts(size, side)[:, None]
         return (_span(starts, side, size) & fits).astype(jnp.float32)
 
     rows, columns = map(spans, values.shape)
@@ -67,7 +80,8 @@ def square_sums(values: Array, side: ArrayLike) -> Array:
 
 def place_of_largest(values: Array) -> Array:
     """The row and column of the largest value."""
-    return jnp.stack(jnp.divmod(values.argmax(), values.shape[1]))
+    row = values.max(1).argmax()  # XLA vectorises `max` on a CPU, but not `argmax`.
+    return jnp.stack([row, values[row].argmax()])
 
 
 def _worth(image: Array, point: Array) -> Array:

@@ -6,9 +6,15 @@ import pytest
 
 import jaxdef
 from jaxdef import L0, Masked, Patch, attacks, defenses
+from jaxdef.auto.lane_counts import LaneCounts
 from jaxdef.auto.plan import attacks_with_sources, plan, weaker_attacks
 from jaxdef.auto.probe import Findings
+from jaxdef.core.goals import Untargeted
 from jaxdef.search.compatibility import check_pairing
+from jaxdef.search.judge import Judge
+from jaxdef.search.problem import Problem
+from jaxdef.search.settings import Settings
+from jaxdef.search.starts import Starts
 from tests.attacks.linear_regions import (
     COUNT,
     IMAGES,
@@ -56,6 +62,18 @@ def test_every_attack_that_auto_plans_fits_the_threat_and_the_budget(threat, eff
             check_pairing(attack, threat)
 
 
+def test_the_gradient_passes_on_a_few_images_share_one_narrow_program():
+    def wide(weights, images):
+        return jnp.tanh(images.reshape(len(images), -1) @ weights) @ weights[:2].T
+
+    model = jaxdef.Classifier(wide, np.ones((IMAGES[0].size, 70_000), np.float32))
+    judge, attack = Judge(model, IMAGES, Untargeted(LABELS), Settings()), attacks.SparsePGD()
+    problem = Problem.prepare(judge, attack, L0(3), Starts(IMAGES, LABELS, IMAGES.shape[1:], 2))
+    lanes = LaneCounts()
+    assert [lanes.choose(problem, attack, count) for count in (16, 9, 2, 1)] == [2] * 4
+    assert lanes.choose(problem, attacks.SparseRS(), 16) == 16
+
+
 @pytest.mark.slow
 def test_auto_sweeps_whole_radii_and_passes_a_hard_step():
     model = needing(best_pixels(3), 0.99)
@@ -67,6 +85,22 @@ def test_auto_sweeps_whole_radii_and_passes_a_hard_step():
     outcome = jaxdef.run(auto, rounding, IMAGES, LABELS, L0(3))
     assert breaks_the_even_images(outcome) and outcome.passes[0][0] == "short-sparse-pgd+bpda"
     assert outcome.sweep[:, :2].tolist() == [[0, 1], [1, 1], [2, 1], [3, 0.5], [6, 0]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("threat", "is_honest"), [(L0(4), True), (Patch(2), True), (L0(4), False)])
+def test_auto_checks_by_labels_only_if_a_wider_radius_leaves_doubt(threat, is_honest):
+    def scores(images):
+        """Five white pixels fool it. If it misleads, its margin rises on the way there."""
+        lead = (images - 0.5).sum((1, 2, 3)) - 4.5
+        lead = lead if is_honest else jnp.where(lead < 0, -25 - lead, lead)
+        return jnp.stack([0 * lead, lead], 1)
+
+    auto = attacks.Auto(steps=20, queries=100, restarts=0, side_work="none")
+    outcome = jaxdef.run(auto, scores, np.full_like(IMAGES, 0.5), LABELS, threat)
+    names = [name for name, *_ in outcome.passes]
+    assert "bpda" not in names[0] and ("short-prune" not in names) == is_honest
+    assert not outcome.success.any()
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 import jaxdef
 from jaxdef import L0, L2, InputError, Linf, Masked, Patch, attacks
 from jaxdef.attacks.query.packed import Packing
-from jaxdef.core.sparse_threats import largest
+from jaxdef.core.sparse_threats import largest, place_of_largest
 from jaxdef.testing.toy import toy_problem
 
 IMAGE = np.random.default_rng(0).random((3, 4, 2), np.float32)
@@ -46,6 +46,17 @@ def test_largest_marks_no_more_than_it_is_asked_to():
     values = np.float32([3, 0, 1e-30, 2, 2, -5])
     marked = [np.flatnonzero(largest(values, count)).tolist() for count in (0, 1, 2, 3, 9)]
     assert marked == [[], [0], [0], [0, 3, 4], [0, 2, 3, 4]]
+
+
+def test_largest_agrees_with_a_sort_for_every_count_and_scale():
+    generator = np.random.default_rng(3)
+    spread = generator.normal(size=60) * 10.0 ** generator.integers(-30, 30, 60)
+    close, tied = 1 + generator.permutation(60) * 2.0**-23, generator.integers(0, 9, 60)
+    for values in np.float32([spread, close, tied, np.zeros(60)]):
+        bars = np.append(np.sort(values)[::-1], 0).clip(0)
+        marked = jax.vmap(largest, (None, 0))(values, np.arange(61.0))
+        np.testing.assert_array_equal(marked, values > bars[:, None])
+        assert tuple(place_of_largest(values.reshape(6, 10))) == divmod(values.argmax(), 10)
 
 
 def test_packing_keeps_a_rectangle_and_loses_no_pixel_of_any_region():

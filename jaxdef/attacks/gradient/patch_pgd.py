@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.draws import Draws
 from jaxdef.attacks.gradient.ranking import strength
 from jaxdef.attacks.gradient.rivals import ANY_CLASS, Rivals, loss_toward
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
@@ -16,7 +17,6 @@ from jaxdef.attacks.sparse_moves import (
     log_uniform,
     nearest,
     scaled,
-    shifted,
     squared_distances,
 )
 from jaxdef.core.attack import GradientAttack, Objective, Probe, Task
@@ -136,29 +136,29 @@ class PatchPGD(GradientAttack, saved_as="patch-pgd"):
         kept = jax.tree.map(lambda x: jnp.stack([x] * _KEPT_PATCHES), run.best)
         return _State(run, zero, kept, jnp.zeros(_KEPT_PATCHES), blank, blank, Rivals.start(task))
 
-    def _new_place(self, key: Array, task: Task, state: _State) -> Array:
+    def _new_place(self, draws: Draws, task: Task, state: _State) -> Array:
         """The corner for a trial. The first is the one that would be best on a linear model."""
         gain = scaled(square_sums(state.gains, task.threat.eps)) + _LEAST_GAIN
         odds = _SHARPNESS * jnp.log(gain) - _TRIED_COST * state.tried
-        odds += (state.runs_done > 0) * jax.random.gumbel(key, odds.shape)
+        odds += (state.runs_done > 0) * draws.gumbel(*odds.shape)
         return place_of_largest(jnp.where(free_places(task), odds, -jnp.inf))
 
     def _disturbed(
-        self, key: Array, task: Task, patch: _Patch, paint: Array
+        self, draws: Draws, task: Task, patch: _Patch, paint: Array
     ) -> tuple[Array, Array]:
         """A kept patch's colours and corner, after a short move, or with a square repainted."""
         side, shape = task.threat.eps, task.image.shape
-        kind, size, *draws = jax.random.uniform(key, (4,))
-        size, spot = log_uniform(size, side / 2 + 1), jnp.stack(draws)
+        kind, spot = draws.uniform(), draws.uniform(2)
+        size = log_uniform(draws.uniform(), side / 2 + 1)
         shift = jnp.round((2 * spot - 1) * (size + 0.5)).astype(int)
         corner = nearest(patch.corner + shift, free_places(task))
         # The colours move with the square, or stay while it slides over them.
-        moved = jnp.where(kind < 0.25, shifted(patch.colours, corner - patch.corner), patch.colours)
+        moved = jnp.roll(patch.colours, (kind < 0.25) * (corner - patch.corner), (0, 1))
         square = square_at(patch.corner + jnp.floor(spot * (side - size + 1)), size, shape)
         repainted = jnp.where(square[..., None], paint, patch.colours)
         return select(kind < 0.6, (moved, corner), (repainted, patch.corner))
 
-    def _next_run(self, key: Array, task: Task, state: _State, gradient: Array) -> _State:
+    def _next_run(self, draws: Draws, task: Task, state: _State, gradient: Array) -> _State:
         """Keep the best of the run that has ended, and begin a trial or a revisit."""
         run, rows, side = state.run, jnp.arange(_KEPT_PATCHES), task.threat.eps
         wins = (rows == run.row) & (run.best.rank > state.kept.rank) & (state.runs_done > 0)
@@ -167,13 +167,12 @@ class PatchPGD(GradientAttack, saved_as="patch-pgd"):
         runs_done = state.runs_done + 1
         revisits = runs_done % (self.places + 1) == 0
 
-        draw_key, place_key, paint_key, move_key = jax.random.split(key, 4)
-        block, is_blind, is_aimed, stride, spread = jax.random.uniform(draw_key, (5,))
-        paint = coloured_blocks(paint_key, task.image.shape, log_uniform(block, side / 2))
-        place = self._new_place(place_key, task, state)
+        block, is_blind, is_aimed, stride, spread = draws.uniform(5)
+        paint = coloured_blocks(draws, task.image.shape, log_uniform(block, side / 2))
+        place = self._new_place(draws, task, state)
         start = jnp.where((is_blind < 0.5) & (state.runs_done > 0), paint, gradient > 0)
         row = (jnp.maximum(kept.gap, 1e-6) * (2 + visits)).argmin()
-        again = self._disturbed(move_key, task, jax.tree.map(lambda x: x[row], kept), paint)
+        again = self._disturbed(draws, task, jax.tree.map(lambda x: x[row], kept), paint)
         rival, visited = state.rivals.choose(task)
         is_aimed = is_aimed < 0.5
         least, most = _REVISIT_STEPS
@@ -218,13 +217,13 @@ class PatchPGD(GradientAttack, saved_as="patch-pgd"):
         probe = soft.probe(point, loss_toward(task, run.rival))
 
         # A patch draws the gradient to itself, which says nothing of other places.
-        gain = scaled(linear_gain(task.image, probe.gradient))
+        gain = scaled(linear_gain(task.image, probe.gradient).sum(-1))
         state = state._replace(
             run=self._climb(task, run, probe),
             gains=state.gains + gain * ((state.runs_done == 0) | ~square[..., 0]),
             rivals=state.rivals.after(task, probe),
         )
-        following = self._next_run(objective.key, task, state, probe.gradient)
+        following = self._next_run(Draws(objective.key), task, state, probe.gradient)
         return select(state.run.step >= run.length, following, state), probe
 
     def done(self, task: Task, state: _State) -> Array:

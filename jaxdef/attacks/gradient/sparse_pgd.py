@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.draws import Draws
 from jaxdef.attacks.gradient.rivals import ANY_CLASS, Rivals, loss_toward
 from jaxdef.attacks.gradient.soft_relu import Softness, SoftReLUs
 from jaxdef.attacks.sparse_moves import far_corners, free_pixels, linear_gain, log_uniform, scaled
@@ -64,12 +64,11 @@ def _is_opening(run: _Run) -> Array:
     return (run.step == 0) & (run.rival == ANY_CLASS)
 
 
-def _recoloured(key: Array, held: _Held, changed: Array) -> Array:
+def _recoloured(draws: Draws, held: _Held, changed: Array) -> Array:
     """The held point, with some of the values that its gradient most disagrees with turned over."""
     wanted = (held.gradient > 0).astype(jnp.float32)
     regret = changed[..., None] * held.gradient * (wanted - held.point)
-    value_key, scale_key = jax.random.split(key)
-    bar = jax.random.uniform(scale_key) * jnp.sqrt(jax.random.uniform(value_key, regret.shape))
+    bar = draws.uniform() * jnp.sqrt(draws.uniform(*regret.shape))
     return jnp.where(regret > bar * regret.max(), wanted, held.point)
 
 
@@ -128,7 +127,7 @@ class SparsePGD(GradientAttack, saved_as="sparse-pgd"):
         return _Run(image, jnp.array(0), rival, zero, held, colours, blank, blank)
 
     def init(self, key: Array, task: Task) -> _State:
-        run = self._fresh(far_corners(key, task.image), task, jnp.array(ANY_CLASS))
+        run = self._fresh(far_corners(Draws(key), task.image), task, jnp.array(ANY_CLASS))
         return _State(run, jnp.array(0), Rivals.start(task))
 
     def _descends(self, task: Task, run: _Run) -> Array:
@@ -139,7 +138,7 @@ class SparsePGD(GradientAttack, saved_as="sparse-pgd"):
         image, gradient = task.image, scaled(probe.gradient)
         clean_loss = jnp.where(run.step == 0, probe.loss, run.clean_loss)
         heat = jnp.where(self._descends(task, run), 0, _TEMPERATURE * (1 - run.step / self.steps))
-        bar = run.held.loss + heat * jnp.abs(run.held.loss - clean_loss) * jnp.log(draw + 1e-9)
+        bar = run.held.loss + heat * jnp.abs(run.held.loss - clean_loss) * jnp.log(draw)
         accepted = (run.step <= 1) | (probe.loss > bar) | jnp.isnan(bar)
         held = select(accepted, _Held(run.point, probe.loss, gradient), run.held)
         refused = changed_pixels(image, run.point) & ~changed_pixels(image, held.point)
@@ -153,28 +152,26 @@ class SparsePGD(GradientAttack, saved_as="sparse-pgd"):
             refusals=_REFUSAL_DECAY * run.refusals + refused,
         ), accepted
 
-    def _propose(self, key: Array, task: Task, run: _Run, accepted: Array, far: Array) -> Array:
+    def _propose(self, draws: Draws, task: Task, run: _Run, accepted: Array, far: Array) -> Array:
         """The next point: the pixels that stay, and others up to the radius."""
         image, count, held = task.image, task.threat.eps, run.held
-        move_key, pixel_key, colour_key = jax.random.split(key, 3)
-        size, recolours, is_blind, chance = jax.random.uniform(move_key, (4,))
+        size, recolours, is_blind, chance = draws.uniform(4)
         chance = jnp.where(_is_opening(run), 1e-4, jnp.minimum(chance / _GREEDIER, 1))
-        # Adding Gumbel noise to logarithms of weights, and taking the largest, samples by weight.
-        noise = chance * jax.random.gumbel(pixel_key, image.shape[:2])
+        noise = chance * draws.gumbel(*image.shape[:2])
         changed, descends = changed_pixels(image, held.point), self._descends(task, run)
 
         # Half of the moves after an accepted one turn colours over, if any would change.
-        recoloured = _recoloured(colour_key, held, changed)
+        recoloured = _recoloured(draws, held, changed)
         recolours = accepted & (recolours < 0.5) & (recoloured != held.point).any()
         swaps = jnp.where(recolours, 0, log_uniform(size, count / 2 * (1 - run.step / self.steps)))
         hold = jnp.maximum(scaled((held.gradient * (held.point - image)).sum(-1)), 0) + _LEAST_HOLD
         stay = largest(changed * hold * jnp.exp(-noise), count - swaps) & ~descends
 
         is_blind = is_blind < _BLIND_COLOURS
-        flipped = jax.random.uniform(colour_key, image.shape) < chance * _FLIPPED
+        flipped = draws.uniform(*image.shape) < chance * _FLIPPED
         colours = jnp.where(is_blind, far, (held.gradient > 0) ^ flipped)
-        blind_gain = jnp.abs(held.gradient * (far - image)).sum(-1)
-        gain = scaled(jnp.where(is_blind, blind_gain, linear_gain(image, held.gradient)))
+        blind_gain = jnp.abs(held.gradient * (far - image))
+        gain = scaled(jnp.where(is_blind, blind_gain, linear_gain(image, held.gradient)).sum(-1))
         # Halving the noise draws pixels by the square of their gain.
         odds = ~changed * (gain + _LEAST_GAIN) * jnp.exp((noise - _REFUSAL_COST * run.refusals) / 2)
         scores = (jnp.maximum(scaled(run.gains), 0) + _LEAST_GAIN) * jnp.exp(noise / 10)
@@ -184,17 +181,16 @@ class SparsePGD(GradientAttack, saved_as="sparse-pgd"):
         return jnp.where(enter[..., None], jnp.where(descends, run.colours, colours), point)
 
     def step(self, objective: Objective, state: _State) -> tuple[_State, Probe]:
-        task, run = objective.task, state.run
-        draw_key, move_key, colour_key = jax.random.split(objective.key, 3)
-        spread, acceptance = jax.random.uniform(draw_key, (2,))
+        task, run, draws = objective.task, state.run, Draws(objective.key)
+        spread, acceptance = draws.uniform(2)
         fade = 1 - 0.9 * run.step / self.steps
         width = self.softness * fade * _SOFTNESS_SPREAD ** (2 * spread - 1)
         soft = objective.replace(_defense=SoftReLUs(objective._defense, Softness(width, width)))
         probe = soft.probe(run.point, loss_toward(task, run.rival))
 
-        far = far_corners(colour_key, task.image)
+        far = far_corners(draws, task.image)
         run, accepted = self._learn(task, run, probe, acceptance)
-        point = self._propose(move_key, task, run, accepted, far)
+        point = self._propose(draws, task, run, accepted, far)
         run, rivals = run._replace(point=point, step=run.step + 1), state.rivals.after(task, probe)
         rival, visited = rivals.choose(task)
         again = _State(self._fresh(far, task, rival), state.runs_done + 1, visited)

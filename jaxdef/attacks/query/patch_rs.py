@@ -6,19 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.draws import Draws
 from jaxdef.attacks.query.scores import is_better, score_loss
 from jaxdef.attacks.query.square import HALVE_AFTER
 from jaxdef.attacks.sparse_moves import (
+    any_place,
     coloured_blocks,
     free_pixels,
     free_places,
     log_uniform,
     nearest,
-    shifted,
 )
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.pytree import require_range, select
-from jaxdef.core.sparse_threats import place_of_largest, square_at
+from jaxdef.core.sparse_threats import square_at
 from jaxdef.core.traits import Traits
 
 # The paper moves the patch at one query in this many, by at most this share of the image's side.
@@ -97,33 +98,29 @@ class PatchRS(QueryAttack, saved_as="patch-rs"):
     def traits(self) -> Traits:
         return super().traits().replace(geometry="over square patches", reads_region=True)
 
-    def _start(self, key: Array, task: Task) -> _Found:
-        colour_key, place_key = jax.random.split(key)
+    def _start(self, draws: Draws, task: Task) -> _Found:
         block = jnp.maximum(jnp.round(jnp.sqrt(task.threat.eps) / 2), 1)
-        noise = jax.random.uniform(place_key, task.image.shape[:2])
-        corner = place_of_largest(free_places(task, noise[-1, -1]) * noise)
-        patch = _Patch(coloured_blocks(colour_key, task.image.shape, block), corner)
+        corner = any_place(draws, free_places(task, draws.uniform()))
+        patch = _Patch(coloured_blocks(draws, task.image.shape, block), corner)
         return _Found(patch, jnp.array(jnp.inf), jnp.array(False))
 
     def init(self, key: Array, task: Task) -> _State:
-        key, start_key = jax.random.split(key)
-        start, zero = self._start(start_key, task), jnp.array(0)
+        start, zero = self._start(Draws(key), task), jnp.array(0)
         return _State(start, start, start.patch, jax.random.key_data(key), zero, zero)
 
-    def _moved(self, key: Array, task: Task, patch: _Patch, progress: Array) -> _Patch:
-        is_short, scale, cover, *way = jax.random.uniform(key, (5,))
+    def _moved(self, draws: Draws, task: Task, patch: _Patch, progress: Array) -> _Patch:
+        is_short, scale, cover = draws.uniform(3)
         longest = jnp.maximum(_LONGEST_MOVE * (1 - progress) * max(task.image.shape[:2]), 1)
         longest = jnp.where(is_short < 0.5, log_uniform(scale, longest), longest)
-        shift = jnp.round((2 * jnp.stack(way) - 1) * (longest + 0.5)).astype(int)
+        shift = jnp.round((2 * draws.uniform(2) - 1) * (longest + 0.5)).astype(int)
         # Staying would waste the query.
         others = free_places(task, cover) & ~square_at(patch.corner, 1, task.image.shape)
         corner = jnp.where(others.any(), nearest(patch.corner + shift, others), patch.corner)
-        return _Patch(shifted(patch.colours, corner - patch.corner), corner)
+        return _Patch(jnp.roll(patch.colours, corner - patch.corner, (0, 1)), corner)
 
-    def _repainted(self, key: Array, task: Task, patch: _Patch, progress: Array) -> _Patch:
+    def _repainted(self, draws: Draws, task: Task, patch: _Patch, progress: Array) -> _Patch:
         side, shape = task.threat.eps, task.image.shape
-        draws = jax.random.uniform(key, (4 + shape[-1],))
-        spot, (is_fine, channel), colour = jnp.split(draws, [2, 4])
+        spot, (is_fine, channel) = draws.uniform(2), draws.uniform(2)
         area = self.initial_area * 0.5 ** (1e4 * progress > jnp.array(HALVE_AFTER)).sum()
         size = jnp.maximum(jnp.floor(jnp.sqrt(area) * side), 1)
         corner = patch.corner + jnp.floor(spot * (side - size + 1))
@@ -131,7 +128,7 @@ class PatchRS(QueryAttack, saved_as="patch-rs"):
             shown = free_pixels(task) & square_at(patch.corner, side, shape)
             corner = nearest(corner + size // 2, shown) - size // 2
         square = square_at(corner, size, shape)[..., None]
-        colour = (colour < 0.5).astype(jnp.float32)
+        colour = (draws.uniform(shape[-1]) < 0.5).astype(jnp.float32)
         is_same = (~square | (patch.colours == colour)).all()
         one_channel = jnp.arange(shape[-1]) == jnp.floor(channel * shape[-1])
         turned = jnp.where(one_channel, 1 - patch.colours, patch.colours)
@@ -148,12 +145,12 @@ class PatchRS(QueryAttack, saved_as="patch-rs"):
         held, misses = select(wins, found, state.held), jnp.where(wins, 0, state.misses + 1)
         best, queries = select(found.beats(state.best), found, state.best), state.queries + 1
 
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key_data), queries)
-        change = key, task, held.patch, queries / self.queries
+        draws = Draws(jax.random.wrap_key_data(state.key_data), queries)
+        change = draws, task, held.patch, queries / self.queries
         moves = (queries % _MOVE_EVERY == 0) & (free_places(task).sum() > 1)
         candidate = select(moves, self._moved(*change), self._repainted(*change))
         is_stuck = misses > _PATIENCE * task.image.shape[-1] * task.threat.eps**2
-        start = self._start(key, task)
+        start = self._start(draws, task)
         held, candidate, misses = select(
             is_stuck, (start, start.patch, 0 * misses), (held, candidate, misses)
         )

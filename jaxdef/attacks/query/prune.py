@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.draws import Draws
 from jaxdef.attacks.sparse_moves import (
+    any_place,
     coloured_blocks,
     far_corners,
     free_pixels,
@@ -16,7 +17,7 @@ from jaxdef.attacks.sparse_moves import (
 )
 from jaxdef.core.attack import Answer, QueryAttack, Task
 from jaxdef.core.pytree import select
-from jaxdef.core.sparse_threats import Patch, changed_pixels, largest, place_of_largest, square_at
+from jaxdef.core.sparse_threats import Patch, changed_pixels, largest, square_at
 from jaxdef.core.traits import Traits
 
 # A run's first queries are fresh random changes, and so is this share of the rest.
@@ -106,34 +107,31 @@ class Prune(QueryAttack, saved_as="prune"):
     def init(self, key: Array, task: Task) -> _State:
         return _new_run(task)
 
-    def _fresh(self, key: Array, task: Task, state: _State, paint: Array) -> Array:
+    def _fresh(self, draws: Draws, task: Task, state: _State, paint: Array) -> Array:
         """A random change, from the radius up to the example's size; or one of the starts."""
         image, free, eps = task.image, free_pixels(task), jnp.maximum(task.threat.eps, 1)
-        draw_key, place_key = jax.random.split(key)
-        scale, kind, start = jax.random.uniform(draw_key, (3,))
+        scale, kind, start = draws.uniform(3)
         is_found = jnp.isfinite(state.size)
         widest = task.distance(jnp.where(is_found, state.point, image + 1))
         radius = jnp.floor(eps * jnp.maximum(widest / eps, 1) ** scale)
         if isinstance(task.threat, Patch):
-            centre = place_of_largest(free * jax.random.uniform(place_key, free.shape))
-            chosen = _square_around(centre, radius, image.shape)
+            chosen = _square_around(any_place(draws, free), radius, image.shape)
         else:
-            chosen = pick(place_key, free, radius)
+            chosen = pick(draws, free, radius)
         # Noise seldom reaches a target, so some changes take their colours from a start.
         start = task.starts[(start * self.num_starts).astype(int)]
         chosen |= ~is_found & (kind < 0.1)
         return jnp.where(chosen[..., None], jnp.where(kind < 0.25, start, paint), image)
 
-    def _pruned(self, key: Array, task: Task, point: Array, paint: Array) -> Array:
+    def _pruned(self, draws: Draws, task: Task, point: Array, paint: Array) -> Array:
         """The example with a few pixels restored, and half of the time with others strengthened."""
         image = task.image
-        draw_key, leave_key, spot_key, enter_key = jax.random.split(key, 4)
-        scale, kind, amount = jax.random.uniform(draw_key, (3,))
+        scale, kind, amount = draws.uniform(3)
         changed = changed_pixels(image, point)
         core, count = _core(task, changed), log_uniform(scale, _MOST_RESTORED * changed.sum())
-        noise = jax.random.uniform(leave_key, changed.shape, minval=1e-6)
+        noise = draws.uniform(*changed.shape)
         spots = core & free_pixels(task) if isinstance(task.threat, Patch) else changed
-        spot = place_of_largest(spots * jax.random.uniform(spot_key, changed.shape))
+        spot = any_place(draws, spots)
         if isinstance(task.threat, Patch):  # Its outer pixels go first.
             noise *= 1 + squared_distances(_centre(changed), image.shape)
             side = log_uniform(amount, task.threat.eps / 2)
@@ -141,7 +139,7 @@ class Prune(QueryAttack, saved_as="prune"):
         else:
             is_near = squared_distances(spot, image.shape) <= _NEARBY * count
             among = free_pixels(task) & ~changed & is_near
-            enter = pick(enter_key, among, jnp.ceil(amount * count))
+            enter = pick(draws, among, jnp.ceil(amount * count))
         leave = largest((changed & ~core) * noise, count)
         ends = (changed & (noise / noise.max() < amount**2))[..., None] & (kind > 0.85)
         point = jnp.where(ends, point > image, point)
@@ -149,16 +147,16 @@ class Prune(QueryAttack, saved_as="prune"):
         return jnp.where(leave[..., None], image, point)
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
-        draw_key, paint_key, move_key = jax.random.split(key, 3)
-        kind, block = jax.random.uniform(draw_key, (2,))
+        draws = Draws(key)
+        kind, block = draws.uniform(2)
         if isinstance(task.threat, Patch):
             side = log_uniform(block, task.threat.eps)
-            paint = coloured_blocks(paint_key, task.image.shape, side)
+            paint = coloured_blocks(draws, task.image.shape, side)
         else:
-            paint = far_corners(paint_key, task.image)
+            paint = far_corners(draws, task.image)
         opens = jnp.isinf(state.size) | (state.queries < _OPENING)
-        fresh = self._fresh(move_key, task, state, paint)
-        pruned = self._pruned(move_key, task, state.point, paint)
+        fresh = self._fresh(draws, task, state, paint)
+        pruned = self._pruned(draws, task, state.point, paint)
         return task._confine(jnp.where(opens | (kind < _FRESH), fresh, pruned))
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:

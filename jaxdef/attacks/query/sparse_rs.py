@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdef.attacks.draws import Draws
 from jaxdef.attacks.query.scores import is_better, score_loss
 from jaxdef.attacks.sparse_moves import far_corners, free_pixels, pick, squared_distances
 from jaxdef.core.attack import Answer, QueryAttack, Task
@@ -70,19 +70,18 @@ class SparseRS(QueryAttack, saved_as="sparse-rs"):
         return _State(task.image, jnp.array(jnp.inf), jnp.array(False), jnp.array(0))
 
     def ask(self, key: Array, task: Task, state: _State) -> Array:
-        image, count = task.image, task.threat.eps
-        leave_key, enter_key, colour_key, near_key = jax.random.split(key, 4)
+        image, count, draws = task.image, task.threat.eps, Draws(key)
         stage = (state.queries / self.queries > jnp.array(_STAGES)).sum()
         swaps = jnp.maximum(jnp.floor(count * self.initial_share / jnp.array(_DIVISORS)[stage]), 1)
         changed = changed_pixels(image, state.point)
-        leave = pick(leave_key, changed, swaps)
+        leave = pick(draws, changed, swaps)
         stay = changed & ~leave
-        is_local = (leave.sum() == 1) & (jax.random.uniform(near_key) < self.nearby)
+        is_local = (leave.sum() == 1) & (draws.uniform() < self.nearby)
         is_near = squared_distances(place_of_largest(leave), image.shape) <= _NEARBY
         among = free_pixels(task) & ~stay & (is_near | ~is_local)
-        enter = pick(enter_key, among, count - stay.sum())
+        enter = pick(draws, among, count - stay.sum())
         point = jnp.where(stay[..., None], state.point, image)
-        return jnp.where(enter[..., None], far_corners(colour_key, image), point)
+        return jnp.where(enter[..., None], far_corners(draws, image), point)
 
     def tell(self, task: Task, state: _State, point: Array, answer: Answer) -> _State:
         assert answer.scores is not None
