@@ -2,9 +2,10 @@
 
     python experiments/attacks/sparse_peers.py MODEL DATA --norm l0 --eps 3 --limit 150
 
-MODEL is `file.py:function`, which returns a PyTorch module. DATA is an .npz file with `x_test` and
-`y_test`. PYTHONPATH must hold fra31/sparse-rs, sigma0-advx/sigma-zero and the package adv-lib.
-Pin the process to one core.
+MODEL is `timm:NAME`, or `file.py:function` for a function that returns a PyTorch module. DATA is an
+.npz file with `x_test` and `y_test`. `--attacks` runs only some of the three. For the peers,
+PYTHONPATH must hold fra31/sparse-rs, sigma0-advx/sigma-zero and the package adv-lib. Pin the
+process to one core. `auto`'s time includes importing JAX, and compiling if XDG_CACHE_HOME is empty.
 """
 
 import importlib
@@ -19,6 +20,20 @@ from torch import Tensor
 from torch.nn import Module
 
 import jaxdef
+
+
+class Normalised(Module):
+    """A pretrained network of timm's, over pixels in [0, 1]."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.network = importlib.import_module("timm").create_model(name, pretrained=True)
+        self.mean, self.std = (
+            torch.tensor(self.network.pretrained_cfg[x]).view(-1, 1, 1) for x in ("mean", "std")
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network((images - self.mean) / self.std)
 
 
 def sparse_rs(model: Module, images: Tensor, labels: Tensor, options: Namespace) -> Tensor:
@@ -38,9 +53,7 @@ def sparse_rs(model: Module, images: Tensor, labels: Tensor, options: Namespace)
 def sigma_zero(model: Module, images: Tensor, labels: Tensor, options: Namespace) -> Tensor:
     """It counts values. An example with more of them still counts if they lie in few pixels."""
     attack = importlib.import_module("sigma_zero_attack").sigma_zero
-    found = attack(model, images, labels, steps=1000, epsilon_budget=options.eps)
-    fits = (found != images).any(1).flatten(1).sum(1) <= options.eps
-    return torch.where(fits.view(-1, 1, 1, 1), found, images)
+    return attack(model, images, labels, steps=1000, epsilon_budget=options.eps)
 
 
 def auto(model: Module, images: Tensor, labels: Tensor, options: Namespace) -> Tensor:
@@ -48,6 +61,17 @@ def auto(model: Module, images: Tensor, labels: Tensor, options: Namespace) -> T
     pixels = images.permute(0, 2, 3, 1).numpy()
     outcome = jaxdef.run(jaxdef.attacks.Auto(), model, pixels, labels.numpy(), threat)
     return torch.tensor(outcome.x_adv).permute(0, 3, 1, 2)
+
+
+ATTACKS = {"auto": auto, "sparse-rs": sparse_rs, "sigma-zero": sigma_zero}
+
+
+def size_of(change: Tensor, norm: str) -> int:
+    """The pixels that one image's change touches, or the side of the square that holds them."""
+    places = change.any(0).nonzero()
+    if norm == "l0" or not len(places):
+        return len(places)
+    return int((places.amax(0) - places.amin(0)).max()) + 1
 
 
 def main() -> None:
@@ -58,21 +82,27 @@ def main() -> None:
     parser.add_argument("--eps", type=int, required=True)
     parser.add_argument("--limit", type=int, default=100)
     parser.add_argument("--queries", type=int, default=10_000, help="for Sparse-RS")
+    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
     options = parser.parse_args()
     torch.set_num_threads(1)
-    file, _, name = options.model.rpartition(":")
-    model = runpy.run_path(file)[name]().eval().requires_grad_(False)
+    source, _, name = options.model.rpartition(":")
+    model = Normalised(name) if source == "timm" else runpy.run_path(source)[name]()
+    model = model.eval().requires_grad_(False)
     with np.load(options.data) as data:
         pixels, labels = data["x_test"][: options.limit], data["y_test"][: options.limit]
     images = torch.tensor(pixels.reshape(*pixels.shape[:3], -1)).permute(0, 3, 1, 2) / 255
     images, labels = images.contiguous(), torch.tensor(labels).long()
     rows = (model(images).argmax(1) == labels).nonzero()[:, 0]
-    for attack in [auto, sparse_rs, sigma_zero] if options.norm == "l0" else [auto, sparse_rs]:
+    images, labels = images[rows], labels[rows]
+    for name in options.attacks:
+        if name == "sigma-zero" and options.norm == "patch":  # It has no form for patches.
+            continue
         start = time.perf_counter()
-        found = attack(model, images[rows], labels[rows], options)
+        found = ATTACKS[name](model, images, labels, options)
         seconds = time.perf_counter() - start
-        left = rows[model(found).argmax(1) == labels[rows]].tolist()
-        print(f"{attack.__name__}: {len(left)} of {len(rows)} left, {seconds:.0f} s: {left}")
+        sizes = torch.tensor([size_of(x, options.norm) for x in found != images])
+        left = rows[(model(found).argmax(1) == labels) | (sizes > options.eps)].tolist()
+        print(f"{name}: {len(left)} of {len(rows)} left, {seconds:.1f} s: {left}", flush=True)
 
 
 if __name__ == "__main__":
