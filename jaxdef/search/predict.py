@@ -160,7 +160,7 @@ def _map_here(
     mesh, hosted = mesh_for(function), hosted_parts(function)
     prepare = partial(_prepared, as_arrays(function), key, images.shape[1:], rewrite)
     apply = _APPLY[effort]
-    prepared: tuple[Any, ...]
+    prepared: tuple[Any, ...] = ()
 
     def batch_bytes(width: int) -> int:
         batch = _batch_types(width, key, images.shape[1:])
@@ -168,7 +168,7 @@ def _map_here(
 
     if logits_of := isinstance(function, Hosted) and function._batch_function():
         # The bridge itself splits a batch that does not fit.
-        apply, prepared, fixed = _directly, (logits_of,), True
+        apply, fixed = partial(_directly, logits_of), True
     else:
         width = width if fixed else memory.fitted(width, mesh, batch_bytes)
         prepared = prepare(width)

@@ -102,7 +102,7 @@ class Plan(NamedTuple):
             prefetched_operand=prefetched_operand,
             first_output=first_output,
         )
-        parts = header, np.ravel(accesses), self.tasks.ravel(), np.zeros(self.zeros)
+        parts = header, np.ravel(accesses), self.tasks.ravel(), np.zeros(self.zeros, int)
         numbers = np.concatenate(parts)
         largest = np.abs(numbers).max()
         if largest > LARGEST_OFFSET:

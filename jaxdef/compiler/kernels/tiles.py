@@ -133,6 +133,7 @@ class Prefetcher:
         self._place[0] = place + self._step
 
 
+@functools.cache
 def prefetch_step(floats: float, steps: int) -> int:
     """The bytes to advance at each of `steps` steps to cover `floats`, but at most a cache line."""
     return min(math.ceil(4 * floats / max(steps, 1)), 4 * _LINE_FLOATS)
