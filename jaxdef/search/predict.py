@@ -39,6 +39,7 @@ from jaxdef.search.settings import check_batch_size
 
 BATCH_SETTING = "batch_size (--batch-size)"
 _CHECKED_IMAGES = 4
+_FEWEST_ROWS = 32
 
 
 class Stream(enum.IntEnum):
@@ -140,9 +141,15 @@ def _verdicts_of(logits: Array) -> Verdict:
     return Verdict.from_logits(logits)
 
 
-def _directly(logits_of: Callable[..., np.ndarray], keys: Array, _: Any, images: Any) -> Verdict:
-    """A lone module's verdicts. A program that called it back could not be saved between runs."""
-    return _verdicts_of(logits_of(np.asarray(jax.random.key_data(keys)), images))
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """Repeat a few rows, so that narrow batches share their programs."""
+    return np.resize(rows, (max(len(rows), _FEWEST_ROWS), *rows.shape[1:]))
+
+
+def _directly(logits_of: Callable[..., np.ndarray], key: Array, numbers: Any, images: Any) -> Any:
+    """A lone module's verdicts, padded. A program that called it back could not be saved."""
+    keys = np.asarray(jax.random.key_data(_keys_of(key, _padded(numbers))))[: len(images)]
+    return _verdicts_of(_padded(logits_of(keys, images)))
 
 
 def _map_here(
@@ -182,7 +189,7 @@ def _map_here(
             with explaining_oom(width, BATCH_SETTING):
                 try:
                     with raising_host_errors(hosted):
-                        batch = _keys_of(key, numbers), numbers, inputs
+                        batch = key if logits_of else _keys_of(key, numbers), numbers, inputs
                         found = jax.device_get(apply(*prepared, *batch))
                 except (RuntimeError, ValueError) as error:
                     if fixed:
