@@ -200,7 +200,7 @@ class Passes:
             self._note_margins(outcome, numbers)
 
     def _compile_query_pass(self) -> None:
-        """Have the first query pass compiled while the remaining gradient passes run."""
+        """Compile the first query pass during the last gradient pass, which leaves cores idle."""
         auto, problem = self._affordable(), self.problem
         if not self._queries_follow or auto.queries < min(self.auto.queries, _FEWEST_QUERIES):
             return
@@ -215,13 +215,14 @@ class Passes:
         first, *others = gradient_passes(auto, self.findings, problem.threat)
         self.before_first_pass(first)
         self._run_planned(0, first, others)
-        self._compile_query_pass()
         if self.findings.random and auto.effort != "quick" and len(self._unbroken()):
             defense = problem.search_copy.defense
             defense = WithBPDA(defense) if self.findings.hard_steps else defense
             draws = draws_needed(problem, defense, auto.draws)
             _, *others = gradient_passes(auto, self.findings._replace(draws=draws), problem.threat)
         for place, planned in enumerate(others, 1):
+            if place == len(others):
+                self._compile_query_pass()
             self._run_planned(place, planned, others[place:])
 
     def run_gradients(self, queries_follow: bool = False) -> None:
