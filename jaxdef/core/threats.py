@@ -24,6 +24,8 @@ from jaxdef.core.thresholds import cut_to_budget
 TINY = 1e-30
 # A point that `project` moves by no more than this in any pixel was inside already.
 _SETTLED = 1e-4
+# Adding this share of a float32 to it, or taking it away, gives its neighbour.
+_ONE_FLOAT = 1.25 * 2**-24
 # The step lengths that the default `ascent` tries. Short ones keep the gradient's order, which a
 # sparse set needs, and long ones reach a box's corner.
 _REACHES = 0.5, 8.0, 1e4
@@ -337,7 +339,11 @@ class L1(Threat, saved_as="l1"):
         change, values = (point - image).ravel(), image.ravel()
         sizes, room = jnp.abs(change), jnp.where(change > 0, 1 - values, values)
         kept = cut_to_budget(lambda cut: jnp.clip(sizes - cut, 0, room), sizes.max(), self.eps)
-        return clip_pixels(image + (jnp.sign(change) * kept).reshape(image.shape))
+        signs = jnp.sign(change)
+        moved = values + signs * kept
+        # Round toward the image. Over many tiny changes, rounding away could exceed the radius.
+        moved -= jnp.where(jnp.abs(moved - values) > kept, signs * moved * _ONE_FLOAT, 0)
+        return clip_pixels(moved.reshape(image.shape))
 
     def sample(self, key: Array, image: Array) -> Array:
         # A point on the L1 sphere in d + 1 dimensions, less one coordinate, is uniform in the ball.

@@ -28,6 +28,14 @@ def test_projection_lands_inside_and_then_stays(kind, image, point, eps):
     np.testing.assert_allclose(project(kind(eps), image, once), once, atol=2e-6)
 
 
+@pytest.mark.parametrize("eps", [0.005, 0.05, 5.0])
+def test_l1_projection_of_many_tiny_changes_stays_within_the_radius(eps):
+    image = np.random.default_rng(0).uniform(0.5, 0.7, (224, 224, 3)).astype(np.float32)
+    found = np.asarray(project(L1(eps), image, image + np.float32(0.25)))
+    # Each value's share of the radius is rounded down to whole steps of 2⁻²⁴.
+    assert eps - image.size * 2**-24 <= np.abs(found - image).sum(dtype=float) <= eps * (1 + 1e-5)
+
+
 @pytest.mark.parametrize("eps", [0.5, 3.0])
 def test_l1_projection_is_the_nearest_point_within_the_radius_and_the_pixel_range(eps):
     generator = np.random.default_rng(0)
