@@ -42,7 +42,8 @@ only where there are kernels: Linux on x86-64 with AVX2 or AVX-512.
    `passes.lowering` turn each group into a call of one of the `kernels`. With the option
    `bfloat16`, the products round their factors, and `passes.bfloat16_maps` rounds the maps.
    Gradients are then multiplied in bytes, but for those that `passes.heads` spares.
-7. `passes.flatten_images` flattens the attack's own arithmetic on images, which XLA runs.
+7. `passes.image_arithmetic` gives the attack's own arithmetic on images to a few more kernels,
+   and `passes.flatten_images` flattens what is left of it for XLA.
 8. `passes.in_place` lets a kernel write its result over an operand that is no longer needed.
 9. `precompute` evaluates what depends only on the weights, such as the packed weights. The rest of
    the graph is replayed as JAX operations and kernel calls, inside the caller's `jit`.

@@ -23,6 +23,7 @@ from jaxdef.compiler.passes.fold_normalisation import fold_normalisation
 from jaxdef.compiler.passes.fusion import fuse
 from jaxdef.compiler.passes.gathers import find_gathers
 from jaxdef.compiler.passes.heads import spare_heads
+from jaxdef.compiler.passes.image_arithmetic import fuse_image_arithmetic
 from jaxdef.compiler.passes.in_place import reuse_buffers
 from jaxdef.compiler.passes.pixel_sums import group_pixel_sums
 from jaxdef.compiler.passes.simplify import simplify
@@ -67,6 +68,8 @@ def _run_passes(
         outputs = fuse(spare_heads(outputs) if host.bfloat16 else outputs, host, exact_forward)
         if host.bfloat16:
             outputs = store_in_bfloat16(outputs)
+        if not (training or reader.effects):  # Merging work could change the effects' order.
+            outputs = fuse_image_arithmetic(outputs, host, Reader(rewrite, None).read)
         outputs = flatten_images(outputs)
         outputs = reuse_buffers(outputs)
     return reader, outputs

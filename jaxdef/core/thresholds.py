@@ -20,13 +20,16 @@ def cut_to_budget(
     two ends of the last interval, so it spends the budget exactly, and ties share what is left.
     """
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
+    def halve(bounds: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, halvings = bounds
         middle = (low + high) / 2
         fits = jnp.sum(prices * sizes_at(middle)) <= budget
-        return jnp.where(fits, low, middle), jnp.where(fits, middle, high)
+        return jnp.where(fits, low, middle), jnp.where(fits, middle, high), halvings + 1
 
-    more, less = map(sizes_at, jax.lax.fori_loop(0, _HALVINGS, halve, (0 * highest, highest)))
+    # The compiler's kernels can run a `while_loop`, but not the scan that `fori_loop` makes.
+    highest = jax.lax.stop_gradient(highest)
+    start = 0 * highest, highest, jnp.array(0)
+    more, less = map(sizes_at, jax.lax.while_loop(lambda x: x[2] < _HALVINGS, halve, start)[:2])
     left, gap = budget - jnp.sum(prices * less), jnp.sum(prices * (more - less))
     share = jnp.maximum(left, 0) / jnp.where(gap > 0, gap, 1)
     return jnp.where(left >= gap, more, less + share * (more - less))

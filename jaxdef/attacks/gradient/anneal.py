@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxdef.attacks.gradient import anneal_l1
@@ -79,12 +80,13 @@ class _State(NamedTuple):
 
 
 def _inside(rectangle: Array, image: Array) -> Array:
-    """A mask of the pixels in a rectangle, given as its centre and half-sides in [0, 1]."""
+    """A mask of the values in a rectangle, given as its centre and half-sides in [0, 1]."""
+    places = np.indices(image.shape, np.float32)[:2] + 0.5
     rows, columns = (
-        jnp.abs(jnp.arange(size) + 0.5 - centre * size) <= jnp.maximum(half * size, 0.5)
-        for size, centre, half in zip(image.shape[:2], *rectangle, strict=True)
+        jnp.abs(place - centre * size) <= jnp.maximum(half * size, 0.5)
+        for place, size, centre, half in zip(places, image.shape[:2], *rectangle, strict=True)
     )
-    return (rows[:, None] & columns)[..., None]
+    return rows & columns
 
 
 def _in_l1(task: Task) -> bool:

@@ -136,13 +136,14 @@ class Square(QueryAttack, saved_as="square"):
         side = jnp.clip(jnp.round(side).astype(jnp.int32), 1, max(1, min(height, width) - 1))
         place_key, sign_key = jax.random.split(key)
         top, left = jax.random.randint(place_key, (2,), 0, jnp.array([height, width]) - side + 1)
-        # Whole arrays of indices, since XLA is slow to broadcast beside a short last axis.
+        # Whole arrays of indices, since a broadcast beside a short last axis is slow.
         row, column, channel = np.indices(point.shape, np.int32)
         inside = (row >= top) & (row < top + side) & (column >= left) & (column < left + side)
+        bit = np.int32(1) << channel % 32
 
         def repaint(signs: Array) -> Array:
             words = signs[0] if channels <= 32 else signs[channel // 32]
-            painted = task.image + jnp.where(words >> channel % 32 & 1, size, -size)
+            painted = task.image + jnp.where(words & bit != 0, size, -size)
             if projects:
                 return task.project(jnp.where(inside, painted, point))
             painted = task.snap(clip_pixels(painted))

@@ -2,9 +2,11 @@
 
 A window's side and place are traced, so it cannot be sliced out. Each pattern is instead computed
 over the whole image, from the rows and columns counted from the window's corner. `order` is the
-norm's: 2 or 1. XLA vectorises along the last axis, so a move treats the image as a matrix of
-*lines*: one for each row, with each pixel's channels side by side.
+norm's: 2 or 1. A move uses whole arrays of indices, since a broadcast beside a short last axis is
+slow.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,8 @@ _TILES = 5
 _NUDGE = 3.0
 # A floor for lengths that are divided by.
 _SHORTEST = 1e-12
+# Up to this many channels are picked out by masks, which is quicker than a sum for each.
+_FEW_CHANNELS = 4
 
 
 def _order(task: Task) -> int:
@@ -92,6 +96,25 @@ def tiled_start(key: Array, task: Task) -> Array:
     return _onto_threat(task, change)
 
 
+def _by_channel(value_of: Callable[[int], Array], shape: tuple[int, ...]) -> Array:
+    """An image that has this one value throughout each channel. It is for few channels."""
+    channel, result = np.indices(shape, np.int32)[-1], jnp.broadcast_to(value_of(0), shape)
+    for number in range(1, shape[-1]):
+        result = jnp.where(channel == number, value_of(number), result)
+    return result
+
+
+def _of_channel_sums(function: Callable[..., Array], *images: Array) -> Array:
+    """An elementwise function of each channel's sum in the images, repeated over its pixels."""
+    shape = images[0].shape
+    if shape[-1] > _FEW_CHANNELS:
+        return function(*(x.sum((0, 1)) for x in images))
+    channel = np.indices(shape, np.int32)[-1]
+    return _by_channel(
+        lambda number: function(*(jnp.where(channel == number, x, 0).sum() for x in images)), shape
+    )
+
+
 def next_candidate(
     key: Array, task: Task, point: Array, area: Array, made: Array, nudges: float
 ) -> Array:
@@ -110,33 +133,33 @@ def next_candidate(
     side = jnp.maximum(jnp.round(side).astype(jnp.int32), jnp.where(nudged, 1, 3))
     side = jnp.minimum(side | 1, min(height, width))
     corners = (places.reshape(2, 2) * (jnp.array([height, width]) - side + 1)).astype(jnp.int32)
-    rows = jnp.arange(height) - corners[:, :1]
-    columns = jnp.arange(width * channels) // channels - corners[:, 1:]
-    in_rows, in_columns = ((x >= 0) & (x < side) for x in (rows, columns))
-    filled, emptied = (in_rows[x][:, None] & in_columns[x] for x in range(2))
-    pattern = two_peaks(rows[0], columns[0], side, way < 0.5, order)
+    row, column, _ = np.indices(point.shape, np.int32)
+    filled, emptied = (
+        (row >= top) & (row < top + side) & (column >= left) & (column < left + side)
+        for top, left in corners
+    )
+    rows, columns = jnp.arange(height), jnp.arange(width * channels) // channels
+    pattern = two_peaks(rows - corners[0, 0], columns - corners[0, 1], side, way < 0.5, order)
     signs = jnp.where(signs < 0.5, -1, 1) * channels ** (1 / order)  # Each channel gets length 1.
-    eta = pattern * jnp.tile(signs, width)
+    if channels <= _FEW_CHANNELS:
+        signs = _by_channel(signs.__getitem__, point.shape)
+    eta = pattern.reshape(point.shape) * signs
 
-    def by_channel(lines: Array) -> Array:
-        """Each channel's sum of powers."""
-        return _powers(lines, order).sum(0).reshape(width, channels).sum(0)
-
-    def scaled(lines: Array, lengths: Array | float) -> Array:
-        """Bring each channel to a length."""
-        return lines * jnp.tile(lengths / _root(by_channel(lines), order), width)
-
-    # The paper's move. The clip changes nothing, but makes XLA subtract lines and not pixels.
-    image = task.image.reshape(height, -1)
-    change = jnp.clip(point.reshape(height, -1), 0, 1) - image
+    # The paper's move.
+    image, change = task.image, point - task.image
     unused = jnp.maximum(eps**order - _powers(change, order).sum(), 0) / channels
-    lengths = _root(by_channel(jnp.where(filled | emptied, change, 0)) + unused, order)
-    if order == 1:  # The authors overspend, so that the projection makes the change sparser.
-        lengths *= channels
-    bump = scaled(eta + scaled(jnp.where(filled, change, 0), 1.0), lengths)
+    # In L1 the authors overspend, so that the projection makes the change sparser.
+    excess = channels if order == 1 else 1
+    old, spent = jnp.where(filled, change, 0), jnp.where(filled | emptied, change, 0)
+    bump = eta + old * _of_channel_sums(lambda x: 1 / _root(x, order), _powers(old, order))
+    bump *= _of_channel_sums(
+        lambda freed, own: excess * _root(freed + unused, order) / _root(own, order),
+        _powers(spent, order),
+        _powers(bump, order),
+    )
     shifted = jnp.where(filled | emptied, bump, change)
 
     # The nudge. A change of length ε made of n orthogonal steps has steps of length ε / √n.
     size = _NUDGE * eps / jnp.sqrt((made + 1.0) * channels)
     added = jnp.clip(change + size * eta, -image, 1 - image)
-    return _onto_threat(task, jnp.where(nudged, added, shifted).reshape(point.shape))
+    return _onto_threat(task, jnp.where(nudged, added, shifted))

@@ -29,6 +29,7 @@ The kernels are:
 - `gather`: rolls, shuffles into windows, and other moves of whole rows of channels.
 - `elementwise`: an epilogue alone, for LayerNorm, softmax, gates, global pools and BatchNorm.
 - `weight_gradient`: training's weight gradients.
+- `per_image`: an attack's own steps, norms and bisections, on one image after another.
 - `threefry`: JAX's random draws, bit for bit.
 
 They are built from `llvm_builder`, `machine` and `tiles`, and compiled by `libraries`. When reading

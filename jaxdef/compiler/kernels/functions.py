@@ -8,7 +8,7 @@ from typing import Any
 from jaxdef.compiler.kernels.llvm_builder import FLOAT, Value
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     total = x.coerce(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
@@ -27,7 +27,7 @@ def _exp(x: Value) -> Value:
     power = (x * math.log2(math.e)).intrinsic("rint")
     # Subtract n·ln 2 in two parts. The first, n·355/512, is exact in float32.
     rest = power.fma(355 / 512 - math.log(2), power.fma(-355 / 512, x))
-    result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    result = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     # Adding 1.5·2²³ leaves n in the low bits. Then 2ⁿ is built from exponent bits as two factors,
     # since one float could not hold it where the result underflows or overflows.
     whole = (power + 1.5 * 2**23).cast("bitcast", "i32") - 0x4B400000
@@ -39,7 +39,7 @@ def _exp(x: Value) -> Value:
 
 def _tanh(x: Value) -> Value:
     """From `_exp`, but from its Taylor series near zero, where that formula would cancel."""
-    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    series = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
     return (x.intrinsic("fabs") < 0.25).where(series, 1 - 2 / (_exp(x + x) + 1))
 
 
@@ -47,7 +47,7 @@ def _erfc_of_abs(x: Value) -> Value:
     """erfc(|x|), by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7."""
     t = 1 / x.intrinsic("fabs").fma(0.3275911, 1)
     terms = 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
-    return t * _polynomial(t, terms) * _exp(-(x * x))
+    return t * polynomial(t, terms) * _exp(-(x * x))
 
 
 def _erf(erfc_of_abs: Callable[[Value], Value], x: Value) -> Value:
@@ -127,7 +127,7 @@ def _rough_power_of_two(x: Value) -> Value:
     """A cubic in the fractional part of x, scaled by 2 to the power of its whole part."""
     round_down = x.code.constant(9, "i32")
     fraction = _avx512("mask.reduce", x, round_down)
-    return _avx512("mask.scalef", _polynomial(fraction, [1, 0.6951163, 0.2276448, 0.0770671]), x)
+    return _avx512("mask.scalef", polynomial(fraction, [1, 0.6951163, 0.2276448, 0.0770671]), x)
 
 
 def _rough_exp(x: Value) -> Value:
@@ -137,7 +137,7 @@ def _rough_exp(x: Value) -> Value:
 def _rough_erfc_of_abs(x: Value) -> Value:
     """Abramowitz and Stegun's formula 7.1.25. GELU's derivative shares its exponential."""
     t = _rough_reciprocal(x.intrinsic("fabs").fma(0.47047, 1))
-    return t * _polynomial(t, [0.3480242, -0.0958798, 0.7478556]) * _rough_exp(-(x * x))
+    return t * polynomial(t, [0.3480242, -0.0958798, 0.7478556]) * _rough_exp(-(x * x))
 
 
 # The same to within 2e-4, which is far below bfloat16's rounding, in a third of the instructions.
