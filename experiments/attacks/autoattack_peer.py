@@ -3,7 +3,8 @@
     PYTHONPATH=AUTO_ATTACK python experiments/attacks/autoattack_peer.py MODEL DATA --eps 0.3
 
 MODEL is `file.py:function`, which returns a PyTorch module. DATA is an .npz file with `x_test` and
-`y_test`. AUTO_ATTACK is the folder of fra31/auto-attack. The last line printed is JSON.
+`y_test`. AUTO_ATTACK is the folder of fra31/auto-attack. The last line printed is JSON,
+which `autoattack_race.py` compares with jaxdef.
 """
 
 import argparse
