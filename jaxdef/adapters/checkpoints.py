@@ -2,7 +2,8 @@
 
 A checkpoint holds no code, so such a model is stored as a placeholder that describes it
 (`model_records`). On reading, the user passes the model again, and it is checked against that
-description (`model_matching`). `jaxdef.storage.checkpoints.folder` describes the files.
+description (`model_matching`). A timm or Hugging Face model is opened by its recorded name.
+`jaxdef.storage.checkpoints.folder` describes the files.
 """
 
 import os
@@ -52,8 +53,6 @@ def read_checkpoint(
     matcher = ModelMatcher(models)
     with naming_damage(folder):
         tree = decode(structure, arrays, matcher)
-        if must_use_models and models and not matcher.matched:
-            raise InputError(
-                "it holds its own networks, and would not use yours; leave out `model`"
-            )
+        if must_use_models and models and matcher.why_unused:
+            raise InputError(matcher.why_unused)
     return tree, notes

@@ -11,6 +11,9 @@ A model is compared with the record from `model_records` in each of these ways t
 - its `version`, `num_classes` and `returns`, if it is a `BlackBox`, which is never queried.
 
 If none applies, as for a `BlackBox` with no version, the model is accepted with a warning.
+
+A timm or Hugging Face model need not be passed. It is opened by the name in its record, which runs
+no code from the checkpoint or from the model's files, and is then checked in the same ways.
 """
 
 import warnings
@@ -31,6 +34,7 @@ from jaxdef.adapters.model_records import (
     weight_arrays,
     weight_norms,
 )
+from jaxdef.adapters.named import open_named
 from jaxdef.core.errors import EvaluationWarning, InputError, cause_of
 from jaxdef.core.pytree import SAVED_CLASSES, Pytree
 
@@ -112,6 +116,10 @@ class ModelMatcher:
         self._models = models
         # The chosen model for each record's number.
         self.matched: dict[int, Any] = {}
+        # Why no given model has been used, or None once one has.
+        self.why_unused: str | None = (
+            "it holds its own networks, and would not use yours; leave out `model`"
+        )
 
     def _checked(self, record: dict[str, Any], given: Any, visit: Callable[[Any], Any]) -> Any:
         """`given` in the form that the tree held, after every check but that of `probe`."""
@@ -132,6 +140,27 @@ class ModelMatcher:
             _compare_scores(model, seeded)
         return model
 
+    def _opened_by_name(self, record: dict[str, Any], visit: Callable[[Any], Any]) -> Any:
+        """The timm or Hugging Face model that the record names, if it is still the same."""
+        spec = record["named"]["spec"]
+        remedy = "as in jaxdef.load(folder, model=...) or predict --victim"
+        try:
+            named = open_named(spec, needs_head=False)
+        except InputError as error:
+            raise InputError(f"{error}. If the model has moved, pass it, {remedy}") from None
+        try:
+            if named.card.preprocessing != record["named"]["preprocessing"]:
+                raise _MismatchError("it resizes or crops photos differently")
+            model = self._checked(record, named.module, visit)
+            if record["probe"]:
+                _compare_scores(model, record["probe"])
+        except _MismatchError as cause:
+            raise InputError(
+                f"{spec} has changed since the checkpoint was saved: {cause}. Fit it again, or "
+                f"pass a copy of the earlier model, {remedy}"
+            ) from None
+        return model
+
     def _choose(self, record: dict[str, Any], visit: Callable[[Any], Any]) -> Any:
         """The given model whose scores are nearest to the record's, among those that pass."""
         fitting, causes = [], []
@@ -144,8 +173,16 @@ class ModelMatcher:
             except _MismatchError as cause:
                 causes.append(str(cause))
         if fitting:
+            self.why_unused = None
             return min(fitting, key=lambda entry: entry[:3])[-1]
         wanted = f"it leaves out {record['name']}, since checkpoints hold no code"
+        if "named" in record:  # The given models may be meant for other placeholders.
+            if causes and self.why_unused:
+                self.why_unused = (
+                    f"it was saved with {record['named']['spec']}, and the model that was given is "
+                    f"another: {'; '.join(dict.fromkeys(causes))}. Leave that out"
+                )
+            return self._opened_by_name(record, visit)
         if "trained" in record and not causes:
             raise InputError(
                 f"it holds the weights of {record['name']}, and none of its code. Pass the module, "

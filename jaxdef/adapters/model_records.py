@@ -15,6 +15,7 @@ Released checkpoints hold records with these keys, so their meanings must not ch
     versions      the version, number of classes and `returns` of each `BlackBox` inside
     reads         a random projection of each array that it holds or reads. The oldest lack this
     seeded_probe  for a random model: as `probe` under a fixed seed, and the source of its draws
+    named         for a timm or Hugging Face model: the spec that opens it, and its preprocessing
 """
 
 import contextlib
@@ -28,6 +29,7 @@ import numpy as np
 from jaxdef.adapters.black_box import BlackBox
 from jaxdef.adapters.conversion import as_defense
 from jaxdef.adapters.hosted import hosted_parts
+from jaxdef.adapters.named import Source, source_of
 from jaxdef.adapters.probing import answers, call_model
 from jaxdef.core.defense import Defense
 from jaxdef.core.pytree import Pytree, nodes_of
@@ -54,6 +56,11 @@ def _torch_module_in(node: Any) -> Any:
 
 def _torch_modules(model: Any) -> list[Any]:
     return [module for module in map(_torch_module_in, nodes_of(model)) if module is not None]
+
+
+def named_sources(tree: Any) -> list[Source]:
+    """Where each timm or Hugging Face model in a tree came from."""
+    return [source for source in map(source_of, _torch_modules(tree)) if source]
 
 
 def is_users_model(node: Any) -> bool:
@@ -202,6 +209,8 @@ def _describe(model: Any, shapes: Sequence[Shape]) -> dict[str, Any]:
     seeded_probe = None if probe else _probe(model, shapes, _REPEATED_SEED)
     if seeded_probe:
         record["seeded_probe"] = seeded_probe | {"draws": source_of_draws(model)}
+    if source := source_of(_torch_module_in(model)):
+        record["named"] = {"spec": source.spec, "preprocessing": source.card.preprocessing}
     return record
 
 

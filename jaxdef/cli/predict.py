@@ -23,7 +23,7 @@ class ModelFlags(NormaliseFlag):
     # such a model's folder, FILE.onnx or FILE.keras.
     model: str
     # If --model guards a model of your own, that model again, since a checkpoint holds no code.
-    # Repeat the flag for an extractor of your own.
+    # Repeat the flag for an extractor of your own. A timm or Hugging Face model is remembered.
     victim: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
 
 
@@ -71,8 +71,9 @@ def predict(
     images. Otherwise it is the probability of the leading class.
 
     Args:
-        images: Image files, or folders of them, of the size that the model takes. Resizing would
-            change what a detector looks for, so only timm and Hugging Face models do it.
+        images: Image files, or folders of them. One of the model's size is screened as it is. Any
+            other is resized and cropped as a timm or Hugging Face model does it, or as the guard's
+            data were, and is otherwise refused.
     """
     from jaxdef.core.secrecy import refuse_public_secrets
     from jaxdef.evaluation.screening import describe_score, image_files, open_for_screening, screen

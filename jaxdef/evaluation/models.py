@@ -33,7 +33,7 @@ class EvaluatedModel(NamedTuple):
     defense: Defense
     class_names: Sequence[str] = ()
     card: Card | None = None
-    """The image size and preprocessing of a timm or Hugging Face model."""
+    """The image size and preprocessing of a timm or Hugging Face model, or of a guard."""
     file: str | None = None
     """The Python file whose function built it, if one did."""
     identity: Any = None
@@ -54,11 +54,11 @@ def load_model(spec: Any, normalisation: Normalisation | None = None) -> Evaluat
     if is_named(spec):
         named = open_named(spec)
         return EvaluatedModel(named.name, adapted(named.module), named.card.class_names, named.card)
-    model, class_names = open_defense(spec)
+    model, class_names, card = open_defense(spec)
     if names_a_function(spec):
         return EvaluatedModel(name_of_function(spec), adapted(model), file=spec.rpartition(":")[0])
     name = name_of_onnx_file(spec) if names_onnx_file(spec) else Path(spec).resolve().name
-    return EvaluatedModel(name.removesuffix(".keras"), adapted(model), class_names)
+    return EvaluatedModel(name.removesuffix(".keras"), adapted(model), class_names, card)
 
 
 def _check_size(model: EvaluatedModel, card: Card, shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -78,12 +78,11 @@ def _check_size(model: EvaluatedModel, card: Card, shape: tuple[int, ...]) -> tu
 
 def open_model(model: EvaluatedModel, images: np.ndarray) -> EvaluatedModel:
     """Check that a loaded model takes images like these, and identify it by its behaviour."""
-    if model.card is not None:
-        identity: Any = Behaviour(model.defense, images)
-        warnings = _check_size(model, model.card, images.shape[1:])
-        return model._replace(identity=identity, warnings=warnings)
     defense = repeatable(model.defense)
-    identity = Behaviour(defense, images)
+    identity: Any = Behaviour(defense, images)
+    if model.card is not None:
+        warnings = _check_size(model, model.card, images.shape[1:])
+        return model._replace(defense=defense, identity=identity, warnings=warnings)
     check_channels_are_last(defense, images.shape)
     count_classes(defense, images.shape[1:])
     if model.file and counts_queries(defense):

@@ -1,7 +1,7 @@
 """Screens image files with a defense, for `jaxdef predict`: a label and a score for each.
 
-Images are not resized unless a timm or Hugging Face model asks for it, since resizing would change
-what a detector looks for.
+An image of the model's size keeps every pixel. Any other is resized only if the model has a card
+that says how, since another way of resizing would change what a detector looks for.
 """
 
 import secrets
@@ -29,7 +29,8 @@ from jaxdef.data.photos import channels_of
 from jaxdef.data.rows import Rows, in_threads
 from jaxdef.data.safe_reading import naming
 from jaxdef.defenses import Guard
-from jaxdef.loading.saved import load_with_class_names
+from jaxdef.loading.opened import Opened
+from jaxdef.loading.saved import fitted_shape, open_saved
 from jaxdef.loading.specs import names_a_users_model, open_defense, open_own_model
 from jaxdef.search.predict import Stream, batch_width, map_images, mesh_for, stream_key
 
@@ -59,39 +60,32 @@ def image_files(paths: Sequence[Path]) -> Found:
     return whole
 
 
-def _fitted_shape(defense: Defense) -> tuple[int, ...] | None:
-    """The shape of the images that a guard's detector was fitted to, if it records one."""
-    shape = getattr(getattr(defense, "detector", None), "_image_shape", None)
-    return shape and tuple(shape)
-
-
 def open_for_screening(
     spec: str, own_models: Sequence[str], normalisation: Normalisation | None = None
-) -> tuple[Defense, Sequence[str], Card | None]:
-    """Open `--model`, and return the defense, its classes' names, and any card to resize by.
+) -> Opened:
+    """Open `--model`, with its classes' names and any card to resize by.
 
     `own_models` are those of `--victim`. A checkpoint holds no code, so a guard around a user's own
-    model needs that model again. A card comes from a timm or Hugging Face model among either.
+    model needs that model again.
     """
     if own_models and (is_named(spec) or names_a_users_model(spec)):
         raise InputError(f"{spec} is a whole model by itself; leave out --victim")
     if normalisation and names_a_users_model(spec):
-        return with_normalisation(open_defense(spec)[0], normalisation), (), None
+        return Opened(with_normalisation(open_defense(spec).defense, normalisation))
     if normalisation and not own_models:
         raise InputError(f"{spec} normalises its pixels itself; leave out --normalise")
     if is_named(spec):
         named = open_named(spec)
-        return as_defense(named.module), named.card.class_names, named.card
+        return Opened(as_defense(named.module), named.card.class_names, named.card)
     if not own_models:
-        return *open_defense(spec), None
-    by_name = {x: open_named(x, needs_head=False) for x in own_models if is_named(x)}
-    models = [by_name[x].module if x in by_name else open_own_model(x) for x in own_models]
+        return open_defense(spec)
+    models = [
+        open_named(x, needs_head=False).module if is_named(x) else open_own_model(x)
+        for x in own_models
+    ]
     if normalisation:  # The first is the victim, and any other an extractor.
         models[0] = with_normalisation(models[0], normalisation)
-    defense, class_names = load_with_class_names(spec, models)
-    # Skip a card of another size than the detector was fitted to, as an extractor's may be.
-    cards = (x.card for x in by_name.values() if _fitted_shape(defense) in (None, x.card.shape))
-    return defense, class_names, next(cards, None)
+    return open_saved(spec, models)
 
 
 def _read_resized(card: Card, path: Path) -> np.ndarray:
@@ -110,7 +104,7 @@ def _read_unresized(channels: int, path: Path) -> np.ndarray:
 
 def _channels_for(defense: Defense, paths: Sequence[Path]) -> int:
     """How many channels to give the defense, going by what it takes and what the files have."""
-    fitted = _fitted_shape(defense)
+    fitted = fitted_shape(defense)
     if fitted:
         return fitted[2]
     height, width, channels = read_image(paths[0]).shape
@@ -164,7 +158,7 @@ def _check_shape(defense: Defense, path: Path, shape: tuple[int, ...]) -> None:
         count_classes(defense, shape)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    fitted = _fitted_shape(defense)
+    fitted = fitted_shape(defense)
     if fitted and fitted != shape:
         raise InputError(
             f"{path} has shape {shape}, and the detector was fitted to {fitted}. Its scores mean "

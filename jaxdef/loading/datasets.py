@@ -28,21 +28,28 @@ class DataOptions:
     classes: Classes | None = None
     labels: str | os.PathLike[str] | None = None
 
-    def pixel_options(self, card: Card | None) -> PixelOptions:
-        """How to prepare each image, from these settings and the card of a model by name."""
+    def chosen_fit(self, card: Card | None) -> ResizeAndCrop | None:
+        """The resizing and cropping that these settings ask for; None if they change nothing."""
         resize, crop, interpolation = self.resize, self.crop, self.interpolation
         if card is None:
-            method = "bilinear" if interpolation is None else interpolation
-            fit = ResizeAndCrop(resize, crop, method)
-            return PixelOptions(fit if resize or crop else None)
+            fit = ResizeAndCrop(resize, crop, "bilinear" if interpolation is None else interpolation)
+            return fit if resize or crop else None
+        if resize is None and crop is None and interpolation in (None, card.interpolation):
+            return None
+        return card.changed(resize, crop, interpolation)
+
+    def pixel_options(self, card: Card | None) -> PixelOptions:
+        """How to prepare each image, from these settings and the model's card."""
+        fit = self.chosen_fit(card)
+        if card is None:
+            return PixelOptions(fit)
         channels = card.shape[2]
-        if resize is not None or crop is not None:
-            return PixelOptions(card.changed(resize, crop, interpolation), channels)
-        if interpolation in (None, card.interpolation):
+        if fit is None:
             return PixelOptions(card.fit_in_own_type, channels)
+        if self.resize is not None or self.crop is not None:
+            return PixelOptions(fit, channels)
         # Only the interpolation differs. As with the model's own, a photo of its size is kept.
-        changed = card.changed(None, None, interpolation)
-        return PixelOptions(lambda x: x if x.shape == card.shape else changed(x), channels)
+        return PixelOptions(lambda x: x if x.shape == card.shape else fit(x), channels)
 
     def read(self, source: str | os.PathLike[str], card: Card | None, lazy: bool) -> Dataset:
         """Read and resize the data. Its classes are not yet matched to the model's."""
@@ -73,7 +80,7 @@ def load_data(
             images, of an .npz, .npy or .parquet file, or of IDX or CIFAR files.
         model: A name or a path, as for `jaxdef.load`. The data's classes are matched to the
             model's by name, and the images get its number of channels. A timm or Hugging Face model
-            also brings its resizing and cropping.
+            also brings its resizing and cropping, and so does a guard's checkpoint.
         resize: The length of the shorter side, as in torchvision's `Resize`. Without `resize`,
             `crop` or a model by name, all images must have one size.
         crop: The side of the square that is then cut from the centre. A smaller image gets a black
@@ -106,10 +113,11 @@ def load_data(
         card = open_named(model).card
         data, known = options.read(source, card, lazy), card.class_names
     else:
-        from jaxdef.loading.saved import load_with_class_names  # It imports every defense.
+        from jaxdef.loading.saved import open_saved  # It imports every defense.
 
-        defense, known = load_with_class_names(model)
-        data = with_models_channels(options.read(source, None, lazy), defense)
+        defense, known, saved_card = open_saved(model)
+        data = options.read(source, saved_card, lazy)
+        data = data if saved_card else with_models_channels(data, defense)
     data = limited(match_classes(data, classes, known, len(known) or None), limit)
     for note in data._warnings:
         warnings.warn(note, EvaluationWarning, stacklevel=2)

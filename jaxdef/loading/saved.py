@@ -3,6 +3,7 @@
 `jaxdef.storage.checkpoints.folder` describes the files.
 """
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,17 @@ from typing import Any
 from jaxdef import defenses, detectors  # noqa: F401
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.checkpoints import MODEL_FOLDER, models_in, read_checkpoint, write_checkpoint
+from jaxdef.adapters.model_records import named_sources
 from jaxdef.adapters.named import is_named, open_named
+from jaxdef.adapters.named.card import Card
 from jaxdef.core.defense import Classifier, Defense, Detector
 from jaxdef.core.errors import InputError
 from jaxdef.core.secrecy import refuse_public_secrets
+from jaxdef.data.resizing import ResizeAndCrop
 from jaxdef.loading.model_files import names_a_model_file, open_model_file
+from jaxdef.loading.opened import Opened
 from jaxdef.models.trained_elsewhere import as_trained_module
-from jaxdef.storage.checkpoints.folder import MANIFEST
+from jaxdef.storage.checkpoints.folder import MANIFEST, naming_damage
 
 
 def save(
@@ -33,7 +38,8 @@ def save(
       `class Mine(jaxdef.Detector, saved_as="mine")`. The name may not be a built-in's, such as
       `guard`, or start with `jaxdef.`.
     - Your model inside a guard, a detector or another defense is left out, apart from some numbers
-      that will recognise it. `load` must be given it again.
+      that will recognise it. `load` must be given it again, unless it is a timm or Hugging Face
+      model that `load` opened: its name, or its folder's absolute path, is saved.
     - Of a Flax model that is saved by itself, or that jaxdef has trained, the weights are saved.
       `load` must be given the module, with any weights or none.
 
@@ -91,12 +97,34 @@ def _read(folder: str | os.PathLike[str], model: Any, *kinds: type) -> tuple[Any
     return found, notes
 
 
-def load_with_class_names(
-    folder: str | os.PathLike[str], model: Any = None
-) -> tuple[Defense, Sequence[str]]:
-    """Open a saved defense, with its classes' names if they were saved."""
+def fitted_shape(defense: Defense) -> tuple[int, ...] | None:
+    """The shape of the images that a guard's detector was fitted to, if it records one."""
+    shape = getattr(getattr(defense, "detector", None), "_image_shape", None)
+    return shape and tuple(shape)
+
+
+def photo_notes(fit: ResizeAndCrop | None, shape: Sequence[int]) -> dict[str, Any]:
+    """The notes by which a checkpoint remembers the resizing and cropping that a user chose."""
+    return {"photos": {"shape": shape, **dataclasses.asdict(fit)}} if fit else {}
+
+
+def _card(defense: Defense, notes: dict[str, Any]) -> Card | None:
+    """How to prepare photos for a saved defense: as its notes say, or as its named model does."""
+    if "photos" in notes:
+        photos = {name: tuple(x) if isinstance(x, list) else x for name, x in notes["photos"].items()}
+        shape = photos.pop("shape")
+        return Card.of(ResizeAndCrop(**photos), shape, notes.get("class_names", ()))
+    # Skip a card of another size than the detector was fitted to, as an extractor's may be.
+    cards = (source.card for source in named_sources(defense))
+    return next((card for card in cards if fitted_shape(defense) in (None, card.shape)), None)
+
+
+def open_saved(folder: str | os.PathLike[str], model: Any = None) -> Opened:
+    """Open a saved defense, with what its checkpoint says of its classes and its images."""
     defense, notes = _read(folder, model, Defense)
-    return defense, notes.get("class_names", ())
+    with naming_damage(Path(folder)):
+        card = _card(defense, notes)
+    return Opened(defense, notes.get("class_names", ()), card)
 
 
 def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any = None) -> Any:
@@ -115,6 +143,7 @@ def load(folder: str | os.PathLike[str], *, features: bool = False, model: Any =
             then stand for logits, which suits a detector's extractor and nothing else.
         model: Your own model, if the checkpoint was made with one; or a list or mapping of them,
             in any order. For a Flax model whose weights were saved, pass the module untrained.
+            A timm or Hugging Face model need not be passed, since the checkpoint names it.
             A detector suits only the model that it was fitted on, so each model is checked: its
             scores on two fixed images to within 2% of their range, its weights to within 10⁻⁵, or
             a `BlackBox`'s version. If no check applies, `load` warns.

@@ -9,11 +9,11 @@ from typing import Any
 
 from jaxdef.adapters import as_defense
 from jaxdef.core.attack import Attack
-from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
 from jaxdef.core.sparse_threats import L0, Patch
 from jaxdef.core.threats import THREATS, Threat
 from jaxdef.loading.model_files import names_a_model_file
+from jaxdef.loading.opened import Opened
 from jaxdef.loading.user_files import call_factory
 
 
@@ -66,10 +66,10 @@ def open_threat(spec: str) -> Threat:
     return threat
 
 
-def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
-    """The defense from `file.py:function`, a model's file or a checkpoint, with class names."""
+def open_defense(spec: str) -> Opened:
+    """The defense from `file.py:function`, a model's file or a checkpoint."""
     if names_a_function(spec):
-        return as_defense(call_factory(spec)), ()
+        return Opened(as_defense(call_factory(spec)))
     if spec.endswith(".py"):
         raise InputError(f"name the function that returns the model, as in {spec}:build")
     if not (Path(spec).is_dir() or names_a_users_model(spec)):
@@ -77,11 +77,11 @@ def open_defense(spec: str) -> tuple[Defense, Sequence[str]]:
             f"{spec} is not a folder; pass a jaxdef checkpoint, FILE.onnx, FILE.keras, timm:NAME, "
             "hf:NAME, or a file.py:function that loads your model"
         )
-    from jaxdef.loading.saved import load_with_class_names  # It imports every defense.
+    from jaxdef.loading.saved import open_saved  # It imports every defense.
 
-    return load_with_class_names(spec)
+    return open_saved(spec)
 
 
 def open_own_model(spec: str) -> Any:
     """A model to pass to `jaxdef.load`. A function's result is not wrapped: it may lack weights."""
-    return call_factory(spec) if names_a_function(spec) else open_defense(spec)[0]
+    return call_factory(spec) if names_a_function(spec) else open_defense(spec).defense

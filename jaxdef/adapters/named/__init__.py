@@ -6,8 +6,9 @@ module with its normalisation inside (`normalised`) and a description of its inp
 
 import importlib.util
 import os
+import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -29,6 +30,22 @@ class NamedModel(NamedTuple):
     module: "torch.nn.Module"
     """From NCHW pixels in [0, 1] to logits."""
     card: Card
+
+
+class Source(NamedTuple):
+    """Where an open module came from. A checkpoint records this in the module's place."""
+
+    spec: str
+    """Opens it again from any working directory: a repository on the Hub, or an absolute path."""
+    card: Card
+
+
+_SOURCES: "weakref.WeakKeyDictionary[Any, Source]" = weakref.WeakKeyDictionary()
+
+
+def source_of(module: Any) -> Source | None:
+    """Where a PyTorch module came from, if `open_named` made it."""
+    return None if module is None else _SOURCES.get(module)
 
 
 def _split(spec: str) -> tuple[str | None, str]:
@@ -55,15 +72,15 @@ def _require(library: str, spec: str) -> None:
         )
 
 
-def _folder_of(spec: str) -> tuple[str, Path]:
-    """The model's short name and its local folder, downloading the files if need be.
+def _folder_of(spec: str) -> tuple[str, str, Path]:
+    """The model's short name, its full spec and its local folder, downloading it if need be.
 
     As in both libraries, a local folder takes precedence over a model of that name on the Hub.
     """
     prefix, name = _split(spec)
     folder = Path(name).expanduser()
     if (folder / files.CONFIG).is_file():
-        return folder.resolve().name, folder
+        return folder.resolve().name, str(folder.resolve()), folder
     if prefix is None or not name or name.startswith((".", "/", "~")):
         raise InputError(
             f"{spec} names neither a model on the Hub nor a folder with {files.CONFIG}"
@@ -73,7 +90,7 @@ def _folder_of(spec: str) -> tuple[str, Path]:
         from jaxdef.adapters.named.from_timm import repository_of
 
         name = repository_of(name)
-    return name.rpartition("/")[2], files.download(name)
+    return name.rpartition("/")[2], f"{prefix}:{name}", files.download(name)
 
 
 def _device() -> "torch.device":
@@ -93,7 +110,7 @@ def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedMo
     and gives its features in place of logits.
     """
     spec = os.fspath(spec)
-    name, folder = _folder_of(spec)
+    name, full_spec, folder = _folder_of(spec)
     library = files.library_of(folder)
     files.check(folder, spec)
     _require(library, spec)
@@ -116,4 +133,5 @@ def open_named(spec: str | os.PathLike[str], needs_head: bool = True) -> NamedMo
             f"{spec} has no trained classification head, so its labels would be random; name a "
             "fine-tuned model, or use it as an extractor with jaxdef.load(..., features=True)"
         )
+    _SOURCES[module] = Source(full_spec, card)
     return NamedModel(name, module.to(_device()).eval(), card)

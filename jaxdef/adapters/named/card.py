@@ -1,7 +1,7 @@
 """A published model's card: the size of its inputs, how it prepares photos, and its classes."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,6 +27,22 @@ class Card(NamedTuple):
     class_names: tuple[str, ...]
     resize: Callable[["Image | np.ndarray"], np.ndarray]
     """The library's own resizing and cropping, of an 8-bit photo or of HWC floats in [0, 1]."""
+
+    @classmethod
+    def of(cls, fit: ResizeAndCrop, shape: tuple[int, int, int], names: Sequence[str]) -> Self:
+        """The card of a model that takes images of this shape, which `fit` makes of photos."""
+
+        def resize(photo: "Image | np.ndarray") -> np.ndarray:
+            return to_float(fit(np.atleast_3d(np.asarray(photo))))
+
+        fraction = min(shape[:2]) / np.min(fit.resize) if fit.resize else 1.0
+        keeps_aspect = not isinstance(fit.resize, tuple)
+        return cls(shape, float(fraction), keeps_aspect, fit.interpolation, tuple(names), resize)
+
+    @property
+    def preprocessing(self) -> list[Any]:
+        """How it prepares photos, as JSON values."""
+        return [[*self.shape], self.crop_fraction, self.keeps_aspect, self.interpolation]
 
     def fit(self, pixels: np.ndarray) -> np.ndarray:
         """Prepare a photo for the model, as floats in [0, 1].

@@ -5,7 +5,8 @@ A checkpoint holds no code, so opening one runs none. Its folder contains:
 - `jaxdef.json`, the manifest, with these keys:
     - `format_version`: 1 or 2, as described below.
     - `tree`: the saved object's classes and settings, in the JSON form that `codec` describes.
-    - `notes`: facts about the object that are no part of it, such as `class_names`.
+    - `notes`: facts about the object that are no part of it: its `class_names`, and under
+      `photos` any resizing and cropping that a user chose for its data.
     - `files`: the start of each other file's SHA-256, which is checked on reading. The oldest
       checkpoints lack this key.
 - `arrays/`, an Orbax checkpoint of the arrays that `tree` refers to. It is absent if there is none.
