@@ -87,23 +87,32 @@ class _HeadTrainer(Trainer):
         return variables["params"]
 
 
+def _moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the deviation that standardise each feature."""
+    mean, spread = features.mean(0), features.std(0)
+    # Keep the deviation away from zero, or a unit that was constant here would swamp the score
+    # whenever it later varied.
+    return mean, np.where(spread > 0, spread + np.float32(1e-3) * np.median(spread), np.float32(1))
+
+
+def _check_finite(features: np.ndarray) -> None:
+    if not np.isfinite(features).all():
+        raise InputError("the detector's features are not all finite; check the model's outputs")
+
+
 def fit_head(
     kind: str, features: np.ndarray, labels: np.ndarray, recipe: Recipe, seed: int
 ) -> Head:
     """Fit a head of a kind that `Method.head` may name. `labels` are the three classes above."""
     chex.assert_shape(labels, (len(features),))
-    if not np.isfinite(features).all():
-        raise InputError("the detector's features are not all finite; check the model's outputs")
+    _check_finite(features)
     if kind == "any":
         # At a score of 1, each feature alone rejects the same share of normal images.
         median, high = np.quantile(
             features[labels != ADVERSARIAL], np.array([0.5, 0.95], np.float32), 0
         )
         return Head(median, high - median + np.float32(1e-12), {})
-    mean, spread = features.mean(0), features.std(0)
-    # Keep the deviation away from zero, or a unit that was constant here would swamp the score
-    # whenever it later varied.
-    deviation = np.where(spread > 0, spread + np.float32(1e-3) * np.median(spread), np.float32(1))
+    mean, deviation = _moments(features)
     inputs = (features - mean) / deviation
     if kind == "logistic":
         from sklearn.linear_model import LogisticRegression
@@ -121,3 +130,31 @@ def fit_head(
     outputs = 3 if INCONSISTENT_NORMAL in labels else 1
     trainer = _HeadTrainer(inputs.shape[1], outputs, _HIDDEN_WIDTHS[kind])
     return Head(mean, deviation, fit(trainer, inputs, labels, recipe, seed))
+
+
+def _averaged(members: list[Variables]) -> Variables:
+    """One wider MLP, whose output is the mean of the members' outputs."""
+    hidden = jax.tree.map(lambda *x: np.concatenate(x, -1), *(x["Dense_0"] for x in members))
+    kernel = np.concatenate([x["head"]["kernel"] for x in members]) / np.float32(len(members))
+    bias = np.mean([x["head"]["bias"] for x in members], 0)
+    return {"Dense_0": hidden, "head": {"kernel": kernel, "bias": bias}}
+
+
+def cross_fit_head(
+    features: np.ndarray, labels: np.ndarray, folds: np.ndarray, recipe: Recipe, seed: int
+) -> tuple[Head, np.ndarray]:
+    """Fit a narrow MLP without each fold, so that every row can both teach and set a threshold.
+
+    Returns:
+        The mean of those MLPs as one head, and each row's score from the one that never saw it.
+    """
+    _check_finite(features)
+    mean, deviation = _moments(features)
+    trainer = _HeadTrainer(features.shape[1], 1, _HIDDEN_WIDTHS["narrow-mlp"])
+    members, scores = [], np.empty(len(features), np.float32)
+    for number, fold in enumerate(np.unique(folds)):
+        held = folds == fold
+        inputs = (features[~held] - mean) / deviation
+        members.append(fit(trainer, inputs, labels[~held], recipe, seed + number))
+        scores[held] = Head(mean, deviation, members[-1]).scores(features[held])
+    return Head(mean, deviation, _averaged(members)), scores

@@ -9,11 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxdef.core.defense import Transform, require_kind
+from jaxdef.core.pytree import static
 from jaxdef.detectors.bank import shared
 from jaxdef.detectors.layers import checked_extractor, layers_and_scores, pool
 from jaxdef.detectors.method import Choice, Groups, Method
 
-_BLOCK, _TOP_CLASSES = 8, 5
+_BLOCK, _TOP_CLASSES, _COMPARED_CLASSES = 8, 5, 3
+# Log-probabilities are cut off here, so that a class that is ruled out gives finite features.
+_LEAST_LOG_PROBABILITY = -100.0
 # Added to each energy before its log: the variance of rounding to 8 bits, below which all is noise.
 _FLOOR = 1 / (12 * 255**2)
 
@@ -25,6 +28,13 @@ class Blur(Transform, saved_as="binomial-blur"):
         x = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")
         x = (x[:, :-2] + 2 * x[:, 1:-1] + x[:, 2:]) / 4
         return (x[:, :, :-2] + 2 * x[:, :, 1:-1] + x[:, :, 2:]) / 4
+
+
+class Mirror(Transform, saved_as="mirror"):
+    """Swaps left and right. That loses nothing of a photo, but misplaces all of a perturbation."""
+
+    def __call__(self, key: Array, images: Array) -> Array:
+        return images[:, :, ::-1]
 
 
 def _cosines(size: int) -> np.ndarray:
@@ -48,6 +58,28 @@ def block_spectrum(images: Array) -> Array:
     return jnp.concatenate([jnp.log(energy.mean(1)), jnp.log(energy).mean(1)], -1)
 
 
+def layer_agreement(before: Array, after: Array) -> Array:
+    """The logs of a pooled layer's energy in two views, and of the share of it that changes."""
+    one, other, change = ((x**2).mean(-1) + 1e-12 for x in (before, after, after - before))
+    return jnp.log(jnp.stack([one, other, change / (one + other) + 1e-6], -1))
+
+
+def score_agreement(before: Array, after: Array) -> Array:
+    """How two views' scores compare, in terms that name no class.
+
+    Each view's leading classes are looked up in both. An attack pushes the true class far down the
+    ranking, so it shows only among the leaders of the view that has undone the attack.
+    """
+    logs = [jnp.maximum(jax.nn.log_softmax(x), _LEAST_LOG_PROBABILITY) for x in (before, after)]
+    centred = [x - x.mean(-1, keepdims=True) for x in logs]
+    leaders = [jax.lax.top_k(x, min(_COMPARED_CLASSES, x.shape[-1]))[1] for x in logs]
+    ranked = [jnp.take_along_axis(x, order, -1) for order in leaders for x in (*logs, *centred)]
+    rise = centred[1] - centred[0]
+    divergences = [(jnp.exp(p) * (p - q)).sum(-1) for p, q in (logs, logs[::-1])]
+    sizes = [*divergences, *(x.var(-1) for x in (*centred, rise)), rise.max(-1), -rise.min(-1)]
+    return jnp.concatenate([*ranked, jnp.log(jnp.abs(jnp.stack(sizes, -1)) + 1e-2)], -1)
+
+
 class MRD(Method, saved_as="mrd"):
     """Multi-view reconstruction detection, which is this library's own.
 
@@ -65,6 +97,9 @@ class MRD(Method, saved_as="mrd"):
         extractor: The guarded classifier, or `Layers` of it.
         reconstructions: `Transform`s, such as the results of `train_vae`. The default is a 3×3
             blur, which needs no training.
+        agreement: Add a fourth group of that name, as `jaxdef guard` does. It says how far each
+            reconstruction moves the scores and each layer as a whole. It names no class or channel,
+            so a few hundred images are enough to learn it.
 
     Example:
         >>> groups = jax.jit(jaxdef.detectors.MRD(model))(jax.random.key(0), images)
@@ -76,6 +111,7 @@ class MRD(Method, saved_as="mrd"):
 
     extractor: Any
     reconstructions: Sequence[Transform] = (Blur(),)
+    agreement: bool = static(default=False)
 
     def __post_init__(self) -> None:
         given: Any = self.reconstructions
@@ -88,13 +124,19 @@ class MRD(Method, saved_as="mrd"):
     def __call__(self, key: Array, images: Array) -> Groups:
         before, scores = layers_and_scores(self.extractor, key, images)
         layers, all_scores = [*map(pool, before.values())], [scores]
+        agreement = []
         for reconstruction in self.reconstructions:
             rebuilt = shared(type(reconstruction).__call__, reconstruction, key, images)
             after, new_scores = layers_and_scores(self.extractor, key, rebuilt)
             changes = [after[name] - x for name, x in before.items()]
             layers += [pool(x) for change in changes for x in (change, jnp.abs(change))]
             all_scores.append(new_scores)
+            if self.agreement:
+                agreement += [layer_agreement(pool(x), pool(after[n])) for n, x in before.items()]
+                agreement += [] if scores is None else [score_agreement(scores, new_scores)]
         groups = {"layers": jnp.concatenate(layers, -1), "spectrum": block_spectrum(images)}
+        if agreement:
+            groups["agreement"] = jnp.concatenate(agreement, -1)
         if scores is None:
             return groups
         # Sort the classes by the model's own ranking, so that the head need not learn each one.

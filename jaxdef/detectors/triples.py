@@ -49,7 +49,7 @@ def in_own_depth(images: np.ndarray) -> np.ndarray:
     return to_bytes(images) if is_eight_bit(images) else to_float(images)
 
 
-def _with_noise(
+def with_noise(
     clean: np.ndarray, adversarial: np.ndarray, seed: int, sigma: float | None = None
 ) -> np.ndarray:
     """Add Gaussian noise, or with no `sigma`, each example's own perturbation, shuffled.
@@ -80,7 +80,7 @@ def triples_from(
 ) -> Triples:
     """Add a noisy image to each example, and keep the triples where only the example fools."""
     adversarial = to_bytes(examples) if clean.dtype == np.uint8 else examples
-    noisy = _with_noise(clean, adversarial, seed, noise)
+    noisy = with_noise(clean, adversarial, seed, noise)
     victim, key = as_defense(victim), stream_key(seed=0, stream=Stream.CLEAN)
     count_classes(victim, clean.shape[1:])
     kept = np.arange(len(clean))

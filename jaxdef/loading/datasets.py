@@ -32,7 +32,9 @@ class DataOptions:
         """The resizing and cropping that these settings ask for; None if they change nothing."""
         resize, crop, interpolation = self.resize, self.crop, self.interpolation
         if card is None:
-            fit = ResizeAndCrop(resize, crop, "bilinear" if interpolation is None else interpolation)
+            fit = ResizeAndCrop(
+                resize, crop, "bilinear" if interpolation is None else interpolation
+            )
             return fit if resize or crop else None
         if resize is None and crop is None and interpolation in (None, card.interpolation):
             return None

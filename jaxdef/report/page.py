@@ -77,6 +77,7 @@ def report_files(run: Run) -> dict[Path, bytes]:
         figures=plots,
         galleries=galleries(run),
         details=details,
+        conclusion=kinds.kind_of(run).conclusion(run),
         settings=as_json(run.settings, 2),
     )
     files = {Path(name): content for name, content in kinds.kind_of(run).extra_files(run)}

@@ -29,6 +29,7 @@ class RunKind:
         headline_tables: The main tables. The terminal and `Results` show these too.
         plots: The figures. A None among them is one that the run has no data for.
         detail_tables: Further tables.
+        conclusion: Paragraphs that close the results.
         extra_files: Files for `report/` that the page does not show, as (name, content).
         user_names: The names that the user chose, whose words the page must not define.
         terms: What this kind adds to the glossary.
@@ -39,6 +40,7 @@ class RunKind:
     findings: Callable[[Run], list[str]] = _nothing
     plots: Callable[[Run], Sequence[Plot | None]] = _nothing
     detail_tables: Callable[[Run], list[Table]] = _nothing
+    conclusion: Callable[[Run], list[str]] = _nothing
     extra_files: Callable[[Run], Iterable[tuple[str, bytes]]] = _nothing
     user_names: Callable[[Run], Iterable[UserName]] = all_names_in_rows
     terms: Terms = dataclasses.field(default_factory=Terms)

@@ -15,6 +15,7 @@ from jaxdef.studies.detection import findings as detection_findings
 from jaxdef.studies.detection import tables as detection_tables
 from jaxdef.studies.detection import terms as detection_terms
 from jaxdef.studies.findings import user_names
+from jaxdef.studies.guard.report import GUARD
 
 KINDS = {
     "buzz": RunKind(
@@ -35,6 +36,7 @@ KINDS = {
         terms=detection_terms.TERMS,
         compared_metrics={"auc": "AUC"},
     ),
+    "guard": GUARD,
     "demo": RunKind(
         findings=demo_report.findings,
         headline_tables=for_a_paper(demo_report.headline_tables),

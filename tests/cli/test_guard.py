@@ -37,8 +37,14 @@ def folder(sample, tmp_path, monkeypatch):
 def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder, sample, capsys):
     main([*GUARD, "--eps", "0.05"])
     results = jaxdef.Results.load("guard")
-    assert results.select(metric="false_alarm_rate").rows[0].value < 0.2
-    assert any("no transferred examples" in x for x in results.warnings)
+    alarms = [x.value for x in results.rows if x.metric.endswith("false_alarm_rate")]
+    assert len(alarms) == 5 and max(alarms) < 0.15
+    assert any("no examples from other models" in x for x in results.warnings)
+    assert {x.threat_model for x in results.rows} == {"clean", "unaware", "score-based", "adaptive"}
+    assert results.rows[-1].metric == "evasion_rate" and results.rows[-1].value > 0.3
+    page = (folder / "guard/report.html").read_text(encoding="utf-8")
+    parts = "A guard for mine-linear at L∞ 0.05", "square 0.05", "ROC curves", "Conclusion"
+    assert sorted(parts, key=page.index) == [*parts] and "white-box" not in page
 
     # MIM is not among the attacks that it learnt from.
     names = {}

@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 from scipy.fft import dctn
 from scipy.ndimage import convolve
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
+from scipy.stats import entropy
 
 import jaxdef
 from jaxdef import detectors
-from jaxdef.detectors.mrd import Blur, block_spectrum
+from jaxdef.detectors.mrd import Blur, Mirror, block_spectrum, score_agreement
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((2, 17, 9, 3), np.float32)
@@ -32,6 +33,22 @@ def test_logits_keep_the_order_that_the_image_itself_gets(network, right):
     order = np.argsort(-before)[:, :5]
     expected = [np.take_along_axis(log_softmax(x, 1), order, 1) for x in (before, after)]
     np.testing.assert_allclose(found[:, :10], np.concatenate(expected, 1), atol=1e-4)
+
+
+def test_agreement_names_no_class_and_finds_one_that_an_attack_buried():
+    before, after = np.float32([[[5, 1, 0, -9, 2]], [[1, 0, 2, 6, -1]]])
+    found = np.asarray(score_agreement(before, after))[0]
+    shuffled = score_agreement(before[:, ::-1] + 7, after[:, ::-1])[0]
+    np.testing.assert_allclose(shuffled, found, atol=1e-4)
+    assert found[12] == pytest.approx(log_softmax(before[0])[3], abs=1e-4)
+    divergence = entropy(softmax(after[0]), softmax(before[0]))
+    assert found[25] == pytest.approx(np.log(divergence + 0.01), abs=1e-4)
+
+
+def test_agreement_has_a_finite_gradient_where_the_views_are_equal(network):
+    method = detectors.MRD(network, Mirror(), agreement=True)
+    gradient = jax.jit(jax.grad(lambda x: method(KEY, x)["agreement"].sum()))
+    assert np.isfinite(gradient(np.full((1, 28, 28, 1), 0.5, np.float32))).all()
 
 
 @pytest.mark.parametrize("options", [{"radius": 8}, {"repeats": 0}])

@@ -140,7 +140,7 @@ def test_detection(data, needs, monkeypatch):
 
     def all_kept(victim, clean, labels, examples, seed, noise=None):
         examples = triples.to_bytes(examples)
-        noisy = triples._with_noise(clean, examples, seed)
+        noisy = triples.with_noise(clean, examples, seed)
         return triples.Triples(clean, noisy, examples, np.arange(len(clean)))
 
     def few_components(images, domain, latent, seed):
