@@ -9,6 +9,7 @@ from scipy.stats import entropy
 import jaxdef
 from jaxdef import detectors
 from jaxdef.detectors.mrd import Blur, Mirror, block_spectrum, score_agreement
+from jaxdef.storage.checkpoints.codec import decode, encode
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).random((2, 17, 9, 3), np.float32)
@@ -49,6 +50,13 @@ def test_agreement_has_a_finite_gradient_where_the_views_are_equal(network):
     method = detectors.MRD(network, Mirror(), agreement=True)
     gradient = jax.jit(jax.grad(lambda x: method(KEY, x)["agreement"].sum()))
     assert np.isfinite(gradient(np.full((1, 28, 28, 1), 0.5, np.float32))).all()
+
+
+def test_a_method_that_was_saved_without_the_agreement_setting_keeps_its_groups(network):
+    structure, arrays = encode(detectors.MRD(network, agreement=True))
+    del structure["fields"]["agreement"]
+    groups = jax.eval_shape(decode(structure, arrays), KEY, np.zeros((1, 28, 28, 1), np.float32))
+    assert sorted(groups) == ["layers", "logits", "spectrum"]
 
 
 @pytest.mark.parametrize("options", [{"radius": 8}, {"repeats": 0}])

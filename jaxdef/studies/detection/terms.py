@@ -21,7 +21,7 @@ TERMS = Terms(
         "magnet": "an autoencoder's reconstruction error",
         "prd": "compares an image's features with those of its reconstruction by a VAE",
         "frd": "does so after reconstructing the amplitude (amp), the phase (pha) or both (joint)",
-        "mrd": "jaxdef's own detector, on the layers' change under a blur, logits and spectrum",
+        "mrd": "jaxdef's own detector, on the layers' change in another view, logits and spectrum",
         "control": "the same features with no reconstruction",
         "base": "features come from the attacked network",
         "online": "features come from a separate network",

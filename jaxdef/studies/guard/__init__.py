@@ -1,1 +1,1 @@
-"""`jaxdef guard`: `fitting` makes the guard, `measuring` tests it, and `report` shows the result."""
+"""`jaxdef guard`: `fitting` makes the guard, `measuring` tests it, and `report` describes it."""

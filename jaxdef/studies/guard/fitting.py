@@ -201,7 +201,7 @@ def fit_guard(
     plan: Plan,
     false_alarms: float,
 ) -> Guard:
-    """Put MRD in front of a model. In no form does it reject over `false_alarms` of clean images."""
+    """Put MRD in front of a model, to reject at most `false_alarms` of clean images in any form."""
     clean, labels = np.asarray(images.pixels), images.labels
     method = MRD(model, _views(model, clean, plan), agreement=True)
     made = stage("examples", _craft, model, surrogates, clean, labels, plan)

@@ -1,4 +1,4 @@
-"""The report of `jaxdef guard`: false alarms, each attack, and an attacker who aims at the guard."""
+"""The report of `jaxdef guard`: false alarms, each attack, and an attack on the guard itself."""
 
 from collections.abc import Iterable
 
