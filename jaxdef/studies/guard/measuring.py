@@ -151,6 +151,7 @@ def measure_guard(
     if not surrogates:
         results.warnings.append(
             "The detector has seen no examples from other models, so it may catch fewer of them. "
-            "Pass --surrogates, or data with a training split."
+            "The di examples were made on the guarded model. Pass --surrogates, or data with a "
+            "training split."
         )
     return results

@@ -66,14 +66,17 @@ def _count(row: Row) -> str:
 
 def _caught_sentence(run: Run, form: str) -> str:
     rows = run.where(metric=in_metric(form, "detection_rate"))
-    rows = sorted((x for x in rows if x.n >= _FEWEST_QUOTED), key=lambda x: x.value)
+    quoted = [row for row in rows if row.n >= _FEWEST_QUOTED]
     arrive = {"lossless": "unchanged", "resized": "resized"}.get(form, f"as {_form_text(form)}")
-    if not rows:
+    if not quoted:
         return f"Too few examples that arrive {arrive} fool the model to give a rate."
     caught, total = sum(round(x.value * x.n) for x in rows), sum(x.n for x in rows)
+    worst = min(quoted, key=lambda row: row.value)
+    among = "" if quoted == rows else f" of the attacks with {_FEWEST_QUOTED} or more,"
     return (
         f"Of {total:,} examples that arrive {arrive} and fool the model, it catches "
-        f"{percent(caught / total, 0)}; it does worst on {rows[0].attack}, with {_count(rows[0])}."
+        f"{percent(caught / total, 0)};{among} it does worst on {worst.attack}, with "
+        f"{_count(worst)}."
     )
 
 
@@ -94,8 +97,8 @@ def _findings(run: Run) -> list[str]:
     worst = max(alarms, key=lambda form: alarms[form].value)
     before, after = (_clean(run, "clean_accuracy", x) for x in ("model", DETECTOR))
     cost = (
-        f"A guard for {_title(run)} was fitted on {run.settings['fitting_images']:,} images of "
-        f"{run.data}, and measured on {after.n:,} others. It was set to reject at most "
+        f"A guard for {_title(run)} was fitted on {run.settings['fitting_images']:,} images, "
+        f"and measured on {after.n:,} others. It was set to reject at most "
         f"{percent(run.settings['false_alarms'])} of clean images, and rejects "
         f"{percent_with_interval(alarms[worst])} in its worst form, {_form_text(worst)}. Clean "
         f"accuracy is {percent(before.value)} without it, and {percent(after.value)} with it."
