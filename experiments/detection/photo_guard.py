@@ -3,10 +3,11 @@
     python experiments/detection/photo_guard.py timm:resnet18.a1_in1k runs/guard unseen/
 
 The photos must be new to the guard. Their labels are not read: an example fools the model if it
-changes the model's own answer. torchattacks is taken from PYTHONPATH.
+changes the model's own answer. It needs the timm extra and torchattacks.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -51,7 +52,7 @@ def write_inbox(model: Classifier, photos: list[Path], count: int, inbox: Path) 
 
     (inbox / "clean, the original file").mkdir()
     for number, path in enumerate(photos):
-        (inbox / "clean, the original file" / f"{number}{path.suffix}").symlink_to(path.resolve())
+        shutil.copy(path, inbox / "clean, the original file" / f"{number}{path.suffix}")
         photo, png, jpg = Image.open(path).convert("RGB"), f"{number}.png", f"{number}.jpg"
         pixels = model.crop(photo)
         cropped = to_pil_image(pixels)
@@ -75,7 +76,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("guard")
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--examples", type=int, default=120, help="attack this many photos")
+    parser.add_argument("--examples", type=int, default=100, help="attack this many photos")
     parser.add_argument("--limit", type=int, help="use only this many photos")
     given = parser.parse_args()
     torch.manual_seed(0)
