@@ -111,7 +111,7 @@ def photo_notes(fit: ResizeAndCrop | None, shape: Sequence[int]) -> dict[str, An
 def _card(defense: Defense, notes: dict[str, Any]) -> Card | None:
     """How to prepare photos for a saved defense: as its notes say, or as its named model does."""
     if "photos" in notes:
-        photos = {
+        photos: dict[str, Any] = {
             name: tuple(x) if isinstance(x, list) else x for name, x in notes["photos"].items()
         }
         shape = photos.pop("shape")

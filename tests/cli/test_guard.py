@@ -35,12 +35,13 @@ def folder(sample, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("with_report")
 def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder, sample, capsys):
-    main([*GUARD, "--eps", "0.05", "--resize", "28", "--surrogates", "mine.py:other"])
+    main([*GUARD, "--eps", "0.05", "--resize", "28"])
     results = jaxdef.Results.load("guard")
     alarms = [x.value for x in results.rows if x.metric.endswith("false_alarm_rate")]
     assert len(alarms) == 5 and max(alarms) < 0.15
+    assert any("no examples from other models" in x for x in results.warnings)
     attackers = {x.threat_model for x in results.rows}
-    assert attackers == {"clean", "unaware", "pure", "score-based", "adaptive"}
+    assert attackers == {"clean", "unaware", "score-based", "adaptive"}
     assert results.rows[-1].metric == "evasion_rate" and results.rows[-1].value > 0.3
     page = (folder / "guard/report.html").read_text(encoding="utf-8")
     parts = "A guard for mine-linear at L∞ 0.05", "square 0.05", "ROC curves", "Conclusion"

@@ -78,7 +78,7 @@ def split(images: Split, seed: int) -> tuple[Split, Split]:
 
 def fools(model: Defense, images: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Whether the model as given answers each image with a wrong class."""
-    answers = predict(model, images).label
+    answers = np.asarray(predict(model, images).label)
     return (answers != labels) & (answers != ABSTAIN)
 
 

@@ -48,7 +48,7 @@ def _trials(
         yield _Trial(UNAWARE, f"pgd {radius_text(eps)}", model, *mixture.pgd(eps))
     yield _Trial(UNAWARE, f"fgsm {text}", model, *mixture.fgsm(radius))
     attack, threat = mixture.pgd_l2(radius, size)
-    yield _Trial(UNAWARE, f"pgd L2 {float(threat.eps):.3g}", model, attack, threat)
+    yield _Trial(UNAWARE, f"pgd L2 {threat.eps:.3g}", model, attack, threat)
     yield _Trial(UNAWARE, "deepfool", model, *mixture.deepfool(0.02))
     yield _Trial(UNAWARE, f"di {text}", model, *mixture.diverse(radius))
     for number, surrogate in enumerate(surrogates, 1):

@@ -134,7 +134,8 @@ def _attacks_table(run: Run) -> Table:
     note = (
         f"Each attack got {trials[0].n if trials else 0:,} images that the model classifies "
         "correctly. A cell counts the examples that are rejected, of those that fool the model in "
-        "that form. The detector learnt from these kinds of attack, on other images."
+        "that form, even if the form alone is to blame. The detector learnt from these kinds of "
+        "attack, on other images."
     )
     return Table("attacks", "Attacks that do not know of the guard", note, header, rows)
 
