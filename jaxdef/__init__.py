@@ -1,10 +1,13 @@
 """Measure how well an image classifier's defense holds against black-box attacks.
 
 The names in `jaxdef._api`, with the modules named below, are the public interface.
-They load on first use, so that the command line starts without importing JAX.
+Each loads on first use, so that the command line starts without JAX, and an attack without Flax.
 """
 
+import ast
+import functools
 import importlib
+import importlib.resources
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -31,13 +34,20 @@ _forks.watch_for_forks()
 _registry.register_kinds(_study_kinds)
 
 
+@functools.cache
+def _homes() -> dict[str, str]:
+    """The module of each public name. `_api` is only read, since running it would import Flax."""
+    source = importlib.resources.files(__name__).joinpath("_api.py").read_bytes()
+    imports = (x for x in ast.parse(source).body if isinstance(x, ast.ImportFrom))
+    return {alias.name: str(x.module) for x in imports for alias in x.names}
+
+
 @_garbage.collecting_less_often()
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return importlib.import_module(f"jaxdef.{name}")
-    api = importlib.import_module("jaxdef._api")
-    if name == "__all__" or name in api.__all__:
-        return getattr(api, name)
+    if name == "__all__" or name in _homes():
+        return getattr(importlib.import_module(_homes().get(name, "jaxdef._api")), name)
     raise AttributeError(f"module 'jaxdef' has no attribute {name!r}")
 
 

@@ -155,3 +155,13 @@ def test_ctrl_c_does_not_wait_for_a_program_that_is_compiled_ahead():
     command = sys.executable, "-c", INTERRUPTED
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout.strip()) == (130, "tidied")
+
+
+@pytest.mark.slow
+def test_a_public_name_imports_only_what_it_needs():
+    code = (
+        "import sys, jaxdef; jaxdef.craft, jaxdef.run, jaxdef.evaluate, jaxdef.attacks.PGD;"
+        "assert not {'flax', 'optax'} & {*sys.modules};"
+        "assert sorted(jaxdef._homes()) == sorted(jaxdef.__all__)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
