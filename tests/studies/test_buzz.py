@@ -306,5 +306,6 @@ def test_the_default_attackers_all_run_and_the_main_table_names_the_strongest(sa
         betas = results.select(subject=name, metric="defense_accuracy").rows
         betas = {f"{x.threat_model} {x.attack}": x.value for x in betas if x.attack != "all"}
         asked = {x for x in betas if x.startswith("boundary")}
-        assert asked == {"boundary adba", f"boundary {extra}"} and "own-copy bsr" in betas
+        assert asked == {"boundary adba", f"boundary {extra}"}
+        assert {"pure bsr", "mixed bsr", "own-copy fgsm"} <= betas.keys()
         assert betas[line[table.header.index("strongest attack")]] == min(betas.values())

@@ -4,7 +4,6 @@ The attacker has a study of their own, with another seed, and builds the row the
 row twice would double the study's time, so rows of one family share a copy.
 """
 
-import math
 import re
 from typing import Any
 
@@ -73,12 +72,10 @@ def stand_in(study: BuzzStudy) -> Defense:
 def adapted(attack: Attack, draws: int, hard_steps: bool) -> Attack:
     """The attack aimed past a copy's gates, with each gradient averaged over `draws` draws.
 
-    An attack such as BSR passes several images in a step, and each of those is a draw already.
     With `hard_steps`, rounding and the like get surrogate gradients.
     """
 
     def wrapped(base: Any) -> Attack:
-        each = math.ceil(draws / base.traits().images_per_lane)
-        return Adaptive(base=base, draws=each, bpda=hard_steps)
+        return Adaptive(base=base, draws=draws, bpda=hard_steps)
 
     return map_members(attack, wrapped)

@@ -148,8 +148,10 @@ class _OwnCopy(ThreatModel):
     """The attacker knows the design, and attacks a copy with their own weights and secrets."""
 
     def takes(self, attack: Attack, threat: Threat) -> bool:
-        # An attack that stops at the first boundary never transfers.
-        return super().takes(attack, threat) and not any(x.minimal for x in members(attack))
+        # An attack that stops at the first boundary never transfers. One that averages over
+        # transformed images, as BSR does, costs more than all the others together on a large copy.
+        plain = all(not x.minimal and x.traits().images_per_lane == 1 for x in members(attack))
+        return super().takes(attack, threat) and plain
 
     def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
         copy, study = protocol.own_copy(subject), protocol.study
