@@ -9,12 +9,11 @@ from jaxdef import studies
 
 
 def main(data: str, preset: str, out: Path, members: int = 8) -> None:
-    study = studies.BuzzStudy(data, preset, cache=out)
-    buzz = study.defense(f"buzz-{members}")
-    rows = {
-        f"buzz-{members}": buzz,
-        "buzz-random": buzz.replace(voters=members // 2),  # Drawn afresh for each query.
-    }
+    study = studies.BuzzStudy(data, preset, cache=out, own_members=members)
+    name = f"buzz-{members}"
+    # The attacker builds this row again on their own study. Voters are drawn for each query.
+    drawn = studies.FromStudy(lambda x: x.defense(name).replace(voters=members // 2))
+    rows = {name: name, "buzz-random": drawn}
     results = studies.rank_defenses(study, rows, None, ["pure", "mixed", "boundary", "own-copy"])
 
     figures = results.select(metric=["clean_accuracy", "delta"])
