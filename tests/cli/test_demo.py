@@ -24,7 +24,7 @@ def test_a_shrunken_demo_reports_both_papers(tmp_path, monkeypatch, capsys):
     main(["demo", "--out", str(tmp_path)])
 
     printed = capsys.readouterr().out
-    assert "δ boundary" in printed and "AUC sm-nt" in printed
+    assert "δ mixed" in printed and "δ all" in printed and "AUC sm-nt" in printed
     rows = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
     areas = {(x["subject"], x["threat_model"]): x["value"] for x in rows if x["metric"] == "auc"}
     assert len(areas) == 6 and float(areas["prd-base", "white-box"]) > 0.6
