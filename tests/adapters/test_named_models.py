@@ -280,6 +280,17 @@ def test_a_timm_model_wrapped_by_transformers_agrees_with_its_pipeline(tmp_path)
     np.testing.assert_allclose(scores_for(folder, PHOTO), expected, atol=1e-5)
     assert open_named(folder).card[:5] == ((32, 32, 3), 0.8, True, "bicubic", tuple(NAMES))
 
+    # transformers hands these settings to timm, which would open the files that they name.
+    torch.save(model.timm_model.state_dict(), pickled := tmp_path / "weights.pth")
+    config = json.loads((folder / "config.json").read_text())
+    for change in (
+        {"model_args": (config["model_args"] or {}) | {"checkpoint_path": str(pickled)}},
+        {"architecture": f"local-dir:{tmp_path / 'a'}"},
+    ):
+        edit(folder / "config.json", **config | change)
+        with pytest.raises(jaxdef.InputError, match="other files"):
+            jaxdef.load(folder)
+
 
 @pytest.mark.parametrize(
     "flags", [{}, {"interpolation": "bilinear"}, {"interpolation": "bicubic"}, {"crop": 32}]

@@ -57,12 +57,24 @@ def _check_shards(folder: Path, spec: str) -> None:
     _shards(folder / _INDEX)
 
 
+def _names_other_files(config: dict[str, Any]) -> bool:
+    """Whether a config points a library at other weights, or at another model's files.
+
+    For a wrapped timm model, transformers passes `architecture` and `model_args` on to
+    `timm.create_model`, which unpickles any `checkpoint_path`.
+    """
+    return (
+        config.get("transformers_weights", _WEIGHTS) != _WEIGHTS
+        or "checkpoint_path" in str(config.get("model_args"))
+        or ":" in str(config.get("architecture"))
+    )
+
+
 def check(folder: Path, spec: str) -> None:
     """Refuse a folder from which a library might load weights other than its safetensors."""
     if not (folder / _WEIGHTS).is_file():
         _check_shards(folder, spec)
-    redirected = read_json(folder / CONFIG).get("transformers_weights", _WEIGHTS) != _WEIGHTS
-    if redirected or (folder / "adapter_config.json").exists():
+    if _names_other_files(read_json(folder / CONFIG)) or (folder / "adapter_config.json").exists():
         raise InputError(f"{spec} takes weights from other files; save it whole, as {_WEIGHTS}")
 
 

@@ -70,6 +70,8 @@ def _summary_table(run: Run) -> Table:
         columns["strongest attack"] = [strongest_attack(run, x) for x in subjects]
     if run.where(threat_model="all", metric="paper_delta"):
         note += " δ paper's attacks leaves out the attacks and attackers that the paper lacks."
+        if run.settings.get("buzz", {}).get("refine"):
+            note += " Its mixed attacker still refines a trained substitute, unlike the paper's."
         columns[_PAPERS_HEADING] = column("all", "paper_delta")
     columns |= deltas(NOT_BLACK_BOX)
     note += f" Clean accuracy is over {image_counts(run.where(metric='gamma'))} images."

@@ -137,6 +137,8 @@ def _attacks_table(run: Run) -> Table:
         "that form, even if the form alone is to blame. The detector learnt from these kinds of "
         "attack, on other images."
     )
+    if any(x.threat_model == "pure" for x in trials):
+        note += " It also learnt from these surrogates, so it may catch less from other models."
     return Table("attacks", "Attacks that do not know of the guard", note, header, rows)
 
 
