@@ -68,7 +68,14 @@ class TorchModel(Hosted):
     def _batch_function(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray] | None:
         if exchange_for(self._bridge):  # On a GPU, JAX and PyTorch share the batch.
             return None
-        return lambda key_data, images: self._bridge.outputs(images.shape[1:], key_data, images)
+
+        def logits_of(key_data: np.ndarray, images: np.ndarray) -> np.ndarray:
+            shape = images.shape[1:]
+            outputs = self._bridge.outputs(shape, key_data, images)
+            # A module that ends in `squeeze()` drops the axis of a batch of one.
+            return outputs.reshape(len(images), *self._bridge.traits(shape).output)
+
+        return logits_of
 
     def _normalisation(self) -> Any:
         return getattr(self._bridge.module, "normalisation", None)
