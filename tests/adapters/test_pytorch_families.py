@@ -75,8 +75,8 @@ def randomised(module):
 
 
 def assert_compiles_correctly(build):
-    """A far tighter comparison than verification's, with the program that it has compiled."""
-    from jaxdef.adapters.pytorch.verification import _run_compiled, trial_inputs
+    """A far tighter comparison than verification's, with its float32 program."""
+    from jaxdef.adapters.pytorch.verification import _EXACT, _run_compiled, trial_inputs
 
     torch.manual_seed(0)
     module = randomised(build())
@@ -87,7 +87,8 @@ def assert_compiles_correctly(build):
     weights = torch.randn_like(logits)
     gradient = torch.autograd.grad(logits, images, weights)[0].permute(0, 2, 3, 1)
 
-    found = _run_compiled(copy, images.detach().permute(0, 2, 3, 1).numpy(), weights.numpy())
+    inputs = images.detach().permute(0, 2, 3, 1).numpy()
+    found = _run_compiled(_EXACT, copy, inputs, weights.numpy())[:2]
     for ours, theirs in zip(found, (logits.detach().numpy(), gradient.numpy()), strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
 
