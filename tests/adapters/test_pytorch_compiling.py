@@ -19,6 +19,7 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.pytorch import compile_modules
 from jaxdef.attacks.gradient.bpda import has_hard_steps, with_surrogate_gradients
 from jaxdef.core.pytree import static
+from jaxdef.core.runtime import disk_cache
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -434,6 +435,46 @@ def test_recognising_a_module_computes_no_layer_in_its_recording():
         lambda part, _, y: seen.append(y.detach().clone()) if part is module.head else None
     ):
         refresh_model(as_defense(module), IMAGES.shape[1:])
-    recorded, answers = seen
+    answers, recorded = seen
     assert not recorded.any() and answers.all()
     assert compiled(module)[0].weights[0] is first.weights[0]
+
+
+class Prototypes(Net):
+    """Its first call also embeds an image for each class, in the same batch, and keeps those."""
+
+    centres = None
+
+    def embed(self, x):
+        mix = self.head.weight[:, :4]
+        return super().forward(x) @ mix @ mix  # A recording skips a repeated layer.
+
+    def forward(self, x):
+        if self.centres is None:
+            self.centres = self.embed(torch.cat([PLANES, x]))[: len(PLANES)].detach()
+        return self.embed(x) @ self.centres.T
+
+
+def test_a_known_module_fills_its_own_cache_with_true_values(monkeypatch, tmp_path):
+    monkeypatch.setattr(disk_cache, "folder", lambda: tmp_path)
+    monkeypatch.setattr(disk_cache, "has_edited_source", lambda: False)
+    first, second = Prototypes(), Prototypes()
+    compiled(first)
+    jaxdef.predict(second, IMAGES)
+    np.testing.assert_allclose(second.centres, first.centres, atol=1e-5)
+
+
+def test_a_module_that_fails_on_a_recordings_zeros_is_compiled():
+    def looks_up(self, x):
+        sizes = self.body[0](x).abs().flatten(1)
+        levels = (3 * sizes[:, :1] / sizes.sum(1, keepdim=True)).long()
+        return x * self.table[levels][..., None, None]
+
+    (path,) = compiled(Net(looks_up, table=torch.arange(1.0, 5)))[1]
+    assert path.reason == ""
+
+
+def test_a_module_that_squeezes_its_output_is_judged_one_image_at_a_time():
+    module = nn.Sequential(nn.Conv2d(3, 4, (4, 6)), Squeezing())
+    verdict = jaxdef.predict(module, IMAGES, batch_size=1)
+    np.testing.assert_allclose(verdict.scores, module(PLANES).detach(), atol=1e-5)

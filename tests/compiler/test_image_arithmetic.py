@@ -80,3 +80,11 @@ def test_a_large_image_of_equal_values_is_summed_closely():
     x = np.full((2, 224, 224, 3), 0.1, np.float32)
     found = optimised(lambda _, x: jnp.abs(x).sum((1, 2, 3)))(None, x)
     np.testing.assert_allclose(found, x[0].astype(float).sum(), rtol=2e-6)
+
+
+def test_three_channels_are_not_taken_for_three_images():
+    def normalised(_, x, mean):
+        x = jnp.abs(x - mean) * mean.reshape(1, 1, 1, 3) + x.mean((0, 1, 2), keepdims=True)
+        return x / (x * mean.reshape(3, 1, 1, 1)).sum((1, 2, 3), keepdims=True)
+
+    assert_same(normalised, None, images(3), np.float32([0.2, 0.5, 0.9]), tolerance=1e-5)

@@ -1,7 +1,7 @@
 """Compiles a module to JAX: records it, converts the recording, and verifies the result.
 
 The outcome is cached for each module and shape of input. A run begins with `recognise`, which
-records the module once and asks it about two images. If an earlier run, in any process, saw the
+asks the module about two images and records it once. If an earlier run, in any process, saw the
 same operators, weights and answers, the module is neither probed nor verified again.
 """
 
@@ -95,8 +95,18 @@ def _key_of_recording(graph: Graph, weights: tuple[Array, ...]) -> str | None:
     return key and key + digest_of_leaves(weights)
 
 
-def _as_before(bridge: Bridge, graph: Graph, weights: tuple[Array, ...]) -> _Verified | None:
-    """An earlier run's outcome for this recording, if the module still answers as it did then."""
+def _ask_again(bridge: Bridge, shape: Shape) -> np.ndarray:
+    """The module's answers under another seed than at first, so that new randomness shows too."""
+    return bridge.ask_known_batch(shape, seed=1)
+
+
+def _as_before(
+    bridge: Bridge, graph: Graph, weights: tuple[Array, ...], answers: np.ndarray | None = None
+) -> _Verified | None:
+    """An earlier run's outcome for this recording, if the module still answers as it did then.
+
+    `answers` are those of `_ask_again`, if the caller has them already.
+    """
     shape = graph.input_shape
     known, traits = _cache[bridge.module].get(shape), bridge.traits(shape)
     if not (known and known.weights is weights):
@@ -108,8 +118,8 @@ def _as_before(bridge: Bridge, graph: Graph, weights: tuple[Array, ...]) -> _Ver
         known = _Verified(graph, weights, *entry)
     if known.traits != traits:
         return None
-    # Ask under another seed than at first, so that any new randomness shows too.
-    if not agree_within_rounding(bridge.ask_known_batch(shape, seed=1), known.answers):
+    answers = _ask_again(bridge, shape) if answers is None else answers
+    if not agree_within_rounding(answers, known.answers):
         return None
     return known._replace(traits=traits)
 
@@ -126,7 +136,10 @@ def recognise(module: torch.nn.Module, shape: Shape) -> None:
         if traits is None or traits.one_at_a_time:
             return
         bridge.assume(shape, traits._replace())  # A copy, which no cached entry holds yet.
-        known = _as_before(bridge, *_recording(bridge, trial_inputs(shape)[:1]))
+        # Ask before recording: a module may keep what its first call computes, and a recording
+        # would give it zeros.
+        answers = _ask_again(bridge, shape)
+        known = _as_before(bridge, *_recording(bridge, trial_inputs(shape)[:1]), answers)
         if known and not known.comparison.mismatch:
             _cache[module][shape] = known
             return

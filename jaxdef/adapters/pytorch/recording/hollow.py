@@ -4,6 +4,9 @@ A module that can be recorded runs the same operators whatever its tensors hold,
 needs no true values. Verification, which uses them, catches a module that only seems to be such. A
 costly operator is therefore run once for each form of its arguments, and after that gives zeros
 that are laid out as its results were.
+
+Only a CPU's work is skipped. Zeros can lead to an index that is out of range, after which
+`tracing` records with true values. On a GPU, that error would spoil every later call.
 """
 
 from typing import Any
@@ -27,15 +30,17 @@ def _form(item: Any) -> Any:
     return item
 
 
-def run_hollow(layouts: Layouts, operator: Any, arguments: Any, options: dict[str, Any]) -> Any:
+def run_hollow(
+    layouts: Layouts | None, operator: Any, arguments: Any, options: dict[str, Any]
+) -> Any:
     """Zeros for a call that is in `layouts`. Any other is run, and noted there if it is costly."""
-    if operator.overloadpacket.__name__ not in _COSTLY or operator._overloadname != "default":
+    is_costly = operator.overloadpacket.__name__ in _COSTLY and operator._overloadname == "default"
+    if layouts is None or not (is_costly and arguments[0].is_cpu):
         return operator(*arguments, **options)
-    device = arguments[0].device
-    call = repr((str(operator), device, *map(_form, (*arguments, *options, *options.values()))))
+    call = repr((str(operator), *map(_form, (*arguments, *options, *options.values()))))
     if call in layouts:
         results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+            torch.empty_strided(shape, strides, dtype=dtype, device="cpu").zero_()
             for shape, strides, dtype in layouts[call]
         ]
         return results[0] if len(results) == 1 else tuple(results)

@@ -120,10 +120,11 @@ class Recorder(DispatchMode):
     Args:
         inputs: the tensor that the module will be given.
         supported: the names of the operators that may be recorded. Any other is decomposed.
-        layouts: the known forms of costly operators' results, which spare their arithmetic.
+        layouts: the known forms of costly operators' results, which spare their arithmetic. With
+            None, every operator is run.
     """
 
-    def __init__(self, inputs: Tensor, supported: Container[str], layouts: Layouts) -> None:
+    def __init__(self, inputs: Tensor, supported: Container[str], layouts: Layouts | None) -> None:
         super().__init__()
         self._supported, self._layouts = supported, layouts
         self.nodes: list[Node] = []

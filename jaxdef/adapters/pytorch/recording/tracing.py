@@ -178,7 +178,7 @@ def _record(
     image: np.ndarray,
     like: Tensor,
     supported: Container[str],
-    layouts: Layouts,
+    layouts: Layouts | None,
 ) -> Trace:
     """Record one forward pass, and prune the nodes that lead to no output."""
     module, output_shape = bridge.module, bridge.traits(image.shape).output
@@ -190,6 +190,8 @@ def _record(
             output = logits_in(module(inputs))
             result = recorder.read(output)
     except Exception as error:
+        if layouts and not recorder.refusal:  # The zeros may be at fault, as when 0/0 is an index.
+            return _record(bridge, image, like, supported, None)
         cause = cause_of(error)
         raise UntraceableError(recorder.refusal or f"it fails on one image ({cause})") from error
     if recorder.refusal:
