@@ -60,7 +60,7 @@ class Auto(Cascade, saved_as="auto"):
     `Bidirectional`; with labels alone, 46% and 30% for `HopSkipJump`. `quick` makes one short run,
     and two of a quarter of these shares. In L∞, if the model refuses any query of the short runs,
     and is neither random nor stateful, the full run by labels is `FarSide`'s. With labels alone it
-    then has 66%, and `ADBA` follows with 10%.
+    then has 66%, and `ADBA` follows with 10%. A run of under about 500 queries stays `ADBA`'s.
 
     After gradient attacks on a model with none of those obstacles, the short runs check 5% of the
     images, or 32: the nearest, the farthest and random ones. That by labels is skipped if the

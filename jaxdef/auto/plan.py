@@ -24,6 +24,8 @@ from jaxdef.core.threats import L1, Threat
 _CHECK = Allowance(share=0.05, fewest=32, per_break=50, unknown_too=True, mixed=True)
 # A full query attack then gets only the images that the short ones have earned for it.
 _EARNED = Allowance(share=0, fewest=0, per_break=16, unknown_too=True, mixed=True)
+# With fewer queries than this, `FarSide` spends too many on choosing its start, and ADBA is used.
+_FEWEST_FOR_FAR_SIDE = 500
 _REMEDIES = {
     "eot": "averaged each gradient over {draws} random draws",
     "bpda": "gave the hard steps a substitute derivative",
@@ -104,6 +106,11 @@ def _query_allowances(auto: Auto, findings: Findings) -> tuple[Allowance, Allowa
     return wide if findings.hindered or auto.effort == "thorough" else _CHECK, _EARNED
 
 
+def _for_budget(findings: Findings, queries: int) -> Findings:
+    """The findings, less any refusals if an attack by labels has too few queries to cross them."""
+    return findings._replace(refuses=findings.refuses and queries >= _FEWEST_FOR_FAR_SIDE)
+
+
 def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     """Short runs and then full ones, those with the most breaks a second first.
 
@@ -111,6 +118,8 @@ def query_passes(auto: Auto, findings: Findings, threat: Threat) -> list[Pass]:
     for each weaker attacker.
     """
     repertoire = repertoire_for(threat)
+    least = auto.queries * repertoire.full_queries[1] // (400 if auto.effort == "quick" else 100)
+    findings = _for_budget(findings, least)
     by_labels, last = repertoire.by_labels(findings), repertoire.last_by_queries(findings)
     # The short runs are what finds refusals, so that finding must not add another.
     short_by_labels = repertoire.by_labels(findings._replace(refuses=False))
@@ -148,11 +157,10 @@ def weaker_attacker_queries(queries: int) -> int:
 
 def weaker_attacks(auto: Auto, findings: Findings, threat: Threat) -> dict[str, QueryAttack]:
     """The attack of each weaker attacker, by threat model, the weakest first."""
-    repertoire = repertoire_for(threat)
-    attacks = {"boundary": repertoire.by_labels(findings)}
+    repertoire, queries = repertoire_for(threat), weaker_attacker_queries(auto.queries)
+    attacks = {"boundary": repertoire.by_labels(_for_budget(findings, queries))}
     if findings.scores:
         attacks["score-based"] = repertoire.by_scores(findings)
-    queries = weaker_attacker_queries(auto.queries)
     return {name: attack.replace(queries=queries) for name, attack in attacks.items()}
 
 

@@ -111,6 +111,8 @@ def test_refusals_change_only_autos_full_runs_and_add_no_queries(scores):
     assert sum(plain.values()) == sum(refusing.values())
     for other in {"random": True}, {"stateful": True}, {"threat": jaxdef.L2(1.0)}:
         assert passes(refuses=True, **other) == passes(**other)
+    few = plan(attacks.Auto(queries=400), Findings(scores=scores, refuses=True), Linf(0.1))
+    assert "far-side" not in [x.name for x in few]
 
 
 @pytest.mark.slow
