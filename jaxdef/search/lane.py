@@ -120,7 +120,7 @@ class Until(NamedTuple):
     finished_share: Any
     """Or when this share of its busy lanes has finished, and at least one."""
     least_steps: Any = 0
-    """Before this many steps, it takes all of them."""
+    """Until this many steps have been taken, that share must be all of its lanes."""
 
 
 class Work(NamedTuple):

@@ -22,7 +22,7 @@ from jaxdef.adapters.pytorch.conversion.operators import OPERATORS
 from jaxdef.adapters.pytorch.drafts import draft_listener
 from jaxdef.adapters.pytorch.graph import Graph, Shape, UntraceableError
 from jaxdef.adapters.pytorch.per_module import PerModule
-from jaxdef.adapters.pytorch.recording.hollow import Layouts
+from jaxdef.adapters.pytorch.recording.skipping import Layouts
 from jaxdef.adapters.pytorch.recording.tracing import Trace, are_equal, trace
 from jaxdef.adapters.pytorch.verification import (
     Comparison,

@@ -2,7 +2,7 @@
 
 `recorder` intercepts each operator and builds the nodes of a `Graph`, with help from `aten`, which
 knows the operators' quirks. `tracing` runs the recorder on a module, and refuses the module if one
-recording could not stand for every call. `hollow` spares a recording most of its arithmetic.
+recording could not stand for every call. `skipping` spares a recording most of its arithmetic.
 Nothing here depends on how the operators are converted: the caller only names the ones that it
 supports.
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from jaxdef.adapters.pytorch.dispatch import DispatchMode
 from jaxdef.adapters.pytorch.graph import INPUT, Layout, Node, Result, UntraceableError, Value
 from jaxdef.adapters.pytorch.recording.aten import decomposition_of, refusal_reason, restate
-from jaxdef.adapters.pytorch.recording.hollow import Layouts, run_hollow
+from jaxdef.adapters.pytorch.recording.skipping import Layouts, run_or_skip
 
 # The supported types. JAX has no 64-bit integers by default, so those are narrowed.
 DTYPES = {
@@ -263,7 +263,7 @@ class Recorder(DispatchMode):
         detached = name == "detach" or bool(tracked and tracked.detached)
         if target is not None:
             self._prepare_write(target, live=True)
-        outputs = run_hollow(self._layouts, operator, arguments, options)
+        outputs = run_or_skip(self._layouts, operator, arguments, options)
         tensors = list(tensors_in(outputs))
         for tensor, value in zip(tensors, self._emit(rule, given, tensors, **named), strict=True):
             memory = self._memory(tensor)

@@ -27,8 +27,8 @@ from jaxdef.adapters.pytorch.bridge.calling import (
 )
 from jaxdef.adapters.pytorch.graph import Graph, UntraceableError, Value, needed_for
 from jaxdef.adapters.pytorch.python_state import python_state
-from jaxdef.adapters.pytorch.recording.hollow import Layouts
 from jaxdef.adapters.pytorch.recording.recorder import DTYPES, Recorder, tensors_in
+from jaxdef.adapters.pytorch.recording.skipping import Layouts
 from jaxdef.core.errors import cause_of
 
 T = TypeVar("T")
@@ -232,7 +232,7 @@ def trace(
     Two recordings must be equal. One is enough to recognise a module that has passed that test.
     `supported` names the operators that they may contain. The trace's weights share the module's
     memory, which may change when the module leaves evaluation mode. So `use` is called before that,
-    and must copy whatever it keeps. `layouts` is read and extended, as `hollow` explains.
+    and must copy whatever it keeps. `layouts` is read and extended, as `skipping` explains.
     """
     module = bridge.module
     with evaluating(module, 0) as like, eager_execution():

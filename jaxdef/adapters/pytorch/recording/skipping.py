@@ -30,7 +30,7 @@ def _form(item: Any) -> Any:
     return item
 
 
-def run_hollow(
+def run_or_skip(
     layouts: Layouts | None, operator: Any, arguments: Any, options: dict[str, Any]
 ) -> Any:
     """Zeros for a call that is in `layouts`. Any other is run, and noted there if it is costly."""
