@@ -190,9 +190,11 @@ def _cpu(gray: bool) -> Preset:
         odds_draws=16 if gray else 8,
         pure_recipe=plain if gray else Recipe.fast(10),
         seed_images=None,
-        rounds=8,
+        # On held-out gray images, refining transferred worse than two rounds of Algorithm 1.
+        refine=not gray,
+        rounds=2 if gray else 8,
         round_recipe=(
-            plain.replace(epochs=1, learning_rate=0.01)
+            plain.replace(epochs=1, weight_decay=0.5)
             if gray
             else Recipe.fast(1, learning_rate=0.03)
         ),
