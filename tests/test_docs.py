@@ -43,7 +43,7 @@ def test_the_index_lists_every_page():
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "evaluate", "guard", "predict", "buzz", "detection", "demo"]
+    "command", ["train", "evaluate", "guard", "protect", "predict", "buzz", "detection", "demo"]
 )
 def test_the_commands_shown_use_flags_that_exist(command, capsys):
     with pytest.raises(SystemExit):

@@ -23,6 +23,7 @@ from jaxdef.core.jpeg import Jpeg
 from jaxdef.core.precision import InBfloat16
 from jaxdef.core.pytree import as_arrays, is_built_in
 from jaxdef.core.runtime.policy import ACCELERATOR, using
+from jaxdef.defenses.anchor import train_anchor
 from jaxdef.search import lane
 from jaxdef.search.step import Job, Search, harvest_one, start_one
 from jaxdef.testing.toy import toy_problem
@@ -91,7 +92,7 @@ def chosen_by_auto():
 
 PLAIN = """ADBA APGDCE APGDT Anneal BIM BSR Bidirectional Blinded CW DeepFool Drift EAD FAB FGSM FMN
 HopSkipJump InputDiversity MIM OARS PGD RayS Repeated ScoreDrift Square TAIG TranslationSmoothing
-TtBA VarianceTuning PatchPGD PatchRS Prune SparsePGD SparseRS"""
+TtBA VarianceTuning PastGates PatchPGD PatchRS Prune SparsePGD SparseRS"""
 ATTACKS = {
     **{name: lambda name=name: [getattr(attacks, name)()] for name in PLAIN.split()},
     "Adaptive": lambda: [attacks.Adaptive(base=attacks.PGD(), surrogate=TOY)],
@@ -115,6 +116,7 @@ FUNCTIONS = {
     "Barrage": lambda: behind(defenses.Barrage(2)),
     "Ensemble": lambda: defenses.Ensemble([net(), net()], mean_probabilities=True),
     "Guard": lambda: defenses.Guard(TOY, FUNCTIONS["OddsDetector"](), 0.0),
+    "GuardedAnchor": lambda: defenses.GuardedAnchor(TOY, behind(defenses.RandomNoise()), [net()]),
     "OddsDetector": lambda: defenses.OddsDetector.fit(TOY, IMAGES, draws=2),
     "Preprocess": lambda: behind(secret("offset")),
     "RandomMember": lambda: defenses.RandomMember([net(), net()]),
@@ -144,6 +146,7 @@ TRAINING = {
     "_AgainstPGD": lambda: defenses.train_madry(
         *DATA, THREAT, recipe=Recipe(1, 16, "sgd", precision="bfloat16")
     ),
+    "_AgainstNoisyFGSM": lambda: train_anchor(*DATA, 0.1, "small-cnn", BRIEF, None, 0),
     "_AgainstSources": lambda: defenses.train_tramer(*DATA, THREAT, [TOY], recipe=BRIEF),
     "_SimCLR": lambda: detectors.train_simclr(IMAGES, "small-cnn", BRIEF),
     "_CdVaeTrainer": lambda: detectors.train_cd_vae(*DATA, recipe=BRIEF, latent=4),

@@ -1,9 +1,11 @@
-"""Ways to improve on BUZZ, compared on the held-out training images.
+"""Chooses the settings of the guarded anchor, and of the attack on it, on held-out images.
 
-`out` may be a `jaxdef buzz` run's folder.
+The attacker here is given the defense's own anchor and victim, and trains only detectors of their
+own. Each set of examples is shown to the defense once, and every candidate is then scored on the
+margins of its gates. `out` may be a `jaxdef buzz` run's folder.
 """
 
-from collections.abc import Callable
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -11,104 +13,92 @@ import tyro
 
 import jaxdef
 from experiments.buzz.held_out import held_out_study
-from jaxdef import Linf, attacks, defenses, detectors, studies
-from jaxdef.defenses import Vote
+from jaxdef import Linf, attacks, defenses, studies
+from jaxdef.attacks import PastGates
 
 Study = studies.BuzzStudy
 
-
-def robust(study: Study, radius: float, attacker: bool = False) -> jaxdef.Defense:
-    """A network trained from scratch on two steps of PGD, with the seed of the study's anchor."""
-    name, seed = ("own-anchor", 400) if attacker else ("anchor", 200)
-    options = {"threat": Linf(radius), "steps": 2, "seed": study.seed + seed}
-    return study.fit(f"{name}-{radius:g}", defenses.train_madry, **options)
-
-
-def secret(study: Study, count: int) -> tuple[jaxdef.Defense, ...]:
-    """The members of BUZZ-`count`."""
-    return tuple(study.defense(f"buzz-{count}").members)
-
-
-def other_family(study: Study) -> jaxdef.Defense:
-    """A member behind a secret of the family that the paper uses for the other data set."""
-    family = "offset" if study.data.image_shape[-1] == 1 else "affine"
-    transform = defenses.SecretTransform.draw(study.data.image_shape, 36, family=family, seed=1)
-    return defenses.Preprocess(transform, study.fit("other-family", transform=transform, seed=101))
-
-
-def own_plain(study: Study) -> jaxdef.Defense:
-    """The attacker's own undefended network."""
-    return study.fit("own-plain", seed=201)
-
-
-def disagreeing(study: Study, shift: int, attacker: bool = False) -> jaxdef.Defense:
-    """A network that learns to add `shift` to the label of an image that has been attacked."""
-    train, radii = study.train, study.preset.radius * np.array([0.5, 1, 1.5])
-    source = own_plain(study) if attacker else study.victim
-    parts = [train[shift + 3 * i :: 12] for i in range(len(radii))]
-    examples = [
-        jaxdef.craft(attacks.MIM(steps=2), source, x.pixels, x.labels, Linf(float(radius)))
-        for x, radius in zip(parts, radii, strict=True)
-    ]
-    labels = [train.labels, *((x.labels + shift) % study.data.num_classes for x in parts)]
-    inputs = np.concatenate([train.images, *examples]), np.concatenate(labels)
-    design = study.preset.arch, study.preset.recipe.replace(epochs=2)
-    owner, seed = ("own-", shift + 300) if attacker else ("", shift)
-    stage = f"train-{owner}disagreeing-{shift}"
-    return study.cached(stage, jaxdef.train, *inputs, *design, seed=seed)
-
-
-def guarded(study: Study, defense: jaxdef.Defense) -> jaxdef.Defense:
-    """Put MRD in front. It learns from training images, since the held-out ones measure it."""
-    images, victim, radius = study.train[:1500], study.victim, study.preset.radius
-    inputs = detectors.mixed_triples, victim, images.pixels, images.labels, radius
-    made = study.cached("examples-mixture", *inputs, surrogates=[robust(study, radius)])
-    inputs = detectors.fit, detectors.MRD(victim), made.clean, made.adversarial
-    detector = study.cached("train-mrd", *inputs, noisy=made.noisy)
-    return defenses.Guard.calibrated(defense, detector, study.train.pixels[-1000:], 0.01)
-
-
-def with_robust(study: Study, *others: jaxdef.Defense, wide: bool = False) -> jaxdef.Defense:
-    """A vote that includes an adversarially trained network; if `wide`, at FGSM's radius."""
-    return Vote([robust(study, study.preset.fgsm_radius if wide else study.preset.radius), *others])
-
-
-ROWS: dict[str, Callable[[Study], jaxdef.Defense]] = {
-    "robust": lambda x: robust(x, x.preset.radius),
-    "robust-plain": lambda x: with_robust(x, x.victim),
-    "robust-buzz-1": lambda x: with_robust(x, *secret(x, 1)),
-    "robust-buzz-2": lambda x: with_robust(x, *secret(x, 2)),
-    "wider-robust-buzz-1": lambda x: with_robust(x, *secret(x, 1), wide=True),
-    "wider-robust-buzz-2": lambda x: with_robust(x, *secret(x, 2), wide=True),
-    "robust-mrd": lambda x: guarded(x, robust(x, x.preset.radius)),
-    "buzz-2-mrd": lambda x: guarded(x, Vote(secret(x, 2))),
-    "disagreeing": lambda x: Vote([x.victim, disagreeing(x, 1), disagreeing(x, 2)]),
-    "two-families": lambda x: Vote([x.victim, other_family(x), *secret(x, 2)]),
-    "wider-robust-disagreeing": lambda x: with_robust(x, disagreeing(x, 1), wide=True),
-    "madry": lambda x: x.defense("madry"),
-    "madry-disagreeing": lambda x: Vote([x.defense("madry"), disagreeing(x, 1)]),
+# Each attack, with the share of the radius that it uses. A smaller change is harder to detect.
+ATTACKS = {
+    "adaptive-mim": (attacks.Adaptive(base=attacks.MIM(), bpda=False), 1.0),
+    "coarse": (PastGates(steps=40, slack=2.0, first_step=0.6), 1.0),
+    "past-gates": (PastGates(), 1.0),
+    "past-gates-0.8": (PastGates(), 0.8),
+    "past-gates-0.6": (PastGates(), 0.6),
+    "past-gates-0.45": (PastGates(), 0.45),
+    "fine-0.6": (PastGates(steps=200, slack=6.0, first_step=0.07), 0.6),
 }
-
-
-# The attacker's guesses at these designs.
-SOURCES: dict[str, Callable[[Study], jaxdef.Defense]] = {
-    "own-robust-vote": lambda x: Vote([robust(x, x.preset.radius, attacker=True), own_plain(x)]),
-    "own-disagreeing": lambda x: Vote(
-        [robust(x, x.preset.radius, attacker=True), disagreeing(x, 1, attacker=True)]
-    ),
+# The columns of the margins that each candidate heeds. The first is the anchor's lead.
+GATES = {
+    "anchor": [0],
+    "anchor and victim": [0, 1],
+    "with one detector": [0, 1, 2],
+    "with two detectors": [0, 1, 2, 3],
 }
+DOUBTS = 0.0, 0.1, 0.15, 0.2
 
 
-def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = (*ROWS,)) -> None:
-    study = held_out_study(data, preset, out, sign_images=300, boundary_images=32, queries=2000)
-    sources = {name: studies.FromStudy(build) for name, build in SOURCES.items()}
-    threat_models = {x: x for x in ("pure", "mixed", "boundary")} | sources
-    chosen = {name: studies.FromStudy(ROWS[name]) for name in rows}
-    results = studies.rank_defenses(study, chosen, ["fgsm", "mim", "ead", "adba"], threat_models)
-    figures = results.select(metric=["clean_accuracy", "delta"])
-    table = figures.pivot("subject", ("metric", "threat_model"), title="Candidates")
-    table.save(out / "tables" / "candidates")
-    print(table, *results.warnings, sep="\n")
+def answers(verdict: jaxdef.Verdict, gates: list[int], least_lead: float) -> np.ndarray:
+    """The labels of a candidate that heeds only these gates, and needs this lead."""
+    margins = verdict.margins[:, gates]
+    accepted = (margins >= 0).all(-1) & (margins[:, 0] >= least_lead)
+    return np.where(accepted, verdict.scores.argmax(-1), jaxdef.ABSTAIN)
+
+
+def compare(study: Study, copy: jaxdef.Defense, images: int, out: Path) -> None:
+    """Write each candidate's clean accuracy, and its β under each attack on the copy."""
+    radius, held_out = study.preset.fgsm_radius, study.test
+    defense = study.defense("guarded-anchor").replace(least_lead=0.0)
+    attacked, shown = held_out[:images], {}
+    for name, (attack, share) in ATTACKS.items():
+        inputs = attack, copy, attacked.pixels, attacked.labels, Linf(share * radius)
+        examples = study.cached(f"examples-{name}", jaxdef.craft, *inputs, precision="float32")
+        shown[name] = jaxdef.predict(defense, examples, seed=1)
+        own = jaxdef.predict(copy, examples, seed=1).label
+        fooled = (own != attacked.labels) & (own != jaxdef.ABSTAIN)
+        print(f"{name} fools the attacker's own copy on {fooled.mean():.0%}", flush=True)
+
+    clean = jaxdef.predict(defense, held_out.pixels)
+    plain = (jaxdef.predict(study.victim, held_out.pixels).label == held_out.labels).mean()
+    lines = [",".join(["gates", "doubt", "clean accuracy", "δ", *(f"β {x}" for x in shown)])]
+    for (name, gates), doubt in itertools.product(GATES.items(), DOUBTS):
+        least_lead = np.quantile(clean.margins[:, 0], doubt)
+        correct = answers(clean, gates, least_lead) == held_out.labels
+        labels = np.array([answers(x, gates, least_lead) for x in shown.values()])
+        held = (labels == attacked.labels) | (labels == jaxdef.ABSTAIN)
+        betas = held[:, correct[:images]].mean(1)
+        figures = doubt, correct.mean(), plain - correct.mean() * betas.min(), *betas
+        lines.append(",".join([name, *(f"{x:.3f}" for x in figures)]))
+    (out / "candidates.csv").write_text("\n".join([*lines, ""]), encoding="utf-8")
+    print(*lines, sep="\n")
+
+
+def confirm(study: Study, copy: defenses.GuardedAnchor, out: Path) -> None:
+    """Show the chosen design to the study's other attackers, and to one who has its weights."""
+    known = study.attacks | study.newer_attacks
+    names = "fgsm", "pgd", "mim", "rays", "adba", "drift", "far-side", "past-gates"
+    chosen = {name: known[name] for name in names}
+    far_side, ball = chosen["far-side"]
+    chosen["far-side"] = far_side.replace(surrogate=copy.anchor), ball
+    lines = ["threat model,attack,metric,value,images"]
+    for threat_model in "white-box", "boundary", "pure", "mixed":
+        some = {"past-gates": known["past-gates"]} if threat_model == "white-box" else chosen
+        results = studies.rank_defenses(study, ["guarded-anchor"], some, [threat_model])
+        for row in results.select(metric=["defense_accuracy", "delta", "stalled"]).rows:
+            lines.append(f"{row.threat_model},{row.attack},{row.metric},{row.value:.3f},{row.n}")
+            print(lines[-1], flush=True)
+        (out / "chosen.csv").write_text("\n".join([*lines, ""]), encoding="utf-8")
+
+
+def main(data: str, preset: str, out: Path, images: int = 160, queried: int = 24) -> None:
+    sizes = {"sign_images": images, "white_box_images": images, "boundary_images": queried}
+    study = held_out_study(data, preset, out, **sizes)
+    defense, ball = study.defense("guarded-anchor"), Linf(study.preset.fgsm_radius)
+    given = {"model": defense.model, "anchor": defense.anchor, "threat": ball}
+    recipe = study.preset.anchor_recipe
+    copy = study.fit("informed", defenses.train_guarded_anchor, **given, recipe=recipe, seed=1)
+    compare(study, copy, images, out)
+    confirm(study, copy, out)
 
 
 if __name__ == "__main__":

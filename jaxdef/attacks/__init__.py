@@ -23,6 +23,7 @@ from jaxdef.attacks.gradient.fab import FAB
 from jaxdef.attacks.gradient.fgsm import FGSM
 from jaxdef.attacks.gradient.fmn import FMN
 from jaxdef.attacks.gradient.mim import MIM
+from jaxdef.attacks.gradient.past_gates import PastGates
 from jaxdef.attacks.gradient.patch_pgd import PatchPGD
 from jaxdef.attacks.gradient.pgd import BIM, PGD
 from jaxdef.attacks.gradient.sparse_pgd import SparsePGD
@@ -76,6 +77,7 @@ __all__ = [
     "FarSide",
     "HopSkipJump",
     "InputDiversity",
+    "PastGates",
     "PatchPGD",
     "PatchRS",
     "PriorGuided",

@@ -24,6 +24,7 @@ from jaxdef.cli.detection import detection
 from jaxdef.cli.evaluate import evaluate
 from jaxdef.cli.guard import guard
 from jaxdef.cli.predict import predict
+from jaxdef.cli.protect import protect
 from jaxdef.cli.repeated_flags import join_repeated_lists
 from jaxdef.cli.report import report
 from jaxdef.cli.train import train
@@ -31,7 +32,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.output.text import printable_lines
 from jaxdef.core.runtime.garbage import collecting_less_often, skip_last_collections
 
-COMMANDS = demo, train, evaluate, guard, predict, buzz, detection, report
+COMMANDS = demo, train, evaluate, guard, protect, predict, buzz, detection, report
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ class RankingFlags:
 
     # By default all: vanilla buzz-1 buzz-2 buzz-4 buzz-8 buzz-random liu adp xie madry tramer odds
     # vanillat-P muldef-N bart-N. Loosen a vote as in buzz-8-needs-6, or add an adversarially
-    # trained member as in anchored-buzz-2. Your own is a checkpoint, or file.py:function that
-    # returns a model, a detector, a transform, or something to train.
+    # trained member as in anchored-buzz-2. guarded-anchor is the defense of jaxdef protect. Your
+    # own is a checkpoint, or file.py:function that returns a model, a detector, a transform, or
+    # something to train.
     defenses: tuple[str, ...] = ()
     # By default paper, which is fgsm bim pgd mim cw ead hsja rays, and newer, which is bsr, adba,
     # and drift, far-side and blinded where they suit the defense. Or any attack's name, or

@@ -73,7 +73,7 @@ class AttackFlags:
 
     # auto, which fits itself to the model; autoattack, the standard suite; file.py:function; or any
     # of these. With gradients, fgsm bim pgd mim cw ead deepfool fmn fab apgd-ce apgd-t anneal
-    # adaptive; to transfer, bsr di ti vmi taig; with scores, square prior cg score-drift
+    # adaptive; to transfer, bsr di ti vmi taig past-gates; with scores, square prior cg score-drift
     # bidirectional oars; with labels, adba far-side ttba hsja rays drift repeated blinded; in l0,
     # sparse-pgd sparse-rs prune; for a patch, patch-pgd patch-rs prune.
     # To name one in the tables and in --set, write NAME=ATTACK.

@@ -19,8 +19,8 @@ from jaxdef.core.output.text import printable
 class ModelFlags(NormaliseFlag):
     """The model that gives the verdicts."""
 
-    # A checkpoint folder, a run of train, guard or detection, file.py:function, timm:NAME, hf:NAME,
-    # such a model's folder, FILE.onnx or FILE.keras.
+    # A checkpoint folder, a run of train, guard, protect or detection, file.py:function, timm:NAME,
+    # hf:NAME, such a model's folder, FILE.onnx or FILE.keras.
     model: str
     # If --model guards a model of your own, that model again, since a checkpoint holds no code.
     # Repeat the flag for an extractor of your own. A timm or Hugging Face model is remembered.

@@ -12,6 +12,7 @@ from jaxdef.defenses.blacklight import Blacklight
 from jaxdef.defenses.buzz import SecretTransform, train_buzz
 from jaxdef.defenses.ensemble import Ensemble
 from jaxdef.defenses.guard import Guard
+from jaxdef.defenses.guarded_anchor import GuardedAnchor, train_guarded_anchor
 from jaxdef.defenses.madry import train_madry
 from jaxdef.defenses.muldef import RandomMember, train_muldef
 from jaxdef.defenses.odds import OddsDetector
@@ -30,6 +31,7 @@ __all__ = [
     "Blacklight",
     "Ensemble",
     "Guard",
+    "GuardedAnchor",
     "OddsDetector",
     "Preprocess",
     "RandomMember",
@@ -42,6 +44,7 @@ __all__ = [
     "Vote",
     "train_adp",
     "train_buzz",
+    "train_guarded_anchor",
     "train_madry",
     "train_muldef",
     "train_tramer",

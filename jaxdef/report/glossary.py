@@ -35,6 +35,7 @@ _ATTACKS = {
     "ead": "a search for the least change in a mix of L1 and L2",
     "deepfool": "steps to the nearest linearised boundary",
     "taig": "a transfer attack on integrated gradients",
+    "past-gates": "gradient steps on a copy of the defense, which aim well past its gates",
     "square": "a random search that needs scores",
     "cg": "a search that needs scores, guided by other networks",
     "hsja": "HopSkipJump, which needs only labels",

@@ -16,6 +16,7 @@ from jaxdef.studies.detection import tables as detection_tables
 from jaxdef.studies.detection import terms as detection_terms
 from jaxdef.studies.findings import user_names
 from jaxdef.studies.guard.report import GUARD
+from jaxdef.studies.protect import report as protect_report
 
 KINDS = {
     "buzz": RunKind(
@@ -36,6 +37,7 @@ KINDS = {
         terms=detection_terms.TERMS,
         compared_metrics={"auc": "AUC"},
     ),
+    "protect": protect_report.KIND,
     "guard": GUARD,
     "demo": RunKind(
         findings=demo_report.findings,

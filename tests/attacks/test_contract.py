@@ -42,6 +42,7 @@ COSTLIER = {
     "drift": attacks.Drift(queries=4000),
     "score-drift": attacks.ScoreDrift(queries=4000),
     "repeated": attacks.Repeated(queries=2000),
+    "past-gates": attacks.PastGates(),
     "anneal": attacks.Anneal(steps=5, classes=2, revisits=11),
 }
 

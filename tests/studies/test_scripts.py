@@ -114,11 +114,14 @@ def test_designs_are_chosen_without_the_test_images(folder, monkeypatch):
 
     monkeypatch.setattr(jaxdef.studies, "rank_defenses", ranking)
     run("buzz.ablation", folder, rows=("base",))
-    run("buzz.candidates", folder, rows=("robust",))
+    candidates = importlib.import_module("experiments.buzz.candidates")
+    monkeypatch.setattr(candidates, "ATTACKS", {"fgsm": (jaxdef.attacks.FGSM(), 1.0)})
+    monkeypatch.setattr(candidates, "confirm", lambda study, *_: ranking(study, ["guarded-anchor"]))
+    run("buzz.candidates", folder, images=16)
     with np.load(folder / "data.npz") as data:
         training = {x.tobytes() for x in data["x_train"]}
     assert len(judged) == 2 and all(x.tobytes() in training for x in np.concatenate(judged))
-    assert "train-anchor-0.2" in planned
+    assert "train-noisy-anchor" in planned and (folder / "buzz" / "candidates.csv").exists()
 
 
 def test_a_guard_stops_plain_pgd_but_not_auto_and_both_are_ranked_by_delta(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from jaxdef.defenses.buzz import SIZES, train_member
 from jaxdef.defenses.muldef import train_next_member
 from jaxdef.models.pretrained import Pretrained
 from jaxdef.studies.buzz.attacker import TwoSidedStudy
+from jaxdef.studies.buzz.guarded_anchor import guarded_anchor
 from jaxdef.studies.entries import FromStudy
 from jaxdef.studies.placeholders import PlaceholderNetwork
 from jaxdef.studies.stage import Passes, Stage
@@ -187,6 +188,7 @@ _OTHER_VOTES = {
     for count in SIZES
     for votes in range(1, count + 1)
 } | {f"anchored-buzz-{count}": FromStudy(partial(anchored_buzz, count)) for count in SIZES}
+_OTHER_VOTES["guarded-anchor"] = FromStudy(guarded_anchor)
 
 
 @cache

@@ -5,6 +5,7 @@ import dataclasses
 from jaxdef.core.errors import InputError
 from jaxdef.core.threats import Linf
 from jaxdef.defenses.buzz import SIZES
+from jaxdef.defenses.guarded_anchor import DOUBT, FALSE_ALARMS, check_shares
 from jaxdef.studies.presets import check_preset
 from jaxdef.training.recipe import Recipe
 
@@ -25,6 +26,9 @@ class Preset:
         recipe: Trains the victim, ADP, BaRT and users' entries, or with `fine_tune` the start.
         member_recipe: Trains BUZZ's members.
         robust_recipe: Trains Madry, Tramèr, MulDef's later members and Liu's second network.
+        anchor_recipe: Trains the networks of `guarded-anchor`, always from scratch.
+        anchor_alarms: The share of clean images that its detectors may reject.
+        anchor_doubt: The share of clean images on which its anchor is too unsure to answer.
         madry_steps: The steps of PGD in Madry's training.
         odds_draws: The noisy copies of each image in the Odds are Odd test.
         pure_recipe: Trains the pure attacker's substitute.
@@ -76,6 +80,7 @@ class Preset:
     recipe: Recipe
     member_recipe: Recipe
     robust_recipe: Recipe
+    anchor_recipe: Recipe
     madry_steps: int
     odds_draws: int
 
@@ -112,6 +117,8 @@ class Preset:
     refine: bool = True
     round_images: int = 8000
     own_draws: int = 4
+    anchor_alarms: float = FALSE_ALARMS
+    anchor_doubt: float = DOUBT
 
     def side(self, papers_size: int) -> int:
         """The side of the member that has `papers_size` in the paper."""
@@ -126,6 +133,7 @@ class Preset:
             raise InputError(
                 f"largest_member is {self.largest_member}; eight different sizes need 41 or more"
             )
+        check_shares(self.anchor_alarms, self.anchor_doubt)
         if self.own_members not in SIZES:
             raise InputError(f"own_members is {self.own_members}; it must be 1, 2, 4 or 8")
         if max(self.false_alarms, self.odds_false_alarms, self.hsja_memory) >= 1:
@@ -145,6 +153,7 @@ def _quick(gray: bool) -> Preset:
         recipe=recipe,
         member_recipe=recipe,
         robust_recipe=recipe.replace(epochs=1),
+        anchor_recipe=recipe,
         madry_steps=2,
         odds_draws=4,
         pure_recipe=recipe,
@@ -186,6 +195,7 @@ def _cpu(gray: bool) -> Preset:
         member_recipe=own,
         robust_recipe=own,
         fine_tune=not gray,
+        anchor_recipe=recipe if gray else Recipe.fast(8),
         madry_steps=5,
         odds_draws=16 if gray else 8,
         pure_recipe=plain if gray else Recipe.fast(10),
@@ -222,6 +232,7 @@ def _paper(gray: bool) -> Preset:
         member_recipe=recipe,
         robust_recipe=recipe,
         fine_tune=False,
+        anchor_recipe=recipe,
         madry_steps=10,
         odds_draws=256,
         pure_recipe=Recipe(100, 64, "adam", 1e-4, "constant"),

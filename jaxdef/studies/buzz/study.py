@@ -21,6 +21,8 @@ from jaxdef.studies.entries import choose
 
 # Entries of these types are not defenses themselves, and go in front of the victim.
 ADDITIONS = Transform, Detector, detectors.Method
+# The share of the radius that `past-gates-near` uses. A smaller change is harder to detect.
+_NEAR = 0.6
 
 
 class BuzzStudy(TwoSidedStudy):
@@ -73,8 +75,11 @@ class BuzzStudy(TwoSidedStudy):
     @cached_property
     def _newer_attacks(self) -> dict[str, Any]:
         (mim, ball), queries = self._attacks["mim"], self.preset.queries
+        fine = attacks.PastGates(steps=200, slack=6.0, first_step=0.07)
         return {
             "bsr": (attacks.BSR(base=mim, copies=self.preset.bsr_copies), ball),
+            "past-gates": (attacks.PastGates(), ball),
+            "past-gates-near": (fine, Linf(_NEAR * self.preset.radius)),
             "adba": (attacks.ADBA(queries=queries), ball),
             "drift": (attacks.Drift(queries=queries), ball),
             "far-side": (attacks.FarSide(queries=queries), ball),
@@ -97,7 +102,8 @@ class BuzzStudy(TwoSidedStudy):
 
         BSR transfers, and ADBA asks for labels. So do `drift`, `far-side` and `blinded`, which are
         made for defenses that are random, that abstain, and that remember queries. A ranking
-        gives `far-side` the attacker's own copy of each defense as its surrogate.
+        gives `far-side` the attacker's own copy of each defense as its surrogate. Only the
+        attacker with such a copy runs `past-gates`, and `past-gates-near` within a smaller radius.
         """
         return dict(self._newer_attacks)
 

@@ -22,6 +22,8 @@ TERMS = Terms(
         "vanillat": "the undefended network, abstaining below the given confidence",
         "buzz": "networks behind secret transforms, abstaining unless enough agree (buzz-8 needs "
         "all eight)",
+        "guarded-anchor": "the undefended network and a robust one, which must agree, behind "
+        "detectors",
         "liu": "two different networks that must agree",
         "adp": "an ensemble trained for diversity",
         "xie": "random resizing and padding",

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxdef.attacks import FarSide
 from jaxdef.attacks.cascade import members
+from jaxdef.attacks.gradient.past_gates import PastGates
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense
 from jaxdef.core.diagnostic import RefusalError
@@ -148,6 +149,8 @@ class _OwnCopy(ThreatModel):
     """The attacker knows the design, and attacks a copy with their own weights and secrets."""
 
     def takes(self, attack: Attack, threat: Threat) -> bool:
+        if isinstance(attack, PastGates):
+            return True
         # An attack that stops at the first boundary never transfers. One that averages over
         # transformed images, as BSR does, costs more than all the others together on a large copy.
         plain = all(not x.minimal and x.traits().images_per_lane == 1 for x in members(attack))
@@ -160,6 +163,10 @@ class _OwnCopy(ThreatModel):
         hard_steps = subject.users_entry is not None
         aimed = {x: (adapted(y, draws, hard_steps), threat) for x, (y, threat) in attacks.items()}
         transfers = protocol.transfers(aimed, with_targets=False)
+        for label, (attack, threat) in attacks.items():
+            if isinstance(attack, PastGates):  # Its many steps average over the draws.
+                images = min(study.preset.white_box_images, study.preset.sign_images)
+                transfers[label] = Transfer(adapted(attack, 1, hard_steps), threat, False, images)
         return _transfer_from(protocol, name, subject, copy, transfers)
 
 
