@@ -53,7 +53,8 @@ def _changes(
     for turn, blur in enumerate(_BLURS):
         rows = slice(turn, None, len(_BLURS))
         changes[rows] = gaussian_filter(changes[rows], (0, blur, blur, 0))
-    sizes = np.exp(np.random.default_rng(seed).uniform(*np.log(_SIZES), (len(images), 1, 1, 1)))
+    low, high = np.log(_SIZES)
+    sizes = np.exp(np.random.default_rng(seed).uniform(low, high, (len(images), 1, 1, 1)))
     present = np.sqrt(np.square(changes).mean((1, 2, 3), keepdims=True))
     changes *= radius * sizes / np.maximum(present, TINY)
     return changes.clip(-radius, radius)

@@ -158,9 +158,10 @@ def train_parts(
     """
     seed += _ANCHOR_SEED
     if anchor is None:
-        options = {"radius": radius, "arch": arch, "recipe": recipe, "seed": seed}
-        anchor = fit("noisy-anchor", train_anchor, **options)
-    options = {"anchor": anchor, "radius": radius, "arch": example_detector.ARCH}
+        anchor = fit(
+            "noisy-anchor", train_anchor, radius=radius, arch=arch, recipe=recipe, seed=seed
+        )
+    options: dict[str, Any] = {"anchor": anchor, "radius": radius, "arch": example_detector.ARCH}
     options["recipe"] = example_detector.detector_recipe(recipe, images)
     trained: list[Defense] = []
     for number in range(1, detectors + 1):
@@ -237,7 +238,7 @@ def train_guarded_anchor(
     def fit(name: str, trainer: Callable[..., Any], **options: Any) -> Any:
         if "num_classes" in inspect.signature(trainer).parameters:
             options["num_classes"] = classes
-        return trainer(images[used], labels[used], **options)  # type: ignore[index]
+        return trainer(images[used], labels[used], **options)
 
     design = len(used), float(threat.eps), arch, recipe, seed  # type: ignore[arg-type]
     given = None if anchor is None else as_defense(anchor)

@@ -56,7 +56,7 @@ class ProtectionStudy(BuzzStudy):
     """A BUZZ study of one model, with and without a guarded anchor around it."""
 
     @staticmethod
-    def _preset_for(name: str, data: Dataset) -> Preset:  # type: ignore[override]
+    def _preset_for(name: str, data: Dataset) -> Preset:
         """The BUZZ study's preset, with no shared start, and held-out images to suit the data."""
         if min(len(data.train), len(data.test) * 5) < FEWEST_IMAGES:
             raise InputError(
