@@ -50,7 +50,7 @@ ROWS = {
 def main(data: str, preset: str, out: Path, rows: tuple[str, ...] = ()) -> None:
     study = studies.BuzzStudy(data, preset, cache=out)
     chosen = {name: ROWS[name] for name in rows or ROWS}
-    results = studies.rank_defenses(study, chosen, threat_models=["pure", "mixed", "boundary"])
+    results = studies.rank_defenses(study, chosen, ["paper"], ["pure", "mixed", "boundary"])
 
     # This attacker holds the weights, the secrets and the detector. Only `auto` aims at gates.
     auto = attacks.Auto(queries=study.preset.queries, sweep_images=32)
