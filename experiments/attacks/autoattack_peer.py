@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--rows", default="0:1000", help="FIRST:END, or a JSON file with a list")
     parser.add_argument("--only", nargs="+", help="a part of the suite, such as apgd-ce apgd-t")
     parser.add_argument("--batch", type=int, default=125)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a file in which to keep the JSON")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -42,7 +43,7 @@ def main() -> None:
     images = torch.tensor(images.reshape(*images.shape[:3], -1)).permute(0, 3, 1, 2) / 255
 
     suite = importlib.import_module("autoattack").AutoAttack(
-        model, options.norm.capitalize(), float(options.eps), seed=0, device="cpu"
+        model, options.norm.capitalize(), float(options.eps), seed=options.seed, device="cpu"
     )
     suite.attacks_to_run = options.only or suite.attacks_to_run
     found = suite.run_standard_evaluation(images.contiguous(), labels, options.batch)
