@@ -64,6 +64,10 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
         >>> vetoed = jaxdef.defenses.GuardedAnchor(contrary, anchor=model)
         >>> bool((jaxdef.predict(vetoed, images).label == jaxdef.ABSTAIN).all())
         True
+
+    Reference:
+        The design is this library's. It abstains on disagreement as in Mahmood et al., "Buffer Zone
+        based Defense against Adversarial Examples in Image Classification".
     """
 
     model: Model

@@ -48,6 +48,10 @@ class PastGates(GradientAttack, saved_as="past-gates"):
         >>> outcome = jaxdef.judge(copy.replace(confidence=0.95), images, labels, examples, threat)
         >>> bool(outcome.success.mean() > 0.5)
         True
+
+    Reference:
+        The method is this library's. It adds a detector's score to the loss as in Carlini and
+        Wagner, "Adversarial Examples Are Not Easily Detected", 2017.
     """
 
     threat_model = "adaptive"
