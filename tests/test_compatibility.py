@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxdef
+import jaxdef.loading.saved  # It imports every class that a checkpoint may hold.
 from jaxdef.adapters.checkpoints import read_checkpoint
 from jaxdef.cli import COMMANDS, main
 from jaxdef.models.network import Blueprint

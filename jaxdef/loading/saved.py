@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-# A class can be loaded only once its module has been imported. These cover all the built-in ones.
+# A class can be loaded only once its module has been imported. The unused imports cover them.
 from jaxdef import defenses, detectors  # noqa: F401
 from jaxdef.adapters import as_defense
 from jaxdef.adapters.checkpoints import MODEL_FOLDER, models_in, read_checkpoint, write_checkpoint
@@ -24,6 +24,7 @@ from jaxdef.loading.model_files import names_a_model_file, open_model_file
 from jaxdef.loading.opened import Opened
 from jaxdef.models.trained_elsewhere import as_trained_module
 from jaxdef.storage.checkpoints.folder import MANIFEST, naming_damage
+from jaxdef.training import substitute  # noqa: F401
 
 
 def save(
