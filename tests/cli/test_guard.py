@@ -50,20 +50,22 @@ def test_one_command_guards_a_pytorch_model_and_another_screens_a_folder(folder,
     # MIM is not among the attacks that it learnt from.
     names = {}
     exec(MODELS, names)
-    fresh, attack = sample.test[1000:1032], jaxdef.attacks.MIM()
+    fresh, attack = sample.test[1000:1128], jaxdef.attacks.MIM()
     examples = jaxdef.craft(
         attack, names["linear"](), fresh.pixels, fresh.labels, jaxdef.Linf(0.05)
     )
     for kind, images in {"clean": fresh.pixels, "fake": np.uint8(255 * examples + 0.5)}.items():
         (folder / "inbox" / kind).mkdir(parents=True)
         for number, image in enumerate(images):
-            Image.fromarray(image[..., 0]).save(folder / "inbox" / kind / f"{number:02}.png")
+            Image.fromarray(image[..., 0]).save(folder / "inbox" / kind / f"{number:03}.png")
     (folder / "inbox" / "notes.txt").write_text("not an image")
     capsys.readouterr()
     main(["predict", "--model", "guard", "--victim", "mine.py:linear", "inbox"])
     rejected = np.array(["rejected" in x for x in capsys.readouterr().out.splitlines()])
     fooled = jaxdef.predict(names["linear"](), examples).label != fresh.labels
-    assert len(rejected) == 64 and rejected[:32].mean() < 0.25 < 0.6 < rejected[32:][fooled].mean()
+    # Over 500 images, it rejects 5% of the clean ones and 61% of the examples.
+    assert len(rejected) == 256 and rejected[:128].mean() < 0.15
+    assert rejected[128:][fooled].mean() > 0.45
 
     # The checkpoint remembers --resize.
     Image.fromarray(fresh.pixels[0, ..., 0]).resize((56, 56)).save(folder / "large.png")
