@@ -143,10 +143,10 @@ TRAINING = {
     "Supervised": lambda: jaxdef.train(*DATA, recipe=Recipe(1, shift=1, flip=True)),
     "VaeTrainer": lambda: detectors.train_vae(IMAGES, "phase", BRIEF, latent=4),
     "_RefinerTrainer": lambda: detectors.train_vae(IMAGES, "pixel", BRIEF, latent=4, refine=True),
-    "_AgainstPGD": lambda: defenses.train_madry(
+    "AgainstAttack": lambda: defenses.train_madry(
         *DATA, THREAT, recipe=Recipe(1, 16, "sgd", precision="bfloat16")
     ),
-    "_AgainstNoisyFGSM": lambda: train_anchor(*DATA, 0.1, "small-cnn", BRIEF, None, 0),
+    "_OnNoisyImages": lambda: train_anchor(*DATA, 0.1, "small-cnn", BRIEF, None, 0),
     "_AgainstSources": lambda: defenses.train_tramer(*DATA, THREAT, [TOY], recipe=BRIEF),
     "_SimCLR": lambda: detectors.train_simclr(IMAGES, "small-cnn", BRIEF),
     "_CdVaeTrainer": lambda: detectors.train_cd_vae(*DATA, recipe=BRIEF, latent=4),

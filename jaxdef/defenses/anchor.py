@@ -9,40 +9,32 @@ import numpy as np
 from jax import Array
 
 from jaxdef.attacks import FGSM
-from jaxdef.core.precision import Precision, search_precision
-from jaxdef.core.pytree import static
+from jaxdef.core.precision import search_precision
 from jaxdef.core.threats import Linf
+from jaxdef.defenses.madry import AgainstAttack
 from jaxdef.defenses.preprocess import Preprocess
 from jaxdef.defenses.rnd import RandomNoise
 from jaxdef.models.custom import Architecture
 from jaxdef.models.layers import Variables
-from jaxdef.search.perturb import perturb
 from jaxdef.training.loop import fit
 from jaxdef.training.recipe import Recipe
-from jaxdef.training.supervised import NetworkTrainer, Supervised, training_inputs
+from jaxdef.training.supervised import training_inputs
 
 # The step and the noise's deviation, as shares of the attacker's radius. A defense that may abstain
 # has to hold for only about half of the radius, and a shorter step costs less clean accuracy.
 _STEP, _NOISE = 0.4, 0.5
 
 
-class _AgainstNoisyFGSM(NetworkTrainer):
-    """Trains on FGSM examples of each noisy batch, made against the current weights."""
+class _OnNoisyImages(AgainstAttack):
+    """Adds noise to each batch before the attack."""
 
     noise: RandomNoise
-    step: Linf
-    precision: Precision = static()
 
     def loss(
         self, variables: Variables, key: Array, inputs: Array, labels: Array
     ) -> tuple[Array, Variables]:
-        noise_key, attack_key, loss_key = jax.random.split(key, 3)
-        network = self.blueprint.fold(jax.lax.stop_gradient(variables))
-        noisy = self.noise(noise_key, inputs)
-        points = perturb(
-            FGSM(), network, attack_key, noisy, labels, self.step, precision=self.precision
-        )
-        return Supervised(self.blueprint).loss(variables, loss_key, points, labels)
+        noise_key, key = jax.random.split(key)
+        return super().loss(variables, key, self.noise(noise_key, inputs), labels)
 
 
 def train_anchor(
@@ -57,5 +49,5 @@ def train_anchor(
     """Train an anchor against an attacker of this L∞ radius, and return it behind its noise."""
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes)
     noise, precision = RandomNoise(_NOISE * radius), search_precision(recipe.precision)
-    trainer = _AgainstNoisyFGSM(blueprint, noise, Linf(_STEP * radius), precision)
+    trainer = _OnNoisyImages(blueprint, Linf(_STEP * radius), FGSM(), precision, noise)
     return Preprocess(noise, fit(trainer, images, labels, recipe, seed))

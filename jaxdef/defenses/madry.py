@@ -5,6 +5,7 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef import attacks
+from jaxdef.core.attack import GradientAttack
 from jaxdef.core.errors import InputError
 from jaxdef.core.precision import Precision, search_precision
 from jaxdef.core.pytree import static
@@ -25,11 +26,11 @@ class PGD(attacks.PGD):
     norms = (*attacks.PGD.norms, "l1")
 
 
-class _AgainstPGD(NetworkTrainer):
-    """Trains on PGD examples of each batch, made against the current weights."""
+class AgainstAttack(NetworkTrainer):
+    """Trains on an attack's examples of each batch, made against the current weights."""
 
     threat: Threat
-    attack: PGD
+    attack: GradientAttack
     precision: Precision = static()
 
     def loss(
@@ -85,5 +86,5 @@ def train_madry(
     check_pairing(PGD(), threat)
     attack = PGD(steps=steps, step_size=2.5 * float(threat.eps) / steps)  # type: ignore[arg-type]
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes)
-    trainer = _AgainstPGD(blueprint, threat, attack, search_precision(recipe.precision))
+    trainer = AgainstAttack(blueprint, threat, attack, search_precision(recipe.precision))
     return fit(trainer, images, labels, recipe, seed)
