@@ -16,6 +16,9 @@ from jaxdef.core.pytree import Pytree, require_range, static
 from jaxdef.core.threats import clip_pixels
 from jaxdef.search.predict import map_images
 
+# Up to this many draws run as one batch, since the compiler's kernels do not reach into a loop.
+_MOST_AT_ONCE = 16
+
 
 class _Shifts(Pytree, saved_as="odds-shifts"):
     """Gives each image's predicted class y, and the mean change of each Z_z − Z_y under noise."""
@@ -34,10 +37,14 @@ class _Shifts(Pytree, saved_as="odds-shifts"):
 
         scores = self.model(key, images).scores
         predicted = scores.argmax(-1)
-        # Take the draws one at a time, and recompute each in the backward pass, so that memory does
-        # not grow with their number.
-        one_draw = jax.checkpoint(under_noise, prevent_cse=False)
-        shift = jax.lax.map(one_draw, jax.random.split(key, self.draws)).mean(0) - scores
+        keys = jax.random.split(key, self.draws)
+        if self.draws <= _MOST_AT_ONCE:
+            noisy_scores = jax.vmap(under_noise)(keys)
+        else:
+            # Take the draws one at a time, and recompute each in the backward pass, so that memory
+            # does not grow with their number.
+            noisy_scores = jax.lax.map(jax.checkpoint(under_noise, prevent_cse=False), keys)
+        shift = noisy_scores.mean(0) - scores
         return predicted, shift - jnp.take_along_axis(shift, predicted[:, None], -1)
 
 

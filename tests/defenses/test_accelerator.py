@@ -117,4 +117,4 @@ def test_the_memory_of_oddss_gradient_does_not_grow_with_its_draws(networks):
         gradient = jax.jit(jax.grad(lambda x, detector: jnp.sum(detector(KEY, x))))
         return gradient.lower(IMAGES, detector).compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(256) < 1.1 * memory(8)
+    assert memory(256) < 1.1 * memory(32)

@@ -79,3 +79,11 @@ def test_odds_scores_a_quadratic_model_as_the_closed_form_says():
     found = jax.jit(detector)(KEY, images(np.array([0.3, 0.7])))
     assert found[0] == pytest.approx(0, abs=0.4)
     assert found[1] == pytest.approx(0.4 / clean.std(), rel=0.1)
+
+
+def test_odds_scores_the_same_with_its_draws_at_once_or_in_turn(network, sample, monkeypatch):
+    images = sample.test[:8].images
+    detector = defenses.OddsDetector.fit(network, sample.train.pixels[:32], draws=3)
+    at_once = detector(KEY, images)
+    monkeypatch.setattr("jaxdef.defenses.odds._MOST_AT_ONCE", 0)
+    np.testing.assert_allclose(detector(KEY, images), at_once, atol=1e-3)

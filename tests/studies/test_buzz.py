@@ -15,9 +15,11 @@ from jaxdef.storage.runs.rows import Row
 from jaxdef.studies import BuzzStudy
 from jaxdef.studies.buzz.own_copy import copy_of_built_in, copy_of_users
 from jaxdef.studies.buzz.presets import preset_for
+from jaxdef.studies.buzz.protocol import Protocol, Transfer
 from jaxdef.studies.buzz.ranking import Ranking
 from jaxdef.studies.buzz.scoring import Attacked, add_leads, score, worst_case
 from jaxdef.studies.buzz.suitability import obstacles_in
+from jaxdef.studies.buzz.threat_models import _pool
 from jaxdef.studies.paper_figures import beside, buzz_figures, printed_rows
 
 TINY = {
@@ -262,6 +264,31 @@ def test_a_users_entry_is_trained_again_unless_that_gives_the_same_weights(sampl
     assert copied(seeded).params != study.defense(seeded, "mine").params
     assert copied(lambda images, labels: network) is None and copied(network) is None
     assert "train-own-mine" in study._stages.times
+
+
+def test_a_victim_that_ignores_the_seed_is_not_handed_to_the_attacker(sample, network):
+    def seeded(images, labels, seed):
+        return jaxdef.Classifier(lambda x, y: network(None, y).scores + x, np.float32(seed))
+
+    study = BuzzStudy(sample, victim=seeded, **TINY)
+    assert copy_of_built_in(study, "vanilla").params != study.victim.params
+
+    study, images = BuzzStudy(sample, victim=lambda x, y: network, **TINY), sample.test.pixels[:8]
+    models = study.victim, copy_of_built_in(study, "vanilla")
+    assert not np.allclose(*(jaxdef.predict(x, images).scores for x in models), atol=0.01)
+
+
+def test_shared_examples_are_made_once_and_reach_every_image_that_a_row_needs(sample, network):
+    protocol = Protocol(BuzzStudy(sample, victim=network, **TINY))
+    transfer = Transfer(jaxdef.attacks.FGSM(), jaxdef.Linf(0.1), False, images=8)
+    expected = protocol.test.craft(network, transfer, np.arange(64))
+    assert len(_pool(protocol, "pool", network, transfer, np.ones(64, bool))) == 8
+    first_block = protocol.pools["pool"][0]
+
+    # A defense that gets only every tenth image right.
+    pool = _pool(protocol, "pool", network, transfer, np.arange(64) % 10 == 0)
+    np.testing.assert_allclose(pool, expected, atol=1e-6)
+    assert protocol.pools["pool"][0] is first_block
 
 
 @pytest.mark.slow

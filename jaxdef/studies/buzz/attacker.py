@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+from jaxdef.core.defense import Defense
+from jaxdef.storage.fingerprints.objects import Identity
 from jaxdef.studies.entries import is_ready
 from jaxdef.studies.study import Study
 
@@ -16,17 +18,34 @@ _ATTACKER_SEED = 1_000_003
 class TwoSidedStudy(Study):
     """A study that can also train for the attacker. Their stages have `own` in their names."""
 
-    _is_attacker = False
+    # Set only on the attacker's side.
+    _defender: Study | None = None
+
+    @property
+    def _is_attacker(self) -> bool:
+        return self._defender is not None
 
     def _attacker(self) -> Self:
         """The attacker's study, which has another seed and shares this one's cache."""
         if self._is_attacker:
             return self
         theirs = copy.copy(self)
-        theirs._is_attacker, theirs.seed, theirs._built = True, self.seed + _ATTACKER_SEED, {}
+        theirs._defender, theirs.seed, theirs._built = self, self.seed + _ATTACKER_SEED, {}
         if is_ready(self._victim):  # A user's trained victim gives way to one of the preset's.
             theirs._victim = None
         return theirs
+
+    @property
+    def victim(self) -> Defense:
+        """The undefended classifier."""
+        trained_again = self._victim is not None and not is_ready(self._victim)
+        # A dry run's placeholders are all alike.
+        if self._defender and trained_again and not self._plan:
+            # A trainer that ignores the seed would hand the attacker the defender's own weights.
+            theirs, ours = super().victim, self._defender.victim
+            if Identity().of(theirs) == Identity().of(ours):
+                self._victim, self._built = None, {}
+        return super().victim
 
     def cached(
         self, name: str, function: Callable[..., T], /, *arguments: Any, **options: Any

@@ -22,9 +22,14 @@ from jaxdef.studies.entries import is_ready
 _COPIED_AS = {"adp": "liu", "odds": "vanilla"}
 
 
+def is_plain_buzz(name: str) -> bool:
+    """Whether a built-in row is a BUZZ with no anchor. All of those have the same copy."""
+    return bool(re.fullmatch(r"buzz-(random|\d(-needs-\d)?)", name))
+
+
 def _row_to_copy(name: str, own_members: int) -> str:
     """The built-in row that the attacker builds as their copy of the built-in row `name`."""
-    if re.fullmatch(r"buzz-(random|\d(-needs-\d)?)", name):
+    if is_plain_buzz(name):
         return f"buzz-{own_members}"
     if found := re.fullmatch(r"muldef-(\d+)", name):
         return f"muldef-{min(int(found[1]), own_members)}"

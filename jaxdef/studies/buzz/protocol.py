@@ -100,8 +100,8 @@ class Protocol:
         test, classes = study.test[: study.preset.test_images], study.data.num_classes
         targets = random_targets(test.labels, classes, study.seed)
         self.test = ImageSet(test.pixels, test.labels, targets, classes, study.seed)
-        self.pools: dict[str, np.ndarray] = {}
-        """The examples that every defense is shown, by the name of their stage."""
+        self.pools: dict[str, list[np.ndarray]] = {}
+        """The blocks of examples that several defenses are shown, by source and attack."""
         self._source_labels: dict[str, np.ndarray] = {}
         self._copies: dict[str, Defense] = {}
 

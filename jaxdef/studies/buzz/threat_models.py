@@ -23,7 +23,7 @@ from jaxdef.core.threats import Threat
 from jaxdef.engine.run import run
 from jaxdef.studies.buzz.defenses import pure_substitute
 from jaxdef.studies.buzz.mixed import substitute_for
-from jaxdef.studies.buzz.own_copy import adapted
+from jaxdef.studies.buzz.own_copy import adapted, is_plain_buzz
 from jaxdef.studies.buzz.protocol import ImageSet, Protocol, Subject, Transfer
 from jaxdef.studies.buzz.scoring import Broken
 from jaxdef.studies.buzz.suitability import RANDOM, obstacles_in
@@ -31,10 +31,6 @@ from jaxdef.studies.entries import Attacks, FromStudy
 from jaxdef.studies.placeholders import placeholder_images
 from jaxdef.studies.stage import GRADIENT, Passes, Stage, passes_of
 
-# One pool of examples serves every defense, and each takes those of the first images that it gets
-# right. A pool this many times the number wanted is enough for a clean accuracy of 0.4, which is
-# below any in the paper.
-_POOL_FACTOR = 2.5
 # Training images from which a boundary attack may take its starting points.
 _START_IMAGES = 1000
 
@@ -66,10 +62,57 @@ def _judge_pools(
     """Show a defense each attack's examples of the first images that it gets right."""
     broken = {}
     for name, transfer in transfers.items():
-        pool = pools[name]
-        numbers = np.flatnonzero(correct[: len(pool)])[: transfer.images]
-        broken[name] = test.judge(defense, transfer, numbers, pool[numbers])
+        numbers = np.flatnonzero(correct)[: transfer.images]
+        broken[name] = test.judge(defense, transfer, numbers, pools[name][numbers])
     return broken
+
+
+def _pool(
+    protocol: Protocol, name: str, source: Defense, transfer: Transfer, correct: np.ndarray
+) -> np.ndarray:
+    """One attack's examples of the first test images, as far as this defense needs them.
+
+    They are made in blocks, each once for all defenses. The blocks are fixed, so that a row's
+    figures do not depend on which other rows are chosen.
+    """
+    last, size = np.flatnonzero(correct)[: transfer.images][-1], -(-transfer.images // 2)
+    blocks = protocol.pools.setdefault(name, [])
+    while len(blocks) * size <= last:
+        numbers = np.arange(len(correct))[len(blocks) * size :][:size]
+        stage = Stage(
+            name,
+            partial(ImageSet.craft, protocol.test, source, transfer, numbers),
+            # A dry run lists each name once, so this is the cost of the usual three blocks.
+            cost=[Passes(source, 3 * size * passes_of(transfer.attack))],
+            placeholder=partial(placeholder_images, len(numbers)),
+        )
+        blocks.append(protocol.study._perform(stage))
+    return np.concatenate(blocks)
+
+
+def _transfer_from_shared(
+    protocol: Protocol,
+    name: str,
+    subject: Subject,
+    source_name: str,
+    source: Defense,
+    transfers: dict[str, Transfer],
+) -> Broken:
+    """Transfer examples from a model that the attacker uses against several defenses."""
+    protocol.add_agreement(name, source_name, source, subject)
+    test, correct = protocol.test, subject.correct
+    pools = {
+        attack: _pool(protocol, f"{source_name}-examples-{attack}", source, transfer, correct)
+        for attack, transfer in transfers.items()
+    }
+    stage = Stage(
+        f"{name}-{subject.name}",
+        partial(_judge_pools, test, subject.defense, correct, transfers, pools),
+        cost=[Passes(subject.defense, x.images) for x in transfers.values()],
+        placeholder=partial(_nothing_broken, transfers),
+        key=(test, subject.defense, transfers, source),
+    )
+    return {name: protocol.study._perform(stage)}
 
 
 @dataclasses.dataclass
@@ -79,38 +122,9 @@ class Transferred(ThreatModel):
     source: Any
     """The attacker's model, as any entry that may be a defense."""
 
-    def _pool(
-        self, protocol: Protocol, stage: str, source: Defense, transfer: Transfer
-    ) -> np.ndarray:
-        """One attack's examples of the first test images, made once for all defenses."""
-        if stage not in protocol.pools:
-            count = min(len(protocol.test.labels), round(_POOL_FACTOR * transfer.images))
-            protocol.pools[stage] = protocol.study._perform(
-                Stage(
-                    stage,
-                    partial(ImageSet.craft, protocol.test, source, transfer, np.arange(count)),
-                    cost=[Passes(source, count * passes_of(transfer.attack))],
-                    placeholder=partial(placeholder_images, count),
-                )
-            )
-        return protocol.pools[stage]
-
     def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
-        source = protocol.study.defense(self.source, name)
-        protocol.add_agreement(name, name, source, subject)
-        test, transfers = protocol.test, protocol.transfers(attacks)
-        pools = {
-            attack: self._pool(protocol, f"{name}-examples-{attack}", source, transfer)
-            for attack, transfer in transfers.items()
-        }
-        stage = Stage(
-            f"{name}-{subject.name}",
-            partial(_judge_pools, test, subject.defense, subject.correct, transfers, pools),
-            cost=[Passes(subject.defense, x.images) for x in transfers.values()],
-            placeholder=partial(_nothing_broken, transfers),
-            key=(test, subject.defense, transfers, source),
-        )
-        return {name: protocol.study._perform(stage)}
+        source, transfers = protocol.study.defense(self.source, name), protocol.transfers(attacks)
+        return _transfer_from_shared(protocol, name, subject, name, source, transfers)
 
 
 def _craft_and_judge(
@@ -167,6 +181,9 @@ class _OwnCopy(ThreatModel):
             if isinstance(attack, PastGates):  # Its many steps average over the draws.
                 images = min(study.preset.white_box_images, study.preset.sign_images)
                 transfers[label] = Transfer(adapted(attack, 1, hard_steps), threat, False, images)
+        if subject.users_entry is None and is_plain_buzz(subject.name):
+            shared = f"{name}-buzz"
+            return _transfer_from_shared(protocol, name, subject, shared, copy, transfers)
         return _transfer_from(protocol, name, subject, copy, transfers)
 
 

@@ -51,7 +51,7 @@ _VARIANTS = {
         "control-base",
     ),
     "autoencoders": (
-        "frd-online-amp-authors-vae",
+        *(f"frd-online-{x}-authors-vae" for x in ("joint", "amp", "pha")),
         "frd-online-amp-text-vae",
         "frd-online-amp-pca",
         "frd-online-amp",
