@@ -22,8 +22,6 @@ from jaxdef.training.supervised import train
 
 _EXTRACTORS = {"base": attrgetter("victim"), "online": attrgetter("extractor")}
 _DOMAINS = {"joint": "joint", "amp": "amplitude", "pha": "phase"}
-# The authors' code trains with no KL term, and their text has one.
-_KL_WEIGHTS = {"authors": 0.0, "text": 0.1}
 # Added to the seed for Table 3's extractors. It follows the offsets of the study's `NETWORKS`.
 _SIDE_SEED = 8
 
@@ -116,17 +114,12 @@ def _cd_vae(study: Any) -> Transform:
     return vae
 
 
-def _paper_vae(short: str, version: str, study: Any) -> Transform:
-    """Train a frequency VAE with only the paper's layers, as its text or its code has it."""
-    preset, name = study.preset, f"vae-{short}-{version}"
-    vae: Transform
-    if short == "joint":
-        halves: list[Any] = [_paper_vae(x, version, study) for x in ("amp", "pha")]
-        vae = detectors.JointReconstruction(*halves)
-    else:
-        inputs = detectors.train_vae, study.train.pixels, _DOMAINS[short], preset.paper_vae_recipe
-        options = {"latent": preset.latent, "kl_weight": _KL_WEIGHTS[version], "shortcut": False}
-        vae = study.cached(f"train-{name}", *inputs, **options, seed=study.seed)
+def _paper_vae(version: str, kl_weight: float, study: Any) -> Transform:
+    """Train an amplitude VAE with only the paper's layers, as its text or its code has it."""
+    preset, name = study.preset, f"vae-amp-{version}"
+    inputs = detectors.train_vae, study.train.pixels, "amplitude", preset.paper_vae_recipe
+    options = {"latent": preset.latent, "kl_weight": kl_weight, "shortcut": False}
+    vae = study.cached(f"train-{name}", *inputs, **options, seed=study.seed)
     return study._other_reconstructions.setdefault(name, vae)
 
 
@@ -228,11 +221,8 @@ COMPARISONS = {
         "control-mixture": _on_mixture("control-mixture", lambda study: Activations(study.victim)),
     },
     "autoencoders": {
-        **{
-            f"frd-online-{x}-authors-vae": _online(partial(_paper_vae, x, "authors"))
-            for x in _DOMAINS
-        },
-        "frd-online-amp-text-vae": _online(partial(_paper_vae, "amp", "text")),
+        "frd-online-amp-authors-vae": _online(partial(_paper_vae, "authors", 0.0)),
+        "frd-online-amp-text-vae": _online(partial(_paper_vae, "text", 0.1)),
         "frd-online-amp-pca": _online(lambda study: study._pca("amplitude", "pca-amp")),
     },
 }

@@ -51,7 +51,7 @@ _VARIANTS = {
         "control-base",
     ),
     "autoencoders": (
-        *(f"frd-online-{x}-authors-vae" for x in ("joint", "amp", "pha")),
+        "frd-online-amp-authors-vae",
         "frd-online-amp-text-vae",
         "frd-online-amp-pca",
         "frd-online-amp",
