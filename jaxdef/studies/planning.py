@@ -38,22 +38,26 @@ from jaxdef.studies.stage import GRADIENT, TRAINING_STEP, Stage
 _COMPILATION_SECONDS = 2.0
 # For one of BaRT's transforms on one channel of one image.
 _TRANSFORM_SECONDS = 7e-5
-# A model is timed for at least this long, so that a call's fixed cost is negligible.
+# A model's batches are timed for at least this long.
 _TIMED_SECONDS = 0.1
 
 
 def _timed(model: Defense, shape: tuple[int, ...]) -> float:
     """Measure the seconds that one image takes through a model's search copy."""
     count = jax.local_device_count() * lanes_per_device(math.prod(shape))
-    images = np.zeros((count, *shape), np.float32)
-    run = functools.partial(map_images, model, images, jax.random.key(0), rewrite=True)
-    run()  # Compiles it.
-    batches, seconds = 0, 0.0
-    while seconds < _TIMED_SECONDS:
-        batches = max(4 * batches, 1)
+    images, key = np.zeros((count, *shape), np.float32), jax.random.key(0)
+
+    def seconds_for(batches: int) -> float:
         started = time.perf_counter()
-        run(indices=np.zeros(batches * count, np.int32))
-        seconds = time.perf_counter() - started
+        map_images(model, images, key, indices=np.zeros(batches * count, np.int32), rewrite=True)
+        return time.perf_counter() - started
+
+    seconds_for(1)  # Compiles it.
+    # Subtract a call's fixed cost, such as packing the weights, which can be that of many batches.
+    fixed, batches, seconds = seconds_for(1), 1, 0.0
+    while seconds < max(_TIMED_SECONDS, 2 * fixed):
+        batches *= 4
+        seconds = seconds_for(1 + batches) - fixed
     return seconds / (batches * count)
 
 

@@ -196,11 +196,11 @@ def test_a_dry_run_leaves_a_calls_fixed_cost_out_of_its_rate(monkeypatch):
     clock = SimpleNamespace(now=0.0)
 
     def map_images(model, images, key, rewrite, indices=()):
-        clock.now += 0.005 + 1e-5 * len(indices)
+        clock.now += 0.2 + 1e-5 * len(indices)
 
     monkeypatch.setattr(planning, "map_images", map_images)
     monkeypatch.setattr(planning, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    assert planning._timed(None, (28, 28, 1)) == pytest.approx(1e-5, rel=0.06)
+    assert planning._timed(None, (28, 28, 1)) == pytest.approx(1e-5)
 
 
 def test_one_stage_name_with_other_arguments_is_computed_anew(study):
