@@ -14,7 +14,7 @@ from jaxdef.core.errors import InputError
 from jaxdef.core.images import check_images, to_float
 from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.threats import clip_pixels
-from jaxdef.detectors.reconstruction.spectrum import join, split
+from jaxdef.detectors.reconstruction.spectrum import join, polar, split
 from jaxdef.models.layers import Variables, fold, initialise
 from jaxdef.models.vae import VAE, Refiner, Shortcut
 from jaxdef.search.predict import map_images
@@ -56,7 +56,7 @@ class _Coding(Pytree, saved_as="vae-coding"):
         if self.domain == "amplitude":  # Raw amplitudes span orders of magnitude.
             coded = _log(amplitude) - self.mean
         else:  # An angle wraps around; its cosine and sine do not.
-            coded = jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1)
+            coded = jnp.concatenate([phase.real, phase.imag], -1)
         return jnp.fft.fftshift(coded, (1, 2))  # Neighbouring frequencies become neighbours.
 
     def __call__(self, key: Array, images: Array) -> Array:
@@ -72,7 +72,7 @@ class _Coding(Pytree, saved_as="vae-coding"):
         if self.domain == "amplitude":
             return join(jax.nn.relu(jnp.exp(output + self.mean) - self.floor), phase)
         cosine, sine = jnp.split(output, 2, -1)
-        return join(amplitude, jnp.arctan2(sine, cosine + 1e-6))
+        return join(amplitude, polar(cosine + 1e-6, sine)[1])
 
 
 def _log(amplitude: Array) -> Array:
