@@ -29,6 +29,10 @@ ANALYSES = (
     *("shared-source", "real-attacks", "newer-attacks", "adaptive"),
     *("patches", "layers", "strengths", "transfers"),
 )
+# The online extractor does not know CIFAR-100's classes, so it cannot be a source.
+CIFAR100_ANALYSES = ANALYSES[1:]
+
+Settings = dict[str, Any]
 
 
 class Enlarged(jaxdef.Transform):
@@ -50,11 +54,24 @@ def public_rows(name: str) -> dict[str, Any]:
 
 
 def compare(
-    study: studies.DetectionStudy, out: Path, more: dict[str, Any], analyses: tuple[str, ...]
+    study: studies.DetectionStudy, out: Path, rows: dict[str, Any], analyses: tuple[str, ...]
 ) -> None:
-    results = studies.compare_detectors(study, study.detectors | more, analyses=analyses)
+    results = studies.compare_detectors(study, rows, analyses=analyses)
     results.save(out)
     print(results)
+
+
+def cifar10_models(data: str, preset: str, victim: str, extractor: str, source: str) -> Settings:
+    """Three published networks. The attacker's second source is a CNN that is trained here."""
+    recipe = studies.DetectionStudy(data, preset).preset.recipe.replace(epochs=8)
+    sources = source, functools.partial(jaxdef.train, arch="medium-cnn", recipe=recipe)
+    return {"victim": victim, "extractor": extractor, "sources": sources}
+
+
+def papers_layers(epochs: int) -> Settings:
+    """The settings that give the VAEs the paper's layers and optimiser."""
+    recipe = jaxdef.Recipe(epochs, 128, "sgd", 0.01, "steps", weight_decay=1e-4)
+    return {"shortcut": False, "refine": False, "vae_recipe": recipe}
 
 
 def cifar10(
@@ -67,40 +84,72 @@ def cifar10(
     public: tuple[str, ...] = (*PUBLIC,),
     analyses: tuple[str, ...] = ANALYSES,
 ) -> None:
-    """Three published networks. The attacker's second source is a CNN that is trained here."""
-    recipe = studies.DetectionStudy(data, preset).preset.recipe.replace(epochs=8)
-    sources = source, functools.partial(jaxdef.train, arch="medium-cnn", recipe=recipe)
-    models = {"victim": victim, "extractor": extractor, "sources": sources}
+    """Every detector, with the preset's VAEs."""
+    models = cifar10_models(data, preset, victim, extractor, source)
     study = studies.DetectionStudy(data, preset, cache=out, side_images=2000, **models)
     more = {name: name for name in VARIANTS}
-    compare(study, out, more | {x: y for z in public for x, y in public_rows(z).items()}, analyses)
+    more |= {x: y for name in public for x, y in public_rows(name).items()}
+    compare(study, out, study.detectors | more, analyses)
+
+
+def papers_vaes(
+    data: str,
+    victim: str,
+    extractor: str,
+    source: str,
+    out: Path,
+    preset: str = "cpu",
+    vae_epochs: int = 50,
+    cd_epochs: int = 7,
+) -> None:
+    """PRD and FRD on CIFAR-10 with the paper's own VAEs, beside SID and CD-VAE (Table 5)."""
+    models = cifar10_models(data, preset, victim, extractor, source)
+    cd_recipe = jaxdef.Recipe(cd_epochs, 256, "adam", 0.001)
+    cd_vae = {"cd_recipe": cd_recipe, "cd_latent": 2048, "cd_arch": "small-wrn"}
+    changes = papers_layers(vae_epochs) | cd_vae | {"side_images": None}
+    study = studies.DetectionStudy(data, preset, cache=out, **models, **changes)
+    families = "sid", "prd", "frd", "control"
+    rows = {name: x for name, x in study.detectors.items() if name.startswith(families)}
+    compare(study, out, rows, ("cd-vae", "transfers"))
 
 
 def cifar100(
     data: str,
+    victim: str,
     extractor: str,
-    source: str,
     cifar10_data: str,
     cifar10_out: Path,
     out: Path,
     preset: str = "cpu",
     epochs: int = 20,
+    vae_epochs: int = 50,
+    analyses: tuple[str, ...] = CIFAR100_ANALYSES,
 ) -> None:
-    """The victim and a second source are trained here. As in the paper, the VAEs are CIFAR-10's."""
-    first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out)
+    """A published victim, with sources that are trained here.
+
+    As in the paper, the VAEs are CIFAR-10's. `cifar10_out` is the folder of `papers-vaes`.
+    """
+    layers = papers_layers(vae_epochs)
+    first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out, **layers)
     vaes = {domain: first.vae(domain) for domain in ("pixel", "amplitude", "phase")}
     recipe, shorter = jaxdef.Recipe.fast(epochs), jaxdef.Recipe.fast(min(epochs, 10))
-    victim = functools.partial(jaxdef.train, arch="small-wrn", recipe=recipe)
-    second = functools.partial(jaxdef.train, arch="small-vgg", recipe=shorter)
-    models = {"victim": victim, "extractor": extractor, "sources": (source, second), "vaes": vaes}
+    sources = (
+        functools.partial(jaxdef.train, arch="small-wrn", recipe=recipe),
+        functools.partial(jaxdef.train, arch="small-vgg", recipe=shorter),
+    )
+    models = {"victim": victim, "extractor": extractor, "sources": sources, "vaes": vaes}
     designs = {"arch": "small-wrn", "second_arch": "fast-cnn-narrow", "recipe": shorter}
     # With one step of PGD, this recipe learns to resist that step and no other attack.
     robust = {"robust_recipe": jaxdef.Recipe.fast(min(epochs, 4)), "robust_steps": 2}
-    changes = designs | robust | {"attack_images": 500}
+    # The published victim is slow, so it gets fewer images.
+    sizes = {"held_out": 2000, "test_images": 2500, "attack_images": 400, "real_images": 100}
+    sizes |= {"side_images": 2000, "adaptive_images": 32, "patch_images": 16}
+    changes = layers | designs | robust | sizes
     study = studies.DetectionStudy(data, preset, cache=out, **models, **changes)
-    compare(study, out, {"control-mixture": "control-mixture"}, ())
+    compare(study, out, study.detectors | {"control-mixture": "control-mixture"}, analyses)
 
 
 if __name__ == "__main__":
+    commands = {"cifar10": cifar10, "papers-vaes": papers_vaes, "cifar100": cifar100}
     with jaxdef.show_progress():
-        tyro.extras.subcommand_cli_from_dict({"cifar10": cifar10, "cifar100": cifar100})
+        tyro.extras.subcommand_cli_from_dict(commands)
