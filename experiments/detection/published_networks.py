@@ -32,8 +32,6 @@ ANALYSES = (
 # The online extractor does not know CIFAR-100's classes, so it cannot be a source.
 CIFAR100_ANALYSES = ANALYSES[1:]
 
-Settings = dict[str, Any]
-
 
 class Enlarged(jaxdef.Transform):
     """An extractor that was trained on larger images."""
@@ -61,19 +59,6 @@ def compare(
     print(results)
 
 
-def cifar10_models(data: str, preset: str, victim: str, extractor: str, source: str) -> Settings:
-    """Three published networks. The attacker's second source is a CNN that is trained here."""
-    recipe = studies.DetectionStudy(data, preset).preset.recipe.replace(epochs=8)
-    sources = source, functools.partial(jaxdef.train, arch="medium-cnn", recipe=recipe)
-    return {"victim": victim, "extractor": extractor, "sources": sources}
-
-
-def papers_layers(epochs: int) -> Settings:
-    """The settings that give the VAEs the paper's layers and optimiser."""
-    recipe = jaxdef.Recipe(epochs, 128, "sgd", 0.01, "steps", weight_decay=1e-4)
-    return {"shortcut": False, "refine": False, "vae_recipe": recipe}
-
-
 def cifar10(
     data: str,
     victim: str,
@@ -84,33 +69,48 @@ def cifar10(
     public: tuple[str, ...] = (*PUBLIC,),
     analyses: tuple[str, ...] = ANALYSES,
 ) -> None:
-    """Every detector, with the preset's VAEs."""
-    models = cifar10_models(data, preset, victim, extractor, source)
+    """Three published networks. The attacker's second source is a CNN that is trained here."""
+    recipe = studies.DetectionStudy(data, preset).preset.recipe.replace(epochs=8)
+    sources = source, functools.partial(jaxdef.train, arch="medium-cnn", recipe=recipe)
+    models = {"victim": victim, "extractor": extractor, "sources": sources}
     study = studies.DetectionStudy(data, preset, cache=out, side_images=2000, **models)
     more = {name: name for name in VARIANTS}
     more |= {x: y for name in public for x, y in public_rows(name).items()}
     compare(study, out, study.detectors | more, analyses)
 
 
+def papers_layers(epochs: int) -> dict[str, Any]:
+    """The settings that give the VAEs the paper's layers and optimiser."""
+    recipe = jaxdef.Recipe(epochs, 128, "sgd", 0.01, "steps", weight_decay=1e-4)
+    return {"shortcut": False, "refine": False, "vae_recipe": recipe}
+
+
 def papers_vaes(
     data: str,
     victim: str,
     extractor: str,
-    source: str,
     out: Path,
     preset: str = "cpu",
     vae_epochs: int = 50,
-    cd_epochs: int = 7,
+    cd_epochs: int = 3,
 ) -> None:
-    """PRD and FRD on CIFAR-10 with the paper's own VAEs, beside SID and CD-VAE (Table 5)."""
-    models = cifar10_models(data, preset, victim, extractor, source)
+    """FRD with the paper's own VAEs, beside the preset's VAE and CD-VAE (Table 5).
+
+    The attacker's sources are all the preset's.
+    """
+    presets_vae = studies.DetectionStudy(data, preset, cache=out).vae("amplitude")
     cd_recipe = jaxdef.Recipe(cd_epochs, 256, "adam", 0.001)
     cd_vae = {"cd_recipe": cd_recipe, "cd_latent": 2048, "cd_arch": "small-wrn"}
     changes = papers_layers(vae_epochs) | cd_vae | {"side_images": None}
-    study = studies.DetectionStudy(data, preset, cache=out, **models, **changes)
-    families = "sid", "prd", "frd", "control"
-    rows = {name: x for name, x in study.detectors.items() if name.startswith(families)}
-    compare(study, out, rows, ("cd-vae", "transfers"))
+    study = studies.DetectionStudy(
+        data, preset, victim=victim, extractor=extractor, cache=out, **changes
+    )
+    names = "frd-online-joint", "frd-online-amp", "frd-online-pha", "control-online"
+    rows = {name: study.detectors[name] for name in names}
+    rows["frd-online-amp-shortcut"] = detectors.FRD(
+        study.extractor, presets_vae, "concatenated", three_way=True
+    )
+    compare(study, out, rows, ("cd-vae",))
 
 
 def cifar100(
@@ -121,30 +121,23 @@ def cifar100(
     cifar10_out: Path,
     out: Path,
     preset: str = "cpu",
-    epochs: int = 20,
-    vae_epochs: int = 50,
+    epochs: int = 10,
     analyses: tuple[str, ...] = CIFAR100_ANALYSES,
 ) -> None:
-    """A published victim, with sources that are trained here.
-
-    As in the paper, the VAEs are CIFAR-10's. `cifar10_out` is the folder of `papers-vaes`.
-    """
-    layers = papers_layers(vae_epochs)
-    first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out, **layers)
+    """A published victim, with sources that are trained here. The VAEs are CIFAR-10's."""
+    first = studies.DetectionStudy(cifar10_data, preset, cache=cifar10_out)
     vaes = {domain: first.vae(domain) for domain in ("pixel", "amplitude", "phase")}
-    recipe, shorter = jaxdef.Recipe.fast(epochs), jaxdef.Recipe.fast(min(epochs, 10))
-    sources = (
-        functools.partial(jaxdef.train, arch="small-wrn", recipe=recipe),
-        functools.partial(jaxdef.train, arch="small-vgg", recipe=shorter),
-    )
+    recipe = jaxdef.Recipe.fast(epochs)
+    archs = "small-wrn", "small-vgg"
+    sources = [functools.partial(jaxdef.train, arch=x, recipe=recipe) for x in archs]
     models = {"victim": victim, "extractor": extractor, "sources": sources, "vaes": vaes}
-    designs = {"arch": "small-wrn", "second_arch": "fast-cnn-narrow", "recipe": shorter}
+    designs = {"arch": "small-wrn", "second_arch": "fast-cnn-narrow", "recipe": recipe}
     # With one step of PGD, this recipe learns to resist that step and no other attack.
     robust = {"robust_recipe": jaxdef.Recipe.fast(min(epochs, 4)), "robust_steps": 2}
     # The published victim is slow, so it gets fewer images.
-    sizes = {"held_out": 2000, "test_images": 2500, "attack_images": 400, "real_images": 100}
+    sizes = {"held_out": 1500, "test_images": 2000, "attack_images": 300, "real_images": 100}
     sizes |= {"side_images": 2000, "adaptive_images": 32, "patch_images": 16}
-    changes = layers | designs | robust | sizes
+    changes = designs | robust | sizes
     study = studies.DetectionStudy(data, preset, cache=out, **models, **changes)
     compare(study, out, study.detectors | {"control-mixture": "control-mixture"}, analyses)
 
