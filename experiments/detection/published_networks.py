@@ -101,7 +101,9 @@ def papers_vaes(
     presets_vae = studies.DetectionStudy(data, preset, cache=out).vae("amplitude")
     cd_recipe = jaxdef.Recipe(cd_epochs, 256, "adam", 0.001)
     cd_vae = {"cd_recipe": cd_recipe, "cd_latent": 2048, "cd_arch": "small-wrn"}
-    changes = papers_layers(vae_epochs) | cd_vae | {"side_images": None}
+    sizes = {"train_images": 45_000, "side_images": None, "held_out": 2000, "test_images": 3000}
+    sizes |= {"attack_images": 500}
+    changes = papers_layers(vae_epochs) | cd_vae | sizes
     study = studies.DetectionStudy(
         data, preset, victim=victim, extractor=extractor, cache=out, **changes
     )
