@@ -92,26 +92,27 @@ def papers_vaes(
     out: Path,
     preset: str = "cpu",
     vae_epochs: int = 50,
-    cd_epochs: int = 3,
+    cd_epochs: int = 2,
 ) -> None:
-    """FRD with the paper's own VAEs, beside the preset's VAE and CD-VAE (Table 5).
+    """FRD with the paper's own phase VAE, beside the preset's VAEs and CD-VAE (Table 5).
 
     The attacker's sources are all the preset's.
     """
-    presets_vae = studies.DetectionStudy(data, preset, cache=out).vae("amplitude")
+    usual = studies.DetectionStudy(data, preset, cache=out)
     cd_recipe = jaxdef.Recipe(cd_epochs, 256, "adam", 0.001)
     cd_vae = {"cd_recipe": cd_recipe, "cd_latent": 2048, "cd_arch": "small-wrn"}
-    sizes = {"train_images": 45_000, "side_images": None, "held_out": 2000, "test_images": 3000}
-    sizes |= {"attack_images": 500}
-    changes = papers_layers(vae_epochs) | cd_vae | sizes
+    sizes = {"train_images": 45_000, "side_images": None, "held_out": 1500, "test_images": 2000}
+    changes = papers_layers(vae_epochs) | cd_vae | sizes | {"attack_images": 400}
     study = studies.DetectionStudy(
         data, preset, victim=victim, extractor=extractor, cache=out, **changes
     )
-    names = "frd-online-joint", "frd-online-amp", "frd-online-pha", "control-online"
-    rows = {name: study.detectors[name] for name in names}
-    rows["frd-online-amp-shortcut"] = detectors.FRD(
-        study.extractor, presets_vae, "concatenated", three_way=True
-    )
+    frd = functools.partial(detectors.FRD, study.extractor, compare="concatenated", three_way=True)
+    rows = {
+        "frd-online-amp": frd(usual.vae("amplitude")),
+        "frd-online-pha": frd(usual.vae("phase")),
+        "frd-online-pha-papers-vae": study.detectors["frd-online-pha"],
+        "control-online": study.detectors["control-online"],
+    }
     compare(study, out, rows, ("cd-vae",))
 
 
