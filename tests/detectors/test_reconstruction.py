@@ -18,6 +18,7 @@ IMAGES = np.random.default_rng(0).random((2, 7, 10, 3), np.float32)
 def test_splitting_matches_numpy_and_joining_returns_the_image():
     amplitude, phase = split(IMAGES)
     spectrum = np.fft.fft2(IMAGES, axes=(1, 2), norm="ortho")
+    np.testing.assert_allclose(amplitude * phase, spectrum, atol=1e-5)
     np.testing.assert_allclose(amplitude, abs(spectrum), atol=1e-5)
     np.testing.assert_allclose(phase, np.exp(1j * np.angle(spectrum)), atol=1e-3)
     np.testing.assert_allclose(join(amplitude, phase), IMAGES, atol=1e-5)
@@ -26,7 +27,7 @@ def test_splitting_matches_numpy_and_joining_returns_the_image():
 @pytest.mark.parametrize("level", [0.0, 0.5])
 def test_gradients_are_finite_on_a_constant_image(level):
     def total(images):
-        return sum(part.real.sum() for part in (*split(images), join(*split(images))))
+        return sum((x.real + x.imag).sum() for x in (*split(images), join(*split(images))))
 
     assert np.isfinite(jax.jit(jax.grad(total))(jnp.full((1, 8, 8, 3), level))).all()
 
