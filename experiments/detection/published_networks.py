@@ -21,9 +21,9 @@ PUBLIC = {
 # Among the main rows, and not as analyses of their own, these share the networks' passes.
 VARIANTS = (
     *("frd-online-amp-absolute", "frd-online-pha-absolute", "signed-change-online-pha"),
-    *("frd-online-amp-authors-vae", "frd-online-amp-text-vae", "frd-online-amp-pca"),
+    *(f"frd-online-{x}-authors-vae" for x in ("joint", "amp", "pha")),
     *("mrd-vaes", "mrd-no-reconstruction", "mrd-white-box", "mrd-one-attack", "control-mixture"),
-    "ranked-logits",
+    *("frd-online-amp-pca", "ranked-logits"),
 )
 ANALYSES = (
     *("shared-source", "real-attacks", "newer-attacks", "adaptive"),
@@ -51,6 +51,14 @@ def public_rows(name: str) -> dict[str, Any]:
     return {f"frd-{name}-amp": frd, f"control-{name}": detectors.Activations(extractor)}
 
 
+def cd_vae_row(study: studies.DetectionStudy) -> detectors.Method:
+    """Table 5's rival, with the published layers and latent, and as much training as fits a CPU."""
+    train, recipe = study.train, jaxdef.Recipe(2, 256, "adam", 0.001)
+    inputs = detectors.train_cd_vae, train.pixels, train.labels, "small-wrn", recipe
+    vae = study.cached("train-cd-vae", *inputs, latent=2048, shortcut=False, seed=study.seed)
+    return detectors.ActivationChange(study.extractor, vae, "concatenated", three_way=True)
+
+
 def compare(
     study: studies.DetectionStudy, out: Path, rows: dict[str, Any], analyses: tuple[str, ...]
 ) -> None:
@@ -66,54 +74,22 @@ def cifar10(
     source: str,
     out: Path,
     preset: str = "cpu",
+    vae_epochs: int = 50,
     public: tuple[str, ...] = (*PUBLIC,),
     analyses: tuple[str, ...] = ANALYSES,
 ) -> None:
     """Three published networks. The attacker's second source is a CNN that is trained here."""
-    recipe = studies.DetectionStudy(data, preset).preset.recipe.replace(epochs=8)
+    usual = studies.DetectionStudy(data, preset)
+    recipe = usual.preset.recipe.replace(epochs=8)
     sources = source, functools.partial(jaxdef.train, arch="medium-cnn", recipe=recipe)
     models = {"victim": victim, "extractor": extractor, "sources": sources}
-    study = studies.DetectionStudy(data, preset, cache=out, side_images=2000, **models)
-    more = {name: name for name in VARIANTS}
+    # With the usual training images, the VAEs are those that `cifar100` asks for.
+    changes = {"train_images": len(usual.train), "side_images": 2000}
+    changes["paper_vae_recipe"] = usual.preset.paper_vae_recipe.replace(epochs=vae_epochs)
+    study = studies.DetectionStudy(data, preset, cache=out, **models, **changes)
+    more = {name: name for name in VARIANTS} | {"cd-vae-online": studies.FromStudy(cd_vae_row)}
     more |= {x: y for name in public for x, y in public_rows(name).items()}
     compare(study, out, study.detectors | more, analyses)
-
-
-def papers_layers(epochs: int) -> dict[str, Any]:
-    """The settings that give the VAEs the paper's layers and optimiser."""
-    recipe = jaxdef.Recipe(epochs, 128, "sgd", 0.01, "steps", weight_decay=1e-4)
-    return {"shortcut": False, "refine": False, "vae_recipe": recipe}
-
-
-def papers_vaes(
-    data: str,
-    victim: str,
-    extractor: str,
-    out: Path,
-    preset: str = "cpu",
-    vae_epochs: int = 50,
-    cd_epochs: int = 2,
-) -> None:
-    """FRD with the paper's own phase VAE, beside the preset's VAEs and CD-VAE (Table 5).
-
-    The attacker's sources are all the preset's.
-    """
-    usual = studies.DetectionStudy(data, preset, cache=out)
-    cd_recipe = jaxdef.Recipe(cd_epochs, 256, "adam", 0.001)
-    cd_vae = {"cd_recipe": cd_recipe, "cd_latent": 2048, "cd_arch": "small-wrn"}
-    sizes = {"train_images": 45_000, "side_images": None, "held_out": 1500, "test_images": 2000}
-    changes = papers_layers(vae_epochs) | cd_vae | sizes | {"attack_images": 400}
-    study = studies.DetectionStudy(
-        data, preset, victim=victim, extractor=extractor, cache=out, **changes
-    )
-    frd = functools.partial(detectors.FRD, study.extractor, compare="concatenated", three_way=True)
-    rows = {
-        "frd-online-amp": frd(usual.vae("amplitude")),
-        "frd-online-pha": frd(usual.vae("phase")),
-        "frd-online-pha-papers-vae": study.detectors["frd-online-pha"],
-        "control-online": study.detectors["control-online"],
-    }
-    compare(study, out, rows, ("cd-vae",))
 
 
 def cifar100(
@@ -146,6 +122,6 @@ def cifar100(
 
 
 if __name__ == "__main__":
-    commands = {"cifar10": cifar10, "papers-vaes": papers_vaes, "cifar100": cifar100}
+    commands = {"cifar10": cifar10, "cifar100": cifar100}
     with jaxdef.show_progress():
         tyro.extras.subcommand_cli_from_dict(commands)

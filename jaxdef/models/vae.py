@@ -58,7 +58,9 @@ class Shortcut(Pytree, saved_as="vae-shortcut"):
 
         centre = inputs.mean(0)
         rows = ((inputs - centre) * weights).reshape(len(inputs), -1)
-        _, singular_values, axes = randomized_svd(rows, latent, n_iter=2, random_state=seed)
+        # Keep the default iterations. With under three, scikit-learn does not normalise between
+        # them, and in float32 the later axes are then rounding noise.
+        _, singular_values, axes = randomized_svd(rows, latent, random_state=seed)
         spreads = singular_values / np.float32(len(rows) ** 0.5) + np.float32(1e-4)
         return cls(centre, weights, axes, spreads)
 

@@ -7,6 +7,7 @@ import jaxdef
 from jaxdef import detectors
 from jaxdef.detectors.reconstruction.autoencoder import coding_for, principal_components
 from jaxdef.detectors.reconstruction.spectrum import join, split
+from jaxdef.models.vae import Shortcut
 from jaxdef.search.predict import map_images
 from jaxdef.storage.checkpoints.codec import decode, encode
 from jaxdef.storage.fingerprints.objects import Identity
@@ -36,6 +37,17 @@ def test_gradients_are_finite_on_a_constant_image(level):
 def test_a_perfect_autoencoder_would_return_the_image(domain):
     coding = coding_for(IMAGES, domain, 1, shortcut=False, seed=0)
     np.testing.assert_allclose(coding.decode(coding.encode(IMAGES), IMAGES), IMAGES, atol=1e-4)
+
+
+def test_principal_components_are_exact_even_where_their_spreads_fall_a_thousandfold():
+    random = np.random.default_rng(0)
+    axes = np.linalg.qr(random.normal(size=(64, 64)))[0]
+    rows = (random.normal(size=(500, 64)) * np.geomspace(1, 1e-4, 64) @ axes).astype(np.float32)
+    shortcut = Shortcut.of(rows, np.ones(64, np.float32), 48, seed=0)
+    exact = np.linalg.svd(rows - rows.mean(0, np.float64), compute_uv=False)
+    np.testing.assert_allclose(shortcut.spreads - 1e-4, exact[:48] / 500**0.5, rtol=0.01)
+    error = ((shortcut.decode(shortcut.encode(rows)) - rows) ** 2).sum()
+    assert error == pytest.approx((exact[48:] ** 2).sum(), rel=0.01)
 
 
 @pytest.fixture(scope="module")

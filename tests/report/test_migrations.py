@@ -73,10 +73,11 @@ def test_an_older_studys_overall_figures_cover_every_black_box_attacker(tmp_path
     lines = [f"{name},all,delta,{x}" for name, x in (figures | {"all": 0.3}).items()]
     lines += ["all,all,worst_delta,0.4", "all,all,lead,0.1", "all,all,worst_lead,-0.2"]
     lines += ["clean,none,gamma,0", "own-buzz,mim,defense_accuracy,0.5"]
+    lines += ["all,all,worst_case_accuracy,0.6", "own-buzz,all,worst_case_accuracy,0.45"]
     with (tmp_path / "results.csv").open("a") as file:
         file.writelines(f"net,{line},2,-0.5,1,\n" for line in lines)
     overall = Results.load(tmp_path).select(threat_model="all").rows
-    expected = [("delta", 0.4), ("paper_delta", 0.3), ("lead", -0.2)]
+    expected = [("delta", 0.4), ("paper_delta", 0.3), ("lead", -0.2), ("worst_case_accuracy", 0.45)]
     assert [(row.metric, row.value) for row in overall] == expected
 
     for_the_manual.main(tmp_path)

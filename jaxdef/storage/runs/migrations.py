@@ -64,7 +64,7 @@ def _widen_overall_figures(run: Run) -> None:
     for row in run.rows:
         if row.threat_model != "all":
             rows.append(row)
-        elif row.metric in ("delta", "defense_accuracy"):
+        elif row.metric in ("delta", "defense_accuracy", "worst_case_accuracy"):
             parts = run.where(subject=row.subject, attack="all", metric=row.metric)
             parts = [row, *(x for x in parts if x.threat_model in black_box)]
             worst = (max if row.metric == "delta" else min)(parts, key=lambda x: x.value)

@@ -35,16 +35,23 @@ class TwoSidedStudy(Study):
             theirs._victim = None
         return theirs
 
+    def _are_same(self, theirs: Defense, ours: Defense) -> bool:
+        """Whether the attacker's model is the defender's, as when its trainer ignores the seed.
+
+        It is never so in a dry run, whose placeholders are all alike.
+        """
+        return not self._plan and Identity().of(theirs) == Identity().of(ours)
+
     @property
     def victim(self) -> Defense:
         """The undefended classifier."""
-        trained_again = self._victim is not None and not is_ready(self._victim)
-        # A dry run's placeholders are all alike.
-        if self._defender and trained_again and not self._plan:
-            # A trainer that ignores the seed would hand the attacker the defender's own weights.
-            theirs, ours = super().victim, self._defender.victim
-            if Identity().of(theirs) == Identity().of(ours):
-                self._victim, self._built = None, {}
+        is_untrained = self._victim is not None and "victim" not in self._built
+        if (
+            self._defender
+            and is_untrained
+            and self._are_same(super().victim, self._defender.victim)
+        ):
+            self._victim, self._built = None, {}  # The attacker trains the preset's instead.
         return super().victim
 
     def cached(

@@ -13,7 +13,6 @@ from jaxdef.attacks.gradient.adaptive import Adaptive, WithBPDA
 from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.defenses import Blacklight, Ensemble, RandomMember, Vote
-from jaxdef.storage.fingerprints.objects import Identity
 from jaxdef.studies.buzz.study import ADDITIONS, BuzzStudy
 from jaxdef.studies.entries import is_ready
 
@@ -62,9 +61,7 @@ def copy_of_users(study: BuzzStudy, name: str, entry: Any, original: Defense) ->
     if is_ready(entry) and not isinstance(entry, ADDITIONS):
         return None
     copy = study._attacker().defense(entry, name)
-    # A dry run's placeholders are all alike.
-    is_original = not study._plan and Identity().of(copy) == Identity().of(original)
-    if is_original or why_no_gradient(WithBPDA(copy), study.data.image_shape):
+    if study._are_same(copy, original) or why_no_gradient(WithBPDA(copy), study.data.image_shape):
         return None
     return _for_gradients(copy)
 

@@ -22,6 +22,8 @@ from jaxdef.training.supervised import train
 
 _EXTRACTORS = {"base": attrgetter("victim"), "online": attrgetter("extractor")}
 _DOMAINS = {"joint": "joint", "amp": "amplitude", "pha": "phase"}
+# The weight of a VAE's KL term, in the authors' code and in the paper's text.
+_KL_WEIGHTS = {"authors": 0.0, "text": 0.1}
 # Added to the seed for Table 3's extractors. It follows the offsets of the study's `NETWORKS`.
 _SIDE_SEED = 8
 
@@ -114,12 +116,20 @@ def _cd_vae(study: Any) -> Transform:
     return vae
 
 
-def _paper_vae(version: str, kl_weight: float, study: Any) -> Transform:
-    """Train an amplitude VAE with only the paper's layers, as its text or its code has it."""
-    preset, name = study.preset, f"vae-amp-{version}"
-    inputs = detectors.train_vae, study.train.pixels, "amplitude", preset.paper_vae_recipe
-    options = {"latent": preset.latent, "kl_weight": kl_weight, "shortcut": False}
-    vae = study.cached(f"train-{name}", *inputs, **options, seed=study.seed)
+def _paper_vae(version: str, short: str, study: Any) -> Transform:
+    """Train a VAE with only the paper's layers, as its `text` or its `authors`' code has it.
+
+    `short` is a key of `_DOMAINS`.
+    """
+    preset, name = study.preset, f"vae-{short}-{version}"
+    if short == "joint":
+        vae = detectors.JointReconstruction(
+            *(_paper_vae(version, x, study) for x in ("amp", "pha"))
+        )
+    else:
+        inputs = detectors.train_vae, study.train.pixels, _DOMAINS[short], preset.paper_vae_recipe
+        options = {"latent": preset.latent, "kl_weight": _KL_WEIGHTS[version], "shortcut": False}
+        vae = study.cached(f"train-{name}", *inputs, **options, seed=study.seed)
     return study._other_reconstructions.setdefault(name, vae)
 
 
@@ -221,8 +231,11 @@ COMPARISONS = {
         "control-mixture": _on_mixture("control-mixture", lambda study: Activations(study.victim)),
     },
     "autoencoders": {
-        "frd-online-amp-authors-vae": _online(partial(_paper_vae, "authors", 0.0)),
-        "frd-online-amp-text-vae": _online(partial(_paper_vae, "text", 0.1)),
+        **{
+            f"frd-online-{x}-authors-vae": _online(partial(_paper_vae, "authors", x))
+            for x in _DOMAINS
+        },
+        "frd-online-amp-text-vae": _online(partial(_paper_vae, "text", "amp")),
         "frd-online-amp-pca": _online(lambda study: study._pca("amplitude", "pca-amp")),
     },
 }

@@ -51,10 +51,13 @@ _VARIANTS = {
         "control-base",
     ),
     "autoencoders": (
+        "frd-online-joint-authors-vae",
         "frd-online-amp-authors-vae",
+        "frd-online-pha-authors-vae",
         "frd-online-amp-text-vae",
         "frd-online-amp-pca",
         "frd-online-amp",
+        "frd-online-pha",
         "control-online",
     ),
 }
