@@ -4,6 +4,7 @@ from PIL import Image
 
 import jaxdef
 from jaxdef.cli import main
+from jaxdef.studies.buzz.own_copy import copy_of_built_in
 from jaxdef.studies.protect import study as protection
 
 MODEL = """
@@ -59,6 +60,13 @@ def test_it_protects_a_pytorch_model_and_reports_on_it(folder, sample, capsys, m
     answers = [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()]
     right = sum(x == str(y) for x, y in zip(answers, sample.test.labels[:32], strict=True))
     assert right >= 10 and "rejected" in answers
+
+
+def test_the_attacker_who_knows_the_design_is_given_the_users_model(sample, network):
+    study = protection.ProtectionStudy(sample, "quick", victim=network)
+    models = study.victim, copy_of_built_in(study, "vanilla")
+    ours, theirs = (jaxdef.predict(x, sample.test.pixels[:8]).scores for x in models)
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_a_folder_keeps_its_secret_seed_and_another_gets_its_own(tmp_path):

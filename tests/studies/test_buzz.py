@@ -19,7 +19,7 @@ from jaxdef.studies.buzz.protocol import Protocol, Transfer
 from jaxdef.studies.buzz.ranking import Ranking
 from jaxdef.studies.buzz.scoring import Attacked, add_leads, score, worst_case
 from jaxdef.studies.buzz.suitability import obstacles_in
-from jaxdef.studies.buzz.threat_models import _pool
+from jaxdef.studies.buzz.threat_models import _pool, _retry
 from jaxdef.studies.paper_figures import beside, buzz_figures, printed_rows
 
 TINY = {
@@ -276,6 +276,24 @@ def test_a_victim_that_ignores_the_seed_is_not_handed_to_the_attacker(sample, ne
     study, images = BuzzStudy(sample, victim=lambda x, y: network, **TINY), sample.test.pixels[:8]
     models = study.victim, copy_of_built_in(study, "vanilla")
     assert not np.allclose(*(jaxdef.predict(x, images).scores for x in models), atol=0.01)
+
+
+def test_retries_go_only_to_unbroken_images_and_any_success_counts(sample, network, monkeypatch):
+    test = Protocol(BuzzStudy(sample, victim=network, **TINY)).test
+    correct = np.asarray(jaxdef.predict(network, test.pixels).label == test.labels)
+    numbers, fgsm = np.flatnonzero(correct)[:24], jaxdef.attacks.FGSM()
+    tries = [Transfer(fgsm, jaxdef.Linf(x), False, images=24) for x in (0.03, 0.1, 0.001)]
+    small, large, _ = (
+        test.judge(network, x, numbers, test.craft(network, x, numbers)) for x in tries
+    )
+    earlier = [np.arange(40) % 4 == 0, np.arange(2) == 1]
+    first = (np.arange(24) % 4 == 0) | (np.arange(24) == 1)
+
+    given, craft = [], type(test).craft
+    monkeypatch.setattr(type(test), "craft", lambda *x: given.append(len(x[-1])) or craft(*x))
+    broken = _retry(test, network, correct, tries, network, earlier)
+    assert (broken == first | small | large).all() and (large & ~small & ~first).any()
+    assert given == [(~x).sum() for x in (first, first | small, broken) if not x.all()]
 
 
 def test_shared_examples_are_made_once_and_reach_every_image_that_a_row_needs(sample, network):

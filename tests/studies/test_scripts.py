@@ -11,7 +11,6 @@ import pytest
 
 import jaxdef
 from jaxdef.studies import BuzzStudy, DetectionStudy, compare_detectors
-from jaxdef.studies.buzz.ranking import Ranking
 
 pytestmark = pytest.mark.slow
 
@@ -105,23 +104,28 @@ def test_more_votes_cost_clean_accuracy_and_seeds_differ(folder, monkeypatch):
 
 
 def test_designs_are_chosen_without_the_test_images(folder, monkeypatch):
-    judged, planned, rank = [], [], jaxdef.studies.rank_defenses
+    judged, rank = [], jaxdef.studies.rank_defenses
 
     def ranking(study, rows, *more):
         judged.append(study.test.pixels)
-        planned.extend(Ranking(study, rows, ["fgsm"], ["pure"]).plan().stages)
         return rank(study, ["vanilla"], ["fgsm"], ["pure"])
 
     monkeypatch.setattr(jaxdef.studies, "rank_defenses", ranking)
     run("buzz.ablation", folder, rows=("base",))
     candidates = importlib.import_module("experiments.buzz.candidates")
-    monkeypatch.setattr(candidates, "ATTACKS", {"fgsm": (jaxdef.attacks.FGSM(), 1.0)})
-    monkeypatch.setattr(candidates, "confirm", lambda study, *_: ranking(study, ["guarded-anchor"]))
+    monkeypatch.setattr(candidates, "ATTACKS", {"past-gates": jaxdef.attacks.PastGates(steps=2)})
+    compare = candidates.compare
+
+    def comparing(study, *more):
+        judged.append(study.test.pixels)
+        compare(study, *more)
+
+    monkeypatch.setattr(candidates, "compare", comparing)
     run("buzz.candidates", folder, images=16)
     with np.load(folder / "data.npz") as data:
         training = {x.tobytes() for x in data["x_train"]}
     assert len(judged) == 2 and all(x.tobytes() in training for x in np.concatenate(judged))
-    assert "train-noisy-anchor" in planned and (folder / "buzz" / "candidates.csv").exists()
+    assert "β all,β past-gates" in (folder / "buzz" / "candidates.csv").read_text(encoding="utf-8")
 
 
 def test_a_guard_stops_plain_pgd_but_not_auto_and_both_are_ranked_by_delta(tmp_path, monkeypatch):

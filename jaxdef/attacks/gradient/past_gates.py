@@ -39,11 +39,11 @@ class PastGates(GradientAttack, saved_as="past-gates"):
         gate_weight: how much each gate counts beside the class.
         slack: how far past each boundary to aim, in the units of logits and margins.
         first_step: its length, as a share of the distance to the ball's farthest point. Longer
-            steps are too coarse to evade a detector.
+            steps leave noise that a detector notices.
 
     Example:
         >>> copy = jaxdef.defenses.Threshold(model, 0.9)
-        >>> attack, threat = jaxdef.attacks.PastGates(steps=40), jaxdef.Linf(0.2)
+        >>> attack, threat = jaxdef.attacks.PastGates(steps=100), jaxdef.Linf(0.2)
         >>> examples = jaxdef.craft(attack, copy, images, labels, threat)
         >>> outcome = jaxdef.judge(copy.replace(confidence=0.95), images, labels, examples, threat)
         >>> bool(outcome.success.mean() > 0.5)
@@ -56,10 +56,10 @@ class PastGates(GradientAttack, saved_as="past-gates"):
 
     threat_model = "adaptive"
 
-    steps: int = 100
-    gate_weight: float = 0.3
-    slack: float = 4.0
-    first_step: float = 0.15
+    steps: int = 200
+    gate_weight: float = 1.0
+    slack: float = 6.0
+    first_step: float = 0.05
 
     def __post_init__(self) -> None:
         require_range(self, "steps", low=1)

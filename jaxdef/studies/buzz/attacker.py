@@ -45,13 +45,11 @@ class TwoSidedStudy(Study):
     @property
     def victim(self) -> Defense:
         """The undefended classifier."""
-        is_untrained = self._victim is not None and "victim" not in self._built
-        if (
-            self._defender
-            and is_untrained
-            and self._are_same(super().victim, self._defender.victim)
-        ):
-            self._victim, self._built = None, {}  # The attacker trains the preset's instead.
+        is_trainer = self._victim is not None and not is_ready(self._victim)
+        if self._defender and is_trainer and "victim" not in self._built:
+            theirs, ours = super().victim, self._defender.victim
+            if self._are_same(theirs, ours):
+                self._victim, self._built = None, {}  # The attacker trains the preset's instead.
         return super().victim
 
     def cached(

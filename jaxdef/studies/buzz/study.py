@@ -21,8 +21,12 @@ from jaxdef.studies.entries import choose
 
 # Entries of these types are not defenses themselves, and go in front of the victim.
 ADDITIONS = Transform, Detector, detectors.Method
-# The share of the radius that `past-gates-near` uses. A smaller change is harder to detect.
-_NEAR = 0.6
+# The further searches of `past-gates-retried`. Each suits other images, and other defenses.
+_RETRIES = (
+    attacks.PastGates(first_step=0.025, gate_weight=0.3),
+    attacks.PastGates(first_step=0.07, slack=4.0),
+    attacks.PastGates(first_step=0.15, gate_weight=0.3, slack=4.0, steps=100),
+)
 
 
 class BuzzStudy(TwoSidedStudy):
@@ -75,11 +79,10 @@ class BuzzStudy(TwoSidedStudy):
     @cached_property
     def _newer_attacks(self) -> dict[str, Any]:
         (mim, ball), queries = self._attacks["mim"], self.preset.queries
-        fine = attacks.PastGates(steps=200, slack=6.0, first_step=0.07)
         return {
             "bsr": (attacks.BSR(base=mim, copies=self.preset.bsr_copies), ball),
             "past-gates": (attacks.PastGates(), ball),
-            "past-gates-near": (fine, Linf(_NEAR * self.preset.radius)),
+            "past-gates-retried": (attacks.Cascade(_RETRIES), ball),
             "adba": (attacks.ADBA(queries=queries), ball),
             "drift": (attacks.Drift(queries=queries), ball),
             "far-side": (attacks.FarSide(queries=queries), ball),
@@ -103,7 +106,8 @@ class BuzzStudy(TwoSidedStudy):
         BSR transfers, and ADBA asks for labels. So do `drift`, `far-side` and `blinded`, which are
         made for defenses that are random, that abstain, and that remember queries. A ranking
         gives `far-side` the attacker's own copy of each defense as its surrogate. Only the
-        attacker with such a copy runs `past-gates`, and `past-gates-near` within a smaller radius.
+        attacker with such a copy runs `past-gates`. In `past-gates-retried` they submit all their
+        examples of an image, and if none succeeds they search up to three more times.
         """
         return dict(self._newer_attacks)
 

@@ -13,7 +13,7 @@ from jaxdef.search.settings import Settings
 
 RANDOM, ABSTAINS, REMEMBERS = "random", "abstains", "remembers"
 MADE_FOR = {"drift": RANDOM, "far-side": ABSTAINS, "blinded": REMEMBERS}
-MADE_FOR |= dict.fromkeys(("past-gates", "past-gates-near"), ABSTAINS)
+MADE_FOR |= dict.fromkeys(("past-gates", "past-gates-retried"), ABSTAINS)
 """The obstacle that each of these attacks is made for. Without it, the attack adds nothing."""
 
 _ASKED_IMAGES = 16

@@ -12,7 +12,7 @@ TERMS = Terms(
     },
     threat_models={
         "own-copy": "the attacker knows the design, and transfers examples from a copy with their "
-        "own weights and secrets",
+        "own weights and secrets. In past-gates-retried they submit several examples of each image",
         # Older run folders have these two.
         "own-buzz": "examples come from the attacker's own BUZZ, which has other secrets",
         "own-anchored": "examples come from the attacker's own anchored BUZZ",

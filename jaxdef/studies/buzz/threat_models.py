@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxdef.attacks import FarSide
-from jaxdef.attacks.cascade import members
+from jaxdef.attacks.cascade import is_composite, members
 from jaxdef.attacks.gradient.past_gates import PastGates
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense
@@ -159,32 +159,80 @@ def _transfer_from(
     return {name: protocol.study._perform(stage)}
 
 
+def _retry(
+    test: ImageSet,
+    defense: Defense,
+    correct: np.ndarray,
+    tries: list[Transfer],
+    source: Defense,
+    earlier: list[np.ndarray],
+) -> np.ndarray:
+    """Which images one of the `earlier` examples broke, or else one of these further tries."""
+    numbers = np.flatnonzero(correct)[: tries[0].images]
+    broken = np.zeros(len(numbers), bool)
+    for images in earlier:
+        broken[: len(images)] |= images[: len(numbers)]
+    for transfer in tries:
+        if len(left := numbers[~broken]):
+            examples = test.craft(source, transfer, left)
+            broken[~broken] = test.judge(defense, transfer, left, examples)
+    return broken
+
+
+def _aims_past_gates(attack: Attack) -> bool:
+    return all(isinstance(x, PastGates) for x in members(attack))
+
+
 class _OwnCopy(ThreatModel):
-    """The attacker knows the design, and attacks a copy with their own weights and secrets."""
+    """The attacker knows the design, and attacks a copy with their own weights and secrets.
+
+    A cascade of `PastGates` stands for retries: the defense's answer decides when they stop.
+    """
 
     def takes(self, attack: Attack, threat: Threat) -> bool:
-        if isinstance(attack, PastGates):
-            return True
         # An attack that stops at the first boundary never transfers. One that averages over
         # transformed images, as BSR does, costs more than all the others together on a large copy.
         plain = all(not x.minimal and x.traits().images_per_lane == 1 for x in members(attack))
-        return super().takes(attack, threat) and plain
+        return _aims_past_gates(attack) or (super().takes(attack, threat) and plain)
 
     def run(self, protocol: Protocol, name: str, subject: Subject, attacks: Attacks) -> Broken:
         copy, study = protocol.own_copy(subject), protocol.study
-        draws = study.preset.own_draws if RANDOM in obstacles_in(copy, study.train.pixels) else 1
+        preset = study.preset
+        draws = preset.own_draws if RANDOM in obstacles_in(copy, study.train.pixels) else 1
         # The built-in rows all have gradients.
         hard_steps = subject.users_entry is not None
-        aimed = {x: (adapted(y, draws, hard_steps), threat) for x, (y, threat) in attacks.items()}
-        transfers = protocol.transfers(aimed, with_targets=False)
+        transfers, retries = {}, {}
         for label, (attack, threat) in attacks.items():
-            if isinstance(attack, PastGates):  # Its many steps average over the draws.
-                images = min(study.preset.white_box_images, study.preset.sign_images)
-                transfers[label] = Transfer(adapted(attack, 1, hard_steps), threat, False, images)
+            if not _aims_past_gates(attack):
+                aimed = {label: (adapted(attack, draws, hard_steps), threat)}
+                transfers |= protocol.transfers(aimed, with_targets=False)
+                continue
+            # Its many steps average over the draws.
+            searches = [adapted(x, 1, hard_steps) for x in members(attack)]
+            images = min(preset.white_box_images, preset.sign_images)
+            tries = [Transfer(x, threat, False, images) for x in searches]
+            if is_composite(attack):
+                retries[label] = tries
+            else:
+                transfers[label] = tries[0]
+
         if subject.users_entry is None and is_plain_buzz(subject.name):
             shared = f"{name}-buzz"
-            return _transfer_from_shared(protocol, name, subject, shared, copy, transfers)
-        return _transfer_from(protocol, name, subject, copy, transfers)
+            broken = _transfer_from_shared(protocol, name, subject, shared, copy, transfers)
+        else:
+            broken = _transfer_from(protocol, name, subject, copy, transfers)
+        earlier = [*broken[name].values()]
+        given = protocol.test, subject.defense, subject.correct
+        retried = {}
+        for label, tries in retries.items():
+            stage = Stage(
+                f"{label}-{subject.name}",
+                partial(_retry, *given, tries, copy, earlier),
+                cost=[Passes(copy, x.images * passes_of(x.attack)) for x in tries],
+                placeholder=partial(np.zeros, 1, bool),
+            )
+            retried[label] = study._perform(stage)
+        return {name: broken[name] | retried}
 
 
 class _Mixed(ThreatModel):

@@ -23,10 +23,14 @@ _MOST_GUARDS = 2
 
 
 def _attackers(steps: int, queries: int) -> dict[str, Attack]:
-    """One attack that sees only labels, and one that follows the detector's gradient too."""
+    """Two attacks that see only labels, and one that follows the detector's gradient too."""
     base = attacks.APGDCE(steps=steps)
     aware = [attacks.Adaptive(base=base, gates=x) for x in ("weighted", "orthogonal")]
-    return {"adba": attacks.ADBA(queries=queries), "apgd-ce": attacks.Cascade(attacks=aware)}
+    return {
+        "adba": attacks.ADBA(queries=queries),
+        "far-side": attacks.FarSide(queries=queries),
+        "apgd-ce": attacks.Cascade(attacks=aware),
+    }
 
 
 def _evade(

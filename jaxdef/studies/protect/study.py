@@ -97,4 +97,9 @@ class ProtectionStudy(BuzzStudy):
         results = self._ranking(secret_seed(self._stages.folder)).run()
         results.rows = [row._replace(paper=None) for row in results.rows]
         results.arrays.clear()
+        if why_no_gradient(self.victim, self.data.image_shape):
+            results.warnings.append(
+                "Your model gives no gradient, so the own-copy attacker trained a network in its "
+                "place. One who can differentiate your model may do better."
+            )
         return results
