@@ -89,7 +89,7 @@ def headline_tables(run: Run) -> list[Table]:
         rows.append([name, has.format(**preset), *figures, _strongest(run, name)])
     note = (
         "Each figure is the share of test images that are classified correctly, and on which that "
-        f"attacker's strongest single attack fails within L∞ {radius_text(preset['radius'])}. "
+        f"attacker's strongest attack fails within L∞ {radius_text(preset['radius'])}. "
         "Only past-gates-retried submits several examples of an image. Each attack got "
         f"{image_counts(run.where(metric='defense_accuracy'))} images, and square brackets hold "
         f"95% intervals. {' '.join(findings(run))}"
