@@ -18,8 +18,8 @@ class RankingFlags:
     # something to train.
     defenses: tuple[str, ...] = ()
     # By default paper, which is fgsm bim pgd mim cw ead hsja rays, and newer, which is bsr, adba,
-    # and drift, far-side and blinded where they suit the defense. Or any attack's name, or
-    # file.py:function that returns an attack, a threat, or both.
+    # and drift, far-side, past-gates, past-gates-retried and blinded where they suit the defense.
+    # Or any attack's name, or file.py:function that returns an attack, a threat, or both.
     attacks: tuple[str, ...] = ()
     # By default all: pure mixed boundary score-based own-copy. Or white-box, or a model to transfer
     # examples from.
