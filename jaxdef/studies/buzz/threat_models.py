@@ -201,7 +201,8 @@ class _OwnCopy(ThreatModel):
         draws = preset.own_draws if RANDOM in obstacles_in(copy, study.train.pixels) else 1
         # The built-in rows all have gradients.
         hard_steps = subject.users_entry is not None
-        transfers, retries = {}, {}
+        transfers: dict[str, Transfer] = {}
+        retries: dict[str, list[Transfer]] = {}
         for label, (attack, threat) in attacks.items():
             if not _aims_past_gates(attack):
                 aimed = {label: (adapted(attack, draws, hard_steps), threat)}

@@ -116,16 +116,15 @@ def _cd_vae(study: Any) -> Transform:
     return vae
 
 
-def _paper_vae(version: str, short: str, study: Any) -> Transform:
+def _paper_vae(version: str, short: str, study: Any) -> Any:
     """Train a VAE with only the paper's layers, as its `text` or its `authors`' code has it.
 
     `short` is a key of `_DOMAINS`.
     """
     preset, name = study.preset, f"vae-{short}-{version}"
     if short == "joint":
-        vae = detectors.JointReconstruction(
-            *(_paper_vae(version, x, study) for x in ("amp", "pha"))
-        )
+        amplitude, phase = (_paper_vae(version, x, study) for x in ("amp", "pha"))
+        vae = detectors.JointReconstruction(amplitude, phase)
     else:
         inputs = detectors.train_vae, study.train.pixels, _DOMAINS[short], preset.paper_vae_recipe
         options = {"latent": preset.latent, "kl_weight": _KL_WEIGHTS[version], "shortcut": False}
