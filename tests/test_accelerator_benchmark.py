@@ -64,7 +64,7 @@ def test_each_special_path_gets_a_verdict():
     accelerator._judge_paths(report, budget, accelerator.Setup("cpu", "", "", 1, ""), None)
     assert not report.notes
     accelerator._judge_paths(report, budget, accelerator.Setup("tpu", "", "", 1, "none"), None)
-    assert [" does not pay" in x for x in report.notes] == [False, True, True] * 2
+    assert [" does not pay" in x for x in report.notes] == [False, True, True, False, True]
 
 
 def test_each_special_path_is_turned_off_by_a_real_change():

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,10 +32,14 @@ def device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def open_module(model: str) -> "torch.nn.Module":
+def in_full_float32() -> AbstractContextManager:
+    """Turn off TF32, for judging. The peers attack with PyTorch's default, which has it on."""
     import torch
 
-    torch.backends.cudnn.allow_tf32 = False  # jaxdef searches in full float32, so all do.
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+def open_module(model: str) -> "torch.nn.Module":
     if not is_published(model):
         file, _, function = full_name(model).rpartition(":")
         sys.path.insert(0, str(Path(file).resolve().parent))
@@ -56,5 +61,5 @@ def logits_of(module: "torch.nn.Module", images: np.ndarray) -> np.ndarray:
     import torch
 
     batches = as_tensor(images).split(max(1, _JUDGED_PIXELS // images[0].size))
-    with torch.no_grad():
+    with torch.no_grad(), in_full_float32():
         return torch.cat([module(batch) for batch in batches]).cpu().numpy()

@@ -26,7 +26,6 @@ _PATHS: dict[str, tuple[dict[str, Any], Case]] = {
     "several steps in a call": ({"loops_over_convolutions": False}, _UNEVEN),
     "queueing images on the device": ({"queues_on_device": False}, _UNEVEN),
     "refilling lanes in groups": ({"finished_share": 0}, _UNEVEN),
-    "narrowing to fewer lanes": ({"idle_share": None}, _UNEVEN),
     "several queries in a step": ({"probes_at_once": 1}, Case("hsja", 8, queries=1000)),
     _STACKING: ({"stacks_members": False}, Case("pgd", 32, 8 / 255, 10, stop_early=False)),
     _DLPACK: ({}, Case("pgd", 256, 8 / 255, 10, stop_early=False)),

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from experiments.benchmarks.models import in_full_float32
+
 
 def _count_readers(output: Tensor) -> Counter:
     """How many operations read each node of the autograd graph."""
@@ -56,7 +58,7 @@ def tuned(original: nn.Module, example: Tensor) -> nn.Module:
         # timm puts the activation inside its BatchNorm layers.
         module.set_submodule(norm, getattr(module.get_submodule(norm), "act", nn.Identity()))
     module = _ChannelsLast(module).requires_grad_(False).eval()
-    with torch.no_grad():
+    with torch.no_grad(), in_full_float32():
         torch.testing.assert_close(module(example), original(example), rtol=1e-3, atol=1e-3)
     return module
 

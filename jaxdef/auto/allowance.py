@@ -10,7 +10,7 @@ small run. Nothing is carried between chunks, so a resumed run makes the same ch
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -106,13 +106,19 @@ def first_count(allowance: Allowance, best: BestExamples, attack: Attack) -> int
 
 
 def slices(
-    allowance: Allowance, best: BestExamples, order: np.ndarray, count: int
+    allowance: Allowance,
+    best: BestExamples,
+    order: np.ndarray,
+    count: int,
+    with_idle_lanes: Callable[[int], int] = lambda count: count,
 ) -> Iterator[np.ndarray]:
     """Yield the first `count` images of `order`, and then those that their breaks have earned.
 
     The caller attacks each slice before it asks for the next. Breaks among the very nearest images
     say little about the rest, so only the farther half of a first slice of those earns more.
+    `with_idle_lanes` raises a slice to the images that can be searched in the same time.
     """
+    count = with_idle_lanes(count)
     skipped = 0 if allowance.mixed else count // 2
     while count and len(order):
         taken, order = order[:count], order[count:]
@@ -120,4 +126,4 @@ def slices(
         yield np.sort(taken)
         # Under a random defense, this counts the rises in the examples' rates of success.
         breaks = round(best.severity[taken[skipped:]].sum() - before)
-        count, skipped = breaks * allowance.per_break, 0
+        count, skipped = with_idle_lanes(breaks * allowance.per_break), 0

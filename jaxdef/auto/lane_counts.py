@@ -12,7 +12,6 @@ from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.auto.work import compile_flops, is_small, search_flops
 from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.masked import unmasked
-from jaxdef.core.runtime.policy import policy
 from jaxdef.core.sparse_threats import is_sparse
 from jaxdef.search.narrowing import narrowest
 from jaxdef.search.predict import default_width
@@ -46,9 +45,7 @@ class LaneCounts:
         self._compiled: dict[Any, list[int]] = {}
 
     def choose(self, problem: Problem, attack: Attack, count: int) -> int:
-        """`Problem.lanes` for an attack on `count` images. It is 0 where the engine decides."""
-        if policy().idle_share is not None:  # There, the scheduler keeps the idle lanes few.
-            return 0
+        """`Problem.lanes` for an attack on `count` images."""
         usual = problem.settings.batch_size or _most_lanes(problem, attack)
         is_few = is_small(problem) and len(problem.images) <= _FEW_IMAGES
         is_few = is_few and not problem.settings.batch_size

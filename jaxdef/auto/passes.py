@@ -175,7 +175,8 @@ class Passes:
         if planned.images.margin <= _NEAR_MISS and problem.settings.precision == "auto":
             problem = in_precision(problem, "float32")
         changes = {"search_copy": problem.search_copy, "settings": problem.settings}
-        in_turn = slices(planned.images, cascade.best, order, self._first_count(planned))
+        filled = problem.replace(attack=attack).with_idle_lanes
+        in_turn = slices(planned.images, cascade.best, order, self._first_count(planned), filled)
         # The cascade needs one pass for its outcome, even if there is nothing to attack.
         for place, numbers in enumerate(in_turn if cascade.attacks or len(order) else [order]):
             expect(len(numbers) * search_flops(problem, attack), self._expected_work(later))

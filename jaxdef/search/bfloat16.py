@@ -1,10 +1,10 @@
 """When a gradient attack searches in bfloat16, and which images it then searches again in float32.
 
-bfloat16 doubles the rate of a recent CPU's products, but it keeps only eight bits of each number.
-That must never cost a break. So by default it is used only where its scores can be compared with
-the judge's, and that comparison decides what is searched again: the near misses if the scores are
-close, and everything if they are not. Scores say nothing of the backward pass, so that is tested
-beforehand.
+bfloat16 doubles the rate of a recent CPU's products, and raises a GPU's up to tenfold. But it keeps
+only eight bits of each number, and that must never cost a break. So by default it is used only
+where its scores can be compared with the judge's, and that comparison decides what is searched
+again: the near misses if the scores are close, and everything if they are not. Scores say nothing
+of the backward pass, so that is tested beforehand.
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.masked import unmasked
 from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, Precision
+from jaxdef.core.runtime.backend import gpu_is_quicker_in_bfloat16
 from jaxdef.core.runtime.policy import policy
 from jaxdef.search.fragile_gradient import has_fragile_gradient
 from jaxdef.search.judge import Judge, margins_of
@@ -26,9 +27,7 @@ from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
 from jaxdef.search.step import Found
 
-# A later pass of a cascade must have the work of this many compilations, as the policy counts them.
-_LEAST_COMPILATIONS = 3
-# A search with the work of this many repays the two programs that test its gradient.
+# A search with the work of this many compilations repays the programs that test its gradient.
 _WORTH_TESTING = 30
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
 # compares its losses.
@@ -53,6 +52,8 @@ def on_this_machine(precision: Precision) -> str:
     """
     if has_bfloat16_kernels():
         return precision if precision == "float32" else f"{precision} with bfloat16 kernels"
+    if gpu_is_quicker_in_bfloat16():
+        return precision
     return "float32" if precision == "auto" else precision
 
 
@@ -70,28 +71,29 @@ def _change_per_pixel(problem: Problem) -> float:
     return radius / {"l2": values**0.5, "l1": values}.get(unmasked(problem.threat).name, 1)
 
 
-def _compilations(problem: Problem, count: int) -> float:
-    """The work of searching `count` images, in units of what it costs to compile a program."""
+def _flops(problem: Problem, count: int) -> float:
+    """The work of searching `count` images."""
     attack = problem.attack
     passes = 2 * count * attack.estimate_steps() * attack.traits().images_per_lane
-    return passes * problem.search_copy.flops / policy().idle_flops
+    return passes * problem.search_copy.flops
 
 
 def _is_brief(problem: Problem, count: int) -> bool:
     """Whether a pass that compiles a program of its own would not repay compiling a second."""
-    is_little = _compilations(problem, count) < _LEAST_COMPILATIONS
+    is_little = _flops(problem, count) < policy().bfloat16_flops
     return is_little and bool(problem.narrow or problem.lanes)
 
 
 def _proves_fragile(problem: Problem) -> bool:
     """Whether a test shows that rounding turns the gradient. A short search does not repay one.
 
-    A lone PyTorch module has had that test as a part of its verification.
+    On a CPU, a lone PyTorch module has had that test as a part of its verification.
     """
     defense, rounding = problem.search_copy.defense, problem.rounding
     count = problem.judge.total or len(problem.images)
-    is_long = _compilations(problem, count) >= _WORTH_TESTING
-    if is_long and not (rounding.was_tested or is_compiled_module(defense)):
+    is_long = _flops(problem, count) >= _WORTH_TESTING * policy().idle_flops
+    is_verified = is_compiled_module(defense) and has_bfloat16_kernels()
+    if is_long and not (rounding.was_tested or is_verified):
         rounding.was_tested = True
         rounding.is_fragile = has_fragile_gradient(defense, problem.images, problem.num_classes)
     return rounding.is_fragile
@@ -103,7 +105,8 @@ def starts_in_bfloat16(problem: Problem, count: int) -> bool:
     if asked != "auto" or not isinstance(attack, GradientAttack):
         return asked == "bfloat16" and isinstance(attack, GradientAttack)
     is_large = copy.flops >= LEAST_BFLOAT16_FLOPS
-    pays = has_bfloat16_kernels() and is_large and not hosted_parts(copy.defense)
+    is_quicker = has_bfloat16_kernels() or gpu_is_quicker_in_bfloat16()
+    pays = is_quicker and is_large and not hosted_parts(copy.defense)
     is_fragile = copy.quantises or any(x.has_fragile_gradient for x in copy.paths)
     tolerates = copy.rewrite and not (is_fragile or problem.rounding.is_too_coarse)
     needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE

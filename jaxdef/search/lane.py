@@ -123,41 +123,36 @@ class Until(NamedTuple):
     """Until this many steps have been taken, that share must be all of its lanes."""
 
 
-class Work(NamedTuple):
-    """What one call did, with a row for each device."""
-
-    steps: Any
-    used: Any
-    """The lane-steps that were taken in unfinished lanes."""
-
-
 def _steps_here(
     step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane
-) -> tuple[Lane, Work]:
+) -> tuple[Lane, Array]:
     """`advance` on one device."""
     *models, until = shared
     busy = (~lanes.finished).sum(keepdims=True)
     if not looped:
-        return step(*models, jobs, lanes), Work(jnp.ones_like(busy), busy)
+        return step(*models, jobs, lanes), jnp.ones_like(busy)
     to_finish = jnp.maximum((busy * until.finished_share).astype(int), 1)
     stay_busy = jnp.maximum(busy - to_finish, 0)
 
-    def goes_on(carry: tuple[Lane, Work]) -> Array:
-        lanes, work = carry
-        too_few = jnp.where(work.steps < until.least_steps, 0, stay_busy)
-        return ((work.steps < until.steps) & ((~lanes.finished).sum() > too_few))[0]
+    def goes_on(carry: tuple[Lane, Array]) -> Array:
+        lanes, taken = carry
+        too_few = jnp.where(taken < until.least_steps, 0, stay_busy)
+        return ((taken < until.steps) & ((~lanes.finished).sum() > too_few))[0]
 
-    def take_step(carry: tuple[Lane, Work]) -> tuple[Lane, Work]:
-        lanes, work = carry
-        return step(*models, jobs, lanes), Work(work.steps + 1, work.used + (~lanes.finished).sum())
+    def take_step(carry: tuple[Lane, Array]) -> tuple[Lane, Array]:
+        lanes, taken = carry
+        return step(*models, jobs, lanes), taken + 1
 
-    return jax.lax.while_loop(goes_on, take_step, (lanes, Work(0 * busy, 0 * busy)))
+    return jax.lax.while_loop(goes_on, take_step, (lanes, jnp.zeros_like(busy)))
 
 
-def _advance(step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane) -> tuple[Lane, Work]:
+def _advance(
+    step: Program, looped: bool, shared: Any, jobs: Job, lanes: Lane
+) -> tuple[Lane, Array]:
     """Take one step, or loop until each device has finished some of its own lanes.
 
-    `shared` is the step's prepared weights, the search without its models, and an `Until`.
+    `shared` is the step's prepared weights, the search without its models, and an `Until`. Return
+    the lanes, and the number of steps that each device took.
     """
     return per_device(partial(_steps_here, step, looped), shared[1].mesh)(shared, jobs, lanes)
 

@@ -13,19 +13,18 @@ import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import Program
+from jaxdef.core.precision import InBfloat16
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime.devices import ROWS, WHOLE, place
 from jaxdef.core.runtime.policy import policy
 from jaxdef.core.runtime.threads import run_in_threads
 from jaxdef.search import lane, memory
-from jaxdef.search.narrowing import IdleBudget, narrowest
+from jaxdef.search.narrowing import cheapest_width, narrowest
 from jaxdef.search.queue import JobsFor, queue_for
 from jaxdef.search.step import Found, Job, Lane, Search
 
 ATTACK_FLOPS = 1_000
 """What an attack's own arithmetic and memory traffic add to a step, for each pixel value."""
-# A step outside JAX cannot be counted, and is taken for a typical one.
-_HOSTED_FLOPS = 1e9
 _MOST_STEPS = 64
 
 
@@ -65,8 +64,8 @@ class LaneGroup:
         self.first_width, self.occupants, self.busy, self.waiting, self.idle_steps = assignment
         self.queue = queue_for(jobs_for, search.mesh)
         self.hosted = hosted_parts(search)
-        self.idle_budget = IdleBudget(search.attack)
         self.query_budget = int(search.attack.traits().queries)
+        self.search_steps = search.attack.estimate_steps()
         self.queries_a_step: float = 1
         self.devices = search.mesh.size if search.mesh else 1
         self.with_model = as_arrays(search)
@@ -105,7 +104,9 @@ class LaneGroup:
         self.least_steps = int(policy().flops_between_refills // step_flops)
         self.lane_flops = self.step.flops * self.devices / len(self.busy)
         if self.hosted:
-            self.lane_flops += _HOSTED_FLOPS
+            self.lane_flops += policy().hosted_flops
+        elif isinstance(self.with_model.defense, InBfloat16):
+            self.lane_flops /= policy().bfloat16_speed
 
     def compile_step(self) -> None:
         """Compile what `advance` will call, and take no step."""
@@ -119,26 +120,17 @@ class LaneGroup:
         )
         return assignment, self.lanes
 
-    def _spare(self) -> int:
-        """How many lanes a narrower program would do without."""
-        if self.search.mesh and not policy().narrows_a_mesh:
-            return 0
-        return len(self.busy) - narrowest(int(self.busy.sum()), self.devices)
-
     def advance(self) -> np.ndarray:
         """Make one call of the compiled step, and return the lanes that have just finished."""
-        most = self.most_steps
-        if self._spare() > 0:  # Come back in time to narrow.
-            most = int(np.clip(self.idle_budget.steps_allowed(self.busy), 1, most))
-        shared, looped = (*self.shared, _until(most, self.least_steps)), self.most_steps > 1
+        until = _until(self.most_steps, self.least_steps)
+        shared, looped = (*self.shared, until), self.most_steps > 1
         advance = lane.advance_briefly if self.steps.max() < self.brief_steps else lane.advance
         with raising_host_errors(self.hosted):
-            self.lanes, work = advance(self.step, looped, shared, self.jobs, self.lanes)
-            work, steps, finished = jax.device_get((work, self.lanes.steps, self.lanes.finished))
-        self.queries_a_step = max((steps - self.steps).max() / max(work.steps.max(), 1), 1)
+            self.lanes, taken = advance(self.step, looped, shared, self.jobs, self.lanes)
+            taken, steps, finished = jax.device_get((taken, self.lanes.steps, self.lanes.finished))
+        self.queries_a_step = max((steps - self.steps).max() / max(taken.max(), 1), 1)
         self.steps = np.array(steps)
-        self.idle_steps += int(work.steps.max()) * (~self.busy).sum()
-        self.idle_budget.add(work, len(self.busy), self.steps)
+        self.idle_steps += int(taken.max()) * (~self.busy).sum()
         return np.flatnonzero(self.busy & finished)
 
     def release(self, finished: np.ndarray) -> tuple[np.ndarray, Found]:
@@ -163,20 +155,33 @@ class LaneGroup:
         asked = self.steps[self.busy]
         return int(np.minimum(asked, self.query_budget - asked).max()) / self.queries_a_step
 
-    def narrow(self) -> None:
-        """Drop idle lanes, once they waste more than compiling a narrower program would cost."""
-        spare = self._spare() if self.busy.any() else 0
-        if spare <= 0:
-            return
+    def _steps_left(self) -> int:
+        """The most steps that a busy lane has yet to take. Past its estimate, as many again."""
+        taken, estimate = int(self.steps[self.busy].min()), self.search_steps
+        return int((estimate - taken if taken < estimate else taken) / self.queries_a_step)
+
+    def _spare(self) -> int:
+        """How many idle lanes to drop, since they waste more than compiling again would cost."""
+        width, busy = len(self.busy), int(self.busy.sum())
+        if not busy or (self.search.mesh and not policy().narrows_a_mesh):
+            return 0
+        if policy().tunes_kernels and not self.hosted:
+            rows, busy_rows = width // self.devices, -(-busy // self.devices)
+            best = cheapest_width(rows, busy_rows, self._steps_left(), self.lane_flops)
+            return width - best * self.devices if best >= busy_rows else 0
+        spare = width - narrowest(busy, self.devices)
         wasted_flops = (self.idle_steps + spare * self._steps_ahead()) * self.lane_flops
-        if wasted_flops <= policy().idle_flops and self.idle_budget.steps_allowed(self.busy) >= 1:
+        return spare if wasted_flops > policy().idle_flops else 0
+
+    def narrow(self) -> None:
+        """Go on in fewer lanes, if enough of them are idle."""
+        if (spare := self._spare()) <= 0:
             return
         busy_first = np.argsort(~self.busy, kind="stable")[:-spare]
         kept = busy_first.reshape(-1, self.devices).T.ravel()  # Dealt out to the devices in turn.
         self.jobs, self.lanes = self.queue.keep((self.jobs, self.lanes), kept)
         self.occupants, self.busy = self.occupants[kept], self.busy[kept]
         self.steps, self.idle_steps = self.steps[kept], 0
-        self.idle_budget.narrowed()
         self._prepare_step(self.lanes)
 
     def images_left(self) -> float:

@@ -33,13 +33,12 @@ from jaxdef.core.runtime.devices import (
     per_device,
     place,
 )
-from jaxdef.core.runtime.policy import capped
+from jaxdef.core.runtime.policy import capped, policy
 from jaxdef.search import memory
 from jaxdef.search.settings import check_batch_size
 
 BATCH_SETTING = "batch_size (--batch-size)"
 _CHECKED_IMAGES = 4
-_FEWEST_ROWS = 32
 
 
 class Stream(enum.IntEnum):
@@ -143,7 +142,7 @@ def _verdicts_of(logits: Array) -> Verdict:
 
 def _padded(rows: np.ndarray) -> np.ndarray:
     """Repeat a few rows, so that narrow batches share their programs."""
-    return np.resize(rows, (max(len(rows), _FEWEST_ROWS), *rows.shape[1:]))
+    return np.resize(rows, (max(len(rows), policy().most_lanes), *rows.shape[1:]))
 
 
 def _directly(logits_of: Callable[..., np.ndarray], key: Array, numbers: Any, images: Any) -> Any:

@@ -10,21 +10,23 @@ from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.refresh import refresh_attack
 from jaxdef.attacks.query.packed import kept_to_region
-from jaxdef.core.attack import Attack
+from jaxdef.core.attack import Attack, GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_labels, to_float
 from jaxdef.core.runtime import hosts
+from jaxdef.core.runtime.policy import policy
 from jaxdef.core.threats import Linf, Threat
 from jaxdef.search.compatibility import check_pairing, check_scores
 from jaxdef.search.geometry import check_eight_bit, confined
 from jaxdef.search.gradients import explaining_missing_gradient
 from jaxdef.search.judge import Judge
-from jaxdef.search.lane_group import search_bytes
-from jaxdef.search.narrowing import limits_idle_share, narrowest
+from jaxdef.search.lane_group import ATTACK_FLOPS, search_bytes
+from jaxdef.search.narrowing import cheapest_width, narrowest
 from jaxdef.search.predict import Stream, batch_width, default_width, mesh_for, stream_key
 from jaxdef.search.schedule import compile_ahead, count_groups, fewer_if_costly, run_lanes
 from jaxdef.search.search_copy import (
@@ -136,6 +138,11 @@ class Problem:
         return self.starts.num_classes
 
     @property
+    def tunes_kernels(self) -> bool:
+        """Whether XLA tunes the model for each number of lanes. `narrow` and `lanes` then yield."""
+        return policy().tunes_kernels and not hosted_parts(self.search_copy.defense)
+
+    @property
     def curve_queries(self) -> np.ndarray:
         """The query counts at which a query attack's progress is recorded, on a log scale."""
         budget = int(self.attack.traits().queries)
@@ -218,12 +225,24 @@ class Problem:
         mesh = mesh_for((self.search_copy.defense, self.attack))
         usual = default_width(self.images, mesh)
         usual = fewer_if_costly(usual, self.search_copy.flops, self.images[0].size)
-        most = self.settings.batch_size or max(usual // self.attack.traits().images_per_lane, 1)
-        if self.lanes:
+        images_per_lane = self.attack.traits().images_per_lane
+        most = self.settings.batch_size or max(usual // images_per_lane, 1)
+        if self.tunes_kernels:
+            passes = images_per_lane * (2 if isinstance(self.attack, GradientAttack) else 1)
+            flops = passes * (self.search_copy.flops + ATTACK_FLOPS * self.images[0].size)
+            if self.settings.precision == "bfloat16" and isinstance(self.attack, GradientAttack):
+                flops /= policy().bfloat16_speed
+            most = batch_width(most, self.images, mesh)
+            most = cheapest_width(most, count, self.attack.estimate_steps(), flops)
+        elif self.lanes:
             most = min(most, self.lanes)
-        elif self.narrow or limits_idle_share(self.attack):
+        elif self.narrow:
             most = min(most, narrowest(count))
         return batch_width(most, self.images, mesh)
+
+    def with_idle_lanes(self, count: int) -> int:
+        """How many images can be searched in the time that `count` take, by filling idle lanes."""
+        return max(count, self._width(count)) if count and self.tunes_kernels else count
 
 
 def _gathered(results: Iterator[tuple[np.ndarray, Found]]) -> list[tuple[np.ndarray, Found]]:

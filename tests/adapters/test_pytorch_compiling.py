@@ -196,7 +196,7 @@ def test_what_only_looks_untraceable_is_compiled(build):
     copy, (path,) = compiled(module)
     assert path.reason == ""
     with torch.no_grad():
-        np.testing.assert_allclose(copy(IMAGES[:1]), module.eval()(PLANES)[:1], atol=1e-5)
+        np.testing.assert_allclose(copy(IMAGES[:1]), module.eval()(PLANES)[:1].cpu(), atol=1e-5)
 
 
 class Squeezing(nn.Module):

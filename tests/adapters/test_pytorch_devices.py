@@ -1,4 +1,4 @@
-"""What the bridge does for a module on a GPU, as far as a CPU can show it."""
+"""What the bridge does for a module on a GPU. Without one, the same code runs on the CPU."""
 
 import functools
 
@@ -18,6 +18,7 @@ from jaxdef.adapters.pytorch.bridge import callback, dlpack, memory, runner  # n
 from jaxdef.adapters.pytorch.bridge.flags import exact_arithmetic  # noqa: E402
 
 IMAGES, KEYS = toy_problem(7, (4, 6, 3))[1], jax.random.split(jax.random.key(0), 7)
+DEVICE = "cuda" if torch.cuda.is_available() and jax.default_backend() == "gpu" else "cpu"
 backends = torch.backends
 PRODUCTS = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
 
@@ -40,7 +41,7 @@ class Net(torch.nn.Module):
         self.fit(x, self.room)
         if x.requires_grad:
             x.register_hook(lambda x: self.fit(x, self.room_back))
-        x = x + self.noise * torch.randn(x.shape) if self.noise else x
+        x = x + self.noise * torch.randn(x.shape).to(x) if self.noise else x
         return self.head(self.body(x).tanh().flatten(1))
 
 
@@ -192,8 +193,8 @@ def test_dlpack_gives_what_the_host_gives(monkeypatch):
     monkeypatch.setattr(callback, "shares_memory", dlpack.passes_trial)
     monkeypatch.setattr(runner, "as_tensor", lambda x: given.add(type(x)) or torch.as_tensor(x))
     for build, theirs in zip(builds, expected, strict=True):
-        assert_same(scores_and_jacobians(build()), theirs)
-    defense = as_defense(module := Net())
+        assert_same(scores_and_jacobians(build().to(DEVICE)), theirs)
+    defense = as_defense(module := Net().to(DEVICE))
     jaxdef.predict(defense, IMAGES)
     given.clear()
     module.room = 0

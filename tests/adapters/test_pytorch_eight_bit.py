@@ -7,6 +7,7 @@ import pytest
 
 import jaxdef
 from jaxdef.adapters import as_defense
+from jaxdef.adapters.pytorch.conversion.rounding import nearest_quotient
 from jaxdef.attacks.gradient.bpda import with_surrogate_gradients
 from jaxdef.compiler import optimised
 
@@ -74,3 +75,14 @@ def test_a_rule_that_is_wrong_only_on_8_bit_images_is_caught(monkeypatch):
     module = Each(lambda x: (x * 255).ceil() % 2)
     with pytest.raises(jaxdef.InputError, match="outputs on 8-bit images differ"):
         as_defense(module).compiled((4, 4, 3))
+
+
+@pytest.mark.parametrize("bits_off", [-2, -1, 0, 1, 2])
+def test_an_approximate_quotient_is_corrected_to_the_nearest(bits_off):
+    dividends = np.float32([*IMAGES.ravel(), 0, 1, np.inf])[:, None]
+    divisors = np.float32([1 / 255, 255, 3, 0.2, -0.3, 0.229, 0])
+    with np.errstate(all="ignore"):
+        exact = dividends / divisors
+    is_ordinary = np.isfinite(exact) & (exact != 0)
+    estimate = (exact.view(np.int32) + np.int32(bits_off) * is_ordinary).view(np.float32)
+    np.testing.assert_array_equal(jax.jit(nearest_quotient)(estimate, dividends, divisors), exact)

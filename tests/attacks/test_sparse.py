@@ -62,6 +62,7 @@ def test_every_attack_that_auto_plans_fits_the_threat_and_the_budget(threat, eff
             check_pairing(attack, threat)
 
 
+@pytest.mark.cpu
 def test_the_gradient_passes_on_a_few_images_share_one_narrow_program():
     def wide(weights, images):
         return jnp.tanh(images.reshape(len(images), -1) @ weights) @ weights[:2].T

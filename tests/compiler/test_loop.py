@@ -54,6 +54,7 @@ def test_the_loop_runs_on_kernels_even_under_vmap():
 
 
 @pytest.mark.parametrize("rewrite", [False, True])
+@pytest.mark.cpu
 def test_convolutions_left_to_xla_have_its_fast_layout_in_the_compiled_loop(rewrite):
     def in_bfloat16(kernels, x):
         forward = lambda x: network(kernels, x.astype(jnp.bfloat16)).astype(x.dtype).sum()  # noqa: E731

@@ -20,6 +20,7 @@ from jaxdef.core.runtime import disk_cache, policy
 from jaxdef.core.runtime.disk_cache import folder as real_folder
 from jaxdef.search import lane, lane_group, problem, schedule, search_copy
 
+pytestmark = pytest.mark.cpu
 ONES = np.ones(3, np.float32)
 
 

@@ -47,6 +47,7 @@ def users_model(network, images):
     return network(KEY, images).scores
 
 
+@pytest.mark.cpu
 def test_only_built_in_members_of_one_shape_are_stacked(networks):
     resized = [
         defenses.Preprocess(defenses.SecretTransform.draw((8, 8, 1), 8, family=x, seed=0), y)

@@ -96,6 +96,7 @@ def test_impossible_votes_are_refused(settings):
 
 
 @pytest.mark.parametrize("kind", ["unanimous", "drawn voters", "random member", "guarded"])
+@pytest.mark.cpu
 def test_skipping_members_changes_no_label(kind, network, sample):
     noisy = [defenses.Preprocess(defenses.RandomNoise(0.3), network)] * 3
     members = [defenses.Threshold(network, 0.5), *noisy]

@@ -32,7 +32,7 @@ class Ballot(jaxdef.Defense):
 
 def test_rnd_adds_noise_of_its_sigma_within_the_pixel_range():
     noisy = RandomNoise()(KEY, jnp.full((8, 32, 32, 3), 0.5).at[0].set(1))
-    assert stats.kstest(np.ravel(noisy[1:]), "norm", (0.5, 0.02)).pvalue > 0.01
+    assert stats.kstest(np.ravel(noisy[1:]), stats.norm(0.5, 0.02).cdf).pvalue > 0.01
     assert noisy.max() == 1 and 0.45 < (noisy[0] == 1).mean() < 0.55
 
 

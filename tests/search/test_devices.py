@@ -107,6 +107,7 @@ def test_four_devices_and_two_processes_give_one_devices_verdicts(tmp_path, monk
             np.testing.assert_allclose(found, expected, atol=2e-3)
 
 
+@pytest.mark.cpu
 def test_running_out_of_memory_names_the_setting():
     def greedy(images):
         return jnp.sort(images[:, 0, :, :1] * jnp.arange(2**30) * jnp.ones((2**14, 1, 1, 1))).sum(
@@ -117,6 +118,7 @@ def test_running_out_of_memory_names_the_setting():
         jaxdef.predict(greedy, toy_problem()[1])
 
 
+@pytest.mark.cpu
 def test_the_most_lanes_follow_the_image(monkeypatch):
     sizes = 32 * 32 * 3, 224 * 224 * 3, 8192 * 8192 * 3
     assert [devices.lanes_per_device(size) for size in sizes] == [32, 8, 1]
@@ -133,6 +135,7 @@ def test_the_memory_limit_is_that_of_the_smallest_card(monkeypatch):
     assert devices.memory_limit() == 6 << 30
 
 
+@pytest.mark.cpu
 def test_a_costly_model_on_large_images_gets_fewer_lanes_on_a_cpu():
     vit, resnet50, wide = (8, 36e9, 150_528), (8, 9e9, 150_528), (32, 11e9, 3072)
     assert [schedule.fewer_if_costly(*x) for x in (vit, resnet50, wide)] == [2, 8, 32]

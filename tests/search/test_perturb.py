@@ -126,7 +126,7 @@ def test_a_sweep_exports_with_no_call_outside_xla(platform, attack):
     text = exported.mlir_module()
     assert "stablehlo.while" in text and "stablehlo.convolution" in text
     assert "callback" not in text and "@jaxdef_" not in text
-    if platform == "cpu" and attack is PGD:
+    if platform == jax.default_backend().replace("gpu", "cuda") and attack is PGD:
         assert_close(exported.call(radii)[1], examples(0.4))
 
 

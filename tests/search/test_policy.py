@@ -15,6 +15,7 @@ import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.core.runtime.policy import ACCELERATOR, CPU, capping_batches
 from jaxdef.search import lane, predict, queue
+from jaxdef.search.narrowing import cheapest_width
 from jaxdef.search.problem import estimated_bytes
 from jaxdef.storage.cache import journal
 from jaxdef.testing.toy import toy_problem
@@ -34,18 +35,17 @@ class Calls:
     """Watches the steps. Those that `fails` picks raise `error`."""
 
     def __init__(self, monkeypatch, fails=lambda width, count: False, error=None):
-        self.widths, self.paid, self.used, advance = [], 0, 0, lane.advance
+        self.widths, self.used, advance = [], 0, lane.advance
 
         def watched(step, looped, shared, jobs, lanes):
             self.widths.append(width := len(jobs.number))
             if fails(width, len(self.widths)):
                 raise error or jax.errors.JaxRuntimeError(OUT_OF_MEMORY)
             before = np.array(lanes.steps)
-            lanes, work = advance(step, looped, shared, jobs, lanes)
-            taken = (np.array(lanes.steps) - before).reshape(len(work.steps), -1)
-            self.paid += taken.max(1).sum() * taken.shape[1]
+            lanes, steps = advance(step, looped, shared, jobs, lanes)
+            taken = np.array(lanes.steps) - before
             self.used += taken.sum()
-            return lanes, work
+            return lanes, steps
 
         monkeypatch.setattr(lane, "advance", watched)
 
@@ -69,25 +69,57 @@ def test_verdicts_are_those_of_the_cpus_policy():
     for attack, same_model, options in cases:
         expected = jaxdef.run(attack, toy, images, labels, Linf(0.02), **options)
         assert 0 < expected.success.sum() < 40
-        # Each narrower width is another program, and the tests of long tails cover those.
-        with under(dataclasses.replace(ACCELERATOR, idle_share=None)):
+        with under(ACCELERATOR):
             found = jaxdef.run(attack, same_model, images, labels, Linf(0.02), **options)
         assert_same(found, expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", [SLOW_PGD, attacks.RayS(queries=300)], ids=["pgd", "rays"])
-def test_a_long_tail_pays_at_most_half_again(monkeypatch, attack):
+def test_a_long_tail_narrows_only_if_that_repays_compiling(monkeypatch, attack):
     arguments = attack, *toy_problem(250), Linf(0.05)
     expected = jaxdef.run(*arguments)
     assert len(expected.queries) * expected.queries.max() > 4 * expected.queries.sum()
+    for changes, narrows in (({}, False), ({"idle_flops": 1e7, "overhead_flops": 1e6}, True)):
+        calls = Calls(monkeypatch)
+        with accelerator_lanes(**changes):
+            assert_same(jaxdef.run(*arguments), expected)
+        assert calls.used == expected.queries.sum()
+        assert calls.widths[0] == 256 and (calls.widths[-1] < 256) == narrows
+
+
+@pytest.mark.parametrize(
+    ("count", "steps", "lane_flops", "width"),
+    [
+        (3, 500, 2e8, 256),  # A small network's step is hardly quicker in fewer lanes.
+        (32, 50, 2e9, 256),  # A short search does not repay the tuning.
+        (32, 1000, 2e9, 32),
+        (3, 2500, 2e10, 4),
+        (1000, 2500, 2e10, 256),
+    ],
+)
+def test_fewer_lanes_must_repay_their_tuning(count, steps, lane_flops, width):
+    with under(ACCELERATOR):
+        assert cheapest_width(256, count, steps, lane_flops) == width
+
+
+@pytest.mark.slow
+def test_auto_keeps_to_one_width_and_fills_it(monkeypatch):
+    toy, images, labels = toy_problem(128)
+    arguments = attacks.Auto(side_work="none", queries=500), toy, images, labels, Linf(0.003)
+    with under(CPU):
+        expected = jaxdef.run(*arguments)
+    monkeypatch.setattr("jaxdef.auto.run._tested", lambda passes, outcome: outcome)
     calls = Calls(monkeypatch)
     with accelerator_lanes():
-        assert_same(jaxdef.run(*arguments), expected)
-    assert calls.used == expected.queries.sum() and calls.paid <= 1.5 * calls.used
-    assert calls.widths[0] == 256 and len(set(calls.widths)) <= 8
+        found = jaxdef.run(*arguments)
+    np.testing.assert_array_equal(found.success, expected.success)
+    assert set(calls.widths) == {128}
+    on_a_cpu, filled = ({name: given for name, given, _ in x.passes} for x in (expected, found))
+    assert on_a_cpu["anneal+bpda+weighted"] < filled["anneal+bpda+weighted"]
 
 
+@pytest.mark.cpu
 def test_cheap_lanes_are_refilled_together_and_find_the_same(monkeypatch):
     arguments = attacks.PGD(steps=9, step_size=0.003), *toy_problem(16), Linf(0.02)
     calls = Calls(monkeypatch)
@@ -98,9 +130,10 @@ def test_cheap_lanes_are_refilled_together_and_find_the_same(monkeypatch):
     assert len(calls.widths) > 2 * 16 / 4
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_a_long_tail_on_four_devices():
-    test = f"{__file__}::test_a_long_tail_pays_at_most_half_again[rays]"
+    test = f"{__file__}::test_a_long_tail_narrows_only_if_that_repays_compiling[rays]"
     command = sys.executable, "-m", "pytest", "-q", "-m", "slow", test
     done = subprocess.run(
         command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True
@@ -166,7 +199,7 @@ def test_a_queue_that_is_too_long_for_the_device_goes_in_parts(monkeypatch):
     expected, loads, load = jaxdef.run(*arguments, batch_size=4), [], queue.DeviceQueue._load
     monkeypatch.setattr(queue, "_JOBS_AT_ONCE", 5)
     monkeypatch.setattr(queue.DeviceQueue, "_load", lambda *x: loads.append(load(*x)))
-    with accelerator_lanes(memory_limit=100, idle_share=None):
+    with accelerator_lanes(memory_limit=100):
         assert_same(jaxdef.run(*arguments, batch_size=4), expected)
     assert len(loads) > 2
 
@@ -256,7 +289,7 @@ def test_a_search_resumes_from_any_call_without_repeating_a_step(tmp_path, monke
     monkeypatch.setattr(journal, "BETWEEN_SAVES", 0)
     expected, stop_at = journalled(None), [0]
     calls = Calls(monkeypatch, lambda _, count: count == stop_at[0], KeyboardInterrupt())
-    with accelerator_lanes(idle_flops=0):
+    with accelerator_lanes(idle_flops=0, overhead_flops=0):
         journalled(None)
         assert calls.widths[-1] < 4
         for stop_at[0] in range(2, len(calls.widths) + 1):

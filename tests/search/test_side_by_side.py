@@ -45,6 +45,7 @@ def stepping_threads(monkeypatch):
         yield threads
 
 
+@pytest.mark.cpu
 def test_groups_of_lanes_find_the_same_bits_and_resume(
     monkeypatch, tmp_path, stepping_threads, network, right
 ):

@@ -27,6 +27,13 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def gpu_is_quicker_in_bfloat16() -> bool:
+    """Whether JAX runs on an NVIDIA GPU with tensor cores for bfloat16: Ampere or a later one."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    major = capability.partition(".")[0]  # AMD's cards give a name.
+    return major.isdigit() and int(major) >= 8
+
+
 def is_deterministic() -> bool:
     """Whether a GPU must give the same bits in every run, at a cost in speed."""
     value = os.environ.get("JAXDEF_DETERMINISTIC") or "0"
@@ -53,6 +60,9 @@ def _compiler_options(effort: Effort) -> dict[str, Any]:
         # No atomic sums, and no choice of kernels by timing them.
         options["xla_gpu_deterministic_ops"] = True
         options["xla_gpu_exclude_nondeterministic_ops"] = True
+    if jax.default_backend() == "gpu":
+        # Leave matrix products to cuBLAS. Trying Triton's kernels for each takes seconds.
+        options["xla_gpu_enable_triton_gemm"] = False
     if on_cpu() and effort == "brief":
         options["xla_backend_optimization_level"] = 0
     # The rest are experimental, so each goes only to the versions on which it was measured.

@@ -45,8 +45,16 @@ class Policy:
     """Keep the waiting images on the device, and fetch only finished rows."""
     idle_flops: float
     """Move to fewer lanes after this much work on idle ones, about the cost of compiling again."""
-    idle_share: float | None
-    """In a long attack, also move to fewer lanes beyond this many idle lane-steps per busy one."""
+    hosted_flops: float
+    """What one lane's step is taken to cost outside JAX, where it cannot be counted."""
+    tunes_kernels: bool
+    """Whether XLA times its kernels for each new number of lanes. Searches then share a few."""
+    overhead_flops: float
+    """What a step costs however few its lanes are, as the work that could be done in that time."""
+    bfloat16_flops: float
+    """The least work in a cascade's pass that repays compiling it in bfloat16 too."""
+    bfloat16_speed: float
+    """How many times quicker a step is taken to be in bfloat16, when choosing its lanes."""
     narrows_a_mesh: bool
     """Whether to move to fewer lanes when they are spread over several devices too."""
     memory_limit: int | None = None
@@ -67,14 +75,18 @@ CPU = Policy(
     flops_between_refills=1e9,
     queues_on_device=False,
     idle_flops=7e11,
-    idle_share=None,
+    hosted_flops=1e9,
+    tunes_kernels=False,
+    overhead_flops=0,
+    bfloat16_flops=2.1e12,
+    bfloat16_speed=1,
     narrows_a_mesh=False,
 )
-# Reasoned from a card's rated speed, and not measured.
+# Set on an NVIDIA H100, which does about 2e13 operations a second in float32.
 ACCELERATOR = Policy(
     stacks_members=True,
     probes_at_once=64,
-    most_lanes=1024,
+    most_lanes=256,
     lane_groups=1,
     most_values=1 << 25,
     sizes_by_memory=True,
@@ -84,8 +96,12 @@ ACCELERATOR = Policy(
     finished_share=1 / 8,
     flops_between_refills=0,
     queues_on_device=True,
-    idle_flops=2e14,
-    idle_share=0.5,
+    idle_flops=5e13,
+    hosted_flops=1e10,
+    tunes_kernels=True,
+    overhead_flops=2e10,
+    bfloat16_flops=5e13,
+    bfloat16_speed=8,
     narrows_a_mesh=True,
 )
 

@@ -5,16 +5,18 @@ additions. That changes only the last bit. But 8-bit pixels lie exactly on the e
 casts and of comparisons, where the last bit decides a whole level.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxdef.adapters.pytorch.graph import Node, Value, needed_for, values_in
 from jaxdef.core.interpreter import interpret, perform
+from jaxdef.core.runtime.backend import on_cpu
 
 # The ATen operators whose float results are discontinuous.
 _HARD_STEPS = {
@@ -50,6 +52,24 @@ def values_to_round_exactly(nodes: Sequence[Node], used: set[Value]) -> set[Valu
     return needed_for(nodes, steps)[1]
 
 
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two numbers of 12 bits that add up to `x`. The product of two such numbers is exact."""
+    bits = lax.bitcast_convert_type(x, jnp.uint32) & jnp.uint32(0xFFFFF000)
+    high = lax.bitcast_convert_type(bits, jnp.float32)
+    return high, x - high
+
+
+def nearest_quotient(estimate: Array, dividend: Any, divisor: Any) -> Array:
+    """The float32 that is nearest to `dividend / divisor`, from one that is a few bits off."""
+    quotient, remainder, divisor = (
+        lax.stop_gradient(jnp.asarray(x, jnp.float32)) for x in (estimate, dividend, divisor)
+    )
+    for one, other in itertools.product(_halves(quotient), _halves(divisor)):
+        remainder -= one * other
+    correction = remainder / divisor
+    return jnp.where(jnp.isfinite(correction) & (correction != 0), estimate + correction, estimate)
+
+
 def _rounded_alone(operation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     """Evaluate one equation behind barriers, so that XLA rounds its result to float32."""
     result: Any = operation.outvars[0].aval
@@ -62,6 +82,8 @@ def _rounded_alone(operation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         zero = lax.convert_element_type(lax.lt(dividend, dividend), jnp.float32)
         inputs = [inputs[0], lax.optimization_barrier(inputs[1] - zero)]
     (y,) = perform(operation, inputs)
+    if operation.primitive.name == "div" and not on_cpu():  # There, XLA's division is approximate.
+        y = nearest_quotient(y, *inputs)
     # XLA drops the barrier before LLVM forms fused multiply-adds. This select, which changes no
     # value, survives and prevents them.
     return [lax.optimization_barrier(jnp.where(jnp.isnan(y), jnp.float32(jnp.nan), y))]

@@ -86,6 +86,22 @@ def _check_submodules(module: torch.nn.Module, like: Tensor) -> None:
             raise UntraceableError("it has a backward hook")
 
 
+@contextlib.contextmanager
+def _without_scattering(module: torch.nn.Module) -> Iterator[None]:
+    """Make each `DataParallel` call its module directly, as it does on a machine with no GPU.
+
+    With one GPU it would pass the batch through a `torch.autograd.Function`, which is refused.
+    """
+    devices = {x: x.device_ids for x in submodules(module) if isinstance(x, torch.nn.DataParallel)}
+    try:
+        for wrapper in devices:
+            wrapper.device_ids = []
+        yield
+    finally:
+        for wrapper, numbers in devices.items():
+            wrapper.device_ids = numbers
+
+
 def _upstream(start: Any) -> set[Any]:
     """The nodes of autograd's graph that lead to `start`, including itself."""
     found, waiting = set(), [start]
@@ -186,7 +202,12 @@ def _record(
     inputs = inputs.clone(memory_format=torch.contiguous_format)
     recorder, first_step = Recorder(inputs, supported, layouts), inputs.grad_fn
     try:
-        with _recording_layer_outputs(module, recorder) as layers, _EscapeGuard(recorder), recorder:
+        with (
+            _without_scattering(module),
+            _recording_layer_outputs(module, recorder) as layers,
+            _EscapeGuard(recorder),
+            recorder,
+        ):
             output = logits_in(module(inputs))
             result = recorder.read(output)
     except Exception as error:
