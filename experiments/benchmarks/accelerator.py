@@ -78,7 +78,8 @@ def _entries(setup: Setup) -> tuple[list[Entry], list[Entry]]:
     rays = Case("rays", few, 8 / 255, queries=1000)
     # At a small radius some images survive, and those are what both suites spend their time on.
     auto = Case("auto", few, 0.25 / 255)
-    for case in (pgd, auto, hsja, rays, dataclasses.replace(pgd, precision="bfloat16")):
+    unusual = "float32" if setup.platform == "gpu" else "bfloat16"
+    for case in (pgd, auto, hsja, rays, dataclasses.replace(pgd, precision=unusual)):
         names = ["jaxdef-flax"]
         if not setup.without_peers:
             peers = [x for x in usual_contestants(setup.model, case) if "jaxdef" not in x]

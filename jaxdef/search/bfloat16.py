@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.adapters.pytorch import is_compiled_module
-from jaxdef.compiler import has_bfloat16_kernels
+from jaxdef.compiler import has_bfloat16_kernels, has_cpu_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.masked import unmasked
 from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, Precision
@@ -162,12 +162,15 @@ class SeenScores:
     def misled(self) -> bool:
         """Whether bfloat16 was chosen by default, and has proved too coarse on the samples.
 
-        One sample is enough to pass. Its error is only a rough guide, so failing takes them all.
+        On a CPU, where each sample costs time, one with enough classes may pass the check alone.
+        Its error is only a rough guide, so failing takes them all.
         """
         problem = self._problem
         if problem.settings.precision == "auto":
             scores = self._scores[[x.number for x in self._samples]]
-            errors = (self._error(problem.judge, count) for count in (1, None))
+            may_pass_alone = has_cpu_kernels() and problem.num_classes >= _COMPARED_CLASSES
+            counts = (1, None) if may_pass_alone else (None,)
+            errors = (self._error(problem.judge, count) for count in counts)
             problem.rounding.is_too_coarse |= all(_is_too_coarse(x, scores) for x in errors)
         return problem.rounding.is_too_coarse
 

@@ -7,13 +7,15 @@ import pytest
 
 import jaxdef
 from jaxdef import attacks, defenses
+from jaxdef.compiler import has_cpu_kernels
+from jaxdef.core.runtime.backend import gpu_is_quicker_in_bfloat16
 from jaxdef.engine.run import _problem
 from jaxdef.search import bfloat16
 from jaxdef.search.problem import Problem
 from jaxdef.search.settings import Settings
 from tests.compiler.support import needs_kernels, normal
 
-pytestmark = needs_kernels
+pytestmark = [] if gpu_is_quicker_in_bfloat16() else needs_kernels
 
 IMAGES = np.random.default_rng(0).uniform(0.2, 0.8, (32, 4, 4, 3)).astype(np.float32)
 LAYERS = normal(48, 48) / 7, normal(48, 48, seed=1) / 7, normal(48, 2)
@@ -43,7 +45,7 @@ def near_the_limit():
 
 @pytest.fixture(autouse=True)
 def bfloat16_pays(monkeypatch):
-    monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", lambda: True)
+    monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", has_cpu_kernels)
     monkeypatch.setattr(bfloat16, "LEAST_BFLOAT16_FLOPS", 0)
 
 
@@ -188,6 +190,7 @@ def test_a_cached_result_is_keyed_by_what_the_default_means_on_this_machine(monk
     assert len({bfloat16.on_this_machine(x) for x in names}) == 3
     with_kernels = bfloat16.on_this_machine("auto")
     monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", lambda: False)
+    monkeypatch.setattr(bfloat16, "gpu_is_quicker_in_bfloat16", lambda: False)
     assert bfloat16.on_this_machine("auto") == "float32" != with_kernels
 
 
@@ -200,6 +203,7 @@ def test_perturb_rounds_only_if_asked():
 
 
 @pytest.mark.parametrize("gain", [1, 1e4])
+@pytest.mark.cpu
 def test_a_module_whose_gradient_bytes_would_ruin_is_searched_in_float32(
     monkeypatch, searches, gain
 ):
@@ -243,4 +247,5 @@ def test_a_long_search_tests_a_jax_models_gradient_too(monkeypatch, searches, ga
     monkeypatch.setattr(bfloat16, "_WORTH_TESTING", 0)
     classifier = jaxdef.Classifier(network, (first, second, head))
     jaxdef.craft(attacks.FGSM(), classifier, IMAGES, np.zeros(len(IMAGES), int), THREAT)
-    assert searches == [(gain == 1, len(IMAGES))]
+    # Only a CPU multiplies in bytes, which is what ruins this gradient.
+    assert searches[0] == (gain == 1 or not has_cpu_kernels(), len(IMAGES))
