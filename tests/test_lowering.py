@@ -20,7 +20,7 @@ from jaxdef.auto.plan import plan
 from jaxdef.auto.probe import Findings
 from jaxdef.compiler.kernels import machine
 from jaxdef.core.jpeg import Jpeg
-from jaxdef.core.precision import InBfloat16
+from jaxdef.core.precision import Rounded
 from jaxdef.core.pytree import as_arrays, is_built_in
 from jaxdef.core.runtime.policy import ACCELERATOR, using
 from jaxdef.defenses.anchor import train_anchor
@@ -209,8 +209,10 @@ def test_jpeg_and_its_gradient():
     assert_lowers(lambda codec, x: jax.vjp(codec, x)[1](codec(x)), Jpeg(75), IMAGES[0])
 
 
-def test_a_search_in_bfloat16():
-    assert_search_lowers(attacks.PGD(), InBfloat16(defenses.Ensemble([net(), net()])), THREAT)
+@pytest.mark.parametrize("precision", ["bfloat16", "tensorfloat32"])
+def test_a_search_in_less_precision(precision):
+    rounded = Rounded(defenses.Ensemble([net(), net()]), precision)
+    assert_search_lowers(attacks.PGD(), rounded, THREAT)
 
 
 def test_a_cascade_in_perturb():

@@ -32,13 +32,14 @@ from jaxdef.auto.plan import Pass, gradient_passes, query_passes, repertoire_for
 from jaxdef.auto.probe import Findings, check_query_only, probe_answers, probe_gradients
 from jaxdef.auto.surrogate_passes import SurrogatePass, attack_surrogates
 from jaxdef.auto.work import call_flops, search_flops, step_flops, unit_flops
+from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.output.progress import say
 from jaxdef.core.output.run_progress import expect
 from jaxdef.diagnostics.corrections import reattach
-from jaxdef.search.bfloat16 import in_precision
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.judge import BROKEN
 from jaxdef.search.outcome import Outcome
+from jaxdef.search.reduced_precision import in_precision
 
 # Even with sound gradients, a query attack comes nearer to a few goals, and has a lucky break. If
 # it does either on more than these shares of its images, the gradients count as masked on all.
@@ -172,7 +173,8 @@ class Passes:
         """
         cascade, problem, attack = self.cascade, self.problem, planned.attack
         name = self._prefix + planned.name
-        if planned.images.margin <= _NEAR_MISS and problem.settings.precision == "auto":
+        may_take_bfloat16 = problem.settings.precision == "auto" and has_bfloat16_kernels()
+        if planned.images.margin <= _NEAR_MISS and may_take_bfloat16:
             problem = in_precision(problem, "float32")
         changes = {"search_copy": problem.search_copy, "settings": problem.settings}
         filled = problem.replace(attack=attack).with_idle_lanes

@@ -90,9 +90,10 @@ class AttackFlags:
     sources: tuple[str, ...] = ()
     # Carry on after an image's first success.
     all_steps: bool = False
-    # The precision in which gradient attacks search. auto takes bfloat16 where the CPU is quicker
-    # in it and the model tolerates it. Near misses and all verdicts are always in float32.
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    # The precision in which gradient attacks search. If the model tolerates it, auto takes
+    # tensorfloat32 on a GPU, and bfloat16 on a CPU that is quicker in it. Near misses and all
+    # verdicts are always in float32.
+    precision: Literal["auto", "float32", "tensorfloat32", "bfloat16"] = "auto"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -28,9 +28,9 @@ class DefenseFlags:
     eps: str = "8/255"
     # The robust network's architecture, as train takes it; by default the preset's.
     arch: str | None = None
-    # The size of the training and of the attacks. quick only checks that everything runs, and paper
-    # needs an accelerator.
-    preset: Literal["quick", "cpu", "paper"] = "cpu"
+    # The size of the training and of the attacks. quick only checks that everything runs. gpu has a
+    # far stronger robust network than cpu, and like paper it needs an accelerator.
+    preset: Literal["quick", "cpu", "gpu", "paper"] = "cpu"
     # Fields of the preset, such as anchor_recipe.epochs=20 anchor_recipe.flip=false
     # anchor_doubt=0.05 anchor_alarms=0.02 queries=5000.
     set: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ def protect(model: ModelFlags, data: DataFlags, defense: DefenseFlags, run: RunF
             f"--eps is {defense.eps}; pass a radius above 0 and up to 0.5, such as 8/255"
         )
     sizes = {"radius": radius, "fgsm_radius": radius, "step_size": radius / 10}
-    chosen = sizes | ({"arch": defense.arch} if defense.arch else {})
+    chosen = sizes | dict.fromkeys(("arch", "anchor_arch") if defense.arch else (), defense.arch)
     for name in (x.partition("=")[0].replace("-", "_") for x in defense.set):
         if name.endswith("radius"):
             raise InputError(f"--set {name}: set the radius with --eps")

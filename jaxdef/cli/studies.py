@@ -23,8 +23,9 @@ class PresetFlags:
     """The size of the study."""
 
     # quick checks that everything runs; cpu uses all the data with small networks; paper has the
-    # paper's networks and budgets, and needs an accelerator.
-    preset: Literal["quick", "cpu", "paper"]
+    # paper's networks and budgets, and needs an accelerator. For buzz, gpu is cpu with a far larger
+    # network in guarded-anchor.
+    preset: Literal["quick", "cpu", "gpu", "paper"]
     # Fields of the preset, such as recipe.epochs=20 recipe.batch_size=32. For buzz also
     # queries=5000, and for detection test_images=2000 kl_weight=0.1 cw.steps=100.
     set: tuple[str, ...] = ()

@@ -1,10 +1,11 @@
-"""Mixed precision for any JAX function: products in bfloat16, and all else in float32.
+"""Mixed precision for any JAX function: products in bfloat16 or TF32, and all else in float32.
 
 This serves training, and searches on an accelerator. On a CPU a search uses the compiler's own
-bfloat16 kernels, and `search.bfloat16` decides when.
+bfloat16 kernels. `search.reduced_precision` decides when a search does either.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, TypeVar, get_args
 
 import jax
@@ -15,18 +16,21 @@ from jax.extend.core import JaxprEqn
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.interpreter import interpret, perform
+from jaxdef.core.pytree import static
 
 T = TypeVar("T")
 
-Precision = Literal["auto", "float32", "bfloat16"]
 TrainingPrecision = Literal["float32", "tensorfloat32", "bfloat16"]
+Precision = Literal["auto", TrainingPrecision]
 
 # By default, a model with a cheaper forward pass is searched in float32. Its layers are thin, so
-# bfloat16 gains only a fifth or so, which the near misses and their program would take back.
+# less precision gains little, which the near misses and the longer compiling would take back.
 LEAST_BFLOAT16_FLOPS = 3e8
 # So is a model whose gradient the backward pass changes by more than this share of its length. The
 # cosine with the true gradient is then below about 0.96.
 MOST_GRADIENT_ERROR = 0.3
+# A convolution of no more channels than this is taken to read the image.
+_IMAGE_CHANNELS = 4
 
 
 def check_precision(name: str, among: Any = Precision) -> None:
@@ -34,40 +38,46 @@ def check_precision(name: str, among: Any = Precision) -> None:
     names = get_args(among)
     if name not in names:
         *others, last = names
-        cause = f"no precision is named {name!r}"
-        if name in get_args(TrainingPrecision):
-            cause = f"{name} is only for training"
-        raise InputError(f"{cause}; use {', '.join(others)} or {last}")
+        raise InputError(f"no precision is named {name!r}; use {', '.join(others)} or {last}")
 
 
-def search_precision(training: TrainingPrecision) -> Precision:
-    """The precision for an attack inside a training step of this precision."""
-    return "float32" if training == "tensorfloat32" else training
+def _reads_image(operation: JaxprEqn) -> bool:
+    """Whether this is a first convolution. Rounding its pixels would erase a small change."""
+    if operation.primitive.name != "conv_general_dilated":
+        return False
+    images: Any = operation.invars[0].aval
+    return images.shape[operation.params["dimension_numbers"].lhs_spec[1]] <= _IMAGE_CHANNELS
 
 
-def _lowered(operation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    """Compute one operation: in bfloat16 if it is a float32 product, and else unchanged."""
+def _rounded(precision: Precision, operation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    """Compute one operation: in this precision if it is a float32 product, and else unchanged."""
     is_product = operation.primitive.name in ("dot_general", "conv_general_dilated")
-    if not is_product or any(jnp.result_type(x) != jnp.float32 for x in inputs):
+    is_float32 = is_product and all(jnp.result_type(x) == jnp.float32 for x in inputs)
+    if not is_float32 or _reads_image(operation):
         return perform(operation, inputs)
-    halves = [jnp.asarray(x, jnp.bfloat16) for x in inputs]
     # State the precision, or the product's gradient would inherit the surrounding program's.
+    if precision == "tensorfloat32":
+        return perform(operation, inputs, precision=(jax.lax.Precision.HIGH,) * 2)
+    halves = [jnp.asarray(x, jnp.bfloat16) for x in inputs]
     quickest = (jax.lax.Precision.DEFAULT,) * 2
     (product,) = perform(operation, halves, precision=quickest, preferred_element_type=None)
     return [product.astype(operation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
 
 
-def in_bfloat16(function: Callable[..., T], *arguments: Any) -> T:
-    """`function(*arguments)`, with its convolutions and matrix products in bfloat16."""
+def with_products_in(precision: Precision, function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, with its convolutions and matrix products in bfloat16 or TF32."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    outputs = interpret(program, jax.tree.leaves(arguments), _lowered, lambda x: x)
+    leaves = jax.tree.leaves(arguments)
+    outputs = interpret(program, leaves, partial(_rounded, precision), lambda x: x)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-class InBfloat16(Defense):
-    """A defense with its products in bfloat16. It serves a search, and never the judge."""
+class Rounded(Defense):
+    """A defense with its products in bfloat16 or TF32. It serves a search, and never the judge."""
 
     defense: Defense
+    precision: Precision = static()
 
     def __call__(self, key: Array, images: Array) -> Verdict:
-        return in_bfloat16(type(self.defense).__call__, self.defense, key, images)
+        call = type(self.defense).__call__
+        return with_products_in(self.precision, call, self.defense, key, images)

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxdef.attacks import FGSM
-from jaxdef.core.precision import search_precision
 from jaxdef.core.threats import Linf
 from jaxdef.defenses.madry import AgainstAttack
 from jaxdef.defenses.preprocess import Preprocess
@@ -48,6 +47,6 @@ def train_anchor(
 ) -> Preprocess:
     """Train an anchor against an attacker of this L∞ radius, and return it behind its noise."""
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes)
-    noise, precision = RandomNoise(_NOISE * radius), search_precision(recipe.precision)
-    trainer = _OnNoisyImages(blueprint, Linf(_STEP * radius), FGSM(), precision, noise)
+    noise = RandomNoise(_NOISE * radius)
+    trainer = _OnNoisyImages(blueprint, Linf(_STEP * radius), FGSM(), recipe.precision, noise)
     return Preprocess(noise, fit(trainer, images, labels, recipe, seed))

@@ -24,6 +24,8 @@ from jaxdef.training.supervised import train
 ARCH = "fast-cnn-narrow"
 # A detector learns from the examples of so many images, and is shown so many images in all.
 _ATTACKED, _SHOWN = 16_000, 64_000
+# Larger batches would leave it too few steps.
+_BATCH = 256
 # Examples are made for this many pixel values at a time, to bound the memory.
 _VALUES_AT_ONCE = 2**25
 # The deviations, in pixels, of the blurs that changes get in turn. A smooth change hides best.
@@ -35,9 +37,10 @@ _EVASION, _EVASION_STEPS = 0.22, 3
 
 
 def detector_recipe(recipe: Recipe, images: int) -> Recipe:
-    """The anchor's recipe, with no more epochs than a detector needs from so many images."""
+    """The anchor's recipe, in float32, and with no more epochs than a detector needs."""
     needed = math.ceil(_SHOWN / (2 * min(images, _ATTACKED)))
-    return recipe.replace(epochs=min(recipe.epochs, needed))
+    sizes = {"epochs": min(recipe.epochs, needed), "batch_size": min(recipe.batch_size, _BATCH)}
+    return recipe.replace(**sizes, precision="float32")
 
 
 def _changes(

@@ -16,9 +16,10 @@ from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
+from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import check_images, check_labels
 from jaxdef.core.secrecy import HoldsSecret
-from jaxdef.core.threats import Linf, Threat
+from jaxdef.core.threats import Linf, Threat, clip_pixels
 from jaxdef.defenses import example_detector
 from jaxdef.defenses.anchor import train_anchor
 from jaxdef.models.custom import Architecture
@@ -26,6 +27,9 @@ from jaxdef.search.predict import predict
 from jaxdef.training.recipe import Recipe
 
 DETECTORS, FALSE_ALARMS, DOUBT = 2, 0.04, 0.1
+# The anchor's lead is measured this share of the attacker's radius away. An example lies within
+# the radius of its clean image, so half of it reaches the point that lies midway between them.
+LEAD_SHARE = 0.5
 FEWEST_IMAGES = 200
 # Added to the seed, so that in a study these networks start unlike the other rows'.
 _ANCHOR_SEED = 600
@@ -44,20 +48,34 @@ def _lead(scores: Array, classes: Array) -> Array:
     return scores.sum(-1, where=own) - scores.max(-1, where=~own, initial=-jnp.inf)
 
 
+def _attacked(model: Defense, key: Array, images: Array, classes: Array, radius: Any) -> Array:
+    """The images after a step of FGSM against these classes. The step has no derivative."""
+
+    def loss(x: Array) -> Array:
+        return jax.vmap(Untargeted.loss)(Untargeted(classes), model(key, x).scores).sum()
+
+    gradient = jax.grad(loss)(jax.lax.stop_gradient(images))
+    return clip_pixels(images + radius * jnp.sign(gradient))
+
+
 class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
     """Answers only if a robust network is sure, your model agrees, and no detector objects.
 
     A small change does not fool the robust network, which is called the anchor, and the detectors
-    notice a large one. The secret is the weights of those networks: an attacker who holds them can
-    pass every gate. Make one with `train_guarded_anchor`. The scores are the anchor's, and the
-    margins are those of the anchor's lead, of your model, and then of each detector.
+    notice a large one. To see how sure the anchor is, the defense attacks it: an example's class is
+    easier to shake than a clean image's. The secret is the weights of those networks, and an
+    attacker who holds them does far better. Make one with `train_guarded_anchor`. The scores are
+    the anchor's, and the margins are those of its lead, of your model, and then of each detector.
 
     Args:
         model: Your classifier, which must give the anchor's class.
         anchor: A robust classifier of the same classes.
         detectors: Classifiers of two classes, of which the second is an adversarial example.
-        least_lead: The anchor's top logit must exceed its next by this much.
+        least_lead: The logit of the anchor's class must exceed all others by this much. It may be
+            negative.
         thresholds: For each detector, the highest log-odds of an example that it accepts.
+        lead_radius: The lead is measured after a step of FGSM of this L∞ radius against the
+            anchor's class, which needs its gradient. With None, it is measured at the image.
 
     Example:
         >>> contrary = lambda x: -model(jax.random.key(0), x).scores
@@ -67,7 +85,9 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
 
     Reference:
         The design is this library's. It abstains on disagreement as in Mahmood et al., "Buffer Zone
-        based Defense against Adversarial Examples in Image Classification".
+        based Defense against Adversarial Examples in Image Classification". Attacking the input at
+        half the radius follows Tramèr, "Detecting Adversarial Examples Is (Nearly) As Hard As
+        Classifying Them", 2022, but with one step and a fitted threshold.
     """
 
     model: Model
@@ -75,6 +95,7 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
     detectors: Sequence[Model] = ()
     least_lead: float = 0.0
     thresholds: Sequence[float] = ()
+    lead_radius: float | None = None
     _from_study: bool = dataclasses.field(
         default=False, kw_only=True, repr=False, metadata={"static": True}
     )
@@ -112,7 +133,8 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
         check_shares(false_alarms, doubt)
         # With thresholds of 0, the margins are the lead and each detector's log-odds of "clean".
         # The anchor stands in for the model, which may be costly and needs no threshold.
-        margins = predict(GuardedAnchor(self.anchor, self.anchor, self.detectors), clean_images)[2]
+        bare = self.replace(model=self.anchor, least_lead=0.0, thresholds=())
+        margins = predict(bare, clean_images).margins
         own = margins[:, -2 - len(self.detectors) :]
         each = false_alarms / max(len(self.detectors), 1)
         return self.replace(
@@ -121,7 +143,7 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
         )
 
     def __call__(self, key: Array, images: Array) -> Verdict:
-        parts = map(as_defense, (self.anchor, self.model, *self.detectors))
+        parts = [*map(as_defense, (self.anchor, self.model, *self.detectors))]
         keys = jax.random.split(key, 2 + len(self.detectors))
         verdict, vote, *alarms = (part(x, images) for part, x in zip(parts, keys, strict=True))
         if vote.scores.shape != verdict.scores.shape:
@@ -129,8 +151,11 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
                 f"the model has {vote.scores.shape[-1]} classes and the anchor has "
                 f"{verdict.scores.shape[-1]}; they must agree"
             )
-        leading = verdict.scores.argmax(-1)
-        verdict = verdict.gate(_lead(verdict.scores, leading) - self.least_lead)
+        scores, leading = verdict.scores, verdict.scores.argmax(-1)
+        if self.lead_radius is not None:
+            attacked = _attacked(parts[0], keys[0], images, leading, self.lead_radius)
+            scores = parts[0](keys[0], attacked).scores
+        verdict = verdict.gate(_lead(scores, leading) - self.least_lead)
         support = jnp.minimum(_lead(vote.scores, leading), vote.margins.min(-1, initial=jnp.inf))
         verdict = verdict.gate(support)
         for alarm, threshold in zip(alarms, self.thresholds, strict=True):
@@ -247,4 +272,5 @@ def train_guarded_anchor(
     design = len(used), float(threat.eps), arch, recipe, seed  # type: ignore[arg-type]
     given = None if anchor is None else as_defense(anchor)
     parts = train_parts(fit, *design, detectors=detectors, anchor=given)
-    return GuardedAnchor(model, *parts).calibrated(images[aside], false_alarms, doubt)
+    defense = GuardedAnchor(model, *parts, lead_radius=LEAD_SHARE * design[1])
+    return defense.calibrated(images[aside], false_alarms, doubt)

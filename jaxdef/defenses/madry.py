@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from jaxdef import attacks
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.errors import InputError
-from jaxdef.core.precision import Precision, search_precision
+from jaxdef.core.precision import Precision
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import Threat
 from jaxdef.models.custom import Architecture
@@ -62,7 +62,7 @@ def train_madry(
         labels: each image's class.
         threat: what the examples stay within.
         arch: a built-in architecture's name, or a Flax module, as `train` takes it.
-        recipe: the optimiser's settings. With bfloat16, the attack uses that too.
+        recipe: the optimiser's settings. The attack takes its precision too.
         steps: of PGD, for each batch.
         num_classes: by default, one more than the largest label.
         seed: of the first weights, the batches and the attack.
@@ -86,5 +86,5 @@ def train_madry(
     check_pairing(PGD(), threat)
     attack = PGD(steps=steps, step_size=2.5 * float(threat.eps) / steps)  # type: ignore[arg-type]
     images, labels, blueprint = training_inputs(images, labels, arch, num_classes)
-    trainer = AgainstAttack(blueprint, threat, attack, search_precision(recipe.precision))
+    trainer = AgainstAttack(blueprint, threat, attack, recipe.precision)
     return fit(trainer, images, labels, recipe, seed)

@@ -13,7 +13,7 @@ from jaxdef.adapters import Model, as_defense
 from jaxdef.adapters.access import count_classes
 from jaxdef.core.defense import Defense
 from jaxdef.core.errors import InputError
-from jaxdef.core.precision import Precision, search_precision
+from jaxdef.core.precision import Precision
 from jaxdef.core.pytree import static
 from jaxdef.core.threats import Threat
 from jaxdef.models.custom import Architecture
@@ -72,7 +72,7 @@ def train_tramer(
         threat: what the examples stay within.
         sources: trained models with gradients, which know the same classes.
         arch: a built-in architecture's name, or a Flax module, as `train` takes it.
-        recipe: the optimiser's settings. With bfloat16, the attack uses that too.
+        recipe: the optimiser's settings. The attack takes its precision too.
         num_classes: by default, one more than the largest label.
         seed: of the first weights, the batches and the choice of source.
 
@@ -102,5 +102,5 @@ def train_tramer(
             )
     # Make the search copies now. Made inside the step, their weights would be compiled into it.
     copies = tuple(with_search_copies(x, shape) for x in frozen)
-    trainer = _AgainstSources(blueprint, threat, copies, search_precision(recipe.precision))
+    trainer = _AgainstSources(blueprint, threat, copies, recipe.precision)
     return fit(trainer, images, labels, recipe, seed)

@@ -32,12 +32,17 @@ from jaxdef.diagnostics.corrections import correct_search, note_search_on_logits
 from jaxdef.diagnostics.purity import check_answers_repeat
 from jaxdef.engine.suite import protocol, suites_in, with_suites_listed
 from jaxdef.search.attempt import attempt
-from jaxdef.search.bfloat16 import CHECKED_IMAGES, SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.cascade import check_later_gradients, craft_in_turn
 from jaxdef.search.compatibility import check_geometry
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
+from jaxdef.search.reduced_precision import (
+    CHECKED_IMAGES,
+    SeenScores,
+    first_precision,
+    in_precision,
+)
 from jaxdef.search.step import Found
 from jaxdef.search.warning_signs import check_flat_search, check_ignored_gates, check_vanished
 
@@ -149,13 +154,13 @@ def check_can_craft(attack: Attack) -> None:
 
 
 def _checked_search(problem: Problem, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Found]]:
-    """As `Problem.search`. If bfloat16 proves too coarse, the images come again from float32.
+    """As `Problem.search`. If its precision proves too coarse, the images come again from float32.
 
     That is known once the first few images have finished, so only the first batch is repeated.
     """
-    if starts_in_bfloat16(problem, len(numbers)):
+    if (precision := first_precision(problem, len(numbers))) != "float32":
         seen, unchecked = SeenScores(problem, CHECKED_IMAGES), numbers[:CHECKED_IMAGES]
-        with contextlib.closing(in_precision(problem, "bfloat16").search(numbers)) as results:
+        with contextlib.closing(in_precision(problem, precision).search(numbers)) as results:
             for done, found in results:
                 yield done, found
                 if len(unchecked):

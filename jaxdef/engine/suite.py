@@ -20,9 +20,9 @@ from jaxdef.core.defense import ABSTAIN
 from jaxdef.core.goals import Targeted
 from jaxdef.core.masked import unmasked
 from jaxdef.core.threats import L1, L2, Linf
-from jaxdef.search.bfloat16 import in_precision
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.problem import Problem
+from jaxdef.search.reduced_precision import in_precision
 
 # What each correction of the search changes, by its kind of diagnostic.
 _CORRECTIONS = {
@@ -87,8 +87,8 @@ def _differences(version: Version, problem: Problem, outcome: Outcome) -> Iterat
         yield f"the examples had to survive compression ({settings.survive})"
     elif settings.eight_bit:
         yield "the examples were limited to 8-bit images"
-    if settings.precision == "bfloat16":
-        yield "the gradient attacks searched in bfloat16"
+    if settings.precision not in ("auto", "float32"):
+        yield f"the gradient attacks searched in {settings.precision}"
     for found in outcome.diagnostics:
         if found.handling == "corrected" and found.kind in _CORRECTIONS:
             yield _CORRECTIONS[found.kind]

@@ -29,12 +29,12 @@ from jaxdef.engine.judge import judge_examples
 from jaxdef.engine.solve import craft_examples, solve
 from jaxdef.evaluation.attack_threat_pairs import Pair
 from jaxdef.evaluation.models_and_data import ModelWithData
-from jaxdef.search.bfloat16 import on_this_machine
 from jaxdef.search.compatibility import check_scores
 from jaxdef.search.gradients import check_gradient
 from jaxdef.search.judge import Judge
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.problem import Problem
+from jaxdef.search.reduced_precision import on_this_machine
 from jaxdef.search.starts import Starts
 from jaxdef.storage.cache.stages import Stages
 

@@ -87,10 +87,10 @@ class CellSummary(Cell):
         results.arrays |= {f"{PAIRED}/{name}": x for name, x in self._for_pairing().items()}
         results.warnings += map(str, self._check_queries_against_gradients())
         modules = [module for outcome in self.outcomes.values() for module in outcome.modules]
-        in_bfloat16 = any(outcome.precision == "bfloat16" for outcome in self.outcomes.values())
-        results.details["search_precision"] = "bfloat16" if in_bfloat16 else "float32"
-        if in_bfloat16:
-            modules.append("Gradient attacks searched in bfloat16, and were judged in float32.")
+        reduced = {outcome.precision for outcome in self.outcomes.values()} - {"float32"}
+        results.details["search_precision"] = precision = min(reduced, default="float32")
+        if reduced:
+            modules.append(f"Gradient attacks searched in {precision}, and were judged in float32.")
         if modules:
             results.details["modules"] = list(dict.fromkeys(modules))
         results.rows = [

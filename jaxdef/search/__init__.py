@@ -7,7 +7,7 @@ From the outside in:
   for several attacks in turn.
 - `schedule` keeps a fixed number of *lanes* full. A lane holds one image's search; when that ends,
   a waiting image takes its place. `lane_group`, `queue`, `memory` and `narrowing` serve it.
-- `bfloat16` chooses the precision of a search, with help from `fragile_gradient`.
+- `reduced_precision` chooses the precision of a search, with help from `fragile_gradient`.
 - `head_start` compiles the search on a PyTorch module while the module is being verified.
 - `lane` compiles `step` for all lanes at once. `step` is one image's start, step and result.
 

@@ -2,7 +2,7 @@
 
 The search copy rounds differently from the model as given, so a success that lies on the decision
 boundary may vanish when it is judged. Dropping it would flatter the model, so it is tried again.
-After a search in bfloat16, so are the images that it nearly broke.
+After a search in bfloat16 or TF32, so are the images that it nearly broke.
 """
 
 import dataclasses
@@ -14,11 +14,16 @@ from jaxdef.core.attack import GradientAttack
 from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.images import to_float
 from jaxdef.core.output.run_progress import add_breaks
-from jaxdef.search.bfloat16 import CHECKED_IMAGES, SeenScores, in_precision, starts_in_bfloat16
 from jaxdef.search.geometry import allowed, contained, distances
 from jaxdef.search.outcome import Outcome
 from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
+from jaxdef.search.reduced_precision import (
+    CHECKED_IMAGES,
+    SeenScores,
+    first_precision,
+    in_precision,
+)
 from jaxdef.search.search_copy import SearchCopy
 from jaxdef.search.warning_signs import check_failed_queries, check_flat_search, check_nan_gates
 
@@ -32,9 +37,9 @@ _STALLED_ABSTENTIONS, _LEAST_PROGRESS = 1 / 3, 0.05
 def attempt(problem: Problem, numbers: np.ndarray) -> Outcome:
     """Attack the images `numbers`. The others keep their clean image and verdict."""
     results, judge = _Results(problem), problem.judge
-    rounds = starts_in_bfloat16(problem, len(numbers))
-    seen = SeenScores(problem, CHECKED_IMAGES) if rounds else None
-    results.search_and_judge(in_precision(problem, "bfloat16") if seen else problem, numbers, seen)
+    precision = first_precision(problem, len(numbers))
+    seen = None if precision == "float32" else SeenScores(problem, CHECKED_IMAGES)
+    results.search_and_judge(in_precision(problem, precision) if seen else problem, numbers, seen)
 
     if problem.search_copy.is_surrogate:
         # What fools a surrogate narrowly may not fool the model, so such images get every step.

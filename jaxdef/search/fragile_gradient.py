@@ -1,8 +1,7 @@
 """Tests whether a model's gradient survives the rounding in a bfloat16 search's backward pass.
 
-On a CPU that pass multiplies in 8-bit integers. If one channel's gradient is far larger than the
-others', they are rounded to zero. That does harm if the large one later cancels, or meets a dead
-unit. On a GPU it multiplies in bfloat16, whose sums lose small terms in the same way.
+That pass multiplies in 8-bit integers. If one channel's gradient is far larger than the others',
+they are rounded to zero. That does harm if the large one later cancels, or meets a dead unit.
 """
 
 from functools import partial
@@ -12,10 +11,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxdef.compiler import has_cpu_kernels, optimised
+from jaxdef.compiler import optimised
 from jaxdef.core.defense import Defense
 from jaxdef.core.images import to_float
-from jaxdef.core.precision import MOST_GRADIENT_ERROR, InBfloat16
+from jaxdef.core.precision import MOST_GRADIENT_ERROR
 
 _TESTED_IMAGES = 2
 
@@ -33,8 +32,5 @@ def has_fragile_gradient(defense: Defense, images: np.ndarray, classes: int) -> 
     """Whether rounding turns the gradient of a random mix of the scores, on the first images."""
     cotangent = np.random.default_rng(0).standard_normal(classes, np.float32)
     calls = [(image, cotangent) for image in to_float(images[:_TESTED_IMAGES])]
-    run, model = (_ROUNDED, defense) if has_cpu_kernels() else (_EXACT, InBfloat16(defense))
-    exact, rounded = (
-        np.array(x, float) for x in (_EXACT.each(defense, calls), run.each(model, calls))
-    )
+    exact, rounded = (np.array(run.each(defense, calls), float) for run in (_EXACT, _ROUNDED))
     return bool(np.linalg.norm(rounded - exact) > MOST_GRADIENT_ERROR * np.linalg.norm(exact))

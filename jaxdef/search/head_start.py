@@ -13,9 +13,9 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import Defense
 from jaxdef.core.runtime.threads import rehearse
 from jaxdef.core.threats import Threat
-from jaxdef.search.bfloat16 import in_precision, starts_in_bfloat16
 from jaxdef.search.judge import Judge
 from jaxdef.search.problem import Problem
+from jaxdef.search.reduced_precision import first_precision, in_precision
 from jaxdef.search.schedule import can_rehearse
 from jaxdef.search.starts import Starts
 
@@ -28,9 +28,7 @@ def prepare_with_head_start(
     def compile_search(first: Attack, draft: Defense) -> None:
         problem = Problem.prepare(dataclasses.replace(judge, defense=draft), first, threat, starts)
         count = len(judge.images)
-        if starts_in_bfloat16(problem, count):
-            problem = in_precision(problem, "bfloat16")
-        problem.compile_ahead(count)
+        in_precision(problem, first_precision(problem, count)).compile_ahead(count)
 
     def begin(draft: Defense) -> None:
         first = members(attack)[0]

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import Program
-from jaxdef.core.precision import InBfloat16
+from jaxdef.core.precision import Rounded
 from jaxdef.core.pytree import as_arrays
 from jaxdef.core.runtime.devices import ROWS, WHOLE, place
 from jaxdef.core.runtime.policy import policy
@@ -105,8 +105,8 @@ class LaneGroup:
         self.lane_flops = self.step.flops * self.devices / len(self.busy)
         if self.hosted:
             self.lane_flops += policy().hosted_flops
-        elif isinstance(self.with_model.defense, InBfloat16):
-            self.lane_flops /= policy().bfloat16_speed
+        elif isinstance(self.with_model.defense, Rounded):
+            self.lane_flops /= policy().rounded_speed
 
     def compile_step(self) -> None:
         """Compile what `advance` will call, and take no step."""

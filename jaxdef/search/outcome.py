@@ -64,8 +64,8 @@ class Outcome(Pytree, saved_as="outcome"):
             it took none, or was not broken.
         attack_test: if the attack was tested, how many breaks were `planted` in the model, how
             many it `found`, and the `result`: `passed`, `failed`, `undecided` or `skipped`.
-        precision: `bfloat16` if gradient attacks searched in it, before float32 took up their near
-            misses, and else `float32`.
+        precision: `bfloat16` or `tensorfloat32` if gradient attacks searched in it, before float32
+            took up their near misses, and else `float32`.
         side_work: from `Auto`, a sentence on the further figures that it left out, if any.
         uncompressed_prediction: with `survive`, the answers for the clean images as they were
             given. `clean_prediction` and `prediction` are then the answers after compression.

@@ -241,7 +241,7 @@ def perturb(
       or radius would have raised an `InputError`.
     - A boundary attack's starts are chosen by their labels alone, without asking the model. With
       none of a suitable class, it may return the image.
-    - It cannot check bfloat16 against the model as given, so it uses that only if asked to.
+    - It cannot check a rounded search against the model as given, so it rounds only if asked to.
     - On an accelerator, products follow `jax.default_matmul_precision`.
     - It does not warn of vanishing gradients, or of faults in your own threat.
     - Under your `jit`, an error in a `BlackBox` comes as JAX's own, which quotes it.

@@ -18,6 +18,7 @@ from jaxdef.core.diagnostic import Diagnostic
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Goal, Targeted, Untargeted
 from jaxdef.core.images import check_labels, to_float
+from jaxdef.core.precision import Precision
 from jaxdef.core.runtime import hosts
 from jaxdef.core.runtime.policy import policy
 from jaxdef.core.threats import Linf, Threat
@@ -66,9 +67,10 @@ def random_targets(labels: np.ndarray, num_classes: int, seed: int) -> np.ndarra
 
 @dataclasses.dataclass
 class Rounding:
-    """What a problem's searches have shown of bfloat16. Those derived from it share this record."""
+    """What a problem's searches have shown of less precision. Those derived from it share this."""
 
-    was_used: bool = False
+    used: Precision = "float32"
+    """The least precision that any search has had."""
     is_too_coarse: bool = False
     """Whether its scores were far from the judge's, so that float32 had to repeat the search."""
     was_tested: bool = False
@@ -78,7 +80,7 @@ class Rounding:
     @property
     def precision(self) -> str:
         """The precision that the results rest on."""
-        return "bfloat16" if self.was_used and not self.is_too_coarse else "float32"
+        return "float32" if self.is_too_coarse else self.used
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -230,8 +232,9 @@ class Problem:
         if self.tunes_kernels:
             passes = images_per_lane * (2 if isinstance(self.attack, GradientAttack) else 1)
             flops = passes * (self.search_copy.flops + ATTACK_FLOPS * self.images[0].size)
-            if self.settings.precision == "bfloat16" and isinstance(self.attack, GradientAttack):
-                flops /= policy().bfloat16_speed
+            is_rounded = self.settings.precision not in ("auto", "float32")
+            if is_rounded and isinstance(self.attack, GradientAttack):
+                flops /= policy().rounded_speed
             most = batch_width(most, self.images, mesh)
             most = cheapest_width(most, count, self.attack.estimate_steps(), flops)
         elif self.lanes:

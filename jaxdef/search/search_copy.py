@@ -32,7 +32,7 @@ from jaxdef.compiler import (
 from jaxdef.core.attack import Attack, GradientAttack, QueryAttack
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.images import to_float
-from jaxdef.core.precision import InBfloat16, Precision
+from jaxdef.core.precision import Precision, Rounded
 from jaxdef.core.pytree import as_arrays, digest_of_leaves
 from jaxdef.core.runtime import disk_cache
 from jaxdef.core.stateful import Memory, fresh_memory, keeps_state
@@ -226,12 +226,14 @@ def in_search_precision(
 ) -> tuple[Defense, bool]:
     """The defense to search on, and whether the compiler is to use its bfloat16 kernels.
 
-    Only gradient attacks get bfloat16. Its rounding would drown a query attack's small gains.
-    `auto` counts as float32 here: only a caller that checks the result turns it into bfloat16.
+    Only gradient attacks get less precision. Its rounding would drown a query attack's small gains.
+    `auto` counts as float32 here: only a caller that checks the result turns it into anything less.
     """
-    if precision != "bfloat16" or not isinstance(attack, GradientAttack):
+    if precision in ("auto", "float32") or not isinstance(attack, GradientAttack):
         return defense, False
-    return (defense, True) if rewrite and has_cpu_kernels() else (InBfloat16(defense), False)
+    if precision == "bfloat16" and rewrite and has_cpu_kernels():
+        return defense, True
+    return Rounded(defense, precision), False
 
 
 def initial_memory(defense: Defense, image_shape: tuple[int, ...]) -> Memory:

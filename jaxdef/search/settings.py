@@ -23,7 +23,7 @@ class Settings:
     batch_size: int | None
     """Images in flight at once; None sizes the batch to the device. It changes no random draw."""
     precision: Precision
-    """Of a gradient attack's search; `search.bfloat16` explains `auto`. Verdicts are in float32."""
+    """Of a gradient attack's search. `search.reduced_precision` explains `auto`."""
     eight_bit: bool
     """Search and judge on multiples of 1/255. `survive` implies it."""
     survive: str | None

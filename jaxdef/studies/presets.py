@@ -29,7 +29,7 @@ def check_preset(preset: Any, signed: Collection[str] = ()) -> None:
     """
     kinds = {field.name: field.type for field in dataclasses.fields(preset)}
     for name, value in vars(preset).items():
-        if name.endswith("arch"):
+        if name.endswith("arch") and value is not None:
             Blueprint(value, (), 2)  # Refuses an unknown architecture.
         elif kinds[name] is not float and type(value) is int and value < 1:
             raise InputError(f"the preset's {name} is {value}; it must be at least 1")

@@ -90,7 +90,7 @@ class Study:
 
     Args:
         data: A `Dataset` with a training split, or what `jaxdef.load_data` takes.
-        preset: `quick`, `cpu` or `paper`.
+        preset: `quick`, `cpu` or `paper`. The BUZZ study also has `gpu`.
         victim: The undefended classifier: a model, a Flax module or function to train, or a
             string as `--model` takes. By default the study trains its own.
         cache: A run's folder, whose finished stages are reused and added to. By default nothing
@@ -111,6 +111,7 @@ class Study:
         See `BuzzStudy`.
     """
 
+    _preset_names: tuple[str, ...] = "quick", "cpu", "paper"
     _preset_for: Callable[[str, Dataset], Any]
 
     def __init__(
@@ -124,7 +125,7 @@ class Study:
         batch_size: int | None = None,
         **changes: Any,
     ) -> None:
-        check_names("preset", [preset], ("quick", "cpu", "paper"))
+        check_names("preset", [preset], self._preset_names)
         self.data = data if isinstance(data, Dataset) else load_data(data)
         self.seed = seed
         if batch_size is not None and batch_size < 1:

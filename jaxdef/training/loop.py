@@ -19,7 +19,7 @@ from jaxdef.adapters.hosted import hosted_parts, raising_host_errors
 from jaxdef.compiler import run_training_step
 from jaxdef.core.images import to_float
 from jaxdef.core.output.progress import progress
-from jaxdef.core.precision import in_bfloat16
+from jaxdef.core.precision import with_products_in
 from jaxdef.core.pytree import Pytree, as_arrays
 from jaxdef.core.runtime import hosts
 from jaxdef.core.runtime.backend import compiled
@@ -85,7 +85,7 @@ def _differentiate(precision: str, weights: tuple[Variables, Trainer], *argument
     def loss(params: Variables) -> tuple[Array, Variables]:
         return trainer.loss({**variables, "params": params}, *arguments)
 
-    chosen = partial(in_bfloat16, loss) if precision == "bfloat16" else loss
+    chosen = partial(with_products_in, "bfloat16", loss) if precision == "bfloat16" else loss
     return jax.value_and_grad(chosen, has_aux=True)(variables["params"])
 
 

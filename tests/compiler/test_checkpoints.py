@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxdef.compiler import estimate_flops, has_hard_steps_between_layers, operations
-from jaxdef.core.precision import in_bfloat16
+from jaxdef.core.precision import with_products_in
 from tests.compiler.support import assert_same, normal, steps_of, with_gradient
 
 WEIGHTS, X = normal(16, 16), normal(4, 16)
@@ -43,6 +43,8 @@ def test_its_cost_and_hard_steps_are_found_even_in_a_loop():
 
 
 def test_its_products_are_halved_in_bfloat16():
-    traced = jax.make_jaxpr(lambda *given: in_bfloat16(checkpointed(), *given))(WEIGHTS, X)
+    traced = jax.make_jaxpr(lambda *given: with_products_in("bfloat16", checkpointed(), *given))(
+        WEIGHTS, X
+    )
     products = [x for x in operations(traced.jaxpr) if x.primitive.name == "dot_general"]
     assert [x.invars[0].aval.dtype for x in products] == [jnp.bfloat16] * 3

@@ -29,7 +29,8 @@ def products(text):
     [
         ("float32", {("f32", "HIGHEST")}),
         ("tensorfloat32", {("f32", "HIGH"), ("f32", "HIGHEST")}),  # Muon's own are exact.
-        ("bfloat16", {("bf16", "DEFAULT"), ("f32", "HIGHEST")}),
+        # The first convolution keeps the pixels out of bfloat16.
+        ("bfloat16", {("bf16", "DEFAULT"), ("f32", "HIGH"), ("f32", "HIGHEST")}),
     ],
 )
 def test_a_training_step_lowers_in_its_precision(sample, monkeypatch, precision, expected):
@@ -78,9 +79,9 @@ def test_adversarial_training_takes_tensorfloat32(sample, tmp_path):
     assert np.isfinite(jaxdef.predict(jaxdef.load(tmp_path / "saved"), train.pixels).scores).all()
 
 
-def test_a_search_refuses_tensorfloat32():
-    with pytest.raises(jaxdef.InputError, match="only for training; use auto, float32 or bfloat16"):
-        jaxdef.run(attacks.FGSM(), TOY, IMAGES, LABELS, Linf(0.1), precision="tensorfloat32")
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(jaxdef.InputError, match="use auto, float32, tensorfloat32 or bfloat16"):
+        jaxdef.run(attacks.FGSM(), TOY, IMAGES, LABELS, Linf(0.1), precision="tf32")
     with pytest.raises(jaxdef.InputError, match="use float32, tensorfloat32 or bfloat16"):
         Recipe(precision="tf32")
 

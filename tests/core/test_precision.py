@@ -1,16 +1,21 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxdef
 from jaxdef import Linf, attacks
-from jaxdef.core.precision import in_bfloat16
+from jaxdef.compiler import program_for
+from jaxdef.core.precision import Rounded, with_products_in
+from jaxdef.core.pytree import as_arrays
+from jaxdef.core.runtime.backend import compiled
 from jaxdef.testing.toy import toy_problem
 
 
 def test_only_products_are_rounded():
     x = jnp.float32([[1 + 2**-10]])
-    product, total = in_bfloat16(jax.jit(lambda x: (x @ x, x + x)), x)
+    product, total = with_products_in("bfloat16", jax.jit(lambda x: (x @ x, x + x)), x)
     assert product.dtype == jnp.float32 and product == 1 and total == 2 + 2**-9
 
 
@@ -37,3 +42,14 @@ def test_a_network_trains_and_is_attacked_in_bfloat16(sample, network, right):
     arguments = attacks.PGD(steps=10), network, right.pixels, right.labels, Linf(0.03)
     broken = [jaxdef.run(*arguments, precision=x).success.sum() for x in ("bfloat16", "float32")]
     assert abs(broken[0] - broken[1]) <= 1
+
+
+def test_tensorfloat32_reaches_the_gradient_and_spares_the_first_convolution(network, right):
+    def gradient(defense, images):
+        return jax.grad(lambda x: defense(jax.random.key(0), x).scores.sum())(images)
+
+    arguments = as_arrays(Rounded(network, "tensorfloat32")), right.images[:2]
+    program = program_for(gradient, *arguments, rewrite=False)
+    text = compiled(program).jitted().lower(program.prepare(arguments[0]), arguments[1]).as_text()
+    found = re.findall(r"stablehlo.convolution.*?precision (\w+)", text)
+    assert found == ["HIGHEST", "HIGH", "HIGH", "HIGH", "HIGH", "HIGHEST"]

@@ -1,5 +1,6 @@
 """The guarded anchor's gates, thresholds and secrets, and the attack on a copy of it."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -36,6 +37,20 @@ def test_each_gate_alone_makes_it_abstain():
     assert verdict.label.tolist() == [1, ABSTAIN, ABSTAIN, ABSTAIN]
     expected = [[2, 1, 2], [-1, 1, 2], [2, -1, 2], [2, 1, -1]]
     np.testing.assert_allclose(verdict.margins, expected, atol=1e-5)
+
+
+def test_the_lead_is_measured_after_a_step_against_the_anchors_class():
+    images = as_images(
+        [[0.1, 0.5, 0.2, 0.3, 1, 0], [0.9, 0.5, 0.3, 0.2, 1, 0], [0.7, 1, 0, 1, 1, 0]]
+    )
+    defense = reading_pixels(lead_radius=0.1, least_lead=1.5)
+    verdict = jaxdef.predict(defense, images)
+    # The step moves both of the anchor's pixels by the radius, which takes 2 off its lead.
+    np.testing.assert_allclose(verdict.margins[:, 0], [0.5, 0.5, -0.5], atol=1e-5)
+    assert verdict.label.tolist() == [1, 0, ABSTAIN]
+    np.testing.assert_allclose(verdict.scores, 10 * images[:, 0, :2, 0])
+    slopes = jax.grad(lambda x: defense(jax.random.key(0), x).margins[0, 0])(images)
+    np.testing.assert_allclose(slopes[0, 0, :, 0], [-10, 10, 0, 0, 0, 0])
 
 
 def test_a_model_that_abstains_is_a_veto():

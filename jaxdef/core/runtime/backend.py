@@ -27,8 +27,8 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def gpu_is_quicker_in_bfloat16() -> bool:
-    """Whether JAX runs on an NVIDIA GPU with tensor cores for bfloat16: Ampere or a later one."""
+def has_tensorfloat32() -> bool:
+    """Whether JAX runs on an NVIDIA GPU that can multiply in TF32: Ampere or a later one."""
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
     major = capability.partition(".")[0]  # AMD's cards give a name.
     return major.isdigit() and int(major) >= 8

@@ -51,10 +51,8 @@ class Policy:
     """Whether XLA times its kernels for each new number of lanes. Searches then share a few."""
     overhead_flops: float
     """What a step costs however few its lanes are, as the work that could be done in that time."""
-    bfloat16_flops: float
-    """The least work in a cascade's pass that repays compiling it in bfloat16 too."""
-    bfloat16_speed: float
-    """How many times quicker a step is taken to be in bfloat16, when choosing its lanes."""
+    rounded_speed: float
+    """How many times quicker a step is taken to be in TF32 or bfloat16, to choose its lanes."""
     narrows_a_mesh: bool
     """Whether to move to fewer lanes when they are spread over several devices too."""
     memory_limit: int | None = None
@@ -78,8 +76,7 @@ CPU = Policy(
     hosted_flops=1e9,
     tunes_kernels=False,
     overhead_flops=0,
-    bfloat16_flops=2.1e12,
-    bfloat16_speed=1,
+    rounded_speed=1,
     narrows_a_mesh=False,
 )
 # Set on an NVIDIA H100, which does about 2e13 operations a second in float32.
@@ -100,8 +97,7 @@ ACCELERATOR = Policy(
     hosted_flops=1e10,
     tunes_kernels=True,
     overhead_flops=2e10,
-    bfloat16_flops=5e13,
-    bfloat16_speed=8,
+    rounded_speed=6,
     narrows_a_mesh=True,
 )
 

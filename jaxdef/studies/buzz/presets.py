@@ -1,8 +1,9 @@
-"""The sizes and budgets of a BUZZ study: the presets `quick`, `cpu` and `paper`."""
+"""The sizes and budgets of a BUZZ study: the presets `quick`, `cpu`, `gpu` and `paper`."""
 
 import dataclasses
 
 from jaxdef.core.errors import InputError
+from jaxdef.core.precision import TrainingPrecision, check_precision
 from jaxdef.core.threats import Linf
 from jaxdef.defenses.buzz import SIZES
 from jaxdef.defenses.guarded_anchor import DOUBT, FALSE_ALARMS, check_shares
@@ -26,6 +27,7 @@ class Preset:
         recipe: Trains the victim, ADP, BaRT and users' entries, or with `fine_tune` the start.
         member_recipe: Trains BUZZ's members.
         robust_recipe: Trains Madry, Tramèr, MulDef's later members and Liu's second network.
+        anchor_arch: The architecture of `guarded-anchor`'s anchor. With None, it is `arch`.
         anchor_recipe: Trains the networks of `guarded-anchor`, always from scratch.
         anchor_alarms: The share of clean images that its detectors may reject.
         anchor_doubt: The share of clean images on which its anchor is too unsure to answer.
@@ -69,6 +71,7 @@ class Preset:
         round_images: With `refine`, the training images that give each round's points.
         check_images: With `refine`, the held-out images that each round's transfer is tried on.
         own_draws: The draws of a random copy that the `own-copy` attacker averages gradients over.
+        craft_precision: The precision in which examples are made on the attacker's own models.
     """
 
     arch: str
@@ -119,6 +122,8 @@ class Preset:
     own_draws: int = 4
     anchor_alarms: float = FALSE_ALARMS
     anchor_doubt: float = DOUBT
+    anchor_arch: str | None = None
+    craft_precision: TrainingPrecision = "float32"
 
     def side(self, papers_size: int) -> int:
         """The side of the member that has `papers_size` in the paper."""
@@ -134,6 +139,7 @@ class Preset:
                 f"largest_member is {self.largest_member}; eight different sizes need 41 or more"
             )
         check_shares(self.anchor_alarms, self.anchor_doubt)
+        check_precision(self.craft_precision, TrainingPrecision)
         if self.own_members not in SIZES:
             raise InputError(f"own_members is {self.own_members}; it must be 1, 2, 4 or 8")
         if max(self.false_alarms, self.odds_false_alarms, self.hsja_memory) >= 1:
@@ -220,6 +226,19 @@ def _cpu(gray: bool) -> Preset:
     )
 
 
+def _gpu(gray: bool) -> Preset:
+    """`cpu`, but with an anchor that takes a GPU a minute to train, and a CPU many hours."""
+    preset = _cpu(gray)
+    longer = {"epochs": 30, "batch_size": 512, "learning_rate": 0.06, "precision": "bfloat16"}
+    return dataclasses.replace(
+        preset,
+        anchor_arch="resnet18",
+        anchor_recipe=preset.anchor_recipe.replace(**longer, shift=0 if gray else 4),
+        anchor_doubt=0.2,
+        craft_precision="tensorfloat32",
+    )
+
+
 def _paper(gray: bool) -> Preset:
     """The paper's networks and budgets, which need an accelerator."""
     recipe = Recipe(100, 32, "sgd", 0.01, "steps", weight_decay=2e-4, shift=4, flip=True)
@@ -255,6 +274,9 @@ def _paper(gray: bool) -> Preset:
     )
 
 
+PRESETS = {"quick": _quick, "cpu": _cpu, "gpu": _gpu, "paper": _paper}
+
+
 def preset_for(name: str, image_shape: tuple[int, ...]) -> Preset:
     """Gray images take the paper's Fashion-MNIST settings, and colour images its CIFAR-10 ones."""
-    return {"quick": _quick, "cpu": _cpu, "paper": _paper}[name](image_shape[-1] == 1)
+    return PRESETS[name](image_shape[-1] == 1)

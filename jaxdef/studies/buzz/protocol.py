@@ -10,7 +10,8 @@ from jaxdef.core.attack import Attack
 from jaxdef.core.defense import ABSTAIN, Defense
 from jaxdef.core.metrics import proportion
 from jaxdef.core.output.warnings import warn
-from jaxdef.core.pytree import Pytree
+from jaxdef.core.precision import Precision
+from jaxdef.core.pytree import Pytree, static
 from jaxdef.core.threats import Threat
 from jaxdef.engine.run import craft
 from jaxdef.report.results import Results
@@ -55,6 +56,7 @@ class ImageSet(Pytree):
     targets: np.ndarray
     num_classes: int
     seed: int
+    precision: Precision = static(default="float32")
 
     def craft(self, source: Defense, transfer: Transfer, numbers: np.ndarray) -> np.ndarray:
         """Make an example of each image on the attacker's model."""
@@ -68,7 +70,7 @@ class ImageSet(Pytree):
             transfer.threat,
             targets=targets,
             seed=self.seed,
-            precision="float32",
+            precision=self.precision,
         )
 
     def judge(
@@ -99,7 +101,8 @@ class Protocol:
         self.results = Results()
         test, classes = study.test[: study.preset.test_images], study.data.num_classes
         targets = random_targets(test.labels, classes, study.seed)
-        self.test = ImageSet(test.pixels, test.labels, targets, classes, study.seed)
+        settings = study.seed, study.preset.craft_precision
+        self.test = ImageSet(test.pixels, test.labels, targets, classes, *settings)
         self.pools: dict[str, list[np.ndarray]] = {}
         """The blocks of examples that several defenses are shown, by source and attack."""
         self._source_labels: dict[str, np.ndarray] = {}

@@ -16,7 +16,7 @@ from jaxdef.defenses import Guard, Preprocess
 from jaxdef.search.predict import predict
 from jaxdef.studies.buzz.attacker import TwoSidedStudy
 from jaxdef.studies.buzz.defenses import design, paper_defenses, variant
-from jaxdef.studies.buzz.presets import preset_for
+from jaxdef.studies.buzz.presets import PRESETS, preset_for
 from jaxdef.studies.entries import choose
 
 # Entries of these types are not defenses themselves, and go in front of the victim.
@@ -44,6 +44,7 @@ class BuzzStudy(TwoSidedStudy):
         Classification", supplementary material.
     """
 
+    _preset_names = tuple(PRESETS)
     _preset_for = staticmethod(lambda name, data: preset_for(name, data.image_shape))
 
     def _own_victim(self) -> Defense:

@@ -1,4 +1,4 @@
-"""When a search runs in bfloat16, and that it then loses no break."""
+"""When a search runs in bfloat16 or TF32, and that it then loses no break."""
 
 import jax
 import jax.numpy as jnp
@@ -7,15 +7,11 @@ import pytest
 
 import jaxdef
 from jaxdef import attacks, defenses
-from jaxdef.compiler import has_cpu_kernels
-from jaxdef.core.runtime.backend import gpu_is_quicker_in_bfloat16
 from jaxdef.engine.run import _problem
-from jaxdef.search import bfloat16
+from jaxdef.search import reduced_precision
 from jaxdef.search.problem import Problem
 from jaxdef.search.settings import Settings
 from tests.compiler.support import needs_kernels, normal
-
-pytestmark = [] if gpu_is_quicker_in_bfloat16() else needs_kernels
 
 IMAGES = np.random.default_rng(0).uniform(0.2, 0.8, (32, 4, 4, 3)).astype(np.float32)
 LAYERS = normal(48, 48) / 7, normal(48, 48, seed=1) / 7, normal(48, 2)
@@ -45,8 +41,9 @@ def near_the_limit():
 
 @pytest.fixture(autouse=True)
 def bfloat16_pays(monkeypatch):
-    monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", has_cpu_kernels)
-    monkeypatch.setattr(bfloat16, "LEAST_BFLOAT16_FLOPS", 0)
+    monkeypatch.setattr(reduced_precision, "has_bfloat16_kernels", lambda: True)
+    monkeypatch.setattr(reduced_precision, "has_tensorfloat32", lambda: False)
+    monkeypatch.setattr(reduced_precision, "LEAST_BFLOAT16_FLOPS", 0)
 
 
 @pytest.fixture
@@ -73,6 +70,26 @@ def test_exactly_the_images_within_reach_are_broken(offset, precision):
         can_fall = jaxdef.run(*arguments, precision="float32").success
     assert 8 < can_fall.sum() < 24
     np.testing.assert_array_equal(outcome.success, can_fall)
+
+
+@pytest.mark.parametrize("offset", [0, 30_000])
+def test_tensorfloat32_is_a_gpus_default_and_loses_no_break(monkeypatch, offset):
+    monkeypatch.setattr(reduced_precision, "has_tensorfloat32", lambda: True)
+    arguments = ATTACK, model(offset), *near_the_limit()[:2], THREAT
+    outcome, exact = (jaxdef.run(*arguments, precision=x) for x in ("auto", "float32"))
+    assert exact.success.any() and not exact.success.all()
+    np.testing.assert_array_equal(outcome.success, exact.success)
+    assert offset or outcome.precision == "tensorfloat32"
+
+
+def test_after_tensorfloat32_only_images_within_its_error_are_searched_again():
+    images, labels, _ = near_the_limit()
+    problem = _problem(ATTACK, model(), images, labels, THREAT, None, None, Settings())
+    seen = reduced_precision.SeenScores(reduced_precision.in_precision(problem, "tensorfloat32"))
+    seen._scores[:, 0], seen._searched[:] = (np.arange(len(images)) + 0.5) / 1000, True
+    seen._error = lambda _: 0.001
+    rounds = seen.near_misses(np.ones(len(images), bool), seen)
+    assert [x.tolist() for x in rounds] == [[0, 1, 2]]
 
 
 class Gated(jaxdef.Defense):
@@ -111,7 +128,7 @@ def test_more_images_are_searched_again_while_float32_does_better():
     clean = np.asarray(problem.judge.clean.scores) @ [1, -1]
 
     def seen(shares):
-        scores = bfloat16.SeenScores(problem)
+        scores = reduced_precision.SeenScores(problem)
         scores._scores[:, 0], scores._searched[:] = clean * shares / (1 + shares), True
         scores._error = lambda _: 0
         return scores
@@ -156,7 +173,7 @@ class Noisy(jaxdef.Transform):
 def starts_in_bfloat16(attack=ATTACK, defense=None, threat=THREAT, precision="auto", **changes):
     settings, labels = Settings(precision=precision), np.zeros(len(IMAGES), int)
     problem = _problem(attack, defense or model(), IMAGES, labels, threat, None, None, settings)
-    return bfloat16.starts_in_bfloat16(problem.replace(**changes), len(IMAGES))
+    return reduced_precision.first_precision(problem.replace(**changes), len(IMAGES)) == "bfloat16"
 
 
 def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
@@ -181,17 +198,16 @@ def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
     assert not starts_in_bfloat16(defense=model(apply=quantised))
     assert not starts_in_bfloat16(defense=model(apply=probabilities))
     assert not starts_in_bfloat16(defense=defenses.Preprocess(Noisy(), model()))
-    monkeypatch.setattr(bfloat16, "LEAST_BFLOAT16_FLOPS", 1e6)
+    monkeypatch.setattr(reduced_precision, "LEAST_BFLOAT16_FLOPS", 1e6)
     assert not starts_in_bfloat16()
 
 
 def test_a_cached_result_is_keyed_by_what_the_default_means_on_this_machine(monkeypatch):
     names = "auto", "float32", "bfloat16"
-    assert len({bfloat16.on_this_machine(x) for x in names}) == 3
-    with_kernels = bfloat16.on_this_machine("auto")
-    monkeypatch.setattr(bfloat16, "has_bfloat16_kernels", lambda: False)
-    monkeypatch.setattr(bfloat16, "gpu_is_quicker_in_bfloat16", lambda: False)
-    assert bfloat16.on_this_machine("auto") == "float32" != with_kernels
+    assert len({reduced_precision.on_this_machine(x) for x in names}) == 3
+    with_kernels = reduced_precision.on_this_machine("auto")
+    monkeypatch.setattr(reduced_precision, "has_bfloat16_kernels", lambda: False)
+    assert reduced_precision.on_this_machine("auto") == "float32" != with_kernels
 
 
 def test_perturb_rounds_only_if_asked():
@@ -203,7 +219,7 @@ def test_perturb_rounds_only_if_asked():
 
 
 @pytest.mark.parametrize("gain", [1, 1e4])
-@pytest.mark.cpu
+@needs_kernels
 def test_a_module_whose_gradient_bytes_would_ruin_is_searched_in_float32(
     monkeypatch, searches, gain
 ):
@@ -235,6 +251,7 @@ def test_a_module_whose_gradient_bytes_would_ruin_is_searched_in_float32(
 
 
 @pytest.mark.parametrize("gain", [1, 1e4])
+@needs_kernels
 def test_a_long_search_tests_a_jax_models_gradient_too(monkeypatch, searches, gain):
     def network(weights, x):
         first, second, head = weights
@@ -244,8 +261,7 @@ def test_a_long_search_tests_a_jax_models_gradient_too(monkeypatch, searches, ga
     first, second, head = map(np.copy, LAYERS)
     second[:, 0], second[0, 0] = 0, 4
     head[0] *= gain
-    monkeypatch.setattr(bfloat16, "_WORTH_TESTING", 0)
+    monkeypatch.setattr(reduced_precision, "_WORTH_TESTING", 0)
     classifier = jaxdef.Classifier(network, (first, second, head))
     jaxdef.craft(attacks.FGSM(), classifier, IMAGES, np.zeros(len(IMAGES), int), THREAT)
-    # Only a CPU multiplies in bytes, which is what ruins this gradient.
-    assert searches[0] == (gain == 1 or not has_cpu_kernels(), len(IMAGES))
+    assert searches == [(gain == 1, len(IMAGES))]

@@ -1,10 +1,10 @@
-"""When a gradient attack searches in bfloat16, and which images it then searches again in float32.
+"""When a gradient attack searches in bfloat16 or TF32, and which images float32 searches again.
 
-bfloat16 doubles the rate of a recent CPU's products, and raises a GPU's up to tenfold. But it keeps
-only eight bits of each number, and that must never cost a break. So by default it is used only
-where its scores can be compared with the judge's, and that comparison decides what is searched
-again: the near misses if the scores are close, and everything if they are not. Scores say nothing
-of the backward pass, so that is tested beforehand.
+bfloat16 doubles the rate of a recent CPU's products, and keeps eight bits of each number. TF32
+raises a GPU's about sixfold, and keeps eleven. That must never cost a break. So by default they are
+used only where the search's scores can be compared with the judge's, and that comparison decides
+what is searched again: the near misses if the scores are close, and everything if they are not.
+Scores say nothing of a CPU's backward pass in integers, so that is tested beforehand.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from jaxdef.compiler import has_bfloat16_kernels, has_cpu_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.masked import unmasked
 from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, Precision
-from jaxdef.core.runtime.backend import gpu_is_quicker_in_bfloat16
+from jaxdef.core.runtime.backend import has_tensorfloat32
 from jaxdef.core.runtime.policy import policy
 from jaxdef.search.fragile_gradient import has_fragile_gradient
 from jaxdef.search.judge import Judge, margins_of
@@ -27,16 +27,18 @@ from jaxdef.search.predict import Stream
 from jaxdef.search.problem import Problem
 from jaxdef.search.step import Found
 
-# A search with the work of this many compilations repays the programs that test its gradient.
+# A later pass of a cascade must have the work of this many compilations, as the policy counts them.
+_LEAST_COMPILATIONS = 3
+# A search with the work of this many repays the two programs that test its gradient.
 _WORTH_TESTING = 30
 # Rounding would hide the effect of a smaller change to each pixel, and mislead an attack that
 # compares its losses.
 _LEAST_CHANGE = 0.25 / 255
-# On this many images, the scores of a search in bfloat16 are compared with the judge's.
+# On this many images, the scores of a rounded search are compared with the judge's.
 CHECKED_IMAGES = 4
 # Scores are compared on this many leading classes of each image.
 _COMPARED_CLASSES = 5
-# bfloat16 is too coarse for a model if it changes a margin by this share of the scores' spread.
+# A precision is too coarse for a model if it changes a margin by this share of the scores' spread.
 _MOST_ERROR = 0.05
 # An image is a near miss if its margin is within this share of what the attack took off it, plus
 # this many times the rounding error.
@@ -52,8 +54,8 @@ def on_this_machine(precision: Precision) -> str:
     """
     if has_bfloat16_kernels():
         return precision if precision == "float32" else f"{precision} with bfloat16 kernels"
-    if gpu_is_quicker_in_bfloat16():
-        return precision
+    if has_tensorfloat32() and precision == "auto":
+        return "auto with tensorfloat32"
     return "float32" if precision == "auto" else precision
 
 
@@ -71,55 +73,63 @@ def _change_per_pixel(problem: Problem) -> float:
     return radius / {"l2": values**0.5, "l1": values}.get(unmasked(problem.threat).name, 1)
 
 
-def _flops(problem: Problem, count: int) -> float:
-    """The work of searching `count` images."""
+def _compilations(problem: Problem, count: int) -> float:
+    """The work of searching `count` images, in units of what it costs to compile a program."""
     attack = problem.attack
     passes = 2 * count * attack.estimate_steps() * attack.traits().images_per_lane
-    return passes * problem.search_copy.flops
+    return passes * problem.search_copy.flops / policy().idle_flops
 
 
 def _is_brief(problem: Problem, count: int) -> bool:
     """Whether a pass that compiles a program of its own would not repay compiling a second."""
-    is_little = _flops(problem, count) < policy().bfloat16_flops
+    is_little = _compilations(problem, count) < _LEAST_COMPILATIONS
     return is_little and bool(problem.narrow or problem.lanes)
 
 
 def _proves_fragile(problem: Problem) -> bool:
     """Whether a test shows that rounding turns the gradient. A short search does not repay one.
 
-    On a CPU, a lone PyTorch module has had that test as a part of its verification.
+    A lone PyTorch module has had that test as a part of its verification.
     """
     defense, rounding = problem.search_copy.defense, problem.rounding
     count = problem.judge.total or len(problem.images)
-    is_long = _flops(problem, count) >= _WORTH_TESTING * policy().idle_flops
-    is_verified = is_compiled_module(defense) and has_bfloat16_kernels()
-    if is_long and not (rounding.was_tested or is_verified):
+    is_long = _compilations(problem, count) >= _WORTH_TESTING
+    if is_long and not (rounding.was_tested or is_compiled_module(defense)):
         rounding.was_tested = True
         rounding.is_fragile = has_fragile_gradient(defense, problem.images, problem.num_classes)
     return rounding.is_fragile
 
 
-def starts_in_bfloat16(problem: Problem, count: int) -> bool:
-    """Whether `count` images are searched in bfloat16 first. Work is counted, so runs repeat."""
-    attack, copy, asked = problem.attack, problem.search_copy, problem.settings.precision
-    if asked != "auto" or not isinstance(attack, GradientAttack):
-        return asked == "bfloat16" and isinstance(attack, GradientAttack)
-    is_large = copy.flops >= LEAST_BFLOAT16_FLOPS
-    is_quicker = has_bfloat16_kernels() or gpu_is_quicker_in_bfloat16()
-    pays = is_quicker and is_large and not hosted_parts(copy.defense)
+def _tolerates_rounding(problem: Problem) -> bool:
+    """Whether nothing that is known of the model or the attack calls for float32."""
+    attack, copy = problem.attack, problem.search_copy
     is_fragile = copy.quantises or any(x.has_fragile_gradient for x in copy.paths)
     tolerates = copy.rewrite and not (is_fragile or problem.rounding.is_too_coarse)
     needs_detail = attack.minimal or _change_per_pixel(problem) < _LEAST_CHANGE
     # Only the classes' scores are compared, so a gate that rounding blurs would go unnoticed.
-    is_safe = tolerates and not (needs_detail or copy.has_gates) and _can_be_checked(problem)
-    if not (pays and is_safe) or _is_brief(problem, count):
-        return False
-    return not _proves_fragile(problem)
+    return tolerates and not (needs_detail or copy.has_gates) and _can_be_checked(problem)
+
+
+def first_precision(problem: Problem, count: int) -> Precision:
+    """The precision in which `count` images are searched first. Work is counted, so runs repeat."""
+    copy, asked = problem.search_copy, problem.settings.precision
+    if not isinstance(problem.attack, GradientAttack):
+        return "float32"
+    if asked != "auto":
+        return asked
+    is_large = copy.flops >= LEAST_BFLOAT16_FLOPS and not hosted_parts(copy.defense)
+    if not (is_large and _tolerates_rounding(problem)):
+        return "float32"
+    if has_tensorfloat32():  # It seldom needs a second search, so even a brief pass takes it.
+        return "tensorfloat32"
+    pays = has_bfloat16_kernels() and not _is_brief(problem, count)
+    return "bfloat16" if pays and not _proves_fragile(problem) else "float32"
 
 
 def in_precision(problem: Problem, precision: Precision) -> Problem:
     """The problem for a search in this precision, which the run will then report."""
-    problem.rounding.was_used |= precision == "bfloat16"
+    if precision != "float32":
+        problem.rounding.used = precision
     return problem.replace(settings=dataclasses.replace(problem.settings, precision=precision))
 
 
@@ -160,7 +170,7 @@ class SeenScores:
             return float(np.sqrt(2 * errors.var(1, ddof=1, dtype=np.float64).mean()))
 
     def misled(self) -> bool:
-        """Whether bfloat16 was chosen by default, and has proved too coarse on the samples.
+        """Whether the precision was chosen by default, and has proved too coarse on the samples.
 
         On a CPU, where each sample costs time, one with enough classes may pass the check alone.
         Its error is only a rough guide, so failing takes them all.
@@ -186,7 +196,8 @@ class SeenScores:
 
         The caller searches each round's images in float32, and adds the results to `again`. Two
         searches that round differently take different paths, and on a rough model they end far
-        apart. So the better float32 does in one round, the more images are in the next.
+        apart. So the better float32 does in one round, the more images are in the next. After TF32
+        there is one round, of the images that lie within its error of their goal.
         """
         problem, waiting = self._problem, failed & self._searched
         if not (waiting.any() and _can_be_checked(problem)):
@@ -197,6 +208,9 @@ class SeenScores:
             yield np.flatnonzero(waiting)
             return
         shares, bound = self._shares_left(clean_scores, _NEAR_ERRORS * error), _NEAR_SHARE
+        if problem.rounding.used == "tensorfloat32":
+            yield np.flatnonzero(waiting & ~(shares > 0))
+            return
         while (near := waiting & ~(shares > bound)).any():
             yield np.flatnonzero(near)
             waiting &= ~near
