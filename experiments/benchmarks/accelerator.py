@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tyro
@@ -178,19 +178,14 @@ def _meter(card: str | None, setup: Setup, use_before: float | None, report: Rep
     return Meter(None)
 
 
-def _benchmark(
-    report: Report, budget: Budget, model: str, images: int, cases: tuple[str, ...], folder: Path
-) -> None:
+def _benchmark(report: Report, budget: Budget, model: str, images: int, folder: Path) -> None:
     use_before = Meter(card := keep_one_card()).read()
     if not (setup := report.attempt("setup", budget.run, _SETUP, _set_up, model, images, folder)):
         report.failed = True
         return
     report.title, meter = setup.title, _meter(card, setup, use_before, report)
     _check(report, budget)
-    early, late = (
-        [x for x in entries if not cases or _case_name(x.case) in cases]
-        for entries in _entries(setup)
-    )
+    early, late = _entries(setup)
     if all(x.contestant.startswith("jaxdef") for x in early):
         report.notes.append(f"Skipped the peers: {setup.without_peers or 'none is installed'}.")
     seconds = SETTLING_SECONDS + 3 if setup.platform != "cpu" else 0
@@ -202,8 +197,7 @@ def _benchmark(
                 report.rows.append(_row(entry, found, meter.busy(found["start"], found["end"])))
 
     time_all(early)
-    if not cases:
-        _judge_paths(report, budget, setup, folder)
+    _judge_paths(report, budget, setup, folder)
     time_all(late)
 
 
@@ -221,7 +215,6 @@ def main(
     images: int = 1024,
     model: str = "resnet18",
     seconds: float = 900,
-    cases: tuple[Literal["pgd-10", "pgd-10-bfloat16", "auto", "hsja", "rays"], ...] = (),
     out: Path = Path("runs/benchmark.md"),
 ) -> None:
     """Check jaxdef on this device, and time it beside each library that is installed.
@@ -230,7 +223,6 @@ def main(
         images: For PGD; the other attacks get an eighth as many. Use 8 on a CPU.
         model: One for 32×32 images, named as for the main benchmark. Others need PyTorch.
         seconds: For everything. What does not fit is skipped, and listed.
-        cases: Time only these, and not the accelerator's special paths.
         out: Where the table is written.
     """
     if images < 1 or seconds <= 0:
@@ -239,7 +231,7 @@ def main(
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX shares a GPU with PyTorch.
     report = Report()
     with tempfile.TemporaryDirectory() as folder:
-        _benchmark(report, Budget(seconds), model, images, cases, Path(folder))
+        _benchmark(report, Budget(seconds), model, images, Path(folder))
     print(report.text(), end="")
     out.write_text(report.text(), encoding="utf-8")
     sys.exit(report.failed)
