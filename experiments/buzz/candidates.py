@@ -38,7 +38,7 @@ DOUBTS = 0.0, 0.1, 0.15, 0.2
 def answers(verdict: jaxdef.Verdict, gates: list[int], least_lead: float) -> np.ndarray:
     """The labels of a candidate that heeds only these gates, and needs this lead."""
     margins = verdict.margins[:, gates]
-    accepted = (margins >= 0).all(-1) & (margins[:, 0] >= least_lead)
+    accepted = (margins[:, 1:] >= 0).all(-1) & (margins[:, 0] >= least_lead)
     return np.where(accepted, verdict.scores.argmax(-1), jaxdef.ABSTAIN)
 
 

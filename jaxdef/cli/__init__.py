@@ -81,6 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
         atexit.register(skip_last_collections)
+        # JAX would otherwise take three quarters of a GPU at once, and leave little for PyTorch.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if arguments and arguments[0] in commands:
         arguments = join_repeated_lists(commands[arguments[0]], arguments)
     try:

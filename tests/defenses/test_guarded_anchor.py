@@ -9,6 +9,7 @@ import jaxdef
 from jaxdef import ABSTAIN, Linf, attacks, defenses
 from jaxdef.defenses import GuardedAnchor
 from jaxdef.defenses.example_detector import examples_of
+from jaxdef.storage.checkpoints import codec
 
 
 def pixels(*places):
@@ -107,3 +108,12 @@ def test_only_a_defense_with_secret_weights_is_saved_and_privately(network, tmp_
         jaxdef.save(tmp_path / "row", defense.replace(_from_study=True))
     jaxdef.save(tmp_path / "mine", defense)
     assert (tmp_path / "mine").stat().st_mode & 0o077 == 0
+
+
+def test_one_that_was_saved_without_a_lead_radius_gives_the_same_answers(network, right):
+    """Version 0.5.0 had no such field, and measured the lead at the image."""
+    structure, arrays = codec.encode(GuardedAnchor(network, network, least_lead=2.0))
+    del structure["fields"]["lead_radius"]
+    second, first = np.sort(jaxdef.predict(network, right.pixels).scores)[:, -2:].T
+    margins = jaxdef.predict(codec.decode(structure, arrays), right.pixels).margins
+    np.testing.assert_allclose(margins[:, 0], first - second - 2, atol=1e-4)

@@ -14,7 +14,7 @@ take the device and dtype of its first floating-point parameter or buffer. A mod
 random numbers is called for one lane at a time, under that lane's own seed. That seeds the global
 generators of PyTorch, NumPy and Python.
 
-None of this has run on a GPU: the tests take the same paths on a CPU.
+Without a GPU, the tests take the same paths on a CPU.
 """
 
 from jaxdef.adapters.pytorch.bridge.runner import Bridge
