@@ -118,8 +118,7 @@ def slices(
     say little about the rest, so only the farther half of a first slice of those earns more.
     `with_idle_lanes` raises a slice to the images that can be searched in the same time.
     """
-    count = with_idle_lanes(count)
-    skipped = 0 if allowance.mixed else count // 2
+    skipped, count = 0 if allowance.mixed else count // 2, with_idle_lanes(count)
     while count and len(order):
         taken, order = order[:count], order[count:]
         before = best.severity[taken[skipped:]].sum()

@@ -91,8 +91,8 @@ class AttackFlags:
     # Carry on after an image's first success.
     all_steps: bool = False
     # The precision in which gradient attacks search. If the model tolerates it, auto takes
-    # tensorfloat32 on a GPU, and bfloat16 on a CPU that is quicker in it. Near misses and all
-    # verdicts are always in float32.
+    # tensorfloat32 on a GPU that has it, and bfloat16 on a CPU that is quicker in it. Near misses
+    # and all verdicts are always in float32.
     precision: Literal["auto", "float32", "tensorfloat32", "bfloat16"] = "auto"
 
 

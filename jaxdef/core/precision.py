@@ -25,7 +25,7 @@ Precision = Literal["auto", TrainingPrecision]
 
 # By default, a model with a cheaper forward pass is searched in float32. Its layers are thin, so
 # less precision gains little, which the near misses and the longer compiling would take back.
-LEAST_BFLOAT16_FLOPS = 3e8
+LEAST_ROUNDED_FLOPS = 3e8
 # So is a model whose gradient the backward pass changes by more than this share of its length. The
 # cosine with the true gradient is then below about 0.96.
 MOST_GRADIENT_ERROR = 0.3

@@ -13,11 +13,12 @@ from jax import Array
 from numpy.typing import ArrayLike
 
 from jaxdef.adapters import Model, as_defense
-from jaxdef.adapters.access import count_classes
+from jaxdef.adapters.access import count_classes, why_no_gradient
 from jaxdef.core.defense import Defense, Verdict
 from jaxdef.core.errors import InputError
 from jaxdef.core.goals import Untargeted
 from jaxdef.core.images import check_images, check_labels
+from jaxdef.core.pytree import require_range
 from jaxdef.core.secrecy import HoldsSecret
 from jaxdef.core.threats import Linf, Threat, clip_pixels
 from jaxdef.defenses import example_detector
@@ -55,7 +56,8 @@ def _attacked(model: Defense, key: Array, images: Array, classes: Array, radius:
         return jax.vmap(Untargeted.loss)(Untargeted(classes), model(key, x).scores).sum()
 
     gradient = jax.grad(loss)(jax.lax.stop_gradient(images))
-    return clip_pixels(images + radius * jnp.sign(gradient))
+    # Without this second stop, BPDA would give `sign` and the choice of class a derivative.
+    return clip_pixels(images + radius * jax.lax.stop_gradient(jnp.sign(gradient)))
 
 
 class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
@@ -101,6 +103,7 @@ class GuardedAnchor(Defense, HoldsSecret, saved_as="guarded-anchor"):
     )
 
     def __post_init__(self) -> None:
+        require_range(self, "lead_radius", low=0)
         vars(self).update(
             model=as_defense(self.model),
             anchor=as_defense(self.anchor),
@@ -230,7 +233,8 @@ def train_guarded_anchor(
         arch: The anchor's architecture, as in `jaxdef.train`. It may be your own Flax module.
         recipe: Trains the anchor, and for fewer epochs the detectors. The default mirrors images;
             for digits or text, pass `Recipe.fast(8, flip=False)`.
-        anchor: A robust network that is trained already. Only the detectors are then trained.
+        anchor: A robust network that is trained already. Only the detectors are then trained. If
+            its gradient is missing or zero, its lead is measured at the image, which is weaker.
         detectors: How many to train.
         false_alarms: The share of clean images that the detectors may reject.
         doubt: The share of clean images on which the anchor is too unsure to answer.
@@ -272,5 +276,7 @@ def train_guarded_anchor(
     design = len(used), float(threat.eps), arch, recipe, seed  # type: ignore[arg-type]
     given = None if anchor is None else as_defense(anchor)
     parts = train_parts(fit, *design, detectors=detectors, anchor=given)
-    defense = GuardedAnchor(model, *parts, lead_radius=LEAD_SHARE * design[1])
+    has_gradient = not why_no_gradient(parts[0], images.shape[1:])
+    lead_radius = LEAD_SHARE * design[1] if has_gradient else None
+    defense = GuardedAnchor(model, *parts, lead_radius=lead_radius)
     return defense.calibrated(images[aside], false_alarms, doubt)

@@ -100,9 +100,9 @@ def run(
         batch_size: images in flight at once, over all local devices; by default, sized to the
             device. It changes no random draw.
         precision: of a gradient attack's search: `float32`, `tensorfloat32`, `bfloat16` or `auto`.
-            If the model tolerates it, `auto` takes `tensorfloat32` on a GPU, and `bfloat16` on a
-            CPU that is quicker in it. Verdicts are always in float32, and so is a second search of
-            each image that was nearly broken.
+            If the model tolerates it, `auto` takes `tensorfloat32` on a GPU that has it, and
+            `bfloat16` on a CPU that is quicker in it. Verdicts are always in float32, and so is a
+            second search of each image that was nearly broken.
         allow: kinds of diagnostic that are only to be warned of, and not refused or corrected.
             `one-draw` and `zero-gradient` give a naive attacker's figure.
 

@@ -166,9 +166,9 @@ class LaneGroup:
         if not busy or (self.search.mesh and not policy().narrows_a_mesh):
             return 0
         if policy().tunes_kernels and not self.hosted:
-            rows, busy_rows = width // self.devices, -(-busy // self.devices)
-            best = cheapest_width(rows, busy_rows, self._steps_left(), self.lane_flops)
-            return width - best * self.devices if best >= busy_rows else 0
+            first, now, rows = (-(-x // self.devices) for x in (self.first_width, width, busy))
+            best = cheapest_width(int(first), rows, self._steps_left(), self.lane_flops, now)
+            return width - best * self.devices
         spare = width - narrowest(busy, self.devices)
         wasted_flops = (self.idle_steps + spare * self._steps_ahead()) * self.lane_flops
         return spare if wasted_flops > policy().idle_flops else 0

@@ -17,15 +17,19 @@ def narrowest(count: int, devices: int = 1) -> int:
     return devices * (power * 3 // 4 if rows <= power * 3 // 4 else power)
 
 
-def cheapest_width(usual: int, count: int, steps: int, lane_flops: float) -> int:
-    """The lanes for `count` searches of `steps` steps, where XLA tunes its kernels for each width.
+def cheapest_width(usual: int, count: int, steps: int, lane_flops: float, now: int = 0) -> int:
+    """One device's lanes for `count` searches of `steps` steps, where XLA tunes for each width.
 
     Tuning takes longer than most searches do. It is kept for every later program of that width, so
-    there are only three widths, and a narrower one must save more work than its tuning costs.
+    there are only three widths, and a narrower one must save more work than its tuning costs. If
+    the searches are under way in `now` lanes, each must keep a lane.
     """
+    widths = [max(usual // divisor, 1) for divisor in _DIVISORS]
+    if now:
+        widths = [now, *(x for x in widths if count <= x < now)]
 
     def flops(width: int) -> float:
         searching = -(-count // width) * steps * (width * lane_flops + policy().overhead_flops)
-        return searching + (policy().idle_flops if width < usual else 0)
+        return searching + (policy().idle_flops if width < widths[0] else 0)
 
-    return min((max(usual // divisor, 1) for divisor in _DIVISORS), key=flops)
+    return min(widths, key=flops)

@@ -70,7 +70,7 @@ class Rounding:
     """What a problem's searches have shown of less precision. Those derived from it share this."""
 
     used: Precision = "float32"
-    """The least precision that any search has had."""
+    """The precision below float32 that a search has had, if any has."""
     is_too_coarse: bool = False
     """Whether its scores were far from the judge's, so that float32 had to repeat the search."""
     was_tested: bool = False
@@ -235,8 +235,9 @@ class Problem:
             is_rounded = self.settings.precision not in ("auto", "float32")
             if is_rounded and isinstance(self.attack, GradientAttack):
                 flops /= policy().rounded_speed
-            most = batch_width(most, self.images, mesh)
-            most = cheapest_width(most, count, self.attack.estimate_steps(), flops)
+            devices = mesh.size if mesh else 1
+            rows, own = batch_width(most, self.images, mesh) // devices, -(-count // devices)
+            most = devices * cheapest_width(rows, own, self.attack.estimate_steps(), flops)
         elif self.lanes:
             most = min(most, self.lanes)
         elif self.narrow:

@@ -18,7 +18,7 @@ from jaxdef.adapters.pytorch import is_compiled_module
 from jaxdef.compiler import has_bfloat16_kernels, has_cpu_kernels
 from jaxdef.core.attack import GradientAttack
 from jaxdef.core.masked import unmasked
-from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, Precision
+from jaxdef.core.precision import LEAST_ROUNDED_FLOPS, Precision
 from jaxdef.core.runtime.backend import has_tensorfloat32
 from jaxdef.core.runtime.policy import policy
 from jaxdef.search.fragile_gradient import has_fragile_gradient
@@ -50,7 +50,7 @@ _WIDENING = 2
 def on_this_machine(precision: Precision) -> str:
     """What a setting means here, for the key of a cached result.
 
-    Studies and training ask for float32, so that their stages serve on any machine.
+    Studies and training name their precision, so that their stages serve on any machine.
     """
     if has_bfloat16_kernels():
         return precision if precision == "float32" else f"{precision} with bfloat16 kernels"
@@ -117,7 +117,7 @@ def first_precision(problem: Problem, count: int) -> Precision:
         return "float32"
     if asked != "auto":
         return asked
-    is_large = copy.flops >= LEAST_BFLOAT16_FLOPS and not hosted_parts(copy.defense)
+    is_large = copy.flops >= LEAST_ROUNDED_FLOPS and not hosted_parts(copy.defense)
     if not (is_large and _tolerates_rounding(problem)):
         return "float32"
     if has_tensorfloat32():  # It seldom needs a second search, so even a brief pass takes it.

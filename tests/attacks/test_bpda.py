@@ -9,6 +9,7 @@ from jax import lax
 import jaxdef
 from jaxdef import Linf, attacks
 from jaxdef.adapters import as_defense
+from jaxdef.attacks.gradient.adaptive import WithBPDA
 from jaxdef.attacks.gradient.bpda import has_hard_steps, with_surrogate_gradients
 from jaxdef.testing.toy import toy_problem
 
@@ -192,3 +193,18 @@ def test_adaptive_breaks_a_purifier_that_loops_until_it_converges():
 
     attack = attacks.Adaptive(base=attacks.BIM(steps=10))
     assert jaxdef.run(attack, purified, IMAGES, LABELS, Linf(0.1)).success.all()
+
+
+def test_a_mask_of_infinities_leaves_the_gradient_finite():
+    def runner_up(images):
+        scores = images.reshape(len(images), -1)
+        is_first = jnp.arange(3) == scores.argmax(1, keepdims=True)
+        return jax.nn.softmax(scores + jnp.where(is_first, -jnp.inf, 0))
+
+    def second_score(model, images):
+        return model(jax.random.key(0), images).scores[0, 1]
+
+    model, images = as_defense(runner_up), np.float32([[[[0.9, 0.5, 0.2]]]])
+    plain, surrogate = (jax.grad(second_score, 1)(x, images) for x in (model, WithBPDA(model)))
+    assert plain.any()
+    np.testing.assert_allclose(surrogate, plain, atol=1e-6)

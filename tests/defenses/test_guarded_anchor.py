@@ -7,6 +7,7 @@ import pytest
 
 import jaxdef
 from jaxdef import ABSTAIN, Linf, attacks, defenses
+from jaxdef.attacks.gradient.adaptive import WithBPDA
 from jaxdef.defenses import GuardedAnchor
 from jaxdef.defenses.example_detector import examples_of
 from jaxdef.storage.checkpoints import codec
@@ -52,6 +53,22 @@ def test_the_lead_is_measured_after_a_step_against_the_anchors_class():
     np.testing.assert_allclose(verdict.scores, 10 * images[:, 0, :2, 0])
     slopes = jax.grad(lambda x: defense(jax.random.key(0), x).margins[0, 0])(images)
     np.testing.assert_allclose(slopes[0, 0, :, 0], [-10, 10, 0, 0, 0, 0])
+
+
+def test_bpda_leaves_the_gradient_of_the_lead_as_it_is():
+    defense, images = reading_pixels(lead_radius=0.1), as_images([[0.1, 0.5, 0.2, 0.3, 1, 0]])
+    slopes = jax.grad(lambda x: WithBPDA(defense)(jax.random.key(0), x).margins[0, 0])(images)
+    np.testing.assert_allclose(slopes[0, 0, :, 0], [-10, 10, 0, 0, 0, 0])
+
+
+def test_an_anchor_without_a_gradient_is_measured_at_the_image():
+    images = as_images(np.random.default_rng(0).uniform(size=(200, 6)))
+    given = images, np.zeros(200, int), pixels(2, 3), Linf(0.1)
+    box = jaxdef.BlackBox(pixels(0, 1), num_classes=2, returns="scores")
+    made = (
+        defenses.train_guarded_anchor(*given, anchor=x, detectors=0) for x in (pixels(0, 1), box)
+    )
+    assert [x.lead_radius for x in made] == [0.05, None]
 
 
 def test_a_model_that_abstains_is_a_veto():

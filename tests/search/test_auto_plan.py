@@ -134,3 +134,12 @@ def test_under_compression_the_longest_pass_also_gets_images_with_a_tenth_of_the
 
     assert taken(PLAIN) == [2]
     assert taken(PLAIN._replace(compressed=True)) == [2, 1]
+
+
+def test_filling_idle_lanes_loses_none_of_the_images_that_breaks_earn():
+    best, rule = unbroken(100, 1e6, None), Allowance(0, 8, per_break=30)
+    sizes = []
+    for numbers in slices(rule, best, np.arange(100), 8, lambda count: count and max(count, 32)):
+        best.severity[5] = 1  # It lies in the farther half of the 8, and the nearer of the 32.
+        sizes.append(len(numbers))
+    assert sizes == [32, 32]

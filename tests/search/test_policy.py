@@ -103,6 +103,12 @@ def test_fewer_lanes_must_repay_their_tuning(count, steps, lane_flops, width):
         assert cheapest_width(256, count, steps, lane_flops) == width
 
 
+def test_searches_under_way_each_keep_a_lane_at_one_of_the_same_widths():
+    with under(ACCELERATOR):
+        widths = [cheapest_width(256, busy, 2500, 2e10, now=256) for busy in (33, 32, 10, 1)]
+        assert widths == [256, 32, 32, 4] and cheapest_width(256, 1, 2500, 2e10, now=4) == 4
+
+
 @pytest.mark.slow
 def test_auto_keeps_to_one_width_and_fills_it(monkeypatch):
     toy, images, labels = toy_problem(128)

@@ -43,7 +43,7 @@ def near_the_limit():
 def bfloat16_pays(monkeypatch):
     monkeypatch.setattr(reduced_precision, "has_bfloat16_kernels", lambda: True)
     monkeypatch.setattr(reduced_precision, "has_tensorfloat32", lambda: False)
-    monkeypatch.setattr(reduced_precision, "LEAST_BFLOAT16_FLOPS", 0)
+    monkeypatch.setattr(reduced_precision, "LEAST_ROUNDED_FLOPS", 0)
 
 
 @pytest.fixture
@@ -198,7 +198,7 @@ def test_the_default_is_bfloat16_only_where_it_is_safe(monkeypatch):
     assert not starts_in_bfloat16(defense=model(apply=quantised))
     assert not starts_in_bfloat16(defense=model(apply=probabilities))
     assert not starts_in_bfloat16(defense=defenses.Preprocess(Noisy(), model()))
-    monkeypatch.setattr(reduced_precision, "LEAST_BFLOAT16_FLOPS", 1e6)
+    monkeypatch.setattr(reduced_precision, "LEAST_ROUNDED_FLOPS", 1e6)
     assert not starts_in_bfloat16()
 
 
@@ -228,7 +228,7 @@ def test_a_module_whose_gradient_bytes_would_ruin_is_searched_in_float32(
     from jaxdef.adapters.pytorch import verification
 
     monkeypatch.setattr(verification, "has_bfloat16_kernels", lambda: True)
-    monkeypatch.setattr(verification, "LEAST_BFLOAT16_FLOPS", 0)
+    monkeypatch.setattr(verification, "LEAST_ROUNDED_FLOPS", 0)
     torch.manual_seed(0)
     nn = torch.nn
     first, second, head = nn.Linear(48, 64), nn.Linear(64, 64), nn.Linear(64, 2)

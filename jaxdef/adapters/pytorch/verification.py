@@ -23,7 +23,7 @@ from jaxdef.adapters.pytorch.conversion.compiled_module import CompiledModule
 from jaxdef.adapters.pytorch.graph import UntraceableError
 from jaxdef.compiler import estimate_flops, has_bfloat16_kernels, optimised, remembered
 from jaxdef.core.errors import cause_of
-from jaxdef.core.precision import LEAST_BFLOAT16_FLOPS, MOST_GRADIENT_ERROR
+from jaxdef.core.precision import LEAST_ROUNDED_FLOPS, MOST_GRADIENT_ERROR
 
 # The relative errors that are allowed on the closest image, and on the farthest. A wrong operator
 # shows on every image. Rounding flips a ReLU or a pooling tie on only some, and that moves the
@@ -156,7 +156,7 @@ def compare(
     except UntraceableError as error:
         return Comparison(str(error))
     try:
-        rounds = has_bfloat16_kernels() and _flops(compiled, inputs[:1]) >= LEAST_BFLOAT16_FLOPS
+        rounds = has_bfloat16_kernels() and _flops(compiled, inputs[:1]) >= LEAST_ROUNDED_FLOPS
         run: Any = _ROUNDED if rounds else _EXACT
         if on_traced:
             run.program(compiled, inputs[:1], cotangent[:1])

@@ -52,7 +52,9 @@ def smooth_step(operation: JaxprEqn, inputs: list[Value]) -> Any:
     ):
         # A choice between two constants, such as `where(x < 0.5, 0, 1)`.
         low, high = (x.as_float() for x in inputs[1:])
-        return None if first.smooth is None else first.smooth * (high - low)
+        # A mask such as `where(x < 0.5, -inf, 0)` has no slope. Its infinity would make all NaN.
+        slope = jnp.where(jnp.isfinite(high - low), high - low, 0)
+        return None if first.smooth is None else first.smooth * slope
     if name == "select_n" and any(x.smooth is not None for x in inputs[1:]):
         return perform(operation, [first.exact, *(x.as_float() for x in inputs[1:])])[0]
 
