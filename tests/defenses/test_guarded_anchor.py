@@ -64,7 +64,7 @@ def test_bpda_leaves_the_gradient_of_the_lead_as_it_is():
 def test_an_anchor_without_a_gradient_is_measured_at_the_image():
     images = as_images(np.random.default_rng(0).uniform(size=(200, 6)))
     given = images, np.zeros(200, int), pixels(2, 3), Linf(0.1)
-    box = jaxdef.BlackBox(pixels(0, 1), num_classes=2, returns="scores")
+    box = jaxdef.BlackBox(pixels(0, 1), num_classes=2, returns="logits")
     made = (
         defenses.train_guarded_anchor(*given, anchor=x, detectors=0) for x in (pixels(0, 1), box)
     )
