@@ -123,7 +123,7 @@ def test_the_most_lanes_follow_the_image(monkeypatch):
     sizes = 32 * 32 * 3, 224 * 224 * 3, 8192 * 8192 * 3
     assert [devices.lanes_per_device(size) for size in sizes] == [32, 8, 1]
     monkeypatch.setattr(policy, "on_cpu", lambda: False)
-    assert [devices.lanes_per_device(size) for size in sizes] == [1024, 128, 1]
+    assert [devices.lanes_per_device(size) for size in sizes] == [256, 128, 1]
 
 
 def test_the_memory_limit_is_that_of_the_smallest_card(monkeypatch):
