@@ -354,3 +354,12 @@ def test_the_default_attackers_all_run_and_the_main_table_names_the_strongest(sa
         assert asked == {"boundary adba", f"boundary {extra}"}
         assert {"pure bsr", "mixed bsr", "own-copy fgsm"} <= betas.keys()
         assert betas[line[table.header.index("strongest attack")]] == min(betas.values())
+
+
+def test_the_gpu_preset_changes_only_the_anchor_and_the_attackers_precision():
+    cpu, gpu = (vars(jaxdef.studies.BuzzStudy("sample", x).preset) for x in ("cpu", "gpu"))
+    changed = {name for name in cpu if repr(cpu[name]) != repr(gpu[name])}
+    assert changed == {"anchor_arch", "anchor_recipe", "anchor_doubt", "craft_precision"}
+    assert not gpu["anchor_recipe"].flip  # As for all gray images, which may be digits.
+    with pytest.raises(jaxdef.InputError, match="no preset named 'gpu'; choose from quick, cpu"):
+        jaxdef.studies.DetectionStudy("sample", "gpu")
