@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdef.attacks.wrapper import innermost
-from jaxdef.auto.work import forward_flops
 from jaxdef.core.attack import Attack
 from jaxdef.search.best_examples import BestExamples
 from jaxdef.search.judge import Judge, margins_of
 from jaxdef.search.predict import Stream
+from jaxdef.search.problem import forward_flops
 
 # A margin is clearly less than another if the difference is this share of what the other's attack
 # gained or left, and is no tie.

@@ -31,7 +31,7 @@ from jaxdef.auto.lane_counts import LaneCounts
 from jaxdef.auto.plan import Pass, gradient_passes, query_passes, repertoire_for
 from jaxdef.auto.probe import Findings, check_query_only, probe_answers, probe_gradients
 from jaxdef.auto.surrogate_passes import SurrogatePass, attack_surrogates
-from jaxdef.auto.work import call_flops, search_flops, step_flops, unit_flops
+from jaxdef.auto.work import call_flops, search_flops, unit_flops
 from jaxdef.compiler import has_bfloat16_kernels
 from jaxdef.core.output.progress import say
 from jaxdef.core.output.run_progress import expect
@@ -39,6 +39,7 @@ from jaxdef.diagnostics.corrections import reattach
 from jaxdef.search.cascade import CascadeRun
 from jaxdef.search.judge import BROKEN
 from jaxdef.search.outcome import Outcome
+from jaxdef.search.problem import step_flops
 from jaxdef.search.reduced_precision import in_precision
 
 # Even with sound gradients, a query attack comes nearer to a few goals, and has a lucky break. If

@@ -2,30 +2,14 @@
 
 from jaxdef.adapters.hosted import hosted_parts
 from jaxdef.attacks.wrapper import innermost
-from jaxdef.core.attack import Attack, GradientAttack
+from jaxdef.core.attack import Attack
 from jaxdef.core.runtime.policy import policy
-from jaxdef.search.lane_group import ATTACK_FLOPS
-from jaxdef.search.problem import Problem
+from jaxdef.search.problem import Problem, forward_flops, step_flops
 
-# A model outside JAX cannot be counted, and is taken for a ResNet: this much for each pixel value.
-_HOSTED_FLOPS = 25_000
 # A network is small if thousands of images' short attacks take less time than compiling one.
 _SMALL_FLOPS = 1e7
 # Beyond this size a network takes longer to compile, up to this many times as long.
 _LARGE_FLOPS, _LONGEST_COMPILING = 1e8, 5
-
-
-def forward_flops(problem: Problem) -> float:
-    """Of one query to the search copy."""
-    search_copy, values = problem.search_copy, problem.images[0].size
-    outside = _HOSTED_FLOPS * values if hosted_parts(search_copy.defense) else 0
-    return search_copy.flops + outside + ATTACK_FLOPS * values
-
-
-def step_flops(problem: Problem, attack: Attack) -> float:
-    """Of one step or query of `attack`, for one image."""
-    passes = 2 if isinstance(attack, GradientAttack) else 1
-    return passes * attack.traits().images_per_lane * forward_flops(problem)
 
 
 def search_flops(problem: Problem, attack: Attack) -> float:

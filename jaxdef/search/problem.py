@@ -33,6 +33,7 @@ from jaxdef.search.schedule import compile_ahead, count_groups, fewer_if_costly,
 from jaxdef.search.search_copy import (
     SearchCopy,
     in_search_precision,
+    is_rounded,
     memory_for,
     with_compiled_surrogate,
 )
@@ -45,6 +46,8 @@ _CURVE_POINTS = 32
 # Images fold their numbers into the key counting up from 0, so turns count down from here.
 _LAST_NUMBER = 2**31 - 1
 _USUAL_THREAT = Linf(8 / 255)
+# A model outside JAX cannot be counted, and is taken for a ResNet: this much for each pixel value.
+_HOSTED_FLOPS = 25_000
 
 
 def make_goals(labels: ArrayLike, targets: ArrayLike | None, count: int, classes: int) -> Goal:
@@ -227,13 +230,10 @@ class Problem:
         mesh = mesh_for((self.search_copy.defense, self.attack))
         usual = default_width(self.images, mesh)
         usual = fewer_if_costly(usual, self.search_copy.flops, self.images[0].size)
-        images_per_lane = self.attack.traits().images_per_lane
-        most = self.settings.batch_size or max(usual // images_per_lane, 1)
+        most = self.settings.batch_size or max(usual // self.attack.traits().images_per_lane, 1)
         if self.tunes_kernels:
-            passes = images_per_lane * (2 if isinstance(self.attack, GradientAttack) else 1)
-            flops = passes * (self.search_copy.flops + ATTACK_FLOPS * self.images[0].size)
-            is_rounded = self.settings.precision not in ("auto", "float32")
-            if is_rounded and isinstance(self.attack, GradientAttack):
+            flops = step_flops(self, self.attack)
+            if is_rounded(self.attack, self.settings.precision):
                 flops /= policy().rounded_speed
             devices = mesh.size if mesh else 1
             rows, own = batch_width(most, self.images, mesh) // devices, -(-count // devices)
@@ -247,6 +247,19 @@ class Problem:
     def with_idle_lanes(self, count: int) -> int:
         """How many images can be searched in the time that `count` take, by filling idle lanes."""
         return max(count, self._width(count)) if count and self.tunes_kernels else count
+
+
+def forward_flops(problem: Problem) -> float:
+    """Of one query to the search copy."""
+    search_copy, values = problem.search_copy, problem.images[0].size
+    outside = _HOSTED_FLOPS * values if hosted_parts(search_copy.defense) else 0
+    return search_copy.flops + outside + ATTACK_FLOPS * values
+
+
+def step_flops(problem: Problem, attack: Attack) -> float:
+    """Of one step or query of `attack`, for one image."""
+    passes = 2 if isinstance(attack, GradientAttack) else 1
+    return passes * attack.traits().images_per_lane * forward_flops(problem)
 
 
 def _gathered(results: Iterator[tuple[np.ndarray, Found]]) -> list[tuple[np.ndarray, Found]]:

@@ -221,15 +221,20 @@ class SearchCopy(NamedTuple):
         )
 
 
-def in_search_precision(
-    attack: Attack, defense: Defense, precision: Precision, rewrite: bool
-) -> tuple[Defense, bool]:
-    """The defense to search on, and whether the compiler is to use its bfloat16 kernels.
+def is_rounded(attack: Attack, precision: Precision) -> bool:
+    """Whether a search with this setting runs in less than float32.
 
     Only gradient attacks get less precision. Its rounding would drown a query attack's small gains.
     `auto` counts as float32 here: only a caller that checks the result turns it into anything less.
     """
-    if precision in ("auto", "float32") or not isinstance(attack, GradientAttack):
+    return precision not in ("auto", "float32") and isinstance(attack, GradientAttack)
+
+
+def in_search_precision(
+    attack: Attack, defense: Defense, precision: Precision, rewrite: bool
+) -> tuple[Defense, bool]:
+    """The defense to search on, and whether the compiler is to use its bfloat16 kernels."""
+    if not is_rounded(attack, precision):
         return defense, False
     if precision == "bfloat16" and rewrite and has_cpu_kernels():
         return defense, True

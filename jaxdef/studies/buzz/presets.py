@@ -227,7 +227,7 @@ def _cpu(gray: bool) -> Preset:
 
 
 def _gpu(gray: bool) -> Preset:
-    """`cpu`, but with an anchor that takes a GPU a minute to train, and a CPU many hours."""
+    """`cpu`, but with an anchor that takes a GPU minutes to train, and a CPU hours."""
     preset = _cpu(gray)
     longer = {"epochs": 30, "batch_size": 512, "learning_rate": 0.06, "precision": "bfloat16"}
     return dataclasses.replace(
